@@ -1,0 +1,37 @@
+"""Standard error, shared by the log and the progress bars so that neither overwrites the other."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+
+STDERR = Console(stderr=True)
+
+
+class ConsoleHandler(logging.Handler):
+    """Prints log records as plain text, above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Prints one record."""
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        STDERR.out(prefix + record.getMessage(), highlight=False)
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Shows a bar if standard error is a terminal, and yields the function that advances it."""
+    with progress.Progress(
+        progress.TextColumn(title),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=STDERR,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=300,
+        disable=not STDERR.is_terminal,
+    ) as bar:
+        task = bar.add_task(title, total=total, completed=done)
+        yield lambda: bar.advance(task)

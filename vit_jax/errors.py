@@ -1,0 +1,31 @@
+"""The error for mistakes that a user can put right."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause; the command line prints it with no traceback."""
+
+
+class DamagedFileError(UserError):
+    """A weights file that can't be parsed."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"{path.name} is cut off, damaged or not a checkpoint ({cause}); get it again."
+        )
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """Returns " Did you mean ...?" if one of `choices` is close to `name`, and "" otherwise."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]}?" if close else ""
+
+
+def abridged(items: Sequence[str], limit: int = 6) -> str:
+    """Joins the first few items, and counts the rest."""
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

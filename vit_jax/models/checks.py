@@ -1,0 +1,35 @@
+"""Checks on fields and inputs that every model family makes."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+from jaxtyping import Array
+
+from vit_jax.errors import UserError
+
+
+def check_choice(module: nn.Module, field: str, choices: Sequence[str]) -> None:
+    """Refuses a field whose value is not one of `choices`."""
+    value = getattr(module, field)
+    if value not in choices:
+        raise UserError(f"{field} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def check_blocks(module: nn.Module, widths: Sequence[int], heads: Sequence[int]) -> None:
+    """Refuses settings that an encoder block can't honour."""
+    check_choice(module, "gelu", ("tanh", "exact"))
+    check_choice(module, "precision", ("float32", "bfloat16"))
+    for field in ("dropout_rate", "attention_dropout_rate", "drop_path_rate"):
+        if not 0 <= (rate := getattr(module, field)) < 1:
+            raise UserError(f"{field} must be at least 0 and less than 1, not {rate}.")
+    for width, num_heads in zip(widths, heads, strict=True):
+        if num_heads < 1 or width % num_heads:
+            raise UserError(f"A width of {width} can't be split among {num_heads} heads.")
+
+
+def check_images(images: Array) -> None:
+    """Refuses anything but a batch of float RGB images with the channels last."""
+    if images.ndim != 4 or images.shape[-1] != 3:
+        raise UserError(f"Expected images of shape (batch, height, width, 3), got {images.shape}.")
+    if images.dtype.kind in "biu":
+        raise UserError(f"Expected normalised floating-point images, got {images.dtype}.")

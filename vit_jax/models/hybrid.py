@@ -1,0 +1,80 @@
+"""The ResNet in front of a hybrid ViT, with GroupNorm and standardised convolutions."""
+
+import functools
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from vit_jax.ops.convolution import convolve
+
+Map = Float[Array, "batch height width channels"]
+
+_group_norm = functools.partial(nn.GroupNorm, num_groups=32, epsilon=1e-6)
+
+
+class StandardisedConv(nn.Module):
+    """A convolution whose filters are each brought to zero mean and unit deviation first."""
+
+    features: int
+    window: int
+    stride: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        shape = (self.window, self.window, x.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
+        kernel = (kernel - kernel.mean((0, 1, 2))) / (kernel.std((0, 1, 2)) + 1e-5)
+        return convolve(x, kernel, (self.stride, self.stride), "SAME", self.precision)
+
+
+class Bottleneck(nn.Module):
+    """A residual unit of 1x1, 3x3 and 1x1 convolutions, with `4 * width` outputs."""
+
+    width: int
+    stride: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        conv = functools.partial(StandardisedConv, precision=self.precision)
+        outputs = 4 * self.width
+        y = nn.relu(_group_norm(name="gn1")(conv(self.width, 1, 1, name="conv1")(x)))
+        y = nn.relu(_group_norm(name="gn2")(conv(self.width, 3, self.stride, name="conv2")(y)))
+        y = conv(outputs, 1, 1, name="conv3")(y)
+        y = _group_norm(name="gn3", scale_init=nn.initializers.zeros)(y)
+        if x.shape[-1] != outputs or self.stride != 1:
+            x = _group_norm(name="gn_proj")(conv(outputs, 1, self.stride, name="conv_proj")(x))
+        return nn.relu(x + y)
+
+
+class ResNetStage(nn.Module):
+    """A run of units, of which the first has the stride."""
+
+    num_units: int
+    width: int
+    stride: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        for unit in range(1, self.num_units + 1):
+            stride = self.stride if unit == 1 else 1
+            x = Bottleneck(self.width, stride, self.precision, name=f"unit{unit}")(x)
+        return x
+
+
+def resnet(x: Map, layers: tuple[int, ...], width_factor: float, precision: str) -> Map:
+    """Runs the stem and the stages. Their parameters belong to the calling module."""
+    width = int(64 * width_factor)
+    x = StandardisedConv(width, 7, 2, precision, name="conv_root")(x)
+    x = nn.max_pool(nn.relu(_group_norm(name="gn_root")(x)), (3, 3), (2, 2), "SAME")
+    for index, num_units in enumerate(layers):
+        stride = 2 if index else 1
+        x = ResNetStage(num_units, width * 2**index, stride, precision, name=f"block{index + 1}")(x)
+    return x
+
+
+def resnet_stride(layers: tuple[int, ...] | None) -> int:
+    """Input pixels for each step of the ResNet's output; 1 if there is no ResNet."""
+    return 1 if layers is None else 4 * 2 ** max(len(layers) - 1, 0)

@@ -1,0 +1,84 @@
+"""Layers that hold float32 parameters and leave the arithmetic to `ops`."""
+
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+from jaxtyping import Array, Float
+
+from vit_jax.ops import convolution, positions
+from vit_jax.ops.matmul import matmul
+from vit_jax.ops.positions import Grid
+
+
+class Dense(nn.Module):
+    """An affine map from the last `input_axes` axes to axes of shape `features`."""
+
+    features: tuple[int, ...]
+    precision: str
+    kernel_init: Initializer = nn.initializers.lecun_normal()
+    bias_init: Initializer = nn.initializers.zeros
+    input_axes: int = 1
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        batch, inputs = x.shape[: -self.input_axes], x.shape[-self.input_axes :]
+        flat = (math.prod(inputs), math.prod(self.features))
+        kernel = self.param(
+            "kernel", lambda key: self.kernel_init(key, flat).reshape(*inputs, *self.features)
+        )
+        bias = self.param("bias", self.bias_init, self.features)
+        y = matmul(x.reshape(*batch, flat[0]), kernel.reshape(flat), self.precision)
+        return (y + bias.reshape(-1)).reshape(*batch, *self.features)
+
+
+class Conv(nn.Module):
+    """A convolution with a bias and `padding` zeros on every side."""
+
+    features: int
+    window: tuple[int, int]
+    stride: tuple[int, int]
+    precision: str
+    padding: int = 0
+    kernel_init: Initializer = nn.initializers.lecun_normal()
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch h w c"]) -> Float[Array, "batch rows cols features"]:
+        kernel = self.param("kernel", self.kernel_init, (*self.window, x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        return convolution.convolve(x, kernel, self.stride, self.padding, self.precision) + bias
+
+
+class PositionEmbedding(nn.Module):
+    """Adds a learned table, which is stored for one grid and resized to any other."""
+
+    stored_grid: Grid
+    resize_rule: str
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch tokens width"], grid: Grid, *, class_slot: bool
+    ) -> Float[Array, "batch tokens width"]:
+        shape = (1, class_slot + math.prod(self.stored_grid), x.shape[-1])
+        table = self.param("pos_embedding", nn.initializers.normal(0.02), shape)
+        table = positions.resize_table(table, self.stored_grid, grid, self.resize_rule)
+        return x + table[:, -x.shape[1] :]  # The class slot is unused if `x` has no class token.
+
+
+def prepend(
+    token: Float[Array, "1 1 width"], x: Float[Array, "batch tokens width"]
+) -> Float[Array, "batch tokens+1 width"]:
+    """Puts one token in front of every sequence."""
+    return jnp.concatenate([jnp.broadcast_to(token, (len(x), *token.shape[1:])), x], axis=1)
+
+
+def to_map(x: Float[Array, "batch tokens width"], grid: Grid) -> Float[Array, "batch h w width"]:
+    """Lays tokens out on their grid, row by row."""
+    return x.reshape(len(x), *grid, x.shape[-1])
+
+
+def to_tokens(x: Float[Array, "batch h w width"]) -> tuple[Float[Array, "batch hw width"], Grid]:
+    """The inverse of `to_map`."""
+    batch, height, width, channels = x.shape
+    return x.reshape(batch, height * width, channels), (height, width)

@@ -1,0 +1,81 @@
+"""The named architectures. To add one, add a row."""
+
+import dataclasses
+from typing import Any
+
+from vit_jax.errors import UserError, suggestion
+from vit_jax.models.pvt import PyramidVisionTransformer as PVT
+from vit_jax.models.vit import VisionTransformer as ViT
+
+Classifier = ViT | PVT
+
+# Width, layers, MLP width and heads.
+_TI = (192, 12, 768, 3)
+_S = (384, 12, 1536, 6)
+_B = (768, 12, 3072, 12)
+_L = (1024, 24, 4096, 16)
+_H = (1280, 32, 5120, 16)
+
+VARIANTS: dict[str, Classifier] = {
+    "ViT-Ti_16": ViT((16, 16), *_TI),
+    "ViT-S_16": ViT((16, 16), *_S),
+    "ViT-S_32": ViT((32, 32), *_S),
+    "ViT-B_8": ViT((8, 8), *_B),
+    "ViT-B_16": ViT((16, 16), *_B),
+    "ViT-B_32": ViT((32, 32), *_B),
+    "ViT-L_16": ViT((16, 16), *_L, dropout_rate=0.1),
+    "ViT-L_32": ViT((32, 32), *_L),
+    "ViT-H_14": ViT((14, 14), *_H, dropout_rate=0.1),
+    "ViT-S_16-gap-norep": ViT((16, 16), *_S, classifier="gap"),
+    "ViT-S_32-gap-norep": ViT((32, 32), *_S, classifier="gap"),
+    "ViT-B_16-gap-norep": ViT((16, 16), *_B, classifier="gap"),
+    "ViT-B_32-gap-norep": ViT((32, 32), *_B, classifier="gap"),
+    "R+ViT-Ti_16": ViT((8, 8), *_TI, resnet_layers=()),  # Its stride is 32, despite the name.
+    "R26+ViT-S_32": ViT((1, 1), *_S, resnet_layers=(2, 2, 2, 2)),
+    "R26+ViT-B_32": ViT((1, 1), *_B, resnet_layers=(2, 2, 2, 2)),
+    "R50+ViT-B_16": ViT((1, 1), *_B, resnet_layers=(3, 4, 9), dropout_rate=0.1),
+    "R50+ViT-L_32": ViT((1, 1), *_L, resnet_layers=(3, 4, 6, 3), dropout_rate=0.1),
+    "testing": ViT((16, 16), 10, 1, 10, 2, dropout_rate=0.1),
+    "testing-unpooled": ViT((16, 16), 10, 1, 10, 2, dropout_rate=0.1, classifier="unpooled"),
+    "pvt_tiny": PVT(1, (2, 2, 2, 2), drop_path_rate=0.1),
+    "pvt_small": PVT(1, (3, 4, 6, 3), drop_path_rate=0.1),
+    "pvt_medium": PVT(1, (3, 4, 18, 3), drop_path_rate=0.3),
+    "pvt_large": PVT(1, (3, 8, 27, 3), drop_path_rate=0.3),
+    "pvt_v2_b0": PVT(2, (2, 2, 2, 2), widths=(32, 64, 160, 256), drop_path_rate=0.1),
+    "pvt_v2_b1": PVT(2, (2, 2, 2, 2), drop_path_rate=0.1),
+    "pvt_v2_b2": PVT(2, (3, 4, 6, 3), drop_path_rate=0.1),
+    "pvt_v2_b2_li": PVT(2, (3, 4, 6, 3), linear_attention=True, drop_path_rate=0.1),
+    "pvt_v2_b3": PVT(2, (3, 4, 18, 3), drop_path_rate=0.3),
+    "pvt_v2_b4": PVT(2, (3, 8, 27, 3), drop_path_rate=0.3),
+    "pvt_v2_b5": PVT(2, (3, 6, 40, 3), mlp_ratios=(4, 4, 4, 4), drop_path_rate=0.3),
+    # This project's own, for images of about 8 and 32 pixels.
+    "ViT-Micro_2": ViT((2, 2), 64, 3, 128, 4, classifier="gap", position_embedding="sincos2d"),
+    "ViT-Mini_4": ViT((4, 4), 128, 4, 256, 4, classifier="gap", position_embedding="sincos2d"),
+}
+
+
+def get_model(name: str, **fields: Any) -> Classifier:
+    """Returns the linen module of a named variant, with any of its fields replaced."""
+    if name not in VARIANTS:
+        hint = suggestion(name, VARIANTS) or f" The models are {', '.join(VARIANTS)}."
+        raise UserError(f"There is no model called {name!r}.{hint}")
+    return with_fields(VARIANTS[name], **fields)
+
+
+def fields_of(module: Classifier) -> dict[str, Any]:
+    """The arguments that rebuild a module."""
+    names = (field.name for field in dataclasses.fields(module))
+    return {name: getattr(module, name) for name in names if name not in ("parent", "name")}
+
+
+def with_fields(module: Classifier, **fields: Any) -> Classifier:
+    """A copy of a module with some fields replaced. One number may stand for a square size."""
+    known = fields_of(module)
+    for name, value in fields.items():
+        if name not in known:
+            family = type(module).__name__
+            raise UserError(f"{family} has no setting {name!r}.{suggestion(name, known)}")
+        if name in ("image_size", "patch_size") and isinstance(value, int):
+            value = (value, value)
+        known[name] = tuple(value) if isinstance(value, list) else value
+    return type(module)(**known)

@@ -1,0 +1,178 @@
+"""The Vision Transformer (Dosovitskiy et al., 2021, arXiv 2010.11929)."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vit_jax.errors import UserError
+from vit_jax.models import checks, hybrid
+from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
+from vit_jax.models.transformer import BlockOptions, EncoderBlock, Tokens, drop_path_rates
+from vit_jax.ops.positions import Grid, sincos_table
+
+Images = Float[Array, "batch height width 3"]
+
+
+class Encoder(nn.Module):
+    """Adds the positions, then applies the blocks and the closing norm."""
+
+    num_layers: int
+    num_heads: int
+    mlp_dim: int
+    options: BlockOptions
+    drop_path_rate: float
+    position_embedding: str
+    stored_grid: Grid
+    position_resize: str
+
+    @nn.compact
+    def __call__(self, x: Tokens, grid: Grid, *, train: bool, class_token_only: bool) -> Tokens:
+        class_slot = x.shape[1] > grid[0] * grid[1]
+        if self.position_embedding == "learned":  # Eq. 1: + E_pos
+            add = PositionEmbedding(self.stored_grid, self.position_resize, name="posembed_input")
+            x = add(x, grid, class_slot=class_slot)
+        elif self.position_embedding == "sincos2d":
+            x += jnp.pad(sincos_table(grid, x.shape[-1]), ((0, 0), (int(class_slot), 0), (0, 0)))
+        x = nn.Dropout(self.options.dropout_rate)(x, not train)
+
+        for index, rate in enumerate(drop_path_rates(self.drop_path_rate, self.num_layers)):
+            x = EncoderBlock(  # Eq. 2 and 3
+                self.num_heads,
+                self.mlp_dim,
+                self.options,
+                drop_path_rate=rate,
+                class_token_only=class_token_only and index == self.num_layers - 1,
+                name=f"encoderblock_{index}",
+            )(x, train=train)
+        return nn.LayerNorm(self.options.norm_eps, name="encoder_norm")(x)  # Eq. 4
+
+
+class VisionTransformer(nn.Module):
+    """ViT, or a hybrid of a ResNet and ViT. The defaults are those of Google's code.
+
+    Attributes:
+      num_classes: outputs of the head. With 0 there is no head, and the model returns its input.
+      classifier: the head reads the class `token` or the mean of the patches (`gap`). `unpooled`
+        and `token_unpooled` apply it to every token, without and with a class token.
+      position_embedding: `learned`, `sincos2d` or `none`.
+      representation_size: width of the tanh layer before the head, `pre_logits`, if there is one.
+      resnet_layers: units in each stage of a hybrid's ResNet; `()` is its stem alone.
+      image_size: the size that the learned table is stored for. None takes it from the input.
+      position_resize: the rule of `ops.resize` that fits the table to other sizes.
+      precision: the type of matmul operands. Parameters and results are always float32.
+    """
+
+    patch_size: tuple[int, int]
+    hidden_size: int
+    num_layers: int
+    mlp_dim: int
+    num_heads: int
+    num_classes: int = 1000
+    classifier: str = "token"
+    position_embedding: str = "learned"
+    representation_size: int | None = None
+    resnet_layers: tuple[int, ...] | None = None
+    resnet_width_factor: float = 1.0
+    image_size: tuple[int, int] | None = None
+    position_resize: str = "bilinear_corners"
+    gelu: str = "tanh"
+    norm_eps: float = 1e-6
+    dropout_rate: float = 0.0
+    attention_dropout_rate: float = 0.0
+    drop_path_rate: float = 0.0
+    head_bias_init: float = 0.0
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        checks.check_blocks(self, [self.hidden_size], [self.num_heads])
+        checks.check_choice(self, "classifier", ("token", "gap", "unpooled", "token_unpooled"))
+        checks.check_choice(self, "position_embedding", ("learned", "sincos2d", "none"))
+        if self.position_embedding == "sincos2d" and self.hidden_size % 4:
+            raise UserError(f"sincos2d needs a width that 4 divides, not {self.hidden_size}.")
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, inputs: Images, *, train: bool) -> Float[Array, "batch classes"]:
+        """Returns logits. Training with dropout or stochastic depth needs a `dropout` key."""
+        x = self._encode(inputs, train=train, class_token_only=self.classifier == "token")
+        if self.classifier == "token":
+            x = x[:, 0]
+        elif self.classifier == "gap":
+            x = x.mean(axis=1)
+        if self.representation_size:
+            x = jnp.tanh(Dense((self.representation_size,), self.precision, name="pre_logits")(x))
+        if not self.num_classes:
+            return x
+        zeros, bias = nn.initializers.zeros, nn.initializers.constant(self.head_bias_init)
+        return Dense((self.num_classes,), "float32", zeros, bias, name="head")(x)
+
+    @nn.compact
+    def features(self, inputs: Images, *, train: bool) -> list[Float[Array, "batch h w width"]]:
+        """Returns one map: the patches' tokens after the closing norm."""
+        rows, columns = self._grid(inputs.shape[1:3])
+        x = self._encode(inputs, train=train, class_token_only=False)
+        return [to_map(x[:, -rows * columns :], (rows, columns))]
+
+    @nn.nowrap
+    def _encode(self, x: Images, *, train: bool, class_token_only: bool) -> Tokens:
+        checks.check_images(x)
+        self._grid(x.shape[1:3])
+        stored_grid = self._grid(self.image_size or x.shape[1:3])
+        if self.resnet_layers is not None:
+            x = hybrid.resnet(x, self.resnet_layers, self.resnet_width_factor, self.precision)
+
+        # Eq. 1: [x_class; x_p^1 E; ...; x_p^N E]
+        patch = self.patch_size
+        x = Conv(self.hidden_size, patch, patch, self.precision, name="embedding")(x)
+        x, grid = to_tokens(x)
+        if self.classifier in ("token", "token_unpooled"):
+            x = prepend(self.param("cls", nn.initializers.zeros, (1, 1, self.hidden_size)), x)
+
+        options = BlockOptions(
+            self.precision,
+            self.gelu,
+            self.norm_eps,
+            self.dropout_rate,
+            self.attention_dropout_rate,
+            kernel_init=nn.initializers.xavier_uniform(),
+            mlp_bias_init=nn.initializers.normal(1e-6),
+        )
+        return Encoder(
+            self.num_layers,
+            self.num_heads,
+            self.mlp_dim,
+            options,
+            self.drop_path_rate,
+            self.position_embedding,
+            stored_grid,
+            self.position_resize,
+            name="Transformer",
+        )(x, grid, train=train, class_token_only=class_token_only)
+
+    @nn.nowrap
+    def _grid(self, size: tuple[int, ...]) -> Grid:
+        """The ResNet rounds sizes up, and the patch embedding rounds them down."""
+        stride = hybrid.resnet_stride(self.resnet_layers)
+        rows, columns = (-(-size[axis] // stride) // self.patch_size[axis] for axis in (0, 1))
+        if rows < 1 or columns < 1:
+            raise UserError(
+                f"A {size[0]}x{size[1]} image is smaller than one of this model's patches, "
+                f"which are {self.strides[0]} pixels high."
+            )
+        return rows, columns
+
+    @nn.nowrap
+    def position_grids(self, size: tuple[int, int]) -> dict[str, Grid]:
+        """The grid of each learned position table, by parameter name, at an image size."""
+        name = "Transformer/posembed_input/pos_embedding"
+        return {name: self._grid(size)} if self.position_embedding == "learned" else {}
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Input rows for each row of the maps that `features` returns."""
+        return (hybrid.resnet_stride(self.resnet_layers) * self.patch_size[0],)
+
+    @property
+    def head_sizes(self) -> set[int]:
+        """The widths of the attention heads."""
+        return {self.hidden_size // self.num_heads}

@@ -1,0 +1,1 @@
+"""Pure array functions. Every choice that depends on the hardware is made in this package."""

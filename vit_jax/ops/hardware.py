@@ -1,0 +1,46 @@
+"""What the devices can do, and the precision that follows from it."""
+
+import functools
+from pathlib import Path
+
+import jax
+
+from vit_jax.errors import UserError
+
+_CPU_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
+
+
+def platform() -> str:
+    """Returns "cpu", "gpu" or "tpu"."""
+    return jax.default_backend()
+
+
+def is_ampere_or_newer() -> bool:
+    """Whether the device is an NVIDIA GPU with bfloat16 tensor cores and cuDNN attention."""
+    if platform() != "gpu":
+        return False
+    # AMD's GPUs give a name such as "gfx90a" here.
+    major = str(jax.local_devices()[0].compute_capability).partition(".")[0]
+    return major.isdigit() and int(major) >= 8
+
+
+@functools.cache
+def _cpu_flags() -> frozenset[str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    return frozenset(cpuinfo.read_text().split() if cpuinfo.exists() else ())
+
+
+def has_bfloat16() -> bool:
+    """Whether the device multiplies bfloat16 natively. Emulating it is slower than float32."""
+    if platform() == "cpu":
+        return bool(_cpu_flags() & _CPU_BFLOAT16_FLAGS)
+    return platform() == "tpu" or is_ampere_or_newer()
+
+
+def resolve_precision(precision: str) -> str:
+    """Returns the type of matmul operands, "float32" or "bfloat16", for a `precision` setting."""
+    if precision == "auto":
+        return "bfloat16" if has_bfloat16() else "float32"
+    if precision not in ("float32", "bfloat16"):
+        raise UserError(f"precision must be auto, float32 or bfloat16, not {precision!r}.")
+    return precision

@@ -1,0 +1,48 @@
+"""Matrix products whose operands may be bfloat16 and whose results are always float32."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
+    """`einsum` of two arrays, in which every axis appears in at least two of the three terms."""
+    a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    if precision == "bfloat16":
+        return _contract_bfloat16(spec, a, b)
+    # At the default precision, GPUs and TPUs round float32 operands to 10 and 7 bits.
+    return jnp.einsum(spec, a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def matmul(
+    x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"], precision: str
+) -> Float[Array, "*batch outputs"]:
+    """`x @ kernel`, as one two-dimensional product."""
+    rows = x.reshape(-1, x.shape[-1])
+    return contract("ni,io->no", rows, kernel, precision).reshape(*x.shape[:-1], kernel.shape[1])
+
+
+# Autodiff would multiply a float32 cotangent by a bfloat16 operand, which runs at float32 speed.
+# This rule rounds the cotangent too.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _contract_bfloat16(spec: str, a: Array, b: Array) -> Array:
+    return _forward(spec, a, b)[0]
+
+
+def _forward(spec: str, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32), (a, b)
+
+
+def _backward(spec: str, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    a, b = operands
+    a_axes, b_axes, out_axes = spec.replace("->", ",").split(",")
+    return (
+        _forward(f"{out_axes},{b_axes}->{a_axes}", cotangent, b)[0],
+        _forward(f"{a_axes},{out_axes}->{b_axes}", a, cotangent)[0],
+    )
+
+
+_contract_bfloat16.defvjp(_forward, _backward)

@@ -1,0 +1,74 @@
+"""The published weights that can be loaded by name."""
+
+from typing import NamedTuple
+
+AUGREG_FOLDER = "gs://vit_models/augreg"
+_PVT_RELEASE = "https://github.com/whai362/PVT/releases/download/v2"
+
+
+class Entry(NamedTuple):
+    """A published file: where it is, what it was trained on, and at what size."""
+
+    address: str
+    trained_on: str
+    image_size: int = 224
+
+
+# For each AugReg model: its best ImageNet-21k run, and that run's best ImageNet-1k learning rate.
+_AUGREG = {
+    "Ti_16": ("aug_none-wd_0.03-do_0.0-sd_0.0", 0.03),
+    "S_32": ("aug_none-wd_0.1-do_0.0-sd_0.0", 0.01),
+    "S_16": ("aug_light1-wd_0.03-do_0.0-sd_0.0", 0.03),
+    "B_32": ("aug_light1-wd_0.1-do_0.0-sd_0.0", 0.01),
+    "B_16": ("aug_medium1-wd_0.1-do_0.0-sd_0.0", 0.03),
+    "B_8": ("aug_medium2-wd_0.1-do_0.0-sd_0.0", None),
+    "L_16": ("aug_strong1-wd_0.1-do_0.0-sd_0.0", 0.01),
+    "R_Ti_16": ("aug_none-wd_0.03-do_0.0-sd_0.0", 0.03),
+    "R26_S_32": ("aug_light1-wd_0.1-do_0.0-sd_0.0", 0.01),
+    "R50_L_32": ("aug_medium1-wd_0.1-do_0.1-sd_0.1", 0.01),
+}
+BEST_AUGREG = {model: f"{model}-i21k-300ep-lr_0.001-{run}" for model, (run, _) in _AUGREG.items()}
+
+_PLAIN = ("ViT-B_16", "ViT-B_32", "ViT-L_16", "ViT-L_32")
+_IMAGENET_21K = (*_PLAIN, "ViT-B_8", "ViT-H_14", "R26+ViT-B_32", "R50+ViT-B_16", "R50+ViT-L_32")
+_FINE_TUNED = {
+    **dict.fromkeys((*_PLAIN, "R50+ViT-B_16"), 384),
+    **dict.fromkeys(("ViT-B_8", "ViT-B_16-224", "ViT-L_16-224"), 224),
+}
+_PVT = (
+    *(f"pvt_{size}" for size in ("tiny", "small", "medium", "large")),
+    *(f"pvt_v2_{size}" for size in ("b0", "b1", "b2", "b2_li", "b3", "b4", "b5")),
+)
+_BOTH = "ImageNet-21k, then 1k"
+
+
+def _google(name: str, trained_on: str, image_size: int = 224) -> dict[str, Entry]:
+    return {name: Entry(f"gs://vit_models/{name}.npz", trained_on, image_size)}
+
+
+def _entries() -> dict[str, Entry]:
+    entries = {}
+    for model in _IMAGENET_21K:
+        entries |= _google(f"imagenet21k/{model}", "ImageNet-21k")
+    for model, size in _FINE_TUNED.items():
+        entries |= _google(f"imagenet21k+imagenet2012/{model}", _BOTH, size)
+    for model in (*_PLAIN, "ViT-S_16"):
+        entries |= _google(f"sam/{model}", "ImageNet-1k")
+    for model, (_, rate) in _AUGREG.items():
+        stem = f"{AUGREG_FOLDER}/{BEST_AUGREG[model]}"
+        entries[f"augreg/{model}"] = Entry(f"{stem}.npz", "ImageNet-21k")
+        if rate:
+            address = f"{stem}--imagenet2012-steps_20k-lr_{rate}-res_384.npz"
+            entries[f"augreg/{model}-imagenet2012"] = Entry(address, _BOTH, 384)
+    for epochs in (90, 150, 300):
+        name = f"big_vision/vit_s16_i1k_{epochs}ep"
+        entries[name] = Entry(f"gs://{name}.npz", "ImageNet-1k")
+    for model in _PVT:
+        entries[model] = Entry(f"{_PVT_RELEASE}/{model}.pth", "ImageNet-1k")
+    for name, trained_on in (("224", _BOTH), ("224-in21k", "ImageNet-21k")):
+        repository = f"google/vit-base-patch16-{name}"
+        entries[repository] = Entry(f"hf://{repository}", trained_on)
+    return entries
+
+
+CATALOGUE = _entries()

@@ -1,0 +1,148 @@
+"""Folders that timm wrote: plain ViT and DeiT, and PVTv2."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vit_jax import models
+from vit_jax.checkpoints import pvt_authors, strict, torch_layout
+from vit_jax.checkpoints.labels import names_in_order
+from vit_jax.checkpoints.strict import Arrays
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.errors import UserError
+
+_VIT = r"(?:vit|deit)_(tiny|small|base|large|huge)_patch(\d+)_(\d+)"
+_VIT_SIZES = {
+    "tiny": "ViT-Ti_16",
+    "small": "ViT-S_16",
+    "base": "ViT-B_16",
+    "large": "ViT-L_16",
+    "huge": "ViT-H_14",
+}
+_VIT_NAMES = {
+    "embedding": "patch_embed.proj",
+    "cls": "cls_token",
+    "Transformer/posembed_input/pos_embedding": "pos_embed",
+    "Transformer/encoder_norm": "norm",
+    **torch_layout.block_names(
+        "Transformer/encoderblock_{block}",
+        "blocks.{block}",
+        norms=("norm1", "norm2"),
+        attention={
+            "query": "attn.qkv[0/3]",
+            "key": "attn.qkv[1/3]",
+            "value": "attn.qkv[2/3]",
+            "out": "attn.proj",
+        },
+        mlp={"Dense_0": "mlp.fc1", "Dense_1": "mlp.fc2"},
+    ),
+}
+_PVT_NAMES = {
+    "stage1_embedding": "patch_embed.proj",
+    "stage1_embedding_norm": "patch_embed.norm",
+    "stage{stage}_embedding": "stages.{level}.downsample.proj",
+    "stage{stage}_embedding_norm": "stages.{level}.downsample.norm",
+    "stage{stage}_norm": "stages.{level}.norm",
+    **torch_layout.block_names(
+        "stage{stage}_block{block}",
+        "stages.{level}.blocks.{block}",
+        norms=("norm1", "norm2"),
+        attention=pvt_authors.ATTENTION_NAMES,
+        mlp={"Dense_0": "mlp.fc1", "depthwise": "mlp.dwconv", "Dense_1": "mlp.fc2"},
+    ),
+}
+
+# From timm's `model_args` to our fields.
+_VIT_ARGS = {
+    "img_size": "image_size",
+    "patch_size": "patch_size",
+    "embed_dim": "hidden_size",
+    "depth": "num_layers",
+    "num_heads": "num_heads",
+}
+_PVT_ARGS = {
+    "depths": "depths",
+    "embed_dims": "widths",
+    "num_heads": "num_heads",
+    "mlp_ratios": "mlp_ratios",
+    "sr_ratios": "sr_ratios",
+    "linear": "linear_attention",
+}
+# Arguments that leave a trained model's output alone, or that the arrays' shapes reveal.
+_HARMLESS_ARGS = r"num_classes|in_chans|qkv_bias|weight_init|dynamic_img_size|.*drop.*rate"
+
+
+def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Weights:
+    """Builds the architecture that config.json names, and loads the arrays strictly."""
+    architecture, pretrained = config["architecture"], config.get("pretrained_cfg", config)
+    args = {
+        name: value
+        for name, value in config.get("model_args", {}).items()
+        if not re.fullmatch(_HARMLESS_ARGS, name)
+    }
+    if "global_pool" in config:
+        args["global_pool"] = config["global_pool"]
+
+    if vit := re.fullmatch(_VIT, architecture):
+        module, names = _vit(_VIT_SIZES[vit[1]], int(vit[2]), int(vit[3]), args), _VIT_NAMES
+    elif architecture.startswith("pvt_v2") and architecture in models.VARIANTS:
+        module, names = _pvt(architecture, pretrained["input_size"][1:], args), _PVT_NAMES
+    else:
+        raise UserError(
+            f"timm's {architecture} is not supported; its plain ViT, DeiT and PVTv2 are, "
+            "and hybrids load from Google's .npz files."
+        )
+    if args:
+        raise UserError(f"its config.json asks for {args}, which these models can't reproduce.")
+
+    fields = {
+        "num_classes": strict.outputs_of(arrays, "head.bias", "head.weight", 0),
+        "dropout_rate": 0.0,
+        "drop_path_rate": 0.0,
+    }
+    module = models.with_fields(module, **(fields | dict(overrides)))
+    assert module.image_size is not None
+    if (crop_mode := pretrained.get("crop_mode", "center")) not in ("center", "squash"):
+        raise UserError(f"its crop_mode, {crop_mode!r}, is not supported.")
+    preprocessing = Preprocessing(
+        size=module.image_size,
+        squash=crop_mode == "squash",
+        crop_fraction=pretrained.get("crop_pct", 0.875),
+        filter=pretrained["interpolation"],
+        mean=pretrained["mean"],
+        std=pretrained["std"],
+    )
+    params = torch_layout.take_params(arrays, module, names)
+    labels = names_in_order(config.get("label_names")) if module.num_classes else None
+    return Weights(module, params, preprocessing, labels)
+
+
+def _vit(variant: str, patch: int, size: int, args: dict[str, Any]) -> models.Classifier:
+    """Removes from `args` those that it honours."""
+    fields = {"patch_size": patch, "image_size": size} | _pop_fields(args, _VIT_ARGS)
+    module: Any = models.get_model(variant, gelu="exact", position_resize="bicubic", **fields)
+    pooling = {"global_pool": "token", "class_token": True}
+    classifier = "token"
+    if args.get("class_token") is False and args.get("fc_norm") is False:
+        # Otherwise timm takes the mean before the closing norm, or leaves a class token out of it.
+        pooling, classifier = {"global_pool": "avg", "class_token": False, "fc_norm": False}, "gap"
+    _pop_matching(args, pooling)
+    mlp_dim = int(module.hidden_size * args.pop("mlp_ratio", 4))
+    return models.with_fields(module, mlp_dim=mlp_dim, classifier=classifier)
+
+
+def _pvt(variant: str, size: list[int], args: dict[str, Any]) -> models.Classifier:
+    """Removes from `args` those that it honours."""
+    _pop_matching(args, {"global_pool": "avg"})
+    return models.get_model(variant, image_size=size, **_pop_fields(args, _PVT_ARGS))
+
+
+def _pop_fields(args: dict[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:
+    return {field: args.pop(name) for name, field in fields.items() if name in args}
+
+
+def _pop_matching(args: dict[str, Any], supported: Mapping[str, Any]) -> None:
+    for name, value in supported.items():
+        if args.get(name) == value:
+            del args[name]

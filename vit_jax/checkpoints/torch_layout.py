@@ -1,0 +1,70 @@
+"""How PyTorch names and shapes the parameters of a linen module."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from vit_jax import models
+from vit_jax.checkpoints import strict
+from vit_jax.checkpoints.strict import Arrays, Stored
+from vit_jax.checkpoints.weights import Params, Shape
+
+# From our name for a layer to a file's. `{block}` counts from 0, `{stage}` from 1 and `{level}`
+# is the stage counted from 0. A name that ends in `[i/n]` is part i of n fused layers.
+Names = Mapping[str, str]
+
+_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
+
+
+def block_names(
+    ours: str, theirs: str, *, norms: tuple[str, str], attention: Names, mlp: Names
+) -> dict[str, str]:
+    """The names inside an encoder block, which is called `ours` here and `theirs` in the file."""
+    inner = {"LayerNorm_0": norms[0], "LayerNorm_1": norms[1]}
+    for name, stored in attention.items():
+        scope = "" if name.startswith("reduction") else "MultiHeadDotProductAttention_0/"
+        inner[scope + name] = stored
+    inner |= {f"MlpBlock_0/{name}": stored for name, stored in mlp.items()}
+    return {f"{ours}/{name}": f"{theirs}.{stored}" for name, stored in inner.items()}
+
+
+def take_params(arrays: Arrays, module: models.Classifier, names: Names) -> Params:
+    """Loads a state dict strictly."""
+    return strict.take_params(arrays, module, lambda name, shape: _locate(name, shape, names))
+
+
+def _locate(name: str, shape: Shape, names: Names) -> Stored:
+    layer, _, leaf = name.rpartition("/")
+    if leaf not in _LEAVES:  # A class token or a position table.
+        return Stored(_rename(name, names), shape)
+    stored, part, parts = _rename(layer, names), 0, 1
+    if fused := re.fullmatch(r"(.*)\[(\d)/(\d)]", stored):
+        stored, part, parts = fused[1], int(fused[2]), int(fused[3])
+
+    inputs: Shape
+    axes: Shape
+    if leaf != "kernel":
+        outputs, inputs, axes = math.prod(shape), (), (0,)
+    elif len(shape) == 4:
+        outputs, inputs, axes = shape[3], (shape[2], *shape[:2]), (2, 3, 1, 0)
+    else:
+        split = 2 if layer.endswith("/out") else 1
+        outputs, inputs, axes = math.prod(shape[split:]), (math.prod(shape[:split]),), (1, 0)
+    return Stored(
+        f"{stored}.{_LEAVES[leaf]}",
+        (parts * outputs, *inputs),
+        lambda array: np.split(array, parts)[part].transpose(axes),
+    )
+
+
+def _rename(name: str, names: Names) -> str:
+    numbers = {}
+    if stage := re.match(r"stage(\d)", name):
+        numbers |= {"stage": int(stage[1]), "level": int(stage[1]) - 1}
+    if block := re.search(r"block_?(\d+)", name):
+        numbers["block"] = int(block[1])
+    general = re.sub(r"(block_?)\d+", r"\1{block}", re.sub(r"^stage\d", "stage{stage}", name))
+    # A layer that the format lacks keeps our name, and is then reported as missing.
+    return names.get(name, names.get(general, name)).format(**numbers)

@@ -1,0 +1,79 @@
+"""Parameters, together with everything that gives them their meaning."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from vit_jax import models
+from vit_jax.config.preprocessing import GOOGLE_VIT, PVT_AUTHORS, Preprocessing
+from vit_jax.errors import UserError
+
+Params = dict[str, Any]
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """A model's architecture and numerics (`module`), parameters, preprocessing and class names."""
+
+    module: models.Classifier
+    params: Params = dataclasses.field(repr=False)
+    preprocessing: Preprocessing
+    labels: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.labels is not None and len(self.labels) != self.module.num_classes:
+            raise UserError(
+                f"There are {len(self.labels)} label names for {self.module.num_classes} classes."
+            )
+
+    @property
+    def has_trained_head(self) -> bool:
+        """False if the head is absent or zero, as in most ImageNet-21k files."""
+        return "head" in self.params and bool(np.any(self.params["head"]["kernel"]))
+
+    def require_trained_head(self) -> None:
+        """Refuses weights that can't classify."""
+        if not self.has_trained_head:
+            fault = "a zeroed head" if "head" in self.params else "no classification head"
+            raise UserError(
+                f"These weights have {fault}, so they can't classify; fine-tune them first, with "
+                "--config=finetune --config.pretrained=SOURCE --config.dataset=DATA."
+            )
+
+
+def fresh_weights(name: str, seed: int, **fields: Any) -> Weights:
+    """A named variant, initialised as by its authors, with their preprocessing."""
+    module = models.get_model(name, **({"image_size": 224} | fields))
+    assert module.image_size is not None
+    authors = GOOGLE_VIT if isinstance(module, models.VisionTransformer) else PVT_AUTHORS
+    params = jax.jit(functools.partial(_init, module))(jax.random.key(seed))
+    return Weights(module, params, dataclasses.replace(authors, size=module.image_size))
+
+
+@functools.lru_cache(maxsize=16)
+def param_shapes(module: models.Classifier) -> Mapping[str, Shape]:
+    """The shape of each of a module's parameters, under its `/`-joined name."""
+    params = jax.eval_shape(functools.partial(_init, module), jax.random.key(0))
+    return {name: leaf.shape for name, leaf in flatten(params).items()}
+
+
+def flatten(params: Params) -> dict[str, Any]:
+    """Nested parameters under `/`-joined names."""
+    return traverse_util.flatten_dict(params, sep="/")
+
+
+def nest(flat: Mapping[str, Any]) -> Params:
+    """The inverse of `flatten`."""
+    return traverse_util.unflatten_dict(dict(flat), sep="/")
+
+
+def _init(module: models.Classifier, key: jax.Array) -> Params:
+    assert module.image_size is not None
+    return dict(module.init(key, jnp.zeros((1, *module.image_size, 3)), train=False)["params"])

@@ -1,0 +1,1 @@
+"""The config keys, their defaults and their checks."""

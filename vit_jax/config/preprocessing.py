@@ -1,0 +1,54 @@
+"""How a set of weights expects its images."""
+
+import dataclasses
+
+from vit_jax.errors import UserError
+
+Rgb = tuple[float, float, float]
+
+FILTERS = ("bilinear", "bicubic", "bilinear_aliased", "area")
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """The evaluation resize and the pixel normalisation. The defaults are those of Google's ViT.
+
+    Attributes:
+      size: the height and width that the model is given.
+      squash: resize to the shape of `size`, rather than keep the aspect ratio and crop.
+      crop_fraction: the image is resized to `size / crop_fraction`, and its centre is cut out.
+      filter: one of `FILTERS`; `ops.resize` defines them.
+      mean: subtracted from pixels that were scaled to [0, 1].
+      std: then divides them.
+    """
+
+    size: tuple[int, int] = (224, 224)
+    squash: bool = True
+    crop_fraction: float = 1.0
+    filter: str = "bilinear_aliased"
+    mean: Rgb = (0.5, 0.5, 0.5)
+    std: Rgb = (0.5, 0.5, 0.5)
+
+    def __post_init__(self) -> None:
+        for name, length in (("size", 2), ("mean", 3), ("std", 3)):
+            value = tuple(getattr(self, name))  # JSON gives lists.
+            object.__setattr__(self, name, value)
+            if len(value) != length:
+                raise UserError(f"The preprocessing's {name} needs {length} numbers, not {value}.")
+        if min(self.size) < 1 or min(self.std) <= 0:
+            raise UserError(f"The image size {self.size} and std {self.std} must be positive.")
+        if self.filter not in FILTERS:
+            raise UserError(f"The resize filter {self.filter!r} is not {' or '.join(FILTERS)}.")
+        if not 0 < self.crop_fraction <= 1:
+            raise UserError(f"The crop fraction must be in (0, 1], not {self.crop_fraction}.")
+
+
+GOOGLE_VIT = Preprocessing()
+BIG_VISION = Preprocessing(squash=False, crop_fraction=0.875, filter="area")
+PVT_AUTHORS = Preprocessing(
+    squash=False,
+    crop_fraction=0.875,
+    filter="bicubic",
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
+)

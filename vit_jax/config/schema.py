@@ -1,0 +1,101 @@
+"""Between the typed settings and the ml_collections config that recipes and flags edit."""
+
+import dataclasses
+import math
+import types
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from ml_collections import ConfigDict, FieldReference
+
+from vit_jax.config.settings import Range, Settings
+from vit_jax.errors import UserError, suggestion
+
+
+def default_config(section: Any = Settings) -> ConfigDict:
+    """A config that has every key, for a recipe to change. Flags can set any of them."""
+    config = ConfigDict()
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.type):
+            config[field.name] = default_config(field.type)
+        else:
+            config[field.name] = FieldReference(field.default, _Rule(field.type).kind)
+    return config
+
+
+def read_config(config: ConfigDict) -> Settings:
+    """Checks every key of a config, and returns them typed."""
+    settings: Settings = _read(Settings, config.to_dict(), prefix="")
+    pp = settings.pp
+    if not settings.dataset:
+        raise UserError("No data is named; set --config.dataset to a folder or a TFDS name.")
+    if not settings.total_steps and not settings.epochs:
+        raise UserError("The run has no length; set --config.total_steps or --config.epochs.")
+    if pp.augmentation == "resize_crop" and not pp.resize:
+        raise UserError("pp.augment=resize_crop needs --config.pp.resize.")
+    if pp.resize and pp.squash_eval and pp.augmentation != "resize_crop":
+        raise UserError(
+            "Nothing would read pp.resize; set pp.augment=resize_crop or pp.squash_eval=False."
+        )
+    return settings
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested config under dotted keys, such as `pp.crop`."""
+    flat = {}
+    for key, value in config.items():
+        nested = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat
+
+
+def unknown_key(key: str) -> UserError:
+    """The error for a dotted key that does not exist."""
+    keys = flatten(dataclasses.asdict(Settings()))
+    hint = suggestion(key, keys) or " docs/config.md lists the keys."
+    return UserError(f"There is no config key {key!r}.{hint}")
+
+
+def _read(section: Any, values: Mapping[str, Any], prefix: str) -> Any:
+    kinds = {field.name: field.type for field in dataclasses.fields(section)}
+    checked = {}
+    for name, value in values.items():
+        if name not in kinds:
+            raise unknown_key(prefix + name)
+        if dataclasses.is_dataclass(kinds[name]):
+            checked[name] = _read(kinds[name], value or {}, f"{prefix}{name}.")
+        else:
+            checked[name] = _Rule(kinds[name]).check(prefix + name, value)
+    return section(**checked)
+
+
+class _Rule:
+    """What a key's annotation allows."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.optional = get_origin(annotation) in (Union, types.UnionType)
+        if self.optional:
+            annotation = get_args(annotation)[0]
+        self.range = Range(-math.inf)
+        if get_origin(annotation) is Annotated:
+            annotation, self.range = get_args(annotation)
+        self.choices = get_args(annotation) if get_origin(annotation) is Literal else ()
+        self.kind = str if self.choices else get_origin(annotation) or annotation
+
+    def check(self, key: str, value: Any) -> Any:
+        if value is None and self.optional:
+            return None
+        if self.kind is float and isinstance(value, int):
+            value = float(value)
+        low, high = self.range.low, self.range.high
+        if not isinstance(value, self.kind):
+            wanted = f"of type {self.kind.__name__}"
+        elif self.choices and value not in self.choices:
+            wanted = " or ".join(self.choices)
+        elif self.kind is float and not math.isfinite(value):
+            wanted = "finite"
+        elif self.kind in (int, float) and not low <= value <= high:
+            wanted = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        else:
+            return value
+        raise UserError(f"config.{key} must be {wanted}, not {value!r}.")

@@ -1,0 +1,149 @@
+"""Every config key, with its type, default and allowed values. docs/config.md explains them."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The numbers that a key accepts, ends included."""
+
+    low: float
+    high: float = float("inf")
+
+
+Count = Annotated[int, Range(0)]
+Positive = Annotated[int, Range(1)]
+Amount = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class PatchSettings:
+    """`model.patches`."""
+
+    size: tuple[int, ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNetSettings:
+    """`model.resnet`."""
+
+    num_layers: tuple[int, ...] | None = None
+    width_factor: Amount | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformerSettings:
+    """`model.transformer`."""
+
+    num_layers: Positive | None = None
+    mlp_dim: Positive | None = None
+    num_heads: Positive | None = None
+    dropout_rate: Fraction | None = None
+    attention_dropout_rate: Fraction | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    """`model`. A key that is None keeps the value of the named variant or of the weights."""
+
+    model_name: str | None = None
+    hidden_size: Positive | None = None
+    classifier: Literal["token", "gap"] | None = None
+    position_embedding: Literal["learned", "sincos2d", "none"] | None = None
+    representation_size: Positive | None = None
+    head_bias_init: float | None = None
+    drop_path_rate: Fraction | None = None
+    patches: PatchSettings = PatchSettings()
+    resnet: ResNetSettings = ResNetSettings()
+    transformer: TransformerSettings = TransformerSettings()
+
+    def overrides(self) -> dict[str, object]:
+        """The keys that are set, under the names of the linen module's fields."""
+        fields = dataclasses.asdict(self)
+        del fields["model_name"], fields["patches"], fields["resnet"]
+        fields |= fields.pop("transformer")
+        fields["patch_size"] = self.patches.size
+        fields["resnet_layers"] = self.resnet.num_layers
+        fields["resnet_width_factor"] = self.resnet.width_factor
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSettings:
+    """`pp`: the splits, and how their images are cropped."""
+
+    train: str = "train"
+    test: str | None = None
+    crop: Positive | None = None
+    resize: Positive | None = None
+    augment: Literal["inception", "resize_crop", "shift", "none"] | None = None
+    min_area: Fraction = 0.05
+    flip: bool = True
+    squash_eval: bool = False
+
+    @property
+    def augmentation(self) -> str:
+        """`augment`, or what it stands for when it is unset."""
+        return self.augment or ("resize_crop" if self.resize else "inception")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A checked config. The defaults are upstream's, where upstream has the key."""
+
+    # The model.
+    pretrained: str | None = None
+    pretrained_dir: str | None = None
+    model_or_filename: str | None = None
+    reset_head: bool = False
+    model: ModelSettings = ModelSettings()
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    # The data.
+    dataset: str | None = None
+    tfds_data_dir: str | None = None
+    tfds_manual_dir: str | None = None
+    pp: ImageSettings = ImageSettings()
+    batch: Positive = 512
+    batch_eval: Positive | None = None
+    shuffle_buffer: Count = 50_000
+    prefetch: Count = 2
+    seed: Annotated[int, Range(0, 2**31 - 1)] = 0
+
+    # The optimizer.
+    total_steps: Positive | None = None
+    epochs: Amount | None = None
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optim_dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    base_lr: Amount = 0.03
+    head_lr_scale: Amount = 1.0
+    warmup_steps: Count | None = None
+    decay_type: Literal["cosine", "linear"] = "cosine"
+    weight_decay: Amount = 0.0
+    grad_norm_clip: Amount = 1.0
+    accum_steps: Count = 1
+
+    # The run.
+    eval_every: Count = 100
+    progress_every: Count = 10
+    checkpoint_every: Count = 1_000
+    sharding: Literal["pmap"] = "pmap"
+    trainer: Literal["train"] = "train"
+    model_type: Literal["ViT"] = "ViT"
+
+
+# Keys that may change when a run is resumed, because they do not shape its weights.
+FREE_ON_RESUME = frozenset(
+    {
+        "batch_eval",
+        "checkpoint_every",
+        "eval_every",
+        "prefetch",
+        "progress_every",
+        "shuffle_buffer",
+        "tfds_data_dir",
+        "tfds_manual_dir",
+    }
+)

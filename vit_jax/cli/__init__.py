@@ -1,0 +1,69 @@
+"""The command line: one module for each command, with its `run` and its usage as its docstring."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+from vit_jax.cli.arguments import HelpRequestedError
+from vit_jax.console import STDERR, ConsoleHandler
+from vit_jax.errors import UserError, suggestion
+
+_COMMANDS = {"train": "train", "eval": "evaluate", "predict": "predict", "models": "catalogue"}
+_USAGE = """\
+Vision Transformers in JAX.
+
+  vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...]
+  vit-jax eval    --model=SOURCE --dataset=DATA [--split=SPLIT] [--json]
+  vit-jax predict --model=SOURCE [--json] FILE_OR_FOLDER...
+  vit-jax models  [PATTERN]
+
+SOURCE is a name from `vit-jax models`, hf://OWNER/NAME, a gs:// or https:// address, a file or
+folder of weights, or a workdir. DATA is a folder of class folders, or a TFDS name.
+`vit-jax COMMAND --help` lists a command's flags."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command, and returns the exit status."""
+    if not arguments or arguments[0] in ("-h", "--help", "--helpfull", "help"):
+        print(_USAGE)
+        return 0
+    name, *rest = ["train", *arguments] if arguments[0].startswith("-") else arguments
+    try:
+        if name not in _COMMANDS:
+            hint = suggestion(name, _COMMANDS) or f" The commands are {', '.join(_COMMANDS)}."
+            raise UserError(f"There is no command {name!r}.{hint}")
+        with _logging_to_console():
+            importlib.import_module(f"vit_jax.cli.{_COMMANDS[name]}").run(rest)
+    except HelpRequestedError as request:
+        print(request)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        STDERR.out(f"Error: {error}", highlight=False)
+        return 1
+    except KeyboardInterrupt:
+        STDERR.out("Interrupted.")
+        return 130
+    return 0
+
+
+@contextlib.contextmanager
+def _logging_to_console() -> Iterator[None]:
+    logger, handler = logging.getLogger("vit_jax"), ConsoleHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        with warnings.catch_warnings():
+            # Pillow's warning about a huge image would precede this project's own message.
+            warnings.filterwarnings("ignore", "Image size .* exceeds limit")
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,70 @@
+"""Parsing one command's absl flags."""
+
+from collections.abc import Sequence
+
+from absl import flags
+
+from vit_jax.errors import UserError, suggestion
+
+
+class HelpRequestedError(Exception):
+    """Ends a command early. The message is its help."""
+
+
+def parse(
+    values: flags.FlagValues,
+    arguments: Sequence[str],
+    usage: str | None,
+    *,
+    required: Sequence[str] = (),
+    positional: bool = False,
+) -> list[str]:
+    """Fills in `values`, and returns the positional arguments."""
+    if {"-h", "--help", "--helpfull"} & set(arguments):
+        described = (f"  --{name}: {values[name].help}" for name in values if "." not in name)
+        raise HelpRequestedError("\n".join([usage or "", *described]))
+    if any(argument.startswith(("--jax_", "--nojax_")) for argument in arguments):
+        import jax
+
+        jax.config.config_with_absl()
+    values.append_flag_values(flags.FLAGS)  # Those of absl and JAX.
+    try:
+        rest = values(["vit-jax", *arguments])[1:]
+    except flags.UnrecognizedFlagError as error:
+        hint = suggestion(f"--{error.flagname}", [f"--{name}" for name in values])
+        raise UserError(f"There is no flag --{error.flagname}.{hint}") from error
+    except flags.Error as error:
+        raise UserError(str(error).partition("\n")[0]) from error
+    flags.FLAGS.mark_as_parsed()  # Libraries read their own flags.
+    _apply_jax_flags(values)
+
+    if rest and not positional:
+        raise UserError(f"{rest[0]!r} was not expected; flags are written --name=value.")
+    for name in required:
+        if not values[name].value:
+            raise UserError(f"--{name} is required: {values[name].help}")
+    return rest
+
+
+def _apply_jax_flags(values: flags.FlagValues) -> None:
+    for name in values:
+        if name.startswith("jax_") and values[name].present:
+            import jax
+
+            jax.config.update(name, values[name].value)
+
+
+def define_model_flags(values: flags.FlagValues) -> None:
+    """The flags of the commands that run a trained model."""
+    flags.DEFINE_string("model", None, "a name, address, path or workdir.", flag_values=values)
+    flags.DEFINE_enum(
+        "precision",
+        "auto",
+        ["auto", "float32", "bfloat16"],
+        "the type of matmul operands; auto is bfloat16 where the hardware has it.",
+        flag_values=values,
+    )
+    flags.DEFINE_bool("json", False, "print JSON.", flag_values=values)
+    flags.DEFINE_bool(
+        "skip_unreadable", False, "leave out images that can't be read.", flag_values=values
+    )

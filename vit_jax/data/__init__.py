@@ -1,0 +1,1 @@
+"""Sources of images, decoding, cropping and batching."""

@@ -1,0 +1,105 @@
+"""Which part of an image the model sees, and cutting that part out."""
+
+import math
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import ImageSettings
+from vit_jax.data.decode import Pixels
+
+Size = tuple[int, int]
+
+_PILLOW = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+_OPENCV = {"bilinear_aliased": cv2.INTER_LINEAR, "area": cv2.INTER_AREA}
+
+
+class View(NamedTuple):
+    """An image, and the box (x1, y1, x2, y2) of it that is to fill the model's input."""
+
+    pixels: Pixels
+    box: tuple[float, float, float, float]
+
+
+def evaluation_view(pixels: Pixels, preprocessing: Preprocessing) -> View:
+    """The centre crop, with torchvision's rounding of the resized size and the offset."""
+    (height, width), size = pixels.shape[:2], preprocessing.size
+    rows, columns = (math.floor(n / preprocessing.crop_fraction + 1e-6) for n in size)
+    if not preprocessing.squash:
+        rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
+    top, left = round((rows - size[0]) / 2), round((columns - size[1]) / 2)
+    return _view_of_resized(pixels, (rows, columns), top, left, size)
+
+
+def training_view(
+    pixels: Pixels, preprocessing: Preprocessing, pp: ImageSettings, rng: np.random.Generator
+) -> View:
+    """A random crop of the kind that `pp` names, mirrored half of the time if `pp.flip`."""
+    if pp.flip and rng.random() < 0.5:
+        pixels = cv2.flip(pixels, 1)
+    size = preprocessing.size
+    match pp.augmentation:
+        case "inception":
+            return _inception_view(pixels, pp.min_area, rng)
+        case "resize_crop":
+            assert pp.resize is not None
+            top, left = (int(rng.integers(pp.resize - n + 1)) for n in size)
+            return _view_of_resized(pixels, (pp.resize, pp.resize), top, left, size)
+        case "shift":
+            pixels = _shifted(pixels, rng)
+    return evaluation_view(pixels, preprocessing)
+
+
+def render(view: View, preprocessing: Preprocessing) -> Pixels:
+    """Resizes the view's box to the model's size, with the weights' filter."""
+    (pixels, box), (rows, columns) = view, preprocessing.size
+    if preprocessing.filter in _PILLOW:
+        resample = _PILLOW[preprocessing.filter]
+        return np.asarray(Image.fromarray(pixels).resize((columns, rows), resample, box))
+
+    # OpenCV takes no fractional box: either crop on the pixel grid first, or on the output's after.
+    interpolation = _OPENCV[preprocessing.filter]
+    x1, y1, x2, y2 = box
+    if all(float(edge).is_integer() for edge in box):
+        part = pixels[int(y1) : int(y2), int(x1) : int(x2)]
+        return cv2.resize(part, (columns, rows), interpolation=interpolation)
+    y_scale, x_scale = rows / (y2 - y1), columns / (x2 - x1)
+    whole = (round(pixels.shape[1] * x_scale), round(pixels.shape[0] * y_scale))
+    top, left = round(y1 * y_scale), round(x1 * x_scale)
+    resized = cv2.resize(pixels, whole, interpolation=interpolation)
+    return resized[top : top + rows, left : left + columns].copy()
+
+
+def _view_of_resized(pixels: Pixels, resized: Size, top: int, left: int, size: Size) -> View:
+    """The view that equals resizing the whole image and then cropping at (top, left)."""
+    height, width = pixels.shape[:2]
+    y1, y2 = (y * height / resized[0] for y in (top, top + size[0]))
+    x1, x2 = (x * width / resized[1] for x in (left, left + size[1]))
+    return View(pixels, (x1, y1, x2, y2))
+
+
+def _inception_view(pixels: Pixels, min_area: float, rng: np.random.Generator) -> View:
+    """As TensorFlow draws it: the aspect ratio, then the height, which favours small crops."""
+    height, width = pixels.shape[:2]
+    for _ in range(100):
+        aspect = rng.uniform(0.75, 1.33)
+        shortest = max(math.ceil(math.sqrt(min_area * height * width / aspect)), 1)
+        tallest = min(height, math.floor(width / aspect))
+        if shortest <= tallest:
+            rows = int(rng.integers(shortest, tallest + 1))
+            columns = round(rows * aspect)
+            top, left = (int(rng.integers(room + 1)) for room in (height - rows, width - columns))
+            return View(pixels, (left, top, left + columns, top + rows))
+    return View(pixels, (0, 0, width, height))
+
+
+def _shifted(pixels: Pixels, rng: np.random.Generator) -> Pixels:
+    """Moves the image by up to an eighth of each side, and fills the gap by reflection."""
+    height, width = pixels.shape[:2]
+    y, x = height // 8, width // 8
+    padded = cv2.copyMakeBorder(pixels, y, y, x, x, cv2.BORDER_REFLECT_101)
+    top, left = rng.integers(2 * y + 1), rng.integers(2 * x + 1)
+    return padded[top : top + height, left : left + width]

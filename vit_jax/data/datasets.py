@@ -1,0 +1,23 @@
+"""From what a user calls a data set to its source."""
+
+from pathlib import Path
+
+from vit_jax.data.folders import FolderDataset
+from vit_jax.data.source import Dataset
+
+
+def open_dataset(
+    name: str, tfds_data_dir: str | None = None, tfds_manual_dir: str | None = None
+) -> Dataset:
+    """Opens class folders, `digits`, or a TFDS set by its name or its folder."""
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not (folder / "dataset_info.json").exists():
+        return FolderDataset(folder)
+    # These two take seconds to import.
+    if name == "digits":
+        from vit_jax.data.digits import DigitsDataset
+
+        return DigitsDataset()
+    from vit_jax.data.tfds_source import TfdsDataset
+
+    return TfdsDataset(name, tfds_data_dir, tfds_manual_dir)

@@ -1,0 +1,51 @@
+"""From an image file's bytes to upright, 8-bit RGB pixels."""
+
+import io
+from pathlib import Path
+
+import cv2
+import numpy as np
+from jaxtyping import UInt8
+from PIL import Image, ImageOps
+
+from vit_jax.errors import UserError
+
+Pixels = UInt8[np.ndarray, "height width 3"]
+
+MAX_PIXELS = 80_000_000
+
+
+class UnreadableImageError(UserError):
+    """An image that can't be used. The message names it."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"Can't read the image {name}: {cause}.")
+
+
+def read_image(path: Path) -> Pixels:
+    """Decodes a file by its contents, whatever its name says."""
+    try:
+        return decode_image(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UnreadableImageError(str(path), error.strerror or str(error)) from error
+
+
+def decode_image(data: bytes, name: str) -> Pixels:
+    """Applies the EXIF rotation, scales 16 bits to 8, and drops any alpha channel."""
+    if not data:
+        raise UnreadableImageError(name, "the file is empty")
+    try:
+        header = Image.open(io.BytesIO(data))
+        if header.width * header.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if header.format in ("WEBP", "AVIF"):  # OpenCV can miss the rotation of these.
+            return np.asarray(ImageOps.exif_transpose(header).convert("RGB"))
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+    except Image.DecompressionBombError as error:
+        cause = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+        raise UnreadableImageError(name, cause) from error
+    except (OSError, ValueError, SyntaxError, RuntimeError, cv2.error) as error:
+        raise UnreadableImageError(name, "it is damaged, or in no supported format") from error
+    if pixels is None:
+        raise UnreadableImageError(name, "it is cut off or damaged")
+    return pixels

@@ -1,0 +1,33 @@
+"""scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, 1998), which need no download."""
+
+import numpy as np
+import sklearn.datasets
+
+from vit_jax.data.decode import Pixels
+from vit_jax.data.source import Split, select
+
+
+class DigitsDataset:
+    """Grey 8x8 images. Every fifth is in `test`, and the rest in `train`."""
+
+    classes: tuple[str, ...] = tuple("0123456789")
+    ordered = True
+
+    def __init__(self) -> None:
+        digits = sklearn.datasets.load_digits()
+        grey = np.round(digits.images * (255 / 16)).astype(np.uint8)
+        self._images, self._labels = np.stack([grey] * 3, axis=-1), digits.target
+
+    def split(self, spec: str) -> Split:
+        """`train`, `test`, or slices of them."""
+        every = range(len(self._labels))
+        indices = select(spec, {"train": [i for i in every if i % 5], "test": every[::5]})
+
+        def read(index: int) -> tuple[Pixels, int]:
+            return self._images[indices[index]], int(self._labels[indices[index]])
+
+        return Split(spec, len(indices), read, f"digits {spec}")
+
+    def evaluation_split(self) -> str:
+        """Always `test`."""
+        return "test"

@@ -1,0 +1,137 @@
+"""Class folders: `ROOT/SPLIT/CLASS/image`, or `ROOT/CLASS/image` with no splits."""
+
+import hashlib
+import logging
+import unicodedata
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from vit_jax.data import listing
+from vit_jax.data.decode import Pixels, read_image
+from vit_jax.data.source import Split, select
+from vit_jax.errors import UserError, abridged
+from vit_jax.names import fold
+
+_LOG = logging.getLogger(__name__)
+
+HELD_OUT_FRACTION = 0.1
+
+_SPELLINGS = {
+    "train": ("train", "training"),
+    "test": ("test", "testing"),
+    "validation": ("validation", "val", "valid"),
+}
+_SPLIT_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
+
+ClassFiles = Mapping[Path, list[Path]]
+
+
+class _File(NamedTuple):
+    digest: bytes  # Of the class and the name within it, so moving the folder changes nothing.
+    label: int
+    path: Path
+
+
+class FolderDataset:
+    """Classes are numbered in the order of their names, over all splits together.
+
+    Attributes:
+      holds_out: whether `test` is a part of the folder that was set aside here, because it had no
+        evaluation split. `all` is then the whole.
+    """
+
+    ordered = False
+
+    def __init__(self, root: Path) -> None:
+        found = _find_splits(root)
+        names: dict[str, str] = {}
+        for classes in found.values():
+            for folder in classes:
+                names.setdefault(fold(folder.name), unicodedata.normalize("NFC", folder.name))
+        self.classes = tuple(sorted(names.values()))
+        labels = {fold(name): index for index, name in enumerate(self.classes)}
+        splits = {
+            split: [_shuffled(f, files, labels[fold(f.name)]) for f, files in classes.items()]
+            for split, classes in found.items()
+        }
+
+        self.holds_out = set(splits) == {"train"}
+        if self.holds_out:
+            whole = splits["all"] = splits["train"]
+            splits["test"] = [files[: _held_out(len(files))] for files in whole]
+            splits["train"] = [files[_held_out(len(files)) :] for files in whole]
+        self._splits = {name: _interleaved(classes) for name, classes in splits.items()}
+        if "validation" in self._splits:
+            self._splits["val"] = self._splits["valid"] = self._splits["validation"]
+
+    def split(self, spec: str) -> Split:
+        """Classes are spread evenly through a split, so every slice of it is stratified."""
+        files = select(spec.lower(), self._splits)
+
+        def read(index: int) -> tuple[Pixels, int]:
+            return read_image(files[index].path), files[index].label
+
+        fingerprint = hashlib.sha256(b"".join(file.digest for file in files)).hexdigest()
+        return Split(spec, len(files), read, fingerprint)
+
+    def evaluation_split(self) -> str:
+        """`test` if there is one, and otherwise `validation`."""
+        return "test" if "test" in self._splits else "validation"
+
+
+def _find_splits(root: Path) -> dict[str, ClassFiles]:
+    """A folder is a split if it has a split's name and holds class folders: `train` can be a class."""
+    subfolders, _ = listing.entries(root)
+    splits: dict[str, ClassFiles] = {}
+    others = []
+    for folder in subfolders:
+        name = _SPLIT_NAMES.get(fold(folder.name))
+        if name is None or not (classes := _find_classes(folder)):
+            others.append(folder)
+        elif name in splits:
+            raise UserError(f"{root} has two folders for the {name} split; keep one.")
+        else:
+            splits[name] = classes
+    if splits:
+        if ignored := [folder.name for folder in others if any(listing.images_under(folder))]:
+            _LOG.warning("Ignored in %s, as not a labelled split: %s.", root, abridged(ignored))
+        return {name: splits[name] for name in _SPELLINGS if name in splits}
+
+    classes = _find_classes(root)
+    if all(fold(folder.name) in _SPLIT_NAMES for folder in classes):
+        raise UserError(
+            f"{root} has no class folders with images; "
+            "lay it out as CLASS/image.jpg, or as train/CLASS/image.jpg and test/CLASS/image.jpg."
+        )
+    return {"train": classes}
+
+
+def _find_classes(folder: Path) -> ClassFiles:
+    subfolders, loose = listing.entries(folder)
+    classes = {sub: files for sub in subfolders if (files := list(listing.images_under(sub)))}
+    seen: dict[str, Path] = {}
+    for sub in classes:
+        if (twin := seen.setdefault(fold(sub.name), sub)) != sub:
+            raise UserError(f"{twin} and {sub} may be one class or two; merge or rename them.")
+    if classes and loose:
+        names = abridged([path.name for path in loose])
+        _LOG.warning("Ignored in %s, as outside any class folder: %s.", folder, names)
+    return classes
+
+
+def _shuffled(folder: Path, paths: Iterable[Path], label: int) -> list[_File]:
+    def digest(path: Path) -> bytes:
+        name = fold("/".join(path.parts[len(folder.parts) - 1 :]))
+        return hashlib.sha256(name.encode(errors="surrogateescape")).digest()
+
+    return sorted(_File(digest(path), label, path) for path in paths)
+
+
+def _held_out(size: int) -> int:
+    return max(round(size * HELD_OUT_FRACTION), 1) if size > 1 else 0
+
+
+def _interleaved(classes: Iterable[list[_File]]) -> list[_File]:
+    places = (((i + 0.5) / len(files), f) for files in classes for i, f in enumerate(files))
+    return [file for _, file in sorted(places)]

@@ -1,0 +1,119 @@
+"""Batches of uint8 images, read in parallel through Grain.
+
+A training batch depends only on the seed and the step, so a run resumes exactly, on any number of
+devices. An unreadable image keeps its place in its batch, and is masked out.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
+
+import grain
+import numpy as np
+
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import ImageSettings
+from vit_jax.data import crops
+from vit_jax.data.decode import Pixels, UnreadableImageError
+from vit_jax.data.source import Split
+
+_MAX_THREADS = 32
+_PROBED_IMAGES = 16
+
+
+class Batch(NamedTuple):
+    """`arrays` go to the devices; `unreadable` has a message for each image that is masked out.
+
+    The arrays are `image`, `label` and `mask`, and `box` if the device is to enlarge the images.
+    """
+
+    arrays: dict[str, np.ndarray]
+    unreadable: list[str]
+
+
+Batches = Generator[Batch, None, None]
+
+
+class _Example(NamedTuple):
+    image: Pixels | crops.View  # A view has been left for the device to enlarge.
+    label: int
+
+
+class Loader:
+    """Reads one split for one model."""
+
+    def __init__(self, split: Split, preprocessing: Preprocessing) -> None:
+        self._split, self._preprocessing = split, preprocessing
+        self.size = split.size
+        self._small_shape = self._find_small_shape()
+
+    def training(self, size: int, pp: ImageSettings, seed: int, steps: range) -> Batches:
+        """Full batches for the given steps, counted from 0. Each epoch is shuffled anew."""
+
+        def example(index: int, rng: np.random.Generator) -> _Example | str:
+            return self._read(index, lambda x: crops.training_view(x, self._preprocessing, pp, rng))
+
+        indices = grain.MapDataset.range(self._split.size).seed(seed).shuffle().repeat()
+        examples = indices.random_map(example)[steps.start * size : steps.stop * size]
+        return self._batches(examples, size)
+
+    def evaluation(self, size: int) -> Batches:
+        """Every image once, in order. The last batch is padded."""
+
+        def example(index: int) -> _Example | str:
+            return self._read(index, lambda x: crops.evaluation_view(x, self._preprocessing))
+
+        return self._batches(grain.MapDataset.range(self._split.size).map(example), size)
+
+    def _find_small_shape(self) -> tuple[int, ...] | None:
+        """The shape of the split's images, if they seem to share one that is under the model's."""
+        shapes = set()
+        for index in range(min(self._split.size, _PROBED_IMAGES)):
+            with contextlib.suppress(UnreadableImageError):
+                shapes.add(self._split.read(index)[0].shape)
+        if len(shapes) != 1:
+            return None
+        (shape,), size = shapes, self._preprocessing.size
+        return shape if shape[0] < size[0] and shape[1] < size[1] else None
+
+    def _read(self, index: int, choose: Callable[[Pixels], crops.View]) -> _Example | str:
+        try:
+            pixels, label = self._split.read(index)
+        except UnreadableImageError as error:
+            return str(error)
+        view = choose(pixels)
+        small = pixels.shape == self._small_shape
+        return _Example(view if small else crops.render(view, self._preprocessing), label)
+
+    def _batches(self, examples: grain.MapDataset, size: int) -> Batches:
+        threads = min(os.cpu_count() or 1, _MAX_THREADS)
+        options = grain.ReadOptions(threads, prefetch_buffer_size=max(size, threads))
+        batches = examples.to_iter_dataset(options).batch(
+            size, batch_fn=lambda group: self._collate(group, size)
+        )
+        with contextlib.closing(batches.__iter__()) as iterator:
+            yield from iterator
+
+    def _collate(self, group: Sequence[_Example | str], size: int) -> Batch:
+        """One image of another shape makes the host resize its whole batch."""
+        examples = {row: item for row, item in enumerate(group) if not isinstance(item, str)}
+        small = self._small_shape
+        if not all(isinstance(example.image, crops.View) for example in examples.values()):
+            small = None
+        arrays = {
+            "image": np.zeros((size, *(small or (*self._preprocessing.size, 3))), np.uint8),
+            "label": np.zeros(size, np.int32),
+            "mask": np.zeros(size, np.bool_),
+        }
+        if small:
+            arrays["box"] = np.tile(np.array([0, 0, 1, 1], np.float32), (size, 1))
+        for row, (image, label) in examples.items():
+            arrays["label"][row], arrays["mask"][row] = label, True
+            if not isinstance(image, crops.View):
+                arrays["image"][row] = image
+            elif small:
+                arrays["image"][row], arrays["box"][row] = image
+            else:
+                arrays["image"][row] = crops.render(image, self._preprocessing)
+        return Batch(arrays, [item for item in group if isinstance(item, str)])

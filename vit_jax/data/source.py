@@ -1,0 +1,80 @@
+"""What every source of labelled images offers. To add a source, implement `Dataset`."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+from vit_jax.data.decode import Pixels
+from vit_jax.errors import UserError
+
+T = TypeVar("T")
+
+_SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Labelled images in a fixed order.
+
+    Attributes:
+      read: from an index to the pixels and the class. Threads call it at the same time. It raises
+        `UnreadableImageError` for a bad image.
+      fingerprint: changes when the split comes to hold other examples.
+    """
+
+    name: str
+    size: int
+    read: Callable[[int], tuple[Pixels, int]]
+    fingerprint: str
+
+    def __post_init__(self) -> None:
+        if not self.size:
+            raise UserError(f"The split {self.name!r} has no images.")
+
+
+class Dataset(Protocol):
+    """Named splits that share one list of classes."""
+
+    classes: tuple[str, ...]
+    # Whether the source fixes the classes' order, rather than leaving it to their names.
+    ordered: bool
+
+    def split(self, spec: str) -> Split:
+        """A split by name, or slices of splits such as `train[:90%]` and `train+test`."""
+
+    def evaluation_split(self) -> str:
+        """The name of the labelled split that is meant for evaluation."""
+
+
+def select(spec: str, splits: Mapping[str, Sequence[T]]) -> list[T]:
+    """Applies a split string in TFDS's syntax to splits that are lists."""
+    chosen: list[T] = []
+    for part in spec.replace(" ", "").split("+"):
+        match = _SLICE.fullmatch(part)
+        if not match or match[1] not in splits:
+            raise no_such_split(spec, list(splits))
+        items = splits[match[1]]
+        try:
+            start, stop = (_boundary(text, len(items)) for text in match.groups()[1:])
+        except ValueError as error:
+            raise UserError(f"Can't take the slice {part}: {error}.") from error
+        chosen += items[start:stop]
+    return chosen
+
+
+def no_such_split(spec: str, names: Sequence[str]) -> UserError:
+    """The error for a split string that a data set can't serve."""
+    return UserError(
+        f"The data has no split {spec!r}; use one of {', '.join(names)}, "
+        f"or a slice such as {names[0]}[:90%]."
+    )
+
+
+def _boundary(text: str | None, size: int) -> int | None:
+    if text is None:
+        return None
+    index = round(float(text[:-1]) * size / 100) if text.endswith("%") else int(text)
+    if abs(index) > size:
+        raise ValueError(f"the split has only {size} images")
+    return size + index if text.startswith("-") else index

@@ -1,0 +1,111 @@
+"""TFDS data sets, in ArrayRecord or TFRecord files."""
+
+import contextlib
+import logging
+import sys
+from typing import Any
+
+import tensorflow_datasets as tfds
+from array_record.python.array_record_data_source import ArrayRecordDataSource
+from etils import epath
+from tensorflow_datasets.core import example_parser, read_only_builder
+
+from vit_jax.data.decode import Pixels, decode_image
+from vit_jax.data.source import Split, no_such_split
+from vit_jax.data.tfrecord import TFRecordSource
+from vit_jax.errors import UserError, suggestion
+
+_LOG = logging.getLogger(__name__)
+
+_READERS = {"array_record": ArrayRecordDataSource, "tfrecord": TFRecordSource}
+
+
+class TfdsDataset:
+    """A set that has an `image` and a `label` feature. It is prepared first if it has to be."""
+
+    ordered = True
+
+    def __init__(self, name: str, data_dir: str | None, manual_dir: str | None) -> None:
+        self._info = _prepared(name, data_dir, manual_dir).info
+        features = dict(self._info.features.items())
+        if not (
+            isinstance(features.get("image"), tfds.features.Image)
+            and isinstance(features.get("label"), tfds.features.ClassLabel)
+        ):
+            raise UserError(
+                f"Classification needs the features image and label, and {name} has "
+                f"{', '.join(features)}."
+            )
+        self.classes = tuple(features["label"].names)
+        self._format = self._info.file_format.value if self._info.file_format else "tfrecord"
+        if self._format not in _READERS:
+            raise UserError(f"{name} is stored as {self._format}; prepare it as array_record.")
+        self._parser = example_parser.ExampleParserNp(self._info.features.get_serialized_info())
+
+    def split(self, spec: str) -> Split:
+        """Slices mean what they do in TFDS: they count through its stored order."""
+        records = self._records(spec)
+
+        def read(index: int) -> tuple[Pixels, int]:
+            example = self._parser.parse_example(records[index])
+            name = f"{index} of {self._info.name}'s {spec}"
+            return decode_image(example["image"], name), int(example["label"])
+
+        split = Split(spec, len(records), read, f"{self._info.full_name} {spec} {len(records)}")
+        if not self._is_labelled(records):
+            raise UserError(f"{self._info.name}'s split {spec!r} has no labels; choose another.")
+        return split
+
+    def evaluation_split(self) -> str:
+        """`test`, unless it is absent or, like ImageNet's, has no labels."""
+        for name in ("test", "validation"):
+            if name in self._info.splits and self._is_labelled(self._records(name)):
+                return name
+        raise UserError(
+            f"{self._info.name} has no labelled test or validation split; name slices, such as "
+            "pp.train=train[:90%] and pp.test=train[90%:]."
+        )
+
+    def _records(self, spec: str) -> Any:
+        try:
+            instructions = self._info.splits[spec].file_instructions
+        except (KeyError, ValueError, AssertionError) as error:
+            raise no_such_split(spec, list(self._info.splits)) from error
+        for part in instructions:
+            if not epath.Path(part.filename).exists():
+                raise UserError(f"The shard {part.filename} is missing; prepare the set again.")
+        return _READERS[self._format](instructions) if instructions else []
+
+    def _is_labelled(self, records: Any) -> bool:
+        return bool(self._parser.parse_example(records[0])["label"] >= 0)
+
+
+def _prepared(name: str, data_dir: str | None, manual_dir: str | None) -> Any:
+    """Files on disk are opened without the set's builder class, which may go to the network."""
+    if epath.Path(name, "dataset_info.json").exists():
+        return tfds.builder_from_directory(name)
+    try:
+        return read_only_builder.builder_from_files(name, data_dir=data_dir)
+    except tfds.core.DatasetNotFoundError:
+        pass
+    except ValueError as error:
+        raise UserError(f"{name} is neither a folder nor a TFDS name.") from error
+
+    known = tfds.list_builders(with_community_datasets=False)
+    if name.partition(":")[0].partition("/")[0] not in known:
+        raise UserError(f"{name} is neither a folder nor a TFDS name.{suggestion(name, known)}")
+    _LOG.info("Preparing %s with TFDS, which happens only once.", name)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            builder = tfds.builder(name, data_dir=data_dir, file_format="array_record")
+            builder.download_and_prepare(
+                download_config=tfds.download.DownloadConfig(manual_dir=manual_dir)
+            )
+    except Exception as error:  # Each builder fails in its own way.
+        if isinstance(error, ImportError) and "tensorflow" in str(error).lower():
+            raise UserError(
+                f"Preparing {name} needs TensorFlow; install the extra with "
+                "`pip install '.[tensorflow]'` in the project's folder."
+            ) from error
+        raise UserError(f"TFDS could not prepare {name}: {error}") from error
+    return builder

@@ -1,0 +1,14 @@
+"""What `vit-jax` and `python -m vit_jax.main` run."""
+
+import sys
+
+from vit_jax import cli
+
+
+def main() -> None:
+    """Runs the command line, and exits with its status."""
+    sys.exit(cli.run(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Scoring a model on a split, with every image counted once."""
+
+import collections
+import contextlib
+import logging
+import math
+
+import jax
+import numpy as np
+
+from vit_jax.checkpoints.weights import Params
+from vit_jax.console import progress_bar
+from vit_jax.data.loader import Loader
+from vit_jax.errors import UserError
+from vit_jax.tasks.task import Task
+from vit_jax.training import parallel
+
+_LOG = logging.getLogger(__name__)
+
+
+class Evaluator:
+    """Compiles once, and can then score any number of parameter sets."""
+
+    def __init__(self, task: Task, loader: Loader, batch: int, *, skip_unreadable: bool) -> None:
+        devices = jax.local_device_count()
+        # Batches are padded and masked anyway, so any size can be made to suit the devices.
+        self._batch = math.ceil(min(batch, loader.size) / devices) * devices
+        self._scores = jax.pmap(task.scores, parallel.AXIS)
+        self._loader, self._skip_unreadable = loader, skip_unreadable
+
+    def __call__(self, params: Params) -> dict[str, float]:
+        """Returns `examples`, each metric's mean, and `skipped`. `params` are replicated."""
+        totals: dict[str, float] = collections.defaultdict(float)
+        examples = 0
+        with (
+            contextlib.closing(self._loader.evaluation(self._batch)) as batches,
+            progress_bar("Evaluating", math.ceil(self._loader.size / self._batch)) as advance,
+        ):
+            for batch in parallel.on_devices(batches, prefetch=1):
+                for message in batch.unreadable:
+                    if not self._skip_unreadable:
+                        raise UserError(f"{message} Remove it, or pass --skip_unreadable.")
+                    _LOG.warning("%s It is left out of the evaluation.", message)
+                mask = np.asarray(batch.arrays["mask"])
+                for name, values in self._scores(params, batch.arrays).items():
+                    totals[name] += float(np.asarray(values)[mask].sum(dtype=np.float64))
+                examples += int(mask.sum())
+                advance()
+        if not examples:
+            raise UserError("None of the evaluation images could be read.")
+        means = {name: total / examples for name, total in totals.items()}
+        return {"examples": examples, **means, "skipped": self._loader.size - examples}
+
+
+def describe(metrics: dict[str, float]) -> str:
+    """An evaluation as one line of text."""
+    means = [f"{k} {v:.4f}" for k, v in metrics.items() if k not in ("examples", "skipped")]
+    skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
+    return f"{', '.join(means)} on {metrics['examples']} images{skipped}"

@@ -1,0 +1,90 @@
+"""Watching the steps go by: their losses, their speed, and the images that they skipped."""
+
+import dataclasses
+import logging
+import math
+import time
+
+import jax
+from jaxtyping import Array
+
+from vit_jax.data.loader import Batch
+from vit_jax.training import parallel
+
+_LOG = logging.getLogger(__name__)
+
+
+class NotFiniteError(ArithmeticError):
+    """The weights after `step` updates are not finite, or give a loss that is not."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(step)
+        self.step = step
+
+
+@dataclasses.dataclass
+class Tally:
+    """Counts that a checkpoint carries over a restart."""
+
+    timed_images: int = 0
+    seconds: float = 0.0
+    unreadable: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def images_per_second(self) -> float | None:
+        """None if every step so far included a compilation."""
+        return self.timed_images / self.seconds if self.seconds else None
+
+
+class Monitor:
+    """Reads each loss one step late, so that the devices never wait for the host."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.tally, self._recent = tally, Tally()
+        self._pending: tuple[int, Array] | None = None
+        self._losses: list[float] = []
+        self._compiled: set[tuple[int, ...]] = set()
+        self._skipped = set(tally.unreadable)
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Leaves the time since the last step, such as an evaluation's, out of the speed."""
+        self._started = time.perf_counter()
+
+    def record(self, step: int, loss: Array, batch: Batch, *, wait: bool) -> None:
+        """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
+        for message in batch.unreadable:
+            if message not in self._skipped:
+                _LOG.warning("%s It is skipped.", message)
+                self._skipped.add(message)
+                self.tally.unreadable.append(message)
+
+        shape = batch.arrays["image"].shape
+        compiles = shape not in self._compiled
+        self._compiled.add(shape)
+        self._check_pending()
+        self._pending = (step, loss)
+        if wait or compiles:
+            self._check_pending()
+        if not compiles:
+            for tally in (self.tally, self._recent):
+                tally.timed_images += shape[0] * shape[1]
+                tally.seconds += time.perf_counter() - self._started
+        self.restart_clock()
+
+    def scalars(self) -> dict[str, float]:
+        """The mean loss and the speed since the last call."""
+        scalars = {"train_loss": sum(self._losses) / len(self._losses)}
+        if speed := self._recent.images_per_second:
+            scalars["img_sec_core_train"] = speed / jax.local_device_count()
+        if self.tally.unreadable:
+            scalars["train_images_skipped"] = len(self.tally.unreadable)
+        self._losses, self._recent = [], Tally()
+        return scalars
+
+    def _check_pending(self) -> None:
+        if self._pending:
+            (step, loss), self._pending = self._pending, None
+            self._losses.append(float(parallel.unreplicate(loss)))
+            if not math.isfinite(self._losses[-1]):
+                raise NotFiniteError(step - 1)

@@ -1,0 +1,57 @@
+"""Moving arrays to and from the local devices. Under pmap each has a leading device axis."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from vit_jax.data.loader import Batch
+from vit_jax.errors import UserError
+
+AXIS = "batch"
+
+
+def check_batch(batch: int, accum_steps: int) -> None:
+    """Refuses a batch that does not split evenly into micro-batches on the devices."""
+    devices, micro_batches = jax.local_device_count(), max(accum_steps, 1)
+    if batch % (parts := devices * micro_batches):
+        raise UserError(
+            f"A batch of {batch} can't be shared among {devices} device(s) with "
+            f"accum_steps={micro_batches}; make --config.batch a multiple of {parts}."
+        )
+
+
+def replicate(tree: Any) -> Any:
+    """Gives every device its own copy."""
+
+    def copies(x: Any) -> jax.Array:
+        one = np.asarray(x)[None]
+        shape = (jax.local_device_count(), *one.shape[1:])
+        # A copy, because a CPU device would otherwise share memory that a step then overwrites.
+        return jax.make_array_from_callback(shape, _sharding(), lambda _: one.copy())
+
+    return jax.tree.map(copies, tree)
+
+
+def unreplicate(tree: Any) -> Any:
+    """The first device's copy, on the host."""
+    return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)).reshape(x.shape[1:]), tree)
+
+
+def on_devices(batches: Iterable[Batch], prefetch: int) -> Iterator[Batch]:
+    """Shares each batch among the devices, and keeps `prefetch` more on their way."""
+    sharding, devices = _sharding(), jax.local_device_count()
+    queue: collections.deque[Batch] = collections.deque()
+    for batch in batches:
+        shares = {name: x.reshape(devices, -1, *x.shape[1:]) for name, x in batch.arrays.items()}
+        queue.append(batch._replace(arrays=jax.device_put(shares, sharding)))
+        if len(queue) > prefetch:
+            yield queue.popleft()
+    yield from queue
+
+
+def _sharding() -> NamedSharding:
+    return NamedSharding(Mesh(np.array(jax.local_devices()), (AXIS,)), PartitionSpec(AXIS))

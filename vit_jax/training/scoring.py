@@ -1,0 +1,67 @@
+"""Evaluating a saved or published classifier, apart from any run."""
+
+import logging
+import math
+from pathlib import Path
+
+from vit_jax.checkpoints.labels import match_classes
+from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.checkpoints.sources import read_weights
+from vit_jax.data.datasets import open_dataset
+from vit_jax.data.folders import FolderDataset
+from vit_jax.data.loader import Loader
+from vit_jax.data.source import Dataset
+from vit_jax.errors import UserError
+from vit_jax.model import in_precision, summary
+from vit_jax.tasks.classification import Classification
+from vit_jax.training import parallel
+from vit_jax.training.evaluation import Evaluator
+from vit_jax.training.workdir import stored_config
+
+_LOG = logging.getLogger(__name__)
+
+
+def score(
+    source: str,
+    data: str,
+    *,
+    split: str | None,
+    batch: int,
+    precision: str,
+    skip_unreadable: bool,
+    tfds_data_dir: str | None,
+    tfds_manual_dir: str | None,
+) -> dict[str, float]:
+    """Returns the metrics of the weights at `source`, on a split of the set called `data`."""
+    dataset = open_dataset(data, tfds_data_dir, tfds_manual_dir)
+    images = dataset.split(split or _default_split(source, data, dataset))
+    weights = in_precision(read_weights(source, {}), precision)
+    weights.require_trained_head()
+    module = weights.module
+    outputs = match_classes(
+        dataset.classes, weights.labels, module.num_classes, ordered=dataset.ordered
+    )
+    _LOG.info("%s", summary(module, train=False))
+    _LOG.info("Data: %s, with %d images in %s.", data, images.size, images.name)
+
+    task = Classification(module, weights.preprocessing, outputs)
+    loader = Loader(images, weights.preprocessing)
+    evaluate = Evaluator(task, loader, batch, skip_unreadable=skip_unreadable)
+    metrics = evaluate(parallel.replicate(weights.params))
+    if not math.isfinite(metrics["loss"]):
+        raise UserError(f"The outputs of {source} are not finite, so it has no score.")
+    return metrics
+
+
+def _default_split(source: str, data: str, dataset: Dataset) -> str:
+    """A folder with no splits is scored whole, unless the model was trained on it."""
+    if not (isinstance(dataset, FolderDataset) and dataset.holds_out):
+        return dataset.evaluation_split()
+    workdir = Path(source).expanduser()
+    config, saved = stored_config(workdir), SavedRun(workdir)
+    if config and saved.steps():
+        same_place = config["dataset"] == str(Path(data).expanduser().resolve())
+        if same_place or saved.run()["fingerprint"] == dataset.split("train").fingerprint:
+            _LOG.info("The model was trained on this folder, so only its hold-out is scored.")
+            return "test"
+    return "all"

@@ -1,0 +1,103 @@
+"""What a new classification run starts from: its splits and its first weights."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vit_jax import models
+from vit_jax.checkpoints import adapt
+from vit_jax.checkpoints.augreg import augreg_filename
+from vit_jax.checkpoints.sources import read_weights
+from vit_jax.checkpoints.weights import Weights, fresh_weights
+from vit_jax.config.settings import ImageSettings, Settings
+from vit_jax.config.upstream import PRESETS
+from vit_jax.data.folders import FolderDataset
+from vit_jax.data.source import Dataset, Split
+from vit_jax.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+
+# A recipe's own file must be the variant that the recipe names, in these fields.
+_VARIANT_FIELDS = ("patch_size", "hidden_size", "num_layers", "mlp_dim", "dropout_rate")
+
+
+def choose_splits(dataset: Dataset, pp: ImageSettings) -> tuple[Split, Split]:
+    """The training split and the evaluation split."""
+    train, test = pp.train, pp.test
+    if isinstance(dataset, FolderDataset):
+        if any((train, test) == (preset.train, preset.test) for preset in PRESETS.values()):
+            train, test = "train", None  # As upstream, whose presets are for TFDS alone.
+        if dataset.holds_out:
+            _LOG.info("The folder has no evaluation split, so a tenth of each class is `test`.")
+    if len(dataset.classes) < 2:
+        raise UserError(f"Training needs two classes or more, and the data has {dataset.classes}.")
+    return dataset.split(train), dataset.split(test or dataset.evaluation_split())
+
+
+def check_model(settings: Settings) -> None:
+    """Refuses what can be seen to be wrong before any data or weights are read."""
+    if not (settings.pretrained or settings.model.model_name):
+        raise UserError(
+            "No model is named; set --config.pretrained to a name from `vit-jax models`, "
+            "an address or a path."
+        )
+    if not settings.pretrained:
+        models.get_model(settings.model.model_name or "", **settings.model.overrides())
+    if settings.pp.crop:
+        _check_resize(settings.pp.resize, settings.pp.crop)
+
+
+def first_weights(settings: Settings, classes: Sequence[str]) -> Weights:
+    """Fresh or published weights, fitted to the run's image size and classes."""
+    pp, overrides = settings.pp, settings.model.overrides()
+    if settings.pretrained or settings.pretrained_dir:
+        weights = _published(settings, overrides)
+        if pp.crop:
+            weights = adapt.with_image_size(weights, pp.crop)
+        same_task = weights.has_trained_head and weights.labels == tuple(classes)
+        if same_task and not settings.reset_head:
+            _LOG.info("Kept the head, which has the data's classes.")
+        else:
+            keep = "representation_size" in overrides
+            weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)
+    else:
+        name = settings.model.model_name or ""
+        _LOG.info("Starting %s from scratch.", name)
+        fields = overrides | {"num_classes": len(classes), "image_size": pp.crop or 224}
+        weights = fresh_weights(name, settings.seed, **fields)
+    if "unpooled" in getattr(weights.module, "classifier", ""):
+        raise UserError("An unpooled model can't classify; set --config.model.classifier.")
+
+    preprocessing = weights.preprocessing
+    _check_resize(pp.resize, max(preprocessing.size))
+    if pp.squash_eval:
+        preprocessing = dataclasses.replace(preprocessing, squash=True, crop_fraction=1.0)
+    elif pp.resize:
+        fraction = preprocessing.size[0] / pp.resize
+        preprocessing = dataclasses.replace(preprocessing, squash=False, crop_fraction=fraction)
+    return Weights(weights.module, weights.params, preprocessing, tuple(classes))
+
+
+def _published(settings: Settings, overrides: dict[str, Any]) -> Weights:
+    source, name = settings.pretrained, settings.model.model_name or ""
+    if not source:
+        folder, stem = settings.pretrained_dir or "", name
+        if settings.model_or_filename:
+            stem = augreg_filename(settings.model_or_filename, folder)
+        source = f"{folder.rstrip('/')}/{stem}.npz"
+        if "://" not in source and not Path(source).expanduser().exists():
+            raise UserError(
+                f"There is no file {source}; set --config.pretrained_dir to its folder, such as "
+                "gs://vit_models/imagenet21k, or set --config.pretrained."
+            )
+        variant = models.fields_of(models.get_model(name))
+        overrides = {key: variant[key] for key in _VARIANT_FIELDS if key in variant} | overrides
+    _LOG.info("Starting from %s.", source)
+    return read_weights(source, overrides)
+
+
+def _check_resize(resize: int | None, crop: int) -> None:
+    if resize and resize < crop:
+        raise UserError(f"pp.resize ({resize}) must be at least the crop's size ({crop}).")

@@ -1,0 +1,70 @@
+"""One update of the weights."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from vit_jax.checkpoints.weights import Params
+from vit_jax.tasks.task import Arrays, Task
+from vit_jax.training.parallel import AXIS
+
+
+class State(NamedTuple):
+    """What an update changes. `step` counts the updates made."""
+
+    step: Any
+    params: Params
+    optimizer: optax.OptState
+
+
+Update = Callable[[State, Arrays], tuple[State, Array]]
+
+
+def make_update(
+    task: Task, optimizer: optax.GradientTransformation, accum_steps: int, seed: int
+) -> Update:
+    """Returns a pmapped function from a state and a batch to the next state and the mean loss.
+
+    The mean is over the unmasked examples of the whole batch, however it is divided. The state
+    that is passed in is donated.
+    """
+
+    def update(state: State, batch: Arrays) -> tuple[State, Array]:
+        examples = jnp.maximum(jax.lax.psum(batch["mask"].sum(), AXIS), 1)
+        key = jax.random.fold_in(jax.random.key(seed), state.step)
+        key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
+
+        @jax.value_and_grad
+        def share_of_loss(params: Params, part: Arrays, key: Array) -> Array:
+            return jnp.where(part["mask"], task.losses(params, part, key), 0).sum() / examples
+
+        local = _accumulate(share_of_loss, state.params, batch, key, accum_steps)
+        loss, gradient = jax.lax.psum(local, AXIS)
+        changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
+        params: Any = optax.apply_updates(state.params, changes)
+        return State(state.step + 1, params, optimizer_state), loss
+
+    return jax.pmap(update, AXIS, donate_argnums=0)
+
+
+def _accumulate(
+    loss_and_gradient: Callable[[Params, Arrays, Array], tuple[Array, Params]],
+    params: Params,
+    batch: Arrays,
+    key: Array,
+    parts: int,
+) -> tuple[Array, Params]:
+    """Sums over micro-batches, so that only one's activations are in memory at a time."""
+    if parts <= 1:
+        return loss_and_gradient(params, batch, key)
+
+    def add(total: Any, part_and_key: tuple[Arrays, Array]) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, loss_and_gradient(params, *part_and_key)), None
+
+    micro_batches = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
+    zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params))
+    return jax.lax.scan(add, zeros, (micro_batches, jax.random.split(key, parts)))[0]

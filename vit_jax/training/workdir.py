@@ -1,0 +1,142 @@
+"""A run's folder: whose it is, and its log, metrics, curves and results."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import logging.handlers
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorboardX
+
+from vit_jax.checkpoints import saved
+from vit_jax.config.schema import flatten
+from vit_jax.config.settings import FREE_ON_RESUME, Settings
+from vit_jax.errors import UserError, abridged
+from vit_jax.files import replacing
+from vit_jax.visualize.curves import draw_curves
+
+_CONFIG, _LOG, _METRICS = "config.json", "train.log", "metrics.jsonl"
+_CURVES, _RESULTS = "curves.png", "results.json"
+_PATH_KEYS = ("dataset", "pretrained", "pretrained_dir")
+
+
+class Workdir:
+    """Nothing is written until `claim`, so a run that fails its checks leaves no trace."""
+
+    def __init__(self, path: str | Path, settings: Settings) -> None:
+        if "://" in str(path):
+            raise UserError(f"The workdir must be a local or mounted folder, not {path}.")
+        self.path = Path(path).expanduser()
+        self.saved = saved.SavedRun(self.path)
+        self._config = _recorded(settings)
+        self._rows: list[dict[str, float]] = []
+        self._refuse_another_run()
+
+    def _refuse_another_run(self) -> None:
+        remedy = "choose another --workdir."
+        if self.path.is_file():
+            raise UserError(f"{self.path} is a file; {remedy}")
+        stored = stored_config(self.path)
+        if stored is None:
+            ours = (_CONFIG, _LOG, _METRICS, _CURVES, _RESULTS, "checkpoint*")
+            if found := [path.name for name in ours for path in self.path.glob(name)]:
+                raise UserError(f"{self.path} holds other work ({abridged(found)}); {remedy}")
+            return
+        # A key that is newer than the run had its default.
+        before = flatten(_recorded(Settings())) | flatten(stored)
+        changes = [
+            f"{key} was {before[key]!r} and is now {value!r}"
+            for key, value in flatten(self._config).items()
+            if value != before[key] and key not in FREE_ON_RESUME
+        ]
+        if changes:
+            raise UserError(f"{self.path} holds a different run ({abridged(changes)}); {remedy}")
+
+    @contextlib.contextmanager
+    def logging(self) -> Iterator[None]:
+        """Copies the package's log to train.log. Records wait in memory until `claim`."""
+        self._log = logging.handlers.MemoryHandler(capacity=1)
+        logger = logging.getLogger("vit_jax")
+        level = logger.level
+        logger.addHandler(self._log)
+        logger.setLevel(logging.INFO)
+        try:
+            yield
+        except UserError as error:
+            self._log.handle(logging.makeLogRecord({"msg": str(error), "levelno": logging.ERROR}))
+            raise
+        finally:
+            logger.setLevel(level)
+            logger.removeHandler(self._log)
+            if self._log.target:
+                self._log.target.close()
+
+    @contextlib.contextmanager
+    def claim(self, step: int) -> Iterator[None]:
+        """Opens the folder for a run that is at `step`, and forgets any metrics from after it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._write(_CONFIG, json.dumps(self._config, indent=2) + "\n")
+        log = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
+        log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._log.setTarget(log)
+
+        metrics = self.path / _METRICS
+        # What follows the last line end is nothing, or a line that a kill cut short.
+        lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+        self._rows = [row for row in map(json.loads, filter(None, lines)) if row["step"] <= step]
+        self._write(_METRICS, "".join(json.dumps(row) + "\n" for row in self._rows))
+        # An absolute path, because tensorboardX takes a name such as "s3:x" for a bucket.
+        folder = str(self.path.resolve())
+        with tensorboardX.SummaryWriter(folder, purge_step=step + 1) as self._events:
+            yield
+
+    def has_reported(self, step: int) -> bool:
+        """Whether the metrics have a line for this step."""
+        return any(row["step"] == step for row in self._rows)
+
+    def report(self, step: int, scalars: Mapping[str, float]) -> None:
+        """Adds a line to the metrics, and the same values to TensorBoard."""
+        self._rows.append({"step": step, **scalars})
+        with (self.path / _METRICS).open("a") as stream:
+            stream.write(json.dumps(self._rows[-1]) + "\n")
+        for name, value in scalars.items():
+            self._events.add_scalar(name, value, step)
+
+    def draw(self) -> None:
+        """Redraws the curves."""
+        with replacing(self.path / _CURVES) as scratch:
+            draw_curves(self._rows, scratch)
+
+    def results(self) -> dict[str, Any] | None:
+        """The results, if the run has ended."""
+        path = self.path / _RESULTS
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+    def finish(self, results: Mapping[str, Any]) -> None:
+        """Writes the results, which mark the run as ended."""
+        self._write(_RESULTS, json.dumps(results, indent=2) + "\n")
+
+    def _write(self, name: str, text: str) -> None:
+        with replacing(self.path / name) as scratch:
+            scratch.write_text(text)
+
+
+def stored_config(workdir: Path) -> dict[str, Any] | None:
+    """The config of the run in a folder, or None if the folder holds no run of this project's."""
+    try:
+        config = json.loads((workdir / _CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return config if isinstance(config, dict) and {"pp", "trainer"} <= config.keys() else None
+
+
+def _recorded(settings: Settings) -> dict[str, Any]:
+    """The settings as JSON holds them, with one spelling for each local path."""
+    config = json.loads(json.dumps(dataclasses.asdict(settings)))
+    for key in _PATH_KEYS:
+        if config[key] and (path := Path(config[key]).expanduser()).exists():
+            config[key] = str(path.resolve())
+    return dict(config)

@@ -1,0 +1,26 @@
+"""A run's scalars against its steps."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+_PANELS = {
+    "Loss": ("train_loss", "test_loss"),
+    "Accuracy": ("accuracy_test", "top5_test"),
+    "Learning rate": ("lr",),
+}
+
+
+def draw_curves(rows: Sequence[Mapping[str, float]], path: Path) -> None:
+    """Draws the lines of a `metrics.jsonl` file."""
+    figure = Figure(figsize=(4 * len(_PANELS), 3.2))
+    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.16, wspace=0.3)
+    for column, (title, names) in enumerate(_PANELS.items(), 1):
+        axes = figure.add_subplot(1, len(_PANELS), column, title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+        for name in names:
+            if points := [(row["step"], row[name]) for row in rows if name in row]:
+                axes.plot(*zip(*points, strict=True), marker=".", markersize=4, label=name)
+                axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)

@@ -1,6 +1,8 @@
 """Layers that hold float32 parameters and leave the arithmetic to `ops`."""
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,7 +11,10 @@ from jaxtyping import Array, Float
 
 from vit_jax.ops import convolution, positions
 from vit_jax.ops.matmul import matmul
+from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import Grid
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class Dense(nn.Module):
@@ -50,6 +55,18 @@ class Conv(nn.Module):
         return convolution.convolve(x, kernel, self.stride, self.padding, self.precision) + bias
 
 
+class LayerNorm(nn.Module):
+    """Normalises the last axis."""
+
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return layer_norm(x, scale, bias, self.eps)
+
+
 class PositionEmbedding(nn.Module):
     """Adds a learned table, which is stored for one grid and resized to any other."""
 
@@ -64,6 +81,22 @@ class PositionEmbedding(nn.Module):
         table = self.param("pos_embedding", nn.initializers.normal(0.02), shape)
         table = positions.resize_table(table, self.stored_grid, grid, self.resize_rule)
         return x + table[:, -x.shape[1] :]  # The class slot is unused if `x` has no class token.
+
+
+def in_chunks(
+    module: ModuleT, layers: Callable[[ModuleT, Array], Array], x: Array, chunks: int
+) -> Array:
+    """`layers(module, x)` on one part of the batch at a time, recomputed for the gradient."""
+    if chunks == 1 or module.is_initializing():
+        return layers(module, x)
+    loop = nn.scan(
+        nn.remat(lambda module, _, part: (None, layers(module, part)), prevent_cse=False),
+        variable_broadcast="params",
+        split_rngs={"dropout": True},
+        check_constancy_invariants=False,
+    )
+    _, y = loop(module, None, x.reshape(chunks, -1, *x.shape[1:]))
+    return y.reshape(len(x), *y.shape[2:])
 
 
 def prepend(

@@ -7,7 +7,15 @@ from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
 from vit_jax.models import checks
-from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
+from vit_jax.models.layers import (
+    Conv,
+    Dense,
+    LayerNorm,
+    PositionEmbedding,
+    prepend,
+    to_map,
+    to_tokens,
+)
 from vit_jax.models.transformer import BlockOptions, EncoderBlock, Tokens, drop_path_rates
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.convolution import depthwise_3x3
@@ -43,7 +51,7 @@ class SpatialReduction(nn.Module):
             x, window = resize(x, _POOLED_GRID, "adaptive_mean"), (1, 1)
         width, precision = x.shape[-1], self.options.precision
         x = Conv(width, window, window, precision, 0, self.kernel_init, name="conv")(x)
-        x = nn.LayerNorm(self.norm_eps, name="norm")(to_tokens(x)[0])
+        x = LayerNorm(self.norm_eps, name="norm")(to_tokens(x)[0])
         return gelu(x, self.options.gelu) if self.linear else x
 
 
@@ -112,7 +120,7 @@ class PyramidVisionTransformer(nn.Module):
         """Returns logits. Training with dropout or stochastic depth needs a `dropout` key."""
         x = self._stages(inputs, train=train, class_token=self.version == 1)[-1]
         if self.version == 1:
-            x = nn.LayerNorm(self.norm_eps, name="norm")(x[:, 0, 0])
+            x = LayerNorm(self.norm_eps, name="norm")(x[:, 0, 0])
         else:
             x = x.mean(axis=(1, 2))
         if not self.num_classes:
@@ -137,7 +145,7 @@ class PyramidVisionTransformer(nn.Module):
             for index in range(self.depths[stage]):
                 x = self._block(stage, index, grid, classifies)(x, train=train)
             if self.version == 2:
-                x = nn.LayerNorm(self.norm_eps, name=f"stage{stage + 1}_norm")(x)
+                x = LayerNorm(self.norm_eps, name=f"stage{stage + 1}_norm")(x)
             x = to_map(x, (1, 1) if classifies else grid)
             maps.append(x)
         return maps
@@ -156,7 +164,7 @@ class PyramidVisionTransformer(nn.Module):
             kernel_init=_CONV_INIT[self.version],
             name=f"{name}_embedding",
         )(x)
-        x, grid = to_tokens(nn.LayerNorm(self.patch_norm_eps, name=f"{name}_embedding_norm")(x))
+        x, grid = to_tokens(LayerNorm(self.patch_norm_eps, name=f"{name}_embedding_norm")(x))
         if classifies:
             x = prepend(self.param("cls", _NORMAL, (1, 1, width)), x)
         if self.version == 1:

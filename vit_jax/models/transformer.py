@@ -11,7 +11,8 @@ import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
-from vit_jax.models.layers import Dense
+from vit_jax.models.layers import Dense, LayerNorm, in_chunks
+from vit_jax.ops import hardware
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.attention import attention
 
@@ -66,6 +67,12 @@ class Mlp(nn.Module):
 
     @nn.compact
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
+        # With a convolution in it, the time goes on moving the hidden map rather than on matmuls.
+        chunks = hardware.chunk_count(len(x), x.shape[1] * self.hidden_size) if self.mixing else 1
+        return in_chunks(self, functools.partial(Mlp._layers, train=train), x, chunks)
+
+    @nn.nowrap
+    def _layers(self, x: Tokens, *, train: bool) -> Tokens:
         options = self.options
         dense = functools.partial(
             Dense,
@@ -106,13 +113,13 @@ class EncoderBlock(nn.Module):
         dropout = nn.Dropout(options.dropout_rate, deterministic=not train)
         drop_path = nn.Dropout(self.drop_path_rate, broadcast_dims=(1, 2), deterministic=not train)
 
-        y = nn.LayerNorm(options.norm_eps, name="LayerNorm_0")(x)
+        y = LayerNorm(options.norm_eps, name="LayerNorm_0")(x)
         context = self.reduction()(y) if self.reduction else y
         if self.class_token_only:
             x, y = x[:, :1], y[:, :1]
         x = x + drop_path(dropout(attend(y, context, train=train)))  # ViT Eq. 2
 
-        y = nn.LayerNorm(options.norm_eps, name="LayerNorm_1")(x)
+        y = LayerNorm(options.norm_eps, name="LayerNorm_1")(x)
         return x + drop_path(dropout(mlp(y, train=train)))  # ViT Eq. 3
 
 

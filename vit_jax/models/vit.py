@@ -6,7 +6,15 @@ from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
 from vit_jax.models import checks, hybrid
-from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
+from vit_jax.models.layers import (
+    Conv,
+    Dense,
+    LayerNorm,
+    PositionEmbedding,
+    prepend,
+    to_map,
+    to_tokens,
+)
 from vit_jax.models.transformer import BlockOptions, EncoderBlock, Tokens, drop_path_rates
 from vit_jax.ops.positions import Grid, sincos_table
 
@@ -44,7 +52,7 @@ class Encoder(nn.Module):
                 class_token_only=class_token_only and index == self.num_layers - 1,
                 name=f"encoderblock_{index}",
             )(x, train=train)
-        return nn.LayerNorm(self.options.norm_eps, name="encoder_norm")(x)  # Eq. 4
+        return LayerNorm(self.options.norm_eps, name="encoder_norm")(x)  # Eq. 4
 
 
 class VisionTransformer(nn.Module):

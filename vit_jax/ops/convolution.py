@@ -79,13 +79,14 @@ def _shifts(x: Array, window: Pair, stride: Pair) -> list[Array]:
     ]
 
 
-def _neighbours(x: Array) -> list[Array]:
-    return _shifts(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 1))
+def _pad_by_one(x: Array) -> Array:
+    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
 
 
 @jax.custom_vjp
 def _shifted_sum(x: Array, kernel: Array) -> Array:
-    terms = [shift * tap for shift, tap in zip(_neighbours(x), kernel.reshape(9, -1), strict=True)]
+    shifts = _shifts(_pad_by_one(x), (3, 3), (1, 1))
+    terms = [shift * tap for shift, tap in zip(shifts, kernel.reshape(9, -1), strict=True)]
     return sum(terms[1:], terms[0])
 
 
@@ -95,8 +96,22 @@ def _shifted_sum_forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, A
 
 def _shifted_sum_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    taps = [(shift * cotangent).sum((0, 1, 2)) for shift in _neighbours(x)]
-    return _shifted_sum(cotangent, kernel[::-1, ::-1]), jnp.stack(taps).reshape(kernel.shape)
+    return _shifted_sum(cotangent, kernel[::-1, ::-1]), _kernel_gradient(x, cotangent)
+
+
+def _kernel_gradient(x: Array, cotangent: Array) -> Float[Array, "3 3 1 channels"]:
+    """Adds up one row at a time. Nine whole reductions would each copy the map."""
+    batch, height, width, channels = x.shape
+    padded = _pad_by_one(x)
+
+    def add_row(index: Array, sums: list[Array]) -> list[Array]:
+        image, row = jnp.divmod(index, height)
+        rows = jax.lax.dynamic_slice(padded, (image, row, 0, 0), (1, 3, width + 2, channels))
+        line = jax.lax.dynamic_slice(cotangent, (image, row, 0, 0), (1, 1, width, channels))
+        return [total + rows[0, :, j : j + width] * line[0] for j, total in enumerate(sums)]
+
+    sums = jax.lax.fori_loop(0, batch * height, add_row, [jnp.zeros((3, width, channels))] * 3)
+    return jnp.stack([total.sum(axis=1, keepdims=True) for total in sums], axis=1)
 
 
 _shifted_sum.defvjp(_shifted_sum_forward, _shifted_sum_backward)

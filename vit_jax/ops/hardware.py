@@ -1,4 +1,4 @@
-"""What the devices can do, and the precision that follows from it."""
+"""What the devices can do, and the choices that follow from it."""
 
 import functools
 from pathlib import Path
@@ -8,6 +8,7 @@ import jax
 from vit_jax.errors import UserError
 
 _CPU_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
+_CPU_CHUNK_VALUES = 2_000_000
 
 
 def platform() -> str:
@@ -44,3 +45,16 @@ def resolve_precision(precision: str) -> str:
     if precision not in ("float32", "bfloat16"):
         raise UserError(f"precision must be auto, float32 or bfloat16, not {precision!r}.")
     return precision
+
+
+def materialise(x: jax.Array) -> jax.Array:
+    """Keeps XLA on CPU from computing `x` again, with its own temporaries, in each consumer."""
+    return jax.lax.optimization_barrier(x) if platform() == "cpu" else x
+
+
+def chunk_count(batch: int, values_per_image: int) -> int:
+    """How many equal parts to cut a batch into, so that a wide layer stays in a CPU's cache."""
+    if platform() != "cpu":
+        return 1
+    needed = batch * values_per_image / _CPU_CHUNK_VALUES
+    return next((n for n in range(1, batch) if batch % n == 0 and n >= needed), max(batch, 1))

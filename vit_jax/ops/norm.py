@@ -1,0 +1,46 @@
+"""Layer normalisation (Ba et al., 2016), with a gradient that keeps one map rather than several."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vit_jax.ops import hardware
+from vit_jax.ops.matmul import matmul
+
+_Saved = tuple[Array, Array, Array]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def layer_norm(
+    x: Float[Array, "*batch width"],
+    scale: Float[Array, " width"],
+    bias: Float[Array, " width"],
+    eps: float,
+) -> Float[Array, "*batch width"]:
+    """(x - mean) / sqrt(variance + eps) * scale + bias, over the last axis."""
+    return _forward(x, scale, bias, eps)[0]
+
+
+def _forward(x: Array, scale: Array, bias: Array, eps: float) -> tuple[Array, _Saved]:
+    mean = x.mean(axis=-1, keepdims=True)
+    variance = jnp.maximum((x * x).mean(axis=-1, keepdims=True) - mean * mean, 0)
+    inverse_std = jax.lax.rsqrt(variance + eps)
+    normalised = hardware.materialise((x - mean) * inverse_std)
+    return normalised * scale + bias, (normalised, inverse_std, scale)
+
+
+def _backward(eps: float, saved: _Saved, cotangent: Array) -> _Saved:
+    normalised, inverse_std, scale = saved
+    cotangent = hardware.materialise(cotangent)
+    product, batch_axes = cotangent * normalised, tuple(range(cotangent.ndim - 1))
+
+    def scaled_mean(x: Array) -> Array:
+        return matmul(x, scale[:, None], "float32") / len(scale)
+
+    centred = cotangent * scale - scaled_mean(cotangent) - normalised * scaled_mean(product)
+    return inverse_std * centred, product.sum(batch_axes), cotangent.sum(batch_axes)
+
+
+layer_norm.defvjp(_forward, _backward)

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: setup demo test lint reference benchmark requirements
+
+setup: .venv/.installed
+
+# The environment is rebuilt if PYTHON= names another version than the one that built it.
+ifneq ($(origin PYTHON),file)
+ifneq ($(shell $(PYTHON) --version 2>&1),$(shell $(BIN)/python --version 2>&1))
+.PHONY: .venv/pyvenv.cfg
+endif
+endif
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed; name one with PYTHON=.")'
+	$(PYTHON) -m venv --clear .venv
+
+.venv/.installed: .venv/pyvenv.cfg requirements.txt pyproject.toml
+	$(PIP) --requirement requirements.txt
+	$(PIP) --no-deps --editable .
+	touch $@
+
+demo: setup
+	$(BIN)/vit-jax --config=demo --workdir=runs/demo
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# torch, timm and transformers, which some tests and the benchmark compare with.
+reference: setup
+	$(PIP) --constraint requirements.txt --editable '.[reference]'
+
+benchmark: reference
+	$(BIN)/python -m benchmarks.speed
+
+requirements: setup
+	$(PIP) uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra dev pyproject.toml --output-file requirements.txt

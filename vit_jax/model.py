@@ -51,7 +51,7 @@ class Model:
         return f"<Model: {_architecture(self.module)}>"
 
     def __call__(self, images: Images) -> Float[Array, "batch classes"]:
-        """Logits for normalised images of any size. With no head, the vector that one would read."""
+        """Logits for normalised images of any size. With no head, what a head would read."""
         return _apply(self.module, "__call__", self.variables, images)
 
     def features(self, images: Images) -> list[Float[Array, "batch rows columns width"]]:

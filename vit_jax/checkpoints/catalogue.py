@@ -47,7 +47,7 @@ def _google(name: str, trained_on: str, image_size: int = 224) -> dict[str, Entr
 
 
 def _entries() -> dict[str, Entry]:
-    entries = {}
+    entries: dict[str, Entry] = {}
     for model in _IMAGENET_21K:
         entries |= _google(f"imagenet21k/{model}", "ImageNet-21k")
     for model, size in _FINE_TUNED.items():

@@ -61,7 +61,7 @@ def match_classes(
 
 
 def _spellings(labels: Sequence[str]) -> list[dict[str, list[int]]]:
-    """The outputs that a name may mean: by whole name or WordNet id, and failing that by synonym."""
+    """The outputs that a name may mean: by whole name or WordNet id, and else by synonym."""
     whole, synonyms = collections.defaultdict(list), collections.defaultdict(list)
     for index, label in enumerate(labels):
         whole[fold(label)].append(index)

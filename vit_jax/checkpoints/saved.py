@@ -24,7 +24,7 @@ _FAMILIES = {"vit": models.VisionTransformer, "pvt": models.PyramidVisionTransfo
 
 
 class SavedRun:
-    """The numbered checkpoints of one run. Orbax gives a folder its number only once it is whole."""
+    """The numbered checkpoints of one run. Orbax numbers a folder only once it is whole."""
 
     def __init__(self, workdir: Path) -> None:
         self._folder = workdir.resolve() / FOLDER

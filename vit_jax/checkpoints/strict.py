@@ -68,7 +68,7 @@ def shape_of(arrays: Arrays, key: str, ndim: int) -> Shape:
 def usual_size(arrays: Arrays, pattern: str, axis: int) -> int:
     """The commonest length of an axis among arrays whose names match; a bad one is outvoted."""
     matching = (array for key, array in arrays.items() if re.fullmatch(pattern, key))
-    sizes = collections.Counter(array.shape[axis] for array in matching if array.ndim)
+    sizes = collections.Counter(x.shape[axis] for x in matching if -x.ndim <= axis < x.ndim)
     if not sizes:
         raise UserError(f"it has no array with a name like {pattern}.")
     return int(sizes.most_common(1)[0][0])

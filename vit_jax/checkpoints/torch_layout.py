@@ -60,7 +60,7 @@ def _locate(name: str, shape: Shape, names: Names) -> Stored:
 
 
 def _rename(name: str, names: Names) -> str:
-    numbers = {}
+    numbers: dict[str, int] = {}
     if stage := re.match(r"stage(\d)", name):
         numbers |= {"stage": int(stage[1]), "level": int(stage[1]) - 1}
     if block := re.search(r"block_?(\d+)", name):

@@ -34,7 +34,11 @@ def parse(
         hint = suggestion(f"--{error.flagname}", [f"--{name}" for name in values])
         raise UserError(f"There is no flag --{error.flagname}.{hint}") from error
     except flags.Error as error:
-        raise UserError(str(error).partition("\n")[0]) from error
+        # ml_collections wraps a recipe's own error in another, whose message is a traceback.
+        cause: BaseException = error
+        while "Traceback" in str(cause) and cause.__context__:
+            cause = cause.__context__
+        raise UserError(str(cause).partition("\n")[0]) from error
     flags.FLAGS.mark_as_parsed()  # Libraries read their own flags.
     _apply_jax_flags(values)
 

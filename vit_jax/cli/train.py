@@ -11,7 +11,7 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 import vit_jax
-from vit_jax.cli.arguments import parse
+from vit_jax.cli.arguments import HelpRequestedError, parse
 from vit_jax.config.schema import default_config, flatten, read_config, unknown_key
 from vit_jax.errors import UserError
 
@@ -46,7 +46,12 @@ def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
         sys_argv=["vit-jax", *arguments],
     )
     flags.DEFINE_string("workdir", None, "the folder for the run's files.", flag_values=values)
-    parse(values, arguments, __doc__, required=["config", "workdir"])
+    try:
+        parse(values, arguments, __doc__, required=["config", "workdir"])
+    except (HelpRequestedError, UserError):
+        raise
+    except Exception as error:  # The config file is a program, and may fail in any way.
+        raise UserError(f"The config file failed: {type(error).__name__}: {error}") from error
     return values.config, values.workdir
 
 

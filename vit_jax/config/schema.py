@@ -42,7 +42,7 @@ def read_config(config: ConfigDict) -> Settings:
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A nested config under dotted keys, such as `pp.crop`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         nested = isinstance(value, Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
@@ -80,7 +80,7 @@ class _Rule:
         if get_origin(annotation) is Annotated:
             annotation, self.range = get_args(annotation)
         self.choices = get_args(annotation) if get_origin(annotation) is Literal else ()
-        self.kind = str if self.choices else get_origin(annotation) or annotation
+        self.kind: Any = str if self.choices else get_origin(annotation) or annotation
 
     def check(self, key: str, value: Any) -> Any:
         if value is None and self.optional:

@@ -81,7 +81,7 @@ class FolderDataset:
 
 
 def _find_splits(root: Path) -> dict[str, ClassFiles]:
-    """A folder is a split if it has a split's name and holds class folders: `train` can be a class."""
+    """A split has a split's name and holds class folders, so `train` can also be a class."""
     subfolders, _ = listing.entries(root)
     splits: dict[str, ClassFiles] = {}
     others = []

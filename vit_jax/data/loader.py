@@ -7,7 +7,7 @@ devices. An unreadable image keeps its place in its batch, and is masked out.
 import contextlib
 import os
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grain
 import numpy as np
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     The arrays are `image`, `label` and `mask`, and `box` if the device is to enlarge the images.
     """
 
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Any]
     unreadable: list[str]
 
 
@@ -101,7 +101,7 @@ class Loader:
         small = self._small_shape
         if not all(isinstance(example.image, crops.View) for example in examples.values()):
             small = None
-        arrays = {
+        arrays: dict[str, Any] = {
             "image": np.zeros((size, *(small or (*self._preprocessing.size, 3))), np.uint8),
             "label": np.zeros(size, np.int32),
             "mask": np.zeros(size, np.bool_),

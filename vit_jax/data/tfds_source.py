@@ -47,7 +47,7 @@ class TfdsDataset:
         records = self._records(spec)
 
         def read(index: int) -> tuple[Pixels, int]:
-            example = self._parser.parse_example(records[index])
+            example = self._example(records, index)
             name = f"{index} of {self._info.name}'s {spec}"
             return decode_image(example["image"], name), int(example["label"])
 
@@ -77,7 +77,16 @@ class TfdsDataset:
         return _READERS[self._format](instructions) if instructions else []
 
     def _is_labelled(self, records: Any) -> bool:
-        return bool(self._parser.parse_example(records[0])["label"] >= 0)
+        return bool(self._example(records, 0)["label"] >= 0)
+
+    def _example(self, records: Any, index: int) -> Any:
+        try:
+            return self._parser.parse_example(records[index])
+        except (RuntimeError, IndexError) as error:  # ArrayRecord's complaints.
+            raise UserError(
+                f"A shard in {self._info.data_dir} is cut off or damaged ({error}); "
+                "prepare the set again."
+            ) from error
 
 
 def _prepared(name: str, data_dir: str | None, manual_dir: str | None) -> Any:

@@ -1,0 +1,103 @@
+import json
+import os
+import socket
+import tarfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from tests.samples import TINY_RUN, colour_folders
+from vit_jax import cli
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _caches(tmp_path_factory):
+    """Nothing is written to the user's caches, and equal programs are compiled once."""
+    import jax
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VIT_JAX_CACHE", str(tmp_path_factory.mktemp("downloads")))
+        patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _loopback_only(request, monkeypatch):
+    """Fails any test that looks up another host, unless it is marked as using the model hub."""
+    if request.node.get_closest_marker("hub"):
+        return
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *args, **kwargs):
+        if host not in ("127.0.0.1", "localhost"):
+            pytest.fail(f"The test tried to reach {host}.")
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if not os.environ.get("VIT_JAX_REFERENCE_DIR"):
+        pytest.skip("VIT_JAX_REFERENCE_DIR does not name the folder of golden outputs and data")
+    return Path(os.environ["VIT_JAX_REFERENCE_DIR"])
+
+
+@pytest.fixture(scope="session")
+def real_data(reference, tmp_path_factory):
+    def unpack(name):
+        folder = tmp_path_factory.mktemp("data")
+        with tarfile.open(reference / "data" / f"{name}.tar.gz") as archive:
+            archive.extractall(folder, filter="data")
+        return folder / name
+
+    return unpack
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def refusal(self):
+        """The message of a command that must have failed cleanly."""
+        assert self.status == 1
+        assert "Traceback" not in self.err
+        return self.err[self.err.rindex("Error: ") :]
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = cli.run([str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    root = tmp_path_factory.mktemp("colours")
+    colour_folders(root / "train", 16)
+    colour_folders(root / "test", 7, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def trained(colours, tmp_path_factory):
+    """The workdir of a finished run on `colours`. Tests copy it before they change it."""
+    workdir = tmp_path_factory.mktemp("trained") / "run"
+    assert cli.run([*TINY_RUN, f"--config.dataset={colours}", f"--workdir={workdir}"]) == 0
+    return workdir

@@ -1,0 +1,141 @@
+import collections
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.samples import COLOURS, colour_folders
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import ImageSettings
+from vit_jax.data.folders import FolderDataset
+from vit_jax.data.loader import Loader
+from vit_jax.data.source import Split, select
+from vit_jax.errors import UserError
+
+
+def contents(dataset, spec):
+    split = dataset.split(spec)
+    examples = map(split.read, range(split.size))
+    return [(dataset.classes[label], pixels.tobytes()) for pixels, label in examples]
+
+
+def counts(dataset, spec):
+    return collections.Counter(name for name, _ in contents(dataset, spec))
+
+
+def test_a_class_missing_from_one_split_shifts_no_label(colours, tmp_path):
+    root = shutil.copytree(colours, tmp_path / "data")
+    shutil.rmtree(root / "test" / "blue")
+    dataset = FolderDataset(root)
+    assert dataset.classes == ("blue", "green", "red")
+    assert counts(dataset, "test") == {"green": 7, "red": 7}
+
+
+def test_a_folder_as_people_really_have_it(colours, tmp_path):
+    root = shutil.copytree(colours, tmp_path / "my [data] é")
+    red = root / "train" / "red"
+    for number, name in enumerate(["A.PNG", "über all.JPEG", "no ending", "x.txt", "deep/er.png"]):
+        (red / name).parent.mkdir(exist_ok=True)
+        (red / f"{number}.png").rename(red / name)
+    for junk in ("._0.png", ".ipynb_checkpoints/0.png", "../__MACOSX/red/0.png", "../.git/0.png"):
+        (red / junk).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(red / "9.png", red / junk)
+    for stray in ("Thumbs.db", "notes.txt", "../README", "../../LICENSE.txt"):
+        (red / stray).write_text("not an image")
+    (red / "loop").symlink_to(red)
+    (root / "train" / "empty").mkdir()
+    (root / "test" / "red").rename(root / "test" / "RED")
+    (root / "test").rename(root / "Val")
+
+    messy, clean = FolderDataset(root), FolderDataset(colours)
+    assert messy.classes == clean.classes
+    assert sorted(contents(messy, "train")) == sorted(contents(clean, "train"))
+    assert contents(messy, messy.evaluation_split()) == contents(clean, "test")
+
+
+def test_accents_match_however_they_are_encoded(tmp_path):
+    for split, form in (("train", "NFD"), ("test", "NFC")):
+        name = unicodedata.normalize(form, "crème brûlée")
+        colour_folders(tmp_path / split, 1, colours={name: COLOURS["red"]})
+    assert FolderDataset(tmp_path).classes == ("crème brûlée",)
+
+
+def test_train_can_be_a_class(tmp_path):
+    colour_folders(tmp_path, 2, colours={"train": COLOURS["red"], "bus": COLOURS["blue"]})
+    assert FolderDataset(tmp_path).classes == ("bus", "train")
+
+
+def test_the_hold_out_is_stratified_and_stable(tmp_path):
+    root = colour_folders(tmp_path / "a", 30)
+    colour_folders(root, 2, colours={"rare": (99, 99, 99)})
+    dataset = FolderDataset(root)
+    held_out = set(contents(dataset, "test"))
+    assert counts(dataset, "test") == {"blue": 3, "green": 3, "red": 3, "rare": 1}
+    assert held_out == set(contents(dataset, "all")) - set(contents(dataset, "train"))
+
+    moved = root.rename(tmp_path / "b")
+    colour_folders(moved, 1, colours={"amber": (200, 150, 20)})
+    assert set(contents(FolderDataset(moved), "test")) == held_out
+
+
+def test_slices_are_stratified_and_disjoint(colours):
+    dataset = FolderDataset(colours)
+    assert counts(dataset, "train[75%:]") == dict.fromkeys(COLOURS, 4)
+    assert contents(dataset, "train[:75%]+train[75%:]") == contents(dataset, "train")
+
+
+def test_split_strings():
+    splits = {"train": range(10), "test": [99]}
+    assert select("train[-2:] + test", splits) == [8, 9, 99]
+    assert select("train[:-80%]", splits) == [0, 1]
+    assert select("train[-1%:]", splits) == []
+    for spec, message in {"valid": "use one of train, test", "train[:11]": "only 10"}.items():
+        with pytest.raises(UserError, match=message):
+            select(spec, splits)
+
+
+def test_ambiguous_and_empty_folders(tmp_path):
+    with pytest.raises(UserError, match="no class folders"):
+        FolderDataset(tmp_path)
+    colour_folders(tmp_path, 1, colours={"Red": COLOURS["red"], "red ": COLOURS["red"]})
+    with pytest.raises(UserError, match="one class or two"):
+        FolderDataset(tmp_path)
+
+
+def numbered_split(size, odd_one=None):
+    def read(index):
+        side = 40 if index == odd_one else 4
+        return np.asarray(Image.effect_noise((side, side), 0).convert("RGB")), index
+
+    return Split("train", size, read, "")
+
+
+def test_batches_depend_only_on_the_seed_and_the_step(colours):
+    loader = Loader(FolderDataset(colours).split("train"), Preprocessing((16, 16)))
+
+    def boxes(seed, steps):
+        batches = loader.training(10, ImageSettings(), seed, steps)
+        return np.array([batch.arrays["box"] for batch in batches])
+
+    np.testing.assert_array_equal(boxes(0, range(12))[7:], boxes(0, range(7, 12)))
+    assert (boxes(0, range(1)) != boxes(1, range(1))).any()
+
+
+def test_each_epoch_has_every_image_once_in_a_new_order():
+    loader = Loader(numbered_split(15), Preprocessing((8, 8)))
+    batches = loader.training(10, ImageSettings(), 0, range(3))
+    first, second = np.concatenate([batch.arrays["label"] for batch in batches]).reshape(2, 15)
+    assert sorted(first) == sorted(second) == list(range(15))
+    assert (first != second).any()
+
+
+def test_small_images_are_shipped_small_unless_a_large_one_is_among_them():
+    loader = Loader(numbered_split(50, odd_one=30), Preprocessing((32, 32)))
+    batches = [batch.arrays for batch in loader.evaluation(20)]
+    assert [batch["image"].shape[1] for batch in batches] == [4, 32, 4]
+    assert ["box" in batch for batch in batches] == [True, False, True]
+    assert all(batch["image"].dtype == np.uint8 for batch in batches)
+    assert all((batch["image"][batch["mask"]] == 128).all() for batch in batches)
+    assert [batch["mask"].sum() for batch in batches] == [20, 20, 10]

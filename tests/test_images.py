@@ -1,0 +1,118 @@
+import io
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from vit_jax.config.preprocessing import FILTERS, Preprocessing
+from vit_jax.config.settings import ImageSettings
+from vit_jax.data import crops
+from vit_jax.data.decode import UnreadableImageError, decode_image, read_image
+from vit_jax.ops.resize import crop_and_resize
+
+# Four flat quarters, which lossy formats keep well.
+PICTURE = np.kron(
+    np.array([[[250, 0, 0], [0, 250, 0]], [[0, 0, 250], [90, 90, 90]]], np.uint8),
+    np.ones((32, 48, 1), np.uint8),
+)
+
+
+def encoded(image, kind, **options):
+    stream = io.BytesIO()
+    image.save(stream, kind, **options)
+    return stream.getvalue()
+
+
+def assert_shows(data, expected):
+    pixels = decode_image(data, "x")
+    assert (pixels.shape, pixels.dtype) == (expected.shape, np.uint8)
+    assert abs(pixels.astype(int) - expected).mean() < 4
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("RGBA", "PNG"), ("RGBA", "WEBP"), ("RGB", "GIF")],
+)
+def test_colour_modes(mode, kind):
+    assert_shows(encoded(Image.fromarray(PICTURE).convert(mode), kind), PICTURE)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_grey_in_8_and_16_bits(kind):
+    grey = PICTURE[..., 0]
+    for pixels in (grey, grey.astype(np.uint16) * 257):
+        assert_shows(encoded(Image.fromarray(pixels), kind), np.dstack([grey] * 3))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+def test_exif_rotation(kind):
+    exif = Image.Exif()
+    exif[274] = 6
+    assert_shows(encoded(Image.fromarray(np.rot90(PICTURE)), kind, exif=exif), PICTURE)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])
+@pytest.mark.parametrize("kept", [0, 0.05, 0.9])
+def test_a_cut_off_file_is_named(tmp_path, kind, kept):
+    noise = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    data = encoded(Image.fromarray(noise), kind)
+    (tmp_path / "cut.jpg").write_bytes(data[: int(len(data) * kept)])
+    with pytest.raises(UnreadableImageError, match=str(tmp_path / "cut.jpg")):
+        read_image(tmp_path / "cut.jpg")
+
+
+@pytest.mark.parametrize("side", [9_000, 60_000])
+def test_a_huge_image_is_refused_by_its_header(monkeypatch, side):
+    data = encoded(Image.new("L", (1, 1)), "PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    monkeypatch.setattr(cv2, "imdecode", lambda *_: pytest.fail("It was decoded."))
+    with pytest.raises(UnreadableImageError, match="limit of 80,000,000 pixels"):
+        decode_image(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:], "x")
+
+
+def test_real_files(real_data):
+    folder = real_data("image_formats")
+    images = {path.name: read_image(path) for path in folder.glob("*/*.*")}
+    assert len(images) == 36
+    for turned in (3, 6, 8):
+        difference = images[f"Landscape_{turned}.jpg"].astype(int) - images["Landscape_1.jpg"]
+        assert abs(difference).mean() < 3
+    assert 100 < images["basn0g16.png"].mean() < 200
+
+
+@given(
+    shape=st.tuples(st.integers(1, 90), st.integers(1, 90)),
+    augment=st.sampled_from(["inception", "resize_crop", "shift", "none"]),
+    name=st.sampled_from(FILTERS),
+    squash=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_any_crop_of_any_image_fills_the_models_input(shape, augment, name, squash, seed):
+    preprocessing = Preprocessing((12, 20), squash, 0.875, name)
+    pp, rng = ImageSettings(augment=augment, resize=25), np.random.default_rng(seed)
+    view = crops.training_view(np.full((*shape, 3), 77, np.uint8), preprocessing, pp, rng)
+    np.testing.assert_array_equal(crops.render(view, preprocessing), np.full((12, 20, 3), 77))
+
+
+def test_inception_crops_and_flips():
+    rng, pp = np.random.default_rng(0), ImageSettings(min_area=0.3)
+    views = [crops.training_view(PICTURE, Preprocessing(), pp, rng) for _ in range(300)]
+    x1, y1, x2, y2 = np.array([view.box for view in views]).T
+    areas, aspects = (x2 - x1) * (y2 - y1) / (64 * 96), (x2 - x1) / (y2 - y1)
+    assert 0.29 < areas.min() < 0.33 < 0.8 < areas.max()
+    assert 0.73 < aspects.min() < 0.78 < 1.3 < aspects.max() < 1.35
+    assert 120 < sum(view.pixels[0, 0, 0] == 0 for view in views) < 180
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_the_device_enlarges_as_the_host_does(name):
+    pixels = np.random.default_rng(0).integers(256, size=(9, 14, 3), dtype=np.uint8)
+    preprocessing = Preprocessing((28, 28), False, 0.875, name)
+    view = crops.evaluation_view(pixels, preprocessing)
+    enlarged = crop_and_resize(pixels[None], np.array([view.box], np.float32), (28, 28), name)
+    assert abs(enlarged[0] - crops.render(view, preprocessing)).max() <= 1

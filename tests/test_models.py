@@ -1,0 +1,176 @@
+import math
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.samples import random_images, random_params, tiny_pvt, tiny_vit
+from vit_jax import models
+from vit_jax.checkpoints.weights import flatten, param_shapes
+from vit_jax.errors import UserError
+from vit_jax.ops import hardware
+
+PARAMETERS = {
+    "ViT-Ti_16": 5_717_416,
+    "ViT-S_16": 22_050_664,
+    "ViT-S_32": 22_878_952,
+    "ViT-B_8": 86_576_872,
+    "ViT-B_16": 86_567_656,
+    "ViT-B_32": 88_224_232,
+    "ViT-L_16": 304_326_632,
+    "ViT-L_32": 306_535_400,
+    "ViT-H_14": 632_045_800,
+    "R+ViT-Ti_16": 6_337_704,
+    "R26+ViT-S_32": 36_431_912,
+    "R26+ViT-B_32": 101_383_976,
+    "R50+ViT-B_16": 98_659_112,
+    "R50+ViT-L_32": 328_994_856,
+    "ViT-S_16-gap-norep": 22_049_896,
+    "ViT-S_32-gap-norep": 22_878_184,
+    "ViT-B_16-gap-norep": 86_566_120,
+    "ViT-B_32-gap-norep": 88_222_696,
+    "testing": 21_390,
+    "testing-unpooled": 21_370,
+    "pvt_tiny": 13_229_288,
+    "pvt_small": 24_485_864,
+    "pvt_medium": 44_208_104,
+    "pvt_large": 61_369_320,
+    "pvt_v2_b0": 3_666_760,
+    "pvt_v2_b1": 14_009_000,
+    "pvt_v2_b2": 25_362_856,
+    "pvt_v2_b2_li": 22_553_512,
+    "pvt_v2_b3": 45_238_696,
+    "pvt_v2_b4": 62_556_072,
+    "pvt_v2_b5": 81_956_008,
+    "ViT-Micro_2": 166_376,
+    "ViT-Mini_4": 665_448,
+}
+
+
+def apply(module, images, *, method=None, key=None):
+    def run(params, images):
+        rngs = {} if key is None else {"dropout": jax.random.key(key)}
+        return module.apply({"params": params}, images, train=bool(rngs), rngs=rngs, method=method)
+
+    return jax.jit(run)(random_params(module), images)
+
+
+@pytest.mark.parametrize("name", models.VARIANTS)
+def test_parameter_count(name):
+    shapes = param_shapes(models.get_model(name, image_size=224))
+    assert sum(map(math.prod, shapes.values())) == PARAMETERS[name]
+
+
+@pytest.mark.parametrize(
+    ("module", "expected"),
+    [
+        (tiny_vit(), [(8, 12, 16)]),
+        (tiny_vit(classifier="gap", position_embedding="sincos2d"), [(8, 12, 16)]),
+        (tiny_vit(resnet_layers=(1, 1), patch_size=1), [(8, 12, 16)]),
+        (tiny_pvt("pvt_tiny"), [(16, 24, 8), (8, 12, 16), (4, 6, 40), (2, 3, 64)]),
+        (tiny_pvt("pvt_v2_b2_li"), [(16, 24, 8), (8, 12, 16), (4, 6, 40), (2, 3, 64)]),
+    ],
+)
+def test_features_of_a_non_square_image(module, expected):
+    variables, images = {"params": random_params(module)}, random_images(2, 64, 96)
+    maps = jax.eval_shape(lambda: module.apply(variables, images, train=False, method="features"))
+    assert [x.shape[1:] for x in maps] == expected
+    assert [64 // x.shape[1] for x in maps] == list(module.strides)
+
+
+def test_the_last_block_may_skip_every_token_but_the_class_token():
+    images = random_images(2, 16, 24)
+    every_token = apply(tiny_vit(classifier="token_unpooled"), images)
+    np.testing.assert_allclose(apply(tiny_vit(), images), every_token[:, 0], atol=1e-5)
+
+
+def test_only_positions_tell_patches_apart():
+    images = random_images(1, 16, 16)
+    for kind, blind in {"none": True, "learned": False, "sincos2d": False}.items():
+        logits = apply(tiny_vit(position_embedding=kind), np.r_[images, np.roll(images, 8, 1)])
+        assert np.allclose(*logits, atol=1e-5) == blind
+
+
+@pytest.mark.parametrize("rate", ["dropout_rate", "attention_dropout_rate", "drop_path_rate"])
+def test_noise_acts_in_training_only(rate):
+    module, images = tiny_vit(**{rate: 0.5}), random_images(1, 16, 16).repeat(8, axis=0)
+    np.testing.assert_array_equal(apply(module, images), apply(tiny_vit(), images))
+    noisy = apply(module, images, key=0)
+    assert len(np.unique(noisy.round(4), axis=0)) > 1
+
+
+def test_chunking_changes_neither_outputs_nor_gradients(monkeypatch):
+    module, images = tiny_pvt("pvt_v2_b0"), random_images(4, 32, 32)
+
+    def run():
+        def loss(params):
+            return (module.apply({"params": params}, images, train=False) ** 2).sum()
+
+        return jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(random_params(module)))
+
+    whole = run()
+    monkeypatch.setattr(hardware, "_CPU_CHUNK_VALUES", 8192)
+    assert hardware.chunk_count(4, 64 * 64) == 2
+    for actual, expected in zip(run(), whole, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
+
+    noisy = models.with_fields(module, dropout_rate=0.5)
+    assert np.isfinite(apply(noisy, images, key=0)).all()
+
+
+@pytest.mark.parametrize("module", [tiny_vit(), tiny_pvt("pvt_v2_b0")])
+def test_bfloat16_is_close_to_float32(module):
+    images = random_images(2, 32, 32)
+    exact = apply(module, images)
+    rounded = apply(models.with_fields(module, precision="bfloat16"), images)
+    assert rounded.dtype == np.float32
+    assert 0 < abs(rounded - exact).max() < 0.05 * abs(exact).max()
+
+
+def test_create_is_seeded_and_starts_with_a_zero_head():
+    first, again, other = (
+        flatten(vit_jax.create("testing", 7, seed).variables["params"]) for seed in (0, 0, 1)
+    )
+    assert (first["embedding/kernel"] == again["embedding/kernel"]).all()
+    assert (first["embedding/kernel"] != other["embedding/kernel"]).any()
+    np.testing.assert_array_equal(first["head/kernel"], np.zeros((10, 7)))
+
+
+def test_create_needs_no_data_or_config_library():
+    program = (
+        "import sys, vit_jax; vit_jax.create('testing');"
+        "print({'ml_collections', 'grain', 'tensorflow_datasets', 'torch'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "images", "message"),
+    [
+        (tiny_vit(), np.zeros((1, 3, 16, 16), np.float32), r"\(batch, height, width, 3\)"),
+        (tiny_vit(), np.zeros((1, 16, 16, 3), np.uint8), "normalised"),
+        (tiny_vit(), random_images(1, 4, 16), "smaller than one"),
+        (tiny_pvt("pvt_v2_b0"), random_images(1, 16, 64), "too small .* stage 1"),
+    ],
+)
+def test_bad_images_are_refused(module, images, message):
+    with pytest.raises(UserError, match=message):
+        apply(module, images)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("vit-b_16", {}, "Did you mean ViT-B_16"),
+        ("ViT-B_16", {"num_head": 2}, "Did you mean num_heads"),
+        ("ViT-B_16", {"num_heads": 5}, "768 can't be split among 5"),
+        ("ViT-B_16", {"gelu": "erf"}, "tanh, exact"),
+        ("pvt_tiny", {"num_heads": 4}, "each of PVT's 4 stages"),
+    ],
+)
+def test_bad_architectures_are_refused(name, fields, message):
+    with pytest.raises(UserError, match=message):
+        models.get_model(name, **fields)

@@ -1,0 +1,186 @@
+"""Against timm, transformers and torch, on models that the tests make. Needs `make reference`."""
+
+import argparse
+import json
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import vit_jax
+from tests.samples import random_images
+from vit_jax.checkpoints.pth import read_state_dict
+from vit_jax.data import crops
+from vit_jax.data.device import to_model_input
+from vit_jax.errors import UserError
+from vit_jax.ops.resize import resize
+
+REASON = "the reference extra is not installed; `make reference` installs it"
+torch = pytest.importorskip("torch", reason=REASON)
+timm = pytest.importorskip("timm", reason=REASON)
+transformers = pytest.importorskip("transformers", reason=REASON)
+
+VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 4}
+PVT = {"depths": [1, 1, 2, 1], "embed_dims": [8, 16, 40, 64]}
+
+
+def randomised(model):
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return model.eval().requires_grad_(False)
+
+
+def timm_folder(folder, name, **args):
+    model = randomised(timm.create_model(name, num_classes=3, **args))
+    config = {"label_names": ["ant", "bee", "cat"]}
+    timm.models._hub.save_for_hf(model, folder, config, args, safe_serialization=True)
+    return model
+
+
+def nchw(images):
+    return torch.tensor(images).permute(0, 3, 1, 2)
+
+
+def assert_same_preprocessing(model, transform):
+    for shape in ((333, 500), (401, 257)):
+        pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+        pp = model.preprocessing
+        ours = to_model_input(crops.render(crops.evaluation_view(pixels, pp), pp)[None], None, pp)
+        theirs = np.asarray(transform(Image.fromarray(pixels))).transpose(1, 2, 0)
+        levels = abs(ours[0] - theirs) * np.array(pp.std) * 255
+        assert levels.max() < 2.01
+        assert levels.mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("deit_tiny_patch16_224", VIT | {"dynamic_img_size": True}),
+        (
+            "vit_tiny_patch16_224",
+            VIT
+            | {"global_pool": "avg", "class_token": False, "fc_norm": False}
+            | {"dynamic_img_size": True},
+        ),
+        ("pvt_v2_b0", PVT),
+        ("pvt_v2_b2_li", PVT),
+    ],
+)
+def test_timm(tmp_path, name, args):
+    peer = timm_folder(tmp_path, name, **args)
+    model, images = vit_jax.load(tmp_path), random_images(2, 40, 72)
+    np.testing.assert_allclose(model(images), peer(nchw(images)), 0, 1e-4)
+    assert model.labels == ("ant", "bee", "cat")
+    if name == "pvt_v2_b0":
+        maps = peer.forward_intermediates(nchw(images), intermediates_only=True)
+        for ours, theirs in zip(model.features(images), maps, strict=True):
+            np.testing.assert_allclose(ours, theirs.permute(0, 2, 3, 1), 0, 1e-4)
+        config = timm.data.resolve_model_data_config(peer)
+        assert_same_preprocessing(model, timm.data.create_transform(**config))
+
+
+@pytest.mark.parametrize(
+    "args", [{"global_pool": "avg"}, {"no_embed_class": True}, {"act_layer": "quick_gelu"}]
+)
+def test_timm_options_that_would_change_the_output_are_refused(tmp_path, args):
+    timm_folder(tmp_path, "vit_tiny_patch16_224", **VIT, **args)
+    with pytest.raises(UserError, match=next(iter(args))):
+        vit_jax.load(tmp_path)
+
+
+def test_transformers_vit(tmp_path):
+    config = transformers.ViTConfig(
+        hidden_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        intermediate_size=40,
+        image_size=32,
+        patch_size=8,
+        id2label={0: "no", 1: "yes"},
+    )
+    peer = randomised(transformers.ViTForImageClassification(config))
+    peer.save_pretrained(tmp_path / "classifier", max_shard_size="20KB")
+    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    processor.save_pretrained(tmp_path / "classifier")
+    model, images = vit_jax.load(tmp_path / "classifier"), random_images(2, 24, 56)
+    expected = peer(nchw(images), interpolate_pos_encoding=True).logits
+    np.testing.assert_allclose(model(images), expected, 0, 1e-4)
+    assert model.labels == ("no", "yes")
+    assert_same_preprocessing(model, lambda image: processor(image)["pixel_values"][0])
+
+    headless, images = randomised(transformers.ViTModel(config)), random_images(2, 32, 32)
+    headless.save_pretrained(tmp_path / "headless")
+    expected = headless(nchw(images)).pooler_output
+    np.testing.assert_allclose(vit_jax.load(tmp_path / "headless")(images), expected, 0, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["Pvt", "PvtV2"])
+def test_transformers_pvt(tmp_path, family):
+    config = getattr(transformers, f"{family}Config")(
+        depths=[1, 1, 1, 2], hidden_sizes=[8, 16, 40, 64], image_size=64, num_labels=4
+    )
+    peer = randomised(getattr(transformers, f"{family}ForImageClassification")(config))
+    peer.save_pretrained(tmp_path)
+    model, images = vit_jax.load(tmp_path), random_images(2, 64, 64)
+    np.testing.assert_allclose(model(images), peer(nchw(images)).logits, 0, 1e-4)
+    assert model.labels is None
+
+
+def authors_name(key):
+    key = re.sub(r"^patch_embed\.", "stages.0.downsample.", key).replace("dwconv", "dwconv.dwconv")
+    parts = {"downsample": "patch_embed", "blocks": "block", "norm": "norm"}
+    return re.sub(r"stages\.(\d)\.(\w+)", lambda m: f"{parts[m[2]]}{int(m[1]) + 1}", key)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_the_authors_training_checkpoint(tmp_path, zipped):
+    peer = randomised(timm.create_model("pvt_v2_b0", num_classes=3, **PVT))
+    state = {f"module.{authors_name(key)}": x for key, x in peer.state_dict().items()}
+    path = tmp_path / "checkpoint.PTH"
+    saved = {"model": state, "args": argparse.Namespace(lr=1), "best": np.float64(0.5)}
+    torch.save(saved, path, _use_new_zipfile_serialization=zipped)
+    images = random_images(2, 32, 32)
+    np.testing.assert_allclose(vit_jax.load(path)(images), peer(nchw(images)), 0, 1e-4)
+
+    torch.save({key: x for key, x in state.items() if "block3.0." not in key}, tmp_path / "gap.pth")
+    with pytest.raises(UserError, match=r"missing: block3\.0\."):
+        vit_jax.load(tmp_path / "gap.pth")
+    path.write_bytes(path.read_bytes()[:-1000])
+    with pytest.raises(UserError, match="cut off"):
+        vit_jax.load(path)
+
+
+def test_views_and_narrow_types_in_a_state_dict(tmp_path):
+    x = torch.arange(24.0).reshape(4, 6)
+    state = {"view": x.T[1:, ::2], "half": x.half(), "brain": x.bfloat16(), "count": x.long()[0, 3]}
+    torch.save(state, tmp_path / "a.pth")
+    for key, array in read_state_dict(tmp_path / "a.pth").items():
+        np.testing.assert_array_equal(array.astype(np.float32), state.pop(key).float())
+    assert not state
+
+
+def test_a_config_that_disagrees_with_its_arrays(tmp_path):
+    timm_folder(tmp_path, "vit_tiny_patch16_224", **VIT)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["model_args"]["depth"] = 3
+    # As Windows editors save it: with a byte-order mark and CRLF.
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    with pytest.raises(UserError, match=r"missing: blocks\.2\."):
+        vit_jax.load(tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        ("bilinear_aliased", {"mode": "bilinear"}),
+        ("bicubic_aliased", {"mode": "bicubic"}),
+        ("bicubic", {"mode": "bicubic", "antialias": True}),
+        ("adaptive_mean", {"mode": "area"}),
+    ],
+)
+def test_resize_rules(rule, options):
+    x = random_images(1, 18, 5)
+    expected = torch.nn.functional.interpolate(nchw(x), (7, 12), **options).permute(0, 2, 3, 1)
+    np.testing.assert_allclose(resize(x, (7, 12), rule), expected, 0, 1e-5)

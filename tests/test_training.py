@@ -1,0 +1,202 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import vit_jax
+from tests.samples import (
+    TINY_RUN,
+    colour_folders,
+    google_arrays,
+    read_metrics,
+    read_results,
+    save_npz,
+    tiny_vit,
+)
+from vit_jax import models
+from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.checkpoints.weights import flatten
+from vit_jax.training import loop
+
+
+def params_of(workdir):
+    return flatten(SavedRun(workdir).weights({}).params)
+
+
+@pytest.fixture
+def train(command, colours, tmp_path):
+    def run(*flags, recipe=TINY_RUN):
+        return command(*recipe, f"--config.dataset={colours}", f"--workdir={tmp_path}/run", *flags)
+
+    run.workdir = tmp_path / "run"
+    return run
+
+
+def test_the_workdir(trained, colours, command):
+    results, rows = read_results(trained), read_metrics(trained)
+    assert (results["examples"], results["top1"]) == (21, 1)
+    assert results["train_images_per_second"] > 0
+    evaluated = command(
+        "eval", f"--model={trained}", f"--dataset={colours}", "--json", "--precision=float32"
+    ).json()
+    assert evaluated == pytest.approx({name: results[name] for name in evaluated}, abs=1e-5)
+
+    assert [row["step"] for row in rows] == [1, 2, 4, 6, 8, 10, 12]
+    assert rows[0]["train_loss"] == pytest.approx(np.log(3))
+    upstream = {"train_loss", "accuracy_test", "lr", "img_sec_core_train", "img_sec_core_test"}
+    assert upstream <= rows[-1].keys()
+    assert json.loads((trained / "config.json").read_text())["pp"]["crop"] == 16
+    assert "Precision: float32. Attention kernel: xla." in (trained / "train.log").read_text()
+    assert b"accuracy_test" in next(trained.glob("events.out.tfevents.*")).read_bytes()
+    assert Image.open(trained / "curves.png").width > 500
+    assert SavedRun(trained).steps() == [8, 12]
+
+
+@pytest.mark.parametrize("interrupted_at", [8, 10, 12])
+def test_an_interrupted_run_ends_as_an_unbroken_one(train, trained, monkeypatch, interrupted_at):
+    report = loop.Trainer._report
+
+    def interrupt(self, step, scalars):
+        if step == interrupted_at:
+            raise KeyboardInterrupt
+        report(self, step, scalars)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.Trainer, "_report", interrupt)
+        assert train().status == 130
+    with (train.workdir / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 1')
+    assert "Resuming after step" in train("--config.prefetch=0").err
+
+    np.testing.assert_equal(params_of(train.workdir), params_of(trained))
+    ours, theirs = (
+        [(row["step"], row["train_loss"]) for row in read_metrics(path)]
+        for path in (train.workdir, trained)
+    )
+    assert ours == theirs
+    assert read_results(train.workdir)["loss"] == read_results(trained)["loss"]
+
+
+def test_a_finished_run_is_left_alone_and_another_is_refused(train, trained):
+    shutil.copytree(trained, train.workdir)
+    assert train().status == 0
+    assert "base_lr was 0.03 and is now 0.1" in train("--config.base_lr=0.1").refusal()
+    for name in ("config.json", "metrics.jsonl", "results.json"):
+        assert (train.workdir / name).read_text() == (trained / name).read_text()
+
+
+@pytest.mark.parametrize("name", ["config.json", "checkpoint_100"])
+def test_a_folder_of_other_work_is_refused(train, name):
+    train.workdir.mkdir()
+    (train.workdir / name).write_text("{}")
+    assert "holds other work" in train().refusal()
+    assert [path.name for path in train.workdir.iterdir()] == [name]
+
+
+def test_unreadable_images_are_skipped_and_changed_data_is_refused(train, colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data")
+    for split in ("train", "test"):
+        (data / split / "red" / "empty.jpg").touch()
+    outcome = train(f"--config.dataset={data}")
+    assert outcome.err.count(f"{data}/train/red/empty.jpg") == 1
+    results = read_results(train.workdir)
+    assert (results["train_images_skipped"], results["skipped"], results["examples"]) == (1, 1, 21)
+
+    (data / "train" / "red" / "0.png").unlink()
+    assert "have changed" in train(f"--config.dataset={data}").refusal()
+
+
+def test_divergence_keeps_the_last_good_checkpoint(train):
+    outcome = train("--config.base_lr=1e30", "--config.checkpoint_every=1")
+    assert "not finite" in outcome.refusal()
+    assert "checkpoint of step 1 is kept" in outcome.refusal()
+    assert np.isfinite(vit_jax.load(train.workdir)(np.ones((1, 16, 16, 3), np.float32))).all()
+    assert not (train.workdir / "results.json").exists()
+
+
+def test_one_device_and_four_agree_and_count_each_image_once(train, tmp_path):
+    data = colour_folders(tmp_path / "data" / "train", 9).parent
+    (data / "train" / "red" / "empty.png").touch()
+    colour_folders(data / "test", 334)
+    shutil.copy(data / "test" / "red" / "0.png", data / "test" / "blue" / "mislabelled.png")
+    flags = [
+        f"--config.dataset={data}",
+        "--config.optimizer=sgd",
+        "--config.optim_dtype=float32",
+        "--config.model.transformer.dropout_rate=0",
+        "--config.batch_eval=50",
+    ]
+    assert train(*flags).status == 0
+
+    def on_four_devices(*more):
+        arguments = [*TINY_RUN, *flags, f"--workdir={tmp_path}/four", *more]
+        return subprocess.run(
+            [sys.executable, "-m", "vit_jax.main", *arguments],
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"},
+            capture_output=True,
+            text=True,
+        )
+
+    refused = on_four_devices("--config.batch=6")
+    assert refused.returncode == 1
+    assert refused.stderr.startswith("Error: A batch of 6 can't be shared among 4")
+    assert "Devices: 4 x cpu" in on_four_devices("--config.accum_steps=2").stderr
+
+    one, four = params_of(train.workdir), params_of(tmp_path / "four")
+    for name, array in one.items():
+        np.testing.assert_allclose(four[name], array, atol=1e-6)
+    for workdir in (train.workdir, tmp_path / "four"):
+        results = read_results(workdir)
+        assert (results["examples"], results["top1"]) == (1003, 1002 / 1003)
+
+
+def test_pretrained_replaces_a_recipes_model_and_keeps_its_meaning(train, tmp_path):
+    module = tiny_vit(representation_size=5, num_classes=21)
+    arrays = google_arrays(module) | {"head/kernel": np.zeros((5, 21))}
+    path = save_npz(tmp_path / "w.npz", arrays)
+    recipe = ["--config=vit:l16,imagenet2012", "--config.batch=8", "--config.total_steps=30"]
+    flags = [f"--config.pretrained={path}", "--config.pp.crop=24", "--config.warmup_steps=2"]
+    assert train(*flags, "--config.precision=bfloat16", recipe=recipe).status == 0
+
+    model = vit_jax.load(train.workdir)
+    assert model.module == tiny_vit(image_size=24)
+    assert model.labels == ("blue", "green", "red")
+    assert model.preprocessing == vit_jax.load(path, image_size=24).preprocessing
+    log = (train.workdir / "train.log").read_text()
+    for line in ("from 2x2 to 3x3", "Dropped pre_logits", "Precision: bfloat16", "48 images"):
+        assert line in log
+    rows = read_metrics(train.workdir)
+    assert rows[-1]["train_loss"] < rows[0]["train_loss"]
+
+
+def test_fine_tuning_keeps_a_head_that_has_the_datas_classes(train, trained):
+    recipe = ["--config=finetune", "--config.batch=8", "--config.epochs=0.4"]
+    assert "Kept the head" in train(f"--config.pretrained={trained}", recipe=recipe).err
+    rows = read_metrics(train.workdir)
+    assert rows[0]["train_loss"] < 0.5
+    assert rows[-1]["step"] == 3
+
+
+def test_augreg_finds_its_file_and_checks_the_architecture(train, tmp_path):
+    save_npz(tmp_path / "Ti_16-mine.npz", google_arrays(tiny_vit()))
+    recipe = ["--config=augreg:Ti_16-mine", f"--config.pretrained_dir={tmp_path}"]
+    assert "Ti_16-mine.npz: its arrays do not fit" in train(recipe=recipe).refusal()
+
+
+def test_upstreams_recipe_finds_its_file_by_the_models_name(train, tmp_path):
+    save_npz(tmp_path / "testing.npz", google_arrays(models.get_model("testing", image_size=32)))
+    recipe = ["--config=vit:testing,cifar10", f"--config.pretrained_dir={tmp_path}"]
+    flags = ["--config.batch=8", "--config.total_steps=2", "--config.pp.crop=16"]
+    assert train(*flags, "--config.pp.resize=20", recipe=recipe).status == 0
+    model = vit_jax.load(train.workdir)
+    assert (model.module.dropout_rate, model.preprocessing.crop_fraction) == (0.1, 1)
+
+
+def test_the_demo_learns(command, tmp_path):
+    assert command("--config=demo", f"--workdir={tmp_path}", "--config.epochs=6").status == 0
+    assert read_results(tmp_path)["top1"] > 0.6

@@ -93,6 +93,15 @@ def test_a_bad_array_is_named(tmp_path, key, array, fault):
         vit_jax.load(save_npz(tmp_path / "w.npz", google_arrays(tiny_vit()) | {key: array}))
 
 
+def test_a_published_hybrid_without_its_last_unit(tmp_path, caplog):
+    module = models.get_model(
+        "R26+ViT-S_32", num_layers=1, resnet_layers=(2, 2, 2, 1), image_size=32
+    )
+    with pytest.raises(UserError, match="block4/unit2 is missing"):
+        vit_jax.load(save_npz(tmp_path / "w.npz", google_arrays(module)))
+    assert "No published model of this width has num_layers=1" in caplog.text
+
+
 def test_a_published_architecture_without_its_last_block(tmp_path):
     module = models.get_model("ViT-Ti_16", num_layers=11, image_size=32)
     path = save_npz(tmp_path / "w.npz", google_arrays(module))

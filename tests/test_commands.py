@@ -46,11 +46,15 @@ def test_eval_matches_classes_by_name(command, trained, tmp_path):
 
 def test_eval_leaves_out_the_images_that_a_model_was_trained_on(command, tmp_path):
     data = colour_folders(tmp_path / "data", 10)
-    assert command(*TINY_RUN, f"--config.dataset={data}", f"--workdir={tmp_path}/run").status == 0
-    moved = data.rename(tmp_path / "moved")
-    arguments = ["eval", f"--model={tmp_path}/run", f"--dataset={moved}", "--json"]
-    assert command(*arguments).json()["examples"] == 3
-    assert command(*arguments, "--split=all").json()["examples"] == 30
+    splits = ["--config.pp.train=all[:80%]", "--config.pp.test=all[80%:]"]
+    command(*TINY_RUN, *splits, f"--config.dataset={data}", f"--workdir={tmp_path}/run")
+    evaluate = ["eval", f"--model={tmp_path}/run", "--json"]
+    copy = shutil.copytree(data, tmp_path / "copy")
+    assert command(*evaluate, f"--dataset={copy}").json()["examples"] == 6
+
+    shutil.copytree(copy / "red", data / "red" / "more")
+    assert "may now include training images" in command(*evaluate, f"--dataset={data}").refusal()
+    assert command(*evaluate, f"--dataset={data}", "--split=all").json()["examples"] == 40
 
 
 def test_an_empty_image_fails_unless_it_is_to_be_skipped(command, trained, colours, tmp_path):

@@ -61,6 +61,8 @@ def test_flags_reach_unset_and_nested_keys():
         ("--config.pp.test=valid", "no split 'valid'"),
         ("--config.model.model_name=ViT-B16", "Did you mean ViT-B_16?"),
         ("--config.pretrained=ViT-B_16", "imagenet21k/ViT-B_16"),
+        ("--config.model.patches.size=4", "two positive integers"),
+        ("--config.model.patches.size=4x4", "tuple of positive integers"),
         ("--wokdir=x", "Did you mean --workdir?"),
         ("stray", "'stray' was not expected"),
     ],

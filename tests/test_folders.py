@@ -46,6 +46,9 @@ def test_a_folder_as_people_really_have_it(colours, tmp_path):
         (red / stray).write_text("not an image")
     (red / "loop").symlink_to(red)
     (root / "train" / "empty").mkdir()
+    (root / "train" / "workdir").mkdir()
+    for name in ("config.json", "metrics.jsonl", "curves.png"):
+        (root / "train" / "workdir" / name).touch()
     (root / "test" / "red").rename(root / "test" / "RED")
     (root / "test").rename(root / "Val")
 
@@ -101,6 +104,13 @@ def test_ambiguous_and_empty_folders(tmp_path):
         FolderDataset(tmp_path)
     colour_folders(tmp_path, 1, colours={"Red": COLOURS["red"], "red ": COLOURS["red"]})
     with pytest.raises(UserError, match="one class or two"):
+        FolderDataset(tmp_path)
+
+
+def test_splits_with_other_names_do_not_become_classes(tmp_path):
+    for split in ("seg_train", "seg_test"):
+        colour_folders(tmp_path / split, 1)
+    with pytest.raises(UserError, match="seg_test looks like a split"):
         FolderDataset(tmp_path)
 
 

@@ -36,10 +36,19 @@ def assert_shows(data, expected):
 
 @pytest.mark.parametrize(
     ("mode", "kind"),
-    [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("RGBA", "PNG"), ("RGBA", "WEBP"), ("RGB", "GIF")],
+    [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("RGB", "GIF")],
 )
 def test_colour_modes(mode, kind):
     assert_shows(encoded(Image.fromarray(PICTURE).convert(mode), kind), PICTURE)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_alpha_is_dropped(mode, kind):
+    opaque = Image.fromarray(PICTURE).convert(mode)
+    image = opaque.copy()
+    image.putalpha(64)
+    assert_shows(encoded(image, kind), np.asarray(opaque.convert("RGB")))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])

@@ -51,6 +51,7 @@ def test_eval_matches_a_sets_classes_by_name(data_dir, command, trained):
     ("spec", "message"),
     [
         ("test", "no labels"),
+        ("validation+test", "no labels"),
         ("tran", "no split"),
         ("train[", "no split"),
         ("train[:0]", "no images"),
@@ -58,7 +59,7 @@ def test_eval_matches_a_sets_classes_by_name(data_dir, command, trained):
 )
 def test_bad_splits(data_dir, spec, message):
     with pytest.raises(UserError, match=message):
-        open_dataset("swatches", str(data_dir)).split(spec)
+        open_dataset("swatches", str(data_dir)).split(spec).sample_shapes()
 
 
 def test_a_damaged_or_missing_shard_is_named(data_dir, tmp_path):

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import shutil
@@ -111,6 +112,30 @@ def test_unreadable_images_are_skipped_and_changed_data_is_refused(train, colour
     assert "have changed" in train(f"--config.dataset={data}").refusal()
 
 
+def test_a_split_with_no_readable_image_is_refused(train, colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data")
+    for path in (data / "train").glob("*/*"):
+        path.write_text("Not an image")
+    assert "None of the first 16 images in train" in train(f"--config.dataset={data}").refusal()
+
+
+def test_a_batch_with_no_readable_image_has_no_loss(train, tmp_path):
+    data = colour_folders(tmp_path / "data", 1)
+    (data / "red" / "0.png").write_bytes(b"")
+    flags = ["--config.batch=1", "--config.progress_every=1", "--config.total_steps=3"]
+    outcome = train(f"--config.dataset={data}", "--config.pp.test=all", *flags)
+    assert "3 of the evaluation images are also training images" in outcome.err
+    assert sum("train_loss" in row for row in read_metrics(train.workdir)) == 2
+
+
+def test_a_second_process_is_refused(train):
+    train.workdir.mkdir()
+    with (train.workdir / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "Another process" in train().refusal()
+    assert not (train.workdir / "config.json").exists()
+
+
 def test_divergence_keeps_the_last_good_checkpoint(train):
     outcome = train("--config.base_lr=1e30", "--config.checkpoint_every=1")
     assert "not finite" in outcome.refusal()
@@ -174,9 +199,13 @@ def test_pretrained_replaces_a_recipes_model_and_keeps_its_meaning(train, tmp_pa
     assert rows[-1]["train_loss"] < rows[0]["train_loss"]
 
 
-def test_fine_tuning_keeps_a_head_that_has_the_datas_classes(train, trained):
+def test_fine_tuning_keeps_a_head_that_has_the_datas_classes(train, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained, "first")
     recipe = ["--config=finetune", "--config.batch=8", "--config.epochs=0.4"]
-    assert "Kept the head" in train(f"--config.pretrained={trained}", recipe=recipe).err
+    assert "Kept the head" in train("--config.pretrained=first", recipe=recipe).err
+    shutil.rmtree("first")  # Resuming does not need it.
+    assert train("--config.pretrained=first", recipe=recipe).status == 0
     rows = read_metrics(train.workdir)
     assert rows[0]["train_loss"] < 0.5
     assert rows[-1]["step"] == 3

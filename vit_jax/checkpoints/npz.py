@@ -43,7 +43,10 @@ def read_npz(path: Path, overrides: Mapping[str, Any]) -> Weights:
         arrays, module, lambda name, shape: layout.locate(name, shape, module)
     )
     strict.refuse_lost_last_block(
-        module, overrides, lambda _, index: f"Transformer/encoderblock_{index}"
+        module, "num_layers", overrides, lambda _, index: f"Transformer/encoderblock_{index}"
+    )
+    strict.refuse_lost_last_block(
+        module, "resnet_layers", overrides, lambda stage, i: f"block{stage + 1}/unit{i + 1}"
     )
     big_vision = not layout.pre_linen and (wrapped or layout.scanned or layout.table != _TABLE)
     assert module.image_size is not None
@@ -137,6 +140,8 @@ def _architecture(
     else:
         num_layers = strict.highest_index(arrays, r"Transformer/encoderblock_(\d+)/") + 1
 
+    if not has_token and "classifier" not in overrides:
+        _LOG.info("The file has no class token, so mean pooling is assumed.")
     # Only big_vision's mean-pooled models are published with no table, so others have lost it.
     sincos = not (layout.table or has_token or layout.pre_linen)
     if sincos and "position_embedding" not in overrides:

@@ -52,7 +52,7 @@ def read_pvt(arrays: Arrays, overrides: Mapping[str, Any]) -> Weights:
     )
     params = torch_layout.take_params(arrays, module, _NAMES)
     strict.refuse_lost_last_block(
-        module, overrides, lambda stage, index: f"block{stage + 1}.{index}"
+        module, "depths", overrides, lambda stage, index: f"block{stage + 1}.{index}"
     )
     assert module.image_size is not None
     return Weights(module, params, dataclasses.replace(PVT_AUTHORS, size=module.image_size))

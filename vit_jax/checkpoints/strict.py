@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -12,6 +13,8 @@ import numpy as np
 from vit_jax import models
 from vit_jax.checkpoints.weights import Params, Shape, nest, param_shapes
 from vit_jax.errors import UserError, abridged
+
+_LOG = logging.getLogger(__name__)
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -94,31 +97,36 @@ def square_side(key: str, patches: int) -> int:
 
 
 def refuse_lost_last_block(
-    module: models.Classifier, overrides: Mapping[str, Any], block_name: Callable[[int, int], str]
+    module: models.Classifier,
+    field: str,
+    overrides: Mapping[str, Any],
+    block_name: Callable[[int, int], str],
 ) -> None:
-    """Refuses a published architecture that is one block short.
+    """Refuses a published architecture that is one block short, and warns of other odd depths.
 
     A file with no config shows a lost block as a gap in its numbering, unless it was the last.
-    `block_name` gives the file's name for a stage's block.
+    `field` holds the depth of each stage, and `block_name` gives the file's name for a block.
     """
-    field = "num_layers" if isinstance(module, models.VisionTransformer) else "depths"
-    widths, depths = _stages(module)
-    published = {
-        _stages(variant)[1]: name
-        for name, variant in models.VARIANTS.items()
-        if _stages(variant)[0] == widths
-    }
-    if field in overrides or depths in published:
+
+    def depths_of(module: models.Classifier) -> Shape:
+        value = getattr(module, field) or ()
+        return value if isinstance(value, tuple) else (value,)
+
+    depths = depths_of(module)
+    published = {depths_of(v) for v in models.VARIANTS.values() if _widths(v) == _widths(module)}
+    if field in overrides or not published or depths in published:
         return
+    setting = f"{field}={getattr(module, field)}"
     for stage, depth in enumerate(depths):
         if (*depths[:stage], depth + 1, *depths[stage + 1 :]) in published:
             raise UserError(
                 f"{block_name(stage, depth)} is missing, and the published models of this width "
-                f"have it; if that is meant, load it with {field}={getattr(module, field)}."
+                f"have it; if that is meant, load it with {setting}."
             )
+    _LOG.warning("No published model of this width has %s; has the file lost blocks?", setting)
 
 
-def _stages(module: models.Classifier) -> tuple[Shape, Shape]:
+def _widths(module: models.Classifier) -> Shape:
     if isinstance(module, models.VisionTransformer):
-        return (module.hidden_size, module.mlp_dim), (module.num_layers,)
-    return module.widths, module.depths
+        return module.hidden_size, module.mlp_dim
+    return module.widths

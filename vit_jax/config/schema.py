@@ -90,6 +90,8 @@ class _Rule:
         low, high = self.range.low, self.range.high
         if not isinstance(value, self.kind):
             wanted = f"of type {self.kind.__name__}"
+        elif self.kind is tuple and not all(isinstance(n, int) and n > 0 for n in value):
+            wanted = "a tuple of positive integers"
         elif self.choices and value not in self.choices:
             wanted = " or ".join(self.choices)
         elif self.kind is float and not math.isfinite(value):

@@ -20,4 +20,4 @@ def open_dataset(
         return DigitsDataset()
     from vit_jax.data.tfds_source import TfdsDataset
 
-    return TfdsDataset(name, tfds_data_dir, tfds_manual_dir)
+    return TfdsDataset(str(folder) if folder.is_dir() else name, tfds_data_dir, tfds_manual_dir)

@@ -38,13 +38,14 @@ def decode_image(data: bytes, name: str) -> Pixels:
         header = Image.open(io.BytesIO(data))
         if header.width * header.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if header.format in ("WEBP", "AVIF"):  # OpenCV can miss the rotation of these.
+        # OpenCV can miss the rotation of the first two, and multiplies a TIFF by its alpha.
+        if header.format in ("WEBP", "AVIF") or (header.format, header.mode) == ("TIFF", "RGBA"):
             return np.asarray(ImageOps.exif_transpose(header).convert("RGB"))
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
     except Image.DecompressionBombError as error:
         cause = f"it has more than the limit of {MAX_PIXELS:,} pixels"
         raise UnreadableImageError(name, cause) from error
-    except (OSError, ValueError, SyntaxError, RuntimeError, cv2.error) as error:
+    except Exception as error:  # Each of Pillow's parsers fails in its own way.
         raise UnreadableImageError(name, "it is damaged, or in no supported format") from error
     if pixels is None:
         raise UnreadableImageError(name, "it is cut off or damaged")

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -75,6 +76,11 @@ class FolderDataset:
         fingerprint = hashlib.sha256(b"".join(file.digest for file in files)).hexdigest()
         return Split(spec, len(files), read, fingerprint)
 
+    def overlap(self, first: str, second: str) -> int:
+        """The number of images that two splits have in common."""
+        files, others = (set(select(spec.lower(), self._splits)) for spec in (first, second))
+        return len(files & others)
+
     def evaluation_split(self) -> str:
         """`test` if there is one, and otherwise `validation`."""
         return "test" if "test" in self._splits else "validation"
@@ -104,6 +110,13 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
             f"{root} has no class folders with images; "
             "lay it out as CLASS/image.jpg, or as train/CLASS/image.jpg and test/CLASS/image.jpg."
         )
+    for folder, files in classes.items():
+        named_as_split = _SPLIT_NAMES.keys() & set(re.split(r"[\W_\d]", fold(folder.name)))
+        if named_as_split and all(file.parent != folder for file in files):
+            raise UserError(
+                f"{folder} looks like a split rather than a class; name the splits train, "
+                "validation and test, or move the class's images directly into it."
+            )
     return {"train": classes}
 
 

@@ -13,6 +13,7 @@ _SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif", ".bmp"}
     | {".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".jp2", ".heic", ".heif", ".jxl"}
 )
+_WORKDIR_FILES = {"config.json", "metrics.jsonl"}  # A run's curves.png is not data.
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -23,6 +24,8 @@ def entries(folder: Path) -> tuple[list[Path], list[Path]]:
             visible = sorted((e.name, e.is_dir()) for e in scan if not e.name.startswith(_HIDDEN))
     except OSError as error:
         raise UserError(f"Can't list the folder {folder}: {error.strerror}.") from error
+    if {name for name, _ in visible} >= _WORKDIR_FILES:
+        return [], []
     files = (folder / name for name, is_folder in visible if not is_folder)
     return [folder / name for name, is_folder in visible if is_folder], [*filter(_is_image, files)]
 

@@ -19,7 +19,6 @@ from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.data.source import Split
 
 _MAX_THREADS = 32
-_PROBED_IMAGES = 16
 
 
 class Batch(NamedTuple):
@@ -44,8 +43,7 @@ class Loader:
     """Reads one split for one model."""
 
     def __init__(self, split: Split, preprocessing: Preprocessing) -> None:
-        self._split, self._preprocessing = split, preprocessing
-        self.size = split.size
+        self.split, self._preprocessing = split, preprocessing
         self._small_shape = self._find_small_shape()
 
     def training(self, size: int, pp: ImageSettings, seed: int, steps: range) -> Batches:
@@ -54,7 +52,7 @@ class Loader:
         def example(index: int, rng: np.random.Generator) -> _Example | str:
             return self._read(index, lambda x: crops.training_view(x, self._preprocessing, pp, rng))
 
-        indices = grain.MapDataset.range(self._split.size).seed(seed).shuffle().repeat()
+        indices = grain.MapDataset.range(self.split.size).seed(seed).shuffle().repeat()
         examples = indices.random_map(example)[steps.start * size : steps.stop * size]
         return self._batches(examples, size)
 
@@ -64,14 +62,11 @@ class Loader:
         def example(index: int) -> _Example | str:
             return self._read(index, lambda x: crops.evaluation_view(x, self._preprocessing))
 
-        return self._batches(grain.MapDataset.range(self._split.size).map(example), size)
+        return self._batches(grain.MapDataset.range(self.split.size).map(example), size)
 
     def _find_small_shape(self) -> tuple[int, ...] | None:
         """The shape of the split's images, if they seem to share one that is under the model's."""
-        shapes = set()
-        for index in range(min(self._split.size, _PROBED_IMAGES)):
-            with contextlib.suppress(UnreadableImageError):
-                shapes.add(self._split.read(index)[0].shape)
+        shapes = self.split.sample_shapes()
         if len(shapes) != 1:
             return None
         (shape,), size = shapes, self._preprocessing.size
@@ -79,7 +74,7 @@ class Loader:
 
     def _read(self, index: int, choose: Callable[[Pixels], crops.View]) -> _Example | str:
         try:
-            pixels, label = self._split.read(index)
+            pixels, label = self.split.read(index)
         except UnreadableImageError as error:
             return str(error)
         view = choose(pixels)

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from vit_jax.data.decode import Pixels
+from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.errors import UserError
 
 T = TypeVar("T")
 
+_SAMPLE_SIZE = 16
 _SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
 
 
@@ -31,6 +32,20 @@ class Split:
     def __post_init__(self) -> None:
         if not self.size:
             raise UserError(f"The split {self.name!r} has no images.")
+
+    def sample_shapes(self) -> set[tuple[int, ...]]:
+        """The shapes of the first few images. It is an error if none of them can be read."""
+        shapes, failures = set(), []
+        for index in range(min(self.size, _SAMPLE_SIZE)):
+            try:
+                shapes.add(self.read(index)[0].shape)
+            except UnreadableImageError as error:
+                failures.append(error)
+        if not shapes:
+            raise UserError(
+                f"None of the first {len(failures)} images in {self.name} is usable. {failures[0]}"
+            )
+        return shapes
 
 
 class Dataset(Protocol):

@@ -46,20 +46,23 @@ class TfdsDataset:
         """Slices mean what they do in TFDS: they count through its stored order."""
         records = self._records(spec)
 
+        unlabelled = (
+            f"{self._info.name}'s split {spec!r} has images with no labels; choose another."
+        )
+
         def read(index: int) -> tuple[Pixels, int]:
             example = self._example(records, index)
+            if example["label"] < 0:
+                raise UserError(unlabelled)
             name = f"{index} of {self._info.name}'s {spec}"
             return decode_image(example["image"], name), int(example["label"])
 
-        split = Split(spec, len(records), read, f"{self._info.full_name} {spec} {len(records)}")
-        if not self._is_labelled(records):
-            raise UserError(f"{self._info.name}'s split {spec!r} has no labels; choose another.")
-        return split
+        return Split(spec, len(records), read, f"{self._info.full_name} {spec} {len(records)}")
 
     def evaluation_split(self) -> str:
         """`test`, unless it is absent or, like ImageNet's, has no labels."""
         for name in ("test", "validation"):
-            if name in self._info.splits and self._is_labelled(self._records(name)):
+            if name in self._info.splits and self._example(self._records(name), 0)["label"] >= 0:
                 return name
         raise UserError(
             f"{self._info.name} has no labelled test or validation split; name slices, such as "
@@ -75,9 +78,6 @@ class TfdsDataset:
             if not epath.Path(part.filename).exists():
                 raise UserError(f"The shard {part.filename} is missing; prepare the set again.")
         return _READERS[self._format](instructions) if instructions else []
-
-    def _is_labelled(self, records: Any) -> bool:
-        return bool(self._example(records, 0)["label"] >= 0)
 
     def _example(self, records: Any, index: int) -> Any:
         try:

@@ -15,6 +15,14 @@ def check_choice(module: nn.Module, field: str, choices: Sequence[str]) -> None:
         raise UserError(f"{field} must be one of {', '.join(choices)}, not {value!r}.")
 
 
+def check_size(module: nn.Module, field: str) -> None:
+    """Refuses a field that is set, but not to a height and a width."""
+    size = getattr(module, field)
+    pair = isinstance(size, tuple) and len(size) == 2
+    if size is not None and not (pair and all(isinstance(n, int) and n > 0 for n in size)):
+        raise UserError(f"{field} must be two positive integers, such as (16, 16), not {size}.")
+
+
 def check_blocks(module: nn.Module, widths: Sequence[int], heads: Sequence[int]) -> None:
     """Refuses settings that an encoder block can't honour."""
     check_choice(module, "gelu", ("tanh", "exact"))

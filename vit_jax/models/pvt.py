@@ -108,6 +108,7 @@ class PyramidVisionTransformer(nn.Module):
         for field in ("depths", "widths", "num_heads", "mlp_ratios", "sr_ratios"):
             if not isinstance(value := getattr(self, field), tuple) or len(value) != 4:
                 raise UserError(f"{field} needs one value for each of PVT's 4 stages, not {value}.")
+        checks.check_size(self, "image_size")
         checks.check_blocks(self, self.widths, self.num_heads)
         if self.version not in (1, 2):
             raise UserError(f"PVT's version is 1 or 2, not {self.version}.")

@@ -92,11 +92,15 @@ class VisionTransformer(nn.Module):
     precision: str = "float32"
 
     def __post_init__(self) -> None:
+        checks.check_size(self, "patch_size")
+        checks.check_size(self, "image_size")
         checks.check_blocks(self, [self.hidden_size], [self.num_heads])
         checks.check_choice(self, "classifier", ("token", "gap", "unpooled", "token_unpooled"))
         checks.check_choice(self, "position_embedding", ("learned", "sincos2d", "none"))
         if self.position_embedding == "sincos2d" and self.hidden_size % 4:
             raise UserError(f"sincos2d needs a width that 4 divides, not {self.hidden_size}.")
+        if self.resnet_layers is not None and self.resnet_width_factor % 0.5:
+            raise UserError("A hybrid's width factor must be a multiple of 0.5, for its GroupNorm.")
         super().__post_init__()
 
     @nn.compact

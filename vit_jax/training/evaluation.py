@@ -24,7 +24,7 @@ class Evaluator:
     def __init__(self, task: Task, loader: Loader, batch: int, *, skip_unreadable: bool) -> None:
         devices = jax.local_device_count()
         # Batches are padded and masked anyway, so any size can be made to suit the devices.
-        self._batch = math.ceil(min(batch, loader.size) / devices) * devices
+        self._batch = math.ceil(min(batch, loader.split.size) / devices) * devices
         self._scores = jax.pmap(task.scores, parallel.AXIS)
         self._loader, self._skip_unreadable = loader, skip_unreadable
 
@@ -34,7 +34,7 @@ class Evaluator:
         examples = 0
         with (
             contextlib.closing(self._loader.evaluation(self._batch)) as batches,
-            progress_bar("Evaluating", math.ceil(self._loader.size / self._batch)) as advance,
+            progress_bar("Evaluating", math.ceil(self._loader.split.size / self._batch)) as advance,
         ):
             for batch in parallel.on_devices(batches, prefetch=1):
                 for message in batch.unreadable:
@@ -46,10 +46,8 @@ class Evaluator:
                     totals[name] += float(np.asarray(values)[mask].sum(dtype=np.float64))
                 examples += int(mask.sum())
                 advance()
-        if not examples:
-            raise UserError("None of the evaluation images could be read.")
         means = {name: total / examples for name, total in totals.items()}
-        return {"examples": examples, **means, "skipped": self._loader.size - examples}
+        return {"examples": examples, **means, "skipped": self._loader.split.size - examples}
 
 
 def describe(metrics: dict[str, float]) -> str:

@@ -27,13 +27,12 @@ _LOG = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What to train on, and for how long. `fingerprint` identifies the training data."""
+    """What to train on, and for how long."""
 
     task: Task
     train: Loader
     test: Loader
     total_steps: int
-    fingerprint: str
 
 
 class Trainer:
@@ -99,7 +98,9 @@ class Trainer:
         if not all(np.isfinite(x).all() for x in jax.tree.leaves(state)):
             raise NotFiniteError(step)
         record = {
-            "fingerprint": self._job.fingerprint,
+            "train_split": self._job.train.split.name,
+            "test_split": self._job.test.split.name,
+            "fingerprint": self._job.train.split.fingerprint,
             "scalars": scalars,
             "tally": dataclasses.asdict(self._monitor.tally),
         }
@@ -109,7 +110,8 @@ class Trainer:
     def _report(self, step: int, scalars: dict[str, float]) -> None:
         """Logs a step, and evaluates if that is due. Saving comes first, so a kill loses little."""
         devices, total = jax.local_device_count(), self._job.total_steps
-        line = f"Step {step}/{total}: loss {scalars['train_loss']:.4f}, lr {scalars['lr']:.3g}"
+        loss = f"loss {scalars['train_loss']:.4f}" if "train_loss" in scalars else "no images"
+        line = f"Step {step}/{total}: {loss}, lr {scalars['lr']:.3g}"
         if speed := scalars.get("img_sec_core_train"):
             line += f", {speed * devices:.1f} images/s"
         _LOG.info("%s", line)

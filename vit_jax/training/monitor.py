@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import statistics
 import time
 
 import jax
@@ -63,7 +64,8 @@ class Monitor:
         compiles = shape not in self._compiled
         self._compiled.add(shape)
         self._check_pending()
-        self._pending = (step, loss)
+        if len(batch.unreadable) < shape[0] * shape[1]:  # Otherwise the batch has no loss.
+            self._pending = (step, loss)
         if wait or compiles:
             self._check_pending()
         if not compiles:
@@ -74,7 +76,7 @@ class Monitor:
 
     def scalars(self) -> dict[str, float]:
         """The mean loss and the speed since the last call."""
-        scalars = {"train_loss": sum(self._losses) / len(self._losses)}
+        scalars = {"train_loss": statistics.fmean(self._losses)} if self._losses else {}
         if speed := self._recent.images_per_second:
             scalars["img_sec_core_train"] = speed / jax.local_device_count()
         if self.tally.unreadable:

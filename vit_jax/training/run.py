@@ -8,7 +8,7 @@ from typing import Any
 from vit_jax.config.settings import Settings
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.loader import Loader
-from vit_jax.errors import UserError
+from vit_jax.errors import UserError, abridged
 from vit_jax.model import in_precision, summary
 from vit_jax.tasks.classification import Classification
 from vit_jax.training import parallel, start
@@ -35,10 +35,10 @@ def train(settings: Settings, folder: str | Path) -> dict[str, Any]:
 def _make_trainer(settings: Settings, workdir: Workdir) -> Trainer:
     name = settings.dataset or ""
     dataset = open_dataset(name, settings.tfds_data_dir, settings.tfds_manual_dir)
-    train_split, test_split = start.choose_splits(dataset, settings.pp)
+    train_split, test_split = start.choose_splits(dataset, settings)
     _LOG.info(
-        "Data: %s, with %d classes; %d images in %s and %d in %s.",
-        *(name, len(dataset.classes)),
+        "Data: %s, with %d classes (%s); %d images in %s and %d in %s.",
+        *(name, len(dataset.classes), abridged(dataset.classes, 4)),
         *(train_split.size, train_split.name, test_split.size, test_split.name),
     )
     total_steps = settings.total_steps or math.ceil(
@@ -67,6 +67,5 @@ def _make_trainer(settings: Settings, workdir: Workdir) -> Trainer:
         Loader(train_split, preprocessing),
         Loader(test_split, preprocessing),
         total_steps,
-        train_split.fingerprint,
     )
     return Trainer(settings, job, weights, workdir)

@@ -1,5 +1,6 @@
 """Evaluating a saved or published classifier, apart from any run."""
 
+import contextlib
 import logging
 import math
 from pathlib import Path
@@ -59,9 +60,16 @@ def _default_split(source: str, data: str, dataset: Dataset) -> str:
         return dataset.evaluation_split()
     workdir = Path(source).expanduser()
     config, saved = stored_config(workdir), SavedRun(workdir)
-    if config and saved.steps():
-        same_place = config["dataset"] == str(Path(data).expanduser().resolve())
-        if same_place or saved.run()["fingerprint"] == dataset.split("train").fingerprint:
+    if not (config and saved.steps()):
+        return "all"
+    run = saved.run()
+    with contextlib.suppress(UserError):  # Another folder may lack the run's training split.
+        if dataset.split(run["train_split"]).fingerprint == run["fingerprint"]:
             _LOG.info("The model was trained on this folder, so only its hold-out is scored.")
-            return "test"
+            return str(run["test_split"])
+    if config["dataset"] == str(Path(data).expanduser().resolve()):
+        raise UserError(
+            f"{data} has changed since the model was trained on it, so its hold-out may now "
+            "include training images; to score it anyway, pass --split=test or --split=all."
+        )
     return "all"

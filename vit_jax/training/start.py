@@ -11,7 +11,7 @@ from vit_jax.checkpoints import adapt
 from vit_jax.checkpoints.augreg import augreg_filename
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights, fresh_weights
-from vit_jax.config.settings import ImageSettings, Settings
+from vit_jax.config.settings import Settings
 from vit_jax.config.upstream import PRESETS
 from vit_jax.data.folders import FolderDataset
 from vit_jax.data.source import Dataset, Split
@@ -20,20 +20,35 @@ from vit_jax.errors import UserError
 _LOG = logging.getLogger(__name__)
 
 # A recipe's own file must be the variant that the recipe names, in these fields.
-_VARIANT_FIELDS = ("patch_size", "hidden_size", "num_layers", "mlp_dim", "dropout_rate")
+_VARIANT_FIELDS = (
+    "patch_size",
+    "hidden_size",
+    "num_layers",
+    "mlp_dim",
+    "resnet_layers",
+    "dropout_rate",
+)
 
 
-def choose_splits(dataset: Dataset, pp: ImageSettings) -> tuple[Split, Split]:
+def choose_splits(dataset: Dataset, settings: Settings) -> tuple[Split, Split]:
     """The training split and the evaluation split."""
-    train, test = pp.train, pp.test
-    if isinstance(dataset, FolderDataset):
-        if any((train, test) == (preset.train, preset.test) for preset in PRESETS.values()):
-            train, test = "train", None  # As upstream, whose presets are for TFDS alone.
-        if dataset.holds_out:
-            _LOG.info("The folder has no evaluation split, so a tenth of each class is `test`.")
     if len(dataset.classes) < 2:
         raise UserError(f"Training needs two classes or more, and the data has {dataset.classes}.")
-    return dataset.split(train), dataset.split(test or dataset.evaluation_split())
+    train, test = settings.pp.train, settings.pp.test
+    is_preset = any((train, test) == (preset.train, preset.test) for preset in PRESETS.values())
+    if isinstance(dataset, FolderDataset) and settings.pretrained_dir and is_preset:
+        _LOG.info("As in upstream, the preset's %s and %s do not apply to a folder.", train, test)
+        train, test = "train", None
+    splits = dataset.split(train), dataset.split(test or dataset.evaluation_split())
+
+    if isinstance(dataset, FolderDataset):
+        if dataset.holds_out:
+            _LOG.info("The folder has no evaluation split, so a tenth of each class is `test`.")
+        if shared := dataset.overlap(*(split.name for split in splits)):
+            _LOG.warning("%d of the evaluation images are also training images.", shared)
+    for split in splits:
+        split.sample_shapes()
+    return splits
 
 
 def check_model(settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import json
 import logging
 import logging.handlers
@@ -19,7 +20,7 @@ from vit_jax.files import replacing
 from vit_jax.visualize.curves import draw_curves
 
 _CONFIG, _LOG, _METRICS = "config.json", "train.log", "metrics.jsonl"
-_CURVES, _RESULTS = "curves.png", "results.json"
+_CURVES, _RESULTS, _LOCK = "curves.png", "results.json", ".lock"
 _PATH_KEYS = ("dataset", "pretrained", "pretrained_dir")
 
 
@@ -33,6 +34,8 @@ class Workdir:
         self.saved = saved.SavedRun(self.path)
         self._config = _recorded(settings)
         self._rows: list[dict[str, float]] = []
+        if settings.dataset and _same("dataset", settings.dataset, str(path)):
+            raise UserError(f"The workdir and the data can't both be {path}.")
         self._refuse_another_run()
 
     def _refuse_another_run(self) -> None:
@@ -50,7 +53,7 @@ class Workdir:
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in flatten(self._config).items()
-            if value != before[key] and key not in FREE_ON_RESUME
+            if key not in FREE_ON_RESUME and not _same(key, before[key], value)
         ]
         if changes:
             raise UserError(f"{self.path} holds a different run ({abridged(changes)}); {remedy}")
@@ -78,6 +81,22 @@ class Workdir:
     def claim(self, step: int) -> Iterator[None]:
         """Opens the folder for a run that is at `step`, and forgets any metrics from after it."""
         self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / _LOCK).open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"Another process is training in {self.path}.") from None
+            # Reading the data and the weights takes time, in which another run may have come.
+            self._refuse_another_run()
+            if max(self.saved.steps(), default=0) != step:
+                raise UserError(f"Another process has just trained in {self.path}; run this again.")
+            self._open_files(step)
+            # An absolute path, because tensorboardX takes a name such as "s3:x" for a bucket.
+            folder = str(self.path.resolve())
+            with tensorboardX.SummaryWriter(folder, purge_step=step + 1) as self._events:
+                yield
+
+    def _open_files(self, step: int) -> None:
         self._write(_CONFIG, json.dumps(self._config, indent=2) + "\n")
         log = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
         log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
@@ -88,10 +107,6 @@ class Workdir:
         lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
         self._rows = [row for row in map(json.loads, filter(None, lines)) if row["step"] <= step]
         self._write(_METRICS, "".join(json.dumps(row) + "\n" for row in self._rows))
-        # An absolute path, because tensorboardX takes a name such as "s3:x" for a bucket.
-        folder = str(self.path.resolve())
-        with tensorboardX.SummaryWriter(folder, purge_step=step + 1) as self._events:
-            yield
 
     def has_reported(self, step: int) -> bool:
         """Whether the metrics have a line for this step."""
@@ -131,6 +146,13 @@ def stored_config(workdir: Path) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return config if isinstance(config, dict) and {"pp", "trainer"} <= config.keys() else None
+
+
+def _same(key: str, before: Any, now: Any) -> bool:
+    """A path is recorded as it was typed if nothing is there, as when the file has since gone."""
+    if key in _PATH_KEYS and before and now:
+        return Path(before).expanduser().resolve() == Path(now).expanduser().resolve()
+    return bool(before == now)
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:

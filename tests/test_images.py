@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from vit_jax.config.preprocessing import FILTERS, Preprocessing
 from vit_jax.config.settings import ImageSettings
@@ -89,8 +89,9 @@ def test_real_files(real_data):
     images = {path.name: read_image(path) for path in folder.glob("*/*.*")}
     assert len(images) == 36
     for turned in (3, 6, 8):
-        difference = images[f"Landscape_{turned}.jpg"].astype(int) - images["Landscape_1.jpg"]
-        assert abs(difference).mean() < 3
+        name = f"Landscape_{turned}.jpg"
+        upright = ImageOps.exif_transpose(Image.open(folder / "exif" / name))
+        np.testing.assert_array_equal(images[name], upright)
     assert 100 < images["basn0g16.png"].mean() < 200
 
 
@@ -106,6 +107,11 @@ def test_any_crop_of_any_image_fills_the_models_input(shape, augment, name, squa
     pp, rng = ImageSettings(augment=augment, resize=25), np.random.default_rng(seed)
     view = crops.training_view(np.full((*shape, 3), 77, np.uint8), preprocessing, pp, rng)
     np.testing.assert_array_equal(crops.render(view, preprocessing), np.full((12, 20, 3), 77))
+
+
+def test_a_thin_strip_is_not_enlarged_whole():
+    strip, preprocessing = np.full((1, 4_000_000, 3), 9, np.uint8), Preprocessing(squash=False)
+    assert (crops.render(crops.evaluation_view(strip, preprocessing), preprocessing) == 9).all()
 
 
 def test_inception_crops_and_flips():

@@ -50,8 +50,7 @@ def assert_same_preprocessing(model, transform):
         ours = to_model_input(crops.render(crops.evaluation_view(pixels, pp), pp)[None], None, pp)
         theirs = np.asarray(transform(Image.fromarray(pixels))).transpose(1, 2, 0)
         levels = abs(ours[0] - theirs) * np.array(pp.std) * 255
-        assert levels.max() < 2.01
-        assert levels.mean() < 0.01
+        assert levels.max() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,19 @@ Size = tuple[int, int]
 
 _PILLOW = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _OPENCV = {"bilinear_aliased": cv2.INTER_LINEAR, "area": cv2.INTER_AREA}
+_MAX_DISCARDED_RATIO = 100
 
 
 class View(NamedTuple):
-    """An image, and the box (x1, y1, x2, y2) of it that is to fill the model's input."""
+    """An image, and the box (x1, y1, x2, y2) of it that is to fill the model's input.
+
+    The host resizes the whole image and then cuts the box out, as published evaluations do, unless
+    `crop_first` is set.
+    """
 
     pixels: Pixels
     box: tuple[float, float, float, float]
+    crop_first: bool = False
 
 
 def evaluation_view(pixels: Pixels, preprocessing: Preprocessing) -> View:
@@ -55,22 +61,22 @@ def training_view(
 
 def render(view: View, preprocessing: Preprocessing) -> Pixels:
     """Resizes the view's box to the model's size, with the weights' filter."""
-    (pixels, box), (rows, columns) = view, preprocessing.size
-    if preprocessing.filter in _PILLOW:
-        resample = _PILLOW[preprocessing.filter]
-        return np.asarray(Image.fromarray(pixels).resize((columns, rows), resample, box))
-
-    # OpenCV takes no fractional box: either crop on the pixel grid first, or on the output's after.
-    interpolation = _OPENCV[preprocessing.filter]
-    x1, y1, x2, y2 = box
-    if all(float(edge).is_integer() for edge in box):
-        part = pixels[int(y1) : int(y2), int(x1) : int(x2)]
-        return cv2.resize(part, (columns, rows), interpolation=interpolation)
+    (rows, columns), (x1, y1, x2, y2) = preprocessing.size, view.box
     y_scale, x_scale = rows / (y2 - y1), columns / (x2 - x1)
-    whole = (round(pixels.shape[1] * x_scale), round(pixels.shape[0] * y_scale))
+    whole = (round(view.pixels.shape[0] * y_scale), round(view.pixels.shape[1] * x_scale))
+    # Resizing a thin strip whole, only to keep a square of it, could take gigabytes.
+    if view.crop_first or math.prod(whole) > _MAX_DISCARDED_RATIO * rows * columns:
+        part = view.pixels[int(y1) : math.ceil(y2), int(x1) : math.ceil(x2)]
+        return _resized(part, preprocessing.size, preprocessing.filter)
     top, left = round(y1 * y_scale), round(x1 * x_scale)
-    resized = cv2.resize(pixels, whole, interpolation=interpolation)
-    return resized[top : top + rows, left : left + columns].copy()
+    resized = _resized(view.pixels, whole, preprocessing.filter)
+    return np.ascontiguousarray(resized[top : top + rows, left : left + columns])
+
+
+def _resized(pixels: Pixels, size: Size, name: str) -> Pixels:
+    if name in _PILLOW:
+        return np.asarray(Image.fromarray(pixels).resize(size[::-1], _PILLOW[name]))
+    return cv2.resize(pixels, size[::-1], interpolation=_OPENCV[name])
 
 
 def _view_of_resized(pixels: Pixels, resized: Size, top: int, left: int, size: Size) -> View:
@@ -92,7 +98,7 @@ def _inception_view(pixels: Pixels, min_area: float, rng: np.random.Generator) -
             rows = int(rng.integers(shortest, tallest + 1))
             columns = round(rows * aspect)
             top, left = (int(rng.integers(room + 1)) for room in (height - rows, width - columns))
-            return View(pixels, (left, top, left + columns, top + rows))
+            return View(pixels, (left, top, left + columns, top + rows), crop_first=True)
     return View(pixels, (0, 0, width, height))
 
 

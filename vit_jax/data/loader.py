@@ -108,7 +108,7 @@ class Loader:
             if not isinstance(image, crops.View):
                 arrays["image"][row] = image
             elif small:
-                arrays["image"][row], arrays["box"][row] = image
+                arrays["image"][row], arrays["box"][row] = image.pixels, image.box
             else:
                 arrays["image"][row] = crops.render(image, self._preprocessing)
         return Batch(arrays, [item for item in group if isinstance(item, str)])

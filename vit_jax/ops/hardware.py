@@ -1,5 +1,6 @@
 """What the devices can do, and the choices that follow from it."""
 
+import ctypes
 import functools
 from pathlib import Path
 
@@ -45,6 +46,12 @@ def resolve_precision(precision: str) -> str:
     if precision not in ("float32", "bfloat16"):
         raise UserError(f"precision must be auto, float32 or bfloat16, not {precision!r}.")
     return precision
+
+
+def release_freed_memory() -> None:
+    """Makes glibc hand back what compiling or saving has freed, a gigabyte for ViT-B."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def materialise(x: jax.Array) -> jax.Array:

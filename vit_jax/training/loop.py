@@ -15,6 +15,7 @@ from vit_jax.config.settings import Settings
 from vit_jax.console import progress_bar
 from vit_jax.data.loader import Loader
 from vit_jax.errors import UserError
+from vit_jax.ops import hardware
 from vit_jax.tasks.task import Task
 from vit_jax.training import evaluation, parallel
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
@@ -88,6 +89,7 @@ class Trainer:
                     if saves:
                         self._save(step, scalars)
                     self._report(step, scalars)
+                    hardware.release_freed_memory()
                     self._monitor.restart_clock()
 
     def _is_due(self, step: int, period: int) -> bool:
@@ -106,6 +108,7 @@ class Trainer:
         }
         weights = dataclasses.replace(self._model, params=state.params)
         self._workdir.saved.save(step, weights, state.optimizer, record)
+        hardware.release_freed_memory()
 
     def _report(self, step: int, scalars: dict[str, float]) -> None:
         """Logs a step, and evaluates if that is due. Saving comes first, so a kill loses little."""

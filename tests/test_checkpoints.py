@@ -171,6 +171,7 @@ def test_the_best_augreg_run(tmp_path):
     assert augreg_filename("R_Ti_16", "gs://vit_models/augreg") == best
     assert augreg_filename("Ti_16-any.npz", str(tmp_path)) == "Ti_16-any"
     rows = "DS, final_val,filename\n\ni21k,0.5,Ti_16-b\ni21k,0.4,Ti_16-a\ni1k,0.9,Ti_16-c\n,,\n"
+    rows += "i21k,nan,Ti_16-diverged\n"
     (tmp_path / "index.csv").write_text(rows, "utf-8-sig", newline="\r\n")
     assert augreg_filename("Ti_16", str(tmp_path)) == "Ti_16-b"
     (tmp_path / "index.csv").write_text(rows.replace(",", ";"))

@@ -85,10 +85,14 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, trained, monkeypatch,
 
 def test_a_finished_run_is_left_alone_and_another_is_refused(train, trained):
     shutil.copytree(trained, train.workdir)
-    assert train().status == 0
+    assert "top1 1.0000" in train().err
     assert "base_lr was 0.03 and is now 0.1" in train("--config.base_lr=0.1").refusal()
     for name in ("config.json", "metrics.jsonl", "results.json"):
         assert (train.workdir / name).read_text() == (trained / name).read_text()
+    (train.workdir / "results.json").unlink()
+    assert train().status == 0
+    assert read_results(train.workdir) == read_results(trained)
+    assert read_metrics(train.workdir) == read_metrics(trained)
 
 
 @pytest.mark.parametrize("name", ["config.json", "checkpoint_100"])

@@ -1,6 +1,7 @@
 """Choosing a file from the AugReg collection (Steiner et al., 2021, arXiv 2106.10270)."""
 
 import csv
+import math
 from pathlib import Path
 
 from vit_jax.checkpoints.catalogue import BEST_AUGREG
@@ -33,14 +34,17 @@ def _best_runs(index: Path) -> dict[str, str]:
                 {(column or "").strip().lower(): str(cell).strip() for column, cell in row.items()}
                 for row in csv.DictReader(stream, skipinitialspace=True)
             ]
-        runs = sorted(
+        runs = [
             (float(row["final_val"]), row["filename"])
             for row in rows
             if row["ds"].lower() == "i21k" and row["final_val"]
-        )
+        ]
+        if not runs:
+            raise ValueError("it lists no i21k run")
     except (KeyError, ValueError, csv.Error) as error:
         raise UserError(
-            f"{index} must be UTF-8 CSV whose first line names the columns ds, filename and "
-            f"final_val, with a number in the last ({error})."
+            f"{index} must be comma-separated UTF-8 whose first line names the columns ds, "
+            f"filename and final_val, with a number in the last ({error})."
         ) from error
-    return {filename.partition("-")[0]: filename for _, filename in runs}
+    worst_first = sorted(run for run in runs if math.isfinite(run[0]))
+    return {filename.partition("-")[0]: filename for _, filename in worst_first}

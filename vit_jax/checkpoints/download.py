@@ -67,8 +67,8 @@ def fetch_repository(address: str) -> Path:
     try:
         folder = snapshot("*config.json", "model*.safetensors")
         return folder if any(folder.glob("*.safetensors")) else snapshot("pytorch_model*.bin")
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except Exception as error:  # The client's errors have no common base.
+        cause = str(error).strip().partition("\n")[0]
         raise UserError(f"the hub did not serve it ({cause}); check the name.") from error
 
 

@@ -3,11 +3,9 @@
 import functools
 
 import flax.linen as nn
-from jaxtyping import Array, Float
 
+from vit_jax.models.shapes import Map
 from vit_jax.ops.convolution import convolve
-
-Map = Float[Array, "batch height width channels"]
 
 _group_norm = functools.partial(nn.GroupNorm, num_groups=32, epsilon=1e-6)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
+from vit_jax.models.shapes import Map, Tokens
 from vit_jax.ops import convolution, positions
 from vit_jax.ops.matmul import matmul
 from vit_jax.ops.norm import layer_norm
@@ -49,7 +50,7 @@ class Conv(nn.Module):
     kernel_init: Initializer = nn.initializers.lecun_normal()
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch h w c"]) -> Float[Array, "batch rows cols features"]:
+    def __call__(self, x: Map) -> Map:
         kernel = self.param("kernel", self.kernel_init, (*self.window, x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         return convolution.convolve(x, kernel, self.stride, self.padding, self.precision) + bias
@@ -74,9 +75,7 @@ class PositionEmbedding(nn.Module):
     resize_rule: str
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch tokens width"], grid: Grid, *, class_slot: bool
-    ) -> Float[Array, "batch tokens width"]:
+    def __call__(self, x: Tokens, grid: Grid, *, class_slot: bool) -> Tokens:
         shape = (1, class_slot + math.prod(self.stored_grid), x.shape[-1])
         table = self.param("pos_embedding", nn.initializers.normal(0.02), shape)
         table = positions.resize_table(table, self.stored_grid, grid, self.resize_rule)
@@ -99,19 +98,17 @@ def in_chunks(
     return y.reshape(len(x), *y.shape[2:])
 
 
-def prepend(
-    token: Float[Array, "1 1 width"], x: Float[Array, "batch tokens width"]
-) -> Float[Array, "batch tokens+1 width"]:
+def prepend(token: Float[Array, "1 1 width"], x: Tokens) -> Float[Array, "batch tokens+1 width"]:
     """Puts one token in front of every sequence."""
     return jnp.concatenate([jnp.broadcast_to(token, (len(x), *token.shape[1:])), x], axis=1)
 
 
-def to_map(x: Float[Array, "batch tokens width"], grid: Grid) -> Float[Array, "batch h w width"]:
+def to_map(x: Tokens, grid: Grid) -> Map:
     """Lays tokens out on their grid, row by row."""
     return x.reshape(len(x), *grid, x.shape[-1])
 
 
-def to_tokens(x: Float[Array, "batch h w width"]) -> tuple[Float[Array, "batch hw width"], Grid]:
+def to_tokens(x: Map) -> tuple[Tokens, Grid]:
     """The inverse of `to_map`."""
     batch, height, width, channels = x.shape
     return x.reshape(batch, height * width, channels), (height, width)

@@ -16,14 +16,12 @@ from vit_jax.models.layers import (
     to_map,
     to_tokens,
 )
-from vit_jax.models.transformer import BlockOptions, EncoderBlock, Tokens, drop_path_rates
+from vit_jax.models.shapes import Images, Map, Tokens
+from vit_jax.models.transformer import BlockOptions, EncoderBlock, drop_path_rates
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.convolution import depthwise_3x3
 from vit_jax.ops.positions import Grid
 from vit_jax.ops.resize import resize
-
-Images = Float[Array, "batch height width 3"]
-Map = Float[Array, "batch rows columns width"]
 
 STAGE_STRIDES = (4, 2, 2, 2)
 _POOLED_GRID = (7, 7)

@@ -12,11 +12,11 @@ from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
 from vit_jax.models.layers import Dense, LayerNorm, in_chunks
+from vit_jax.models.shapes import Tokens
 from vit_jax.ops import hardware
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.attention import attention
 
-Tokens = Float[Array, "batch tokens width"]
 # Builds a layer, from tokens to tokens, inside the module that calls it.
 LayerFactory = Callable[[], Callable[[Array], Array]]
 

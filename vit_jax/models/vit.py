@@ -15,10 +15,9 @@ from vit_jax.models.layers import (
     to_map,
     to_tokens,
 )
-from vit_jax.models.transformer import BlockOptions, EncoderBlock, Tokens, drop_path_rates
+from vit_jax.models.shapes import Images, Map, Tokens
+from vit_jax.models.transformer import BlockOptions, EncoderBlock, drop_path_rates
 from vit_jax.ops.positions import Grid, sincos_table
-
-Images = Float[Array, "batch height width 3"]
 
 
 class Encoder(nn.Module):
@@ -119,7 +118,7 @@ class VisionTransformer(nn.Module):
         return Dense((self.num_classes,), "float32", zeros, bias, name="head")(x)
 
     @nn.compact
-    def features(self, inputs: Images, *, train: bool) -> list[Float[Array, "batch h w width"]]:
+    def features(self, inputs: Images, *, train: bool) -> list[Map]:
         """Returns one map: the patches' tokens after the closing norm."""
         rows, columns = self._grid(inputs.shape[1:3])
         x = self._encode(inputs, train=train, class_token_only=False)

@@ -51,7 +51,8 @@ class Evaluator:
 
 
 def describe(metrics: dict[str, float]) -> str:
-    """An evaluation as one line of text."""
-    means = [f"{k} {v:.4f}" for k, v in metrics.items() if k not in ("examples", "skipped")]
+    """An evaluation, or a run's results, as one line of text."""
+    counts = ("examples", "skipped", "train_")
+    means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(counts)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
     return f"{', '.join(means)} on {metrics['examples']} images{skipped}"

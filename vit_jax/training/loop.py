@@ -65,11 +65,16 @@ class Trainer:
         """Trains, and leaves the results in the workdir."""
         with self._workdir.claim(self._first):
             try:
-                if self._first and not self._workdir.has_reported(self._first):
+                if self._first and not self._is_reported(self._first):
                     self._report(self._first, self._record["scalars"])
                 self._take_steps()
             except NotFiniteError as error:
                 raise self._diverged(error.step) from None
+
+    def _is_reported(self, step: int) -> bool:
+        if step == self._job.total_steps and not self._workdir.has_results():
+            return False
+        return self._workdir.has_reported(step)
 
     def _take_steps(self) -> None:
         settings, total = self._settings, self._job.total_steps

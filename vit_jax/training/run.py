@@ -12,6 +12,7 @@ from vit_jax.errors import UserError, abridged
 from vit_jax.model import in_precision, summary
 from vit_jax.tasks.classification import Classification
 from vit_jax.training import parallel, start
+from vit_jax.training.evaluation import describe
 from vit_jax.training.loop import Job, Trainer
 from vit_jax.training.workdir import Workdir
 
@@ -28,8 +29,10 @@ def train(settings: Settings, folder: str | Path) -> dict[str, Any]:
     start.check_model(settings)
     with workdir.logging():
         _make_trainer(settings, workdir).run()
-        _LOG.info("The run has ended. Use it with --model=%s", workdir.path)
-    return workdir.results() or {}
+        results = workdir.results()
+        _LOG.info("The run has ended, with %s.", describe(results))
+        _LOG.info("Use it with --model=%s", workdir.path)
+    return results
 
 
 def _make_trainer(settings: Settings, workdir: Workdir) -> Trainer:

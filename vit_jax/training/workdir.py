@@ -110,10 +110,12 @@ class Workdir:
 
     def has_reported(self, step: int) -> bool:
         """Whether the metrics have a line for this step."""
-        return any(row["step"] == step for row in self._rows)
+        return bool(self._rows) and self._rows[-1]["step"] >= step
 
     def report(self, step: int, scalars: Mapping[str, float]) -> None:
-        """Adds a line to the metrics, and the same values to TensorBoard."""
+        """Adds a line to the metrics, and the same values to TensorBoard. A step gets only one."""
+        if self.has_reported(step):
+            return
         self._rows.append({"step": step, **scalars})
         with (self.path / _METRICS).open("a") as stream:
             stream.write(json.dumps(self._rows[-1]) + "\n")
@@ -125,10 +127,13 @@ class Workdir:
         with replacing(self.path / _CURVES) as scratch:
             draw_curves(self._rows, scratch)
 
-    def results(self) -> dict[str, Any] | None:
-        """The results, if the run has ended."""
-        path = self.path / _RESULTS
-        return json.loads(path.read_bytes()) if path.exists() else None
+    def has_results(self) -> bool:
+        """Whether the run has ended."""
+        return (self.path / _RESULTS).exists()
+
+    def results(self) -> dict[str, Any]:
+        """The results of a run that has ended."""
+        return dict(json.loads((self.path / _RESULTS).read_bytes()))
 
     def finish(self, results: Mapping[str, Any]) -> None:
         """Writes the results, which mark the run as ended."""

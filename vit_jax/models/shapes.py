@@ -1,0 +1,7 @@
+"""The three kinds of array that pass between layers."""
+
+from jaxtyping import Array, Float
+
+Images = Float[Array, "batch height width 3"]
+Map = Float[Array, "batch rows columns width"]
+Tokens = Float[Array, "batch tokens width"]

@@ -1,8 +1,8 @@
 """Times inference and a training step beside eager timm. Needs the `reference` extra.
 
-    python -m benchmarks.speed --models=ViT-B_16,pvt_v2_b1 --batch=8 --rounds=9
+    python -m benchmarks.speed --models=ViT-B_16,pvt_v2_b1 --batch=8 --rounds=7
 
-Each side has a process to itself, because timm slows down in one that it shares with JAX. The
+Each side has a process to itself, so that neither's threads or heap affect the other. The
 processes take turns, so a noisy machine affects them alike.
 """
 
@@ -26,7 +26,7 @@ from benchmarks.case import TIMM_NAMES, Case
 
 _MODELS = flags.DEFINE_list("models", "ViT-B_16,pvt_v2_b1", f"Any of {', '.join(TIMM_NAMES)}.")
 _BATCH = flags.DEFINE_integer("batch", 8, "Images in a step.", lower_bound=1)
-_ROUNDS = flags.DEFINE_integer("rounds", 9, "Timed turns for each side.", lower_bound=1)
+_ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed turns for each side.", lower_bound=1)
 
 _WARM_UP_STEPS = 2
 _step: Callable[[], object]  # Set in each side's process.

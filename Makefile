@@ -26,7 +26,7 @@ demo: setup
 	$(BIN)/vit-jax --config=demo --workdir=runs/demo
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,10 +100,11 @@ def test_bfloat16_products_round_their_operands_in_both_passes():
         return contract(spec, a, b, "bfloat16")
 
     assert_same_with_gradients(ours, lambda a, b: jnp.einsum(spec, a, b), inputs, 2**-6)
-    program = jax.make_jaxpr(jax.grad(lambda a, b: ours(a, b).sum(), (0, 1)))(*inputs)
-    products = [step for step in program.eqns if step.primitive.name == "dot_general"]
-    assert len(products) == 3
-    assert {str(x.aval.dtype) for step in products for x in step.invars} == {"bfloat16"}
+    program = jax.jit(jax.value_and_grad(lambda a, b: ours(a, b).sum(), (0, 1))).lower(*inputs)
+    products = re.findall(
+        r"dot_general.*: \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\)", program.as_text()
+    )
+    assert products == [("bf16", "bf16")] * 3
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(197, 197), (50, 49), (1, 50)])

@@ -1,9 +1,15 @@
-"""Writing a file so that readers see all of it or none of it."""
+"""The cache's place, and writing a file so that readers see all of it or none of it."""
 
 import contextlib
+import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """Where downloads and compiled programs are kept."""
+    return Path(os.environ.get("VIT_JAX_CACHE") or "~/.cache/vit_jax").expanduser()
 
 
 @contextlib.contextmanager

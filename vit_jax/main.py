@@ -3,10 +3,12 @@
 import sys
 
 from vit_jax import cli
+from vit_jax.ops import heap
 
 
 def main() -> None:
     """Runs the command line, and exits with its status."""
+    heap.keep_freed_memory()
     sys.exit(cli.run(sys.argv[1:]))
 
 

@@ -48,7 +48,7 @@ class Model:
         self.labels: tuple[str, ...] | None = weights.labels
 
     def __repr__(self) -> str:
-        return f"<Model: {_architecture(self.module)}>"
+        return f"<Model: {_architecture(self.module, self.variables['params'])}>"
 
     def __call__(self, images: Images) -> Float[Array, "batch classes"]:
         """Logits for normalised images of any size. With no head, what a head would read."""
@@ -168,8 +168,8 @@ def in_precision(weights: Weights, precision: str) -> Weights:
     return dataclasses.replace(weights, module=module)
 
 
-def summary(module: models.Classifier, *, train: bool) -> str:
-    """A line for the log: the model, and how and where it is computed."""
+def summary(module: models.Classifier, *, train: bool, params: Params | None = None) -> str:
+    """A line for the log: the model, and how and where it runs. `params` spare a trace."""
     drops = train and module.attention_dropout_rate > 0
     kernels = {
         attention.kernel_name(size, module.precision, drops_weights=drops)
@@ -177,18 +177,30 @@ def summary(module: models.Classifier, *, train: bool) -> str:
     }
     devices = jax.local_devices()
     return (
-        f"Model: {_architecture(module)}. Precision: {module.precision}. "
+        f"Model: {_architecture(module, params)}. Precision: {module.precision}. "
         f"Attention kernel: {' and '.join(sorted(kernels))}. "
         f"Devices: {len(devices)} x {devices[0].device_kind}."
     )
 
 
-def _architecture(module: models.Classifier) -> str:
-    count = sum(map(math.prod, param_shapes(module).values()))
+def _architecture(module: models.Classifier, params: Params | None) -> str:
+    shapes = map(np.shape, jax.tree.leaves(params)) if params else param_shapes(module).values()
+    count = sum(map(math.prod, shapes))
     size = "x".join(map(str, module.image_size or ()))
     return f"{type(module).__name__}, {count:,} parameters, {module.num_classes} classes, {size} px"
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(module: models.Classifier, method: str, variables: Params, images: Array) -> Any:
-    return module.apply(variables, images, train=False, method=method)
+def _apply(module: models.Classifier, method: str, variables: Params, images: Images) -> Any:
+    # JAX refuses compiler options inside a caller's own `jit`, where every result is a tracer.
+    leaves = jax.tree.leaves((variables, images, jax.device_put(0)))
+    nested = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    options = {} if nested else hardware.compiler_options(module.precision)
+    return _jitted(**options)(module, method, variables, images)
+
+
+@functools.cache
+def _jitted(**compiler_options: str) -> Callable[..., Any]:
+    def apply(module: models.Classifier, method: str, variables: Params, images: Array) -> Any:
+        return module.apply(variables, images, train=False, method=method)
+
+    return jax.jit(apply, static_argnums=(0, 1), compiler_options=compiler_options or None)

@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 
+import jax
 import numpy as np
 
 from vit_jax import models
-from vit_jax.checkpoints.weights import Weights, flatten, nest, param_shapes
+from vit_jax.checkpoints.weights import Weights, flatten, nest
 from vit_jax.errors import UserError
 from vit_jax.ops.positions import resize_table
 
@@ -23,7 +24,8 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
     for name, grid in new.position_grids(new.image_size).items():
         if grid != stored[name]:
             rule = old.position_resize
-            params[name] = np.asarray(resize_table(params[name], stored[name], grid, rule))
+            resize = jax.jit(resize_table, static_argnums=(1, 2, 3))
+            params[name] = np.asarray(resize(params[name], stored[name], grid, rule))
             _LOG.info("Resized %s from %dx%d to %dx%d (%s).", name, *stored[name], *grid, rule)
     return Weights(new, nest(params), preprocessing, weights.labels)
 
@@ -42,7 +44,7 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
     if num_classes:
         bias = module.head_bias_init if isinstance(module, models.VisionTransformer) else 0.0
         params["head"] = {
-            "kernel": np.zeros(param_shapes(module)["head/kernel"], np.float32),
+            "kernel": np.zeros((module.head_inputs, num_classes), np.float32),
             "bias": np.full(num_classes, bias, np.float32),
         }
         _LOG.info("Made a new head for %d classes.", num_classes)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import shutil
 import tempfile
 import urllib.parse
@@ -17,7 +16,7 @@ from rich import progress
 
 from vit_jax.console import STDERR
 from vit_jax.errors import UserError
-from vit_jax.files import replacing
+from vit_jax.files import cache_folder, replacing
 
 _LOG = logging.getLogger(__name__)
 
@@ -30,9 +29,10 @@ _PUBLIC_ENDPOINT = "https://storage.googleapis.com/"
 
 def cache_path(address: str) -> Path:
     """Where an address is kept. Published folders reuse file names, so the whole address counts."""
-    root = Path(os.environ.get("VIT_JAX_CACHE") or "~/.cache/vit_jax").expanduser()
     digest = hashlib.sha256(address.encode()).hexdigest()[:16]
-    return root / "downloads" / f"{digest}-{Path(urllib.parse.urlsplit(address).path).name}"
+    return (
+        cache_folder() / "downloads" / f"{digest}-{Path(urllib.parse.urlsplit(address).path).name}"
+    )
 
 
 def fetch_file(address: str) -> Path:

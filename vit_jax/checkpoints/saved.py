@@ -36,10 +36,12 @@ class SavedRun:
     def save(self, step: int, weights: Weights, optimizer: Any, run: Mapping[str, Any]) -> None:
         """Adds a checkpoint, then deletes the oldest. `run` is the trainer's own record."""
         module = weights.module
+        fields = models.fields_of(module) | {"precision": "float32"}
+        del fields["remat"], fields["scan_layers"]  # They belong to the run, not to the weights.
         description = {
             "format_version": FORMAT_VERSION,
             "family": next(name for name, kind in _FAMILIES.items() if isinstance(module, kind)),
-            "module": models.fields_of(module) | {"precision": "float32"},
+            "module": fields,
             "preprocessing": dataclasses.asdict(weights.preprocessing),
             "labels": weights.labels,
             "run": run,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from vit_jax.cli.arguments import define_model_flags, parse
+from vit_jax.cli.compilation import use_cache
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -28,6 +29,7 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.training.evaluation import describe
     from vit_jax.training.scoring import score
 
+    use_cache()
     metrics = score(
         values.model,
         values.dataset,

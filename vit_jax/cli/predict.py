@@ -11,6 +11,7 @@ from absl import flags
 
 import vit_jax
 from vit_jax.cli.arguments import define_model_flags, parse
+from vit_jax.cli.compilation import use_cache
 from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
@@ -28,9 +29,10 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.data.listing import expand
     from vit_jax.model import summary
 
+    use_cache()
     paths = expand(inputs)
     model = vit_jax.load(values.model, precision=values.precision)
-    _LOG.info("%s", summary(model.module, train=False))
+    _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
     unreadable = len(paths)
     for result in model.predict_each(paths, values.top_k, _LOG.warning):
         unreadable -= 1

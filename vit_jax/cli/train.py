@@ -12,6 +12,7 @@ from ml_collections import ConfigDict, config_flags
 
 import vit_jax
 from vit_jax.cli.arguments import HelpRequestedError, parse
+from vit_jax.cli.compilation import use_cache
 from vit_jax.config.schema import default_config, flatten, read_config, unknown_key
 from vit_jax.errors import UserError
 
@@ -23,6 +24,7 @@ def run(arguments: Sequence[str]) -> None:
 
     from vit_jax.training.run import train
 
+    use_cache()
     train(settings, workdir)
 
 

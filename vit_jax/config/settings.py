@@ -82,6 +82,7 @@ class ImageSettings:
     min_area: Fraction = 0.05
     flip: bool = True
     squash_eval: bool = False
+    full_decode: bool = False
 
     @property
     def augmentation(self) -> str:
@@ -133,15 +134,25 @@ class Settings:
     trainer: Literal["train"] = "train"
     model_type: Literal["ViT"] = "ViT"
 
+    # Speed and memory.
+    remat: bool = False
+    scan_layers: bool = False
+    cache_mb: Count = 512
+    profile_steps: Count = 0
+
 
 # Keys that may change when a run is resumed, because they do not shape its weights.
 FREE_ON_RESUME = frozenset(
     {
         "batch_eval",
+        "cache_mb",
         "checkpoint_every",
         "eval_every",
         "prefetch",
+        "profile_steps",
         "progress_every",
+        "remat",
+        "scan_layers",
         "shuffle_buffer",
         "tfds_data_dir",
         "tfds_manual_dir",

@@ -16,6 +16,7 @@ Size = tuple[int, int]
 _PILLOW = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _OPENCV = {"bilinear_aliased": cv2.INTER_LINEAR, "area": cv2.INTER_AREA}
 _MAX_DISCARDED_RATIO = 100
+_ASPECTS = (0.75, 1.33)
 
 
 class View(NamedTuple):
@@ -59,6 +60,15 @@ def training_view(
     return evaluation_view(pixels, preprocessing)
 
 
+def needed_side(preprocessing: Preprocessing, pp: ImageSettings) -> int | None:
+    """The short side at which even the smallest training crop is not enlarged. None is all."""
+    if pp.full_decode:
+        return None
+    if pp.augmentation == "inception" and pp.min_area:
+        return math.ceil(max(preprocessing.size) / math.sqrt(pp.min_area * _ASPECTS[0]))
+    return pp.resize if pp.augmentation == "resize_crop" else None
+
+
 def render(view: View, preprocessing: Preprocessing) -> Pixels:
     """Resizes the view's box to the model's size, with the weights' filter."""
     (rows, columns), (x1, y1, x2, y2) = preprocessing.size, view.box
@@ -91,7 +101,7 @@ def _inception_view(pixels: Pixels, min_area: float, rng: np.random.Generator) -
     """As TensorFlow draws it: the aspect ratio, then the height, which favours small crops."""
     height, width = pixels.shape[:2]
     for _ in range(100):
-        aspect = rng.uniform(0.75, 1.33)
+        aspect = rng.uniform(*_ASPECTS)
         shortest = max(math.ceil(math.sqrt(min_area * height * width / aspect)), 1)
         tallest = min(height, math.floor(width / aspect))
         if shortest <= tallest:

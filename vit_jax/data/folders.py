@@ -70,11 +70,11 @@ class FolderDataset:
         """Classes are spread evenly through a split, so every slice of it is stratified."""
         files = select(spec.lower(), self._splits)
 
-        def read(index: int) -> tuple[Pixels, int]:
-            return read_image(files[index].path), files[index].label
+        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, int]:
+            return read_image(files[index].path, needed_side), files[index].label
 
         fingerprint = hashlib.sha256(b"".join(file.digest for file in files)).hexdigest()
-        return Split(spec, len(files), read, fingerprint)
+        return Split(spec, len(files), read, fingerprint, read_reduced=read)
 
     def overlap(self, first: str, second: str) -> int:
         """The number of images that two splits have in common."""

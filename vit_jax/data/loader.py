@@ -16,9 +16,11 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data import crops
 from vit_jax.data.decode import Pixels, UnreadableImageError
+from vit_jax.data.memory import Read, remembering
 from vit_jax.data.source import Split
 
 _MAX_THREADS = 32
+_GROUP_SIZE = 16
 
 
 class Batch(NamedTuple):
@@ -39,18 +41,26 @@ class _Example(NamedTuple):
     label: int
 
 
-class Loader:
-    """Reads one split for one model."""
+class _Ungroup(grain.experimental.FlatMapTransform):
+    def flat_map(self, element: list[Any]) -> list[Any]:
+        return element
 
-    def __init__(self, split: Split, preprocessing: Preprocessing) -> None:
-        self.split, self._preprocessing = split, preprocessing
+
+class Loader:
+    """Reads one split for one model. Training keeps up to `cache_mb` of decoded images."""
+
+    def __init__(self, split: Split, preprocessing: Preprocessing, cache_mb: int = 0) -> None:
+        self.split, self._preprocessing, self._cache_mb = split, preprocessing, cache_mb
         self._small_shape = self._find_small_shape()
 
     def training(self, size: int, pp: ImageSettings, seed: int, steps: range) -> Batches:
         """Full batches for the given steps, counted from 0. Each epoch is shuffled anew."""
+        read = remembering(self._reader(crops.needed_side(self._preprocessing, pp)), self._cache_mb)
 
         def example(index: int, rng: np.random.Generator) -> _Example | str:
-            return self._read(index, lambda x: crops.training_view(x, self._preprocessing, pp, rng))
+            return self._example(
+                read, index, lambda x: crops.training_view(x, self._preprocessing, pp, rng)
+            )
 
         indices = grain.MapDataset.range(self.split.size).seed(seed).shuffle().repeat()
         examples = indices.random_map(example)[steps.start * size : steps.stop * size]
@@ -60,7 +70,9 @@ class Loader:
         """Every image once, in order. The last batch is padded."""
 
         def example(index: int) -> _Example | str:
-            return self._read(index, lambda x: crops.evaluation_view(x, self._preprocessing))
+            return self._example(
+                self.split.read, index, lambda x: crops.evaluation_view(x, self._preprocessing)
+            )
 
         return self._batches(grain.MapDataset.range(self.split.size).map(example), size)
 
@@ -72,9 +84,16 @@ class Loader:
         (shape,), size = shapes, self._preprocessing.size
         return shape if shape[0] < size[0] and shape[1] < size[1] else None
 
-    def _read(self, index: int, choose: Callable[[Pixels], crops.View]) -> _Example | str:
+    def _reader(self, needed_side: int | None) -> Read:
+        if needed_side and (reduced := self.split.read_reduced):
+            return lambda index: reduced(index, needed_side)
+        return self.split.read
+
+    def _example(
+        self, read: Read, index: int, choose: Callable[[Pixels], crops.View]
+    ) -> _Example | str:
         try:
-            pixels, label = self.split.read(index)
+            pixels, label = read(index)
         except UnreadableImageError as error:
             return str(error)
         view = choose(pixels)
@@ -83,11 +102,14 @@ class Loader:
 
     def _batches(self, examples: grain.MapDataset, size: int) -> Batches:
         threads = min(os.cpu_count() or 1, _MAX_THREADS)
-        options = grain.ReadOptions(threads, prefetch_buffer_size=max(size, threads))
-        batches = examples.to_iter_dataset(options).batch(
-            size, batch_fn=lambda group: self._collate(group, size)
+        # A thread takes several images at a time, which spreads the cost of handing work to it.
+        groups = examples.batch(_GROUP_SIZE, batch_fn=list).to_iter_dataset(
+            grain.ReadOptions(threads, prefetch_buffer_size=max(size // _GROUP_SIZE, 2 * threads))
         )
-        with contextlib.closing(batches.__iter__()) as iterator:
+        singles = grain.experimental.FlatMapIterDataset(groups, _Ungroup())
+        batches = singles.batch(size, batch_fn=lambda group: self._collate(group, size))
+        ahead = grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=1)
+        with contextlib.closing(ahead.__iter__()) as iterator:
             yield from iterator
 
     def _collate(self, group: Sequence[_Example | str], size: int) -> Batch:

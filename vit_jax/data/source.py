@@ -22,12 +22,14 @@ class Split:
       read: from an index to the pixels and the class. Threads call it at the same time. It raises
         `UnreadableImageError` for a bad image.
       fingerprint: changes when the split comes to hold other examples.
+      read_reduced: if the source has it, `read` with `decode_image`'s `needed_side` as well.
     """
 
     name: str
     size: int
     read: Callable[[int], tuple[Pixels, int]]
     fingerprint: str
+    read_reduced: Callable[[int, int], tuple[Pixels, int]] | None = None
 
     def __post_init__(self) -> None:
         if not self.size:

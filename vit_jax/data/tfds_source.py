@@ -50,14 +50,15 @@ class TfdsDataset:
             f"{self._info.name}'s split {spec!r} has images with no labels; choose another."
         )
 
-        def read(index: int) -> tuple[Pixels, int]:
+        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, int]:
             example = self._example(records, index)
             if example["label"] < 0:
                 raise UserError(unlabelled)
             name = f"{index} of {self._info.name}'s {spec}"
-            return decode_image(example["image"], name), int(example["label"])
+            return decode_image(example["image"], name, needed_side), int(example["label"])
 
-        return Split(spec, len(records), read, f"{self._info.full_name} {spec} {len(records)}")
+        fingerprint = f"{self._info.full_name} {spec} {len(records)}"
+        return Split(spec, len(records), read, fingerprint, read_reduced=read)
 
     def evaluation_split(self) -> str:
         """`test`, unless it is absent or, like ImageNet's, has no labels."""

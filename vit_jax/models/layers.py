@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
@@ -16,6 +17,14 @@ from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import Grid
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def parameter(
+    module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, ...]
+) -> Array:
+    """`module.param`, without tracing `init` to learn the shape of a parameter that exists."""
+    stored: Array = module.get_variable("params", name)
+    return stored if getattr(stored, "shape", None) == shape else module.param(name, init, shape)
 
 
 class Dense(nn.Module):
@@ -31,10 +40,12 @@ class Dense(nn.Module):
     def __call__(self, x: Array) -> Array:
         batch, inputs = x.shape[: -self.input_axes], x.shape[-self.input_axes :]
         flat = (math.prod(inputs), math.prod(self.features))
-        kernel = self.param(
-            "kernel", lambda key: self.kernel_init(key, flat).reshape(*inputs, *self.features)
-        )
-        bias = self.param("bias", self.bias_init, self.features)
+
+        def kernel_init(key: Array, shape: tuple[int, ...]) -> Array:
+            return self.kernel_init(key, flat).reshape(shape)
+
+        kernel = parameter(self, "kernel", kernel_init, (*inputs, *self.features))
+        bias = parameter(self, "bias", self.bias_init, self.features)
         y = matmul(x.reshape(*batch, flat[0]), kernel.reshape(flat), self.precision)
         return (y + bias.reshape(-1)).reshape(*batch, *self.features)
 
@@ -51,8 +62,10 @@ class Conv(nn.Module):
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
-        kernel = self.param("kernel", self.kernel_init, (*self.window, x.shape[-1], self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        kernel = parameter(
+            self, "kernel", self.kernel_init, (*self.window, x.shape[-1], self.features)
+        )
+        bias = parameter(self, "bias", nn.initializers.zeros, (self.features,))
         return convolution.convolve(x, kernel, self.stride, self.padding, self.precision) + bias
 
 
@@ -63,9 +76,21 @@ class LayerNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:])
+        bias = parameter(self, "bias", nn.initializers.zeros, x.shape[-1:])
         return layer_norm(x, scale, bias, self.eps)
+
+
+class DropPath(nn.Module):
+    """Stochastic depth (Huang et al., 2016). Unlike `nn.Dropout`, it takes a rate from a scan."""
+
+    rate: float | Array
+
+    def __call__(self, x: Tokens, *, train: bool) -> Tokens:
+        if not train or (not isinstance(self.rate, jax.Array) and self.rate == 0):
+            return x
+        kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.rate, (len(x), 1, 1))
+        return jnp.where(kept, x / (1 - self.rate), 0)
 
 
 class PositionEmbedding(nn.Module):
@@ -77,7 +102,7 @@ class PositionEmbedding(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens, grid: Grid, *, class_slot: bool) -> Tokens:
         shape = (1, class_slot + math.prod(self.stored_grid), x.shape[-1])
-        table = self.param("pos_embedding", nn.initializers.normal(0.02), shape)
+        table = parameter(self, "pos_embedding", nn.initializers.normal(0.02), shape)
         table = positions.resize_table(table, self.stored_grid, grid, self.resize_rule)
         return x + table[:, -x.shape[1] :]  # The class slot is unused if `x` has no class token.
 

@@ -17,6 +17,7 @@ from vit_jax.models.layers import (
     to_tokens,
 )
 from vit_jax.models.shapes import Images, Map, Tokens
+from vit_jax.models.stack import apply_blocks
 from vit_jax.models.transformer import BlockOptions, EncoderBlock, drop_path_rates
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.convolution import depthwise_3x3
@@ -81,6 +82,8 @@ class PyramidVisionTransformer(nn.Module):
       linear_attention: pool that map to 7x7 instead, as PVTv2-B2-Linear does.
       image_size: the size that version 1's position tables are stored for.
       precision: the type of matmul operands. Parameters and results are always float32.
+      remat: recompute each block for the gradient, rather than keep its activations.
+      scan_layers: compile one block and loop over it. The parameters are the same either way.
     """
 
     version: int
@@ -101,6 +104,8 @@ class PyramidVisionTransformer(nn.Module):
     attention_dropout_rate: float = 0.0
     drop_path_rate: float = 0.0
     precision: str = "float32"
+    remat: bool = False
+    scan_layers: bool = False
 
     def __post_init__(self) -> None:
         for field in ("depths", "widths", "num_heads", "mlp_ratios", "sr_ratios"):
@@ -141,8 +146,8 @@ class PyramidVisionTransformer(nn.Module):
             classifies = class_token and stage == 3
             x, grid = self._embed(x, stage, classifies)
             x = nn.Dropout(self.dropout_rate)(x, not train)
-            for index in range(self.depths[stage]):
-                x = self._block(stage, index, grid, classifies)(x, train=train)
+            blocks = [self._block(stage, n, grid, classifies) for n in range(self.depths[stage])]
+            x = apply_blocks(blocks, x, train=train)
             if self.version == 2:
                 x = LayerNorm(self.norm_eps, name=f"stage{stage + 1}_norm")(x)
             x = to_map(x, (1, 1) if classifies else grid)
@@ -182,6 +187,8 @@ class PyramidVisionTransformer(nn.Module):
             self.dropout_rate,
             self.attention_dropout_rate,
             kernel_init=_NORMAL,
+            remat=self.remat,
+            scan_layers=self.scan_layers,
         )
         ratio, linear = self.sr_ratios[stage], self.linear_attention
         reduction = functools.partial(
@@ -232,6 +239,11 @@ class PyramidVisionTransformer(nn.Module):
     def strides(self) -> tuple[int, ...]:
         """Input rows for each row of the maps that `features` returns."""
         return (4, 8, 16, 32)
+
+    @property
+    def head_inputs(self) -> int:
+        """The width of what the classification head reads."""
+        return self.widths[-1]
 
     @property
     def head_sizes(self) -> set[int]:

@@ -11,7 +11,7 @@ import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
-from vit_jax.models.layers import Dense, LayerNorm, in_chunks
+from vit_jax.models.layers import Dense, DropPath, LayerNorm, in_chunks
 from vit_jax.models.shapes import Tokens
 from vit_jax.ops import hardware
 from vit_jax.ops.activations import gelu
@@ -32,6 +32,8 @@ class BlockOptions:
     attention_dropout_rate: float
     kernel_init: Initializer
     mlp_bias_init: Initializer = nn.initializers.zeros
+    remat: bool = False
+    scan_layers: bool = False
 
 
 class Attention(nn.Module):
@@ -100,7 +102,7 @@ class EncoderBlock(nn.Module):
     num_heads: int
     mlp_dim: int
     options: BlockOptions
-    drop_path_rate: float = 0.0
+    drop_path_rate: float | Array = 0.0
     reduction: LayerFactory | None = None
     mixing: LayerFactory | None = None
     class_token_only: bool = False
@@ -111,7 +113,8 @@ class EncoderBlock(nn.Module):
         attend = Attention(self.num_heads, options, name="MultiHeadDotProductAttention_0")
         mlp = Mlp(self.mlp_dim, options, self.mixing, name="MlpBlock_0")
         dropout = nn.Dropout(options.dropout_rate, deterministic=not train)
-        drop_path = nn.Dropout(self.drop_path_rate, broadcast_dims=(1, 2), deterministic=not train)
+        # The name seeds the masks, so a resumed run depends on it.
+        drop_path = functools.partial(DropPath(self.drop_path_rate, name="Dropout_1"), train=train)
 
         y = LayerNorm(options.norm_eps, name="LayerNorm_0")(x)
         context = self.reduction()(y) if self.reduction else y

@@ -16,6 +16,7 @@ from vit_jax.models.layers import (
     to_tokens,
 )
 from vit_jax.models.shapes import Images, Map, Tokens
+from vit_jax.models.stack import apply_blocks
 from vit_jax.models.transformer import BlockOptions, EncoderBlock, drop_path_rates
 from vit_jax.ops.positions import Grid, sincos_table
 
@@ -42,15 +43,18 @@ class Encoder(nn.Module):
             x += jnp.pad(sincos_table(grid, x.shape[-1]), ((0, 0), (int(class_slot), 0), (0, 0)))
         x = nn.Dropout(self.options.dropout_rate)(x, not train)
 
-        for index, rate in enumerate(drop_path_rates(self.drop_path_rate, self.num_layers)):
-            x = EncoderBlock(  # Eq. 2 and 3
+        blocks = [
+            EncoderBlock(
                 self.num_heads,
                 self.mlp_dim,
                 self.options,
                 drop_path_rate=rate,
                 class_token_only=class_token_only and index == self.num_layers - 1,
                 name=f"encoderblock_{index}",
-            )(x, train=train)
+            )
+            for index, rate in enumerate(drop_path_rates(self.drop_path_rate, self.num_layers))
+        ]
+        x = apply_blocks(blocks, x, train=train)  # Eq. 2 and 3
         return LayerNorm(self.options.norm_eps, name="encoder_norm")(x)  # Eq. 4
 
 
@@ -67,6 +71,8 @@ class VisionTransformer(nn.Module):
       image_size: the size that the learned table is stored for. None takes it from the input.
       position_resize: the rule of `ops.resize` that fits the table to other sizes.
       precision: the type of matmul operands. Parameters and results are always float32.
+      remat: recompute each block for the gradient, rather than keep its activations.
+      scan_layers: compile one block and loop over it. The parameters are the same either way.
     """
 
     patch_size: tuple[int, int]
@@ -89,6 +95,8 @@ class VisionTransformer(nn.Module):
     drop_path_rate: float = 0.0
     head_bias_init: float = 0.0
     precision: str = "float32"
+    remat: bool = False
+    scan_layers: bool = False
 
     def __post_init__(self) -> None:
         checks.check_size(self, "patch_size")
@@ -147,6 +155,8 @@ class VisionTransformer(nn.Module):
             self.attention_dropout_rate,
             kernel_init=nn.initializers.xavier_uniform(),
             mlp_bias_init=nn.initializers.normal(1e-6),
+            remat=self.remat,
+            scan_layers=self.scan_layers,
         )
         return Encoder(
             self.num_layers,
@@ -182,6 +192,11 @@ class VisionTransformer(nn.Module):
     def strides(self) -> tuple[int, ...]:
         """Input rows for each row of the maps that `features` returns."""
         return (hybrid.resnet_stride(self.resnet_layers) * self.patch_size[0],)
+
+    @property
+    def head_inputs(self) -> int:
+        """The width of what the classification head reads."""
+        return self.representation_size or self.hidden_size
 
     @property
     def head_sizes(self) -> set[int]:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from vit_jax.ops import hardware
+
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -28,6 +30,7 @@ def _forward(x: Array, form: str) -> tuple[Array, Array]:
 
 
 def _backward(form: str, x: Array, cotangent: Array) -> tuple[Array]:
+    x, cotangent = hardware.materialise((x, cotangent))  # Or XLA keeps the forward pass's Phi.
     phi = _phi(x, form)
     if form == "tanh":
         density = 2 * phi * (1 - phi) * _SLOPE * (1 + 3 * _CUBIC * x**2)

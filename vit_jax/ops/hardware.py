@@ -1,12 +1,15 @@
 """What the devices can do, and the choices that follow from it."""
 
-import ctypes
 import functools
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 
 from vit_jax.errors import UserError
+from vit_jax.ops.heap import release_freed_memory as release_freed_memory
+
+Arrays = TypeVar("Arrays")
 
 _CPU_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
 _CPU_CHUNK_VALUES = 2_000_000
@@ -48,13 +51,19 @@ def resolve_precision(precision: str) -> str:
     return precision
 
 
-def release_freed_memory() -> None:
-    """Makes glibc hand back what compiling or saving has freed, a gigabyte for ViT-B."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+def compiler_options(precision: str) -> dict[str, str]:
+    """XLA's options for a whole program that computes in `precision`.
+
+    On AVX2, XLA's older float32 matmul beats its YNNPACK one at ViT-B's sizes. The option is
+    experimental, so it is set only for the release of JAX that it was measured on.
+    """
+    avx2_only = platform() == "cpu" and _cpu_flags() & {"avx2", "avx512f"} == {"avx2"}
+    if avx2_only and precision != "bfloat16" and jax.__version_info__[:2] == (0, 12):
+        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+    return {}
 
 
-def materialise(x: jax.Array) -> jax.Array:
+def materialise(x: Arrays) -> Arrays:
     """Keeps XLA on CPU from computing `x` again, with its own temporaries, in each consumer."""
     return jax.lax.optimization_barrier(x) if platform() == "cpu" else x
 

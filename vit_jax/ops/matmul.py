@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
+@functools.partial(jax.jit, static_argnames=("spec", "precision"), inline=True)  # Traces once.
 def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
     """`einsum` of two arrays, in which every axis appears in at least two of the three terms."""
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)

@@ -21,11 +21,21 @@ _LOG = logging.getLogger(__name__)
 class Evaluator:
     """Compiles once, and can then score any number of parameter sets."""
 
-    def __init__(self, task: Task, loader: Loader, batch: int, *, skip_unreadable: bool) -> None:
+    def __init__(
+        self,
+        task: Task,
+        loader: Loader,
+        batch: int,
+        *,
+        skip_unreadable: bool,
+        precision: str = "auto",
+    ) -> None:
         devices = jax.local_device_count()
         # Batches are padded and masked anyway, so any size can be made to suit the devices.
         self._batch = math.ceil(min(batch, loader.split.size) / devices) * devices
-        self._scores = jax.pmap(task.scores, parallel.AXIS)
+        self._scores = parallel.compiled(
+            jax.pmap(task.scores, parallel.AXIS), precision, "evaluation"
+        )
         self._loader, self._skip_unreadable = loader, skip_unreadable
 
     def __call__(self, params: Params) -> dict[str, float]:

@@ -15,11 +15,12 @@ from vit_jax.config.settings import Settings
 from vit_jax.console import progress_bar
 from vit_jax.data.loader import Loader
 from vit_jax.errors import UserError
-from vit_jax.ops import hardware
+from vit_jax.ops import heap
 from vit_jax.tasks.task import Task
 from vit_jax.training import evaluation, parallel
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
 from vit_jax.training.optimizer import make_optimizer, make_schedule
+from vit_jax.training.profiler import Profiler
 from vit_jax.training.step import State, make_update
 from vit_jax.training.workdir import Workdir
 
@@ -43,9 +44,14 @@ class Trainer:
         self._settings, self._job, self._workdir = settings, job, workdir
         self._schedule = make_schedule(settings, job.total_steps)
         optimizer = make_optimizer(settings, self._schedule)
-        self._update = make_update(job.task, optimizer, settings.accum_steps, settings.seed)
+        update = make_update(job.task, optimizer, settings.accum_steps, settings.seed)
+        self._update = parallel.compiled(update, settings.precision, "training")
         self._evaluate = evaluation.Evaluator(
-            job.task, job.test, settings.batch_eval or settings.batch, skip_unreadable=True
+            job.task,
+            job.test,
+            settings.batch_eval or settings.batch,
+            skip_unreadable=True,
+            precision=settings.precision,
         )
         # Only the devices keep the parameters.
         self._model = dataclasses.replace(weights, params={})
@@ -80,21 +86,26 @@ class Trainer:
         settings, total = self._settings, self._job.total_steps
         steps = range(self._first, total)
         batches = self._job.train.training(settings.batch, settings.pp, settings.seed, steps)
-        with contextlib.closing(batches), progress_bar("Training", total, self._first) as advance:
-            on_devices = parallel.on_devices(batches, settings.prefetch)
+        with (
+            contextlib.closing(batches),
+            contextlib.closing(Profiler(self._workdir.path, settings.profile_steps)) as profiler,
+            progress_bar("Training", total, self._first) as advance,
+        ):
+            on_devices = self._monitor.timing(parallel.on_devices(batches, settings.prefetch))
             for step, batch in enumerate(on_devices, self._first + 1):
                 self._state, loss = self._update(self._state, batch.arrays)
                 saves = self._is_due(step, settings.checkpoint_every)
                 periods = (settings.progress_every, settings.eval_every)
                 reports = saves or step == 1 or any(self._is_due(step, n) for n in periods)
                 self._monitor.record(step, loss, batch, wait=reports)
+                if profiler.after_step(loss):
+                    self._monitor.restart_clock()
                 advance()
                 if reports:
                     scalars = self._monitor.scalars() | {"lr": float(self._schedule(step - 1))}
                     if saves:
                         self._save(step, scalars)
                     self._report(step, scalars)
-                    hardware.release_freed_memory()
                     self._monitor.restart_clock()
 
     def _is_due(self, step: int, period: int) -> bool:
@@ -112,16 +123,17 @@ class Trainer:
             "tally": dataclasses.asdict(self._monitor.tally),
         }
         weights = dataclasses.replace(self._model, params=state.params)
+        heap.release_freed_memory()
         self._workdir.saved.save(step, weights, state.optimizer, record)
-        hardware.release_freed_memory()
+        heap.release_freed_memory()
 
     def _report(self, step: int, scalars: dict[str, float]) -> None:
         """Logs a step, and evaluates if that is due. Saving comes first, so a kill loses little."""
         devices, total = jax.local_device_count(), self._job.total_steps
         loss = f"loss {scalars['train_loss']:.4f}" if "train_loss" in scalars else "no images"
         line = f"Step {step}/{total}: {loss}, lr {scalars['lr']:.3g}"
-        if speed := scalars.get("img_sec_core_train"):
-            line += f", {speed * devices:.1f} images/s"
+        if speed := scalars.get("images_per_second"):
+            line += f", {speed:.1f} images/s, {scalars['data_wait_fraction']:.1%} waiting for data"
         _LOG.info("%s", line)
         if not self._is_due(step, self._settings.eval_every):
             self._workdir.report(step, scalars)
@@ -145,6 +157,7 @@ class Trainer:
             _LOG.warning("Training skipped %d unreadable image(s).", len(tally.unreadable))
         return metrics | {
             "train_images_per_second": tally.images_per_second,
+            "train_data_wait_fraction": tally.wait_fraction,
             "train_images_skipped": len(tally.unreadable),
         }
 

@@ -5,6 +5,7 @@ import logging
 import math
 import statistics
 import time
+from collections.abc import Iterator
 
 import jax
 from jaxtyping import Array
@@ -30,11 +31,17 @@ class Tally:
     timed_images: int = 0
     seconds: float = 0.0
     unreadable: list[str] = dataclasses.field(default_factory=list)
+    seconds_waiting: float = 0.0
 
     @property
     def images_per_second(self) -> float | None:
         """None if every step so far included a compilation."""
         return self.timed_images / self.seconds if self.seconds else None
+
+    @property
+    def wait_fraction(self) -> float | None:
+        """The share of `seconds` in which the loop waited for a batch."""
+        return self.seconds_waiting / self.seconds if self.seconds else None
 
 
 class Monitor:
@@ -50,7 +57,15 @@ class Monitor:
 
     def restart_clock(self) -> None:
         """Leaves the time since the last step, such as an evaluation's, out of the speed."""
-        self._started = time.perf_counter()
+        self._started, self._waited = time.perf_counter(), 0.0
+
+    def timing(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Passes batches on, and notes how long each kept the loop waiting."""
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited = time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
 
     def record(self, step: int, loss: Array, batch: Batch, *, wait: bool) -> None:
         """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
@@ -72,13 +87,16 @@ class Monitor:
             for tally in (self.tally, self._recent):
                 tally.timed_images += shape[0] * shape[1]
                 tally.seconds += time.perf_counter() - self._started
+                tally.seconds_waiting += self._waited
         self.restart_clock()
 
     def scalars(self) -> dict[str, float]:
-        """The mean loss and the speed since the last call."""
+        """The mean loss, the speed and the wait for data since the last call."""
         scalars = {"train_loss": statistics.fmean(self._losses)} if self._losses else {}
         if speed := self._recent.images_per_second:
+            scalars["images_per_second"] = speed
             scalars["img_sec_core_train"] = speed / jax.local_device_count()
+            scalars["data_wait_fraction"] = self._recent.wait_fraction or 0.0
         if self.tally.unreadable:
             scalars["train_images_skipped"] = len(self.tally.unreadable)
         self._losses, self._recent = [], Tally()

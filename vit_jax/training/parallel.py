@@ -1,7 +1,9 @@
 """Moving arrays to and from the local devices. Under pmap each has a leading device axis."""
 
 import collections
-from collections.abc import Iterable, Iterator
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vit_jax.data.loader import Batch
 from vit_jax.errors import UserError
+from vit_jax.ops import hardware, heap
+
+_LOG = logging.getLogger(__name__)
 
 AXIS = "batch"
 
@@ -22,6 +27,25 @@ def check_batch(batch: int, accum_steps: int) -> None:
             f"A batch of {batch} can't be shared among {devices} device(s) with "
             f"accum_steps={micro_batches}; make --config.batch a multiple of {parts}."
         )
+
+
+def compiled(pmapped: Any, precision: str, title: str) -> Callable[[Any, Any], Any]:
+    """Runs a pmapped function of a state and a batch with the hardware's compiler options.
+
+    Each new shape of batch is compiled first, and the compiler's memory is returned before it runs.
+    """
+    programs: dict[tuple[Any, ...], Any] = {}
+
+    def run(state: Any, batch: Any) -> Any:
+        shapes = tuple((name, x.shape) for name, x in batch.items())
+        if shapes not in programs:
+            started, options = time.perf_counter(), hardware.compiler_options(precision)
+            programs[shapes] = pmapped.lower(state, batch).compile(options)
+            heap.release_freed_memory()
+            _LOG.info("Prepared the %s step in %.1f s.", title, time.perf_counter() - started)
+        return programs[shapes](state, batch)
+
+    return run
 
 
 def replicate(tree: Any) -> Any:

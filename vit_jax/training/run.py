@@ -1,10 +1,12 @@
 """From settings to a finished run."""
 
+import dataclasses
 import logging
 import math
 from pathlib import Path
 from typing import Any
 
+from vit_jax import models
 from vit_jax.config.settings import Settings
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.loader import Loader
@@ -61,13 +63,16 @@ def _make_trainer(settings: Settings, workdir: Workdir) -> Trainer:
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
         weights = start.first_weights(settings, dataset.classes)
-    weights = in_precision(weights, settings.precision)
-    _LOG.info("%s", summary(weights.module, train=True))
+    module = models.with_fields(
+        weights.module, remat=settings.remat, scan_layers=settings.scan_layers
+    )
+    weights = in_precision(dataclasses.replace(weights, module=module), settings.precision)
+    _LOG.info("%s", summary(weights.module, train=True, params=weights.params))
 
     preprocessing = weights.preprocessing
     job = Job(
         Classification(weights.module, preprocessing, range(len(dataset.classes))),
-        Loader(train_split, preprocessing),
+        Loader(train_split, preprocessing, settings.cache_mb),
         Loader(test_split, preprocessing),
         total_steps,
     )

@@ -42,12 +42,12 @@ def score(
     outputs = match_classes(
         dataset.classes, weights.labels, module.num_classes, ordered=dataset.ordered
     )
-    _LOG.info("%s", summary(module, train=False))
+    _LOG.info("%s", summary(module, train=False, params=weights.params))
     _LOG.info("Data: %s, with %d images in %s.", data, images.size, images.name)
 
     task = Classification(module, weights.preprocessing, outputs)
     loader = Loader(images, weights.preprocessing)
-    evaluate = Evaluator(task, loader, batch, skip_unreadable=skip_unreadable)
+    evaluate = Evaluator(task, loader, batch, skip_unreadable=skip_unreadable, precision=precision)
     metrics = evaluate(parallel.replicate(weights.params))
     if not math.isfinite(metrics["loss"]):
         raise UserError(f"The outputs of {source} are not finite, so it has no score.")

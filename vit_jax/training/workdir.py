@@ -10,14 +10,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import tensorboardX
-
 from vit_jax.checkpoints import saved
 from vit_jax.config.schema import flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
 from vit_jax.files import replacing
-from vit_jax.visualize.curves import draw_curves
+from vit_jax.training.events import open_events
+from vit_jax.visualize.curves import draw_curves, thinned
 
 _CONFIG, _LOG, _METRICS = "config.json", "train.log", "metrics.jsonl"
 _CURVES, _RESULTS, _LOCK = "curves.png", "results.json", ".lock"
@@ -91,9 +90,7 @@ class Workdir:
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
             self._open_files(step)
-            # An absolute path, because tensorboardX takes a name such as "s3:x" for a bucket.
-            folder = str(self.path.resolve())
-            with tensorboardX.SummaryWriter(folder, purge_step=step + 1) as self._events:
+            with open_events(self.path, step) as self._events:
                 yield
 
     def _open_files(self, step: int) -> None:
@@ -119,6 +116,7 @@ class Workdir:
         self._rows.append({"step": step, **scalars})
         with (self.path / _METRICS).open("a") as stream:
             stream.write(json.dumps(self._rows[-1]) + "\n")
+        self._rows = thinned(self._rows)
         for name, value in scalars.items():
             self._events.add_scalar(name, value, step)
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
+_POINTS = 1000
 _PANELS = {
     "Loss": ("train_loss", "test_loss"),
     "Accuracy": ("accuracy_test", "top5_test"),
@@ -12,8 +11,18 @@ _PANELS = {
 }
 
 
+def thinned(rows: list[dict[str, float]]) -> list[dict[str, float]]:
+    """Once there are more lines than a picture can show, an even spread of each kind of line."""
+    if len(rows) < 8 * _POINTS:
+        return rows
+    spread = {(frozenset(row), row["step"] * _POINTS // rows[-1]["step"]): row for row in rows}
+    return sorted(spread.values(), key=lambda row: row["step"])
+
+
 def draw_curves(rows: Sequence[Mapping[str, float]], path: Path) -> None:
     """Draws the lines of a `metrics.jsonl` file."""
+    from matplotlib.figure import Figure  # Slow to import, and not needed before the first step.
+
     figure = Figure(figsize=(4 * len(_PANELS), 3.2))
     figure.subplots_adjust(left=0.06, right=0.98, bottom=0.16, wspace=0.3)
     for column, (title, names) in enumerate(_PANELS.items(), 1):

@@ -1,0 +1,42 @@
+"""Applying a run of encoder blocks: unrolled or scanned, with activations kept or recomputed."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from vit_jax.models.shapes import Tokens
+from vit_jax.models.transformer import EncoderBlock
+
+
+def apply_blocks(blocks: Sequence[EncoderBlock], x: Tokens, *, train: bool) -> Tokens:
+    """Applies blocks that differ only in their drop-path rate, and in a last `class_token_only`."""
+    alike = [block for block in blocks if not block.class_token_only]
+    if len(alike) > 1 and alike[0].options.scan_layers and not alike[0].is_initializing():
+        x, blocks = _scan(alike, x, train), blocks[len(alike) :]
+
+    def apply(block: EncoderBlock, x: Tokens) -> Tokens:
+        return block(x, train=train)
+
+    for block in blocks:
+        x = (nn.remat(apply) if block.options.remat else apply)(block, x)
+    return x
+
+
+def _scan(blocks: Sequence[EncoderBlock], x: Tokens, train: bool) -> Tokens:
+    """Stacks the parameters here, so that a scanned model stores them as any other does."""
+    first, rates = blocks[0], [block.drop_path_rate for block in blocks]
+    variables = [{"params": block.variables["params"]} for block in blocks]
+    stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *variables)
+    noisy = train and first.has_rng("dropout")
+    rngs = {"dropout": jax.random.split(first.make_rng("dropout"), len(blocks))} if noisy else {}
+
+    def apply(x: Tokens, layer: tuple[dict, Array, dict]) -> tuple[Tokens, None]:
+        variables, rate, rngs = layer
+        block = first.clone(parent=None, drop_path_rate=rate if any(rates) else 0.0)
+        return jnp.asarray(block.apply(variables, x, train=train, rngs=rngs)), None
+
+    body = jax.checkpoint(apply, prevent_cse=False) if first.options.remat else apply
+    return jax.lax.scan(body, x, (stacked, jnp.asarray(rates), rngs))[0]

@@ -1,30 +1,35 @@
-"""Eager timm's side of the benchmark, with torch's fused AdamW."""
+"""The peer's side of the speed benchmark: timm, or transformers for PVT v1, with fused AdamW."""
 
 from collections.abc import Callable
+from typing import Any
 
 import timm
 import torch
 
-from benchmarks.case import LEARNING_RATE, TIMM_NAMES, WEIGHT_DECAY, Case
+from benchmarks.case import CLASSES, LEARNING_RATE, TIMM_NAMES, WEIGHT_DECAY, Case
+from benchmarks.sides import peak_resident_bytes
 
 
-def make_step(case: Case, device: str, precision: str, layout: str) -> Callable[[], object]:
+def make_step(
+    case: Case, device: str, precision: str, layout: str, compiled: bool = False
+) -> Callable[[], object]:
     """`precision` is float32, or bfloat16 for autocast. `layout` names a torch memory format."""
     images, labels = case.data()
     memory_format = getattr(torch, layout)
-    model = timm.create_model(TIMM_NAMES[case.model]).train(case.train)
-    model = model.to(device, memory_format=memory_format)
+    model = _create(case.model).train(case.train).to(device, memory_format=memory_format)
     inputs = torch.tensor(images, device=device).permute(0, 3, 1, 2) / 127.5 - 1
     inputs = inputs.contiguous(memory_format=memory_format)
     targets = torch.tensor(labels, device=device).long()
     optimizer = torch.optim.AdamW(
         model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
     )
+    forward = torch.compile(model) if compiled else model
 
     def step() -> None:
         autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16")
         with torch.inference_mode(not case.train), autocast:
-            loss = torch.nn.functional.cross_entropy(model(inputs), targets)
+            outputs = forward(inputs)
+            loss = torch.nn.functional.cross_entropy(getattr(outputs, "logits", outputs), targets)
         if case.train:
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -33,3 +38,19 @@ def make_step(case: Case, device: str, precision: str, layout: str) -> Callable[
         loss.item()  # Waits for a GPU.
 
     return step
+
+
+def peak_bytes() -> int:
+    """The GPU's peak memory if one was used, and otherwise the process's."""
+    if torch.cuda.is_initialized():
+        return int(torch.cuda.max_memory_allocated())
+    return peak_resident_bytes()
+
+
+def _create(name: str) -> Any:
+    if name in TIMM_NAMES:
+        return timm.create_model(TIMM_NAMES[name])
+    import transformers
+
+    config = transformers.PvtConfig(depths=[3, 4, 6, 3], num_labels=CLASSES)
+    return transformers.PvtForImageClassification(config)

@@ -1,102 +1,145 @@
-"""Times inference and a training step beside eager timm. Needs the `reference` extra.
+"""Times inference and a training step beside timm. Needs the `reference` extra, except on a TPU.
 
-    python -m benchmarks.speed --models=ViT-B_16,pvt_v2_b1 --batch=8 --rounds=7
+    python -m benchmarks.speed --models=ViT-B_16,pvt_v2_b1 --batch=8 --rounds=5 --json=speed.json
 
-Each side has a process to itself, so that neither's threads or heap affect the other. The
-processes take turns, so a noisy machine affects them alike.
+docs/performance.md describes the method.
 """
 
 import contextlib
-import importlib
+import dataclasses
 import importlib.metadata
 import itertools
-import multiprocessing
+import json
 import os
-import re
 import statistics
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from absl import app, flags
 
-from benchmarks.case import TIMM_NAMES, Case
+from benchmarks.case import MODELS, Case, Machine
+from benchmarks.sides import Ratio, Side, alternate
 
-_MODELS = flags.DEFINE_list("models", "ViT-B_16,pvt_v2_b1", f"Any of {', '.join(TIMM_NAMES)}.")
-_BATCH = flags.DEFINE_integer("batch", 8, "Images in a step.", lower_bound=1)
-_ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed turns for each side.", lower_bound=1)
+# How each form of the peer runs: whether it is compiled, and whether it has our allocator settings.
+_FORMS = {"eager": (False, False), "compiled": (True, False), "eager_reusing": (False, True)}
 
-_WARM_UP_STEPS = 2
-_step: Callable[[], object]  # Set in each side's process.
-
-
-def _prepare(side: str, *arguments: object) -> None:
-    global _step
-    _step = importlib.import_module(f"benchmarks.{side}").make_step(*arguments)
-    for _ in range(_WARM_UP_STEPS):
-        _step()
+_MODELS = flags.DEFINE_list(
+    "models", "ViT-S_16,ViT-B_16,pvt_small,pvt_v2_b1", f"Any of {', '.join(MODELS)}."
+)
+_PEERS = flags.DEFINE_list("peers", list(_FORMS), "The forms of the peer to time.")
+_BATCH = flags.DEFINE_integer("batch", None, "Images in a step: 8 on CPU, or 128.", lower_bound=1)
+_ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed turns for each side.", lower_bound=1)
+_JSON = flags.DEFINE_string("json", "runs/speed.json", "Where every measurement is written.")
 
 
-def _seconds() -> float:
-    started = time.perf_counter()
-    _step()
-    return time.perf_counter() - started
-
-
-def compare(case: Case, device: str, precisions: set[str]) -> str:
-    """One row of the table. Every form of timm is timed, and its fastest is the peer."""
-    forms = itertools.product(sorted(precisions), ("contiguous_format", "channels_last"))
-    sides: list[tuple[Any, ...]] = [
-        ("ours", case),
-        *(("peer", case, device, *form) for form in forms),
-    ]
+def measure(case: Case, machine: Machine, peers: list[str], rounds: int) -> dict[str, Any]:
+    """Every figure for one model and one kind of step."""
+    form = _fastest_form(case, machine) if peers else ()
     with contextlib.ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in sides]
-        for process, side in zip(processes, sides, strict=True):
-            process.submit(_prepare, *side).result()
-        rounds = [[p.submit(_seconds).result() for p in processes] for _ in range(_ROUNDS.value)]
+        ours = stack.enter_context(Side(keeps_memory=True))
+        sides, first = {"vit_jax": ours}, {"vit_jax": ours.prepare("ours.make_step", case)}
+        for name in peers:
+            compiled, keeps_memory = _FORMS[name]
+            sides[name] = stack.enter_context(Side(keeps_memory=keeps_memory))
+            first[name] = sides[name].prepare("peer.make_step", case, *form, compiled)
+        size = 2048 if machine.platform == "cpu" else 8192
+        # A TPU admits one process at a time, so the matmul runs in ours.
+        matmul = ours.sharing()
+        matmul.prepare("ours.make_matmul", size)
 
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    best = medians.index(min(medians[1:]), 1)
-    ratios = [times[best] / times[0] for times in rounds]
-    return (
-        f"| {case.model} | {'training' if case.train else 'inference'} "
-        f"| {case.batch / medians[0]:.2f} "
-        f"| {case.batch / medians[best]:.2f} ({', '.join(map(str, sides[best][3:]))}) "
-        f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |"
-    )
+        seconds = alternate(sides | {"matmul": matmul}, rounds + 1)
+        seconds = {name: turns[1:] for name, turns in seconds.items()}  # One round to warm up.
+        figures: dict[str, Any] = {
+            name: {
+                "seconds": seconds[name],
+                "images_per_second": case.batch / statistics.median(seconds[name]),
+                "compile_seconds": max(first[name] - statistics.median(seconds[name]), 0),
+                "peak_bytes": side.call(f"{'ours' if side is ours else 'peer'}.peak_bytes"),
+            }
+            for name, side in sides.items()
+        }
+        flops = ours.call("ours.matmul_flops", case)
+
+    for name in peers:
+        figures[name]["ratio"] = dataclasses.asdict(Ratio.of(seconds["vit_jax"], seconds[name]))
+    matmul_rate = 2 * size**3 / statistics.median(seconds["matmul"])
+    return dataclasses.asdict(case) | {
+        "peer_form": form[1:],
+        "matmul_flops_per_second": matmul_rate,
+        "share_of_matmul_rate": flops / statistics.median(seconds["vit_jax"]) / matmul_rate,
+        "sides": figures,
+    }
+
+
+def _fastest_form(case: Case, machine: Machine) -> tuple[str, ...]:
+    """The eager peer's device, and its best precision and memory format."""
+    device = "cuda" if machine.platform == "gpu" else "cpu"
+    # Without hardware for bfloat16, autocast is several times slower, and is not tried.
+    precisions = sorted({"float32", machine.precision})
+    forms = list(itertools.product([device], precisions, ("contiguous_format", "channels_last")))
+    with contextlib.ExitStack() as stack:
+        sides = {str(form): stack.enter_context(Side()) for form in forms}
+        for form in forms:
+            sides[str(form)].prepare("peer.make_step", case, *form)
+        seconds = alternate(sides, rounds=2)
+    return min(forms, key=lambda form: min(seconds[str(form)]))
+
+
+def table_row(result: dict[str, Any]) -> str:
+    """A result, in Markdown."""
+    sides = result["sides"]
+    ours, *peers = sides.values()
+    compiling = [sides[name] for name in ("vit_jax", "compiled") if name in sides]
+    cells = [
+        result["model"],
+        "training" if result["train"] else "inference",
+        f"{ours['images_per_second']:.2f}",
+        *(f"{peer['images_per_second']:.2f}: {Ratio(**peer['ratio'])}" for peer in peers),
+        f"{result['share_of_matmul_rate']:.0%} of {result['matmul_flops_per_second'] / 1e9:.0f}",
+        " / ".join(f"{side['compile_seconds']:.0f}" for side in compiling),
+        " / ".join(f"{side['peak_bytes'] / 1e9:.1f}" for side in sides.values()),
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main(_: list[str]) -> None:
-    """Prints the table, in Markdown."""
+    """Prints the table, and writes the JSON."""
+    for flag, known in ((_MODELS, MODELS), (_PEERS, _FORMS)):
+        if unknown := set(flag.value) - set(known):
+            raise app.UsageError(f"--{flag.name} takes {', '.join(known)}, not {min(unknown)}.")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides share a GPU's memory.
-    import jax
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    with Side() as side:
+        machine: Machine = side.call("ours.machine")
+    if machine.devices != 1:
+        raise app.UsageError(
+            "This needs one device; choose it with CUDA_VISIBLE_DEVICES or TPU_VISIBLE_CHIPS."
+        )
+    peers = {
+        "cpu": _PEERS.value,
+        "gpu": [name for name in _PEERS.value if name != "eager_reusing"],
+        "tpu": [],  # Plain torch does not run there.
+    }[machine.platform]
+    packages = ("jax", "torch", "timm", "transformers") if peers else ("jax",)
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    batch = _BATCH.value or (8 if machine.platform == "cpu" else 128)
 
-    from vit_jax.ops import hardware
-
-    if unknown := set(_MODELS.value) - set(TIMM_NAMES):
-        raise app.UsageError(f"No peer is known for {', '.join(unknown)}.")
-    if jax.local_device_count() != 1 or hardware.platform() == "tpu":
-        raise app.UsageError("This needs one CPU or GPU; choose a GPU with CUDA_VISIBLE_DEVICES.")
-
-    name, cpuinfo = jax.devices()[0].device_kind, Path("/proc/cpuinfo")
-    cpu = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    if cpu and hardware.platform() == "cpu":
-        name = f"{cpu[1]}, {os.cpu_count()} cores"
-    precision = hardware.resolve_precision("auto")
-    versions = ", ".join(f"{p} {importlib.metadata.version(p)}" for p in ("jax", "torch", "timm"))
-    print(
-        f"{name}; {versions}; batch {_BATCH.value}; vit_jax in {precision}.\n\n"
-        "| Model | Step | vit_jax, images/s | timm, images/s | Ratio: median (range) |\n"
-        "|---|---|---|---|---|"
-    )
-    device = "cuda" if hardware.platform() == "gpu" else "cpu"
+    headings = ["Model", "Step", "vit_jax, images/s"]
+    headings += [f"{name}, images/s: ratio (range)" for name in peers]
+    headings += ["Share of matmul GFLOP/s", "Compiling, s", "Peak GB"]
+    print(f"{machine.name}; {machine.precision}; batch {batch}; {versions}\n")
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|", flush=True)
+    results: list[dict[str, Any]] = []
+    path = Path(_JSON.value)
+    path.parent.mkdir(parents=True, exist_ok=True)
     for model, train in itertools.product(_MODELS.value, (False, True)):
-        # Without hardware for bfloat16, autocast is several times slower, and is not tried.
-        print(compare(Case(model, _BATCH.value, train), device, {"float32", precision}), flush=True)
+        with tempfile.TemporaryDirectory() as empty_cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty_cache
+            results.append(measure(Case(model, batch, train), machine, peers, _ROUNDS.value))
+        print(table_row(results[-1]), flush=True)
+        report = {"machine": machine._asdict(), "versions": versions, "results": results}
+        path.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ class Case:
     model: str
     batch: int
     train: bool
+    precision: str = "auto"
 
     def data(self) -> tuple[Any, Any]:
         """Random uint8 images, and labels."""

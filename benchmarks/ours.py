@@ -1,4 +1,4 @@
-"""This project's side of the benchmark, with `precision=auto`."""
+"""This project's side of the benchmark."""
 
 import math
 from collections.abc import Callable
@@ -22,17 +22,17 @@ from vit_jax.training.optimizer import make_optimizer, make_schedule
 from vit_jax.training.step import State, make_update
 
 
-def machine() -> Machine:
+def machine(precision: str) -> Machine:
     """Describes the device."""
     platform = hardware.platform()
     name = cpu_name() if platform == "cpu" else jax.devices()[0].device_kind
-    return Machine(platform, name, jax.local_device_count(), hardware.resolve_precision("auto"))
+    return Machine(platform, name, jax.local_device_count(), hardware.resolve_precision(precision))
 
 
 def make_step(case: Case) -> Callable[[], object]:
     """The training step is the one that `vit-jax train` takes."""
     images, labels = case.data()
-    model = vit_jax.create(case.model, CLASSES, precision="auto", drop_path_rate=0.0)
+    model = vit_jax.create(case.model, CLASSES, precision=case.precision, drop_path_rate=0.0)
     if not case.train:
         normalised = jax.device_put(images.astype(np.float32) / 127.5 - 1)
         return lambda: model(normalised).block_until_ready()
@@ -42,7 +42,7 @@ def make_step(case: Case) -> Callable[[], object]:
     )
     optimizer = make_optimizer(settings, make_schedule(settings, total_steps=1000))
     task = Classification(model.module, model.preprocessing, range(CLASSES))
-    update = parallel.compiled(make_update(task, optimizer, 1, seed=0), "auto", "training")
+    update = parallel.compiled(make_update(task, optimizer, 1, seed=0), case.precision, "training")
     params = model.variables["params"]
     state = parallel.replicate(State(np.int32(0), params, optimizer.init(params)))
     mask = np.ones(case.batch, np.bool_)
@@ -55,9 +55,8 @@ def make_step(case: Case) -> Callable[[], object]:
     return step
 
 
-def make_matmul(size: int) -> Callable[[], object]:
+def make_matmul(size: int, precision: str) -> Callable[[], object]:
     """One product of square matrices, which sets the rate that a model could reach at best."""
-    precision = hardware.resolve_precision("auto")
     matrix = jax.random.normal(jax.random.key(0), (size, size)).astype(precision)
     product = jax.jit(
         lambda a, b: matmul(a, b, precision), compiler_options=hardware.compiler_options(precision)

@@ -28,6 +28,9 @@ _MODELS = flags.DEFINE_list(
     "models", "ViT-S_16,ViT-B_16,pvt_small,pvt_v2_b1", f"Any of {', '.join(MODELS)}."
 )
 _PEERS = flags.DEFINE_list("peers", list(_FORMS), "The forms of the peer to time.")
+_PRECISION = flags.DEFINE_enum(
+    "precision", "auto", ["auto", "float32", "bfloat16"], "float32 holds both sides to that."
+)
 _BATCH = flags.DEFINE_integer("batch", None, "Images in a step: 8 on CPU, or 128.", lower_bound=1)
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed turns for each side.", lower_bound=1)
 _JSON = flags.DEFINE_string("json", "runs/speed.json", "Where every measurement is written.")
@@ -46,7 +49,7 @@ def measure(case: Case, machine: Machine, peers: list[str], rounds: int) -> dict
         size = 2048 if machine.platform == "cpu" else 8192
         # A TPU admits one process at a time, so the matmul runs in ours.
         matmul = ours.sharing()
-        matmul.prepare("ours.make_matmul", size)
+        matmul.prepare("ours.make_matmul", size, case.precision)
 
         seconds = alternate(sides | {"matmul": matmul}, rounds + 1)
         seconds = {name: turns[1:] for name, turns in seconds.items()}  # One round to warm up.
@@ -111,7 +114,7 @@ def main(_: list[str]) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides share a GPU's memory.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     with Side() as side:
-        machine: Machine = side.call("ours.machine")
+        machine: Machine = side.call("ours.machine", _PRECISION.value)
     if machine.devices != 1:
         raise app.UsageError(
             "This needs one device; choose it with CUDA_VISIBLE_DEVICES or TPU_VISIBLE_CHIPS."
@@ -136,7 +139,8 @@ def main(_: list[str]) -> None:
     for model, train in itertools.product(_MODELS.value, (False, True)):
         with tempfile.TemporaryDirectory() as empty_cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty_cache
-            results.append(measure(Case(model, batch, train), machine, peers, _ROUNDS.value))
+            case = Case(model, batch, train, machine.precision)
+            results.append(measure(case, machine, peers, _ROUNDS.value))
         print(table_row(results[-1]), flush=True)
         report = {"machine": machine._asdict(), "versions": versions, "results": results}
         path.write_text(json.dumps(report, indent=2) + "\n")

@@ -199,7 +199,7 @@ def _apply(module: models.Classifier, method: str, variables: Params, images: Im
 
 
 @functools.cache
-def _jitted(**compiler_options: str) -> Callable[..., Any]:
+def _jitted(**compiler_options: str | int) -> Callable[..., Any]:
     def apply(module: models.Classifier, method: str, variables: Params, images: Array) -> Any:
         return module.apply(variables, images, train=False, method=method)
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from vit_jax.models.shapes import Map, Tokens
 from vit_jax.ops import convolution, positions
-from vit_jax.ops.matmul import matmul
+from vit_jax.ops.matmul import affine
 from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import Grid
 
@@ -46,8 +46,8 @@ class Dense(nn.Module):
 
         kernel = parameter(self, "kernel", kernel_init, (*inputs, *self.features))
         bias = parameter(self, "bias", self.bias_init, self.features)
-        y = matmul(x.reshape(*batch, flat[0]), kernel.reshape(flat), self.precision)
-        return (y + bias.reshape(-1)).reshape(*batch, *self.features)
+        y = affine(x.reshape(-1, flat[0]), kernel.reshape(flat), bias.reshape(-1), self.precision)
+        return y.reshape(*batch, *self.features)
 
 
 class Conv(nn.Module):

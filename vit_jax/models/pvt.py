@@ -67,7 +67,7 @@ class DepthwiseMixing(nn.Module):
         kernel = self.param("kernel", nn.initializers.normal((2 / 9) ** 0.5), (3, 3, 1, width))
         bias = self.param("bias", nn.initializers.zeros, (width,))
         x = to_map(nn.relu(x) if self.relu_first else x, self.grid)
-        return to_tokens(depthwise_3x3(x, kernel, self.precision) + bias)[0]
+        return to_tokens(depthwise_3x3(x, kernel, self.precision, bias))[0]
 
 
 class PyramidVisionTransformer(nn.Module):

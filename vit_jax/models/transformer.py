@@ -70,7 +70,9 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
         # With a convolution in it, the time goes on moving the hidden map rather than on matmuls.
-        chunks = hardware.chunk_count(len(x), x.shape[1] * self.hidden_size) if self.mixing else 1
+        # Training keeps that map whole for the gradient, so it gains nothing from chunks.
+        chunked = self.mixing and not train
+        chunks = hardware.chunk_count(len(x), x.shape[1] * self.hidden_size) if chunked else 1
         return in_chunks(self, functools.partial(Mlp._layers, train=train), x, chunks)
 
     @nn.nowrap
@@ -85,7 +87,9 @@ class Mlp(nn.Module):
         hidden = dense((self.hidden_size,), name="Dense_0")(x)
         if self.mixing:
             hidden = self.mixing()(hidden)
-        hidden = nn.Dropout(options.dropout_rate)(gelu(hidden, options.gelu), not train)
+        hidden = nn.Dropout(options.dropout_rate)(
+            gelu(hidden, options.gelu, options.precision), not train
+        )
         return dense((x.shape[-1],), name="Dense_1")(hidden)
 
 

@@ -25,16 +25,20 @@ def attention(
     dropout: Callable[[Array], Array] | None = None,
 ) -> Float[Array, "batch queries heads d"]:
     """Attends with a float32 softmax. `dropout`, if given, is applied to the attention weights."""
-    head_size = query.shape[-1]
+    batch, _, heads, head_size = query.shape
     if kernel_name(head_size, precision, drops_weights=dropout is not None) == "cudnn":
         operands = (x.astype(jnp.bfloat16) for x in (query, key, value))
         return padded_attention(*operands, implementation="cudnn").astype(jnp.float32)
 
-    query, key, value = (x.swapaxes(1, 2) for x in (query * head_size**-0.5, key, value))
-    weights = jax.nn.softmax(contract("bhqd,bhkd->bhqk", query, key, precision))
+    # Images and heads share an axis, because XLA on CPU widens bfloat16 if there are two.
+    query, key, value = (
+        jax.lax.collapse(x.swapaxes(1, 2), 0, 2) for x in (query * head_size**-0.5, key, value)
+    )
+    weights = jax.nn.softmax(contract("nqd,nkd->nqk", query, key, precision))
     if dropout is not None:
-        weights = dropout(weights)
-    return contract("bhqk,bhkd->bhqd", weights, value, precision).swapaxes(1, 2)
+        weights = dropout(weights.reshape(batch, heads, *weights.shape[1:])).reshape(weights.shape)
+    attended = contract("nqk,nkd->nqd", weights, value, precision)
+    return attended.reshape(batch, heads, *attended.shape[1:]).swapaxes(1, 2)
 
 
 def padded_attention(

@@ -1,5 +1,6 @@
 """Convolutions. XLA's own are slow on CPU, so there they become matmuls and shifted sums."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +11,8 @@ from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 
 Pair = tuple[int, int]
+
+_MOST_ROWS = 7
 
 
 def convolve(
@@ -37,11 +40,13 @@ def depthwise_3x3(
     x: Float[Array, "batch height width channels"],
     kernel: Float[Array, "3 3 1 channels"],
     precision: str,
+    bias: Float[Array, " channels"] | None = None,
 ) -> Float[Array, "batch height width channels"]:
     """Filters each channel on its own, with one pixel of zero padding."""
+    bias = jnp.zeros(x.shape[-1]) if bias is None else bias
     if hardware.platform() != "cpu":
-        return _native(x, kernel, (1, 1), [(1, 1)] * 2, precision)
-    return _shifted_sum(x, kernel)
+        return _native(x, kernel, (1, 1), [(1, 1)] * 2, precision) + bias
+    return _depthwise(x, kernel, bias, precision)
 
 
 def _native(x: Array, kernel: Array, stride: Pair, pads: Sequence[Pair], precision: str) -> Array:
@@ -79,39 +84,59 @@ def _shifts(x: Array, window: Pair, stride: Pair) -> list[Array]:
     ]
 
 
-def _pad_by_one(x: Array) -> Array:
-    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+def _padded(x: Array, precision: str) -> Array:
+    return hardware.stored(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), precision)
 
 
-@jax.custom_vjp
-def _shifted_sum(x: Array, kernel: Array) -> Array:
-    shifts = _shifts(_pad_by_one(x), (3, 3), (1, 1))
+def _shifted_sum(padded: Array, kernel: Array) -> Array:
+    shifts = _shifts(padded, (3, 3), (1, 1))
     terms = [shift * tap for shift, tap in zip(shifts, kernel.reshape(9, -1), strict=True)]
     return sum(terms[1:], terms[0])
 
 
-def _shifted_sum_forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _shifted_sum(x, kernel), (x, kernel)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _depthwise(x: Array, kernel: Array, bias: Array, precision: str) -> Array:
+    return _forward(x, kernel, bias, precision)[0]
 
 
-def _shifted_sum_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    x, kernel = saved
-    return _shifted_sum(cotangent, kernel[::-1, ::-1]), _kernel_gradient(x, cotangent)
+def _forward(
+    x: Array, kernel: Array, bias: Array, precision: str
+) -> tuple[Array, tuple[Array, Array]]:
+    padded = _padded(x, precision)
+    return _shifted_sum(padded, kernel) + bias, (padded, kernel)
+
+
+def _backward(precision: str, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, ...]:
+    padded, kernel = saved
+    cotangent = _padded(cotangent, precision)
+    return (
+        _shifted_sum(cotangent, kernel[::-1, ::-1]),
+        _kernel_gradient(padded, cotangent),
+        cotangent.astype(jnp.float32).sum(axis=(0, 1, 2)),
+    )
 
 
 def _kernel_gradient(x: Array, cotangent: Array) -> Float[Array, "3 3 1 channels"]:
-    """Adds up one row at a time. Nine whole reductions would each copy the map."""
-    batch, height, width, channels = x.shape
-    padded = _pad_by_one(x)
+    """Adds up a few rows of the padded maps at a time. Nine reductions would each copy a map."""
+    batch, height, width, channels = len(x), x.shape[1] - 2, x.shape[2] - 2, x.shape[3]
+    rows = max(n for n in range(1, _MOST_ROWS + 1) if height % n == 0)
 
-    def add_row(index: Array, sums: list[Array]) -> list[Array]:
-        image, row = jnp.divmod(index, height)
-        rows = jax.lax.dynamic_slice(padded, (image, row, 0, 0), (1, 3, width + 2, channels))
-        line = jax.lax.dynamic_slice(cotangent, (image, row, 0, 0), (1, 1, width, channels))
-        return [total + rows[0, :, j : j + width] * line[0] for j, total in enumerate(sums)]
+    def add_rows(index: Array, sums: list[Array]) -> list[Array]:
+        image, top = jnp.divmod(index * rows, height)
 
-    sums = jax.lax.fori_loop(0, batch * height, add_row, [jnp.zeros((3, width, channels))] * 3)
+        def lines(padded: Array, row: int, column: int, count: int) -> Array:
+            start, size = (image, top + row, column, 0), (1, count, width, channels)
+            part = jax.lax.dynamic_slice(padded, start, size, allow_negative_indices=False)
+            return part[0].astype(jnp.float32)
+
+        for row in range(rows):
+            line = lines(cotangent, row + 1, 1, 1)
+            sums = [total + lines(x, row, j, 3) * line for j, total in enumerate(sums)]
+        return sums
+
+    zeros = [jnp.zeros((3, width, channels))] * 3
+    sums = jax.lax.fori_loop(0, batch * height // rows, add_rows, zeros)
     return jnp.stack([total.sum(axis=1, keepdims=True) for total in sums], axis=1)
 
 
-_shifted_sum.defvjp(_shifted_sum_forward, _shifted_sum_backward)
+_depthwise.defvjp(_forward, _backward)

@@ -51,14 +51,17 @@ def resolve_precision(precision: str) -> str:
     return precision
 
 
-def compiler_options(precision: str) -> dict[str, str]:
+def compiler_options(precision: str) -> dict[str, str | int]:
     """XLA's options for a whole program that computes in `precision`.
 
-    On AVX2, XLA's older float32 matmul beats its YNNPACK one at ViT-B's sizes. The option is
-    experimental, so it is set only for the release of JAX that it was measured on.
+    XLA leaves half of an AVX-512 register unused unless it is asked. On AVX2, its older float32
+    matmul beats its YNNPACK one at ViT-B's sizes; that option is experimental, so it is set only
+    for the release of JAX that it was measured on.
     """
-    avx2_only = platform() == "cpu" and _cpu_flags() & {"avx2", "avx512f"} == {"avx2"}
-    if avx2_only and precision != "bfloat16" and jax.__version_info__[:2] == (0, 12):
+    flags = _cpu_flags() if platform() == "cpu" else frozenset()
+    if "avx512f" in flags:
+        return {"xla_cpu_prefer_vector_width": 512}
+    if "avx2" in flags and precision != "bfloat16" and jax.__version_info__[:2] == (0, 12):
         return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
     return {}
 
@@ -66,6 +69,11 @@ def compiler_options(precision: str) -> dict[str, str]:
 def materialise(x: Arrays) -> Arrays:
     """Keeps XLA on CPU from computing `x` again, with its own temporaries, in each consumer."""
     return jax.lax.optimization_barrier(x) if platform() == "cpu" else x
+
+
+def stored(x: jax.Array, precision: str) -> jax.Array:
+    """`x` as it is kept in memory: computed once, and rounded to `precision`."""
+    return materialise(x.astype(precision))
 
 
 def chunk_count(batch: int, values_per_image: int) -> int:

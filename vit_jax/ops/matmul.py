@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from vit_jax.ops import hardware
+
 
 @functools.partial(jax.jit, static_argnames=("spec", "precision"), inline=True)  # Traces once.
 def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
@@ -23,6 +25,28 @@ def matmul(
     """`x @ kernel`, as one two-dimensional product."""
     rows = x.reshape(-1, x.shape[-1])
     return contract("ni,io->no", rows, kernel, precision).reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def affine(
+    x: Float[Array, "*batch inputs"],
+    kernel: Float[Array, "inputs outputs"],
+    bias: Float[Array, " outputs"],
+    precision: str,
+) -> Float[Array, "*batch outputs"]:
+    """`x @ kernel + bias`. All three gradients read one stored copy of the cotangent."""
+    y = matmul(x.reshape(-1, x.shape[-1]), kernel, precision) + bias
+    return _store_cotangent(y, precision).reshape(*x.shape[:-1], len(bias))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _store_cotangent(x: Array, precision: str) -> Array:
+    return x
+
+
+_store_cotangent.defvjp(
+    lambda x, precision: (x, None),
+    lambda precision, _, cotangent: (hardware.stored(cotangent, precision).astype(jnp.float32),),
+)
 
 
 # Autodiff would multiply a float32 cotangent by a bfloat16 operand, which runs at float32 speed.

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 SIZE, CLASSES = 224, 1000
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.05
 
+# The README's fine-tuning.
+PRETRAINED = "google/vit-base-patch16-224-in21k"
+FINETUNE_SIZE, FINETUNE_BATCH, FINETUNE_STEPS, FINETUNE_WARMUP = 128, 32, 60, 6
+
 # timm's name for each model. It has no PVT v1, whose peer is transformers.
 TIMM_NAMES = {
     "ViT-S_16": "vit_small_patch16_224",

@@ -66,11 +66,13 @@ def test_five_updates(reference):
 
 
 @pytest.mark.hub
-def test_published_weights_on_photographs(real_data, command):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_published_weights_on_photographs(real_data, command, precision):
     photos = real_data("photos")
     stored = np.load(photos / "vit_b16_logits.npz")
     expected = dict(zip(stored["files"], stored["logits"].argmax(-1), strict=True))
-    outcome = command("predict", "--model=hf://google/vit-base-patch16-224", "--json", photos)
+    flags = ["--model=hf://google/vit-base-patch16-224", f"--precision={precision}", "--json"]
+    outcome = command("predict", *flags, photos)
     results = [json.loads(line) for line in outcome.out.splitlines()]
     assert len(results) == 50, outcome.err
     agreeing = [

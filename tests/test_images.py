@@ -28,8 +28,8 @@ def encoded(image, kind, **options):
     return stream.getvalue()
 
 
-def assert_shows(data, expected):
-    pixels = decode_image(data, "x")
+def assert_shows(data, expected, needed_side=None):
+    pixels = decode_image(data, "x", needed_side)
     assert (pixels.shape, pixels.dtype) == (expected.shape, np.uint8)
     assert abs(pixels.astype(int) - expected).mean() < 4
 
@@ -63,6 +63,18 @@ def test_exif_rotation(kind):
     exif = Image.Exif()
     exif[274] = 6
     assert_shows(encoded(Image.fromarray(np.rot90(PICTURE)), kind, exif=exif), PICTURE)
+
+
+@pytest.mark.parametrize(("needed_side", "step"), [(4, 8), (16, 4), (17, 2), (33, 1), (99, 1)])
+@pytest.mark.parametrize("kind", ["JPEG", "MPO"])
+def test_a_reduced_jpeg_is_upright_in_colour_and_large_enough(kind, needed_side, step):
+    image, exif = Image.fromarray(np.rot90(PICTURE)), Image.Exif()
+    exif[274] = 6
+    frames = {"save_all": True, "append_images": [image]} if kind == "MPO" else {}
+    data = encoded(image, kind, exif=exif, subsampling=0, **frames)
+    assert_shows(data, PICTURE[::step, ::step], needed_side)
+    with pytest.raises(UnreadableImageError):
+        decode_image(data[: len(data) // 3], "x", needed_side)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])

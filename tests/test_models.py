@@ -9,7 +9,8 @@ import pytest
 import vit_jax
 from tests.samples import random_images, random_params, tiny_pvt, tiny_vit
 from vit_jax import models
-from vit_jax.checkpoints.weights import flatten, param_shapes
+from vit_jax.checkpoints.weights import Weights, flatten, param_shapes
+from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.ops import hardware
 
@@ -128,6 +129,14 @@ def test_bfloat16_is_close_to_float32(module):
     rounded = apply(models.with_fields(module, precision="bfloat16"), images)
     assert rounded.dtype == np.float32
     assert 0 < abs(rounded - exact).max() < 0.05 * abs(exact).max()
+
+
+def test_a_model_works_inside_the_callers_own_transformations():
+    module, images = tiny_vit(), random_images(2, 16, 16)
+    model = vit_jax.Model(Weights(module, random_params(module), Preprocessing((16, 16))))
+    for logits in (jax.jit(model)(images), jax.jit(lambda: model(images))()):
+        np.testing.assert_allclose(logits, model(images), atol=1e-5)
+    assert jax.grad(lambda x: model(x).sum())(images).any()
 
 
 def test_create_is_seeded_and_starts_with_a_zero_head():

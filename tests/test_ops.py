@@ -10,10 +10,12 @@ from PIL import Image
 from vit_jax.errors import UserError
 from vit_jax.ops import attention, convolution, hardware
 from vit_jax.ops.activations import gelu
-from vit_jax.ops.matmul import contract
+from vit_jax.ops.matmul import affine, contract
 from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import crop_and_resize, resize
+
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-6}
 
 
 def normal(*shapes):
@@ -66,22 +68,38 @@ def test_convolution(monkeypatch, platform, window, stride, padding):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@pytest.mark.parametrize("grid", [(5, 7), (1, 1)])
-def test_depthwise_convolution(monkeypatch, platform, grid):
+@pytest.mark.parametrize(
+    ("grid", "precision"),
+    [((11, 7), "float32"), ((8, 3), "float32"), ((1, 1), "float32"), ((8, 3), "bfloat16")],
+)
+def test_depthwise_convolution(monkeypatch, platform, grid, precision):
     monkeypatch.setattr(hardware, "platform", lambda: platform)
     assert_same_with_gradients(
-        lambda x, kernel: convolution.depthwise_3x3(x, kernel, "float32"),
-        lambda x, kernel: lax_conv(x, kernel, (1, 1), 1),
-        normal((3, *grid, 6), (3, 3, 1, 6)),
+        lambda x, kernel, bias: convolution.depthwise_3x3(x, kernel, precision, bias),
+        lambda x, kernel, bias: lax_conv(x, kernel, (1, 1), 1) + bias,
+        normal((3, *grid, 6), (3, 3, 1, 6), (6,)),
+        TOLERANCES[precision],
+    )
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_affine(precision):
+    assert_same_with_gradients(
+        lambda x, kernel, bias: affine(x, kernel, bias, precision),
+        lambda x, kernel, bias: x @ kernel + bias,
+        normal((2, 5, 12), (12, 7), (7,)),
+        TOLERANCES[precision],
     )
 
 
 @pytest.mark.parametrize("form", ["tanh", "exact"])
-def test_gelu(form):
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_gelu(form, precision):
     assert_same_with_gradients(
-        lambda x: gelu(x, form),
+        lambda x: gelu(x, form, precision),
         lambda x: jax.nn.gelu(x, approximate=form == "tanh"),
         [np.linspace(-8, 8, 401, dtype=np.float32)],
+        TOLERANCES[precision],
     )
 
 
@@ -157,6 +175,17 @@ def test_automatic_precision(monkeypatch, platform, flags, capability, expected)
     assert hardware.resolve_precision("auto") == expected
     with pytest.raises(UserError, match="float16"):
         hardware.resolve_precision("float16")
+
+
+@pytest.mark.parametrize("flags", [{"avx2"}, {"avx2", "avx512f"}, set()])
+def test_xla_accepts_the_options_for_each_cpu_and_gives_the_same_result(monkeypatch, flags):
+    monkeypatch.setattr(hardware, "_cpu_flags", lambda: flags)
+    a, b = normal((64, 96), (96, 80))
+    program = jax.jit(lambda a, b: contract("ij,jk->ik", a, b, "float32")).lower(a, b)
+    result = program.compile(hardware.compiler_options("float32"))(a, b)
+    np.testing.assert_allclose(result, a @ b, atol=1e-4)
+    monkeypatch.setattr(hardware, "platform", lambda: "gpu")
+    assert hardware.compiler_options("float32") == {}
 
 
 def test_corner_aligned_resize_is_scipys_without_its_zero_edge():

@@ -51,6 +51,9 @@ def test_the_workdir(trained, colours, command):
     assert rows[0]["train_loss"] == pytest.approx(np.log(3))
     upstream = {"train_loss", "accuracy_test", "lr", "img_sec_core_train", "img_sec_core_test"}
     assert upstream <= rows[-1].keys()
+    assert 0 < results["train_data_wait_fraction"] < 1
+    assert rows[-1]["images_per_second"] > 0 < rows[-1]["data_wait_fraction"]
+    assert "waiting for data" in (trained / "train.log").read_text()
     assert json.loads((trained / "config.json").read_text())["pp"]["crop"] == 16
     assert "Precision: float32. Attention kernel: xla." in (trained / "train.log").read_text()
     assert b"accuracy_test" in next(trained.glob("events.out.tfevents.*")).read_bytes()
@@ -81,6 +84,16 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, trained, monkeypatch,
     )
     assert ours == theirs
     assert read_results(train.workdir)["loss"] == read_results(trained)["loss"]
+
+
+def test_a_run_resumes_with_other_speed_settings(train, trained):
+    shutil.copytree(trained, train.workdir)
+    shutil.rmtree(train.workdir / "checkpoints" / "12")
+    keys = ["remat=True", "scan_layers=True", "cache_mb=0", "profile_steps=2"]
+    assert "Resuming after step 8" in train(*(f"--config.{key}" for key in keys)).err
+    assert read_results(train.workdir)["loss"] == pytest.approx(read_results(trained)["loss"], 1e-3)
+    assert vit_jax.load(train.workdir).module == vit_jax.load(trained).module
+    assert any(train.workdir.glob("plugins/profile/*/*.xplane.pb"))
 
 
 def test_a_finished_run_is_left_alone_and_another_is_refused(train, trained):

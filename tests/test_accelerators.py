@@ -1,0 +1,60 @@
+"""What a CPU can check of the GPU and TPU paths: that the training step lowers for them."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+
+from tests.samples import random_params, tiny_pvt, tiny_vit
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import Settings
+from vit_jax.ops import hardware
+from vit_jax.tasks.classification import Classification
+from vit_jax.training import parallel
+from vit_jax.training.optimizer import make_optimizer, make_schedule
+from vit_jax.training.step import State, make_update
+
+MODULES = {
+    "197 tokens": tiny_vit(patch_size=16, image_size=224, num_layers=2, dropout_rate=0.1),
+    "49 keys": tiny_pvt("pvt_v2_b0", image_size=224),
+}
+
+
+@pytest.fixture(params=["cuda", "tpu"])
+def platform(request, monkeypatch):
+    """Stands in for an H100 with cuDNN 9, or for a TPU."""
+    cuda = request.param == "cuda"
+    monkeypatch.setattr(hardware, "platform", lambda: "gpu" if cuda else "tpu")
+    monkeypatch.setattr(hardware, "is_ampere_or_newer", lambda: cuda)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(
+        fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda name: name == "9.0"
+    )
+    jax.clear_caches()
+    yield request.param
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_step_lowers_with_no_call_to_the_host(platform, name):
+    module, settings = MODULES[name].clone(precision="bfloat16"), Settings(optimizer="adamw")
+    optimizer = make_optimizer(settings, make_schedule(settings, 10))
+    update = make_update(Classification(module, Preprocessing(), range(3)), optimizer, 1, seed=0)
+    params = random_params(module)
+    batch = {
+        "image": np.zeros((2, 224, 224, 3), np.uint8),
+        "label": np.zeros(2, np.int32),
+        "mask": np.ones(2, np.bool_),
+    }
+    inputs = parallel.replicate((State(np.int32(0), params, optimizer.init(params)), batch))
+    program = jax.jit(update).trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
+
+    calls = set(re.findall(r'custom_call @"?([\w$]+)', program))
+    assert {call for call in calls if "cudnn" in call} == (
+        {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"} if platform == "cuda" else set()
+    )
+    assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", program)
+    assert ("stablehlo.convolution" in program) == (name == "49 keys")

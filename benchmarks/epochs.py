@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import ImageSettings
@@ -59,7 +60,8 @@ def _crop(resize_filter: str, image: Any) -> Any:
     x1, y1, x2, y2 = view.box
     name, aliased, _ = resize_filter.partition("_aliased")
     mode = functional.InterpolationMode(name)
-    return functional.resized_crop(image, y1, x1, y2 - y1, x2 - x1, [224, 224], mode, not aliased)
+    antialias = not aliased or isinstance(image, Image.Image)  # Pillow has no other way.
+    return functional.resized_crop(image, y1, x1, y2 - y1, x2 - x1, [224, 224], mode, antialias)
 
 
 @functools.cache

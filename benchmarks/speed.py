@@ -81,8 +81,8 @@ def _fastest_form(case: Case, machine: Machine) -> tuple[str, ...]:
     # Without hardware for bfloat16, autocast is several times slower, and is not tried.
     precisions = sorted({"float32", machine.precision})
     forms = list(itertools.product([device], precisions, ("contiguous_format", "channels_last")))
-    with contextlib.ExitStack() as stack:
-        sides = {str(form): stack.enter_context(Side()) for form in forms}
+    with Side() as process:
+        sides = {str(form): process.sharing() for form in forms}
         for form in forms:
             sides[str(form)].prepare("peer.make_step", case, *form)
         seconds = alternate(sides, rounds=2)

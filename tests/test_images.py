@@ -5,6 +5,7 @@ import zlib
 import cv2
 import numpy as np
 import pytest
+import sklearn.datasets
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -134,6 +135,16 @@ def test_inception_crops_and_flips():
     assert 0.29 < areas.min() < 0.33 < 0.8 < areas.max()
     assert 0.73 < aspects.min() < 0.78 < 1.3 < aspects.max() < 1.35
     assert 120 < sum(view.pixels[0, 0, 0] == 0 for view in views) < 180
+
+
+@pytest.mark.parametrize("name", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(("size", "tolerance"), [((224, 200), 1), ((224, 100), 0), ((50, 60), 0)])
+def test_a_training_crop_is_pillows_or_if_enlarged_within_a_grey_level(name, size, tolerance):
+    photo = sklearn.datasets.load_sample_image("flower.jpg")
+    view = crops.View(photo, (200, 100, 380, 250), crop_first=True)
+    part = Image.fromarray(photo).crop(view.box)
+    expected = np.asarray(part.resize(size[::-1], Image.Resampling[name.upper()]), int)
+    assert abs(crops.render(view, Preprocessing(size, filter=name)) - expected).mean() <= tolerance
 
 
 @pytest.mark.parametrize("name", FILTERS)

@@ -22,14 +22,15 @@ def assert_same_gradients(module, **changes):
     changed = models.with_fields(module, **changes)
     assert param_shapes(changed) == param_shapes(module)
     (loss, gradient), (our_loss, ours) = (loss_and_gradient(m)(*inputs) for m in (module, changed))
-    assert our_loss == pytest.approx(loss, rel=1e-5)
+    np.testing.assert_allclose(our_loss, loss, rtol=1e-5)
     largest = max(abs(x).max() for x in jax.tree.leaves(gradient))
     for name, expected in flatten(gradient).items():
         np.testing.assert_allclose(flatten(ours)[name], expected, 0, 1e-5 * largest, err_msg=name)
 
 
 def test_remat_keeps_the_gradients_and_the_dropout_masks():
-    assert_same_gradients(tiny_vit(dropout_rate=0.2, drop_path_rate=0.5), remat=True)
+    module = tiny_vit(num_layers=2, dropout_rate=0.2, drop_path_rate=0.5)
+    assert_same_gradients(module, remat=True)
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ def test_a_second_run_compiles_nothing(colours, tmp_path):
         flags = [f"--config.dataset={colours}", "--config.total_steps=2", f"--workdir={workdir}"]
         command = [sys.executable, "-m", "vit_jax.main", *TINY_RUN, *flags]
         subprocess.run(command, env=os.environ | {"VIT_JAX_CACHE": str(tmp_path)}, check=True)
-        return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("compiled/*-cache")}
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("compiled/*-cache")}
 
     first = programs_after(tmp_path / "first")
-    assert any("update" in name for name in first)
+    assert max(path.stat().st_size for path in first) > 200_000  # The training step.
     assert programs_after(tmp_path / "second") == first

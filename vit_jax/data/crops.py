@@ -14,7 +14,12 @@ from vit_jax.data.decode import Pixels
 Size = tuple[int, int]
 
 _PILLOW = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
-_OPENCV = {"bilinear_aliased": cv2.INTER_LINEAR, "area": cv2.INTER_AREA}
+_OPENCV = {
+    "bilinear": cv2.INTER_LINEAR,
+    "bicubic": cv2.INTER_CUBIC,
+    "bilinear_aliased": cv2.INTER_LINEAR,
+    "area": cv2.INTER_AREA,
+}
 _MAX_DISCARDED_RATIO = 100
 _ASPECTS = (0.75, 1.33)
 
@@ -77,6 +82,9 @@ def render(view: View, preprocessing: Preprocessing) -> Pixels:
     # Resizing a thin strip whole, only to keep a square of it, could take gigabytes.
     if view.crop_first or math.prod(whole) > _MAX_DISCARDED_RATIO * rows * columns:
         part = view.pixels[int(y1) : math.ceil(y2), int(x1) : math.ceil(x2)]
+        # OpenCV is four times as fast as Pillow, and a crop that only grows needs no antialiasing.
+        if view.crop_first and min(y_scale, x_scale) >= 1:
+            return cv2.resize(part, (columns, rows), interpolation=_OPENCV[preprocessing.filter])
         return _resized(part, preprocessing.size, preprocessing.filter)
     top, left = round(y1 * y_scale), round(x1 * x_scale)
     resized = _resized(view.pixels, whole, preprocessing.filter)

@@ -1,6 +1,6 @@
 """The command line. `python main.py --help` lists the commands."""
 
-from vit_jax.main import main
+from vit_jax.main import launch
 
 if __name__ == "__main__":
-    main()
+    launch()

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import numpy as np
+
 SIZE, CLASSES = 224, 1000
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.05
 
@@ -31,8 +33,6 @@ class Case:
 
     def data(self) -> tuple[Any, Any]:
         """Random uint8 images, and labels."""
-        import numpy as np  # Not at the top: see `sides`.
-
         rng = np.random.default_rng(0)
         images = rng.integers(256, size=(self.batch, SIZE, SIZE, 3), dtype=np.uint8)
         return images, rng.integers(CLASSES, size=self.batch, dtype=np.int32)

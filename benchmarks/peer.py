@@ -13,12 +13,14 @@ from benchmarks.sides import peak_resident_bytes
 def make_step(
     case: Case, device: str, precision: str, layout: str, compiled: bool = False
 ) -> Callable[[], object]:
-    """`precision` is float32, or bfloat16 for autocast. `layout` names a torch memory format."""
+    """`precision` is float32, bfloat16 or autocast. `layout` names a torch memory format."""
+    torch.backends.cudnn.benchmark = True
     images, labels = case.data()
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     memory_format = getattr(torch, layout)
-    model = _create(case.model).train(case.train).to(device, memory_format=memory_format)
+    model = _create(case.model).train(case.train).to(device, dtype, memory_format=memory_format)
     inputs = torch.tensor(images, device=device).permute(0, 3, 1, 2) / 127.5 - 1
-    inputs = inputs.contiguous(memory_format=memory_format)
+    inputs = inputs.to(dtype).contiguous(memory_format=memory_format)
     targets = torch.tensor(labels, device=device).long()
     optimizer = torch.optim.AdamW(
         model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
@@ -26,7 +28,7 @@ def make_step(
     forward = torch.compile(model) if compiled else model
 
     def step() -> None:
-        autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16")
+        autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "autocast")
         with torch.inference_mode(not case.train), autocast:
             outputs = forward(inputs)
             loss = torch.nn.functional.cross_entropy(getattr(outputs, "logits", outputs), targets)

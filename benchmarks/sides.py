@@ -1,7 +1,4 @@
-"""Running each side of a comparison in a process of its own, so that none disturbs another.
-
-Nothing here imports NumPy, JAX or torch, so a process can set its allocator up before they load.
-"""
+"""Running each side of a comparison in a process of its own, so that none disturbs another."""
 
 import copy
 import dataclasses
@@ -15,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 from vit_jax.ops import heap
 
@@ -23,13 +21,15 @@ _steps: dict[int, Callable[[], object]] = {}  # Filled in each side's process.
 
 
 class Side:
-    """A process that calls functions named as `module.function`, within `benchmarks`."""
+    """A process that calls functions named as `module.function`, within `benchmarks`.
 
-    def __init__(self, *, keeps_memory: bool = False) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self._process = ProcessPoolExecutor(1, spawn)
-        if keeps_memory:
-            self._process.submit(heap.keep_freed_memory).result()
+    If `tuned`, it has the allocator settings of the `vit-jax` command.
+    """
+
+    def __init__(self, *, tuned: bool = False) -> None:
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, heap.tuned_environment() if tuned else {}):
+            self._process.submit(int).result()  # Starts it.
 
     def __enter__(self) -> Self:
         return self
@@ -109,6 +109,7 @@ def _prepare(side: int, make_step: str, arguments: Sequence[object]) -> float:
 
 
 def _turn(side: int) -> float:
+    _steps[side]()  # Takes the caches and the memory back from the side before.
     started, steps = time.perf_counter(), 0
     while (seconds := time.perf_counter() - started) < _SHORTEST_TURN:
         _steps[side]()

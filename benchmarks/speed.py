@@ -22,7 +22,7 @@ from benchmarks.case import MODELS, Case, Machine
 from benchmarks.sides import Ratio, Side, alternate
 
 # How each form of the peer runs: whether it is compiled, and whether it has our allocator settings.
-_FORMS = {"eager": (False, False), "compiled": (True, False), "eager_reusing": (False, True)}
+_FORMS = {"eager": (False, False), "eager_tuned": (False, True), "compiled": (True, True)}
 
 _MODELS = flags.DEFINE_list(
     "models", "ViT-S_16,ViT-B_16,pvt_small,pvt_v2_b1", f"Any of {', '.join(MODELS)}."
@@ -31,6 +31,7 @@ _PEERS = flags.DEFINE_list("peers", list(_FORMS), "The forms of the peer to time
 _PRECISION = flags.DEFINE_enum(
     "precision", "auto", ["auto", "float32", "bfloat16"], "float32 holds both sides to that."
 )
+_TUNED = flags.DEFINE_bool("tuned", True, "Whether our side has the command line's allocator.")
 _BATCH = flags.DEFINE_integer("batch", None, "Images in a step: 8 on CPU, or 128.", lower_bound=1)
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed turns for each side.", lower_bound=1)
 _JSON = flags.DEFINE_string("json", "runs/speed.json", "Where every measurement is written.")
@@ -40,27 +41,30 @@ def measure(case: Case, machine: Machine, peers: list[str], rounds: int) -> dict
     """Every figure for one model and one kind of step."""
     form = _fastest_form(case, machine) if peers else ()
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(Side(keeps_memory=True))
+        ours = stack.enter_context(Side(tuned=_TUNED.value))
         sides, first = {"vit_jax": ours}, {"vit_jax": ours.prepare("ours.make_step", case)}
         for name in peers:
-            compiled, keeps_memory = _FORMS[name]
-            sides[name] = stack.enter_context(Side(keeps_memory=keeps_memory))
+            compiled, tuned = _FORMS[name]
+            sides[name] = stack.enter_context(Side(tuned=tuned))
             first[name] = sides[name].prepare("peer.make_step", case, *form, compiled)
+        peaks = {
+            name: side.call(f"{'ours' if side is ours else 'peer'}.peak_bytes")
+            for name, side in sides.items()
+        }
         size = 2048 if machine.platform == "cpu" else 8192
         # A TPU admits one process at a time, so the matmul runs in ours.
         matmul = ours.sharing()
         matmul.prepare("ours.make_matmul", size, case.precision)
 
-        seconds = alternate(sides | {"matmul": matmul}, rounds + 1)
-        seconds = {name: turns[1:] for name, turns in seconds.items()}  # One round to warm up.
+        seconds = alternate(sides | {"matmul": matmul}, rounds)
         figures: dict[str, Any] = {
             name: {
                 "seconds": seconds[name],
                 "images_per_second": case.batch / statistics.median(seconds[name]),
                 "compile_seconds": max(first[name] - statistics.median(seconds[name]), 0),
-                "peak_bytes": side.call(f"{'ours' if side is ours else 'peer'}.peak_bytes"),
+                "peak_bytes": peaks[name],
             }
-            for name, side in sides.items()
+            for name in sides
         }
         flops = ours.call("ours.matmul_flops", case)
 
@@ -78,8 +82,10 @@ def measure(case: Case, machine: Machine, peers: list[str], rounds: int) -> dict
 def _fastest_form(case: Case, machine: Machine) -> tuple[str, ...]:
     """The eager peer's device, and its best precision and memory format."""
     device = "cuda" if machine.platform == "gpu" else "cpu"
-    # Without hardware for bfloat16, autocast is several times slower, and is not tried.
-    precisions = sorted({"float32", machine.precision})
+    precisions = ["float32"]
+    if machine.precision == "bfloat16":  # Without hardware for it, it is several times slower.
+        # Weights that are bfloat16 themselves would round small updates away.
+        precisions += ["autocast"] if case.train else ["autocast", "bfloat16"]
     forms = list(itertools.product([device], precisions, ("contiguous_format", "channels_last")))
     with Side() as process:
         sides = {str(form): process.sharing() for form in forms}
@@ -121,7 +127,7 @@ def main(_: list[str]) -> None:
         )
     peers = {
         "cpu": _PEERS.value,
-        "gpu": [name for name in _PEERS.value if name != "eager_reusing"],
+        "gpu": [name for name in _PEERS.value if name != "eager_tuned"],
         "tpu": [],  # Plain torch does not run there.
     }[machine.platform]
     packages = ("jax", "torch", "timm", "transformers") if peers else ("jax",)

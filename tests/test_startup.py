@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 
 from tests.samples import TINY_RUN
+from vit_jax import main
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["models"], ["eval", "-h"], ["train", "--help"]])
@@ -26,3 +28,35 @@ def test_a_second_run_compiles_nothing(colours, tmp_path):
     first = programs_after(tmp_path / "first")
     assert max(path.stat().st_size for path in first) > 200_000  # The training step.
     assert programs_after(tmp_path / "second") == first
+
+
+def test_a_cache_folder_that_cannot_be_made_costs_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    program = "import jax, vit_jax.cli.compilation as c; c.use_cache(); jax.jit(abs)(1)"
+    environment = os.environ | {"VIT_JAX_CACHE": str(tmp_path / "file")}
+    run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert (run.returncode, run.stderr.count(b"\n")) == (0, 1)
+    assert b"can't be kept in" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("command_line", "environment", "restarts"),
+    [
+        (["python", "-u", "main.py", "models"], {}, True),
+        (["python", "main.py", "models"], {"GLIBC_TUNABLES": ""}, False),
+        (["python", "-m", "ipykernel_launcher"], {}, False),
+    ],
+)
+def test_launch_restarts_with_huge_pages(monkeypatch, command_line, environment, restarts):
+    calls = []
+    monkeypatch.setattr(main, "main", lambda: None)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr(os, "execve", lambda _, *rest: calls.append(rest))
+    monkeypatch.setattr(os, "environ", environment)
+    for name, value in {"platform": "linux", "argv": ["main.py", "models"]}.items():
+        monkeypatch.setattr(sys, name, value)
+    monkeypatch.setattr(sys, "orig_argv", command_line)
+    main.launch()
+    assert [(line[1:], "hugetlb=1" in env["GLIBC_TUNABLES"]) for line, env in calls] == (
+        [(command_line[1:], True)] * restarts
+    )

@@ -7,7 +7,7 @@ from typing import TypeVar
 import jax
 
 from vit_jax.errors import UserError
-from vit_jax.ops.heap import release_freed_memory as release_freed_memory
+from vit_jax.ops.heap import release_freed_memory as release_freed_memory  # Public here too.
 
 Arrays = TypeVar("Arrays")
 

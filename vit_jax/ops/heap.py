@@ -1,26 +1,31 @@
-"""How glibc's allocator treats freed memory. With another C library, nothing here has an effect.
+"""How glibc's allocator is set up. With another C library, nothing here has an effect.
 
-On CPU, XLA allocates one buffer for a step's temporaries and frees it after the step. glibc maps
-such a buffer anew each time, and the kernel then faults in and zeroes every page of it.
+On CPU, XLA maps one buffer for a step's temporaries and unmaps it after the step, so the kernel
+faults in every page of it each time. Huge pages make that cheap. Keeping the buffer on the heap is
+no alternative: small objects split the hole that it leaves, and memory grows by whole buffers.
 """
 
 import ctypes
 import importlib.util
+import os
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From malloc.h.
+# Huge pages, with buffers under 32 MiB reused rather than mapped anew.
+_TUNABLES = (
+    "glibc.malloc.hugetlb=1",
+    f"glibc.malloc.mmap_threshold={2**25}",
+    f"glibc.malloc.trim_threshold={2**28}",
+)
 
 
-def keep_freed_memory() -> None:
-    """Makes the process reuse large buffers, unless JAX has a plugin for a GPU or a TPU.
+def tuned_environment() -> dict[str, str]:
+    """What to add to the environment of a new process, since glibc reads it only at the start.
 
-    Call it before importing NumPy or JAX. A thread that has an arena of its own by then goes on
-    mapping them anew.
+    It is empty if the user has tuned glibc, or if JAX has a plugin for a GPU or a TPU.
     """
     accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if not accelerated and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_ARENA_MAX, 1)
-        mallopt(_MMAP_MAX, 0)
-        mallopt(_TRIM_THRESHOLD, -1)
+    if accelerated or "GLIBC_TUNABLES" in os.environ:
+        return {}
+    return {"GLIBC_TUNABLES": ":".join(_TUNABLES)}
 
 
 def release_freed_memory() -> None:

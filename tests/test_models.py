@@ -148,9 +148,9 @@ def test_create_is_seeded_and_starts_with_a_zero_head():
     np.testing.assert_array_equal(first["head/kernel"], np.zeros((10, 7)))
 
 
-def test_create_needs_no_data_or_config_library():
+def test_create_and_the_model_benchmark_need_no_data_or_config_library():
     program = (
-        "import sys, vit_jax; vit_jax.create('testing');"
+        "import sys, vit_jax, benchmarks.ours, benchmarks.speed; vit_jax.create('testing');"
         "print({'ml_collections', 'grain', 'tensorflow_datasets', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

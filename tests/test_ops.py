@@ -148,6 +148,18 @@ def test_cudnn_gets_even_lengths_and_the_padding_changes_nothing(monkeypatch, qu
     assert calls == [("cudnn", "bfloat16", 0, 0)]
 
 
+@pytest.mark.parametrize("tokens", [49, 50, 197, 577])
+def test_cudnn_on_a_gpu_matches_plain_attention(tokens):
+    if not hardware.is_ampere_or_newer():
+        pytest.skip("There is no NVIDIA GPU with cuDNN attention")
+    assert_same_with_gradients(
+        lambda *inputs: attention.attention(*inputs, "bfloat16"),
+        lambda *inputs: attention.attention(*inputs, "float32"),
+        normal(*[(2, tokens, 3, 64)] * 3),
+        TOLERANCES["bfloat16"],
+    )
+
+
 def test_cudnn_is_chosen_only_where_it_applies(monkeypatch):
     assert attention.kernel_name(64, "bfloat16") == "xla"
     monkeypatch.setattr(hardware, "is_ampere_or_newer", lambda: True)

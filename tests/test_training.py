@@ -89,7 +89,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, trained, monkeypatch,
 def test_a_run_resumes_with_other_speed_settings(train, trained):
     shutil.copytree(trained, train.workdir)
     shutil.rmtree(train.workdir / "checkpoints" / "12")
-    keys = ["remat=True", "scan_layers=True", "cache_mb=0", "profile_steps=2"]
+    keys = ["remat=True", "scan_layers=True", "cache_mb=0", "profile_steps=2", "pp.full_decode"]
     assert "Resuming after step 8" in train(*(f"--config.{key}" for key in keys)).err
     assert read_results(train.workdir)["loss"] == pytest.approx(read_results(trained)["loss"], 1e-3)
     assert vit_jax.load(train.workdir).module == vit_jax.load(trained).module

@@ -148,6 +148,7 @@ FREE_ON_RESUME = frozenset(
         "cache_mb",
         "checkpoint_every",
         "eval_every",
+        "pp.full_decode",
         "prefetch",
         "profile_steps",
         "progress_every",

@@ -15,23 +15,13 @@ import numpy as np
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data import crops
+from vit_jax.data.batch import Batch
 from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.data.memory import Read, remembering
 from vit_jax.data.source import Split
 
 _MAX_THREADS = 32
 _GROUP_SIZE = 16
-
-
-class Batch(NamedTuple):
-    """`arrays` go to the devices; `unreadable` has a message for each image that is masked out.
-
-    The arrays are `image`, `label` and `mask`, and `box` if the device is to enlarge the images.
-    """
-
-    arrays: dict[str, Any]
-    unreadable: list[str]
-
 
 Batches = Generator[Batch, None, None]
 

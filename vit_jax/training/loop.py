@@ -65,7 +65,7 @@ class Trainer:
         else:
             optimizer_state = jax.pmap(optimizer.init, parallel.AXIS)(params)
         self._state = State(parallel.replicate(np.int32(self._first)), params, optimizer_state)
-        self._monitor = Monitor(Tally(**self._record["tally"]))
+        self._monitor = Monitor(Tally.restored(self._record["tally"]))
 
     def run(self) -> None:
         """Trains, and leaves the results in the workdir."""
@@ -97,8 +97,10 @@ class Trainer:
                 saves = self._is_due(step, settings.checkpoint_every)
                 periods = (settings.progress_every, settings.eval_every)
                 reports = saves or step == 1 or any(self._is_due(step, n) for n in periods)
-                self._monitor.record(step, loss, batch, wait=reports)
-                if profiler.after_step(loss):
+                switches = profiler.switches_after(step - self._first)
+                self._monitor.record(step, loss, batch, wait=reports or switches)
+                if switches:
+                    profiler.switch()
                     self._monitor.restart_clock()
                 advance()
                 if reports:

@@ -6,11 +6,12 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
+from typing import Any, Self
 
 import jax
 from jaxtyping import Array
 
-from vit_jax.data.loader import Batch
+from vit_jax.data.batch import Batch
 from vit_jax.training import parallel
 
 _LOG = logging.getLogger(__name__)
@@ -33,6 +34,12 @@ class Tally:
     unreadable: list[str] = dataclasses.field(default_factory=list)
     seconds_waiting: float = 0.0
 
+    @classmethod
+    def restored(cls, record: dict[str, Any]) -> Self:
+        """Timings that were stored without the wait start again, so as not to dilute it."""
+        tally = cls(**record)
+        return tally if "seconds_waiting" in record else cls(unreadable=tally.unreadable)
+
     @property
     def images_per_second(self) -> float | None:
         """None if every step so far included a compilation."""
@@ -49,7 +56,7 @@ class Monitor:
 
     def __init__(self, tally: Tally) -> None:
         self.tally, self._recent = tally, Tally()
-        self._pending: tuple[int, Array] | None = None
+        self._pending: tuple[int, Any] | None = None
         self._losses: list[float] = []
         self._compiled: set[tuple[int, ...]] = set()
         self._skipped = set(tally.unreadable)
@@ -60,10 +67,11 @@ class Monitor:
         self._started, self._waited = time.perf_counter(), 0.0
 
     def timing(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Passes batches on, and notes how long each kept the loop waiting."""
+        """Passes batches on, and notes how long each took if the devices ran out of work."""
         asked = time.perf_counter()
         for batch in batches:
-            self._waited = time.perf_counter() - asked
+            if self._pending is None or self._pending[1].is_ready():
+                self._waited = time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
 

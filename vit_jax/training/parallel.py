@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vit_jax.data.loader import Batch
+from vit_jax.data.batch import Batch
 from vit_jax.errors import UserError
 from vit_jax.ops import hardware, heap
 

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 import jax
-from jaxtyping import Array
 
 _LOG = logging.getLogger(__name__)
 
@@ -13,21 +12,19 @@ class Profiler:
     """Traces the `steps` steps after a process's first, which compiles."""
 
     def __init__(self, workdir: Path, steps: int) -> None:
-        self._workdir, self._steps = workdir, steps
-        self._taken, self._tracing = 0, False
+        self._workdir, self._steps, self._tracing = workdir, steps, False
 
-    def after_step(self, result: Array) -> bool:
-        """Starts or stops the trace if that is due, and says whether it did."""
-        self._taken += 1
-        if not self._steps or self._taken not in (1, 1 + self._steps):
-            return False
-        result.block_until_ready()
+    def switches_after(self, steps_taken: int) -> bool:
+        """Whether the trace starts or stops once this process has taken so many steps."""
+        return self._steps > 0 and steps_taken in (1, 1 + self._steps)
+
+    def switch(self) -> None:
+        """Starts or stops the trace. The devices should have finished their work."""
         if self._tracing:
             self.close()
         else:
             jax.profiler.start_trace(self._workdir)
             self._tracing = True
-        return True
 
     def close(self) -> None:
         """Writes the trace, however far it has come."""

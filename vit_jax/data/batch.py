@@ -1,0 +1,13 @@
+"""What a loader hands to the devices."""
+
+from typing import Any, NamedTuple
+
+
+class Batch(NamedTuple):
+    """`arrays` go to the devices; `unreadable` has a message for each image that is masked out.
+
+    The arrays are `image`, `label` and `mask`, and `box` if the device is to enlarge the images.
+    """
+
+    arrays: dict[str, Any]
+    unreadable: list[str]

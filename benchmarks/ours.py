@@ -18,7 +18,8 @@ from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 from vit_jax.tasks.classification import Classification
 from vit_jax.training import parallel
-from vit_jax.training.optimizer import make_optimizer, make_schedule
+from vit_jax.training.optimizer import make_optimizer
+from vit_jax.training.schedule import make_schedule
 from vit_jax.training.step import State, make_update
 
 

@@ -14,7 +14,7 @@ from benchmarks.images import repeated_jpegs
 _JPEGS = flags.DEFINE_string("jpegs", None, "A folder with JPEG files under it.", required=True)
 _IMAGES, _STEPS = 10_000, 500
 # A tiny model, so that the time and the memory are the loader's and the loop's.
-_RUN = ["--config=small_data:testing", "--config.batch=16", "--config.pp.augment=inception"]
+_RUN = ["--config=small_data_plain:testing", "--config.batch=16", "--config.pp.augment=inception"]
 
 
 def main(_: list[str]) -> None:

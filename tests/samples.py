@@ -11,7 +11,7 @@ from vit_jax.checkpoints.weights import flatten, nest, param_shapes
 COLOURS = {"blue": (20, 20, 220), "green": (20, 220, 20), "red": (220, 20, 20)}
 
 TINY_RUN = [
-    "--config=small_data:testing",
+    "--config=small_data_plain:testing",
     "--config.pp.crop=16",
     "--config.batch=8",
     "--config.base_lr=0.03",

@@ -18,6 +18,10 @@ class DamagedFileError(UserError):
         )
 
 
+class StoppedError(Exception):
+    """A run has saved and stopped, because it was sent SIGTERM."""
+
+
 def suggestion(name: str, choices: Iterable[str]) -> str:
     """Returns " Did you mean ...?" if one of `choices` is close to `name`, and "" otherwise."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -1,10 +1,13 @@
-"""The cache's place, and writing a file so that readers see all of it or none of it."""
+"""The cache's place, having a folder to oneself, and writing all of a file or none of it."""
 
 import contextlib
+import fcntl
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from vit_jax.errors import UserError
 
 
 def cache_folder() -> Path:
@@ -13,9 +16,23 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` if the block ends without an error."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """Holds a folder's lock, which the system frees however the process ends."""
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(refusal) from None
+        yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
+    """Yields a scratch path that takes the place of `path` if the block ends without an error.
+
+    Under a lock, a fixed `scratch_name` lets the next writer reuse what a killed one left.
+    """
+    scratch = path.with_name(scratch_name or f".{uuid.uuid4().hex}{path.suffix}")
     try:
         yield scratch
         scratch.replace(path)

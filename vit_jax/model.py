@@ -175,11 +175,11 @@ def summary(module: models.Classifier, *, train: bool, params: Params | None = N
         attention.kernel_name(size, module.precision, drops_weights=drops)
         for size in module.head_sizes
     }
-    devices = jax.local_devices()
+    devices, hosts = jax.devices(), jax.process_count()
     return (
         f"Model: {_architecture(module, params)}. Precision: {module.precision}. "
         f"Attention kernel: {' and '.join(sorted(kernels))}. "
-        f"Devices: {len(devices)} x {devices[0].device_kind}."
+        f"Devices: {len(devices)} x {devices[0].device_kind}{f', on {hosts} hosts' * (hosts > 1)}."
     )
 
 

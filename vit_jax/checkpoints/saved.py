@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from vit_jax.checkpoints.weights import Weights, nest, param_shapes
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "checkpoints"
 
 _KEPT = 2
@@ -24,17 +25,27 @@ _FAMILIES = {"vit": models.VisionTransformer, "pvt": models.PyramidVisionTransfo
 
 
 class SavedRun:
-    """The numbered checkpoints of one run. Orbax numbers a folder only once it is whole."""
+    """The numbered checkpoints of one run. Orbax numbers a folder only once it is whole.
 
-    def __init__(self, workdir: Path) -> None:
-        self._folder = workdir.resolve() / FOLDER
+    With `step`, that checkpoint is read in place of the newest.
+    """
+
+    def __init__(self, workdir: Path, step: int | None = None) -> None:
+        self._folder, self._step = workdir.resolve() / FOLDER, step
 
     def steps(self) -> list[int]:
         """The saved steps, oldest first."""
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdigit())
 
-    def save(self, step: int, weights: Weights, optimizer: Any, run: Mapping[str, Any]) -> None:
-        """Adds a checkpoint, then deletes the oldest. `run` is the trainer's own record."""
+    def save(
+        self,
+        step: int,
+        weights: Weights,
+        optimizer: Any,
+        run: Mapping[str, Any],
+        keep: Collection[int] = (),
+    ) -> None:
+        """Adds a checkpoint, and deletes old ones but `keep`. `run` is the trainer's record."""
         module = weights.module
         fields = models.fields_of(module) | {"precision": "float32"}
         del fields["remat"], fields["scan_layers"]  # They belong to the run, not to the weights.
@@ -51,10 +62,25 @@ class SavedRun:
             optimizer=ocp.args.StandardSave(optimizer),
             description=ocp.args.JsonSave(description),
         )
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-            checkpointer.save(self._folder / str(step), items)
-        for old in self.steps()[:-_KEPT]:
+        self._remove_leftovers()
+        try:
+            with _checkpointer() as checkpointer:
+                checkpointer.save(self._folder / str(step), items)
+        except Exception as error:  # Each of Orbax's layers fails in its own way.
+            self._remove_leftovers()
+            whole = f"that of step {self.steps()[-1]} is whole" if self.steps() else "there is none"
+            raise UserError(
+                f"Can't save step {step} in {self._folder} ({_cause(error)}); of earlier "
+                f"checkpoints, {whole}. Make room, and run the same command again."
+            ) from error
+        for old in set(self.steps()[:-_KEPT]) - set(keep):
             self.delete(old)
+
+    def _remove_leftovers(self) -> None:
+        """Removes what a failed or killed save left."""
+        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted"):
+            for path in self._folder.glob(pattern):
+                shutil.rmtree(path, ignore_errors=True)
 
     def delete(self, step: int) -> None:
         """Removes a checkpoint. It loses its number first, so half of one is never read."""
@@ -95,7 +121,7 @@ class SavedRun:
         steps = self.steps()
         if not steps:
             raise UserError("its run has not saved a checkpoint yet.")
-        return self._folder / str(steps[-1])
+        return self._folder / str(self._step or steps[-1])
 
     def _description(self) -> dict[str, Any]:
         newest = self._newest()
@@ -113,13 +139,33 @@ class SavedRun:
     def _restore(self, item: str, like: Any) -> Any:
         newest = self._newest()
         on_host = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
+        wanted = ocp.args.Composite(**{item: ocp.args.StandardRestore(on_host)})
         try:
-            with ocp.StandardCheckpointer() as checkpointer:
-                return checkpointer.restore(newest / item, on_host)
+            with _checkpointer() as checkpointer:
+                return checkpointer.restore(newest, wanted)[item]
         except Exception as error:  # Orbax reports unreadable arrays as a bare Exception.
             raise _damaged(newest, error) from error
 
 
+def _checkpointer() -> ocp.Checkpointer:
+    """One that works alone. Orbax would otherwise wait for every host to do the same."""
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    arrays = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    handler = ocp.CompositeCheckpointHandler(
+        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
+        params=arrays,
+        optimizer=arrays,
+        description=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _cause(error: Exception) -> str:
+    """The system's reason, which TensorStore puts deep in a long message."""
+    reason = re.search(r"OS error \d+: ([^\]]+)", str(error))
+    return reason[1] if reason else str(error).partition("\n")[0][:160]
+
+
 def _damaged(checkpoint: Path, error: Exception) -> UserError:
-    cause = str(error).partition("\n")[0][:160]
-    return UserError(f"{checkpoint} is damaged ({cause}); remove it to use the one before.")
+    return UserError(f"{checkpoint} is damaged ({_cause(error)}); remove it to use the one before.")

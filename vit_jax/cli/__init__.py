@@ -10,15 +10,22 @@ from collections.abc import Iterator, Sequence
 
 from vit_jax.cli.arguments import HelpRequestedError
 from vit_jax.console import STDERR, ConsoleHandler
-from vit_jax.errors import UserError, suggestion
+from vit_jax.errors import StoppedError, UserError, suggestion
 
-_COMMANDS = {"train": "train", "eval": "evaluate", "predict": "predict", "models": "catalogue"}
+_COMMANDS = {
+    "train": "train",
+    "eval": "evaluate",
+    "predict": "predict",
+    "prepare": "prepare",
+    "models": "catalogue",
+}
 _USAGE = """\
 Vision Transformers in JAX.
 
-  vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...]
+  vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...] [--dry_run]
   vit-jax eval    --model=SOURCE --dataset=DATA [--split=SPLIT] [--json]
   vit-jax predict --model=SOURCE [--json] FILE_OR_FOLDER...
+  vit-jax prepare --dataset=DATA --out=DIR [--resize=SIDE]
   vit-jax models  [PATTERN]
 
 SOURCE is a name from `vit-jax models`, hf://OWNER/NAME, a gs:// or https:// address, a file or
@@ -45,6 +52,9 @@ def run(arguments: Sequence[str]) -> int:
     except (UserError, OSError) as error:
         STDERR.out(f"Error: {error}", highlight=False)
         return 1
+    except StoppedError as stop:
+        STDERR.out(f"Stopped by SIGTERM. {stop}", highlight=False)
+        return 143
     except KeyboardInterrupt:
         STDERR.out("Interrupted.")
         return 130

@@ -1,4 +1,4 @@
-"""vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...]
+"""vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...] [--dry_run]
 
 Trains or fine-tunes a model. The same command resumes it. docs/config.md lists the keys.
 """
@@ -11,32 +11,60 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 import vit_jax
+from vit_jax.cli import launch
 from vit_jax.cli.arguments import HelpRequestedError, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.config.schema import default_config, flatten, read_config, unknown_key
+from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Reads the config, and trains."""
-    config, workdir = parse_config(arguments)
-    settings = read_config(config)
-
-    from vit_jax.training.run import train
-
+    """Reads the config, and trains or plans."""
+    values = _parse(arguments)
+    settings = read_config(values.config)
     use_cache()
-    train(settings, workdir)
+    launch.connect(values)
+    if values.workdir and _recipes()["small_data"].samefile(_config_file(values)):
+        settings = _as_it_began(settings, arguments, values.workdir)
+
+    if values.dry_run:
+        from vit_jax.training.plan import plan
+
+        print(plan(settings, values.workdir))
+    else:
+        from vit_jax.training.run import train
+
+        train(settings, values.workdir)
 
 
 def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
     """The recipe's config with the flags' changes, and the workdir."""
+    values = _parse(arguments)
+    return values.config, values.workdir
+
+
+def _as_it_began(settings: Settings, arguments: Sequence[str], workdir: str) -> Settings:
+    """A run that began when `small_data` meant `small_data_plain` goes on under its command."""
+    from vit_jax.training.workdir import holds_run
+
+    plain = read_config(_parse(arguments, "small_data_plain").config)
+    return plain if holds_run(Path(workdir).expanduser(), plain) else settings
+
+
+def _config_file(values: flags.FlagValues) -> str:
+    return str(config_flags.get_config_filename(values["config"])).partition(":")[0]
+
+
+def _parse(arguments: Sequence[str], recipe: str | None = None) -> flags.FlagValues:
+    """`recipe` takes the place of the one that the arguments name."""
     arguments = list(arguments)
     keys = flatten(default_config().to_dict())
     for index, argument in enumerate(arguments):
         if argument.startswith("--config="):
-            arguments[index] = f"--config={_locate(argument.removeprefix('--config='))}"
+            arguments[index] = f"--config={_locate(argument.removeprefix('--config='), recipe)}"
         elif index and arguments[index - 1] == "--config":
-            arguments[index] = _locate(argument)
+            arguments[index] = _locate(argument, recipe)
         elif (key := re.match(r"--(?:no)?config\.([^=]*)", argument)) and key[1] not in keys:
             raise unknown_key(key[1])
 
@@ -48,13 +76,19 @@ def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
         sys_argv=["vit-jax", *arguments],
     )
     flags.DEFINE_string("workdir", None, "the folder for the run's files.", flag_values=values)
+    flags.DEFINE_bool(
+        "dry_run", False, "check and size the run, and write nothing.", flag_values=values
+    )
+    launch.define_flags(values)
     try:
-        parse(values, arguments, __doc__, required=["config", "workdir"])
+        parse(values, arguments, __doc__, required=["config"])
     except (HelpRequestedError, UserError):
         raise
     except Exception as error:  # The config file is a program, and may fail in any way.
         raise UserError(f"The config file failed: {type(error).__name__}: {error}") from error
-    return values.config, values.workdir
+    if not (values.workdir or values.dry_run):
+        raise UserError(f"--workdir is required: {values['workdir'].help}")
+    return values
 
 
 def _recipes() -> dict[str, Path]:
@@ -64,10 +98,11 @@ def _recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def _locate(value: str) -> str:
+def _locate(value: str, replacement: str | None) -> str:
     """Replaces a recipe's bare name by its path."""
     name, colon, argument = value.partition(":")
-    path, recipes = Path(name).expanduser(), _recipes()
+    recipes = _recipes()
+    path = recipes[replacement] if replacement else Path(name).expanduser()
     if path.is_file():
         return f"{path}{colon}{argument}"
     if name.removesuffix(".py") in recipes:

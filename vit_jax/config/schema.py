@@ -37,7 +37,25 @@ def read_config(config: ConfigDict) -> Settings:
         raise UserError(
             "Nothing would read pp.resize; set pp.augment=resize_crop or pp.squash_eval=False."
         )
+    if pp.crop_fraction and (pp.resize or pp.squash_eval):
+        raise UserError(
+            "pp.crop_fraction sets the evaluation crop, and so does pp.resize or pp.squash_eval; "
+            "use one of them."
+        )
+    _check_pretraining_keys(settings)
     return settings
+
+
+def _check_pretraining_keys(settings: Settings) -> None:
+    if not settings.epochs and (settings.warmup_epochs or settings.decay_type == "cosine_by_epoch"):
+        raise UserError("warmup_epochs and decay_type=cosine_by_epoch need --config.epochs.")
+    if settings.weight_decay_by == "schedule" and not settings.base_lr:
+        raise UserError("weight_decay_by=schedule needs a base_lr above 0.")
+    aug = settings.aug
+    if aug.randaugment == "timm" and aug.magnitude > 10:
+        raise UserError(f"timm's RandAugment has magnitudes up to 10, not {aug.magnitude:g}.")
+    if aug.repeats > settings.batch:
+        raise UserError(f"aug.repeats ({aug.repeats}) can't exceed the batch ({settings.batch}).")
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

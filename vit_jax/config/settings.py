@@ -58,6 +58,7 @@ class ModelSettings:
     patches: PatchSettings = PatchSettings()
     resnet: ResNetSettings = ResNetSettings()
     transformer: TransformerSettings = TransformerSettings()
+    stem_widths: tuple[int, ...] | None = None
 
     def overrides(self) -> dict[str, object]:
         """The keys that are set, under the names of the linen module's fields."""
@@ -78,16 +79,36 @@ class ImageSettings:
     test: str | None = None
     crop: Positive | None = None
     resize: Positive | None = None
-    augment: Literal["inception", "resize_crop", "shift", "none"] | None = None
+    augment: Literal["inception", "resize_crop", "shift", "none", "resized_crop"] | None = None
     min_area: Fraction = 0.05
     flip: bool = True
     squash_eval: bool = False
     full_decode: bool = False
+    crop_fraction: Annotated[float, Range(0.01, 1)] | None = None
+    resize_on_host: bool = False
 
     @property
     def augmentation(self) -> str:
         """`augment`, or what it stands for when it is unset."""
         return self.augment or ("resize_crop" if self.resize else "inception")
+
+
+@dataclasses.dataclass(frozen=True)
+class AugmentSettings:
+    """`aug`: what is done to training images besides the crop and the flip."""
+
+    randaugment: Literal["none", "big_vision", "timm"] = "none"
+    layers: Annotated[int, Range(1, 8)] = 2
+    magnitude: Annotated[float, Range(0, 30)] = 10.0
+    erase: Fraction = 0.0
+    mixup: Amount = 0.0
+    cutmix: Amount = 0.0
+    repeats: Positive = 1
+
+    @property
+    def mixes(self) -> bool:
+        """Whether images are mixed in pairs."""
+        return bool(self.mixup or self.cutmix)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,12 +137,12 @@ class Settings:
     # The optimizer.
     total_steps: Positive | None = None
     epochs: Amount | None = None
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     optim_dtype: Literal["float32", "bfloat16"] = "bfloat16"
     base_lr: Amount = 0.03
     head_lr_scale: Amount = 1.0
     warmup_steps: Count | None = None
-    decay_type: Literal["cosine", "linear"] = "cosine"
+    decay_type: Literal["cosine", "linear", "cosine_by_epoch"] = "cosine"
     weight_decay: Amount = 0.0
     grad_norm_clip: Amount = 1.0
     accum_steps: Count = 1
@@ -130,7 +151,7 @@ class Settings:
     eval_every: Count = 100
     progress_every: Count = 10
     checkpoint_every: Count = 1_000
-    sharding: Literal["pmap"] = "pmap"
+    sharding: Literal["pmap", "fsdp"] = "pmap"
     trainer: Literal["train"] = "train"
     model_type: Literal["ViT"] = "ViT"
 
@@ -139,23 +160,39 @@ class Settings:
     scan_layers: bool = False
     cache_mb: Count = 512
     profile_steps: Count = 0
+    workers: Positive | None = None
+
+    # Pretraining.
+    aug: AugmentSettings = AugmentSettings()
+    loss: Literal["softmax", "sigmoid"] = "softmax"
+    label_smoothing: Fraction = 0.0
+    ema_decay: Annotated[float, Range(0, 0.99999)] = 0.0
+    warmup_epochs: Amount | None = None
+    start_lr: Amount = 0.0
+    end_lr: Amount | None = None
+    weight_decay_by: Literal["lr", "schedule"] = "lr"
+    weight_decay_on: Literal["kernels", "kernels_and_positions"] = "kernels"
 
 
 # Keys that may change when a run is resumed, because they do not shape its weights.
 FREE_ON_RESUME = frozenset(
     {
+        "accum_steps",
         "batch_eval",
         "cache_mb",
         "checkpoint_every",
         "eval_every",
         "pp.full_decode",
+        "pp.resize_on_host",
         "prefetch",
         "profile_steps",
         "progress_every",
         "remat",
         "scan_layers",
+        "sharding",
         "shuffle_buffer",
         "tfds_data_dir",
         "tfds_manual_dir",
+        "workers",
     }
 )

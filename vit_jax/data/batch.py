@@ -7,6 +7,7 @@ class Batch(NamedTuple):
     """`arrays` go to the devices; `unreadable` has a message for each image that is masked out.
 
     The arrays are `image`, `label` and `mask`, and `box` if the device is to enlarge the images.
+    Training batches also have what `augment.draw` returns.
     """
 
     arrays: dict[str, Any]

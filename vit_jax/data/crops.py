@@ -56,6 +56,8 @@ def training_view(
     match pp.augmentation:
         case "inception":
             return _inception_view(pixels, pp.min_area, rng)
+        case "resized_crop":
+            return _resized_crop_view(pixels, pp.min_area, rng)
         case "resize_crop":
             assert pp.resize is not None
             top, left = (int(rng.integers(pp.resize - n + 1)) for n in size)
@@ -69,7 +71,7 @@ def needed_side(preprocessing: Preprocessing, pp: ImageSettings) -> int | None:
     """The short side at which even the smallest training crop is not enlarged. None is all."""
     if pp.full_decode:
         return None
-    if pp.augmentation == "inception" and pp.min_area:
+    if pp.augmentation in ("inception", "resized_crop") and pp.min_area:
         return math.ceil(max(preprocessing.size) / math.sqrt(pp.min_area * _ASPECTS[0]))
     return pp.resize if pp.augmentation == "resize_crop" else None
 
@@ -118,6 +120,21 @@ def _inception_view(pixels: Pixels, min_area: float, rng: np.random.Generator) -
             top, left = (int(rng.integers(room + 1)) for room in (height - rows, width - columns))
             return View(pixels, (left, top, left + columns, top + rows), crop_first=True)
     return View(pixels, (0, 0, width, height))
+
+
+def _resized_crop_view(pixels: Pixels, min_area: float, rng: np.random.Generator) -> View:
+    """The Inception crop as torchvision and timm draw it: the area is uniform."""
+    height, width = pixels.shape[:2]
+    for _ in range(10):
+        area, aspect = rng.uniform(min_area, 1) * height * width, (4 / 3) ** rng.uniform(-1, 1)
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = (int(rng.integers(room + 1)) for room in (height - rows, width - columns))
+            break
+    else:  # The largest central box of a legal shape.
+        rows, columns = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+        top, left = (height - rows) // 2, (width - columns) // 2
+    return View(pixels, (left, top, left + columns, top + rows), crop_first=True)
 
 
 def _shifted(pixels: Pixels, rng: np.random.Generator) -> Pixels:

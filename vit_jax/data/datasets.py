@@ -4,6 +4,7 @@ from pathlib import Path
 
 from vit_jax.data.folders import FolderDataset
 from vit_jax.data.source import Dataset
+from vit_jax.errors import UserError
 
 
 def open_dataset(
@@ -12,6 +13,8 @@ def open_dataset(
     """Opens class folders, `digits`, or a TFDS set by its name or its folder."""
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / "dataset_info.json").exists():
+        if any(folder.glob("*.array_record-*")):
+            raise UserError(f"{name} is half prepared; run the same `vit-jax prepare` again.")
         return FolderDataset(folder)
     # These two take seconds to import.
     if name == "digits":

@@ -30,8 +30,13 @@ class UnreadableImageError(UserError):
 
 def read_image(path: Path, needed_side: int | None = None) -> Pixels:
     """Decodes a file by its contents, whatever its name says."""
+    return decode_image(read_file(path), str(path), needed_side)
+
+
+def read_file(path: Path) -> bytes:
+    """An image file's bytes."""
     try:
-        return decode_image(path.read_bytes(), str(path), needed_side)
+        return path.read_bytes()
     except OSError as error:
         raise UnreadableImageError(str(path), error.strerror or str(error)) from error
 

@@ -1,16 +1,18 @@
 """Class folders: `ROOT/SPLIT/CLASS/image`, or `ROOT/CLASS/image` with no splits."""
 
-import hashlib
 import logging
+import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
 
 from vit_jax.data import listing
-from vit_jax.data.decode import Pixels, read_image
-from vit_jax.data.source import Split, select
+from vit_jax.data.decode import read_file
+from vit_jax.data.file_index import FileIndex
+from vit_jax.data.source import Encoded, Split, select
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
 
@@ -25,13 +27,7 @@ _SPELLINGS = {
 }
 _SPLIT_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
 
-ClassFiles = Mapping[Path, list[Path]]
-
-
-class _File(NamedTuple):
-    digest: bytes  # Of the class and the name within it, so moving the folder changes nothing.
-    label: int
-    path: Path
+ClassFiles = Mapping[Path, np.ndarray]  # The names under each class folder, as bytes.
 
 
 class FolderDataset:
@@ -40,6 +36,7 @@ class FolderDataset:
     Attributes:
       holds_out: whether `test` is a part of the folder that was set aside here, because it had no
         evaluation split. `all` is then the whole.
+      split_names: the splits, each under one name, and without `all`.
     """
 
     ordered = False
@@ -52,34 +49,39 @@ class FolderDataset:
                 names.setdefault(fold(folder.name), unicodedata.normalize("NFC", folder.name))
         self.classes = tuple(sorted(names.values()))
         labels = {fold(name): index for index, name in enumerate(self.classes)}
+        self._index = index = FileIndex()
         splits = {
-            split: [_shuffled(f, files, labels[fold(f.name)]) for f, files in classes.items()]
+            split: [index.add(f, files, labels[fold(f.name)]) for f, files in classes.items()]
             for split, classes in found.items()
         }
 
         self.holds_out = set(splits) == {"train"}
+        self.split_names = ("train", "test") if self.holds_out else tuple(splits)
         if self.holds_out:
             whole = splits["all"] = splits["train"]
             splits["test"] = [files[: _held_out(len(files))] for files in whole]
             splits["train"] = [files[_held_out(len(files)) :] for files in whole]
-        self._splits = {name: _interleaved(classes) for name, classes in splits.items()}
+        self._splits = {name: index.interleaved(classes) for name, classes in splits.items()}
         if "validation" in self._splits:
             self._splits["val"] = self._splits["valid"] = self._splits["validation"]
 
     def split(self, spec: str) -> Split:
         """Classes are spread evenly through a split, so every slice of it is stratified."""
-        files = select(spec.lower(), self._splits)
+        rows = self._rows(spec)
 
-        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, int]:
-            return read_image(files[index].path, needed_side), files[index].label
+        def read_encoded(index: int) -> Encoded:
+            path, label = self._index[rows[index]]
+            return Encoded(read_file(path), str(path), label)
 
-        fingerprint = hashlib.sha256(b"".join(file.digest for file in files)).hexdigest()
-        return Split(spec, len(files), read, fingerprint, read_reduced=read)
+        return Split.of_encoded(spec, len(rows), read_encoded, self._index.fingerprint(rows))
 
     def overlap(self, first: str, second: str) -> int:
         """The number of images that two splits have in common."""
-        files, others = (set(select(spec.lower(), self._splits)) for spec in (first, second))
-        return len(files & others)
+        return len(np.intersect1d(self._rows(first), self._rows(second)))
+
+    def _rows(self, spec: str) -> np.ndarray:
+        splits = {name: rows.data for name, rows in self._splits.items()}
+        return np.array(select(spec.lower(), splits), np.int32)
 
     def evaluation_split(self) -> str:
         """`test` if there is one, and otherwise `validation`."""
@@ -112,7 +114,7 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
         )
     for folder, files in classes.items():
         named_as_split = _SPLIT_NAMES.keys() & set(re.split(r"[\W_\d]", fold(folder.name)))
-        if named_as_split and all(file.parent != folder for file in files):
+        if named_as_split and all(b"/" in name for name in files):
             raise UserError(
                 f"{folder} looks like a split rather than a class; name the splits train, "
                 "validation and test, or move the class's images directly into it."
@@ -122,7 +124,10 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
 
 def _find_classes(folder: Path) -> ClassFiles:
     subfolders, loose = listing.entries(folder)
-    classes = {sub: files for sub in subfolders if (files := list(listing.images_under(sub)))}
+    listed = (
+        (sub, np.array([*map(os.fsencode, listing.names_under(sub))], bytes)) for sub in subfolders
+    )
+    classes = {sub: files for sub, files in listed if len(files)}
     seen: dict[str, Path] = {}
     for sub in classes:
         if (twin := seen.setdefault(fold(sub.name), sub)) != sub:
@@ -133,18 +138,5 @@ def _find_classes(folder: Path) -> ClassFiles:
     return classes
 
 
-def _shuffled(folder: Path, paths: Iterable[Path], label: int) -> list[_File]:
-    def digest(path: Path) -> bytes:
-        name = fold("/".join(path.parts[len(folder.parts) - 1 :]))
-        return hashlib.sha256(name.encode(errors="surrogateescape")).digest()
-
-    return sorted(_File(digest(path), label, path) for path in paths)
-
-
 def _held_out(size: int) -> int:
     return max(round(size * HELD_OUT_FRACTION), 1) if size > 1 else 0
-
-
-def _interleaved(classes: Iterable[list[_File]]) -> list[_File]:
-    places = (((i + 0.5) / len(files), f) for files in classes for i, f in enumerate(files))
-    return [file for _, file in sorted(places)]

@@ -19,25 +19,23 @@ _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:
     """A folder's own subfolders and image files, sorted, without the hidden ones."""
-    try:
-        with os.scandir(folder) as scan:
-            visible = sorted((e.name, e.is_dir()) for e in scan if not e.name.startswith(_HIDDEN))
-    except OSError as error:
-        raise UserError(f"Can't list the folder {folder}: {error.strerror}.") from error
-    if {name for name, _ in visible} >= _WORKDIR_FILES:
-        return [], []
-    files = (folder / name for name, is_folder in visible if not is_folder)
-    return [folder / name for name, is_folder in visible if is_folder], [*filter(_is_image, files)]
+    subfolders, images = _scan(folder)
+    return [folder / name for name in subfolders], [folder / name for name in images]
 
 
 def images_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """The image files at any depth. Links are followed, except back to a folder above."""
+    return (folder / name for name in names_under(folder, parents))
+
+
+def names_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """`images_under`, as text relative to the folder. A million `Path`s would take a gigabyte."""
     if (real := folder.resolve()) in parents:
         return
-    subfolders, images = entries(folder)
+    subfolders, images = _scan(folder)
     yield from images
-    for subfolder in subfolders:
-        yield from images_under(subfolder, parents | {real})
+    for sub in subfolders:
+        yield from (f"{sub}/{name}" for name in names_under(folder / sub, parents | {real}))
 
 
 def expand(files_and_folders: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -53,7 +51,20 @@ def expand(files_and_folders: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return files
 
 
-def _is_image(path: Path) -> bool:
-    if path.suffix.lower() in _SUFFIXES:
+def _scan(folder: Path) -> tuple[list[str], list[str]]:
+    try:
+        with os.scandir(folder) as scan:
+            visible = sorted((e.name, e.is_dir()) for e in scan if not e.name.startswith(_HIDDEN))
+    except OSError as error:
+        raise UserError(f"Can't list the folder {folder}: {error.strerror}.") from error
+    if {name for name, _ in visible} >= _WORKDIR_FILES:
+        return [], []
+    images = [name for name, is_folder in visible if not is_folder and _is_image(folder, name)]
+    return [name for name, is_folder in visible if is_folder], images
+
+
+def _is_image(folder: Path, name: str) -> bool:
+    if name[name.rfind(".") :].lower() in _SUFFIXES:
         return True
+    path = folder / name
     return path.is_file() and cv2.haveImageReader(os.fsencode(path))  # type: ignore[arg-type]

@@ -1,10 +1,11 @@
 """Batches of uint8 images, read in parallel through Grain.
 
 A training batch depends only on the seed and the step, so a run resumes exactly, on any number of
-devices. An unreadable image keeps its place in its batch, and is masked out.
+hosts and devices. An unreadable image keeps its place in its batch, and is masked out.
 """
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
@@ -13,15 +14,18 @@ import grain
 import numpy as np
 
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import ImageSettings
-from vit_jax.data import crops
+from vit_jax.config.settings import AugmentSettings, ImageSettings
+from vit_jax.data import augment, crops
 from vit_jax.data.batch import Batch
 from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.data.memory import Read, remembering
 from vit_jax.data.source import Split
+from vit_jax.errors import UserError
 
 _MAX_THREADS = 32
 _GROUP_SIZE = 16
+_PADDING = ""  # In place of the message of an unreadable image.
+_NO_AUGMENTATION = AugmentSettings()
 
 Batches = Generator[Batch, None, None]
 
@@ -37,13 +41,34 @@ class _Ungroup(grain.experimental.FlatMapTransform):
 
 
 class Loader:
-    """Reads one split for one model. Training keeps up to `cache_mb` of decoded images."""
+    """Reads one split for one model. Training keeps up to `cache_mb` of decoded images.
 
-    def __init__(self, split: Split, preprocessing: Preprocessing, cache_mb: int = 0) -> None:
+    Sizes are those of whole batches. A loader reads and yields only the share of `host`.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        preprocessing: Preprocessing,
+        cache_mb: int = 0,
+        *,
+        host: int = 0,
+        hosts: int = 1,
+        workers: int | None = None,
+        resize_on_host: bool = False,
+    ) -> None:
         self.split, self._preprocessing, self._cache_mb = split, preprocessing, cache_mb
-        self._small_shape = self._find_small_shape()
+        self._host, self._hosts, self._workers = host, hosts, workers
+        self._small_shape = None if resize_on_host else self._find_small_shape()
 
-    def training(self, size: int, pp: ImageSettings, seed: int, steps: range) -> Batches:
+    def training(
+        self,
+        size: int,
+        pp: ImageSettings,
+        seed: int,
+        steps: range,
+        aug: AugmentSettings = _NO_AUGMENTATION,
+    ) -> Batches:
         """Full batches for the given steps, counted from 0. Each epoch is shuffled anew."""
         read = remembering(self._reader(crops.needed_side(self._preprocessing, pp)), self._cache_mb)
 
@@ -53,18 +78,35 @@ class Loader:
             )
 
         indices = grain.MapDataset.range(self.split.size).seed(seed).shuffle().repeat()
-        examples = indices.random_map(example)[steps.start * size : steps.stop * size]
-        return self._batches(examples, size)
+        if aug.repeats > 1:
+            indices = _repeated(indices, size, aug.repeats).seed(seed)
+        ours = self._share(indices.random_map(example).__getitem__, size, steps)
+        with contextlib.closing(self._batches(ours, size // self._hosts)) as batches:
+            for step, batch in zip(steps, batches, strict=True):
+                rng = np.random.default_rng([seed, step])
+                for name, rows in augment.draw(aug, size, self._preprocessing.size, rng).items():
+                    batch.arrays[name] = np.split(rows, self._hosts)[self._host]
+                yield batch
 
     def evaluation(self, size: int) -> Batches:
         """Every image once, in order. The last batch is padded."""
 
         def example(index: int) -> _Example | str:
+            if index >= self.split.size:
+                return _PADDING
             return self._example(
                 self.split.read, index, lambda x: crops.evaluation_view(x, self._preprocessing)
             )
 
-        return self._batches(grain.MapDataset.range(self.split.size).map(example), size)
+        ours = self._share(example, size, range(math.ceil(self.split.size / size)))
+        return self._batches(ours, size // self._hosts)
+
+    def _share(self, example_at: Callable[[int], Any], size: int, steps: range) -> grain.MapDataset:
+        """This host's run of places in each step's batch."""
+        rows = size // self._hosts
+        return grain.MapDataset.range(steps.start * rows, steps.stop * rows).map(
+            lambda i: example_at(i // rows * size + self._host * rows + i % rows)
+        )
 
     def _find_small_shape(self) -> tuple[int, ...] | None:
         """The shape of the split's images, if they seem to share one that is under the model's."""
@@ -91,7 +133,7 @@ class Loader:
         return _Example(view if small else crops.render(view, self._preprocessing), label)
 
     def _batches(self, examples: grain.MapDataset, size: int) -> Batches:
-        threads = min(os.cpu_count() or 1, _MAX_THREADS)
+        threads = self._workers or min(os.cpu_count() or 1, _MAX_THREADS)
         # A thread takes several images at a time, which spreads the cost of handing work to it.
         groups = examples.batch(_GROUP_SIZE, batch_fn=list).to_iter_dataset(
             grain.ReadOptions(threads, prefetch_buffer_size=max(size // _GROUP_SIZE, 2 * threads))
@@ -107,6 +149,11 @@ class Loader:
         examples = {row: item for row, item in enumerate(group) if not isinstance(item, str)}
         small = self._small_shape
         if not all(isinstance(example.image, crops.View) for example in examples.values()):
+            if small and self._hosts > 1:  # They must all run the same program.
+                raise UserError(
+                    f"The first images of {self.split.name} share one size, but later ones differ; "
+                    "on several hosts, that needs --config.pp.resize_on_host."
+                )
             small = None
         arrays: dict[str, Any] = {
             "image": np.zeros((size, *(small or (*self._preprocessing.size, 3))), np.uint8),
@@ -123,4 +170,11 @@ class Loader:
                 arrays["image"][row], arrays["box"][row] = image.pixels, image.box
             else:
                 arrays["image"][row] = crops.render(image, self._preprocessing)
-        return Batch(arrays, [item for item in group if isinstance(item, str)])
+        return Batch(arrays, [item for item in group if isinstance(item, str) and item])
+
+
+def _repeated(indices: grain.MapDataset, size: int, repeats: int) -> grain.MapDataset:
+    """Repeated augmentation (Hoffer et al., 2020): an image's copies lie far apart in one batch."""
+    distinct = math.ceil(size / repeats)
+    places = grain.MapDataset.range(len(indices))
+    return places.map(lambda i: indices[i // size * distinct + i % size % distinct])

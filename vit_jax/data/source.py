@@ -3,15 +3,23 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
-from vit_jax.data.decode import Pixels, UnreadableImageError
+from vit_jax.data.decode import Pixels, UnreadableImageError, decode_image
 from vit_jax.errors import UserError
 
 T = TypeVar("T")
 
 _SAMPLE_SIZE = 16
 _SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
+
+
+class Encoded(NamedTuple):
+    """An image as it is stored, a name for it in messages, and its class."""
+
+    data: bytes
+    name: str
+    label: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Split:
         `UnreadableImageError` for a bad image.
       fingerprint: changes when the split comes to hold other examples.
       read_reduced: if the source has it, `read` with `decode_image`'s `needed_side` as well.
+      read_encoded: if the source has it, an image before it is decoded.
     """
 
     name: str
@@ -30,6 +39,19 @@ class Split:
     read: Callable[[int], tuple[Pixels, int]]
     fingerprint: str
     read_reduced: Callable[[int, int], tuple[Pixels, int]] | None = None
+    read_encoded: Callable[[int], Encoded] | None = None
+
+    @classmethod
+    def of_encoded(
+        cls, name: str, size: int, read_encoded: Callable[[int], Encoded], fingerprint: str
+    ) -> Self:
+        """A split of image files."""
+
+        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, int]:
+            image = read_encoded(index)
+            return decode_image(image.data, image.name, needed_side), image.label
+
+        return cls(name, size, read, fingerprint, read, read_encoded)
 
     def __post_init__(self) -> None:
         if not self.size:

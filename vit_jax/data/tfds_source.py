@@ -10,8 +10,7 @@ from array_record.python.array_record_data_source import ArrayRecordDataSource
 from etils import epath
 from tensorflow_datasets.core import example_parser, read_only_builder
 
-from vit_jax.data.decode import Pixels, decode_image
-from vit_jax.data.source import Split, no_such_split
+from vit_jax.data.source import Encoded, Split, no_such_split
 from vit_jax.data.tfrecord import TFRecordSource
 from vit_jax.errors import UserError, suggestion
 
@@ -50,20 +49,29 @@ class TfdsDataset:
             f"{self._info.name}'s split {spec!r} has images with no labels; choose another."
         )
 
-        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, int]:
+        def read_encoded(index: int) -> Encoded:
             example = self._example(records, index)
             if example["label"] < 0:
                 raise UserError(unlabelled)
             name = f"{index} of {self._info.name}'s {spec}"
-            return decode_image(example["image"], name, needed_side), int(example["label"])
+            return Encoded(example["image"], name, int(example["label"]))
 
         fingerprint = f"{self._info.full_name} {spec} {len(records)}"
-        return Split(spec, len(records), read, fingerprint, read_reduced=read)
+        return Split.of_encoded(spec, len(records), read_encoded, fingerprint)
+
+    @property
+    def split_names(self) -> tuple[str, ...]:
+        """The splits that have labels."""
+        return tuple(
+            name
+            for name, split in self._info.splits.items()
+            if split.num_examples and self._example(self._records(name), 0)["label"] >= 0
+        )
 
     def evaluation_split(self) -> str:
         """`test`, unless it is absent or, like ImageNet's, has no labels."""
         for name in ("test", "validation"):
-            if name in self._info.splits and self._example(self._records(name), 0)["label"] >= 0:
+            if name in self.split_names:
                 return name
         raise UserError(
             f"{self._info.name} has no labelled test or validation split; name slices, such as "

@@ -17,6 +17,7 @@ from vit_jax.models.layers import (
 )
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.stack import apply_blocks
+from vit_jax.models.stem import ConvStem
 from vit_jax.models.transformer import BlockOptions, EncoderBlock, drop_path_rates
 from vit_jax.ops.positions import Grid, sincos_table
 
@@ -73,6 +74,7 @@ class VisionTransformer(nn.Module):
       precision: the type of matmul operands. Parameters and results are always float32.
       remat: recompute each block for the gradient, rather than keep its activations.
       scan_layers: compile one block and loop over it. The parameters are the same either way.
+      stem_widths: the convolutions, if any, in front of the patches. Each halves the map.
     """
 
     patch_size: tuple[int, int]
@@ -97,6 +99,7 @@ class VisionTransformer(nn.Module):
     precision: str = "float32"
     remat: bool = False
     scan_layers: bool = False
+    stem_widths: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         checks.check_size(self, "patch_size")
@@ -108,6 +111,8 @@ class VisionTransformer(nn.Module):
             raise UserError(f"sincos2d needs a width that 4 divides, not {self.hidden_size}.")
         if self.resnet_layers is not None and self.resnet_width_factor % 0.5:
             raise UserError("A hybrid's width factor must be a multiple of 0.5, for its GroupNorm.")
+        if self.resnet_layers is not None and self.stem_widths:
+            raise UserError("A hybrid's ResNet is its stem, so it takes no stem_widths.")
         super().__post_init__()
 
     @nn.compact
@@ -139,6 +144,8 @@ class VisionTransformer(nn.Module):
         stored_grid = self._grid(self.image_size or x.shape[1:3])
         if self.resnet_layers is not None:
             x = hybrid.resnet(x, self.resnet_layers, self.resnet_width_factor, self.precision)
+        elif self.stem_widths:
+            x = ConvStem(self.stem_widths, self.gelu, self.norm_eps, self.precision, name="stem")(x)
 
         # Eq. 1: [x_class; x_p^1 E; ...; x_p^N E]
         patch = self.patch_size
@@ -172,9 +179,9 @@ class VisionTransformer(nn.Module):
 
     @nn.nowrap
     def _grid(self, size: tuple[int, ...]) -> Grid:
-        """The ResNet rounds sizes up, and the patch embedding rounds them down."""
-        stride = hybrid.resnet_stride(self.resnet_layers)
-        rows, columns = (-(-size[axis] // stride) // self.patch_size[axis] for axis in (0, 1))
+        """The ResNet rounds sizes up, and the stem and the patch embedding round them down."""
+        up, down = hybrid.resnet_stride(self.resnet_layers), 2 ** len(self.stem_widths)
+        rows, columns = (-(-size[axis] // up) // down // self.patch_size[axis] for axis in (0, 1))
         if rows < 1 or columns < 1:
             raise UserError(
                 f"A {size[0]}x{size[1]} image is smaller than one of this model's patches, "
@@ -191,7 +198,8 @@ class VisionTransformer(nn.Module):
     @property
     def strides(self) -> tuple[int, ...]:
         """Input rows for each row of the maps that `features` returns."""
-        return (hybrid.resnet_stride(self.resnet_layers) * self.patch_size[0],)
+        stem = hybrid.resnet_stride(self.resnet_layers) * 2 ** len(self.stem_widths)
+        return (stem * self.patch_size[0],)
 
     @property
     def head_inputs(self) -> int:

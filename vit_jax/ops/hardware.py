@@ -1,8 +1,9 @@
 """What the devices can do, and the choices that follow from it."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -74,6 +75,13 @@ def materialise(x: Arrays) -> Arrays:
 def stored(x: jax.Array, precision: str) -> jax.Array:
     """`x` as it is kept in memory: computed once, and rounded to `precision`."""
     return materialise(x.astype(precision))
+
+
+def map_examples(function: Callable[..., jax.Array], *batches: Any) -> jax.Array:
+    """`vmap`, which runs every branch of a `switch`. A CPU does better to take them one by one."""
+    if platform() == "cpu":
+        return jax.lax.map(lambda example: function(*example), batches)
+    return jax.vmap(function)(*batches)
 
 
 def chunk_count(batch: int, values_per_image: int) -> int:

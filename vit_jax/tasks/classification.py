@@ -1,6 +1,7 @@
 """One label for each image."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -11,29 +12,51 @@ from jaxtyping import Array, Float
 from vit_jax import models
 from vit_jax.checkpoints.weights import Params
 from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import AugmentSettings
+from vit_jax.data import augment
 from vit_jax.data.device import to_model_input
 from vit_jax.tasks.task import Arrays
 
 
 @dataclasses.dataclass(frozen=True)
 class Classification:
-    """Softmax cross-entropy, and top-1 and top-5 accuracy.
+    """Cross-entropy, and top-1 and top-5 accuracy.
 
     Attributes:
       outputs: for each of the data's classes, the model's output that stands for it.
+      loss: `softmax`, or `sigmoid` summed over the classes. Evaluation always reports the first.
+      label_smoothing: the part of each training target that is spread evenly over the classes.
     """
 
     module: models.Classifier
     preprocessing: Preprocessing
     outputs: Sequence[int]
+    loss: str = "softmax"
+    label_smoothing: float = 0.0
+    aug: AugmentSettings = dataclasses.field(default_factory=AugmentSettings)
+
+    @property
+    def chance_loss(self) -> float:
+        """The least training loss of a model that ignores the image, with balanced classes."""
+        classes = self.module.num_classes
+        others = -(classes - 1) * math.log1p(-1 / classes) if self.loss == "sigmoid" else 0
+        return math.log(classes) + others
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Float[Array, " batch"]:
         """Each example's training loss."""
-        return optax.softmax_cross_entropy_with_integer_labels(*self._run(params, batch, key))
+        targets = jax.nn.one_hot(self._labels(batch), self.module.num_classes)
+        targets = optax.smooth_labels(targets, self.label_smoothing)
+        images, targets = augment.apply(batch, targets, self.aug, self.preprocessing)
+        logits = self.module.apply({"params": params}, images, train=True, rngs={"dropout": key})
+        if self.loss == "sigmoid":
+            return optax.sigmoid_binary_cross_entropy(logits, targets).sum(axis=-1)
+        return optax.softmax_cross_entropy(logits, targets)
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Float[Array, " batch"]]:
         """Among equal logits the lowest class wins, so a constant output scores chance."""
-        logits, labels = self._run(params, batch, None)
+        images = to_model_input(batch["image"], batch.get("box"), self.preprocessing)
+        logits = jnp.asarray(self.module.apply({"params": params}, images, train=False))
+        labels = self._labels(batch)
         hits = jax.lax.top_k(logits, min(5, logits.shape[-1]))[1] == labels[:, None]
         return {
             "top1": hits[:, 0].astype(jnp.float32),
@@ -46,9 +69,5 @@ class Classification:
         names = {"top1": "accuracy_test", "top5": "top5_test", "loss": "test_loss"}
         return {scalar: metrics[metric] for metric, scalar in names.items()}
 
-    def _run(self, params: Params, batch: Arrays, key: Array | None) -> tuple[Array, Array]:
-        """Returns the logits and the right outputs. With a `key`, the model is in training mode."""
-        images = to_model_input(batch["image"], batch.get("box"), self.preprocessing)
-        rngs = None if key is None else {"dropout": key}
-        logits = self.module.apply({"params": params}, images, train=key is not None, rngs=rngs)
-        return jnp.asarray(logits), jnp.asarray(self.outputs)[batch["label"]]
+    def _labels(self, batch: Arrays) -> Array:
+        return jnp.asarray(self.outputs)[batch["label"]]

@@ -13,7 +13,8 @@ from vit_jax.console import progress_bar
 from vit_jax.data.loader import Loader
 from vit_jax.errors import UserError
 from vit_jax.tasks.task import Task
-from vit_jax.training import parallel
+from vit_jax.training import hosts, parallel
+from vit_jax.training.sharding import LAYOUTS, Layout
 
 _LOG = logging.getLogger(__name__)
 
@@ -29,19 +30,18 @@ class Evaluator:
         *,
         skip_unreadable: bool,
         precision: str = "auto",
+        layout: Layout = LAYOUTS["pmap"],
     ) -> None:
-        devices = jax.local_device_count()
+        devices = jax.device_count()
         # Batches are padded and masked anyway, so any size can be made to suit the devices.
         self._batch = math.ceil(min(batch, loader.split.size) / devices) * devices
-        self._scores = parallel.compiled(
-            jax.pmap(task.scores, parallel.AXIS), precision, "evaluation"
-        )
+        self._scores = parallel.compiled(layout.on_shares(task.scores), precision, "evaluation")
+        self._layout = layout
         self._loader, self._skip_unreadable = loader, skip_unreadable
 
     def __call__(self, params: Params) -> dict[str, float]:
-        """Returns `examples`, each metric's mean, and `skipped`. `params` are replicated."""
+        """Returns `examples`, each metric's mean, and `skipped`. `params` are in the layout."""
         totals: dict[str, float] = collections.defaultdict(float)
-        examples = 0
         with (
             contextlib.closing(self._loader.evaluation(self._batch)) as batches,
             progress_bar("Evaluating", math.ceil(self._loader.split.size / self._batch)) as advance,
@@ -52,17 +52,20 @@ class Evaluator:
                         raise UserError(f"{message} Remove it, or pass --skip_unreadable.")
                     _LOG.warning("%s It is left out of the evaluation.", message)
                 mask = np.asarray(batch.arrays["mask"])
-                for name, values in self._scores(params, batch.arrays).items():
-                    totals[name] += float(np.asarray(values)[mask].sum(dtype=np.float64))
-                examples += int(mask.sum())
+                for name, values in self._scores(params, self._layout.fed(batch.arrays)).items():
+                    totals[name] += float(parallel.own_rows(values)[mask].sum(dtype=np.float64))
+                totals["examples"] += int(mask.sum())
                 advance()
+        everyone = hosts.gather(totals)
+        totals = {name: sum(host[name] for host in everyone) for name in totals}
+        examples = int(totals.pop("examples"))
         means = {name: total / examples for name, total in totals.items()}
         return {"examples": examples, **means, "skipped": self._loader.split.size - examples}
 
 
 def describe(metrics: dict[str, float]) -> str:
     """An evaluation, or a run's results, as one line of text."""
-    counts = ("examples", "skipped", "train_")
+    counts = ("examples", "skipped", "train_", "collapsed_")
     means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(counts)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
     return f"{', '.join(means)} on {metrics['examples']} images{skipped}"

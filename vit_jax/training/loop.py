@@ -1,10 +1,16 @@
-"""The training loop. It serves any task, on all the local devices."""
+"""The training loop. It serves any task, on all the devices of all the hosts.
+
+Every host takes the same path through it, and the first alone touches the workdir.
+"""
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,13 +20,16 @@ from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import Settings
 from vit_jax.console import progress_bar
 from vit_jax.data.loader import Loader
-from vit_jax.errors import UserError
+from vit_jax.errors import StoppedError, UserError
 from vit_jax.ops import heap
 from vit_jax.tasks.task import Task
-from vit_jax.training import evaluation, parallel
+from vit_jax.training import averaging, evaluation, hosts, parallel
+from vit_jax.training.collapse import CollapseWatch
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
-from vit_jax.training.optimizer import make_optimizer, make_schedule
+from vit_jax.training.optimizer import make_optimizer
 from vit_jax.training.profiler import Profiler
+from vit_jax.training.schedule import make_schedule
+from vit_jax.training.sharding import LAYOUTS
 from vit_jax.training.step import State, make_update
 from vit_jax.training.workdir import Workdir
 
@@ -29,12 +38,13 @@ _LOG = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What to train on, and for how long."""
+    """What to train on, and for how long. With `chance_loss`, a fall back to it is flagged."""
 
     task: Task
     train: Loader
     test: Loader
     total_steps: int
+    chance_loss: float | None = None
 
 
 class Trainer:
@@ -43,8 +53,9 @@ class Trainer:
     def __init__(self, settings: Settings, job: Job, weights: Weights, workdir: Workdir) -> None:
         self._settings, self._job, self._workdir = settings, job, workdir
         self._schedule = make_schedule(settings, job.total_steps)
+        self._layout = layout = LAYOUTS[settings.sharding]
         optimizer = make_optimizer(settings, self._schedule)
-        update = make_update(job.task, optimizer, settings.accum_steps, settings.seed)
+        update = make_update(job.task, optimizer, settings.accum_steps, settings.seed, layout)
         self._update = parallel.compiled(update, settings.precision, "training")
         self._evaluate = evaluation.Evaluator(
             job.task,
@@ -52,49 +63,56 @@ class Trainer:
             settings.batch_eval or settings.batch,
             skip_unreadable=True,
             precision=settings.precision,
+            layout=layout,
         )
         # Only the devices keep the parameters.
         self._model = dataclasses.replace(weights, params={})
-        params = parallel.replicate(weights.params)
+        params = layout.place(weights.params)
 
         self._first = max(workdir.saved.steps(), default=0)
         self._record = workdir.saved.run() if self._first else {"tally": {}}
         if self._first:
-            like = jax.eval_shape(optimizer.init, weights.params)
-            optimizer_state = parallel.replicate(workdir.saved.optimizer(like))
+            stored = workdir.saved.optimizer(jax.eval_shape(optimizer.init, weights.params))
+            params, optimizer_state = averaging.swapped(params, layout.place(stored))
         else:
-            optimizer_state = jax.pmap(optimizer.init, parallel.AXIS)(params)
-        self._state = State(parallel.replicate(np.int32(self._first)), params, optimizer_state)
-        self._monitor = Monitor(Tally.restored(self._record["tally"]))
+            optimizer_state = layout.on_state(optimizer.init)(params)
+        self._state = State(layout.place(np.int32(self._first)), params, optimizer_state)
+        self._watch = CollapseWatch(**self._record.get("watch", {"chance": job.chance_loss}))
+        self._monitor = Monitor(Tally.restored(self._record["tally"]), self._watch.observe)
 
     def run(self) -> None:
-        """Trains, and leaves the results in the workdir."""
-        with self._workdir.claim(self._first):
+        """Trains, and leaves the results in the workdir. SIGTERM ends it with `StoppedError`."""
+        with contextlib.ExitStack() as stack:
+            hosts.on_first(lambda: stack.enter_context(self._workdir.claim(self._first)))
+            should_stop = stack.enter_context(hosts.catching_sigterm())
             try:
-                if self._first and not self._is_reported(self._first):
+                if self._first and not hosts.on_first(lambda: self._is_reported(self._first)):
                     self._report(self._first, self._record["scalars"])
-                self._take_steps()
+                self._take_steps(should_stop)
             except NotFiniteError as error:
-                raise self._diverged(error.step) from None
+                raise UserError(hosts.on_first(partial(self._diverged, error.step))) from None
 
     def _is_reported(self, step: int) -> bool:
         if step == self._job.total_steps and not self._workdir.has_results():
             return False
         return self._workdir.has_reported(step)
 
-    def _take_steps(self) -> None:
+    def _take_steps(self, should_stop: Callable[[int], bool]) -> None:
         settings, total = self._settings, self._job.total_steps
-        steps = range(self._first, total)
-        batches = self._job.train.training(settings.batch, settings.pp, settings.seed, steps)
+        batches = self._job.train.training(
+            settings.batch, settings.pp, settings.seed, range(self._first, total), settings.aug
+        )
+        traced = settings.profile_steps if hosts.is_first() else 0
         with (
             contextlib.closing(batches),
-            contextlib.closing(Profiler(self._workdir.path, settings.profile_steps)) as profiler,
+            contextlib.closing(Profiler(self._workdir.path, traced)) as profiler,
             progress_bar("Training", total, self._first) as advance,
         ):
             on_devices = self._monitor.timing(parallel.on_devices(batches, settings.prefetch))
             for step, batch in enumerate(on_devices, self._first + 1):
-                self._state, loss = self._update(self._state, batch.arrays)
-                saves = self._is_due(step, settings.checkpoint_every)
+                self._state, loss = self._update(self._state, self._layout.fed(batch.arrays))
+                stops = should_stop(step) and step < total
+                saves = stops or self._is_due(step, settings.checkpoint_every)
                 periods = (settings.progress_every, settings.eval_every)
                 reports = saves or step == 1 or any(self._is_due(step, n) for n in periods)
                 switches = profiler.switches_after(step - self._first)
@@ -105,8 +123,11 @@ class Trainer:
                 advance()
                 if reports:
                     scalars = self._monitor.scalars() | {"lr": float(self._schedule(step - 1))}
+                    scalars |= self._watch.flags()
                     if saves:
                         self._save(step, scalars)
+                    if stops:  # The step is reported on resuming, since an evaluation may be due.
+                        raise StoppedError(f"Saved step {step}; the same command resumes from it.")
                     self._report(step, scalars)
                     self._monitor.restart_clock()
 
@@ -114,63 +135,70 @@ class Trainer:
         return step == self._job.total_steps or (period > 0 and step % period == 0)
 
     def _save(self, step: int, scalars: dict[str, float]) -> None:
-        state = parallel.unreplicate(self._state)
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves(state)):
+        params, optimizer = averaging.swapped(*self._layout.fetch(self._state[1:]))
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves((params, optimizer))):
             raise NotFiniteError(step)
+        tally = self._monitor.tally
+        self._monitor.note_unreadable(itertools.chain(*hosts.gather(tally.unreadable)))
         record = {
             "train_split": self._job.train.split.name,
             "test_split": self._job.test.split.name,
             "fingerprint": self._job.train.split.fingerprint,
             "scalars": scalars,
-            "tally": dataclasses.asdict(self._monitor.tally),
+            "tally": dataclasses.asdict(tally),
+            "watch": dataclasses.asdict(self._watch),
         }
-        weights = dataclasses.replace(self._model, params=state.params)
+        weights, saved = dataclasses.replace(self._model, params=params), self._workdir.saved
         heap.release_freed_memory()
-        self._workdir.saved.save(step, weights, state.optimizer, record)
+        hosts.on_first(
+            lambda: saved.save(step, weights, optimizer, record, self._watch.to_keep(saved.steps()))
+        )
         heap.release_freed_memory()
 
     def _report(self, step: int, scalars: dict[str, float]) -> None:
         """Logs a step, and evaluates if that is due. Saving comes first, so a kill loses little."""
-        devices, total = jax.local_device_count(), self._job.total_steps
+        devices, total = jax.device_count(), self._job.total_steps
         loss = f"loss {scalars['train_loss']:.4f}" if "train_loss" in scalars else "no images"
         line = f"Step {step}/{total}: {loss}, lr {scalars['lr']:.3g}"
         if speed := scalars.get("images_per_second"):
             line += f", {speed:.1f} images/s, {scalars['data_wait_fraction']:.1%} waiting for data"
         _LOG.info("%s", line)
         if not self._is_due(step, self._settings.eval_every):
-            self._workdir.report(step, scalars)
+            hosts.on_first(lambda: self._workdir.report(step, scalars))
             return
 
         started = time.perf_counter()
-        metrics = self._evaluate(self._state.params)
+        metrics = self._evaluate(averaging.swapped(*self._state[1:])[0])
         if not math.isfinite(metrics["loss"]):
             raise NotFiniteError(step)
         speed = metrics["examples"] / (time.perf_counter() - started) / devices
         _LOG.info("Step %d/%d: %s", step, total, evaluation.describe(metrics))
         if step == total:
-            self._workdir.finish(self._results(metrics))
+            hosts.on_first(lambda: self._workdir.finish(self._results(metrics)))
         scalars = scalars | self._job.task.scalars(metrics) | {"img_sec_core_test": speed}
-        self._workdir.report(step, scalars)
-        self._workdir.draw()
+        hosts.on_first(lambda: self._workdir.report(step, scalars))
+        hosts.on_first(self._workdir.draw)
 
     def _results(self, metrics: dict[str, float]) -> dict[str, Any]:
         tally = self._monitor.tally
         if tally.unreadable:
             _LOG.warning("Training skipped %d unreadable image(s).", len(tally.unreadable))
-        return metrics | {
+        return {
+            **metrics,
+            **self._watch.flags(),
             "train_images_per_second": tally.images_per_second,
             "train_data_wait_fraction": tally.wait_fraction,
             "train_images_skipped": len(tally.unreadable),
         }
 
-    def _diverged(self, bad_step: int) -> UserError:
+    def _diverged(self, bad_step: int) -> str:
         """A checkpoint is saved before its weights' loss is known, so the newest may be bad."""
         saved = self._workdir.saved
         if bad_step in saved.steps():
             saved.delete(bad_step)
         good = saved.steps()
         kept = f"the checkpoint of step {good[-1]} is kept" if good else "no checkpoint was saved"
-        return UserError(
+        return (
             f"The loss is not finite after step {bad_step}, so the run has stopped, and {kept}; "
             "try a lower --config.base_lr in a new workdir."
         )

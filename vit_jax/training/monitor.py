@@ -5,7 +5,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import jax
@@ -52,10 +52,13 @@ class Tally:
 
 
 class Monitor:
-    """Reads each loss one step late, so that the devices never wait for the host."""
+    """Reads each loss one step late, so that the devices never wait for the host.
 
-    def __init__(self, tally: Tally) -> None:
-        self.tally, self._recent = tally, Tally()
+    `on_loss` is given each step and its loss.
+    """
+
+    def __init__(self, tally: Tally, on_loss: Callable[[int, float], None] | None = None) -> None:
+        self.tally, self._recent, self._on_loss = tally, Tally(), on_loss
         self._pending: tuple[int, Any] | None = None
         self._losses: list[float] = []
         self._compiled: set[tuple[int, ...]] = set()
@@ -75,25 +78,29 @@ class Monitor:
             yield batch
             asked = time.perf_counter()
 
-    def record(self, step: int, loss: Array, batch: Batch, *, wait: bool) -> None:
-        """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
-        for message in batch.unreadable:
+    def note_unreadable(self, messages: Iterable[str]) -> None:
+        """Warns of each image once."""
+        for message in messages:
             if message not in self._skipped:
                 _LOG.warning("%s It is skipped.", message)
                 self._skipped.add(message)
                 self.tally.unreadable.append(message)
 
+    def record(self, step: int, loss: Array, batch: Batch, *, wait: bool) -> None:
+        """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
+        self.note_unreadable(batch.unreadable)
         shape = batch.arrays["image"].shape
+        images = jax.process_count() * shape[0] * shape[1]
         compiles = shape not in self._compiled
         self._compiled.add(shape)
         self._check_pending()
-        if len(batch.unreadable) < shape[0] * shape[1]:  # Otherwise the batch has no loss.
+        if len(batch.unreadable) < images:  # Otherwise the batch has no loss.
             self._pending = (step, loss)
         if wait or compiles:
             self._check_pending()
         if not compiles:
             for tally in (self.tally, self._recent):
-                tally.timed_images += shape[0] * shape[1]
+                tally.timed_images += images
                 tally.seconds += time.perf_counter() - self._started
                 tally.seconds_waiting += self._waited
         self.restart_clock()
@@ -103,7 +110,7 @@ class Monitor:
         scalars = {"train_loss": statistics.fmean(self._losses)} if self._losses else {}
         if speed := self._recent.images_per_second:
             scalars["images_per_second"] = speed
-            scalars["img_sec_core_train"] = speed / jax.local_device_count()
+            scalars["img_sec_core_train"] = speed / jax.device_count()
             scalars["data_wait_fraction"] = self._recent.wait_fraction or 0.0
         if self.tally.unreadable:
             scalars["train_images_skipped"] = len(self.tally.unreadable)
@@ -116,3 +123,5 @@ class Monitor:
             self._losses.append(float(parallel.unreplicate(loss)))
             if not math.isfinite(self._losses[-1]):
                 raise NotFiniteError(step - 1)
+            if self._on_loss:
+                self._on_loss(step, self._losses[-1])

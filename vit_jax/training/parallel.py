@@ -19,12 +19,13 @@ _LOG = logging.getLogger(__name__)
 AXIS = "batch"
 
 
-def check_batch(batch: int, accum_steps: int) -> None:
+def check_batch(batch: int, accum_steps: int, *, in_pairs: bool = False) -> None:
     """Refuses a batch that does not split evenly into micro-batches on the devices."""
-    devices, micro_batches = jax.local_device_count(), max(accum_steps, 1)
-    if batch % (parts := devices * micro_batches):
+    devices, micro_batches = jax.device_count(), max(accum_steps, 1)
+    if batch % (parts := devices * micro_batches * (1 + in_pairs)):
+        how = " in pairs, as mixup and CutMix need," if in_pairs else ""
         raise UserError(
-            f"A batch of {batch} can't be shared among {devices} device(s) with "
+            f"A batch of {batch} can't be shared{how} among {devices} device(s) with "
             f"accum_steps={micro_batches}; make --config.batch a multiple of {parts}."
         )
 
@@ -34,6 +35,8 @@ def compiled(pmapped: Any, precision: str, title: str) -> Callable[[Any, Any], A
 
     Each new shape of batch is compiled first, and the compiler's memory is returned before it runs.
     """
+    if jax.process_count() > 1:  # There, a pmap that is compiled ahead refuses a host's arrays.
+        return pmapped
     programs: dict[tuple[Any, ...], Any] = {}
 
     def run(state: Any, batch: Any) -> Any:
@@ -63,6 +66,12 @@ def replicate(tree: Any) -> Any:
 def unreplicate(tree: Any) -> Any:
     """The first device's copy, on the host."""
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)).reshape(x.shape[1:]), tree)
+
+
+def own_rows(x: jax.Array) -> np.ndarray:
+    """The rows of an array that this host's devices hold."""
+    shards = sorted(x.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    return np.concatenate([np.reshape(shard.data, (-1, *x.shape[1:])) for shard in shards])
 
 
 def on_devices(batches: Iterable[Batch], prefetch: int) -> Iterator[Batch]:

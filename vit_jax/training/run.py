@@ -1,19 +1,26 @@
 """From settings to a finished run."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from vit_jax import models
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.config.schema import flatten
 from vit_jax.config.settings import Settings
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.loader import Loader
 from vit_jax.errors import UserError, abridged
 from vit_jax.model import in_precision, summary
+from vit_jax.ops import hardware
 from vit_jax.tasks.classification import Classification
-from vit_jax.training import parallel, start
+from vit_jax.training import hosts, parallel, start
 from vit_jax.training.evaluation import describe
 from vit_jax.training.loop import Job, Trainer
 from vit_jax.training.workdir import Workdir
@@ -27,17 +34,29 @@ def train(settings: Settings, folder: str | Path) -> dict[str, Any]:
     The quick checks come first, then the data, and only then any download or compilation.
     """
     workdir = Workdir(folder, settings)
-    parallel.check_batch(settings.batch, settings.accum_steps)
-    start.check_model(settings)
-    with workdir.logging():
-        _make_trainer(settings, workdir).run()
-        results = workdir.results()
+    check_settings(settings)
+    with workdir.logging() if hosts.is_first() else contextlib.nullcontext():
+        Trainer(settings, *make_job(settings, workdir), workdir).run()
+        results = hosts.on_first(workdir.results)
         _LOG.info("The run has ended, with %s.", describe(results))
         _LOG.info("Use it with --model=%s", workdir.path)
     return results
 
 
-def _make_trainer(settings: Settings, workdir: Workdir) -> Trainer:
+def check_settings(settings: Settings) -> None:
+    """The checks that need neither the data nor the weights."""
+    hosts.require_same(flatten(dataclasses.asdict(settings)), "give each the same command")
+    hardware_facts = {
+        "the number of devices": jax.local_device_count(),
+        "the precision": hardware.resolve_precision(settings.precision),
+    }
+    hosts.require_same(hardware_facts, "use machines of one kind")
+    parallel.check_batch(settings.batch, settings.accum_steps, in_pairs=settings.aug.mixes)
+    start.check_model(settings)
+
+
+def make_job(settings: Settings, workdir: Workdir | None) -> tuple[Job, Weights]:
+    """The job, and the weights to go on from: the workdir's newest, if it has any."""
     name = settings.dataset or ""
     dataset = open_dataset(name, settings.tfds_data_dir, settings.tfds_manual_dir)
     train_split, test_split = start.choose_splits(dataset, settings)
@@ -52,7 +71,13 @@ def _make_trainer(settings: Settings, workdir: Workdir) -> Trainer:
     if (settings.warmup_steps or 0) > total_steps:
         _LOG.warning("warmup_steps exceeds the run's %d, so base_lr is never reached.", total_steps)
 
-    if steps := workdir.saved.steps():
+    steps = workdir.saved.steps() if workdir else []
+    seen = {
+        "the data": [dataset.classes, train_split.fingerprint, test_split.fingerprint],
+        "the checkpoints": steps,
+    }
+    hosts.require_same(seen, "each needs the same data, and the workdir on shared storage")
+    if workdir and steps:
         weights = workdir.saved.weights({})
         same_images = workdir.saved.run()["fingerprint"] == train_split.fingerprint
         if not same_images or weights.labels != dataset.classes:
@@ -69,11 +94,21 @@ def _make_trainer(settings: Settings, workdir: Workdir) -> Trainer:
     weights = in_precision(dataclasses.replace(weights, module=module), settings.precision)
     _LOG.info("%s", summary(weights.module, train=True, params=weights.params))
 
-    preprocessing = weights.preprocessing
-    job = Job(
-        Classification(weights.module, preprocessing, range(len(dataset.classes))),
-        Loader(train_split, preprocessing, settings.cache_mb),
-        Loader(test_split, preprocessing),
-        total_steps,
+    task = Classification(
+        weights.module,
+        weights.preprocessing,
+        range(len(dataset.classes)),
+        settings.loss,
+        settings.label_smoothing,
+        settings.aug,
     )
-    return Trainer(settings, job, weights, workdir)
+    loader = functools.partial(
+        Loader,
+        preprocessing=weights.preprocessing,
+        host=jax.process_index(),
+        hosts=jax.process_count(),
+        workers=settings.workers,
+        resize_on_host=settings.pp.resize_on_host,
+    )
+    loaders = loader(train_split, cache_mb=settings.cache_mb), loader(test_split)
+    return Job(task, *loaders, total_steps, task.chance_loss), weights

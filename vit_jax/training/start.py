@@ -89,8 +89,7 @@ def first_weights(settings: Settings, classes: Sequence[str]) -> Weights:
     _check_resize(pp.resize, max(preprocessing.size))
     if pp.squash_eval:
         preprocessing = dataclasses.replace(preprocessing, squash=True, crop_fraction=1.0)
-    elif pp.resize:
-        fraction = preprocessing.size[0] / pp.resize
+    elif fraction := (preprocessing.size[0] / pp.resize if pp.resize else pp.crop_fraction):
         preprocessing = dataclasses.replace(preprocessing, squash=False, crop_fraction=fraction)
     return Weights(weights.module, weights.params, preprocessing, tuple(classes))
 

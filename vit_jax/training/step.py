@@ -11,6 +11,7 @@ from jaxtyping import Array
 from vit_jax.checkpoints.weights import Params
 from vit_jax.tasks.task import Arrays, Task
 from vit_jax.training.parallel import AXIS
+from vit_jax.training.sharding import LAYOUTS, Layout, Whole
 
 
 class State(NamedTuple):
@@ -25,30 +26,37 @@ Update = Callable[[State, Arrays], tuple[State, Array]]
 
 
 def make_update(
-    task: Task, optimizer: optax.GradientTransformation, accum_steps: int, seed: int
+    task: Task,
+    optimizer: optax.GradientTransformation,
+    accum_steps: int,
+    seed: int,
+    layout: Layout = LAYOUTS["pmap"],
 ) -> Update:
-    """Returns a pmapped function from a state and a batch to the next state and the mean loss.
+    """Returns a function on all devices, from a state and a batch to the next state and the loss.
 
-    The mean is over the unmasked examples of the whole batch, however it is divided. The state
+    That is the mean over the unmasked examples of the whole batch, however it is divided. The state
     that is passed in is donated.
     """
 
-    def update(state: State, batch: Arrays) -> tuple[State, Array]:
+    def own_gradient(whole: Whole, params: Params, step: Array, batch: Arrays) -> tuple[Array, Any]:
         examples = jnp.maximum(jax.lax.psum(batch["mask"].sum(), AXIS), 1)
-        key = jax.random.fold_in(jax.random.key(seed), state.step)
+        key = jax.random.fold_in(jax.random.key(seed), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
 
         @jax.value_and_grad
         def share_of_loss(params: Params, part: Arrays, key: Array) -> Array:
-            return jnp.where(part["mask"], task.losses(params, part, key), 0).sum() / examples
+            losses = task.losses(whole(params), part, key)
+            return jnp.where(part["mask"], losses, 0).sum() / examples
 
-        local = _accumulate(share_of_loss, state.params, batch, key, accum_steps)
-        loss, gradient = jax.lax.psum(local, AXIS)
+        return _accumulate(share_of_loss, params, batch, key, accum_steps)
+
+    def update(state: State, batch: Arrays) -> tuple[State, Array]:
+        loss, gradient = layout.summed(own_gradient, state.params, state.step, batch)
         changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
         params: Any = optax.apply_updates(state.params, changes)
         return State(state.step + 1, params, optimizer_state), loss
 
-    return jax.pmap(update, AXIS, donate_argnums=0)
+    return layout.on_state(update, donate=True)
 
 
 def _accumulate(

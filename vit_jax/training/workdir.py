@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import logging
 import logging.handlers
@@ -14,12 +13,12 @@ from vit_jax.checkpoints import saved
 from vit_jax.config.schema import flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import replacing
+from vit_jax.files import locked, replacing
 from vit_jax.training.events import open_events
 from vit_jax.visualize.curves import draw_curves, thinned
 
 _CONFIG, _LOG, _METRICS = "config.json", "train.log", "metrics.jsonl"
-_CURVES, _RESULTS, _LOCK = "curves.png", "results.json", ".lock"
+_CURVES, _RESULTS = "curves.png", "results.json"
 _PATH_KEYS = ("dataset", "pretrained", "pretrained_dir")
 
 
@@ -47,14 +46,7 @@ class Workdir:
             if found := [path.name for name in ours for path in self.path.glob(name)]:
                 raise UserError(f"{self.path} holds other work ({abridged(found)}); {remedy}")
             return
-        # A key that is newer than the run had its default.
-        before = flatten(_recorded(Settings())) | flatten(stored)
-        changes = [
-            f"{key} was {before[key]!r} and is now {value!r}"
-            for key, value in flatten(self._config).items()
-            if key not in FREE_ON_RESUME and not _same(key, before[key], value)
-        ]
-        if changes:
+        if changes := _changes(stored, self._config):
             raise UserError(f"{self.path} holds a different run ({abridged(changes)}); {remedy}")
 
     @contextlib.contextmanager
@@ -80,11 +72,7 @@ class Workdir:
     def claim(self, step: int) -> Iterator[None]:
         """Opens the folder for a run that is at `step`, and forgets any metrics from after it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / _LOCK).open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"Another process is training in {self.path}.") from None
+        with locked(self.path, f"Another process is training in {self.path}."):
             # Reading the data and the weights takes time, in which another run may have come.
             self._refuse_another_run()
             if max(self.saved.steps(), default=0) != step:
@@ -149,6 +137,22 @@ def stored_config(workdir: Path) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return config if isinstance(config, dict) and {"pp", "trainer"} <= config.keys() else None
+
+
+def holds_run(workdir: Path, settings: Settings) -> bool:
+    """Whether these settings would resume a run in the folder."""
+    stored = stored_config(workdir)
+    return stored is not None and not _changes(stored, _recorded(settings))
+
+
+def _changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    # A key that is newer than the run had its default.
+    before = flatten(_recorded(Settings())) | flatten(stored)
+    return [
+        f"{key} was {before[key]!r} and is now {value!r}"
+        for key, value in flatten(config).items()
+        if key not in FREE_ON_RESUME and not _same(key, before[key], value)
+    ]
 
 
 def _same(key: str, before: Any, now: Any) -> bool:

@@ -1,0 +1,26 @@
+"""The ViT paper's pretraining on ImageNet-1k (arXiv 2010.11929, Table 3): `vit_i1k.py:MODEL`.
+
+Published: for ViT-B/16, 74.79% by the authors' account (upstream's issue 62), and the paper's
+77.91% after fine-tuning at 384 px. Not rerun here.
+
+Departures: the paper names neither its loss nor its label smoothing. This takes the sigmoid loss
+and the head's bias from the authors' later code, big_vision, and does not smooth.
+"""
+
+from ml_collections import ConfigDict
+
+from vit_jax.config.pretraining import google_config
+from vit_jax.models import get_model
+
+
+def get_config(model: str = "ViT-B_16") -> ConfigDict:
+    """Returns the recipe for a named ViT or hybrid."""
+    config = google_config(model)
+    config.model.representation_size = get_model(model).head_inputs
+    config.model.head_bias_init = -6.9
+    config.model.transformer.dropout_rate = 0.1
+    config.dataset = "imagenet2012"
+    config.optim_dtype = "float32"
+    config.base_lr = 3e-3
+    config.weight_decay = 0.3
+    return config

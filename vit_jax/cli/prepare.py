@@ -1,0 +1,37 @@
+"""vit-jax prepare --dataset=DATA --out=DIR [--resize=SIDE]
+
+Copies class folders or a TFDS set into shards of ArrayRecord, for --config.dataset=DIR or for TFDS.
+If it is interrupted, the same command goes on from there.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from vit_jax.cli.arguments import parse
+
+
+def run(arguments: Sequence[str]) -> None:
+    """Writes the shards."""
+    values = flags.FlagValues()
+    flags.DEFINE_string("dataset", None, "class folders, or a TFDS set.", flag_values=values)
+    flags.DEFINE_string("out", None, "a new or empty folder.", flag_values=values)
+    flags.DEFINE_integer("resize", None, "shrink short sides to this.", 1, flag_values=values)
+    flags.DEFINE_integer("shard_images", 2048, "images in a shard.", 1, flag_values=values)
+    flags.DEFINE_string("tfds_data_dir", None, "where TFDS keeps its sets.", flag_values=values)
+    flags.DEFINE_bool(
+        "skip_unreadable", False, "leave out images that can't be read.", flag_values=values
+    )
+    parse(values, arguments, __doc__, required=["dataset", "out"])
+
+    from vit_jax.data.prepare import prepare
+
+    prepare(
+        values.dataset,
+        Path(values.out).expanduser(),
+        short_side=values.resize,
+        shard_images=values.shard_images,
+        skip_unreadable=values.skip_unreadable,
+        tfds_data_dir=values.tfds_data_dir,
+    )

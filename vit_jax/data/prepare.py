@@ -1,0 +1,154 @@
+"""Copying a data set into shards of ArrayRecord that TFDS reads.
+
+A shard gets its name only once it is whole, and `dataset_info.json` comes last. The names hold a
+digest of the source and the options, so an interrupted copy is never finished with other ones.
+"""
+
+import functools
+import hashlib
+import io
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import tensorflow_datasets as tfds
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+from PIL import ExifTags, Image
+from tensorflow_datasets.proto import tf_example_pb2
+
+from vit_jax.console import progress_bar
+from vit_jax.data.datasets import open_dataset
+from vit_jax.data.decode import UnreadableImageError, decode_image
+from vit_jax.data.folders import FolderDataset
+from vit_jax.data.source import Encoded, Split
+from vit_jax.data.tfds_source import TfdsDataset
+from vit_jax.errors import UserError, abridged
+from vit_jax.files import locked, replacing
+
+_LOG = logging.getLogger(__name__)
+
+_INFO = "dataset_info.json"
+_METADATA = ("features.json", "label.labels.txt", _INFO)
+_VERSION = "1.0.0"
+_JPEG_QUALITY = 95
+
+
+def prepare(
+    source: str,
+    out: Path,
+    *,
+    short_side: int | None = None,
+    shard_images: int = 2048,
+    skip_unreadable: bool = False,
+    tfds_data_dir: str | None = None,
+) -> None:
+    """Copies every labelled split, in its order. `short_side` shrinks the images that exceed it."""
+    if out.resolve().is_relative_to(Path(source).expanduser().resolve()):
+        raise UserError(f"{out} lies within the data; choose an --out outside it.")
+    dataset = open_dataset(source, tfds_data_dir)
+    if not isinstance(dataset, FolderDataset | TfdsDataset):
+        raise UserError(f"{source} needs no preparing; name class folders or a TFDS set.")
+    splits = [dataset.split(name) for name in dataset.split_names]
+    identity = repr((dataset.classes, [x.fingerprint for x in splits], short_side, shard_images))
+    name = f"images_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+    if others := [x.name for x in out.glob("[!.]*") if not x.name.startswith((name, *_METADATA))]:
+        raise UserError(
+            f"{out} holds other work, or a copy of other data or with other options "
+            f"({abridged(sorted(others), 2)}); choose another --out."
+        )
+
+    out.mkdir(parents=True, exist_ok=True)
+    with locked(out, f"Another process is writing in {out}."):
+        record = functools.partial(_record, short_side=short_side, skip=skip_unreadable)
+        shards = {x.name: _copy_split(x, out / name, shard_images, record) for x in splits}
+        _write_metadata(out, name, dataset.classes, shards)
+    _LOG.info("Use it with --config.dataset=%s", out)
+
+
+def _copy_split(
+    split: Split, stem: Path, shard_images: int, record: Callable[[Split, int], bytes | None]
+) -> list[int]:
+    """Writes the shards that are missing, and returns the length of each."""
+    count, lengths = math.ceil(split.size / shard_images), []
+    with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar(split.name, count) as advance:
+        for shard, first in enumerate(range(0, split.size, shard_images)):
+            path = Path(f"{stem}-{split.name}.array_record-{shard:05}-of-{count:05}")
+            if not path.exists():
+                indices = range(first, min(first + shard_images, split.size))
+                _write_shard(path, pool.map(functools.partial(record, split), indices))
+                _LOG.info("Wrote shard %d of %d of %s.", shard + 1, count, split.name)
+            lengths.append(ArrayRecordReader(str(path)).num_records())
+            advance()
+    skipped = split.size - sum(lengths)
+    _LOG.info("%s has %d images, with %d unreadable left out.", split.name, sum(lengths), skipped)
+    return lengths
+
+
+def _write_shard(path: Path, records: Iterable[bytes | None]) -> None:
+    with replacing(path, scratch_name=".shard") as scratch:
+        # One record in a group, for random access. The images are compressed already.
+        writer, written = ArrayRecordWriter(str(scratch), "group_size:1,uncompressed"), 0
+        try:
+            for record in filter(None, records):
+                writer.write(record)
+                written += 1
+            writer.close()
+        except RuntimeError as error:
+            raise UserError(f"Can't write {path}: {error}") from error
+        if not written:
+            raise UserError(f"None of the images for {path.name} can be read.")
+
+
+def _record(split: Split, index: int, *, short_side: int | None, skip: bool) -> bytes | None:
+    assert split.read_encoded
+    try:
+        image = split.read_encoded(index)
+        data = _plain_file(image, short_side)
+    except UnreadableImageError as error:
+        if not skip:
+            raise UserError(f"{error} Remove it, or pass --skip_unreadable.") from error
+        _LOG.warning("%s It is left out.", error)
+        return None
+    example = tf_example_pb2.Example()
+    example.features.feature["image"].bytes_list.value.append(data)
+    example.features.feature["label"].int64_list.value.append(image.label)
+    return bytes(example.SerializeToString())
+
+
+def _plain_file(image: Encoded, short_side: int | None) -> bytes:
+    """An upright JPEG or PNG, which any decoder reads alike. A JPEG that is one keeps its bytes."""
+    upright = Image.fromarray(decode_image(image.data, image.name))
+    header = Image.open(io.BytesIO(image.data))
+    lossy, shrinks = header.format in ("JPEG", "MPO"), min(upright.size) > (short_side or math.inf)
+    if shrinks:
+        width, height = np.rint(np.multiply(upright.size, short_side or 0) / min(upright.size))
+        upright = upright.resize((int(width), int(height)), Image.Resampling.BICUBIC)
+    elif (
+        lossy and header.mode != "CMYK" and header.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    ):
+        return image.data
+    stream = io.BytesIO()
+    upright.save(stream, "JPEG" if lossy else "PNG", quality=_JPEG_QUALITY)
+    return stream.getvalue()
+
+
+def _write_metadata(
+    out: Path, name: str, classes: Sequence[str], shards: Mapping[str, list[int]]
+) -> None:
+    features = tfds.features.FeaturesDict(
+        {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=classes)}
+    )
+    identity = tfds.core.DatasetIdentity(name, tfds.core.Version(_VERSION), str(out), "")
+    info = tfds.core.DatasetInfo(builder=identity, features=features)
+    info.set_file_format("array_record")
+    splits = [tfds.core.SplitInfo(split, lengths, num_bytes=0) for split, lengths in shards.items()]
+    info.set_splits(tfds.core.SplitDict(splits))
+    with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
+        info.write_to_directory(scratch)
+        for file in _METADATA:
+            Path(scratch, file).replace(out / file)

@@ -1,0 +1,38 @@
+"""Counting a model's arithmetic, as papers do."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from vit_jax.models.layers import Dense
+from vit_jax.models.transformer import Attention
+from vit_jax.models.variants import Classifier, with_fields
+
+
+def multiply_accumulates(module: Classifier, params: dict[str, Any]) -> int:
+    """For one image: dense layers, convolutions and attention's two products, on every token."""
+    counts = [params[name]["kernel"].size for name in ("pre_logits", "head") if name in params]
+
+    def count(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        output, layer = call(*args, **kwargs), context.module
+        if context.method_name != "__call__":
+            return output
+        if isinstance(layer, Attention):
+            counts.append(2 * output.size * args[1].shape[1])
+        elif (kernel := layer.get_variable("params", "kernel")) is not None:
+            width = math.prod(layer.features) if isinstance(layer, Dense) else kernel.shape[-1]
+            counts.append(output.size // width * kernel.size)
+        return output
+
+    def run(params: dict[str, Any]) -> Any:
+        images = jnp.zeros((1, *(module.image_size or ()), 3))
+        plain = with_fields(module, remat=False, scan_layers=False)
+        return plain.apply({"params": params}, images, train=False, method="features")
+
+    with nn.intercept_methods(count):
+        jax.eval_shape(run, params)
+    return sum(counts)

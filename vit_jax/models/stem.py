@@ -1,0 +1,32 @@
+"""A few convolutions in front of a ViT, which let it learn from far fewer images.
+
+The idea is that of Xiao et al. (arXiv 2106.14881) and Hassani et al. (arXiv 2104.05704).
+"""
+
+import flax.linen as nn
+
+from vit_jax.models.layers import Conv, LayerNorm
+from vit_jax.models.shapes import Map
+from vit_jax.ops.activations import gelu
+
+
+class ConvStem(nn.Module):
+    """For each width: a 3x3 convolution, 2x2 max pooling, a LayerNorm and a GELU."""
+
+    widths: tuple[int, ...]
+    gelu: str
+    norm_eps: float
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        for index, width in enumerate(self.widths):
+            x = Conv(width, (3, 3), (1, 1), self.precision, padding=1, name=f"conv{index}")(x)
+            x = gelu(LayerNorm(self.norm_eps, name=f"norm{index}")(_pooled(x)), self.gelu)
+        return x
+
+
+def _pooled(x: Map) -> Map:
+    """As `nn.max_pool`, whose gradient is slow on CPU."""
+    rows, columns = x.shape[1] // 2, x.shape[2] // 2
+    return x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1).max((2, 4))

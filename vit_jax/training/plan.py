@@ -1,0 +1,62 @@
+"""A dry run: everything up to the first step, with no state on the devices and nothing written."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from vit_jax.config.settings import Settings
+from vit_jax.models.cost import multiply_accumulates
+from vit_jax.ops import hardware
+from vit_jax.training import parallel
+from vit_jax.training.optimizer import make_optimizer
+from vit_jax.training.run import check_settings, make_job
+from vit_jax.training.schedule import make_schedule, warmup_steps
+from vit_jax.training.sharding import LAYOUTS
+from vit_jax.training.step import State, make_update
+from vit_jax.training.workdir import Workdir
+
+
+def plan(settings: Settings, folder: str | Path | None = None) -> str:
+    """Checks the config and the data, compiles the step, and describes the run."""
+    workdir = Workdir(folder, settings) if folder else None
+    check_settings(settings)
+    job, weights = make_job(settings, workdir)
+    steps, layout = job.total_steps, LAYOUTS[settings.sharding]
+
+    batches = job.train.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
+    with contextlib.closing(batches):
+        (batch,) = parallel.on_devices(batches, prefetch=0)
+    optimizer = make_optimizer(settings, make_schedule(settings, steps))
+    state = State(np.int32(0), weights.params, jax.eval_shape(optimizer.init, weights.params))
+    update: Any = make_update(job.task, optimizer, settings.accum_steps, settings.seed, layout)
+    lowered = update.lower(layout.abstract(state), layout.fed(batch.arrays))
+    memory = lowered.compile(hardware.compiler_options(settings.precision)).memory_analysis()
+
+    share = sum(x.nbytes for x in batch.arrays.values()) // jax.device_count()
+    parts = {
+        "weights and optimizer state": memory.argument_size_in_bytes - share,
+        "activations, gradients and other temporaries": memory.temp_size_in_bytes,
+        "batches": share * (1 + settings.prefetch),
+    }
+    parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(weights.params))
+    arithmetic = multiply_accumulates(weights.module, weights.params)
+    epochs = steps * settings.batch / job.train.split.size
+    lines = [
+        f"Parameters: {parameters:,}",
+        f"Multiply-accumulates for an image: {arithmetic:,}",
+        f"Steps: {steps:,} of {settings.batch:,} images ({epochs:.1f} epochs), "
+        f"with {warmup_steps(settings, steps):,} of warm-up",
+        f"Memory for each of {jax.device_count()} device(s): {_megabytes(sum(parts.values()))}",
+        *(f"  {name}: {_megabytes(size)}" for name, size in parts.items()),
+        f"Unreadable images in the first batch: {len(batch.unreadable)}",
+        *(f"  {message}" for message in batch.unreadable[:5]),
+    ]
+    return "\n".join(lines)
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

@@ -1,23 +1,19 @@
-"""Trains a model from scratch on a small set of small images: `small_data.py:MODEL`."""
+"""Trains a model from scratch on a small set of small images: `small_data.py:MODEL`.
+
+docs/pretraining.md has the search that chose it, and what each ingredient is worth.
+"""
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.schema import default_config
+from vit_jax.config.pretraining import small_data_config
 
 
-def get_config(model: str = "ViT-Mini_4") -> ConfigDict:
+def get_config(model: str = "ViT-Mini_conv") -> ConfigDict:
     """Returns the recipe for a named variant, such as `pvt_v2_b0`."""
-    config = default_config()
-    config.model.model_name = model
-    config.pp.crop = 32
-    config.pp.augment = "shift"
-    config.pp.squash_eval = True
-    config.batch = 128
-    config.epochs = 10.0
-    config.optimizer = "adamw"
-    config.base_lr = 2e-3
-    config.weight_decay = 0.05
-    config.progress_every = 50
-    config.eval_every = 500
-    config.checkpoint_every = 500
+    config = small_data_config(model)
+    config.optimizer = "muon"
+    config.base_lr = 6e-3
+    config.decay_type = "linear"
+    config.weight_decay = 0.1
+    config.ema_decay = 0.98
     return config

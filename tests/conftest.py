@@ -101,3 +101,12 @@ def trained(colours, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("trained") / "run"
     assert cli.run([*TINY_RUN, f"--config.dataset={colours}", f"--workdir={workdir}"]) == 0
     return workdir
+
+
+@pytest.fixture
+def train(command, colours, tmp_path):
+    def run(*flags, recipe=TINY_RUN):
+        return command(*recipe, f"--config.dataset={colours}", f"--workdir={tmp_path}/run", *flags)
+
+    run.workdir = tmp_path / "run"
+    return run

@@ -1,12 +1,19 @@
 """Small inputs that the tests make for themselves."""
 
 import json
+import os
+import subprocess
+import sys
+import time
 
 import numpy as np
 from PIL import Image
 
 from vit_jax import models
+from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.checkpoints.weights import flatten, nest, param_shapes
+from vit_jax.cli.train import parse_config
+from vit_jax.config.schema import read_config
 
 COLOURS = {"blue": (20, 20, 220), "green": (20, 220, 20), "red": (220, 20, 20)}
 
@@ -19,6 +26,10 @@ TINY_RUN = [
     "--config.progress_every=2",
     "--config.checkpoint_every=4",
     "--config.precision=float32",
+]
+AUGMENTED = [
+    f"--config.aug.{key}"
+    for key in ("randaugment=big_vision", "erase=0.25", "mixup=0.8", "cutmix=1", "repeats=2")
 ]
 
 
@@ -73,3 +84,41 @@ def read_metrics(workdir):
 
 def read_results(workdir):
     return json.loads((workdir / "results.json").read_text())
+
+
+def params_of(workdir):
+    return flatten(SavedRun(workdir).weights({}).params)
+
+
+def settings_of(*arguments):
+    return read_config(parse_config([*arguments, "--workdir=unused"])[0])
+
+
+def launch(*arguments, devices=1, python=("-m", "vit_jax.main")):
+    """Starts the command line in a process of its own."""
+    return subprocess.Popen(
+        [sys.executable, *python, *map(str, arguments)],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    """What a process printed."""
+    try:
+        output = process.communicate(timeout=300)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        if time.monotonic() > deadline:
+            process.kill()
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.001)

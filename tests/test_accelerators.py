@@ -9,11 +9,13 @@ from jax._src.cudnn import fused_attention_stablehlo
 
 from tests.samples import random_params, tiny_pvt, tiny_vit
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import Settings
+from vit_jax.config.settings import AugmentSettings, Settings
+from vit_jax.data import augment
 from vit_jax.ops import hardware
 from vit_jax.tasks.classification import Classification
 from vit_jax.training import parallel
 from vit_jax.training.optimizer import make_optimizer, make_schedule
+from vit_jax.training.sharding import LAYOUTS
 from vit_jax.training.step import State, make_update
 
 MODULES = {
@@ -38,18 +40,28 @@ def platform(request, monkeypatch):
     jax.clear_caches()
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_the_step_lowers_with_no_call_to_the_host(platform, name):
+@pytest.mark.parametrize(
+    ("name", "sharding", "aug"),
+    [
+        ("197 tokens", "pmap", AugmentSettings()),
+        ("49 keys", "pmap", AugmentSettings("timm", erase=0.25, mixup=0.8, cutmix=1.0)),
+        ("197 tokens", "fsdp", AugmentSettings("big_vision", mixup=0.2)),
+    ],
+)
+def test_the_step_lowers_with_no_call_to_the_host(platform, name, sharding, aug):
     module, settings = MODULES[name].clone(precision="bfloat16"), Settings(optimizer="adamw")
     optimizer = make_optimizer(settings, make_schedule(settings, 10))
-    update = make_update(Classification(module, Preprocessing(), range(3)), optimizer, 1, seed=0)
+    task, layout = Classification(module, Preprocessing(), range(3), aug=aug), LAYOUTS[sharding]
+    update = make_update(task, optimizer, 1, seed=0, layout=layout)
     params = random_params(module)
     batch = {
         "image": np.zeros((2, 224, 224, 3), np.uint8),
         "label": np.zeros(2, np.int32),
         "mask": np.ones(2, np.bool_),
+        **augment.draw(aug, 2, (224, 224), np.random.default_rng(0)),
     }
-    inputs = parallel.replicate((State(np.int32(0), params, optimizer.init(params)), batch))
+    state = State(np.int32(0), params, jax.eval_shape(optimizer.init, params))
+    inputs = layout.abstract(state), layout.fed(parallel.replicate(batch))
     program = jax.jit(update).trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
 
     calls = set(re.findall(r'custom_call @"?([\w$]+)', program))

@@ -6,17 +6,12 @@ import jax
 import numpy as np
 import pytest
 
-from tests.samples import TINY_RUN
-from vit_jax.cli.train import parse_config
-from vit_jax.config.schema import flatten, read_config
+from tests.samples import TINY_RUN, settings_of
+from vit_jax.config.schema import flatten
 from vit_jax.config.settings import Settings
 from vit_jax.training.optimizer import make_optimizer, make_schedule
 
 ROOT = Path(__file__).parent.parent
-
-
-def settings_of(*arguments):
-    return read_config(parse_config([*arguments, "--workdir=unused"])[0])
 
 
 def test_upstreams_recipes_keep_upstreams_values():

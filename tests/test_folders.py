@@ -149,3 +149,8 @@ def test_small_images_are_shipped_small_unless_a_large_one_is_among_them():
     assert all(batch["image"].dtype == np.uint8 for batch in batches)
     assert all((batch["image"][batch["mask"]] == 128).all() for batch in batches)
     assert [batch["mask"].sum() for batch in batches] == [20, 20, 10]
+
+
+def test_the_order_and_fingerprint_that_workdirs_store_do_not_change(tmp_path):
+    fingerprint = FolderDataset(colour_folders(tmp_path, 12)).split("train").fingerprint
+    assert fingerprint == "3b2b4d47a964e4024d78d88d4d9d66a00838e9f8b943b8ab8e7dde4fa672570b"

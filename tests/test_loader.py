@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import ImageSettings
+from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data import crops
 from vit_jax.data.folders import FolderDataset
 from vit_jax.data.loader import Loader
@@ -30,6 +30,35 @@ def test_batches_depend_only_on_the_seed_and_the_step(augment):
     cached = arrays(Loader(split, SMALL, cache_mb=1).training(7, pp, 1, range(3, 12)))
     assert len(whole) == 12
     np.testing.assert_equal(cached, whole[3:])
+
+
+def test_hosts_read_disjoint_shares_of_one_hosts_batches():
+    aug, reads = AugmentSettings("timm", erase=0.5, mixup=1.0), [[], []]
+
+    def loader(host):
+        split = Split("train", 48, lambda i: reads[host].append(i) or noise(i), "")
+        return Loader(split, SMALL, host=host, hosts=2, workers=1 + host, resize_on_host=True)
+
+    whole = Loader(Split("train", 48, noise, ""), SMALL)
+    for batches in (
+        lambda x: x.training(8, ImageSettings(), 1, range(6), aug),
+        lambda x: x.evaluation(10),
+    ):
+        shares = zip(*(arrays(batches(loader(host))) for host in (0, 1)), strict=True)
+        joined = [{name: np.concatenate([a[name], b[name]]) for name in a} for a, b in shares]
+        np.testing.assert_equal(joined, arrays(batches(whole)))
+        assert sorted(reads[0] + reads[1]) == list(range(48))
+        reads = [[], []]
+
+
+def test_repeated_augmentation_crops_each_copy_anew():
+    split = Split("train", 20, lambda i: (noise(i)[0], i), "")
+    aug = AugmentSettings(repeats=3)
+    batches = arrays(Loader(split, SMALL).training(12, ImageSettings(), 0, range(5), aug))
+    labels = np.stack([batch["label"].reshape(3, 4) for batch in batches])
+    assert (labels == labels[:, :1]).all()
+    assert sorted(labels[:, 0].ravel()) == list(range(20))
+    assert len({image.tobytes() for image in batches[0]["image"]}) == 12
 
 
 def test_the_cache_keeps_no_more_than_its_size():

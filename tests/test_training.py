@@ -1,9 +1,6 @@
 import fcntl
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +10,10 @@ import vit_jax
 from tests.samples import (
     TINY_RUN,
     colour_folders,
+    finish,
     google_arrays,
+    launch,
+    params_of,
     read_metrics,
     read_results,
     save_npz,
@@ -21,21 +21,7 @@ from tests.samples import (
 )
 from vit_jax import models
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.checkpoints.weights import flatten
 from vit_jax.training import loop
-
-
-def params_of(workdir):
-    return flatten(SavedRun(workdir).weights({}).params)
-
-
-@pytest.fixture
-def train(command, colours, tmp_path):
-    def run(*flags, recipe=TINY_RUN):
-        return command(*recipe, f"--config.dataset={colours}", f"--workdir={tmp_path}/run", *flags)
-
-    run.workdir = tmp_path / "run"
-    return run
 
 
 def test_the_workdir(trained, colours, command):
@@ -175,19 +161,10 @@ def test_one_device_and_four_agree_and_count_each_image_once(train, tmp_path):
     ]
     assert train(*flags).status == 0
 
-    def on_four_devices(*more):
-        arguments = [*TINY_RUN, *flags, f"--workdir={tmp_path}/four", *more]
-        return subprocess.run(
-            [sys.executable, "-m", "vit_jax.main", *arguments],
-            env=os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"},
-            capture_output=True,
-            text=True,
-        )
-
-    refused = on_four_devices("--config.batch=6")
-    assert refused.returncode == 1
-    assert refused.stderr.startswith("Error: A batch of 6 can't be shared among 4")
-    assert "Devices: 4 x cpu" in on_four_devices("--config.accum_steps=2").stderr
+    arguments = [*TINY_RUN, *flags, f"--workdir={tmp_path}/four"]
+    refusal = finish(launch(*arguments, "--config.batch=6", devices=4), status=1)
+    assert refusal.startswith("Error: A batch of 6 can't be shared among 4")
+    assert "Devices: 4 x cpu" in finish(launch(*arguments, "--config.accum_steps=2", devices=4))
 
     one, four = params_of(train.workdir), params_of(tmp_path / "four")
     for name, array in one.items():

@@ -23,8 +23,8 @@ def run(arguments: Sequence[str]) -> None:
     """Reads the config, and trains or plans."""
     values = _parse(arguments)
     settings = read_config(values.config)
-    use_cache()
     launch.connect(values)
+    use_cache()
     if values.workdir and _recipes()["small_data"].samefile(_config_file(values)):
         settings = _as_it_began(settings, arguments, values.workdir)
 

@@ -55,3 +55,18 @@ def augreg_config(model_and_level: str, levels: Mapping[str, str]) -> ConfigDict
     """For `MODEL[,LEVEL]`. A model that `levels` leaves out takes medium2."""
     model, _, level = model_and_level.partition(",")
     return big_vision_config(model, level or levels.get(model, "medium2"))
+
+
+def small_data_config(model: str) -> ConfigDict:
+    """10 epochs at batch 128 and 32 px, with shifts and flips."""
+    config = default_config()
+    config.model.model_name = model
+    config.pp.crop = 32
+    config.pp.augment = "shift"
+    config.pp.squash_eval = True
+    config.batch = 128
+    config.epochs = 10.0
+    config.progress_every = 50
+    config.eval_every = 500
+    config.checkpoint_every = 500
+    return config

@@ -15,6 +15,7 @@ _S = (384, 12, 1536, 6)
 _B = (768, 12, 3072, 12)
 _L = (1024, 24, 4096, 16)
 _H = (1280, 32, 5120, 16)
+_POOLED: dict[str, Any] = {"classifier": "gap", "position_embedding": "sincos2d"}
 
 VARIANTS: dict[str, Classifier] = {
     "ViT-Ti_16": ViT((16, 16), *_TI),
@@ -49,8 +50,9 @@ VARIANTS: dict[str, Classifier] = {
     "pvt_v2_b4": PVT(2, (3, 8, 27, 3), drop_path_rate=0.3),
     "pvt_v2_b5": PVT(2, (3, 6, 40, 3), mlp_ratios=(4, 4, 4, 4), drop_path_rate=0.3),
     # This project's own, for images of about 8 and 32 pixels.
-    "ViT-Micro_2": ViT((2, 2), 64, 3, 128, 4, classifier="gap", position_embedding="sincos2d"),
-    "ViT-Mini_4": ViT((4, 4), 128, 4, 256, 4, classifier="gap", position_embedding="sincos2d"),
+    "ViT-Micro_2": ViT((2, 2), 64, 3, 128, 4, **_POOLED),
+    "ViT-Mini_4": ViT((4, 4), 128, 4, 256, 4, **_POOLED),
+    "ViT-Mini_conv": ViT((1, 1), 192, 4, 384, 4, stem_widths=(64, 128, 192), **_POOLED),
 }
 
 

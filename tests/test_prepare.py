@@ -1,0 +1,100 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from PIL import Image
+
+from tests.samples import params_of
+from vit_jax.data import prepare as preparing
+from vit_jax.data.datasets import open_dataset
+
+TFRECORDS = Path(__file__).parent / "fixtures" / "tfds"
+
+
+@pytest.fixture
+def prepare(command, tmp_path):
+    def run(dataset, *flags):
+        arguments = [f"--dataset={dataset}", f"--out={run.out}", "--shard_images=10"]
+        return command("prepare", *arguments, *flags)
+
+    run.out = tmp_path / "out"
+    return run
+
+
+def examples(dataset, name):
+    split = open_dataset(str(dataset), str(TFRECORDS)).split(name)
+    return [split.read(index) for index in range(split.size)]
+
+
+def test_a_prepared_folder_trains_to_the_same_weights(prepare, colours, train, trained):
+    assert "Wrote shard 5 of 5 of train" in prepare(colours).err
+    assert train(f"--config.dataset={prepare.out}").status == 0
+    np.testing.assert_equal(params_of(train.workdir), params_of(trained))
+
+
+def test_tfds_reads_a_copy_of_tfrecords(prepare):
+    assert prepare("swatches", f"--tfds_data_dir={TFRECORDS}").status == 0
+    builder = tfds.builder_from_directory(prepare.out)
+    assert builder.info.features["label"].names == ["red", "green", "blue"]
+    assert set(builder.info.splits) == {"train", "validation"}  # Its `test` has no labels.
+    copied = [(x["image"], x["label"]) for x in builder.as_data_source("train")]
+    np.testing.assert_equal(copied, examples("swatches", "train"))
+
+
+def test_images_are_made_upright_and_only_shrunk(prepare, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    images = {
+        "large.jpg": ((90, 60), {}),
+        "rotated.jpg": ((20, 10), {"exif": exif}),
+        "small.jpg": ((20, 10), {}),
+        "webp.webp": ((40, 80), {}),
+    }
+    for name, (size, options) in images.items():
+        (tmp_path / "data" / name).mkdir(parents=True)
+        Image.new("RGB", size, "red").save(tmp_path / "data" / name / name, **options)
+    shutil.copytree(tmp_path / "data", tmp_path / "both" / "train")
+    shutil.copytree(tmp_path / "data", tmp_path / "both" / "test")
+    assert prepare(tmp_path / "both", "--resize=30").status == 0
+
+    source = tfds.builder_from_directory(prepare.out).as_data_source("test")
+    shapes = {int(x["label"]): x["image"].shape[:2] for x in source}
+    assert shapes == {0: (30, 45), 1: (20, 10), 2: (10, 20), 3: (60, 30)}
+    split = open_dataset(str(prepare.out)).split("test")
+    stored = {split.read_encoded(index).data for index in range(4)}
+    assert (tmp_path / "data" / "small.jpg" / "small.jpg").read_bytes() in stored
+
+
+def test_an_interrupted_copy_is_refused_and_then_finished(prepare, colours, train, monkeypatch):
+    record = preparing._record
+
+    def interrupt(split, index, **options):
+        if index == 25:
+            raise KeyboardInterrupt
+        return record(split, index, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(preparing, "_record", interrupt)
+        assert prepare(colours).status == 130
+    assert "half prepared" in train(f"--config.dataset={prepare.out}").refusal()
+    assert "other options" in prepare(colours, "--resize=4").refusal()
+    log = prepare(colours).err
+    assert "shard 2 of 5" not in log
+    assert "shard 3 of 5" in log
+    np.testing.assert_equal(examples(prepare.out, "train"), examples(colours, "train"))
+
+
+def test_an_unreadable_image_is_named(prepare, colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data")
+    (data / "train" / "red" / "empty.jpg").touch()
+    assert "red/empty.jpg" in prepare(data).refusal()
+    assert "48 images, with 1 unreadable" in prepare(data, "--skip_unreadable").err
+    assert len(examples(prepare.out, "train")) == 48
+
+
+def test_other_work_is_never_written_over(prepare, colours):
+    shutil.copytree(TFRECORDS / "swatches" / "1.0.0", prepare.out)
+    assert "holds other work" in prepare(colours).refusal()
+    assert "within the data" in prepare(colours, f"--out={colours}/out").refusal()

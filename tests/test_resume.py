@@ -1,0 +1,168 @@
+"""Runs that are killed, stopped, short of disk or collapsing, and those of earlier formats."""
+
+import math
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.samples import (
+    AUGMENTED,
+    TINY_RUN,
+    finish,
+    launch,
+    params_of,
+    read_metrics,
+    read_results,
+    wait_until,
+)
+from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.training.collapse import CollapseWatch
+from vit_jax.training.monitor import Monitor
+
+KILLS = int(os.environ.get("VIT_JAX_KILLS", "3"))
+FORMAT_1 = Path(__file__).parent / "fixtures" / "workdir_format_1"
+
+
+def assert_identical(workdir, unbroken):
+    np.testing.assert_equal(params_of(workdir), params_of(unbroken))
+    ours, theirs = (
+        [(row["step"], row["train_loss"], row.get("test_loss")) for row in read_metrics(path)]
+        for path in (workdir, unbroken)
+    )
+    assert ours == theirs
+
+
+def test_kills_a_move_and_other_workers_change_no_bit(colours, tmp_path):
+    keys = [f"dataset={colours}", f"total_steps={30 * KILLS}", "checkpoint_every=5"]
+    keys += ["eval_every=25", "optimizer=muon", "ema_decay=0.9", "model.drop_path_rate=0.1"]
+    flags = [*TINY_RUN, *AUGMENTED, *(f"--config.{key}" for key in keys)]
+    finish(launch(*flags, f"--workdir={tmp_path}/unbroken"))
+
+    workdir, rng, in_a_save = tmp_path / "first", random.Random(0), 0
+
+    def half_saved():
+        return set(workdir.glob("checkpoints/*tmp*"))
+
+    def is_reached(step):
+        return max(SavedRun(workdir).steps(), default=0) >= step
+
+    for kill in range(KILLS):
+        process = launch(*flags, f"--workdir={workdir}", f"--config.workers={1 + kill % 3}")
+        newest = max(SavedRun(workdir).steps(), default=0)
+        wait_until(lambda step=newest + 5: is_reached(step), process)
+        if kill % 2:
+            wait_until(half_saved, process)
+        time.sleep(rng.uniform(0, 0.01 if kill % 2 else 0.3))
+        process.kill()
+        finish(process, -signal.SIGKILL)
+        in_a_save += bool(half_saved())
+        if kill == KILLS // 2:
+            workdir = workdir.rename(tmp_path / "moved")
+    finish(launch(*flags, f"--workdir={workdir}", "--config.workers=5"))
+
+    print(f"{in_a_save} of {KILLS} kills fell in a save.")
+    assert in_a_save
+    assert_identical(workdir, tmp_path / "unbroken")
+    assert len(list(workdir.glob("checkpoints/*"))) == 2
+
+
+def test_sigterm_saves_and_exits(train, trained, monkeypatch):
+    record = Monitor.record
+
+    def terminate(self, step, *arguments, **options):
+        if step == 5:
+            signal.raise_signal(signal.SIGTERM)
+        record(self, step, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "record", terminate)
+        outcome = train()
+    assert (outcome.status, SavedRun(train.workdir).steps()) == (143, [4, 6])
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert train().status == 0
+    assert_identical(train.workdir, trained)
+
+
+def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(train, trained, monkeypatch):
+    save, limits = SavedRun.save, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def short_of_room(self, step, *arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]) if step == 8 else limits)
+        try:
+            save(self, step, *arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SavedRun, "save", short_of_room)
+        refusal = train().refusal()
+    assert "Can't save step 8" in refusal
+    assert "File too large" in refusal
+    assert [path.name for path in train.workdir.glob("checkpoints/*")] == ["4"]
+    assert "Resuming after step 4" in train().err
+    assert_identical(train.workdir, trained)
+
+
+@pytest.mark.parametrize(
+    ("losses", "collapsed_at"),
+    [
+        ([2.3] * 200, None),  # It never learned.
+        ([1.0] * 100 + [2.3] * 20 + [1.0] * 80, None),
+        ([1.0] * 100 + [2.3] * 100, 101),
+        ([1.0] * 100 + [9.0] * 30 + [1.0] + [2.3] * 30 + [1.0] * 40, 101),
+    ],
+)
+def test_only_a_lasting_return_to_chance_is_a_collapse(losses, collapsed_at):
+    watch = CollapseWatch(math.log(10))
+    for step, loss in enumerate(losses, 1):
+        watch.observe(step, loss)
+    assert watch.collapsed_at == collapsed_at
+
+
+def test_a_collapse_is_flagged_and_the_last_good_checkpoint_is_kept(train, monkeypatch):
+    observe = CollapseWatch.observe
+
+    def scripted(self, step, _):
+        if step == 45 and not interrupted:
+            interrupted.append(step)
+            raise KeyboardInterrupt
+        observe(self, step, 0.2 if step < 25 else math.log(3))
+
+    interrupted, flags = [], ["--config.total_steps=80", "--config.checkpoint_every=10"]
+    monkeypatch.setattr(CollapseWatch, "observe", scripted)
+    assert train(*flags).status == 130
+    assert "since step 25 it is back at chance" in train(*flags).err
+    assert read_results(train.workdir)["collapsed_at_step"] == 25
+    assert SavedRun(train.workdir).steps() == [20, 70, 80]
+    good = vit_jax.load(train.workdir / "checkpoints" / "20").variables["params"]
+    np.testing.assert_array_equal(
+        good["head"]["kernel"], SavedRun(train.workdir, 20).weights({}).params["head"]["kernel"]
+    )
+    assert (good["head"]["kernel"] != params_of(train.workdir)["head/kernel"]).all()
+
+
+def test_a_workdir_of_format_1_loads_and_resumes_under_its_own_command(command, tmp_path):
+    keys = ["dataset=digits", "pp.crop=8", "model.patches.size=(4,4)", "batch=8", "total_steps=8"]
+    keys += ["checkpoint_every=4", "precision=float32", "model.transformer.dropout_rate=0"]
+    workdir = shutil.copytree(FORMAT_1, tmp_path / "run")
+    scores = command(
+        "eval", f"--model={workdir}", "--dataset=digits", "--precision=float32", "--json"
+    )
+    assert scores.json()["loss"] == pytest.approx(read_results(FORMAT_1)["loss"], abs=1e-5)
+
+    shutil.rmtree(workdir / "checkpoints" / "8")
+    flags = [f"--config.{key}" for key in keys]
+    outcome = command("--config=small_data:testing", f"--workdir={workdir}", *flags)
+    assert "Resuming after step 4" in outcome.err
+    resumed = params_of(workdir)
+    for name, array in params_of(FORMAT_1).items():
+        if not name.endswith("key/bias"):  # Its gradient is only rounding, which Adam magnifies.
+            np.testing.assert_allclose(resumed[name], array, atol=1e-5, err_msg=name)

@@ -14,6 +14,7 @@ def get_config(model: str = "ViT-Mini_conv") -> ConfigDict:
     config.optimizer = "muon"
     config.base_lr = 6e-3
     config.decay_type = "linear"
-    config.weight_decay = 0.1
+    config.weight_decay = 0.3
+    config.label_smoothing = 0.2
     config.ema_decay = 0.98
     return config

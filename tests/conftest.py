@@ -28,6 +28,19 @@ def _caches(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _compile_quickly(request):
+    """Tiny models spend their time in LLVM, so only modules marked `optimised` let it work hard."""
+    _set_effort(quickly=not request.node.get_closest_marker("optimised"))
+
+
+def _set_effort(quickly):
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)
+
+
 @pytest.fixture(autouse=True)
 def _loopback_only(request, monkeypatch):
     """Fails any test that looks up another host, unless it is marked as using the model hub."""
@@ -98,6 +111,7 @@ def colours(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(colours, tmp_path_factory):
     """The workdir of a finished run on `colours`. Tests copy it before they change it."""
+    _set_effort(quickly=True)
     workdir = tmp_path_factory.mktemp("trained") / "run"
     assert cli.run([*TINY_RUN, f"--config.dataset={colours}", f"--workdir={workdir}"]) == 0
     return workdir

@@ -14,6 +14,8 @@ from vit_jax.training import parallel
 from vit_jax.training.optimizer import make_optimizer, make_schedule
 from vit_jax.training.step import State, make_update
 
+pytestmark = pytest.mark.optimised
+
 CASES = [
     *("vit_google", "vit_google_gap", "vit_hybrid", "vit_hybrid_stem", "finetune_steps"),
     *("vit_big_vision", "vit_big_vision_scan", "vit_timm", "vit_hf"),

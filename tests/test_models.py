@@ -48,6 +48,7 @@ PARAMETERS = {
     "pvt_v2_b5": 81_956_008,
     "ViT-Micro_2": 166_376,
     "ViT-Mini_4": 665_448,
+    "ViT-Mini_conv": 1_716_328,
 }
 
 

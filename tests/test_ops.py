@@ -15,6 +15,8 @@ from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import crop_and_resize, resize
 
+pytestmark = pytest.mark.optimised
+
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-6}
 
 

@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import resource
 import shutil
 import signal
 import time
@@ -91,22 +90,25 @@ def test_sigterm_saves_and_exits(train, trained, monkeypatch):
     assert_identical(train.workdir, trained)
 
 
-def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(train, trained, monkeypatch):
-    save, limits = SavedRun.save, resource.getrlimit(resource.RLIMIT_FSIZE)
-
-    def short_of_room(self, step, *arguments):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]) if step == 8 else limits)
-        try:
-            save(self, step, *arguments)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(SavedRun, "save", short_of_room)
-        refusal = train().refusal()
-    assert "Can't save step 8" in refusal
-    assert "File too large" in refusal
-    assert [path.name for path in train.workdir.glob("checkpoints/*")] == ["4"]
+def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(train, trained, colours):
+    program = """
+import resource
+from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.main import main
+save = SavedRun.save
+def short_of_room(self, step, *arguments):
+    if step == 8:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    save(self, step, *arguments)
+SavedRun.save = short_of_room
+main()
+"""
+    flags = [*TINY_RUN, f"--config.dataset={colours}", f"--workdir={train.workdir}"]
+    output = finish(launch(program, *flags, python=["-c"]), status=1)
+    assert "Traceback" not in output
+    assert "Can't save step 8" in output
+    assert "(File too large)" in output
+    assert SavedRun(train.workdir).steps() == [4]
     assert "Resuming after step 4" in train().err
     assert_identical(train.workdir, trained)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator
 
 from rich import progress
@@ -17,6 +18,13 @@ class ConsoleHandler(logging.Handler):
         """Prints one record."""
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         STDERR.out(prefix + record.getMessage(), highlight=False)
+
+
+def hide_echoes_of_failed_saves() -> None:
+    """Orbax's threads each print a traceback for an error that is also raised, even at exit."""
+    logging.getLogger("absl").addFilter(lambda record: "_SignalingThread" not in str(record.msg))
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda x: None if str(x.exc_value) == "Event loop is closed" else report(x)
 
 
 @contextlib.contextmanager

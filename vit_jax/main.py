@@ -3,12 +3,13 @@
 import os
 import sys
 
-from vit_jax import cli
+from vit_jax import cli, console
 from vit_jax.ops import heap
 
 
 def main() -> None:
     """Runs the command line, and exits with its status."""
+    console.hide_echoes_of_failed_saves()
     sys.exit(cli.run(sys.argv[1:]))
 
 

@@ -163,7 +163,7 @@ def _checkpointer() -> ocp.Checkpointer:
 
 def _cause(error: Exception) -> str:
     """The system's reason, which TensorStore puts deep in a long message."""
-    reason = re.search(r"OS error \d+: ([^\]]+)", str(error))
+    reason = re.search(r": ([^:\[\]]+) \[os_error_code", str(error))
     return reason[1] if reason else str(error).partition("\n")[0][:160]
 
 

@@ -19,15 +19,16 @@ def test_help_and_the_catalogue_load_no_heavy_library(arguments):
 
 
 def test_a_second_run_compiles_nothing(colours, tmp_path):
-    def programs_after(workdir):
+    def misses_and_hits(workdir):
         flags = [f"--config.dataset={colours}", "--config.total_steps=2", f"--workdir={workdir}"]
         command = [sys.executable, "-m", "vit_jax.main", *TINY_RUN, *flags]
-        subprocess.run(command, env=os.environ | {"VIT_JAX_CACHE": str(tmp_path)}, check=True)
-        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("compiled/*-cache")}
+        settings = {"VIT_JAX_CACHE": str(tmp_path), "JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
+        run = subprocess.run(command, env=os.environ | settings, capture_output=True, check=True)
+        return run.stderr.count(b"CACHE MISS for"), run.stderr.count(b"cache hit for")
 
-    first = programs_after(tmp_path / "first")
-    assert max(path.stat().st_size for path in first) > 200_000  # The training step.
-    assert programs_after(tmp_path / "second") == first
+    misses, hits = misses_and_hits(tmp_path / "first")
+    assert misses > 0
+    assert misses_and_hits(tmp_path / "second") == (0, misses + hits)
 
 
 def test_a_cache_folder_that_cannot_be_made_costs_one_warning(tmp_path):

@@ -23,6 +23,8 @@ class ConsoleHandler(logging.Handler):
 def hide_echoes_of_failed_saves() -> None:
     """Orbax's threads each print a traceback for an error that is also raised, even at exit."""
     logging.getLogger("absl").addFilter(lambda record: "_SignalingThread" not in str(record.msg))
+    # When one write fails, those beside it fail too, and nothing waits for them.
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in str(record.msg))
     report = sys.unraisablehook
     sys.unraisablehook = lambda x: None if str(x.exc_value) == "Event loop is closed" else report(x)
 

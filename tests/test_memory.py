@@ -7,6 +7,7 @@ import pytest
 from tests.samples import random_images, random_params, tiny_pvt, tiny_vit
 from vit_jax import models
 from vit_jax.checkpoints.weights import flatten, nest, param_shapes
+from vit_jax.ops import hardware
 
 
 def loss_and_gradient(module):
@@ -65,7 +66,8 @@ def test_remat_at_least_halves_the_activations_of_vit_b16():
         shapes = param_shapes(module).items()
         params = nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes})
         images = jax.ShapeDtypeStruct((32, 224, 224, 3), np.float32)
-        program = loss_and_gradient(module).lower(params, images).compile()
+        lowered = loss_and_gradient(module).lower(params, images)
+        program = lowered.compile(hardware.compiler_options("bfloat16"))  # As a run does.
         return program.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(remat=True) <= temporary_bytes(remat=False) / 2

@@ -57,14 +57,20 @@ def compiler_options(precision: str) -> dict[str, str | int]:
 
     XLA leaves half of an AVX-512 register unused unless it is asked. On AVX2, its older float32
     matmul beats its YNNPACK one at ViT-B's sizes; that option is experimental, so it is set only
-    for the release of JAX that it was measured on.
+    for the release of JAX that it was measured on. Older releases drop barriers before they
+    schedule, so they recompute every `remat` block at once and save no memory.
     """
-    flags = _cpu_flags() if platform() == "cpu" else frozenset()
+    options: dict[str, str | int] = {}
+    if platform() != "cpu":
+        return options
+    flags, release = _cpu_flags(), jax.__version_info__[:2]
     if "avx512f" in flags:
-        return {"xla_cpu_prefer_vector_width": 512}
-    if "avx2" in flags and precision != "bfloat16" and jax.__version_info__[:2] == (0, 12):
-        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-    return {}
+        options["xla_cpu_prefer_vector_width"] = 512
+    elif "avx2" in flags and precision != "bfloat16" and release == (0, 12):
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+    if release < (0, 12):
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    return options
 
 
 def materialise(x: Arrays) -> Arrays:

@@ -94,6 +94,56 @@ def test_an_unreadable_image_is_named(prepare, colours, tmp_path):
     assert len(examples(prepare.out, "train")) == 48
 
 
+def test_a_shard_may_have_no_readable_image(prepare, colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data")
+    (data / "train" / "red" / "empty.jpg").touch()
+    assert prepare(data, "--skip_unreadable", "--shard_images=1").status == 0
+    assert len(examples(prepare.out, "train")) == 48
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_shard_is_written_again(prepare, colours, damage):
+    prepare(colours)
+    (shard,) = prepare.out.glob("*train*00002-of*")
+    data = shard.read_bytes()
+    shard.write_bytes(data[:70_000] if damage == "cut" else data.replace(b"PNG", b"GNP", 1))
+    assert prepare(colours).err.count("Wrote shard") == 1
+    np.testing.assert_equal(examples(prepare.out, "train"), examples(colours, "train"))
+
+
+def test_a_replaced_image_is_copied_again(prepare, colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data")
+    prepare(data)
+    shutil.copy2(min(data.glob("train/blue/*")), min(data.glob("train/red/*")))
+    assert prepare(data).err.count("Wrote shard") == 1
+    np.testing.assert_equal(examples(prepare.out, "train"), examples(data, "train"))
+
+
+def test_a_damaged_description_is_named_and_written_again(prepare, colours, train):
+    prepare(colours)
+    (prepare.out / "dataset_info.json").write_text("")
+    assert "is damaged" in train(f"--config.dataset={prepare.out}").refusal()
+    prepare(colours)
+    assert len(examples(prepare.out, "train")) == 48
+
+
+def test_a_copy_keeps_its_hold_out_and_its_overlaps(prepare, colours, train, command):
+    prepare(colours / "train")
+    train(f"--config.dataset={prepare.out}")
+    for model in (train.workdir, train.workdir / "checkpoints" / "12"):
+        log = command("eval", f"--model={model}", f"--dataset={colours}/train").err
+        assert "6 images in test" in log
+    copy = open_dataset(str(prepare.out))
+    assert copy.overlap("train[:25]", "train[8:]+test") == 17
+    assert copy.overlap("train", "test") == 0
+
+
+def test_a_description_with_no_shards_is_other_work(prepare, colours):
+    prepare.out.mkdir()
+    (prepare.out / "features.json").write_text("mine")
+    assert "holds other work" in prepare(colours).refusal()
+
+
 def test_other_work_is_never_written_over(prepare, colours):
     shutil.copytree(TFRECORDS / "swatches" / "1.0.0", prepare.out)
     assert "holds other work" in prepare(colours).refusal()

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import vit_jax
@@ -20,9 +21,12 @@ from tests.samples import (
     params_of,
     read_metrics,
     read_results,
+    tiny_vit,
     wait_until,
 )
 from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.data.datasets import open_dataset
+from vit_jax.tasks.classification import Classification
 from vit_jax.training.collapse import CollapseWatch
 from vit_jax.training.monitor import Monitor
 
@@ -127,6 +131,30 @@ def test_only_a_lasting_return_to_chance_is_a_collapse(losses, collapsed_at):
     for step, loss in enumerate(losses, 1):
         watch.observe(step, loss)
     assert watch.collapsed_at == collapsed_at
+
+
+@pytest.mark.parametrize("loss", ["softmax", "sigmoid"])
+def test_chance_is_the_loss_of_guessing_by_the_class_sizes(colours, tmp_path, loss):
+    data = shutil.copytree(colours, tmp_path / "data")
+    for path in sorted(data.glob("train/green/*"))[2:]:
+        path.unlink()
+    sizes = open_dataset(str(data)).split("train").class_sizes
+    assert sizes == (16, 2, 16)
+    targets = optax.smooth_labels(np.eye(3).repeat(sizes, axis=0), 0.1)
+    guess = np.broadcast_to(targets.mean(axis=0), targets.shape)
+    if loss == "softmax":
+        losses = optax.softmax_cross_entropy(np.log(guess), targets)
+    else:
+        losses = optax.sigmoid_binary_cross_entropy(np.log(guess / (1 - guess)), targets).sum(-1)
+    task = Classification(tiny_vit(num_classes=3), None, range(3), loss, label_smoothing=0.1)
+    assert task.chance_loss(sizes) == pytest.approx(losses.mean(), rel=1e-5)
+
+
+def test_a_damaged_line_of_metrics_is_named(train, trained):
+    metrics = shutil.copytree(trained, train.workdir) / "metrics.jsonl"
+    (train.workdir / "results.json").unlink()
+    metrics.write_bytes(b'{"step": 1\0\0\n' + metrics.read_bytes())
+    assert f"Line 1 of {metrics} is damaged" in train().refusal()
 
 
 def test_a_collapse_is_flagged_and_the_last_good_checkpoint_is_kept(train, monkeypatch):

@@ -147,6 +147,14 @@ class SavedRun:
             raise _damaged(newest, error) from error
 
 
+def locate(folder: Path) -> tuple[Path, int | None]:
+    """The workdir and the step of one checkpoint's folder. Any other is taken as a workdir."""
+    real = folder.resolve()
+    if real.parent.name == FOLDER and real.name.isdigit() and (real / "params").is_dir():
+        return real.parents[1], int(real.name)
+    return folder, None
+
+
 def _checkpointer() -> ocp.Checkpointer:
     """One that works alone. Orbax would otherwise wait for every host to do the same."""
     host = jax.process_index()

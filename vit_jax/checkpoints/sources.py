@@ -82,11 +82,9 @@ def _read_file(path: Path, overrides: Mapping[str, Any]) -> Weights:
 
 
 def _read_folder(folder: Path, overrides: Mapping[str, Any]) -> Weights:
-    if (folder / saved.FOLDER).is_dir():
-        return saved.SavedRun(folder).weights(overrides)
-    real = folder.resolve()
-    if real.parent.name == saved.FOLDER and real.name.isdigit() and (real / "params").is_dir():
-        return saved.SavedRun(real.parents[1], int(real.name)).weights(overrides)
+    workdir, step = saved.locate(folder)
+    if (workdir / saved.FOLDER).is_dir():
+        return saved.SavedRun(workdir, step).weights(overrides)
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     if not files or not (folder / "config.json").exists():
         raise UserError(

@@ -40,7 +40,7 @@ def read_config(config: ConfigDict) -> Settings:
     if pp.crop_fraction and (pp.resize or pp.squash_eval):
         raise UserError(
             "pp.crop_fraction sets the evaluation crop, and so does pp.resize or pp.squash_eval; "
-            "use one of them."
+            "use one of them. pp.crop_fraction=0 turns it off."
         )
     _check_pretraining_keys(settings)
     return settings

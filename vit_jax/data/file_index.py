@@ -42,6 +42,11 @@ class FileIndex:
         folder, names, label = self._folders[place]
         return folder / os.fsdecode(names[row - self._starts[place]]), label
 
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's class."""
+        of_folders = np.array([label for _, _, label in self._folders], np.int32)
+        return of_folders.repeat(np.diff(self._starts))[rows]
+
     def interleaved(self, classes: Sequence[np.ndarray]) -> np.ndarray:
         """Merges the rows of several classes, so that each is spread evenly."""
         rows = np.concatenate(classes)

@@ -1,10 +1,11 @@
 """Class folders: `ROOT/SPLIT/CLASS/image`, or `ROOT/CLASS/image` with no splits."""
 
+import dataclasses
 import logging
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +74,14 @@ class FolderDataset:
             path, label = self._index[rows[index]]
             return Encoded(read_file(path), str(path), label)
 
-        return Split.of_encoded(spec, len(rows), read_encoded, self._index.fingerprint(rows))
+        split = Split.of_encoded(spec, len(rows), read_encoded, self._index.fingerprint(rows))
+        sizes = np.bincount(self._index.labels(rows), minlength=len(self.classes))
+        return dataclasses.replace(split, class_sizes=tuple(sizes.tolist()))
+
+    def paths(self, spec: str) -> Callable[[int], Path]:
+        """From an index in a split to the image's file."""
+        rows = self._rows(spec)
+        return lambda index: self._index[rows[index]][0]
 
     def overlap(self, first: str, second: str) -> int:
         """The number of images that two splits have in common."""

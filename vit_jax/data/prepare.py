@@ -1,11 +1,10 @@
 """Copying a data set into shards of ArrayRecord that TFDS reads.
 
 A shard gets its name only once it is whole, and `dataset_info.json` comes last. The names hold a
-digest of the source and the options, so an interrupted copy is never finished with other ones.
+digest of the source, and the options, so an interrupted copy is never finished with other ones.
 """
 
 import functools
-import hashlib
 import io
 import logging
 import math
@@ -25,7 +24,7 @@ from vit_jax.console import progress_bar
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.decode import UnreadableImageError, decode_image
 from vit_jax.data.folders import FolderDataset
-from vit_jax.data.source import Encoded, Split
+from vit_jax.data.source import Dataset, Encoded, Split, name_of_copies
 from vit_jax.data.tfds_source import TfdsDataset
 from vit_jax.errors import UserError, abridged
 from vit_jax.files import locked, replacing
@@ -54,42 +53,66 @@ def prepare(
     if not isinstance(dataset, FolderDataset | TfdsDataset):
         raise UserError(f"{source} needs no preparing; name class folders or a TFDS set.")
     splits = [dataset.split(name) for name in dataset.split_names]
-    identity = repr((dataset.classes, [x.fingerprint for x in splits], short_side, shard_images))
-    name = f"images_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
-    if others := [x.name for x in out.glob("[!.]*") if not x.name.startswith((name, *_METADATA))]:
+    name = f"{name_of_copies(dataset.classes, splits)}_{short_side or 0}_{shard_images}"
+    found = sorted(path.name for path in out.glob("[!.]*"))
+    others = [x for x in found if not x.startswith(f"{name}-")]
+    if others and (others == found or not set(others) <= set(_METADATA)):
         raise UserError(
             f"{out} holds other work, or a copy of other data or with other options "
-            f"({abridged(sorted(others), 2)}); choose another --out."
+            f"({abridged(others, 2)}); choose another --out."
         )
 
     out.mkdir(parents=True, exist_ok=True)
     with locked(out, f"Another process is writing in {out}."):
         record = functools.partial(_record, short_side=short_side, skip=skip_unreadable)
-        shards = {x.name: _copy_split(x, out / name, shard_images, record) for x in splits}
+        shards = {x.name: _copy_split(dataset, x, out / name, shard_images, record) for x in splits}
         _write_metadata(out, name, dataset.classes, shards)
     _LOG.info("Use it with --config.dataset=%s", out)
 
 
 def _copy_split(
-    split: Split, stem: Path, shard_images: int, record: Callable[[Split, int], bytes | None]
+    dataset: Dataset,
+    split: Split,
+    stem: Path,
+    shard_images: int,
+    record: Callable[[Split, int], bytes | None],
 ) -> list[int]:
-    """Writes the shards that are missing, and returns the length of each."""
+    """Writes the shards that are missing, damaged or out of date, and returns each's length."""
     count, lengths = math.ceil(split.size / shard_images), []
+    path_of = dataset.paths(split.name) if isinstance(dataset, FolderDataset) else None
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar(split.name, count) as advance:
         for shard, first in enumerate(range(0, split.size, shard_images)):
             path = Path(f"{stem}-{split.name}.array_record-{shard:05}-of-{count:05}")
-            if not path.exists():
-                indices = range(first, min(first + shard_images, split.size))
-                _write_shard(path, pool.map(functools.partial(record, split), indices))
+            indices = range(first, min(first + shard_images, split.size))
+            length = _usable_length(path, map(path_of, indices) if path_of else ())
+            if length is None:
+                (stem.parent / _INFO).unlink(missing_ok=True)
+                length = _write_shard(path, pool.map(functools.partial(record, split), indices))
                 _LOG.info("Wrote shard %d of %d of %s.", shard + 1, count, split.name)
-            lengths.append(ArrayRecordReader(str(path)).num_records())
+            lengths.append(length)
             advance()
+    if not sum(lengths):
+        raise UserError(f"None of the images in {split.name} can be read.")
     skipped = split.size - sum(lengths)
     _LOG.info("%s has %d images, with %d unreadable left out.", split.name, sum(lengths), skipped)
     return lengths
 
 
-def _write_shard(path: Path, records: Iterable[bytes | None]) -> None:
+def _usable_length(shard: Path, sources: Iterable[Path]) -> int | None:
+    """The number of images in a shard, if it reads whole and is newer than their files."""
+    if not shard.exists():
+        return None
+    written = shard.stat().st_mtime_ns
+    try:
+        # A file that is copied into place may keep an old mtime, but never its ctime.
+        if any(source.stat().st_ctime_ns > written for source in sources):
+            return None
+        return len(ArrayRecordReader(str(shard)).read_all()) or None
+    except (OSError, RuntimeError):
+        return None
+
+
+def _write_shard(path: Path, records: Iterable[bytes | None]) -> int:
     with replacing(path, scratch_name=".shard") as scratch:
         # One record in a group, for random access. The images are compressed already.
         writer, written = ArrayRecordWriter(str(scratch), "group_size:1,uncompressed"), 0
@@ -100,8 +123,7 @@ def _write_shard(path: Path, records: Iterable[bytes | None]) -> None:
             writer.close()
         except RuntimeError as error:
             raise UserError(f"Can't write {path}: {error}") from error
-        if not written:
-            raise UserError(f"None of the images for {path.name} can be read.")
+    return written
 
 
 def _record(split: Split, index: int, *, short_side: int | None, skip: bool) -> bytes | None:
@@ -111,7 +133,7 @@ def _record(split: Split, index: int, *, short_side: int | None, skip: bool) -> 
         data = _plain_file(image, short_side)
     except UnreadableImageError as error:
         if not skip:
-            raise UserError(f"{error} Remove it, or pass --skip_unreadable.") from error
+            raise UserError(f"{error} To go on, replace it or pass --skip_unreadable.") from error
         _LOG.warning("%s It is left out.", error)
         return None
     example = tf_example_pb2.Example()

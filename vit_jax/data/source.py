@@ -1,8 +1,9 @@
 """What every source of labelled images offers. To add a source, implement `Dataset`."""
 
 import dataclasses
+import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 from vit_jax.data.decode import Pixels, UnreadableImageError, decode_image
@@ -32,6 +33,7 @@ class Split:
       fingerprint: changes when the split comes to hold other examples.
       read_reduced: if the source has it, `read` with `decode_image`'s `needed_side` as well.
       read_encoded: if the source has it, an image before it is decoded.
+      class_sizes: if the source knows it unread, the number of images in each class.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Split:
     fingerprint: str
     read_reduced: Callable[[int, int], tuple[Pixels, int]] | None = None
     read_encoded: Callable[[int], Encoded] | None = None
+    class_sizes: tuple[int, ...] | None = None
 
     @classmethod
     def of_encoded(
@@ -84,6 +87,12 @@ class Dataset(Protocol):
 
     def evaluation_split(self) -> str:
         """The name of the labelled split that is meant for evaluation."""
+
+
+def name_of_copies(classes: Sequence[str], splits: Iterable[Split]) -> str:
+    """How the name of a prepared copy of this data starts, and so its splits' fingerprints."""
+    identity = repr((classes, [split.fingerprint for split in splits]))
+    return f"images_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
 
 def select(spec: str, splits: Mapping[str, Sequence[T]]) -> list[T]:

@@ -1,6 +1,7 @@
 """TFDS data sets, in ArrayRecord or TFRecord files."""
 
 import contextlib
+import itertools
 import logging
 import sys
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
 from etils import epath
+from google.protobuf import json_format
 from tensorflow_datasets.core import example_parser, read_only_builder
 
 from vit_jax.data.source import Encoded, Split, no_such_split
@@ -59,6 +61,15 @@ class TfdsDataset:
         fingerprint = f"{self._info.full_name} {spec} {len(records)}"
         return Split.of_encoded(spec, len(records), read_encoded, fingerprint)
 
+    def overlap(self, first: str, second: str) -> int:
+        """The number of images that two splits have in common."""
+        parts = (self._info.splits[spec].file_instructions for spec in (first, second))
+        return sum(
+            max(min(a.skip + a.take, b.skip + b.take) - max(a.skip, b.skip), 0)
+            for a, b in itertools.product(*parts)
+            if a.filename == b.filename
+        )
+
     @property
     def split_names(self) -> tuple[str, ...]:
         """The splits that have labels."""
@@ -101,7 +112,12 @@ class TfdsDataset:
 def _prepared(name: str, data_dir: str | None, manual_dir: str | None) -> Any:
     """Files on disk are opened without the set's builder class, which may go to the network."""
     if epath.Path(name, "dataset_info.json").exists():
-        return tfds.builder_from_directory(name)
+        try:
+            return tfds.builder_from_directory(name)
+        except (json_format.ParseError, ValueError) as error:
+            raise UserError(
+                f"The description of the set in {name} is damaged ({error}); prepare it again."
+            ) from error
     try:
         return read_only_builder.builder_from_files(name, data_dir=data_dir)
     except tfds.core.DatasetNotFoundError:

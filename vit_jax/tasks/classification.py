@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
@@ -35,12 +36,14 @@ class Classification:
     label_smoothing: float = 0.0
     aug: AugmentSettings = dataclasses.field(default_factory=AugmentSettings)
 
-    @property
-    def chance_loss(self) -> float:
-        """The least training loss of a model that ignores the image, with balanced classes."""
-        classes = self.module.num_classes
-        others = -(classes - 1) * math.log1p(-1 / classes) if self.loss == "sigmoid" else 0
-        return math.log(classes) + others
+    def chance_loss(self, class_sizes: Sequence[int] | None = None) -> float:
+        """The least training loss of a model that ignores the image. Sizes default to equal."""
+        sizes = np.array(class_sizes or [1] * self.module.num_classes)
+        shares = (1 - self.label_smoothing) * sizes / sizes.sum()
+        shares += self.label_smoothing / len(sizes)
+        if self.loss == "sigmoid":
+            shares = np.concatenate([shares, 1 - shares])
+        return -sum(share * math.log(share) for share in shares.tolist() if share)
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Float[Array, " batch"]:
         """Each example's training loss."""

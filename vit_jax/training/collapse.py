@@ -45,7 +45,7 @@ class CollapseWatch:
             self.collapsed_at = self.collapsed_at or self.since
             _LOG.warning(
                 "The loss had fallen to %.3f, but since step %d it is back at chance (%.3f) or "
-                "worse. The newest checkpoint from before that is kept; see docs/pretraining.md.",
+                "worse. The newest checkpoint from before that is kept; see docs/training.md.",
                 *(self.best, self.since, self.chance),
             )
 

@@ -111,4 +111,4 @@ def make_job(settings: Settings, workdir: Workdir | None) -> tuple[Job, Weights]
         resize_on_host=settings.pp.resize_on_host,
     )
     loaders = loader(train_split, cache_mb=settings.cache_mb), loader(test_split)
-    return Job(task, *loaders, total_steps, task.chance_loss), weights
+    return Job(task, *loaders, total_steps, task.chance_loss(train_split.class_sizes)), weights

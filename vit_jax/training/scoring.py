@@ -6,12 +6,12 @@ import math
 from pathlib import Path
 
 from vit_jax.checkpoints.labels import match_classes
-from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.checkpoints.saved import SavedRun, locate
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.folders import FolderDataset
 from vit_jax.data.loader import Loader
-from vit_jax.data.source import Dataset
+from vit_jax.data.source import Dataset, name_of_copies
 from vit_jax.errors import UserError
 from vit_jax.model import in_precision, summary
 from vit_jax.tasks.classification import Classification
@@ -58,13 +58,15 @@ def _default_split(source: str, data: str, dataset: Dataset) -> str:
     """A folder with no splits is scored whole, unless the model was trained on it."""
     if not (isinstance(dataset, FolderDataset) and dataset.holds_out):
         return dataset.evaluation_split()
-    workdir = Path(source).expanduser()
-    config, saved = stored_config(workdir), SavedRun(workdir)
+    workdir, step = locate(Path(source).expanduser())
+    config, saved = stored_config(workdir), SavedRun(workdir, step)
     if not (config and saved.steps()):
         return "all"
     run = saved.run()
     with contextlib.suppress(UserError):  # Another folder may lack the run's training split.
-        if dataset.split(run["train_split"]).fingerprint == run["fingerprint"]:
+        same = dataset.split(run["train_split"]).fingerprint == run["fingerprint"]
+        copies = name_of_copies(dataset.classes, map(dataset.split, dataset.split_names))
+        if same or run["fingerprint"].startswith(copies):
             _LOG.info("The model was trained on this folder, so only its hold-out is scored.")
             return str(run["test_split"])
     if config["dataset"] == str(Path(data).expanduser().resolve()):

@@ -41,11 +41,10 @@ def choose_splits(dataset: Dataset, settings: Settings) -> tuple[Split, Split]:
         train, test = "train", None
     splits = dataset.split(train), dataset.split(test or dataset.evaluation_split())
 
-    if isinstance(dataset, FolderDataset):
-        if dataset.holds_out:
-            _LOG.info("The folder has no evaluation split, so a tenth of each class is `test`.")
-        if shared := dataset.overlap(*(split.name for split in splits)):
-            _LOG.warning("%d of the evaluation images are also training images.", shared)
+    if isinstance(dataset, FolderDataset) and dataset.holds_out:
+        _LOG.info("The folder has no evaluation split, so a tenth of each class is `test`.")
+    if hasattr(dataset, "overlap") and (shared := dataset.overlap(*(x.name for x in splits))):
+        _LOG.warning("%d of the evaluation images are also training images.", shared)
     for split in splits:
         split.sample_shapes()
     return splits

@@ -89,8 +89,14 @@ class Workdir:
 
         metrics = self.path / _METRICS
         # What follows the last line end is nothing, or a line that a kill cut short.
-        lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-        self._rows = [row for row in map(json.loads, filter(None, lines)) if row["step"] <= step]
+        lines = metrics.read_bytes().split(b"\n")[:-1] if metrics.exists() else []
+        self._rows = []
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip() and (row := json.loads(line))["step"] <= step:
+                    self._rows.append(row)
+            except (ValueError, LookupError, TypeError) as error:
+                raise UserError(f"Line {number} of {metrics} is damaged; remove it.") from error
         self._write(_METRICS, "".join(json.dumps(row) + "\n" for row in self._rows))
 
     def has_reported(self, step: int) -> bool:

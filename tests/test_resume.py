@@ -147,7 +147,7 @@ def test_chance_is_the_loss_of_guessing_by_the_class_sizes(colours, tmp_path, lo
     else:
         losses = optax.sigmoid_binary_cross_entropy(np.log(guess / (1 - guess)), targets).sum(-1)
     task = Classification(tiny_vit(num_classes=3), None, range(3), loss, label_smoothing=0.1)
-    assert task.chance_loss(sizes) == pytest.approx(losses.mean(), rel=1e-5)
+    assert task.chance_loss(sizes) == pytest.approx(float(losses.mean()), rel=1e-5)
 
 
 def test_a_damaged_line_of_metrics_is_named(train, trained):

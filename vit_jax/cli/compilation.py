@@ -14,8 +14,8 @@ def use_cache() -> None:
     """Turns on JAX's persistent cache, unless the user has set one up or turned it off."""
     import jax
 
-    config, folder = jax.config, cache_folder() / "compiled"
-    if config.jax_compilation_cache_dir is not None or not config.jax_enable_compilation_cache:
+    given, folder = jax.config.values, cache_folder() / "compiled"
+    if given["jax_compilation_cache_dir"] is not None or not given["jax_enable_compilation_cache"]:
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -23,7 +23,7 @@ def use_cache() -> None:
     except OSError as error:
         _LOG.warning("Compiled programs can't be kept in %s: %s.", folder, error.strerror)
         return
-    config.update("jax_compilation_cache_dir", str(folder))
-    config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if config.jax_compilation_cache_max_size < 0:
-        config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if given["jax_compilation_cache_max_size"] < 0:
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -50,7 +50,7 @@ def connect(values: flags.FlagValues) -> None:
         raise UserError(f"Can't join the other processes: {error}") from error
     # On CPU, a host that loads a program can deadlock with one that compiles it. Elsewhere a cache
     # is left to users, who know whether all the hosts share its folder.
-    if jax.default_backend() == "cpu" or jax.config.jax_compilation_cache_dir is None:
+    if jax.default_backend() == "cpu" or jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_enable_compilation_cache", False)
     if jax.process_index():
         logging.getLogger("vit_jax").setLevel(logging.WARNING)

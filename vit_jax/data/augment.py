@@ -63,7 +63,7 @@ def _erased_boxes(chance: float, images: int, size: Size, rng: np.random.Generat
     aspect, limits = 0.3 ** rng.uniform(-1, 1, tries), np.array(size[::-1])
     sides = np.sqrt(np.stack([area / aspect, area * aspect], axis=-1)).round().astype(np.int32)
     fits = (sides < limits).all(axis=-1)
-    erased = fits.any(axis=1) & (rng.random(images) < chance)
+    erased = np.any(fits, axis=1) & (rng.random(images) < chance)
     sides = sides[np.arange(images), fits.argmax(axis=1)] * erased[:, None]
     corners = rng.integers(limits - sides + 1, dtype=np.int32)
     return np.concatenate([corners, corners + sides], axis=1)

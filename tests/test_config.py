@@ -9,6 +9,7 @@ import pytest
 from tests.samples import TINY_RUN, settings_of
 from vit_jax.config.schema import flatten
 from vit_jax.config.settings import Settings
+from vit_jax.errors import UserError
 from vit_jax.training.optimizer import make_optimizer, make_schedule
 
 ROOT = Path(__file__).parent.parent
@@ -40,6 +41,13 @@ def test_flags_reach_unset_and_nested_keys():
     assert settings.model.overrides() == {"patch_size": (4, 8), "dropout_rate": 0.2}
 
 
+def test_a_recipes_crop_fraction_can_be_set_aside():
+    flags = ["--config=vit_s16_i1k", "--config.dataset=x", "--config.pp.squash_eval"]
+    with pytest.raises(UserError, match="crop_fraction=0 turns it off"):
+        settings_of(*flags)
+    assert settings_of(*flags, "--config.pp.crop_fraction=0").pp.squash_eval
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -52,6 +60,7 @@ def test_flags_reach_unset_and_nested_keys():
         ("--config.trainer=inference_time", "must be train"),
         ("--config.accum_steps=3", "multiple of 3"),
         ("--config.pp.resize=20", "Nothing would read pp.resize"),
+        ("--config.pp.crop_fraction=0.001", "0 or at least 0.01"),
         ("--config.pp.crop=8", "smaller than one of this model's patches"),
         ("--config.pp.test=valid", "no split 'valid'"),
         ("--config.model.model_name=ViT-B16", "Did you mean ViT-B_16?"),

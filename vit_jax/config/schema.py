@@ -37,6 +37,8 @@ def read_config(config: ConfigDict) -> Settings:
         raise UserError(
             "Nothing would read pp.resize; set pp.augment=resize_crop or pp.squash_eval=False."
         )
+    if pp.crop_fraction and pp.crop_fraction < 0.01:
+        raise UserError(f"pp.crop_fraction must be 0 or at least 0.01, not {pp.crop_fraction:g}.")
     if pp.crop_fraction and (pp.resize or pp.squash_eval):
         raise UserError(
             "pp.crop_fraction sets the evaluation crop, and so does pp.resize or pp.squash_eval; "

@@ -84,7 +84,7 @@ class ImageSettings:
     flip: bool = True
     squash_eval: bool = False
     full_decode: bool = False
-    crop_fraction: Annotated[float, Range(0, 1)] | None = None
+    crop_fraction: Fraction | None = None
     resize_on_host: bool = False
 
     @property

@@ -1,6 +1,6 @@
 """The ViT paper's pretraining on ImageNet-1k (arXiv 2010.11929, Table 3): `vit_i1k.py:MODEL`.
 
-Published: for ViT-B/16, 74.79% by the authors' account (upstream's issue 62), and the paper's
+Published: for ViT-B/16, 74.79% by the authors' account outside the paper, and the paper's
 77.91% after fine-tuning at 384 px. Not rerun here.
 
 Departures: the paper names neither its loss nor its label smoothing. This takes the sigmoid loss

@@ -18,6 +18,10 @@ class DamagedFileError(UserError):
         )
 
 
+class DivergedError(UserError):
+    """A run whose loss is no longer finite."""
+
+
 class StoppedError(Exception):
     """A run has saved and stopped, because it was sent SIGTERM."""
 

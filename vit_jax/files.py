@@ -2,10 +2,12 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from vit_jax.errors import UserError
 
@@ -38,3 +40,17 @@ def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, contents: Mapping[str, Any]) -> None:
+    """Writes an object, whole or not at all."""
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(contents, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} is not a JSON object ({error}).") from error

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from vit_jax.checkpoints.timm_folder import read_timm
 from vit_jax.checkpoints.transformers_folder import read_transformers
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.errors import DamagedFileError, UserError, abridged, suggestion
+from vit_jax.files import read_json
 
 _LOG = logging.getLogger(__name__)
 
@@ -98,11 +98,11 @@ def _read_folder(folder: Path, overrides: Mapping[str, Any]) -> Weights:
 
 
 def _read_with_config(arrays: Arrays, folder: Path, overrides: Mapping[str, Any]) -> Weights:
-    config, processor = _read_json(folder / "config.json"), folder / "preprocessor_config.json"
+    config, processor = read_json(folder / "config.json"), folder / "preprocessor_config.json"
     try:
         if "architecture" in config:
             return read_timm(arrays, config, overrides)
-        settings = _read_json(processor) if processor.exists() else None
+        settings = read_json(processor) if processor.exists() else None
         return read_transformers(arrays, config, settings, overrides)
     except KeyError as error:
         raise UserError(f"its config lacks the key {error}.") from error
@@ -115,10 +115,3 @@ def _read_arrays(path: Path) -> Arrays:
         return safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
         raise DamagedFileError(path, error) from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{path.name} is not a JSON object ({error}).") from error

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,21 @@ def flatten(params: Params) -> dict[str, Any]:
 def nest(flat: Mapping[str, Any]) -> Params:
     """The inverse of `flatten`."""
     return traverse_util.unflatten_dict(dict(flat), sep="/")
+
+
+def overlaid(params: Params, others: Params) -> Params:
+    """The parameters of both, with those of `others` where they share a name."""
+    return nest(flatten(params) | flatten(others)) if params else others
+
+
+def body_digest(params: Params) -> str:
+    """A SHA-256 of the names and the values of all the parameters but the head's."""
+    digest = hashlib.sha256()
+    for name, array in sorted(flatten(params).items()):
+        if not name.startswith("head/"):
+            digest.update(name.encode())
+            digest.update(np.ascontiguousarray(array, np.float32))
+    return digest.hexdigest()
 
 
 def _init(module: models.Classifier, key: jax.Array) -> Params:

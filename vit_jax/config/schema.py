@@ -1,6 +1,7 @@
 """Between the typed settings and the ml_collections config that recipes and flags edit."""
 
 import dataclasses
+import functools
 import math
 import types
 from collections.abc import Mapping
@@ -8,7 +9,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from ml_collections import ConfigDict, FieldReference
 
-from vit_jax.config.settings import Range, Settings
+from vit_jax.config import lists
+from vit_jax.config.settings import AugmentSettings, Range, Settings
 from vit_jax.errors import UserError, suggestion
 
 
@@ -25,7 +27,32 @@ def default_config(section: Any = Settings) -> ConfigDict:
 
 def read_config(config: ConfigDict) -> Settings:
     """Checks every key of a config, and returns them typed."""
-    settings: Settings = _read(Settings, config.to_dict(), prefix="")
+    settings = _checked(config.to_dict())
+    _check_that_keys_are_read(settings)
+    return settings
+
+
+def with_keys(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """The settings with other values for some dotted keys, checked as a config is."""
+    config = dataclasses.asdict(settings)
+    for key, value in changes.items():
+        *sections, name = key.split(".")
+        functools.reduce(dict.__getitem__, sections, config)[name] = value
+    return _checked(config)
+
+
+def kind_of(key: str) -> type:
+    """The type of a dotted key's values."""
+    if key not in flatten(dataclasses.asdict(Settings())):
+        raise unknown_key(key)
+    annotation: Any = Settings
+    for name in key.split("."):
+        annotation = annotation.__annotations__[name]
+    return _Rule(annotation).kind
+
+
+def _checked(config: Mapping[str, Any]) -> Settings:
+    settings: Settings = _read(Settings, config, prefix="")
     pp = settings.pp
     if not settings.dataset:
         raise UserError("No data is named; set --config.dataset to a folder or a TFDS name.")
@@ -45,6 +72,7 @@ def read_config(config: ConfigDict) -> Settings:
             "use one of them. pp.crop_fraction=0 turns it off."
         )
     _check_pretraining_keys(settings)
+    _check_transfer_keys(settings)
     return settings
 
 
@@ -58,6 +86,43 @@ def _check_pretraining_keys(settings: Settings) -> None:
         raise UserError(f"timm's RandAugment has magnitudes up to 10, not {aug.magnitude:g}.")
     if aug.repeats > settings.batch:
         raise UserError(f"aug.repeats ({aug.repeats}) can't exceed the batch ({settings.batch}).")
+
+
+def _check_transfer_keys(settings: Settings) -> None:
+    lists.seeds(settings)
+    lists.lora_targets(settings.lora)
+    lists.shots_and_seeds(settings.fewshot)
+    if settings.seeds and settings.seed:
+        raise UserError("Both seed and seeds are set; use one of them.")
+    if settings.fewshot.datasets and (settings.method == "linear" or not settings.is_one_run):
+        raise UserError(
+            "fewshot.datasets follows one run whose features change, so it can't go with "
+            "method=linear, sweep, seeds or tasks; use `vit-jax fewshot` on the result."
+        )
+    augments = settings.aug != AugmentSettings() or settings.pp.augment not in (None, "none")
+    if settings.method == "linear" and augments:
+        raise UserError(
+            "method=linear computes each image's features once, so it can't augment; "
+            "set pp.augment=none, and leave the aug keys as they are."
+        )
+
+
+def _check_that_keys_are_read(settings: Settings) -> None:
+    """A key that only some settings of a sweep read is no mistake."""
+    sweeps, method = bool(settings.sweep), settings.method
+    readers = {
+        "lora.": ("method=lora", method == "lora" or "method" in (settings.sweep or "")),
+        "layer_decay": ("method=full or lora", method != "linear" or sweeps),
+        "fewshot.": ("fewshot.datasets", settings.fewshot.datasets),
+        "pp.validation": ("sweep", sweeps),
+        "keep_models": ("sweep, seeds or tasks", not settings.is_one_run),
+        "download": ("tasks", settings.tasks),
+    }
+    defaults = flatten(dataclasses.asdict(Settings()))
+    for key, value in flatten(dataclasses.asdict(settings)).items():
+        for start, (needed, is_read) in readers.items():
+            if key.startswith(start) and value != defaults[key] and not is_read:
+                raise UserError(f"Nothing would read {key}; it needs {needed}.")
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

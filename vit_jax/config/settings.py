@@ -86,6 +86,7 @@ class ImageSettings:
     full_decode: bool = False
     crop_fraction: Fraction | None = None
     resize_on_host: bool = False
+    validation: str | None = None
 
     @property
     def augmentation(self) -> str:
@@ -109,6 +110,26 @@ class AugmentSettings:
     def mixes(self) -> bool:
         """Whether images are mixed in pairs."""
         return bool(self.mixup or self.cutmix)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraSettings:
+    """`lora`: the adapters of `method=lora`."""
+
+    rank: Positive = 8
+    alpha: Annotated[float, Range(1e-6)] | None = None
+    targets: str = "query,value"
+
+
+@dataclasses.dataclass(frozen=True)
+class FewshotSettings:
+    """`fewshot`: the ridge probe. The defaults are those of big_vision."""
+
+    datasets: str | None = None
+    shots: str = "1,5,10,25"
+    seeds: str = "0,1,2"
+    l2: Annotated[float, Range(1e-6)] = 1024.0
+    every: Count | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,6 +194,22 @@ class Settings:
     weight_decay_by: Literal["lr", "schedule"] = "lr"
     weight_decay_on: Literal["kernels", "kernels_and_positions"] = "kernels"
 
+    # Transfer.
+    method: Literal["full", "linear", "lora"] = "full"
+    lora: LoraSettings = LoraSettings()
+    layer_decay: Fraction = 1.0
+    sweep: str | None = None
+    seeds: str | None = None
+    keep_models: bool = True
+    tasks: str | None = None
+    download: bool = False
+    fewshot: FewshotSettings = FewshotSettings()
+
+    @property
+    def is_one_run(self) -> bool:
+        """False for a sweep, for several seeds and for VTAB."""
+        return not (self.sweep or self.seeds or self.tasks)
+
 
 # Keys that may change when a run is resumed, because they do not shape its weights.
 FREE_ON_RESUME = frozenset(
@@ -181,7 +218,10 @@ FREE_ON_RESUME = frozenset(
         "batch_eval",
         "cache_mb",
         "checkpoint_every",
+        "download",
         "eval_every",
+        "fewshot.every",
+        "keep_models",
         "pp.full_decode",
         "pp.resize_on_host",
         "prefetch",

@@ -76,7 +76,11 @@ class FolderDataset:
 
         split = Split.of_encoded(spec, len(rows), read_encoded, self._index.fingerprint(rows))
         sizes = np.bincount(self._index.labels(rows), minlength=len(self.classes))
-        return dataclasses.replace(split, class_sizes=tuple(sizes.tolist()))
+        return dataclasses.replace(
+            split,
+            class_sizes=tuple(sizes.tolist()),
+            read_label=lambda index: self._index[rows[index]][1],
+        )
 
     def paths(self, spec: str) -> Callable[[int], Path]:
         """From an index in a split to the image's file."""

@@ -8,7 +8,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import grain
 import numpy as np
@@ -28,6 +28,22 @@ _PADDING = ""  # In place of the message of an unreadable image.
 _NO_AUGMENTATION = AugmentSettings()
 
 Batches = Generator[Batch, None, None]
+
+
+class Feed(Protocol):
+    """What the loop reads a split through. `Loader` describes the methods."""
+
+    @property
+    def split(self) -> Split:
+        """The images."""
+
+    def training(
+        self, size: int, pp: ImageSettings, seed: int, steps: range, aug: AugmentSettings
+    ) -> Batches:
+        """Full, shuffled batches."""
+
+    def evaluation(self, size: int) -> Batches:
+        """Every image once."""
 
 
 class _Example(NamedTuple):

@@ -34,6 +34,8 @@ class Split:
       read_reduced: if the source has it, `read` with `decode_image`'s `needed_side` as well.
       read_encoded: if the source has it, an image before it is decoded.
       class_sizes: if the source knows it unread, the number of images in each class.
+      read_label: if the source knows it unread, an image's class.
+      parts: if it is known to be some other splits end to end, those.
     """
 
     name: str
@@ -43,6 +45,8 @@ class Split:
     read_reduced: Callable[[int, int], tuple[Pixels, int]] | None = None
     read_encoded: Callable[[int], Encoded] | None = None
     class_sizes: tuple[int, ...] | None = None
+    read_label: Callable[[int], int] | None = None
+    parts: tuple["Split", ...] = ()
 
     @classmethod
     def of_encoded(
@@ -59,6 +63,32 @@ class Split:
     def __post_init__(self) -> None:
         if not self.size:
             raise UserError(f"The split {self.name!r} has no images.")
+
+    def labels(self) -> list[int]:
+        """Each image's class, with as little reading as the source allows."""
+        indices = range(self.size)
+        if self.read_label:
+            return [*map(self.read_label, indices)]
+        if self.read_encoded:
+            return [image.label for image in map(self.read_encoded, indices)]
+        return [label for _, label in map(self.read, indices)]
+
+    def subset(self, name: str, indices: Sequence[int]) -> "Split":
+        """Some of the images, in the order given."""
+
+        def through(read: Callable[..., T]) -> Callable[..., T]:
+            return lambda index, *rest: read(indices[index], *rest)
+
+        identity = repr((self.fingerprint, list(indices)))
+        return Split(
+            name,
+            len(indices),
+            through(self.read),
+            hashlib.sha256(identity.encode()).hexdigest(),
+            self.read_reduced and through(self.read_reduced),
+            self.read_encoded and through(self.read_encoded),
+            read_label=self.read_label and through(self.read_label),
+        )
 
     def sample_shapes(self) -> set[tuple[int, ...]]:
         """The shapes of the first few images. It is an error if none of them can be read."""

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from vit_jax.models.shapes import Map, Tokens
 from vit_jax.ops import convolution, positions
-from vit_jax.ops.matmul import affine
+from vit_jax.ops.matmul import affine, matmul
 from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import Grid
 
@@ -28,7 +28,10 @@ def parameter(
 
 
 class Dense(nn.Module):
-    """An affine map from the last `input_axes` axes to axes of shape `features`."""
+    """An affine map from the last `input_axes` axes to axes of shape `features`.
+
+    If its parameters include a `lora` adapter, that low-rank map is added (Hu et al., 2021).
+    """
 
     features: tuple[int, ...]
     precision: str
@@ -46,7 +49,11 @@ class Dense(nn.Module):
 
         kernel = parameter(self, "kernel", kernel_init, (*inputs, *self.features))
         bias = parameter(self, "bias", self.bias_init, self.features)
-        y = affine(x.reshape(-1, flat[0]), kernel.reshape(flat), bias.reshape(-1), self.precision)
+        x = x.reshape(-1, flat[0])
+        y = affine(x, kernel.reshape(flat), bias.reshape(-1), self.precision)
+        if lora := self.get_variable("params", "lora"):
+            narrow = lora["scale"] * matmul(x, lora["down"]["kernel"], self.precision)
+            y += matmul(narrow, lora["up"]["kernel"], self.precision)
         return y.reshape(*batch, *self.features)
 
 

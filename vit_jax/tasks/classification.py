@@ -16,6 +16,7 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings
 from vit_jax.data import augment
 from vit_jax.data.device import to_model_input
+from vit_jax.ops.matmul import affine
 from vit_jax.tasks.task import Arrays
 
 
@@ -49,17 +50,14 @@ class Classification:
         """Each example's training loss."""
         targets = jax.nn.one_hot(self._labels(batch), self.module.num_classes)
         targets = optax.smooth_labels(targets, self.label_smoothing)
-        images, targets = augment.apply(batch, targets, self.aug, self.preprocessing)
-        logits = self.module.apply({"params": params}, images, train=True, rngs={"dropout": key})
+        logits, targets = self._training_logits(params, batch, targets, key)
         if self.loss == "sigmoid":
             return optax.sigmoid_binary_cross_entropy(logits, targets).sum(axis=-1)
         return optax.softmax_cross_entropy(logits, targets)
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Float[Array, " batch"]]:
         """Among equal logits the lowest class wins, so a constant output scores chance."""
-        images = to_model_input(batch["image"], batch.get("box"), self.preprocessing)
-        logits = jnp.asarray(self.module.apply({"params": params}, images, train=False))
-        labels = self._labels(batch)
+        logits, labels = self._logits(params, batch), self._labels(batch)
         hits = jax.lax.top_k(logits, min(5, logits.shape[-1]))[1] == labels[:, None]
         return {
             "top1": hits[:, 0].astype(jnp.float32),
@@ -74,3 +72,35 @@ class Classification:
 
     def _labels(self, batch: Arrays) -> Array:
         return jnp.asarray(self.outputs)[batch["label"]]
+
+    def _logits(self, params: Params, batch: Arrays) -> Array:
+        return outputs_for(self.module, self.preprocessing, params, batch)
+
+    def _training_logits(
+        self, params: Params, batch: Arrays, targets: Array, key: Array
+    ) -> tuple[Array, Array]:
+        """The targets come back too, since mixing images changes them."""
+        images, targets = augment.apply(batch, targets, self.aug, self.preprocessing)
+        logits = self.module.apply({"params": params}, images, train=True, rngs={"dropout": key})
+        return jnp.asarray(logits), targets
+
+
+class HeadOnly(Classification):
+    """The same, for batches that hold the head's inputs as `features`, in place of images."""
+
+    def _logits(self, params: Params, batch: Arrays) -> Array:
+        head = params["head"]
+        return affine(batch["features"], head["kernel"], head["bias"], "float32")
+
+    def _training_logits(
+        self, params: Params, batch: Arrays, targets: Array, key: Array
+    ) -> tuple[Array, Array]:
+        return self._logits(params, batch), targets
+
+
+def outputs_for(
+    module: models.Classifier, preprocessing: Preprocessing, params: Params, batch: Arrays
+) -> Float[Array, "batch outputs"]:
+    """What a model makes of a loader's images, as in evaluation."""
+    images = to_model_input(batch["image"], batch.get("box"), preprocessing)
+    return jnp.asarray(module.apply({"params": params}, images, train=False))

@@ -4,38 +4,42 @@ import collections
 import contextlib
 import logging
 import math
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import numpy as np
 
 from vit_jax.checkpoints.weights import Params
 from vit_jax.console import progress_bar
-from vit_jax.data.loader import Loader
+from vit_jax.data.loader import Feed
 from vit_jax.errors import UserError
 from vit_jax.tasks.task import Task
 from vit_jax.training import hosts, parallel
+from vit_jax.training.programs import compiled_scores
 from vit_jax.training.sharding import LAYOUTS, Layout
 
 _LOG = logging.getLogger(__name__)
 
 
 class Evaluator:
-    """Compiles once, and can then score any number of parameter sets."""
+    """Compiles once, and can then score any number of parameter sets.
+
+    `scores` is the task's, if the caller has it compiled already.
+    """
 
     def __init__(
         self,
         task: Task,
-        loader: Loader,
+        loader: Feed,
         batch: int,
         *,
         skip_unreadable: bool,
         precision: str = "auto",
         layout: Layout = LAYOUTS["pmap"],
+        scores: Callable[..., Any] | None = None,
     ) -> None:
-        devices = jax.device_count()
-        # Batches are padded and masked anyway, so any size can be made to suit the devices.
-        self._batch = math.ceil(min(batch, loader.split.size) / devices) * devices
-        self._scores = parallel.compiled(layout.on_shares(task.scores), precision, "evaluation")
+        self._batch = parallel.evaluation_batch(batch, loader.split.size)
+        self._scores = scores or compiled_scores(task, layout, precision)
         self._layout = layout
         self._loader, self._skip_unreadable = loader, skip_unreadable
 
@@ -65,7 +69,7 @@ class Evaluator:
 
 def describe(metrics: dict[str, float]) -> str:
     """An evaluation, or a run's results, as one line of text."""
-    counts = ("examples", "skipped", "train_", "collapsed_")
+    counts = ("examples", "skipped", "train_", "collapsed_", "fewshot/")
     means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(counts)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
     return f"{', '.join(means)} on {metrics['examples']} images{skipped}"

@@ -54,15 +54,23 @@ def require_same(facts: Mapping[str, Any], remedy: str) -> None:
         raise UserError(f"The hosts differ in {abridged(differing)}; {remedy}.")
 
 
+class _Caught(threading.Event):
+    """A signal handler that only takes note."""
+
+    def __call__(self, *_: object) -> None:
+        self.set()
+
+
 @contextlib.contextmanager
 def catching_sigterm() -> Iterator[Callable[[int], bool]]:
     """Yields a function to call at every step. After a SIGTERM, all hosts get True at one step."""
     if jax.process_count() > 1:  # JAX has caught the signal since the hosts connected.
         yield multihost_utils.reached_preemption_sync_point
         return
-    caught = threading.Event()
+    outer = signal.getsignal(signal.SIGTERM)  # A sweep must hear of one that a trial outlasts.
+    caught = outer if isinstance(outer, _Caught) else _Caught()
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, lambda *_: caught.set())
+            before = signal.signal(signal.SIGTERM, caught)
             stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
         yield lambda _: caught.is_set()

@@ -16,21 +16,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax.checkpoints.weights import Weights
+from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config.settings import Settings
 from vit_jax.console import progress_bar
-from vit_jax.data.loader import Loader
-from vit_jax.errors import StoppedError, UserError
+from vit_jax.data.loader import Feed
+from vit_jax.errors import DivergedError, StoppedError
 from vit_jax.ops import heap
 from vit_jax.tasks.task import Task
-from vit_jax.training import averaging, evaluation, hosts, parallel
+from vit_jax.training import evaluation, hosts, parallel
 from vit_jax.training.collapse import CollapseWatch
+from vit_jax.training.learner import Learner
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
-from vit_jax.training.optimizer import make_optimizer
 from vit_jax.training.profiler import Profiler
-from vit_jax.training.schedule import make_schedule
-from vit_jax.training.sharding import LAYOUTS
-from vit_jax.training.step import State, make_update
+from vit_jax.training.programs import Programs
 from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
@@ -38,45 +36,59 @@ _LOG = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What to train on, and for how long. With `chance_loss`, a fall back to it is flagged."""
+    """What to train on, and for how long.
+
+    Attributes:
+      chance_loss: a fall back to this loss is flagged.
+      probe: more scalars, from the model's parameters on the devices, every `fewshot.every` steps.
+      saves_last: false if only the score of the last weights is wanted.
+    """
 
     task: Task
-    train: Loader
-    test: Loader
+    train: Feed
+    test: Feed
     total_steps: int
     chance_loss: float | None = None
+    probe: Callable[[Params], dict[str, float]] | None = None
+    saves_last: bool = True
 
 
 class Trainer:
     """Takes a run from its newest checkpoint, or from the start, to its last step."""
 
-    def __init__(self, settings: Settings, job: Job, weights: Weights, workdir: Workdir) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        job: Job,
+        weights: Weights,
+        workdir: Workdir,
+        programs: Programs | None = None,
+    ) -> None:
         self._settings, self._job, self._workdir = settings, job, workdir
-        self._schedule = make_schedule(settings, job.total_steps)
-        self._layout = layout = LAYOUTS[settings.sharding]
-        optimizer = make_optimizer(settings, self._schedule)
-        update = make_update(job.task, optimizer, settings.accum_steps, settings.seed, layout)
-        self._update = parallel.compiled(update, settings.precision, "training")
+        programs = programs or Programs(job.task, settings)
         self._evaluate = evaluation.Evaluator(
             job.task,
             job.test,
             settings.batch_eval or settings.batch,
             skip_unreadable=True,
-            precision=settings.precision,
-            layout=layout,
+            layout=programs.layout,
+            scores=programs.scores,
         )
+        every = settings.fewshot.every
+        self._probe_every = settings.eval_every if every is None else every
         # Only the devices keep the parameters.
         self._model = dataclasses.replace(weights, params={})
-        params = layout.place(weights.params)
 
         self._first = max(workdir.saved.steps(), default=0)
         self._record = workdir.saved.run() if self._first else {"tally": {}}
-        if self._first:
-            stored = workdir.saved.optimizer(jax.eval_shape(optimizer.init, weights.params))
-            params, optimizer_state = averaging.swapped(params, layout.place(stored))
-        else:
-            optimizer_state = layout.on_state(optimizer.init)(params)
-        self._state = State(layout.place(np.int32(self._first)), params, optimizer_state)
+        self._learner = Learner(
+            settings,
+            programs,
+            weights.params,
+            job.total_steps,
+            self._first,
+            workdir.saved.optimizer,
+        )
         self._watch = CollapseWatch(**self._record.get("watch", {"chance": job.chance_loss}))
         self._monitor = Monitor(Tally.restored(self._record["tally"]), self._watch.observe)
 
@@ -90,7 +102,7 @@ class Trainer:
                     self._report(self._first, self._record["scalars"])
                 self._take_steps(should_stop)
             except NotFiniteError as error:
-                raise UserError(hosts.on_first(partial(self._diverged, error.step))) from None
+                raise DivergedError(hosts.on_first(partial(self._diverged, error.step))) from None
 
     def _is_reported(self, step: int) -> bool:
         if step == self._job.total_steps and not self._workdir.has_results():
@@ -110,10 +122,11 @@ class Trainer:
         ):
             on_devices = self._monitor.timing(parallel.on_devices(batches, settings.prefetch))
             for step, batch in enumerate(on_devices, self._first + 1):
-                self._state, loss = self._update(self._state, self._layout.fed(batch.arrays))
+                loss = self._learner.update(step - 1, batch.arrays)
                 stops = should_stop(step) and step < total
                 saves = stops or self._is_due(step, settings.checkpoint_every)
-                periods = (settings.progress_every, settings.eval_every)
+                saves = saves and (step < total or self._job.saves_last)
+                periods = (settings.progress_every, settings.eval_every, self._probe_every)
                 reports = saves or step == 1 or any(self._is_due(step, n) for n in periods)
                 switches = profiler.switches_after(step - self._first)
                 self._monitor.record(step, loss, batch, wait=reports or switches)
@@ -122,7 +135,7 @@ class Trainer:
                     self._monitor.restart_clock()
                 advance()
                 if reports:
-                    scalars = self._monitor.scalars() | {"lr": float(self._schedule(step - 1))}
+                    scalars = self._monitor.scalars() | {"lr": float(self._learner.lr[step - 1])}
                     scalars |= self._watch.flags()
                     if saves:
                         self._save(step, scalars)
@@ -135,7 +148,7 @@ class Trainer:
         return step == self._job.total_steps or (period > 0 and step % period == 0)
 
     def _save(self, step: int, scalars: dict[str, float]) -> None:
-        params, optimizer = averaging.swapped(*self._layout.fetch(self._state[1:]))
+        params, optimizer = self._learner.checkpoint()
         if not all(np.isfinite(x).all() for x in jax.tree.leaves((params, optimizer))):
             raise NotFiniteError(step)
         tally = self._monitor.tally
@@ -163,18 +176,22 @@ class Trainer:
         if speed := scalars.get("images_per_second"):
             line += f", {speed:.1f} images/s, {scalars['data_wait_fraction']:.1%} waiting for data"
         _LOG.info("%s", line)
+        probed = {}
+        if self._job.probe and self._is_due(step, self._probe_every):
+            probed = self._job.probe(self._learner.model())
+        scalars = scalars | probed
         if not self._is_due(step, self._settings.eval_every):
             hosts.on_first(lambda: self._workdir.report(step, scalars))
             return
 
         started = time.perf_counter()
-        metrics = self._evaluate(averaging.swapped(*self._state[1:])[0])
+        metrics = self._evaluate(self._learner.model())
         if not math.isfinite(metrics["loss"]):
             raise NotFiniteError(step)
         speed = metrics["examples"] / (time.perf_counter() - started) / devices
         _LOG.info("Step %d/%d: %s", step, total, evaluation.describe(metrics))
         if step == total:
-            hosts.on_first(lambda: self._workdir.finish(self._results(metrics)))
+            hosts.on_first(lambda: self._workdir.finish(self._results(metrics | probed)))
         scalars = scalars | self._job.task.scalars(metrics) | {"img_sec_core_test": speed}
         hosts.on_first(lambda: self._workdir.report(step, scalars))
         hosts.on_first(self._workdir.draw)

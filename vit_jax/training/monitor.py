@@ -61,7 +61,7 @@ class Monitor:
         self.tally, self._recent, self._on_loss = tally, Tally(), on_loss
         self._pending: tuple[int, Any] | None = None
         self._losses: list[float] = []
-        self._compiled: set[tuple[int, ...]] = set()
+        self._compiled: set[tuple[Any, ...]] = set()
         self._skipped = set(tally.unreadable)
         self.restart_clock()
 
@@ -89,10 +89,10 @@ class Monitor:
     def record(self, step: int, loss: Array, batch: Batch, *, wait: bool) -> None:
         """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
         self.note_unreadable(batch.unreadable)
-        shape = batch.arrays["image"].shape
-        images = jax.process_count() * shape[0] * shape[1]
-        compiles = shape not in self._compiled
-        self._compiled.add(shape)
+        shapes = tuple(x.shape for x in batch.arrays.values())
+        images = jax.process_count() * math.prod(shapes[0][:2])
+        compiles = shapes not in self._compiled
+        self._compiled.add(shapes)
         self._check_pending()
         if len(batch.unreadable) < images:  # Otherwise the batch has no loss.
             self._pending = (step, loss)

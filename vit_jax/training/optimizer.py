@@ -1,14 +1,15 @@
 """The update rule."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.checkpoints.weights import Params
+from vit_jax.checkpoints.weights import Params, flatten
 from vit_jax.config.settings import Settings
+from vit_jax.models.depths import layers_below_head
 from vit_jax.ops import hardware
 from vit_jax.training import averaging
 from vit_jax.training.muon import scale_by_muon
@@ -17,19 +18,50 @@ from vit_jax.training.schedule import make_schedule as make_schedule  # Public h
 _DECAYED = {"kernels": {"kernel"}, "kernels_and_positions": {"kernel", "pos_embedding"}}
 
 
+class Rates(NamedTuple):
+    """The numbers that an update multiplies by."""
+
+    lr: Any
+    weight_decay: Any
+    head_lr_scale: Any
+    layer_decay: Any
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """Those at the schedule's peak."""
+        decay = settings.weight_decay
+        if settings.weight_decay_by == "schedule":  # The last stage multiplies by the whole rate.
+            decay /= settings.base_lr
+        return cls(settings.base_lr, decay, settings.head_lr_scale, settings.layer_decay)
+
+
 def make_optimizer(settings: Settings, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """Clips, takes an SGD, Adam or Muon step, decays the weights, and tracks their average."""
+    """Clips, takes an SGD, Adam or Muon step, decays the weights, and tracks their average.
+
+    `update(..., rates=)` takes the place of the schedule and of the settings' own rates.
+    """
+    usual = _stages(settings, schedule, Rates.of(settings))
+
+    def update(
+        gradient: Any, state: Any, params: Any = None, rates: Rates | None = None, **_: Any
+    ) -> Any:
+        stages = _stages(settings, lambda _: rates.lr, rates) if rates else usual
+        return stages.update(gradient, state, params)
+
+    return optax.GradientTransformationExtraArgs(usual.init, update)
+
+
+def _stages(
+    settings: Settings, schedule: optax.Schedule, rates: Rates
+) -> optax.GradientTransformation:
     clip, decayed = settings.grad_norm_clip, _DECAYED[settings.weight_decay_on]
-    decay = settings.weight_decay
-    if settings.weight_decay_by == "schedule":  # The last stage multiplies it by the whole rate.
-        decay /= settings.base_lr
     stages = {
         "clip": optax.clip_by_global_norm(clip) if clip else optax.identity(),
         "moments": _moments(settings),
-        "decay": optax.add_decayed_weights(decay, _by_name(lambda _, leaf: leaf in decayed)),
-        "head": optax.masked(
-            optax.scale(settings.head_lr_scale), _by_name(lambda top, _: top == "head")
+        "decay": optax.add_decayed_weights(
+            rates.weight_decay, _by_name(lambda _, leaf: leaf in decayed)
         ),
+        "head": _scale_by_layer(rates),
         "rate": optax.scale_by_learning_rate(schedule),
     }
     if settings.ema_decay:
@@ -47,6 +79,24 @@ def _moments(settings: Settings) -> optax.GradientTransformation:
     muon = scale_by_muon(dtype, hardware.resolve_precision(settings.precision))
     labels = _by_name(lambda top, leaf: "muon" if leaf == "kernel" and top != "head" else "adam")
     return optax.partition({"muon": muon, "adam": adam}, labels)
+
+
+def _scale_by_layer(rates: Rates) -> optax.GradientTransformation:
+    """The head has its own scale, and each layer below it `layer_decay` times the one above."""
+
+    def update(changes: Any, state: Any, params: Any = None) -> tuple[Params, Any]:
+        depths = layers_below_head(flatten(changes))
+        decays = {depth: rates.layer_decay**depth for depth in sorted(set(depths.values()))}
+
+        def scaled(path: Any, change: Any) -> Any:
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            is_head = path[0].key == "head"
+            return change * (rates.head_lr_scale if is_head else decays[depths[name]])
+
+        return jax.tree.map_with_path(scaled, changes), state
+
+    # Checkpoints hold this empty state, under the stage's name.
+    return optax.GradientTransformation(lambda _: optax.MaskedState(optax.EmptyState()), update)
 
 
 def _by_name(label: Callable[[str, str], Any]) -> Callable[[Params], Any]:

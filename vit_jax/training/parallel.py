@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,7 +31,12 @@ def check_batch(batch: int, accum_steps: int, *, in_pairs: bool = False) -> None
         )
 
 
-def compiled(pmapped: Any, precision: str, title: str) -> Callable[[Any, Any], Any]:
+def evaluation_batch(batch: int, images: int) -> int:
+    """Batches are padded and masked anyway, so any size can be made to suit the devices."""
+    return math.ceil(min(batch, images) / jax.device_count()) * jax.device_count()
+
+
+def compiled(pmapped: Any, precision: str, title: str) -> Callable[..., Any]:
     """Runs a pmapped function of a state and a batch with the hardware's compiler options.
 
     Each new shape of batch is compiled first, and the compiler's memory is returned before it runs.
@@ -39,14 +45,14 @@ def compiled(pmapped: Any, precision: str, title: str) -> Callable[[Any, Any], A
         return pmapped
     programs: dict[tuple[Any, ...], Any] = {}
 
-    def run(state: Any, batch: Any) -> Any:
+    def run(state: Any, batch: Any, *rest: Any) -> Any:
         shapes = tuple((name, x.shape) for name, x in batch.items())
         if shapes not in programs:
             started, options = time.perf_counter(), hardware.compiler_options(precision)
-            programs[shapes] = pmapped.lower(state, batch).compile(options)
+            programs[shapes] = pmapped.lower(state, batch, *rest).compile(options)
             heap.release_freed_memory()
             _LOG.info("Prepared the %s step in %.1f s.", title, time.perf_counter() - started)
-        return programs[shapes](state, batch)
+        return programs[shapes](state, batch, *rest)
 
     return run
 

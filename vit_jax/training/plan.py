@@ -1,22 +1,21 @@
 """A dry run: everything up to the first step, with no state on the devices and nothing written."""
 
 import contextlib
+import dataclasses
 import math
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 
 from vit_jax.config.settings import Settings
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.ops import hardware
 from vit_jax.training import parallel
-from vit_jax.training.optimizer import make_optimizer
+from vit_jax.training.features import FeatureFeed
+from vit_jax.training.learner import first_state
+from vit_jax.training.programs import Programs
 from vit_jax.training.run import check_settings, make_job
-from vit_jax.training.schedule import make_schedule, warmup_steps
-from vit_jax.training.sharding import LAYOUTS
-from vit_jax.training.step import State, make_update
+from vit_jax.training.schedule import warmup_steps
 from vit_jax.training.workdir import Workdir
 
 
@@ -25,15 +24,16 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
     workdir = Workdir(folder, settings) if folder else None
     check_settings(settings)
     job, weights = make_job(settings, workdir)
-    steps, layout = job.total_steps, LAYOUTS[settings.sharding]
+    steps, feed, programs = job.total_steps, job.train, Programs(job.task, settings)
+    if isinstance(feed, FeatureFeed):  # It would compute those of the whole split.
+        first = feed.split.subset("a batch", range(min(settings.batch, feed.split.size)))
+        feed = dataclasses.replace(feed, split=first)
 
-    batches = job.train.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
+    batches = feed.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
     with contextlib.closing(batches):
         (batch,) = parallel.on_devices(batches, prefetch=0)
-    optimizer = make_optimizer(settings, make_schedule(settings, steps))
-    state = State(np.int32(0), weights.params, jax.eval_shape(optimizer.init, weights.params))
-    update: Any = make_update(job.task, optimizer, settings.accum_steps, settings.seed, layout)
-    lowered = update.lower(layout.abstract(state), layout.fed(batch.arrays))
+    state, given = programs.layout.abstract(first_state(settings, programs, weights.params))
+    lowered = programs.traceable_update.lower(state, programs.layout.fed(batch.arrays), given)
     memory = lowered.compile(hardware.compiler_options(settings.precision)).memory_analysis()
 
     share = sum(x.nbytes for x in batch.arrays.values()) // jax.device_count()

@@ -2,41 +2,53 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from vit_jax import models
-from vit_jax.checkpoints.weights import Weights
+from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config.schema import flatten
 from vit_jax.config.settings import Settings
-from vit_jax.data.datasets import open_dataset
-from vit_jax.data.loader import Loader
+from vit_jax.data.loader import Feed
 from vit_jax.errors import UserError, abridged
 from vit_jax.model import in_precision, summary
 from vit_jax.ops import hardware
-from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.classification import Classification, HeadOnly
 from vit_jax.training import hosts, parallel, start
 from vit_jax.training.evaluation import describe
+from vit_jax.training.features import FeatureFeed, loader_for
 from vit_jax.training.loop import Job, Trainer
+from vit_jax.training.reuse import Reuse
 from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
 
+# Makes a `Job.probe` for a model.
+MakeProbe = Callable[[Weights], Callable[[Params], dict[str, float]]]
 
-def train(settings: Settings, folder: str | Path) -> dict[str, Any]:
+
+def train(
+    settings: Settings, folder: str | Path, make_probe: MakeProbe | None = None
+) -> dict[str, Any]:
     """Runs or resumes training in a folder, and returns the contents of its results.json.
 
     The quick checks come first, then the data, and only then any download or compilation.
     """
+    if not settings.is_one_run or (settings.fewshot.datasets and not make_probe):
+        raise UserError("sweep, seeds, tasks and fewshot.datasets need vit_jax.transfer.run.train.")
     workdir = Workdir(folder, settings)
     check_settings(settings)
     with workdir.logging() if hosts.is_first() else contextlib.nullcontext():
-        Trainer(settings, *make_job(settings, workdir), workdir).run()
+        job, weights = make_job(settings, workdir)
+        job = dataclasses.replace(job, probe=make_probe and make_probe(weights))
+        trainer = Trainer(settings, job, weights, workdir)
+        del weights  # Only the devices keep them.
+        trainer.run()
         results = hosts.on_first(workdir.results)
         _LOG.info("The run has ended, with %s.", describe(results))
         _LOG.info("Use it with --model=%s", workdir.path)
@@ -55,14 +67,24 @@ def check_settings(settings: Settings) -> None:
     start.check_model(settings)
 
 
-def make_job(settings: Settings, workdir: Workdir | None) -> tuple[Job, Weights]:
-    """The job, and the weights to go on from: the workdir's newest, if it has any."""
-    name = settings.dataset or ""
-    dataset = open_dataset(name, settings.tfds_data_dir, settings.tfds_manual_dir)
-    train_split, test_split = start.choose_splits(dataset, settings)
+def make_job(
+    settings: Settings,
+    workdir: Workdir | None,
+    data: start.Data | None = None,
+    reuse: Reuse | None = None,
+) -> tuple[Job, Weights]:
+    """The job, and the weights to go on from: the workdir's newest, if it has any.
+
+    `data` takes the place of the set and the splits that the settings name.
+    """
+    name, reuse = settings.dataset, reuse or Reuse()
+    if data is None:
+        dataset = start.open_data(settings)
+        data = start.Data(dataset.classes, *start.choose_splits(dataset, settings))
+    classes, train_split, test_split = data
     _LOG.info(
         "Data: %s, with %d classes (%s); %d images in %s and %d in %s.",
-        *(name, len(dataset.classes), abridged(dataset.classes, 4)),
+        *(name, len(classes), abridged(classes, 4)),
         *(train_split.size, train_split.name, test_split.size, test_split.name),
     )
     total_steps = settings.total_steps or math.ceil(
@@ -73,42 +95,45 @@ def make_job(settings: Settings, workdir: Workdir | None) -> tuple[Job, Weights]
 
     steps = workdir.saved.steps() if workdir else []
     seen = {
-        "the data": [dataset.classes, train_split.fingerprint, test_split.fingerprint],
+        "the data": [classes, train_split.fingerprint, test_split.fingerprint],
         "the checkpoints": steps,
     }
     hosts.require_same(seen, "each needs the same data, and the workdir on shared storage")
     if workdir and steps:
         weights = workdir.saved.weights({})
         same_images = workdir.saved.run()["fingerprint"] == train_split.fingerprint
-        if not same_images or weights.labels != dataset.classes:
+        if not same_images or weights.labels != classes:
             raise UserError(
                 f"{workdir.path} holds a different run: the training images or classes of {name} "
                 "have changed since it began; restore them, or choose another --workdir."
             )
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
-        weights = start.first_weights(settings, dataset.classes)
+        weights = start.first_weights(settings, classes, reuse.weights)
     module = models.with_fields(
         weights.module, remat=settings.remat, scan_layers=settings.scan_layers
     )
     weights = in_precision(dataclasses.replace(weights, module=module), settings.precision)
     _LOG.info("%s", summary(weights.module, train=True, params=weights.params))
 
-    task = Classification(
+    task = (HeadOnly if settings.method == "linear" else Classification)(
         weights.module,
         weights.preprocessing,
-        range(len(dataset.classes)),
+        range(len(classes)),
         settings.loss,
         settings.label_smoothing,
         settings.aug,
     )
-    loader = functools.partial(
-        Loader,
-        preprocessing=weights.preprocessing,
-        host=jax.process_index(),
-        hosts=jax.process_count(),
-        workers=settings.workers,
-        resize_on_host=settings.pp.resize_on_host,
-    )
-    loaders = loader(train_split, cache_mb=settings.cache_mb), loader(test_split)
-    return Job(task, *loaders, total_steps, task.chance_loss(train_split.class_sizes)), weights
+    feeds = _feeds(settings, data, weights, reuse)
+    return Job(task, *feeds, total_steps, task.chance_loss(train_split.class_sizes)), weights
+
+
+def _feeds(
+    settings: Settings, data: start.Data, weights: Weights, reuse: Reuse
+) -> tuple[Feed, Feed]:
+    if settings.method != "linear":
+        training = loader_for(data.train, weights.preprocessing, settings, settings.cache_mb)
+        return training, loader_for(data.test, weights.preprocessing, settings)
+    _LOG.info("Only the head trains, on the features of evaluation crops, with no flips.")
+    features_of = reuse.features(weights, settings)
+    return FeatureFeed(data.train, features_of), FeatureFeed(data.test, features_of)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from vit_jax import models
 from vit_jax.checkpoints import adapt
@@ -13,6 +13,7 @@ from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights, fresh_weights
 from vit_jax.config.settings import Settings
 from vit_jax.config.upstream import PRESETS
+from vit_jax.data.datasets import open_dataset
 from vit_jax.data.folders import FolderDataset
 from vit_jax.data.source import Dataset, Split
 from vit_jax.errors import UserError
@@ -28,6 +29,43 @@ _VARIANT_FIELDS = (
     "resnet_layers",
     "dropout_rate",
 )
+
+
+class Data(NamedTuple):
+    """The classes and the two splits of a run."""
+
+    classes: tuple[str, ...]
+    train: Split
+    test: Split
+
+
+class Origin(NamedTuple):
+    """Weights before they are fitted to a run: a source's or, with a seed, a variant's."""
+
+    name: str
+    fields: tuple[tuple[str, Any], ...]
+    seed: int | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, num_classes: int) -> Self:
+        """Those that the settings name."""
+        fields = settings.model.overrides()
+        if settings.pretrained or settings.pretrained_dir:
+            source, fields = _published(settings, fields)
+            return cls(source, tuple(fields.items()))
+        fields |= {"num_classes": num_classes, "image_size": settings.pp.crop or 224}
+        return cls(settings.model.model_name or "", tuple(fields.items()), settings.seed)
+
+    def read(self) -> Weights:
+        """Loads or draws them."""
+        if self.seed is None:
+            return read_weights(self.name, dict(self.fields))
+        return fresh_weights(self.name, self.seed, **dict(self.fields))
+
+
+def open_data(settings: Settings) -> Dataset:
+    """The set that the settings name."""
+    return open_dataset(settings.dataset or "", settings.tfds_data_dir, settings.tfds_manual_dir)
 
 
 def choose_splits(dataset: Dataset, settings: Settings) -> tuple[Split, Split]:
@@ -63,24 +101,25 @@ def check_model(settings: Settings) -> None:
         _check_resize(settings.pp.resize, settings.pp.crop)
 
 
-def first_weights(settings: Settings, classes: Sequence[str]) -> Weights:
+def first_weights(
+    settings: Settings, classes: Sequence[str], read: Callable[[Origin], Weights] = Origin.read
+) -> Weights:
     """Fresh or published weights, fitted to the run's image size and classes."""
-    pp, overrides = settings.pp, settings.model.overrides()
-    if settings.pretrained or settings.pretrained_dir:
-        weights = _published(settings, overrides)
+    pp, origin = settings.pp, Origin.of(settings, len(classes))
+    if origin.seed is None:
+        _LOG.info("Starting from %s.", origin.name)
+        weights = read(origin)
         if pp.crop:
             weights = adapt.with_image_size(weights, pp.crop)
         same_task = weights.has_trained_head and weights.labels == tuple(classes)
         if same_task and not settings.reset_head:
             _LOG.info("Kept the head, which has the data's classes.")
         else:
-            keep = "representation_size" in overrides
+            keep = settings.model.representation_size is not None
             weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)
     else:
-        name = settings.model.model_name or ""
-        _LOG.info("Starting %s from scratch.", name)
-        fields = overrides | {"num_classes": len(classes), "image_size": pp.crop or 224}
-        weights = fresh_weights(name, settings.seed, **fields)
+        _LOG.info("Starting %s from scratch.", origin.name)
+        weights = read(origin)
     if "unpooled" in getattr(weights.module, "classifier", ""):
         raise UserError("An unpooled model can't classify; set --config.model.classifier.")
 
@@ -93,7 +132,7 @@ def first_weights(settings: Settings, classes: Sequence[str]) -> Weights:
     return Weights(weights.module, weights.params, preprocessing, tuple(classes))
 
 
-def _published(settings: Settings, overrides: dict[str, Any]) -> Weights:
+def _published(settings: Settings, overrides: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     source, name = settings.pretrained, settings.model.model_name or ""
     if not source:
         folder, stem = settings.pretrained_dir or "", name
@@ -107,8 +146,7 @@ def _published(settings: Settings, overrides: dict[str, Any]) -> Weights:
             )
         variant = models.fields_of(models.get_model(name))
         overrides = {key: variant[key] for key in _VARIANT_FIELDS if key in variant} | overrides
-    _LOG.info("Starting from %s.", source)
-    return read_weights(source, overrides)
+    return source, overrides
 
 
 def _check_resize(resize: int | None, crop: int) -> None:

@@ -1,5 +1,6 @@
 """One update of the weights."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from vit_jax.checkpoints.weights import Params
+from vit_jax.checkpoints.weights import Params, overlaid
 from vit_jax.tasks.task import Arrays, Task
+from vit_jax.training.optimizer import Rates
 from vit_jax.training.parallel import AXIS
 from vit_jax.training.sharding import LAYOUTS, Layout, Whole
 
@@ -22,7 +24,15 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
-Update = Callable[[State, Arrays], tuple[State, Array]]
+class Given(NamedTuple):
+    """What an update reads and leaves as it is. Other values need no new compilation."""
+
+    frozen: Params
+    rates: Rates
+    seed: Any
+
+
+Update = Callable[..., tuple[State, Array]]
 
 
 def make_update(
@@ -35,24 +45,32 @@ def make_update(
     """Returns a function on all devices, from a state and a batch to the next state and the loss.
 
     That is the mean over the unmasked examples of the whole batch, however it is divided. The state
-    that is passed in is donated.
+    that is passed in is donated. A third argument, `Given`, adds parameters that get no gradient,
+    and takes the place of `seed` and of the optimizer's own rates.
     """
 
-    def own_gradient(whole: Whole, params: Params, step: Array, batch: Arrays) -> tuple[Array, Any]:
+    def own_gradient(
+        frozen: Params, seed: Any, whole: Whole, params: Params, step: Array, batch: Arrays
+    ) -> tuple[Array, Any]:
         examples = jnp.maximum(jax.lax.psum(batch["mask"].sum(), AXIS), 1)
         key = jax.random.fold_in(jax.random.key(seed), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
 
         @jax.value_and_grad
         def share_of_loss(params: Params, part: Arrays, key: Array) -> Array:
-            losses = task.losses(whole(params), part, key)
+            losses = task.losses(overlaid(frozen, whole(params)), part, key)
             return jnp.where(part["mask"], losses, 0).sum() / examples
 
         return _accumulate(share_of_loss, params, batch, key, accum_steps)
 
-    def update(state: State, batch: Arrays) -> tuple[State, Array]:
-        loss, gradient = layout.summed(own_gradient, state.params, state.step, batch)
-        changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
+    def update(state: State, batch: Arrays, given: Given | None = None) -> tuple[State, Array]:
+        own = functools.partial(
+            own_gradient, *((given.frozen, given.seed) if given else ({}, seed))
+        )
+        loss, gradient = layout.summed(own, state.params, state.step, batch)
+        changes, optimizer_state = optax.with_extra_args_support(optimizer).update(
+            gradient, state.optimizer, state.params, **({"rates": given.rates} if given else {})
+        )
         params: Any = optax.apply_updates(state.params, changes)
         return State(state.step + 1, params, optimizer_state), loss
 

@@ -13,7 +13,7 @@ from vit_jax.checkpoints import saved
 from vit_jax.config.schema import flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import locked, replacing
+from vit_jax.files import locked, read_json, replacing, write_json
 from vit_jax.training.events import open_events
 from vit_jax.visualize.curves import draw_curves, thinned
 
@@ -51,7 +51,7 @@ class Workdir:
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
-        """Copies the package's log to train.log. Records wait in memory until `claim`."""
+        """Copies the package's log to train.log. Records wait in memory until `hold`."""
         self._log = logging.handlers.MemoryHandler(capacity=1)
         logger = logging.getLogger("vit_jax")
         level = logger.level
@@ -71,22 +71,27 @@ class Workdir:
     @contextlib.contextmanager
     def claim(self, step: int) -> Iterator[None]:
         """Opens the folder for a run that is at `step`, and forgets any metrics from after it."""
+        with self.hold(step):
+            self._open_metrics(step)
+            with open_events(self.path, step) as self._events:
+                yield
+
+    @contextlib.contextmanager
+    def hold(self, step: int = 0) -> Iterator[None]:
+        """Locks the folder, and writes the config and the log. A sweep needs no more."""
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path, f"Another process is training in {self.path}."):
             # Reading the data and the weights takes time, in which another run may have come.
             self._refuse_another_run()
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
-            self._open_files(step)
-            with open_events(self.path, step) as self._events:
-                yield
+            write_json(self.path / _CONFIG, self._config)
+            log = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
+            log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+            self._log.setTarget(log)
+            yield
 
-    def _open_files(self, step: int) -> None:
-        self._write(_CONFIG, json.dumps(self._config, indent=2) + "\n")
-        log = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
-        log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        self._log.setTarget(log)
-
+    def _open_metrics(self, step: int) -> None:
         metrics = self.path / _METRICS
         # What follows the last line end is nothing, or a line that a kill cut short.
         lines = metrics.read_bytes().split(b"\n")[:-1] if metrics.exists() else []
@@ -97,7 +102,8 @@ class Workdir:
                     self._rows.append(row)
             except (ValueError, LookupError, TypeError) as error:
                 raise UserError(f"Line {number} of {metrics} is damaged; remove it.") from error
-        self._write(_METRICS, "".join(json.dumps(row) + "\n" for row in self._rows))
+        with replacing(metrics) as scratch:
+            scratch.write_text("".join(json.dumps(row) + "\n" for row in self._rows))
 
     def has_reported(self, step: int) -> bool:
         """Whether the metrics have a line for this step."""
@@ -125,15 +131,11 @@ class Workdir:
 
     def results(self) -> dict[str, Any]:
         """The results of a run that has ended."""
-        return dict(json.loads((self.path / _RESULTS).read_bytes()))
+        return read_json(self.path / _RESULTS)
 
     def finish(self, results: Mapping[str, Any]) -> None:
         """Writes the results, which mark the run as ended."""
-        self._write(_RESULTS, json.dumps(results, indent=2) + "\n")
-
-    def _write(self, name: str, text: str) -> None:
-        with replacing(self.path / name) as scratch:
-            scratch.write_text(text)
+        write_json(self.path / _RESULTS, results)
 
 
 def stored_config(workdir: Path) -> dict[str, Any] | None:
@@ -162,10 +164,13 @@ def _changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
 
 
 def _same(key: str, before: Any, now: Any) -> bool:
-    """A path is recorded as it was typed if nothing is there, as when the file has since gone."""
+    """A path is recorded as it was typed if nothing is there, as when the file has since gone.
+
+    A VTAB run may go on with other tasks.
+    """
     if key in _PATH_KEYS and before and now:
         return Path(before).expanduser().resolve() == Path(now).expanduser().resolve()
-    return bool(before == now)
+    return bool(before) == bool(now) if key == "tasks" else bool(before == now)
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:

@@ -1,22 +1,28 @@
 """Fine-tunes `--config.pretrained=SOURCE` on `--config.dataset=DATA`.
 
+`finetune.py:lora` and `finetune.py:linear` train less of the model, at rates that suit them.
 docs/training.md shows how the defaults were chosen.
 """
 
 from ml_collections import ConfigDict
 
 from vit_jax.config.schema import default_config
+from vit_jax.errors import UserError
+
+# The peak rate, the head's multiple of it, and the epochs.
+_METHODS = {"full": (1e-4, 10.0, 5.0), "lora": (3e-3, 1.0, 5.0), "linear": (3e-3, 1.0, 50.0)}
 
 
-def get_config() -> ConfigDict:
+def get_config(method: str = "full") -> ConfigDict:
     """Returns the recipe."""
+    if method not in _METHODS:
+        raise UserError(f"finetune.py takes {' or '.join(_METHODS)}, not {method!r}.")
     config = default_config()
+    config.method = method
+    config.base_lr, config.head_lr_scale, config.epochs = _METHODS[method]
     config.pp.min_area = 0.7
     config.batch = 64
-    config.epochs = 5.0
     config.optimizer = "adamw"
-    config.base_lr = 1e-4
-    config.head_lr_scale = 10.0
     config.weight_decay = 0.05
     config.eval_every = 500
     config.checkpoint_every = 500

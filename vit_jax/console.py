@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich import progress
 from rich.console import Console
@@ -18,6 +18,12 @@ class ConsoleHandler(logging.Handler):
         """Prints one record."""
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         STDERR.out(prefix + record.getMessage(), highlight=False)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """A table as plain text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def hide_echoes_of_failed_saves() -> None:

@@ -15,6 +15,7 @@ from vit_jax.errors import StoppedError, UserError, suggestion
 _COMMANDS = {
     "train": "train",
     "eval": "evaluate",
+    "fewshot": "fewshot",
     "predict": "predict",
     "prepare": "prepare",
     "models": "catalogue",
@@ -24,6 +25,7 @@ Vision Transformers in JAX.
 
   vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...] [--dry_run]
   vit-jax eval    --model=SOURCE --dataset=DATA [--split=SPLIT] [--json]
+  vit-jax fewshot --model=SOURCE --dataset=DATA [--shots=1,5,10,25] [--json]
   vit-jax predict --model=SOURCE [--json] FILE_OR_FOLDER...
   vit-jax prepare --dataset=DATA --out=DIR [--resize=SIDE]
   vit-jax models  [PATTERN]

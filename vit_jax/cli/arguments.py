@@ -58,6 +58,18 @@ def _apply_jax_flags(values: flags.FlagValues) -> None:
             jax.config.update(name, values[name].value)
 
 
+def define_data_flags(values: flags.FlagValues) -> None:
+    """The flags of the commands that score a model on a split."""
+    for name, meaning in {
+        "dataset": "a folder of class folders, or a TFDS name.",
+        "split": "a split or a slice; by default the labelled evaluation split.",
+        "tfds_data_dir": "where TFDS keeps its data.",
+        "tfds_manual_dir": "where TFDS finds files that were downloaded by hand.",
+    }.items():
+        flags.DEFINE_string(name, None, meaning, flag_values=values)
+    flags.DEFINE_integer("batch", 64, "images at a time.", lower_bound=1, flag_values=values)
+
+
 def define_model_flags(values: flags.FlagValues) -> None:
     """The flags of the commands that run a trained model."""
     flags.DEFINE_string("model", None, "a name, address, path or workdir.", flag_values=values)

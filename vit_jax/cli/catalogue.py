@@ -10,6 +10,7 @@ from absl import flags
 
 from vit_jax.checkpoints.catalogue import CATALOGUE
 from vit_jax.cli.arguments import parse
+from vit_jax.console import columns
 from vit_jax.errors import UserError
 
 
@@ -23,7 +24,4 @@ def run(arguments: Sequence[str]) -> None:
     ]
     if not rows:
         raise UserError(f"No published model matches {pattern!r}; `vit-jax models` lists them all.")
-    rows.insert(0, ("Name", "Trained on", "Size", "Address"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(columns([("Name", "Trained on", "Size", "Address"), *rows]))

@@ -1,6 +1,7 @@
 """vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...] [--dry_run]
 
-Trains or fine-tunes a model. The same command resumes it. docs/config.md lists the keys.
+Trains or fine-tunes a model, or runs a sweep or VTAB. The same command resumes it.
+docs/config.md lists the keys.
 """
 
 import re
@@ -14,9 +15,10 @@ import vit_jax
 from vit_jax.cli import launch
 from vit_jax.cli.arguments import HelpRequestedError, parse
 from vit_jax.cli.compilation import use_cache
+from vit_jax.config import sweep
 from vit_jax.config.schema import default_config, flatten, read_config, unknown_key
 from vit_jax.config.settings import Settings
-from vit_jax.errors import UserError
+from vit_jax.errors import UserError, abridged
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -28,14 +30,19 @@ def run(arguments: Sequence[str]) -> None:
     if values.workdir and _recipes()["small_data"].samefile(_config_file(values)):
         settings = _as_it_began(settings, arguments, values.workdir)
 
+    from vit_jax.transfer import run, vtab_report
+
     if values.dry_run:
-        from vit_jax.training.plan import plan
-
-        print(plan(settings, values.workdir))
-    else:
-        from vit_jax.training.run import train
-
-        train(settings, values.workdir)
+        print(run.plan(settings, values.workdir))
+        return
+    results = run.train(settings, values.workdir)
+    if settings.tasks:
+        print(vtab_report.table(results))
+        if failed := results["failed"]:
+            first = next(iter(failed))
+            raise UserError(f"No score for {abridged([*failed])}. {first}: {failed[first]}")
+    elif not settings.is_one_run:
+        print(run.table(results))
 
 
 def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
@@ -59,14 +66,16 @@ def _config_file(values: flags.FlagValues) -> str:
 def _parse(arguments: Sequence[str], recipe: str | None = None) -> flags.FlagValues:
     """`recipe` takes the place of the one that the arguments name."""
     arguments = list(arguments)
-    keys = flatten(default_config().to_dict())
+    keys, given = flatten(default_config().to_dict()), set()
     for index, argument in enumerate(arguments):
         if argument.startswith("--config="):
             arguments[index] = f"--config={_locate(argument.removeprefix('--config='), recipe)}"
         elif index and arguments[index - 1] == "--config":
             arguments[index] = _locate(argument, recipe)
-        elif (key := re.match(r"--(?:no)?config\.([^=]*)", argument)) and key[1] not in keys:
-            raise unknown_key(key[1])
+        elif key := re.match(r"--(?:no)?config\.([^=]*)", argument):
+            if key[1] not in keys:
+                raise unknown_key(key[1])
+            given.add(key[1])
 
     values = flags.FlagValues()
     config_flags.DEFINE_config_file(
@@ -88,7 +97,18 @@ def _parse(arguments: Sequence[str], recipe: str | None = None) -> flags.FlagVal
         raise UserError(f"The config file failed: {type(error).__name__}: {error}") from error
     if not (values.workdir or values.dry_run):
         raise UserError(f"--workdir is required: {values['workdir'].help}")
+    _pin_swept_keys(values.config, given)
     return values
+
+
+def _pin_swept_keys(config: ConfigDict, given: set[str]) -> None:
+    """A flag takes the place of the values that the recipe's sweep has for its key."""
+    if not (both := sorted(given.intersection(sweep.swept_keys(config.get("sweep"))))):
+        return
+    if "sweep" in given:
+        raise UserError(f"{both[0]} is both set and swept; leave it out of one of the two flags.")
+    values = flatten(config.to_dict())
+    config.sweep = sweep.pinned(config.sweep, {key: values[key] for key in both})
 
 
 def _recipes() -> dict[str, Path]:

@@ -60,6 +60,18 @@ class Split:
 
         return cls(name, size, read, fingerprint, read, read_encoded)
 
+    @classmethod
+    def joined(cls, name: str, parts: Sequence["Split"]) -> Self:
+        """Some splits, end to end."""
+        places = [(part, index) for part in parts for index in range(part.size)]
+
+        def read(index: int) -> tuple[Pixels, int]:
+            part, place = places[index]
+            return part.read(place)
+
+        fingerprint = "+".join(part.fingerprint for part in parts)
+        return cls(name, len(places), read, fingerprint, parts=tuple(parts))
+
     def __post_init__(self) -> None:
         if not self.size:
             raise UserError(f"The split {self.name!r} has no images.")

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import logging
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
@@ -21,23 +22,38 @@ _LOG = logging.getLogger(__name__)
 _READERS = {"array_record": ArrayRecordDataSource, "tfrecord": TFRecordSource}
 
 
+class LabelRule(NamedTuple):
+    """How an image's class follows from one of its features."""
+
+    feature: str
+    label_of: Callable[[Any], int]
+    num_classes: int
+
+
 class TfdsDataset:
-    """A set that has an `image` and a `label` feature. It is prepared first if it has to be."""
+    """A set with an `image` feature, and a `label` or a rule. It is prepared if it has to be."""
 
     ordered = True
 
-    def __init__(self, name: str, data_dir: str | None, manual_dir: str | None) -> None:
+    def __init__(
+        self, name: str, data_dir: str | None, manual_dir: str | None, rule: LabelRule | None = None
+    ) -> None:
         self._info = _prepared(name, data_dir, manual_dir).info
         features = dict(self._info.features.items())
-        if not (
-            isinstance(features.get("image"), tfds.features.Image)
-            and isinstance(features.get("label"), tfds.features.ClassLabel)
-        ):
+        key = rule.feature if rule else "label"
+        named = isinstance(features.get(key), tfds.features.ClassLabel)
+        has_image = isinstance(features.get("image"), tfds.features.Image)
+        if not (has_image and (key in features if rule else named)):
             raise UserError(
-                f"Classification needs the features image and label, and {name} has "
+                f"Classification needs the features image and {key}, and {name} has "
                 f"{', '.join(features)}."
             )
-        self.classes = tuple(features["label"].names)
+        names = tuple(features[key].names) if named else ()
+        self._rule = rule = rule or LabelRule(key, int, len(names))
+        numbers = tuple(map(str, range(rule.num_classes)))
+        self.classes = names if len(names) == rule.num_classes else numbers
+        self.full_name: str = self._info.full_name
+        self.split_sizes = {name: x.num_examples for name, x in self._info.splits.items()}
         self._format = self._info.file_format.value if self._info.file_format else "tfrecord"
         if self._format not in _READERS:
             raise UserError(f"{name} is stored as {self._format}; prepare it as array_record.")
@@ -101,12 +117,23 @@ class TfdsDataset:
 
     def _example(self, records: Any, index: int) -> Any:
         try:
-            return self._parser.parse_example(records[index])
+            example = self._parser.parse_example(records[index])
         except (RuntimeError, IndexError) as error:  # ArrayRecord's complaints.
             raise UserError(
                 f"A shard in {self._info.data_dir} is cut off or damaged ({error}); "
                 "prepare the set again."
             ) from error
+        return {
+            "image": example["image"],
+            "label": self._rule.label_of(example[self._rule.feature]),
+        }
+
+
+def is_prepared(name: str, data_dir: str | None) -> bool:
+    """Whether a set's files are on disk, in a version that the name allows."""
+    with contextlib.suppress(tfds.core.DatasetNotFoundError):
+        return bool(read_only_builder.builder_from_files(name, data_dir=data_dir))
+    return False
 
 
 def _prepared(name: str, data_dir: str | None, manual_dir: str | None) -> Any:

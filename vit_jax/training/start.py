@@ -11,7 +11,8 @@ from vit_jax.checkpoints import adapt
 from vit_jax.checkpoints.augreg import augreg_filename
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights, fresh_weights
-from vit_jax.config.settings import Settings
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import ImageSettings, Settings
 from vit_jax.config.upstream import PRESETS
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.folders import FolderDataset
@@ -123,13 +124,20 @@ def first_weights(
     if "unpooled" in getattr(weights.module, "classifier", ""):
         raise UserError("An unpooled model can't classify; set --config.model.classifier.")
 
-    preprocessing = weights.preprocessing
+    preprocessing = fitted_preprocessing(weights.preprocessing, pp)
+    return Weights(weights.module, weights.params, preprocessing, tuple(classes))
+
+
+def fitted_preprocessing(preprocessing: Preprocessing, pp: ImageSettings) -> Preprocessing:
+    """The weights' own, with the run's size and evaluation crop."""
+    if pp.crop:
+        preprocessing = dataclasses.replace(preprocessing, size=(pp.crop, pp.crop))
     _check_resize(pp.resize, max(preprocessing.size))
     if pp.squash_eval:
         preprocessing = dataclasses.replace(preprocessing, squash=True, crop_fraction=1.0)
     elif fraction := (preprocessing.size[0] / pp.resize if pp.resize else pp.crop_fraction):
         preprocessing = dataclasses.replace(preprocessing, squash=False, crop_fraction=fraction)
-    return Weights(weights.module, weights.params, preprocessing, tuple(classes))
+    return preprocessing
 
 
 def _published(settings: Settings, overrides: dict[str, Any]) -> tuple[str, dict[str, Any]]:

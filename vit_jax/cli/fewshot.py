@@ -1,0 +1,63 @@
+"""vit-jax fewshot --model=SOURCE --dataset=DATA [--shots=1,5,10,25] [--json]
+
+Fits the ViT paper's ridge probe to a few images of each class, and scores it on a whole split.
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+
+from absl import flags
+
+from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
+from vit_jax.cli.compilation import use_cache
+from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings
+from vit_jax.console import columns
+from vit_jax.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+
+
+def run(arguments: Sequence[str]) -> None:
+    """Prints the accuracy for each number of shots."""
+    values, default = flags.FlagValues(), FewshotSettings()
+    define_model_flags(values)
+    define_data_flags(values)
+    for name, value, meaning in (
+        ("train_split", "train", "the split or slice that the shots are drawn from."),
+        ("shots", default.shots, "the numbers of images for a class."),
+        ("seeds", default.seeds, "a draw of images for each."),
+    ):
+        flags.DEFINE_string(name, value, meaning, flag_values=values)
+    flags.DEFINE_float("l2", default.l2, "the ridge penalty.", flag_values=values)
+    flags.DEFINE_integer("image_size", None, "by default the weights'.", 1, flag_values=values)
+    parse(values, arguments, __doc__, required=["model", "dataset"])
+    if not 0 < values.l2 < float("inf"):
+        raise UserError(f"--l2 must be finite and above 0, not {values.l2}.")
+
+    from vit_jax.checkpoints.adapt import with_image_size
+    from vit_jax.checkpoints.sources import read_weights
+    from vit_jax.model import in_precision, summary
+    from vit_jax.transfer.fewshot import Probe, extractor_for
+
+    use_cache()
+    settings = Settings(
+        dataset=values.dataset,
+        tfds_data_dir=values.tfds_data_dir,
+        tfds_manual_dir=values.tfds_manual_dir,
+        pp=ImageSettings(values.train_split, values.split),
+        batch=values.batch,
+        fewshot=FewshotSettings(None, values.shots, values.seeds, values.l2),
+    )
+    probe = Probe(settings, skip_unreadable=values.skip_unreadable)
+    weights = in_precision(read_weights(values.model, {}), values.precision)
+    if values.image_size:
+        weights = with_image_size(weights, values.image_size)
+    _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
+    extract = extractor_for(weights, settings)
+    results = probe(extract, extract.layout.place(weights.params))
+
+    rows = [("Shots", f"Top-1 of {results['examples']:,} images", "By seed")]
+    for shots, x in results["shots"].items():
+        rows.append((shots, f"{x['top1']:.4f}", " ".join(f"{y:.4f}" for y in x["top1_by_seed"])))
+    print(json.dumps(results) if values.json else columns(rows))

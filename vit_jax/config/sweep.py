@@ -1,0 +1,79 @@
+"""The `sweep` key: `KEY=VALUE,VALUE; KEY=VALUE,VALUE` stands for every combination."""
+
+import ast
+import itertools
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from vit_jax.config.schema import kind_of, with_keys
+from vit_jax.config.settings import Settings
+from vit_jax.errors import UserError
+
+MAX_TRIALS = 1000
+
+# Trials must share their data, so that their scores compare.
+_FIXED = ("dataset", "pp.train", "pp.validation", "pp.test", "tfds_", "download", "tasks")
+_FIXED += ("sweep", "seeds", "keep_models", "fewshot.")
+_OUTRANKED_BY = {"epochs": "total_steps", "warmup_epochs": "warmup_steps", "seed": "seeds"}
+# A value ends at a comma, unless that is in brackets or quotes.
+_VALUE = re.compile(r"""(?:\([^)]*\)|"[^"]*"|'[^']*'|[^,])+""")
+
+
+def grid(settings: Settings) -> list[dict[str, Any]]:
+    """Each setting to try, as dotted keys. All are checked. With no sweep, there is one: `{}`."""
+    axes = _axes(settings.sweep or "")
+    if (count := math.prod(map(len, axes.values()))) > MAX_TRIALS:
+        raise UserError(f"The sweep has {count:,} settings, and the limit is {MAX_TRIALS:,}.")
+    for key, winner in _OUTRANKED_BY.items():
+        if key in axes and (winner in axes or getattr(settings, winner) is not None):
+            raise UserError(f"Sweeping {key} would change nothing, because {winner} is set.")
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    for point in points:
+        with_keys(settings, point)
+    return points
+
+
+def swept_keys(sweep: str | None) -> Collection[str]:
+    """The keys that a sweep sets."""
+    return _axes(sweep or "").keys()
+
+
+def pinned(sweep: str, values: Mapping[str, Any]) -> str:
+    """The sweep, with one value in place of those that it had for some keys."""
+    axes = _axes(sweep) | {key: [value] for key, value in values.items()}
+    return "; ".join(f"{key}={','.join(map(repr, axis))}" for key, axis in axes.items())
+
+
+def describe(point: Mapping[str, Any]) -> str:
+    """One setting, as a line of text."""
+    return "; ".join(f"{key}={value}" for key, value in point.items())
+
+
+def _axes(sweep: str) -> dict[str, list[Any]]:
+    axes: dict[str, list[Any]] = {}
+    for part in filter(str.strip, sweep.split(";")):
+        key, _, values = (text.strip() for text in part.partition("="))
+        kind = kind_of(key)
+        if key.startswith(_FIXED):
+            raise UserError(f"{key} can't be swept, since all the trials must share it.")
+        axis = [_value(kind, text.strip()) for text in _VALUE.findall(values) if text.strip()]
+        if not axis or key in axes or any(axis.count(x) > 1 for x in axis[: MAX_TRIALS + 1]):
+            raise UserError(
+                f"The sweep must name {key} once, with different values, as in "
+                "'base_lr=1e-4,1e-3; weight_decay=0,0.1'."
+            )
+        axes[key] = axis
+    return axes
+
+
+def _value(kind: type, text: str) -> Any:
+    """What can't be read is left as text, for the key's own check to refuse."""
+    if kind is str and text != "None":
+        return text.strip("\"'")
+    try:
+        value = ast.literal_eval(text.capitalize() if kind is bool else text)
+    except (ValueError, SyntaxError):
+        return text
+    return float(value) if kind is float and isinstance(value, int) else value

@@ -1,0 +1,1 @@
+"""Measuring how well weights transfer: sweeps, VTAB-1k and the few-shot probe."""

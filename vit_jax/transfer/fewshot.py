@@ -1,0 +1,138 @@
+"""The ViT paper's few-shot probe: ridge regression from frozen features to targets of -1 and 1."""
+
+import dataclasses
+import logging
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from vit_jax.checkpoints.weights import Params, Weights
+from vit_jax.config import lists
+from vit_jax.config.settings import ImageSettings, Settings
+from vit_jax.data.source import Split
+from vit_jax.errors import UserError
+from vit_jax.training import start
+from vit_jax.training.features import Extractor, Features
+from vit_jax.training.run import MakeProbe
+
+_LOG = logging.getLogger(__name__)
+
+_CONSTANT = 100.0  # A feature so large that the penalty hardly touches its weight, the bias.
+_CROP_FRACTION = 224 / 256
+
+
+def ridge_scores(
+    support: Float[np.ndarray, "points width"],
+    labels: Int[np.ndarray, " points"],
+    queries: Float[np.ndarray, "queries width"],
+    num_classes: int,
+    l2: float,
+) -> Float[np.ndarray, "queries classes"]:
+    """Minimises |XW - Y|^2 + l2 |W|^2, on features that are standardised by the support's."""
+    mean, std = support.mean(axis=0, dtype=np.float64), support.std(axis=0, dtype=np.float64)
+
+    def prepared(features: np.ndarray) -> np.ndarray:
+        return np.c_[(features - mean) / (std + 1e-5), np.full(len(features), _CONSTANT)]
+
+    x, y = prepared(support), np.where(labels[:, None] == np.arange(num_classes), 1.0, -1.0)
+    points, width = x.shape
+    if points >= width:
+        weights = np.linalg.solve(x.T @ x + l2 * np.eye(width), x.T @ y)
+    else:  # The same weights, from a smaller system.
+        weights = x.T @ np.linalg.solve(x @ x.T + l2 * np.eye(points), y)
+    return prepared(queries) @ weights
+
+
+def extractor_for(weights: Weights, settings: Settings) -> Extractor:
+    """The probe squashes an image to 8/7 of the model's size, and takes the centre."""
+    crop = dataclasses.replace(weights.preprocessing, squash=True, crop_fraction=_CROP_FRACTION)
+    return Extractor(weights.module, crop, settings)
+
+
+class Probe:
+    """The set and the splits that the settings name, with the images drawn for each seed."""
+
+    def __init__(self, settings: Settings, *, skip_unreadable: bool) -> None:
+        dataset = start.open_data(settings)
+        train, self._test = start.choose_splits(dataset, settings)
+        self._shots, seeds = lists.shots_and_seeds(settings.fewshot)
+        self._classes, self._l2 = len(dataset.classes), settings.fewshot.l2
+        self._skip_unreadable = skip_unreadable
+
+        labels, most = np.array(train.labels()), max(self._shots)
+        members = [np.flatnonzero(labels == label) for label in range(self._classes)]
+        if few := sum(len(images) < most for images in members):
+            _LOG.warning(
+                "%d of the classes of %s have under %d images in %s (the least is %d); "
+                "they give what they have.",
+                *(few, settings.dataset, most, train.name, min(map(len, members))),
+            )
+        # For each seed and class. Fewer shots take the first of the same images.
+        generators = map(np.random.default_rng, seeds)
+        self._draws = [[rng.permutation(x)[:most] for x in members] for rng in generators]
+        self._used = np.unique(np.concatenate([x for draw in self._draws for x in draw]))
+        self._support = train.subset(train.name, self._used.tolist())
+
+    def __call__(self, extract: Extractor, params: Params) -> dict[str, Any]:
+        """`examples`, and under `shots` each number's mean `top1` and its `top1_by_seed`."""
+        (support, usable), (test, counted) = (
+            self._checked(extract(params, split), split) for split in (self._support, self._test)
+        )
+
+        def accuracy(draw: list[np.ndarray], shots: int) -> float:
+            rows = np.searchsorted(self._used, np.concatenate([x[:shots] for x in draw]))
+            rows = rows[usable[rows]]
+            scores = ridge_scores(
+                support.values[rows], support.labels[rows], test.values, self._classes, self._l2
+            )
+            return float(np.mean((scores.argmax(axis=1) == test.labels)[counted]))
+
+        by_seed = {shots: [accuracy(x, shots) for x in self._draws] for shots in self._shots}
+        return {
+            "examples": int(counted.sum()),
+            "shots": {
+                str(shots): {"top1": statistics.fmean(scores), "top1_by_seed": scores}
+                for shots, scores in by_seed.items()
+            },
+        }
+
+    def _checked(self, features: Features, split: Split) -> tuple[Features, np.ndarray]:
+        for message in filter(None, features.failures):
+            if not self._skip_unreadable:
+                raise UserError(f"{message} Remove it, or pass --skip_unreadable.")
+            _LOG.warning("%s It is left out of the few-shot probe.", message)
+        if not np.isfinite(features.values).all():
+            raise UserError(f"The model's features of {split.name} are not finite.")
+        return features, features.failures == ""
+
+
+def probes_for_training(settings: Settings) -> MakeProbe | None:
+    """Opens the sets in `fewshot.datasets`, each written `DATA[@TRAIN[@TEST]]`."""
+    probes: dict[str, Probe] = {}
+    for item in lists.items(settings.fewshot.datasets or ""):
+        data, *splits = [item] if Path(item).expanduser().exists() else item.split("@", 2)
+        if (name := Path(data).name) in probes:
+            raise UserError(f"Two sets in fewshot.datasets are called {name}; rename one.")
+        pp = ImageSettings(**dict(zip(("train", "test"), splits, strict=False)))
+        own = dataclasses.replace(settings, dataset=data, pp=pp)
+        probes[name] = Probe(own, skip_unreadable=True)
+
+    def make_probe(weights: Weights) -> Callable[[Params], dict[str, float]]:
+        extract = extractor_for(weights, settings)
+
+        def scalars(params: Params) -> dict[str, float]:
+            scores = {
+                f"fewshot/{name}_{shots}shot": score["top1"]
+                for name, probe in probes.items()
+                for shots, score in probe(extract, params)["shots"].items()
+            }
+            _LOG.info("%s", ", ".join(f"{name} {top1:.4f}" for name, top1 in scores.items()))
+            return scores
+
+        return scalars
+
+    return make_probe if probes else None

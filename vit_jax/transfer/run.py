@@ -1,0 +1,68 @@
+"""From any settings to what they ask for: one run, a sweep, or VTAB."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from vit_jax.config.settings import Settings
+from vit_jax.config.sweep import describe
+from vit_jax.console import columns
+from vit_jax.training import plan as one_plan
+from vit_jax.training import run as one_run
+from vit_jax.training import start
+from vit_jax.training.workdir import Workdir
+from vit_jax.transfer import vtab
+from vit_jax.transfer.fewshot import probes_for_training
+from vit_jax.transfer.holdout import sweep_splits
+from vit_jax.transfer.sweep import Sweep, opened
+
+_LOG = logging.getLogger(__name__)
+
+
+def train(settings: Settings, folder: str | Path) -> dict[str, Any]:
+    """Runs or resumes the work in a folder, and returns the contents of its results.json."""
+    if settings.tasks:
+        return vtab.run_vtab(settings, folder)
+    if settings.is_one_run:
+        return one_run.train(settings, folder, probes_for_training(settings))
+
+    workdir, sweep = Workdir(folder, settings), Sweep(settings)
+    with workdir.logging():
+        dataset = start.open_data(settings)
+        splits = sweep_splits(dataset, settings)
+        with opened(workdir, sweep) as heading:
+            workdir.finish(sweep.run(dataset.classes, splits, workdir.path) | heading)
+            results = workdir.results()
+            if settings.keep_models:
+                seed = results["tests"][0]["seed"]
+                _LOG.info("Use it with --model=%s", workdir.path / f"seed{seed}")
+    return results
+
+
+def table(results: dict[str, Any]) -> str:
+    """A sweep's results as text."""
+    rows = [("Setting", "Validation top-1", "")]
+    for trial in results["trials"]:
+        score = "diverged" if trial["diverged"] else f"{trial['validation_top1']:.4f}"
+        mark = "selected" if trial["setting"] == results["selected"] else ""
+        rows.append((describe(trial["setting"]), score, mark))
+    by_seed = ", ".join(f"{x['top1']:.4f} with seed {x['seed']}" for x in results["tests"])
+    test = f"Test top-1 {results['top1']:.4f} on {results['examples']} images: {by_seed}."
+    return f"{columns(rows)}\n{test}" if results["trials"] else test
+
+
+def plan(settings: Settings, folder: str | Path | None = None) -> str:
+    """A dry run. Of a sweep, it lists the settings and sizes the first."""
+    if settings.is_one_run:
+        probes_for_training(settings)
+        return one_plan.plan(settings, folder)
+    if folder:
+        Workdir(folder, settings)
+    sweep = Sweep(settings)
+    lines = [f"Setting {n}: {describe(x)}" for n, x in enumerate(sweep.points, 1) if x]
+    lines.append(f"Seeds: {', '.join(map(str, sweep.seeds))}")
+    if settings.tasks:
+        sources, failed = vtab.take_stock(settings)
+        return "\n".join([*lines, f"Tasks: {len(sources)} ready, and {len(failed)} not"])
+    sweep_splits(start.open_data(settings), settings)
+    return "\n".join([*lines, one_plan.plan(sweep.settings_of(sweep.points[0]))])

@@ -1,0 +1,207 @@
+"""The protocol: try each setting on validation images, retrain the best, and test once.
+
+Every trial is an ordinary run in a folder of its own, and those folders are all the state there is.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import shutil
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from vit_jax.checkpoints import saved
+from vit_jax.checkpoints.weights import body_digest
+from vit_jax.config import lists
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.schema import with_keys
+from vit_jax.config.settings import Settings
+from vit_jax.config.sweep import describe, grid
+from vit_jax.data.source import Split
+from vit_jax.errors import DivergedError, StoppedError, UserError
+from vit_jax.files import read_json, write_json
+from vit_jax.ops import hardware
+from vit_jax.training import hosts, start
+from vit_jax.training.loop import Trainer
+from vit_jax.training.reuse import Reuse
+from vit_jax.training.run import check_settings, make_job
+from vit_jax.training.workdir import Workdir
+
+_LOG = logging.getLogger(__name__)
+
+_DIVERGED = "diverged.json"
+
+Point = Mapping[str, Any]
+
+
+class Splits(NamedTuple):
+    """`whole` is what the chosen setting is trained on. The first two serve only the choice."""
+
+    train: Split
+    validation: Split
+    whole: Split
+    test: Split
+
+
+class Sweep:
+    """Checks all its settings at once, and can then run on any number of data sets."""
+
+    def __init__(self, settings: Settings) -> None:
+        if jax.process_count() > 1:
+            raise UserError("Sweeps, seeds and VTAB run on one host, with all of its devices.")
+        self.points, self.seeds = grid(settings), lists.seeds(settings)
+        self._keeps_models, self._reuse = settings.keep_models, Reuse()
+        self._base = dataclasses.replace(
+            settings, sweep=None, seeds=None, tasks=None, seed=self.seeds[0]
+        )
+        for point in self.points:
+            check_settings(self.settings_of(point))
+
+    def settings_of(self, point: Point) -> Settings:
+        """Those of one run."""
+        return with_keys(self._base, point)
+
+    def heading(self) -> dict[str, Any]:
+        """What all the results share. It reads the weights, so bad ones fail before training."""
+        origins = dict.fromkeys(start.Origin.of(self.settings_of(x), 0) for x in self.points)
+        published = (origin for origin in origins if origin.seed is None)
+        digests = {x.name: body_digest(self._reuse.weights(x).params) for x in published}
+        return {
+            "method": self._base.method,
+            "checkpoint": ", ".join(digests) or None,
+            "checkpoint_sha256": ", ".join(digests.values()) or None,
+            "seeds": self.seeds,
+            "precision": hardware.resolve_precision(self._base.precision),
+        }
+
+    def run(
+        self,
+        classes: tuple[str, ...],
+        splits: Splits,
+        folder: Path,
+        fitted: Callable[[Settings], Settings] = lambda settings: settings,
+    ) -> dict[str, Any]:
+        """Runs whatever the folder lacks. `fitted` has the last word on each run's settings."""
+        self._reuse.forget_features()
+        hashes = {x.name: {"images": x.size, "hash": x.fingerprint} for x in splits}
+        _require_unchanged(folder / "splits.json", hashes)
+
+        trials = self._trials(start.Data(classes, splits.train, splits.validation), folder, fitted)
+        selected = _best(trials) if trials else self.points[0]
+        chosen = dataclasses.replace(fitted(self.settings_of(selected)), eval_every=0)
+
+        tests, data = [], start.Data(classes, splits.whole, splits.test)
+        for seed in [chosen.seed] if "seed" in selected else self.seeds:
+            _LOG.info(
+                "Training on %s, with %s.", data.train.name, describe({**selected, "seed": seed})
+            )
+            settings = dataclasses.replace(chosen, seed=seed)
+            results = self._fit(settings, data, folder / f"seed{seed}", keep=self._keeps_models)
+            names = ("examples", "skipped", "top1", "top5", "loss")
+            tests.append({"seed": seed} | {name: results[name] for name in names})
+
+        scores = [test["top1"] for test in tests]
+        own = self._reuse.weights(start.Origin.of(chosen, len(classes))).preprocessing
+        return {
+            "examples": tests[0]["examples"],
+            "top1": statistics.fmean(scores),
+            "top1_std": statistics.stdev(scores) if len(scores) > 1 else None,
+            "selected": selected,
+            "trials": trials,
+            "tests": tests,
+            "preprocessing": _preprocessing(chosen, start.fitted_preprocessing(own, chosen.pp)),
+            "splits": hashes,
+        }
+
+    def _trials(
+        self, data: start.Data, folder: Path, fitted: Callable[[Settings], Settings]
+    ) -> list[dict[str, Any]]:
+        """It is never given the test split. One setting alone needs no trial."""
+        trials = []
+        for number, point in enumerate(self.points if len(self.points) > 1 else [], 1):
+            title = f"Trial {number} of {len(self.points)} ({describe(point)})"
+            workdir = folder / "trials" / str(number)
+            scores = {"validation_top1": None, "validation_loss": None}
+            if not (workdir / _DIVERGED).exists():
+                _LOG.info("%s.", title)
+                try:
+                    results = self._fit(fitted(self.settings_of(point)), data, workdir, keep=False)
+                    scores = {f"validation_{name}": results[name] for name in ("top1", "loss")}
+                except DivergedError as error:
+                    write_json(workdir / _DIVERGED, {"error": str(error)})
+            if diverged := scores["validation_top1"] is None:
+                _remove_checkpoints(workdir)
+                _LOG.warning("%s diverged, so it loses.", title)
+            trials.append({"setting": point, **scores, "diverged": diverged})
+        return trials
+
+    def _fit(
+        self, settings: Settings, data: start.Data, folder: Path, *, keep: bool
+    ) -> dict[str, Any]:
+        """The results of one run, which is taken to its end if it has not got there."""
+        pp = dataclasses.replace(settings.pp, train=data.train.name, test=data.test.name)
+        settings = dataclasses.replace(settings, pp=pp)
+        workdir = Workdir(folder, settings)
+        if workdir.has_results():
+            _LOG.info("That run has ended already.")
+            return workdir.results()
+        with workdir.logging(), hosts.catching_sigterm() as should_stop:
+            job, weights = make_job(settings, workdir, data, self._reuse)
+            programs = self._reuse.programs(job.task, settings)
+            job = dataclasses.replace(job, saves_last=keep)
+            Trainer(settings, job, weights, workdir, programs).run()
+            if not keep:
+                _remove_checkpoints(folder)
+            for step in workdir.saved.steps()[:-1]:
+                workdir.saved.delete(step)
+            if should_stop(job.total_steps):
+                raise StoppedError("The same command goes on with the next run.")
+        return workdir.results()
+
+
+@contextlib.contextmanager
+def opened(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any]]:
+    """Holds a sweep's workdir, and yields its `heading`."""
+    heading = sweep.heading()
+    with workdir.hold():
+        facts = {name: heading[name] for name in ("checkpoint_sha256", "precision")}
+        _require_unchanged(workdir.path / "weights.json", facts)
+        yield heading
+
+
+def _require_unchanged(record: Path, facts: dict[str, Any]) -> None:
+    """Notes what a folder's runs are made from, or refuses if that differs from the note."""
+    if not record.exists():
+        record.parent.mkdir(parents=True, exist_ok=True)
+        write_json(record, facts)
+    stored = read_json(record)
+    if changed := [repr(name) for name in stored | facts if stored.get(name) != facts.get(name)]:
+        raise UserError(
+            f"{' and '.join(changed)} changed after the runs in {record.parent} began; "
+            "undo that, remove that folder, or choose another --workdir."
+        )
+
+
+def _best(trials: list[dict[str, Any]]) -> Point:
+    """Among equal accuracies the lower loss wins, and then the earlier trial."""
+    finished = [trial for trial in trials if not trial["diverged"]]
+    if not finished:
+        raise UserError("Every trial diverged; sweep lower rates in a new workdir.")
+    best = min(finished, key=lambda x: (-x["validation_top1"], x["validation_loss"]))
+    setting: Point = best["setting"]
+    _LOG.info("Chose %s, with validation top1 %.4f.", describe(setting), best["validation_top1"])
+    return setting
+
+
+def _preprocessing(settings: Settings, evaluation: Preprocessing) -> dict[str, Any]:
+    pp, plain = settings.pp, settings.method == "linear"
+    training = {"augment": "none" if plain else pp.augmentation, "flip": pp.flip and not plain}
+    return dataclasses.asdict(evaluation) | training | {"resize": pp.resize}
+
+
+def _remove_checkpoints(workdir: Path) -> None:
+    shutil.rmtree(workdir / saved.FOLDER, ignore_errors=True)

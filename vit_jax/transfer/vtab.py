@@ -1,0 +1,96 @@
+"""VTAB-1k: one sweep for each task, and a report of them all."""
+
+import dataclasses
+import functools
+import logging
+from pathlib import Path
+from typing import Any
+
+from vit_jax.config.settings import ImageSettings, Settings
+from vit_jax.errors import StoppedError, UserError
+from vit_jax.files import read_json, write_json
+from vit_jax.training.workdir import Workdir
+from vit_jax.transfer import vtab_report
+from vit_jax.transfer.sweep import Sweep, opened
+from vit_jax.transfer.vtab_sources import MissingTaskError, Source, check_root, open_task
+from vit_jax.transfer.vtab_survey import survey
+from vit_jax.transfer.vtab_tasks import TASKS, VtabTask, chosen_tasks
+
+_LOG = logging.getLogger(__name__)
+
+_RESULTS = "results.json"
+
+
+def run_vtab(settings: Settings, folder: str | Path) -> dict[str, Any]:
+    """Runs or resumes the tasks that are ready, and returns the contents of results.json.
+
+    Its `failed` has the reason for each task that was asked for and has no score.
+    """
+    workdir, sweep = Workdir(folder, settings), Sweep(settings)
+    with workdir.logging():
+        sources, failed = take_stock(settings)
+        with opened(workdir, sweep) as heading:
+            report = functools.partial(_report, workdir.path, heading, failed)
+            for name, source in sources.items():
+                _LOG.info("Task %s.", name)
+                try:
+                    _run_task(TASKS[name], source, sweep, workdir.path / name)
+                except StoppedError:
+                    raise
+                except Exception as error:  # Such as a device that runs out of memory.
+                    known = isinstance(error, UserError | OSError)
+                    failed[name] = str(error) if known else f"{type(error).__name__}: {error}"
+                    _LOG.warning("%s failed. %s", name, failed[name], exc_info=not known)
+                results = report()
+    return results
+
+
+def take_stock(settings: Settings) -> tuple[dict[str, Source], dict[str, str]]:
+    """Logs each task's state. Returns the tasks that are ready, and what the others need."""
+    tasks = chosen_tasks(settings.tasks or "")
+    check_root(settings)
+    if settings.pp.train != ImageSettings.train or settings.pp.test or settings.pp.validation:
+        raise UserError(
+            "VTAB fixes the splits, so leave pp.train, pp.validation and pp.test unset."
+        )
+    sources, failed, width = {}, {}, max(len(task.name) for task in tasks)
+    for task in tasks:
+        try:
+            source = sources[task.name] = open_task(task, settings)
+        except MissingTaskError as error:
+            state = failed[task.name] = f"missing: {error}"
+        except (UserError, OSError) as error:
+            state = failed[task.name] = f"faulty: {error}"
+        else:
+            state = f"ready, from {source.name}"
+        _LOG.info("%s  %s", task.name.ljust(width), state)
+    for name, source in sources.items():
+        for caveat in (*source.departures, *source.doubts):
+            _LOG.warning("%s: %s.", name, caveat)
+    if not sources:
+        name = tasks[0].name
+        raise UserError(f"No task is ready. {name} is {failed[name]}")
+    return sources, failed
+
+
+def _run_task(task: VtabTask, source: Source, sweep: Sweep, folder: Path) -> None:
+    splits, departures = survey(task, source, decode=not (folder / _RESULTS).exists())
+    results = sweep.run(source.classes, splits, folder, functools.partial(_within_limits, task))
+    data = {"group": task.group, "source": source.name, "departures": departures}
+    write_json(folder / _RESULTS, results | data)
+
+
+def _within_limits(task: VtabTask, settings: Settings) -> Settings:
+    """Leaves out the augmentation that would change this task's labels."""
+    pp = dataclasses.replace(settings.pp, flip=settings.pp.flip and task.flip)
+    if not task.crop:
+        pp = dataclasses.replace(pp, augment="none", resize=None if pp.squash_eval else pp.resize)
+    return dataclasses.replace(settings, pp=pp)
+
+
+def _report(folder: Path, heading: dict[str, Any], failed: dict[str, str]) -> dict[str, Any]:
+    """Covers the tasks of earlier commands too, even those whose data has since been removed."""
+    ended = {name: path for name in TASKS if (path := folder / name / _RESULTS).exists()}
+    failed = {x: why for x, why in failed.items() if not (x in ended and why.startswith("missing"))}
+    tasks = {name: read_json(path) for name, path in ended.items() if name not in failed}
+    return vtab_report.write(folder, heading, tasks, failed)

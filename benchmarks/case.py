@@ -1,7 +1,7 @@
 """What both sides of the speed benchmark are asked to do, and what each hands back."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Case:
     batch: int
     train: bool
     precision: str = "auto"
+    method: Literal["full", "lora"] = "full"
 
     def data(self) -> tuple[Any, Any]:
         """Random uint8 images, and labels."""

@@ -18,9 +18,8 @@ from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 from vit_jax.tasks.classification import Classification
 from vit_jax.training import parallel
-from vit_jax.training.optimizer import make_optimizer
-from vit_jax.training.schedule import make_schedule
-from vit_jax.training.step import State, make_update
+from vit_jax.training.learner import Learner
+from vit_jax.training.programs import Programs
 
 
 def machine(precision: str) -> Machine:
@@ -39,21 +38,18 @@ def make_step(case: Case) -> Callable[[], object]:
         return lambda: model(normalised).block_until_ready()
 
     settings = Settings(
-        optimizer="adamw", optim_dtype="float32", base_lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY
+        method=case.method,
+        precision=model.module.precision,  # type: ignore[arg-type]
+        optimizer="adamw",
+        optim_dtype="float32",
+        base_lr=LEARNING_RATE,
+        weight_decay=WEIGHT_DECAY,
     )
-    optimizer = make_optimizer(settings, make_schedule(settings, total_steps=1000))
     task = Classification(model.module, model.preprocessing, range(CLASSES))
-    update = parallel.compiled(make_update(task, optimizer, 1, seed=0), case.precision, "training")
-    params = model.variables["params"]
-    state = parallel.replicate(State(np.int32(0), params, optimizer.init(params)))
+    learner = Learner(settings, Programs(task, settings), model.variables["params"], 1000)
     mask = np.ones(case.batch, np.bool_)
     batch = parallel.replicate({"image": images, "label": labels, "mask": mask})
-
-    def step() -> None:
-        nonlocal state
-        state, _ = jax.block_until_ready(update(state, batch))
-
-    return step
+    return lambda: learner.update(500, batch).block_until_ready()
 
 
 def make_matmul(size: int, precision: str) -> Callable[[], object]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
-from tests.samples import TINY_RUN, colour_folders
+from tests.samples import TINY_RUN, colour_folders, google_arrays, save_npz, tiny_vit
 from vit_jax import cli
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -117,6 +117,14 @@ def trained(colours, tmp_path_factory):
     return workdir
 
 
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """A file of random weights to transfer from."""
+    arrays = google_arrays(tiny_vit(num_layers=1))
+    arrays = {name: array + name.endswith("scale") for name, array in arrays.items()}
+    return save_npz(tmp_path_factory.mktemp("backbone") / "tiny.npz", arrays)
+
+
 @pytest.fixture
 def train(command, colours, tmp_path):
     def run(*flags, recipe=TINY_RUN):
@@ -124,3 +132,11 @@ def train(command, colours, tmp_path):
 
     run.workdir = tmp_path / "run"
     return run
+
+
+@pytest.fixture(scope="module")
+def no_curves():
+    """Drawing them takes longer than a tiny trial does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vit_jax.training.workdir.Workdir.draw", lambda _: None)
+        yield

@@ -43,6 +43,26 @@ def colour_folders(root, per_class, seed=0, size=8, colours=COLOURS):
     return root
 
 
+def list_folder(folder, sizes=(24, 9, 12), name="images/{split} set/{index}.png"):
+    """A VTAB task's list files. The classes are the colours."""
+    rng, lines = np.random.default_rng(0), {}
+    for split, size in zip(("train800", "val200", "test"), sizes, strict=True):
+        lines[split] = []
+        for index in range(size):
+            path, colour = name.format(split=split, index=index), [*COLOURS.values()][index % 3]
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            pixels = colour + rng.integers(-20, 20, (8, 8, 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / path)
+            lines[split].append(f"{path} {index % 3}\n")
+    for split, text in (lines | {"train800val200": lines["train800"] + lines["val200"]}).items():
+        (folder / f"{split}.txt").write_text("".join(text))
+    return folder
+
+
+def flags_of(**keys):
+    return [f"--config.{key.replace('__', '.')}={value}" for key, value in keys.items()]
+
+
 def tiny_vit(**fields):
     sizes = {"patch_size": 8, "hidden_size": 16, "num_layers": 3, "mlp_dim": 24, "num_heads": 2}
     return models.get_model("ViT-B_16", **(sizes | {"num_classes": 3, "image_size": 16} | fields))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from ml_collections import ConfigDict, FieldReference
@@ -12,6 +12,16 @@ from ml_collections import ConfigDict, FieldReference
 from vit_jax.config import lists
 from vit_jax.config.settings import AugmentSettings, Range, Settings
 from vit_jax.errors import UserError, suggestion
+
+# The keys that only some runs read.
+_READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
+    "lora.": ("method=lora", lambda run: run.method == "lora"),
+    "layer_decay": ("method=full or lora", lambda run: run.method != "linear"),
+    "fewshot.": ("fewshot.datasets", lambda run: run.fewshot.datasets),
+    "pp.validation": ("sweep", lambda run: run.sweep),
+    "keep_models": ("sweep, seeds or tasks", lambda run: not run.is_one_run),
+    "download": ("tasks", lambda run: run.tasks),
+}
 
 
 def default_config(section: Any = Settings) -> ConfigDict:
@@ -28,7 +38,8 @@ def default_config(section: Any = Settings) -> ConfigDict:
 def read_config(config: ConfigDict) -> Settings:
     """Checks every key of a config, and returns them typed."""
     settings = _checked(config.to_dict())
-    _check_that_keys_are_read(settings)
+    if not settings.sweep:  # Otherwise it depends on the settings that are tried.
+        require_read(settings, [settings])
     return settings
 
 
@@ -107,21 +118,12 @@ def _check_transfer_keys(settings: Settings) -> None:
         )
 
 
-def _check_that_keys_are_read(settings: Settings) -> None:
-    """A key that only some settings of a sweep read is no mistake."""
-    sweeps, method = bool(settings.sweep), settings.method
-    readers = {
-        "lora.": ("method=lora", method == "lora" or "method" in (settings.sweep or "")),
-        "layer_decay": ("method=full or lora", method != "linear" or sweeps),
-        "fewshot.": ("fewshot.datasets", settings.fewshot.datasets),
-        "pp.validation": ("sweep", sweeps),
-        "keep_models": ("sweep, seeds or tasks", not settings.is_one_run),
-        "download": ("tasks", settings.tasks),
-    }
-    defaults = flatten(dataclasses.asdict(Settings()))
-    for key, value in flatten(dataclasses.asdict(settings)).items():
-        for start, (needed, is_read) in readers.items():
-            if key.startswith(start) and value != defaults[key] and not is_read:
+def require_read(settings: Settings, runs: Sequence[Settings], swept: Iterable[str] = ()) -> None:
+    """Refuses a key that is set or swept, if none of the runs would read it."""
+    defaults, values = (flatten(dataclasses.asdict(x)) for x in (Settings(), settings))
+    for key in (*swept, *(key for key in values if values[key] != defaults[key])):
+        for start, (needed, reads) in _READERS.items():
+            if key.startswith(start) and not any(map(reads, runs)):
                 raise UserError(f"Nothing would read {key}; it needs {needed}.")
 
 

@@ -220,7 +220,7 @@ FREE_ON_RESUME = frozenset(
         "checkpoint_every",
         "download",
         "eval_every",
-        "fewshot.every",
+        *(f"fewshot.{field.name}" for field in dataclasses.fields(FewshotSettings)),
         "keep_models",
         "pp.full_decode",
         "pp.resize_on_host",

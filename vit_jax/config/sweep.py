@@ -7,15 +7,17 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from vit_jax.config.schema import kind_of, with_keys
+from vit_jax.config.schema import kind_of, require_read, with_keys
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
 
 MAX_TRIALS = 1000
 
 # Trials must share their data, so that their scores compare.
-_FIXED = ("dataset", "pp.train", "pp.validation", "pp.test", "tfds_", "download", "tasks")
-_FIXED += ("sweep", "seeds", "keep_models", "fewshot.")
+_FIXED = (
+    *("dataset", "pp.train", "pp.validation", "pp.test", "tfds_", "download", "tasks"),
+    *("sweep", "seeds", "keep_models", "fewshot."),
+)
 _OUTRANKED_BY = {"epochs": "total_steps", "warmup_epochs": "warmup_steps", "seed": "seeds"}
 # A value ends at a comma, unless that is in brackets or quotes.
 _VALUE = re.compile(r"""(?:\([^)]*\)|"[^"]*"|'[^']*'|[^,])+""")
@@ -30,8 +32,7 @@ def grid(settings: Settings) -> list[dict[str, Any]]:
         if key in axes and (winner in axes or getattr(settings, winner) is not None):
             raise UserError(f"Sweeping {key} would change nothing, because {winner} is set.")
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    for point in points:
-        with_keys(settings, point)
+    require_read(settings, [with_keys(settings, point) for point in points], axes)
     return points
 
 
@@ -75,5 +76,7 @@ def _value(kind: type, text: str) -> Any:
     try:
         value = ast.literal_eval(text.capitalize() if kind is bool else text)
     except (ValueError, SyntaxError):
+        return text
+    if isinstance(value, bool) and kind is not bool:
         return text
     return float(value) if kind is float and isinstance(value, int) else value

@@ -69,8 +69,12 @@ class Split:
             part, place = places[index]
             return part.read(place)
 
+        def read_reduced(index: int, side: int) -> tuple[Pixels, int]:
+            part, place = places[index]
+            return part.read_reduced(place, side) if part.read_reduced else part.read(place)
+
         fingerprint = "+".join(part.fingerprint for part in parts)
-        return cls(name, len(places), read, fingerprint, parts=tuple(parts))
+        return cls(name, len(places), read, fingerprint, read_reduced, parts=tuple(parts))
 
     def __post_init__(self) -> None:
         if not self.size:

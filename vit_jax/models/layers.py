@@ -51,7 +51,8 @@ class Dense(nn.Module):
         bias = parameter(self, "bias", self.bias_init, self.features)
         x = x.reshape(-1, flat[0])
         y = affine(x, kernel.reshape(flat), bias.reshape(-1), self.precision)
-        if lora := self.get_variable("params", "lora"):
+        if self.has_variable("params", "lora"):
+            lora = self.variables["params"]["lora"]
             narrow = lora["scale"] * matmul(x, lora["down"]["kernel"], self.precision)
             y += matmul(narrow, lora["up"]["kernel"], self.precision)
         return y.reshape(*batch, *self.features)

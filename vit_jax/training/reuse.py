@@ -22,12 +22,12 @@ class Reuse:
 
     def __init__(self) -> None:
         self.weights: Callable[[Origin], Weights] = functools.lru_cache(maxsize=1)(Origin.read)
-        self._programs = functools.lru_cache(maxsize=8)(Programs)
+        self._programs: Callable[..., Programs] = functools.lru_cache(maxsize=8)(Programs)
         self._extractors = functools.lru_cache(maxsize=8)(Extractor)
         self._features: dict[Any, Features] = {}
 
     def programs(self, task: Task, settings: Settings) -> Programs:
-        """The same for runs that differ only in their rates, length, seed or images."""
+        """The same for equal tasks, if only the rates, length, seed or images differ."""
         return self._programs(task, shaping(settings))
 
     def features(self, weights: Weights, settings: Settings) -> Callable[[Split], Features]:

@@ -117,7 +117,7 @@ def probes_for_training(settings: Settings) -> MakeProbe | None:
         data, *splits = [item] if Path(item).expanduser().exists() else item.split("@", 2)
         if (name := Path(data).name) in probes:
             raise UserError(f"Two sets in fewshot.datasets are called {name}; rename one.")
-        pp = ImageSettings(**dict(zip(("train", "test"), splits, strict=False)))
+        pp = ImageSettings(splits[0] if splits else "train", splits[1] if splits[1:] else None)
         own = dataclasses.replace(settings, dataset=data, pp=pp)
         probes[name] = Probe(own, skip_unreadable=True)
 

@@ -18,6 +18,8 @@ def sweep_splits(dataset: Dataset, settings: Settings) -> Splits:
             dataset.overlap(first, second) if hasattr(dataset, "overlap") else first == second
         )
 
+    if settings.sweep and shares(whole.name, test.name):
+        raise UserError(f"{whole.name} has images of {test.name}, which would sway the choice.")
     name = settings.pp.validation
     if name:
         for other in (whole, test):
@@ -31,8 +33,6 @@ def sweep_splits(dataset: Dataset, settings: Settings) -> Splits:
     if name:
         return Splits(whole, dataset.split(name), whole, test)
 
-    if settings.sweep and shares(whole.name, test.name):
-        raise UserError(f"{whole.name} has images of {test.name}, which would sway the choice.")
     border = whole.size - max(whole.size // 5, 1)
     train = whole.subset(f"{whole.name}, less its last fifth", range(border))
     validation = whole.subset(f"the last fifth of {whole.name}", range(border, whole.size))

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.settings import Settings
 from vit_jax.config.sweep import describe
 from vit_jax.console import columns
@@ -33,9 +34,9 @@ def train(settings: Settings, folder: str | Path) -> dict[str, Any]:
         with opened(workdir, sweep) as heading:
             workdir.finish(sweep.run(dataset.classes, splits, workdir.path) | heading)
             results = workdir.results()
-            if settings.keep_models:
-                seed = results["tests"][0]["seed"]
-                _LOG.info("Use it with --model=%s", workdir.path / f"seed{seed}")
+            model = workdir.path / f"seed{results['tests'][0]['seed']}"
+            if SavedRun(model).steps():
+                _LOG.info("Use it with --model=%s", model)
     return results
 
 

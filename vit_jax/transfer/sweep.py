@@ -24,7 +24,6 @@ from vit_jax.config.sweep import describe, grid
 from vit_jax.data.source import Split
 from vit_jax.errors import DivergedError, StoppedError, UserError
 from vit_jax.files import read_json, write_json
-from vit_jax.ops import hardware
 from vit_jax.training import hosts, start
 from vit_jax.training.loop import Trainer
 from vit_jax.training.reuse import Reuse
@@ -75,7 +74,6 @@ class Sweep:
             "checkpoint": ", ".join(digests) or None,
             "checkpoint_sha256": ", ".join(digests.values()) or None,
             "seeds": self.seeds,
-            "precision": hardware.resolve_precision(self._base.precision),
         }
 
     def run(
@@ -133,8 +131,8 @@ class Sweep:
                     scores = {f"validation_{name}": results[name] for name in ("top1", "loss")}
                 except DivergedError as error:
                     write_json(workdir / _DIVERGED, {"error": str(error)})
+            shutil.rmtree(workdir / saved.FOLDER, ignore_errors=True)  # If it diverged.
             if diverged := scores["validation_top1"] is None:
-                _remove_checkpoints(workdir)
                 _LOG.warning("%s diverged, so it loses.", title)
             trials.append({"setting": point, **scores, "diverged": diverged})
         return trials
@@ -150,16 +148,14 @@ class Sweep:
             _LOG.info("That run has ended already.")
             return workdir.results()
         with workdir.logging(), hosts.catching_sigterm() as should_stop:
+            if should_stop(0):
+                raise StoppedError("The same command goes on with the next run.")
             job, weights = make_job(settings, workdir, data, self._reuse)
             programs = self._reuse.programs(job.task, settings)
             job = dataclasses.replace(job, saves_last=keep)
             Trainer(settings, job, weights, workdir, programs).run()
-            if not keep:
-                _remove_checkpoints(folder)
-            for step in workdir.saved.steps()[:-1]:
+            for step in set(workdir.saved.steps()) - {job.total_steps}:
                 workdir.saved.delete(step)
-            if should_stop(job.total_steps):
-                raise StoppedError("The same command goes on with the next run.")
         return workdir.results()
 
 
@@ -167,9 +163,8 @@ class Sweep:
 def opened(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any]]:
     """Holds a sweep's workdir, and yields its `heading`."""
     heading = sweep.heading()
-    with workdir.hold():
-        facts = {name: heading[name] for name in ("checkpoint_sha256", "precision")}
-        _require_unchanged(workdir.path / "weights.json", facts)
+    with workdir.hold(), hosts.catching_sigterm():
+        _require_unchanged(workdir.path / "weights.json", {"weights": heading["checkpoint_sha256"]})
         yield heading
 
 
@@ -201,7 +196,3 @@ def _preprocessing(settings: Settings, evaluation: Preprocessing) -> dict[str, A
     pp, plain = settings.pp, settings.method == "linear"
     training = {"augment": "none" if plain else pp.augmentation, "flip": pp.flip and not plain}
     return dataclasses.asdict(evaluation) | training | {"resize": pp.resize}
-
-
-def _remove_checkpoints(workdir: Path) -> None:
-    shutil.rmtree(workdir / saved.FOLDER, ignore_errors=True)

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from vit_jax.config import lists
 from vit_jax.errors import UserError, suggestion
 
@@ -20,14 +18,15 @@ def clevr_count(objects: Mapping[str, Any]) -> int:
 
 def clevr_distance(objects: Mapping[str, Any]) -> int:
     """How many of the thresholds lie strictly below the nearest object's depth."""
-    nearest = np.min(objects["pixel_coords"][:, 2])
+    nearest = min(depth for _, _, depth in objects["pixel_coords"])
     return sum(bool(threshold < nearest) for threshold in (8, 8.5, 9, 9.5, 10))
 
 
 def kitti_distance(objects: Mapping[str, Any]) -> int:
     """The nearest car, van or truck is within 8 m, within 20 m, farther, or absent."""
-    depths = objects["location"][objects["type"] < 3, 2]
-    return int(depths.min() > 8) + int(depths.min() > 20) if len(depths) else 3
+    places = zip(objects["type"], objects["location"], strict=True)
+    depths = [depth for kind, (_, _, depth) in places if kind < 3]
+    return int(min(depths) > 8) + int(min(depths) > 20) if depths else 3
 
 
 def dsprites_location(x_position: int) -> int:

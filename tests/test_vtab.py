@@ -65,6 +65,7 @@ def test_the_report(finished, backbone, command):
     assert [*finished.glob("**/checkpoints/*")] == [*finished.glob("cifar/seed?/checkpoints/10")]
 
     flags = [f"--dataset={finished}/../data/cifar", "--precision=float32", "--json"]
+    assert f"{finished}/cifar/seed1" in command("eval", f"--model={finished}", *flags).refusal()
     scores = command("eval", f"--model={finished}/cifar/seed3", *flags).json()
     assert scores["loss"] == pytest.approx(task["tests"][0]["loss"], abs=1e-5)
 

@@ -87,6 +87,9 @@ def _read_folder(folder: Path, overrides: Mapping[str, Any]) -> Weights:
         return saved.SavedRun(workdir, step).weights(overrides)
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     if not files or not (folder / "config.json").exists():
+        if runs := sorted(x for up in ("", "*/") for x in folder.glob(f"{up}seed*/{saved.FOLDER}")):
+            names = abridged([str(path.parent) for path in runs], 3)
+            raise UserError(f"it holds a sweep; name one of its final runs: {names}.")
         raise UserError(
             "a folder must be a workdir with a checkpoint, or hold config.json and "
             "model.safetensors or pytorch_model.bin."

@@ -10,10 +10,11 @@ from ml_collections import ConfigDict
 from vit_jax.config.schema import default_config
 from vit_jax.errors import UserError
 
+# Each method's sweep, and its rate for when a flag gives a sweep of other keys.
 _SWEEPS = {
-    "full": "base_lr=3e-5,1e-4,3e-4",
-    "linear": "base_lr=1e-3,1e-2; weight_decay=0,0.1",
-    "lora": "base_lr=1e-3,3e-3,1e-2",
+    "full": ("base_lr=3e-5,1e-4,3e-4", 1e-4),
+    "linear": ("base_lr=1e-3,1e-2; weight_decay=0,0.1", 3e-3),
+    "lora": ("base_lr=1e-3,3e-3,1e-2", 3e-3),
 }
 
 
@@ -36,7 +37,7 @@ def get_config(method: str = "full") -> ConfigDict:
     if method not in _SWEEPS:
         raise UserError(f"vtab.py takes {', '.join(_SWEEPS)} or paper, not {method!r}.")
     config.method = method
-    config.sweep = _SWEEPS[method]
+    config.sweep, config.base_lr = _SWEEPS[method]
     config.pp.augment = "none"
     config.pp.flip = False
     config.batch = 64

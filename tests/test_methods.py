@@ -9,6 +9,8 @@ import pytest
 
 import vit_jax
 from tests.samples import (
+    COLOURS,
+    colour_folders,
     flags_of,
     params_of,
     random_images,
@@ -135,6 +137,15 @@ def test_features_are_the_heads_inputs_and_skip_unreadable_images(colours, backb
         seen = np.concatenate([x["features"][x["mask"]] for x in arrays])
         assert sorted(seen[:, 0]) == sorted(np.delete(features.values[:, 0], 17))
         assert sum(map(len, unreadable)) == 1
+
+
+def test_splits_with_the_same_file_names_have_their_own_features(train, backbone, tmp_path):
+    colour_folders(tmp_path / "data/train", 8)
+    moved = dict(zip(("green", "red", "blue"), COLOURS.values(), strict=True))
+    colour_folders(tmp_path / "data/test", 8, colours=moved)
+    flags = flags_of(pretrained=backbone, dataset=tmp_path / "data", batch=8, total_steps=8)
+    assert train(*flags, "--config.base_lr=0.1", recipe=["--config=finetune:linear"]).status == 0
+    assert read_results(train.workdir)["top1"] == 0
 
 
 def test_layer_decay_scales_each_layer_below_the_head():

@@ -120,6 +120,7 @@ def test_a_flag_pins_a_key_of_the_recipes_sweep():
     assert grid(settings_of("--config=vtab:linear", "--config.base_lr=0.5")) == [
         {"base_lr": 0.5, "weight_decay": decay} for decay in (0, 0.1)
     ]
+    assert settings_of("--config=vtab:full", "--config.sweep=layer_decay=0.75,1").base_lr == 1e-4
 
 
 @pytest.mark.parametrize(
@@ -159,6 +160,15 @@ def test_a_sweep_never_validates_on_test_images(colours, tmp_path):
     for key in ("pp.validation=test[:5]", "pp.validation=train[:5]", "pp.train=train+test"):
         with pytest.raises(UserError, match="has images of"):
             validation(data, f"--config.{key}")
+    with pytest.raises(UserError, match="has images of test"):
+        validation("digits", "--config.pp.validation=test[:100]")
+
+
+def test_the_heading_names_no_value_that_is_swept():
+    heading = Sweep(
+        settings_of("--config=demo", "--config.sweep=method=full,lora; seed=4,5")
+    ).heading()
+    assert (heading["method"], heading["seeds"]) == (None, None)
 
 
 def test_a_dry_run_lists_the_settings_and_one_run_refuses_them(train, colours):

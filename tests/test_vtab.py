@@ -82,28 +82,36 @@ def test_test_labels_change_the_score_and_not_the_choice(finished, backbone, roo
 
 
 def test_a_task_that_fails_loses_no_other(backbone, root, command, tmp_path):
-    for name in ("caltech101", "dtd", "svhn"):
+    for name in ("caltech101", "dtd", "svhn", "eurosat"):
         list_folder(root / name)
+    (root / "test.txt").write_text("A stray file.")
     (root / "caltech101/images/test set/4.png").write_bytes(b"broken")
     (root / "svhn/images/val200 set/0.png").unlink()
     run = tmp_path / "run"
+    (run / "eurosat").mkdir(parents=True)
+    (run / "eurosat/results.json").write_text('{"top1": 0.5}')
     keys = {"sweep": "", "keep_models": False}
-    outcome = command(*arguments(backbone, root, run, tasks="caltech,cifar,svhn,kitti", **keys))
+    tasks = "caltech,cifar,svhn,kitti,eurosat"
+    outcome = command(*arguments(backbone, root, run, tasks=tasks, **keys))
     assert "No score for" in outcome.refusal()
     assert outcome.err.index("kitti       missing: put train800.txt") < outcome.err.index("Task ")
     assert outcome.out.endswith("A partial suite: 1 of the 19 tasks.\n")
     failed = read_results(run)["failed"]
-    assert failed.keys() == {"caltech101", "svhn", "kitti"}
+    assert failed.keys() == {"caltech101", "svhn", "kitti", "eurosat"}
+    assert "holds other work" in failed["eurosat"]
+    assert read_results(run / "eurosat") == {"top1": 0.5}
     assert f"line 5 of {root}/caltech101/test.txt" in failed["caltech101"]
     assert f"line 1 of {root}/svhn/val200.txt is missing" in failed["svhn"]
     assert not [*run.glob("**/checkpoints/*")]
 
-    assert command(*arguments(backbone, root, run, tasks="dtd", **keys)).status == 0
-    assert [*read_results(run)["tasks"]] == ["cifar", "dtd"]
     shutil.copy(root / "dtd/images/train800 set/1.png", root / "dtd/images/test set/0.png")
     outcome = command(*arguments(backbone, root, run, tasks="dtd", **keys))
-    assert "'test' changed after" in outcome.refusal()
     assert f"line 1 of {root}/dtd/test.txt), which equals images/train800 set/1" in outcome.err
+    assert "dtd: 1 test image(s) have the same bytes" in outcome.out
+    assert (outcome.status, [*read_results(run)["tasks"]]) == (0, ["cifar", "dtd"])
+    shutil.copy(root / "dtd/images/test set/1.png", root / "dtd/images/test set/0.png")
+    outcome = command(*arguments(backbone, root, run, tasks="dtd", **keys))
+    assert "'test' changed after" in outcome.refusal()
     assert [*read_results(run)["tasks"]] == ["cifar"]
 
 

@@ -142,7 +142,7 @@ def test_the_means_of_the_papers_scores():
 def test_only_the_whole_official_suite_is_called_the_score(count, departures, verdict):
     scores = dict([*SCORES.items()][:count])
     rest = {"group": "", "top1_std": None, "examples": 1, "selected": {}, "departures": departures}
-    tasks = {name: {"top1": score, **rest} for name, score in scores.items()}
+    tasks = {name: {"top1": score, "doubts": [], **rest} for name, score in scores.items()}
     text = table({"complete": count == 19, "means": means(scores), "tasks": tasks, "failed": {}})
     assert text.endswith(verdict)
     assert ("VTAB" in text) == verdict.startswith("VTAB")

@@ -20,8 +20,7 @@ class DigitsDataset:
 
     def split(self, spec: str) -> Split:
         """`train`, `test`, or slices of them."""
-        every = range(len(self._labels))
-        indices = select(spec, {"train": [i for i in every if i % 5], "test": every[::5]})
+        indices = self._indices(spec)
 
         def read(index: int) -> tuple[Pixels, int]:
             return self._images[indices[index]], int(self._labels[indices[index]])
@@ -31,3 +30,11 @@ class DigitsDataset:
     def evaluation_split(self) -> str:
         """Always `test`."""
         return "test"
+
+    def overlap(self, first: str, second: str) -> int:
+        """The number of images that two splits have in common."""
+        return len(np.intersect1d(self._indices(first), self._indices(second)))
+
+    def _indices(self, spec: str) -> list[int]:
+        every = range(len(self._labels))
+        return select(spec, {"train": [i for i in every if i % 5], "test": every[::5]})

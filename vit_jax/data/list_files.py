@@ -39,7 +39,7 @@ def find_lists(folder: Path) -> dict[str, Path]:
 
 
 class ListDataset:
-    """Classes are named by their numbers. `train` is another name for `train800val200`."""
+    """Classes are named by their numbers. `train` is `train800` and then `val200`."""
 
     ordered = True
     split_names = SPLITS
@@ -53,7 +53,7 @@ class ListDataset:
         _check_repeats(self._lines)
         largest = max(line.label for lines in self._lines.values() for line in lines)
         self.classes = tuple(map(str, range(num_classes or largest + 1)))
-        self._lines["train"] = self._lines["train800val200"]
+        self._lines["train"] = self._lines["train800"] + self._lines["val200"]
 
     def split(self, spec: str) -> Split:
         """Images are in the order of their lines, and messages name the line."""

@@ -18,7 +18,7 @@ _LOG = logging.getLogger(__name__)
 
 
 class Reuse:
-    """Each thing is kept under all that it was made from, so none can go stale."""
+    """Each thing is kept under what it was made from."""
 
     def __init__(self) -> None:
         self.weights: Callable[[Origin], Weights] = functools.lru_cache(maxsize=1)(Origin.read)
@@ -44,7 +44,8 @@ class Reuse:
         def features_of(split: Split) -> Features:
             if split.parts:
                 return Features.joined([*map(features_of, split.parts)])
-            key = (*model, reading.pp, split.fingerprint)
+            # Two splits of class folders share a fingerprint if their files have the same names.
+            key = (*model, reading.pp, split.name, split.fingerprint)
             if key not in self._features:
                 _LOG.info("Computing the features of the %d images in %s.", split.size, split.name)
                 extract = self._extractors(module, weights.preprocessing, reading)
@@ -55,5 +56,5 @@ class Reuse:
         return features_of
 
     def forget_features(self) -> None:
-        """Frees them, once their images are done with."""
+        """Must come between one data set and the next."""
         self._features.clear()

@@ -115,7 +115,9 @@ def probes_for_training(settings: Settings) -> MakeProbe | None:
     probes: dict[str, Probe] = {}
     for item in lists.items(settings.fewshot.datasets or ""):
         data, *splits = [item] if Path(item).expanduser().exists() else item.split("@", 2)
-        if (name := Path(data).name) in probes:
+        path = Path(data).expanduser()
+        name = path.resolve().name if path.is_dir() else data.partition(":")[0].replace("/", "_")
+        if name in probes:
             raise UserError(f"Two sets in fewshot.datasets are called {name}; rename one.")
         pp = ImageSettings(splits[0] if splits else "train", splits[1] if splits[1:] else None)
         own = dataclasses.replace(settings, dataset=data, pp=pp)

@@ -12,12 +12,9 @@ from vit_jax.transfer.sweep import Splits
 def sweep_splits(dataset: Dataset, settings: Settings) -> Splits:
     """Validates on `pp.validation`, the set's own if it is free, or the last fifth of training."""
     whole, test = start.choose_splits(dataset, settings)
-
-    def shares(first: str, second: str) -> bool:
-        return bool(
-            dataset.overlap(first, second) if hasattr(dataset, "overlap") else first == second
-        )
-
+    if not hasattr(dataset, "overlap"):
+        raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
+    shares = dataset.overlap
     if settings.sweep and shares(whole.name, test.name):
         raise UserError(f"{whole.name} has images of {test.name}, which would sway the choice.")
     name = settings.pp.validation

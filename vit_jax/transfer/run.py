@@ -1,5 +1,6 @@
 """From any settings to what they ask for: one run, a sweep, or VTAB."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,8 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
     lines = [f"Setting {n}: {describe(x)}" for n, x in enumerate(sweep.points, 1) if x]
     lines.append(f"Seeds: {', '.join(map(str, sweep.seeds))}")
     if settings.tasks:
-        sources, failed = vtab.take_stock(settings)
+        sources, failed = vtab.take_stock(dataclasses.replace(settings, download=False))
+        sweep.heading()
         return "\n".join([*lines, f"Tasks: {len(sources)} ready, and {len(failed)} not"])
     sweep_splits(start.open_data(settings), settings)
     return "\n".join([*lines, one_plan.plan(sweep.settings_of(sweep.points[0]))])

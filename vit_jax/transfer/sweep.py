@@ -32,6 +32,7 @@ from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
 
+SPLITS_RECORD = "splits.json"
 _DIVERGED = "diverged.json"
 
 Point = Mapping[str, Any]
@@ -69,11 +70,12 @@ class Sweep:
         origins = dict.fromkeys(start.Origin.of(self.settings_of(x), 0) for x in self.points)
         published = (origin for origin in origins if origin.seed is None)
         digests = {x.name: body_digest(self._reuse.weights(x).params) for x in published}
+        swept = self.points[0].keys()
         return {
-            "method": self._base.method,
+            "method": None if "method" in swept else self._base.method,
             "checkpoint": ", ".join(digests) or None,
             "checkpoint_sha256": ", ".join(digests.values()) or None,
-            "seeds": self.seeds,
+            "seeds": None if "seed" in swept else self.seeds,
         }
 
     def run(
@@ -86,7 +88,7 @@ class Sweep:
         """Runs whatever the folder lacks. `fitted` has the last word on each run's settings."""
         self._reuse.forget_features()
         hashes = {x.name: {"images": x.size, "hash": x.fingerprint} for x in splits}
-        _require_unchanged(folder / "splits.json", hashes)
+        _require_unchanged(folder / SPLITS_RECORD, hashes)
 
         trials = self._trials(start.Data(classes, splits.train, splits.validation), folder, fitted)
         selected = _best(trials) if trials else self.points[0]

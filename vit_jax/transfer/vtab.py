@@ -9,9 +9,9 @@ from typing import Any
 from vit_jax.config.settings import ImageSettings, Settings
 from vit_jax.errors import StoppedError, UserError
 from vit_jax.files import read_json, write_json
-from vit_jax.training.workdir import Workdir
+from vit_jax.training.workdir import Workdir, stored_config
 from vit_jax.transfer import vtab_report
-from vit_jax.transfer.sweep import Sweep, opened
+from vit_jax.transfer.sweep import SPLITS_RECORD, Sweep, opened
 from vit_jax.transfer.vtab_sources import MissingTaskError, Source, check_root, open_task
 from vit_jax.transfer.vtab_survey import survey
 from vit_jax.transfer.vtab_tasks import TASKS, VtabTask, chosen_tasks
@@ -74,10 +74,17 @@ def take_stock(settings: Settings) -> tuple[dict[str, Source], dict[str, str]]:
 
 
 def _run_task(task: VtabTask, source: Source, sweep: Sweep, folder: Path) -> None:
-    splits, departures = survey(task, source, decode=not (folder / _RESULTS).exists())
+    if not _is_ours(folder) and any(folder.glob("[!.]*")):
+        raise UserError(f"{folder} holds other work; move it, or choose another --workdir.")
+    splits, source = survey(task, source, decode=not (folder / _RESULTS).exists())
     results = sweep.run(source.classes, splits, folder, functools.partial(_within_limits, task))
-    data = {"group": task.group, "source": source.name, "departures": departures}
-    write_json(folder / _RESULTS, results | data)
+    caveats = {"departures": source.departures, "doubts": source.doubts}
+    write_json(folder / _RESULTS, results | {"group": task.group, "source": source.name} | caveats)
+
+
+def _is_ours(folder: Path) -> bool:
+    """A run that has a task's name for its own workdir has a config there."""
+    return (folder / SPLITS_RECORD).exists() and stored_config(folder) is None
 
 
 def _within_limits(task: VtabTask, settings: Settings) -> Settings:
@@ -90,7 +97,8 @@ def _within_limits(task: VtabTask, settings: Settings) -> Settings:
 
 def _report(folder: Path, heading: dict[str, Any], failed: dict[str, str]) -> dict[str, Any]:
     """Covers the tasks of earlier commands too, even those whose data has since been removed."""
-    ended = {name: path for name in TASKS if (path := folder / name / _RESULTS).exists()}
+    ours = [name for name in TASKS if _is_ours(folder / name)]
+    ended = {name: path for name in ours if (path := folder / name / _RESULTS).exists()}
     failed = {x: why for x, why in failed.items() if not (x in ended and why.startswith("missing"))}
     tasks = {name: read_json(path) for name, path in ended.items() if name not in failed}
     return vtab_report.write(folder, heading, tasks, failed)

@@ -63,6 +63,7 @@ def table(results: Results) -> str:
     rows += [(name, TASKS[name].group, "none", "", "") for name in results["failed"]]
     rows += [(name, "", f"{100 * mean:.1f}", "", "") for name, mean in _named_means(results)]
     lines = [columns(rows)]
+    lines += [f"{name}: {y}." for name, x in results["tasks"].items() for y in x["doubts"]]
     if _unofficial(results):
         lines.append("* Not the official splits; results.json says how they differ.")
     return "\n".join([*lines, _verdict(results)])

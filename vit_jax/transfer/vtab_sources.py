@@ -21,14 +21,14 @@ class Source(NamedTuple):
 
     Attributes:
       departures: the ways in which it is known not to be the official data.
-      doubts: those in which it may not be.
+      doubts: what else a reader of its score should know.
     """
 
     name: str
     classes: tuple[str, ...]
     splits: dict[str, Split]
     departures: list[str]
-    doubts: tuple[str, ...] = ()
+    doubts: list[str]
 
 
 def check_root(settings: Settings) -> None:
@@ -51,7 +51,7 @@ def open_task(task: VtabTask, settings: Settings) -> Source:
 
 def _from_lists(task: VtabTask, settings: Settings) -> Source:
     root = Path(settings.dataset or "").expanduser()
-    candidates = [root.resolve()] if find_lists(root) else sorted(root.iterdir())
+    candidates = [root.resolve(), *sorted(root.iterdir())]
     named = [path for path in candidates if find_task(path.name) == task and path.is_dir()]
     folders = [path for path in named if find_lists(path)]
     if len(folders) > 1:
@@ -62,7 +62,7 @@ def _from_lists(task: VtabTask, settings: Settings) -> Source:
             f"{named[0] if named else root / task.name}, or use --config.dataset={TFDS}."
         )
     dataset = ListDataset(folders[0], task.num_classes)
-    return Source("list files", dataset.classes, {x: dataset.split(x) for x in SPLITS}, [])
+    return Source("list files", dataset.classes, {x: dataset.split(x) for x in SPLITS}, [], [])
 
 
 def _from_tfds(task: VtabTask, settings: Settings) -> Source:
@@ -74,7 +74,7 @@ def _from_tfds(task: VtabTask, settings: Settings) -> Source:
         by_hand = "download its files into --config.tfds_manual_dir, as TFDS's catalog says, and "
         raise MissingTaskError(
             f"{by_hand * task.manual}pass --config.download to prepare {names[-1]}, "
-            "or name its place with --config.tfds_data_dir."
+            "or name its place with --config.tfds_data_dir, or use --config.dataset=FOLDER."
         )
     rule = tfds_source.LabelRule(task.feature, task.label_of, task.num_classes)
     dataset = tfds_source.TfdsDataset(name or names[-1], folder, settings.tfds_manual_dir, rule)
@@ -88,6 +88,6 @@ def _from_tfds(task: VtabTask, settings: Settings) -> Source:
             f"not the official {cut.official_size:,}"
         )
     doubt = f"VTAB uses {task.tfds}, and the order of {dataset.full_name} may differ"
-    doubts = (doubt,) if (name or names[-1]) != task.tfds else ()
+    doubts = [doubt] if (name or names[-1]) != task.tfds else []
     splits = {split: dataset.split(spec) for split, spec in task.slices(sizes).items()}
     return Source(dataset.full_name, dataset.classes, splits, departures, doubts)

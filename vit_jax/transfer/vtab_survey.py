@@ -26,8 +26,8 @@ class _Image(NamedTuple):
     name: str
 
 
-def survey(task: VtabTask, source: Source, *, decode: bool) -> tuple[Splits, list[str]]:
-    """The splits, with a hash of their contents as fingerprint, and all their departures.
+def survey(task: VtabTask, source: Source, *, decode: bool) -> tuple[Splits, Source]:
+    """The splits, with a hash of their contents as fingerprint, and the source with what was found.
 
     With `decode`, an unreadable image is an error, since a score must count every one.
     """
@@ -45,14 +45,16 @@ def survey(task: VtabTask, source: Source, *, decode: bool) -> tuple[Splits, lis
         )
         _LOG.warning("%s: %s.", task.name, departures[-1])
 
-    # Some official sets repeat an image, so this is no error.
+    # An official set may repeat an image, so this is no error.
     seen = {image.digest: image for image in both + images["train800val200"]}
     if copies := [image for image in images["test"] if image.digest in seen]:
         _LOG.warning(
             "%s: %d test image(s) are copies of training images, such as %s, which equals %s.",
             *(task.name, len(copies), copies[0].name, seen[copies[0].digest].name),
         )
-    return splits, departures
+        doubt = f"{len(copies)} test image(s) have the same bytes as a training image"
+        source = source._replace(doubts=[*source.doubts, doubt])
+    return splits, source._replace(departures=departures)
 
 
 def _read(split: Split, task: VtabTask, decode: bool) -> list[_Image]:

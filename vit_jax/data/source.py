@@ -11,6 +11,8 @@ from vit_jax.errors import UserError
 
 T = TypeVar("T")
 
+COPY_PREFIX = "images_"
+
 _SAMPLE_SIZE = 16
 _SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
 
@@ -138,7 +140,7 @@ class Dataset(Protocol):
 def name_of_copies(classes: Sequence[str], splits: Iterable[Split]) -> str:
     """How the name of a prepared copy of this data starts, and so its splits' fingerprints."""
     identity = repr((classes, [split.fingerprint for split in splits]))
-    return f"images_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+    return f"{COPY_PREFIX}{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
 
 def select(spec: str, splits: Mapping[str, Sequence[T]]) -> list[T]:

@@ -11,7 +11,7 @@ from vit_jax.checkpoints.sources import read_weights
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.folders import FolderDataset
 from vit_jax.data.loader import Loader
-from vit_jax.data.source import Dataset, name_of_copies
+from vit_jax.data.source import COPY_PREFIX, Dataset, name_of_copies
 from vit_jax.errors import UserError
 from vit_jax.model import in_precision, summary
 from vit_jax.tasks.classification import Classification
@@ -73,5 +73,11 @@ def _default_split(source: str, data: str, dataset: Dataset) -> str:
         raise UserError(
             f"{data} has changed since the model was trained on it, so its hold-out may now "
             "include training images; to score it anyway, pass --split=test or --split=all."
+        )
+    if run["fingerprint"].startswith(COPY_PREFIX):
+        _LOG.warning(
+            "The model was trained on prepared shards. If they came from %s before it changed, "
+            "this score includes training images.",
+            data,
         )
     return "all"

@@ -13,6 +13,8 @@ from vit_jax import cli
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
+# torch's threads spin while they wait for a core that another worker has.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,6 +41,12 @@ def _set_effort(quickly):
 
     jax.config.update("jax_disable_most_optimizations", quickly)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)
+
+
+@pytest.fixture(autouse=True)
+def _no_curves(monkeypatch):
+    """Drawing them takes longer than a tiny run does. Runs that fixtures share still draw them."""
+    monkeypatch.setattr("vit_jax.training.workdir.Workdir.draw", lambda _: None)
 
 
 @pytest.fixture(autouse=True)
@@ -132,11 +140,3 @@ def train(command, colours, tmp_path):
 
     run.workdir = tmp_path / "run"
     return run
-
-
-@pytest.fixture(scope="module")
-def no_curves():
-    """Drawing them takes longer than a tiny trial does."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vit_jax.training.workdir.Workdir.draw", lambda _: None)
-        yield

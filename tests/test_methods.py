@@ -35,8 +35,6 @@ from vit_jax.training.optimizer import make_optimizer
 from vit_jax.training.programs import Programs
 from vit_jax.training.reuse import Reuse
 
-pytestmark = pytest.mark.usefixtures("no_curves")
-
 EVERY_LAYER = LoraSettings(rank=2, alpha=3.0, targets="query,key,value,out,mlp")
 HEAD = ("head/kernel", "head/bias")
 

@@ -26,8 +26,6 @@ from vit_jax.training.evaluation import Evaluator
 from vit_jax.transfer.holdout import sweep_splits
 from vit_jax.transfer.sweep import Sweep
 
-pytestmark = pytest.mark.usefixtures("no_curves")
-
 SWEEP = [flag for flag in TINY_RUN if "base_lr" not in flag]
 SWEEP += ["--config.sweep=base_lr=1e30,1e-6,0.03", "--config.progress_every=12"]
 

@@ -18,8 +18,6 @@ from vit_jax.transfer.vtab_sources import open_task
 from vit_jax.transfer.vtab_survey import survey
 from vit_jax.transfer.vtab_tasks import TASKS
 
-pytestmark = pytest.mark.usefixtures("no_curves")
-
 
 def arguments(backbone, data, out, method="linear", **keys):
     keys = {"tasks": "cifar100", "batch": 8, "total_steps": 10, "precision": "float32"} | keys

@@ -86,7 +86,7 @@ def body_digest(params: Params) -> str:
     for name, array in sorted(flatten(params).items()):
         if not name.startswith("head/"):
             digest.update(name.encode())
-            digest.update(np.ascontiguousarray(array, np.float32))
+            digest.update(np.ascontiguousarray(array, np.float32).data)
     return digest.hexdigest()
 
 

@@ -17,12 +17,20 @@ from jaxtyping import Array, Float
 
 from vit_jax import models
 from vit_jax.checkpoints import adapt
-from vit_jax.checkpoints.weights import Params, Weights, fresh_weights, param_shapes
+from vit_jax.checkpoints.weights import (
+    Params,
+    Weights,
+    fresh_weights,
+    param_shapes,
+    parameter_count,
+    shapes_of,
+)
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.data import crops, listing
 from vit_jax.data.decode import Pixels, UnreadableImageError, read_image
 from vit_jax.data.device import to_model_input
 from vit_jax.errors import UserError
+from vit_jax.models.layers import as_variables
 from vit_jax.ops import attention, hardware
 
 PathLike = str | os.PathLike[str]
@@ -43,7 +51,7 @@ class Model:
 
     def __init__(self, weights: Weights) -> None:
         self.module: models.Classifier = weights.module
-        self.variables: dict[str, Params] = {"params": jax.device_put(weights.params)}
+        self.variables: dict[str, Params] = as_variables(jax.device_put(weights.params))
         self.preprocessing: Preprocessing = weights.preprocessing
         self.labels: tuple[str, ...] | None = weights.labels
 
@@ -168,26 +176,28 @@ def in_precision(weights: Weights, precision: str) -> Weights:
     return dataclasses.replace(weights, module=module)
 
 
-def summary(module: models.Classifier, *, train: bool, params: Params | None = None) -> str:
+def summary(module: models.Network, *, train: bool, params: Params | None = None) -> str:
     """A line for the log: the model, and how and where it runs. `params` spare a trace."""
-    drops = train and module.attention_dropout_rate > 0
+    body = module.backbone if isinstance(module, models.DenseModel) else module
+    drops = train and getattr(body, "attention_dropout_rate", 0) > 0
     kernels = {
         attention.kernel_name(size, module.precision, drops_weights=drops)
-        for size in module.head_sizes
+        for size in body.head_sizes
     }
     devices, hosts = jax.devices(), jax.process_count()
     return (
         f"Model: {_architecture(module, params)}. Precision: {module.precision}. "
-        f"Attention kernel: {' and '.join(sorted(kernels))}. "
+        f"Attention kernel: {' and '.join(sorted(kernels)) or 'none'}. "
         f"Devices: {len(devices)} x {devices[0].device_kind}{f', on {hosts} hosts' * (hosts > 1)}."
     )
 
 
-def _architecture(module: models.Classifier, params: Params | None) -> str:
-    shapes = map(np.shape, jax.tree.leaves(params)) if params else param_shapes(module).values()
-    count = sum(map(math.prod, shapes))
-    size = "x".join(map(str, module.image_size or ()))
-    return f"{type(module).__name__}, {count:,} parameters, {module.num_classes} classes, {size} px"
+def _architecture(module: models.Network, params: Params | None) -> str:
+    count = parameter_count(shapes_of(params) if params else param_shapes(module))
+    name, sizes = type(module).__name__, f"{count:,} parameters, {module.num_classes} classes"
+    if isinstance(module, models.DenseModel):
+        return f"{name} on {type(module.backbone).__name__}, {sizes}"
+    return f"{name}, {sizes}, {'x'.join(map(str, module.image_size or ()))} px"
 
 
 def _apply(module: models.Classifier, method: str, variables: Params, images: Images) -> Any:

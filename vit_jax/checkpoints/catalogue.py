@@ -39,6 +39,10 @@ _PVT = (
     *(f"pvt_{size}" for size in ("tiny", "small", "medium", "large")),
     *(f"pvt_v2_{size}" for size in ("b0", "b1", "b2", "b2_li", "b3", "b4", "b5")),
 )
+_RESNETS = (
+    *(f"resnet{depth}.a1_in1k" for depth in (18, 50, 101)),
+    *(f"resnext101_{groups}x4d.gluon_in1k" for groups in (32, 64)),
+)
 _BOTH = "ImageNet-21k, then 1k"
 
 
@@ -65,6 +69,8 @@ def _entries() -> dict[str, Entry]:
         entries[name] = Entry(f"gs://{name}.npz", "ImageNet-1k")
     for model in _PVT:
         entries[model] = Entry(f"{_PVT_RELEASE}/{model}.pth", "ImageNet-1k")
+    for model in _RESNETS:
+        entries[model.partition(".")[0]] = Entry(f"hf://timm/{model}", "ImageNet-1k")
     for name, trained_on in (("224", _BOTH), ("224-in21k", "ImageNet-21k")):
         repository = f"google/vit-base-patch16-{name}"
         entries[repository] = Entry(f"hf://{repository}", trained_on)

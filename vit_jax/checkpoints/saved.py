@@ -21,7 +21,12 @@ FORMAT_VERSION = 2
 FOLDER = "checkpoints"
 
 _KEPT = 2
-_FAMILIES = {"vit": models.VisionTransformer, "pvt": models.PyramidVisionTransformer}
+_FAMILIES: dict[str, Any] = {
+    "vit": models.VisionTransformer,
+    "pvt": models.PyramidVisionTransformer,
+    "resnet": models.ResNet,
+    **models.HEADS,
+}
 
 
 class SavedRun:
@@ -46,13 +51,9 @@ class SavedRun:
         keep: Collection[int] = (),
     ) -> None:
         """Adds a checkpoint, and deletes old ones but `keep`. `run` is the trainer's record."""
-        module = weights.module
-        fields = models.fields_of(module) | {"precision": "float32"}
-        del fields["remat"], fields["scan_layers"]  # They belong to the run, not to the weights.
         description = {
             "format_version": FORMAT_VERSION,
-            "family": next(name for name, kind in _FAMILIES.items() if isinstance(module, kind)),
-            "module": fields,
+            **_described(weights.module),
             "preprocessing": dataclasses.asdict(weights.preprocessing),
             "labels": weights.labels,
             "run": run,
@@ -95,11 +96,7 @@ class SavedRun:
     def weights(self, overrides: Mapping[str, Any]) -> Weights:
         """The model in the newest checkpoint."""
         description = self._description()
-        fields = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in description["module"].items()
-        }
-        stored = _FAMILIES[description["family"]](**fields)
+        stored = _rebuilt(description)
         module = models.with_fields(stored, **overrides)
         shapes = param_shapes(stored)
         if param_shapes(module) != shapes:
@@ -153,6 +150,25 @@ def locate(folder: Path) -> tuple[Path, int | None]:
     if real.parent.name == FOLDER and real.name.isdigit() and (real / "params").is_dir():
         return real.parents[1], int(real.name)
     return folder, None
+
+
+def _described(module: models.Network) -> dict[str, Any]:
+    fields = models.fields_of(module)
+    if isinstance(module, models.DenseModel):
+        fields["backbone"] = _described(module.backbone)
+    else:  # These belong to the run, not to the weights.
+        fields["precision"] = "float32"
+        del fields["remat"], fields["scan_layers"]
+    family = next(name for name, kind in _FAMILIES.items() if isinstance(module, kind))
+    return {"family": family, "module": fields}
+
+
+def _rebuilt(description: Mapping[str, Any]) -> Any:
+    stored = description["module"]
+    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+    if "backbone" in stored:
+        fields["backbone"] = _rebuilt(stored["backbone"])
+    return _FAMILIES[description["family"]](**fields)
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -18,6 +18,8 @@ _LOG = logging.getLogger(__name__)
 
 Arrays = Mapping[str, np.ndarray]
 
+_UNUSED = ".num_batches_tracked"  # torch counts BatchNorm's updates.
+
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
@@ -29,7 +31,7 @@ class Stored:
 
 
 def take_params(
-    arrays: Arrays, module: models.Classifier, locate: Callable[[str, Shape], Stored]
+    arrays: Arrays, module: models.Network, locate: Callable[[str, Shape], Stored]
 ) -> Params:
     """Returns the module's parameters in float32. Errors use the file's own array names."""
     shapes = param_shapes(module)
@@ -37,7 +39,7 @@ def take_params(
     expected = {stored.key: stored.shape for stored in plan.values()}
     faults = {
         "missing": [key for key in expected if key not in arrays],
-        "extra": [key for key in arrays if key not in expected],
+        "extra": [key for key in arrays if key not in expected and not key.endswith(_UNUSED)],
         "misshapen": [
             f"{key} (is {arrays[key].shape}, should be {shape})"
             for key, shape in expected.items()
@@ -113,7 +115,8 @@ def refuse_lost_last_block(
         return value if isinstance(value, tuple) else (value,)
 
     depths = depths_of(module)
-    published = {depths_of(v) for v in models.VARIANTS.values() if _widths(v) == _widths(module)}
+    family = (variant for variant in models.VARIANTS.values() if type(variant) is type(module))
+    published = {depths_of(variant) for variant in family if _widths(variant) == _widths(module)}
     if field in overrides or not published or depths in published:
         return
     setting = f"{field}={getattr(module, field)}"

@@ -1,4 +1,4 @@
-"""Folders that timm wrote: plain ViT and DeiT, and PVTv2."""
+"""Folders that timm wrote: plain ViT and DeiT, PVTv2, ResNet and ResNeXt."""
 
 import re
 from collections.abc import Mapping
@@ -52,6 +52,20 @@ _PVT_NAMES = {
         mlp={"Dense_0": "mlp.fc1", "depthwise": "mlp.dwconv", "Dense_1": "mlp.fc2"},
     ),
 }
+_RESNET_NAMES = {
+    "stem_conv": "conv1",
+    "stem_norm": "bn1",
+    "head": "fc",
+    **{
+        f"stage{{stage}}_block{{block}}/{ours}": f"layer{{stage}}.{{block}}.{theirs}"
+        for ours, theirs in (
+            *((f"conv{n}", f"conv{n}") for n in (1, 2, 3)),
+            *((f"norm{n}", f"bn{n}") for n in (1, 2, 3)),
+            ("shortcut_conv", "downsample.0"),
+            ("shortcut_norm", "downsample.1"),
+        )
+    },
+}
 
 # From timm's `model_args` to our fields.
 _VIT_ARGS = {
@@ -84,23 +98,24 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
     if "global_pool" in config:
         args["global_pool"] = config["global_pool"]
 
+    size = pretrained.get("input_size", [])[1:]
     if vit := re.fullmatch(_VIT, architecture):
         module, names = _vit(_VIT_SIZES[vit[1]], int(vit[2]), int(vit[3]), args), _VIT_NAMES
     elif architecture.startswith("pvt_v2") and architecture in models.VARIANTS:
-        module, names = _pvt(architecture, pretrained["input_size"][1:], args), _PVT_NAMES
+        module, names = _pyramid(architecture, size, args, _PVT_ARGS), _PVT_NAMES
+    elif isinstance(models.VARIANTS.get(architecture), models.ResNet):
+        module, names = _pyramid(architecture, size, args, {"layers": "depths"}), _RESNET_NAMES
     else:
         raise UserError(
-            f"timm's {architecture} is not supported; its plain ViT, DeiT and PVTv2 are, "
-            "and hybrids load from Google's .npz files."
+            f"timm's {architecture} is not supported; its plain ViT, DeiT, PVTv2 and the ResNets "
+            "of docs/weights.md are, and hybrids load from Google's .npz files."
         )
     if args:
         raise UserError(f"its config.json asks for {args}, which these models can't reproduce.")
 
-    fields = {
-        "num_classes": strict.outputs_of(arrays, "head.bias", "head.weight", 0),
-        "dropout_rate": 0.0,
-        "drop_path_rate": 0.0,
-    }
+    head = names.get("head", "head")
+    fields = {rate: 0.0 for rate in ("dropout_rate", "drop_path_rate") if hasattr(module, rate)}
+    fields["num_classes"] = strict.outputs_of(arrays, f"{head}.bias", f"{head}.weight", 0)
     module = models.with_fields(module, **(fields | dict(overrides)))
     assert module.image_size is not None
     if (crop_mode := pretrained.get("crop_mode", "center")) not in ("center", "squash"):
@@ -132,10 +147,12 @@ def _vit(variant: str, patch: int, size: int, args: dict[str, Any]) -> models.Cl
     return models.with_fields(module, mlp_dim=mlp_dim, classifier=classifier)
 
 
-def _pvt(variant: str, size: list[int], args: dict[str, Any]) -> models.Classifier:
+def _pyramid(
+    variant: str, size: list[int], args: dict[str, Any], fields: Mapping[str, str]
+) -> models.Classifier:
     """Removes from `args` those that it honours."""
     _pop_matching(args, {"global_pool": "avg"})
-    return models.get_model(variant, image_size=size, **_pop_fields(args, _PVT_ARGS))
+    return models.get_model(variant, image_size=size, **_pop_fields(args, fields))
 
 
 def _pop_fields(args: dict[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """How PyTorch names and shapes the parameters of a linen module."""
 
+import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -10,12 +11,14 @@ from vit_jax import models
 from vit_jax.checkpoints import strict
 from vit_jax.checkpoints.strict import Arrays, Stored
 from vit_jax.checkpoints.weights import Params, Shape
+from vit_jax.models.layers import STATISTICS
 
 # From our name for a layer to a file's. `{block}` counts from 0, `{stage}` from 1 and `{level}`
 # is the stage counted from 0. A name that ends in `[i/n]` is part i of n fused layers.
 Names = Mapping[str, str]
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
+_LEAVES |= {"mean": "running_mean", "var": "running_var"}
 
 
 def block_names(
@@ -32,14 +35,16 @@ def block_names(
 
 def take_params(arrays: Arrays, module: models.Classifier, names: Names) -> Params:
     """Loads a state dict strictly."""
-    return strict.take_params(arrays, module, lambda name, shape: _locate(name, shape, names))
+    rename = functools.partial(renamed, names=names)
+    return strict.take_params(arrays, module, functools.partial(locate, rename=rename))
 
 
-def _locate(name: str, shape: Shape, names: Names) -> Stored:
-    layer, _, leaf = name.rpartition("/")
+def locate(name: str, shape: Shape, rename: Callable[[str], str]) -> Stored:
+    """Where torch keeps a parameter. `rename` gives the file's name for one of our layers."""
+    layer, _, leaf = name.removeprefix(f"{STATISTICS}/").rpartition("/")
     if leaf not in _LEAVES:  # A class token or a position table.
-        return Stored(_rename(name, names), shape)
-    stored, part, parts = _rename(layer, names), 0, 1
+        return Stored(rename(name), shape)
+    stored, part, parts = rename(layer), 0, 1
     if fused := re.fullmatch(r"(.*)\[(\d)/(\d)]", stored):
         stored, part, parts = fused[1], int(fused[2]), int(fused[3])
 
@@ -59,7 +64,8 @@ def _locate(name: str, shape: Shape, names: Names) -> Stored:
     )
 
 
-def _rename(name: str, names: Names) -> str:
+def renamed(name: str, names: Names) -> str:
+    """A file's name for one of our layers."""
     numbers: dict[str, int] = {}
     if stage := re.match(r"stage(\d)", name):
         numbers |= {"stage": int(stage[1]), "level": int(stage[1]) - 1}

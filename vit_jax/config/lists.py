@@ -18,6 +18,11 @@ def seeds(settings: Settings) -> list[int]:
     return _integers("seeds", settings.seeds, 0) if settings.seeds else [settings.seed]
 
 
+def decay_epochs(settings: Settings) -> list[int]:
+    """The epochs after which `decay_type=steps` lowers the rate."""
+    return _integers("decay_epochs", settings.decay_epochs or "", 1)
+
+
 def shots_and_seeds(fewshot: FewshotSettings) -> tuple[list[int], list[int]]:
     """The probe's numbers of images for a class, and the seeds that draw them."""
     shots = _integers("few-shot shots", fewshot.shots, 1)

@@ -1,6 +1,7 @@
 """How a set of weights expects its images."""
 
 import dataclasses
+from typing import Self
 
 from vit_jax.errors import UserError
 
@@ -14,7 +15,8 @@ class Preprocessing:
     """The evaluation resize and the pixel normalisation. The defaults are those of Google's ViT.
 
     Attributes:
-      size: the height and width that the model is given.
+      size: the height and width that the model is given. A dense model sees whole images, and
+        these are the most that the short side and the long side are resized to.
       squash: resize to the shape of `size`, rather than keep the aspect ratio and crop.
       crop_fraction: the image is resized to `size / crop_fraction`, and its centre is cut out.
       filter: one of `FILTERS`; `ops.resize` defines them.
@@ -41,6 +43,11 @@ class Preprocessing:
             raise UserError(f"The resize filter {self.filter!r} is not {' or '.join(FILTERS)}.")
         if not 0 < self.crop_fraction <= 1:
             raise UserError(f"The crop fraction must be in (0, 1], not {self.crop_fraction}.")
+
+    def for_whole_images(self, limits: tuple[int, int]) -> Self:
+        """A dense model's, with the same normalisation. It resizes as mmcv does."""
+        size = (min(limits), max(limits))
+        return type(self)(size, False, 1.0, "bilinear_aliased", self.mean, self.std)
 
 
 GOOGLE_VIT = Preprocessing()

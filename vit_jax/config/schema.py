@@ -21,6 +21,25 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
     "pp.validation": ("sweep", lambda run: run.sweep),
     "keep_models": ("sweep, seeds or tasks", lambda run: not run.is_one_run),
     "download": ("tasks", lambda run: run.tasks),
+    **dict.fromkeys(
+        ("head.", "pp.max_aspect", "pp.min_scale", "pp.jitter", "backbone_lr_scale"),
+        ("head.name", lambda run: run.head.name),
+    ),
+    **dict.fromkeys(
+        ("head.num_classes", "head.ignore_label", "pp.crop_width", "pp.max_scale"),
+        ("head.name=semantic_fpn", lambda run: run.head.name == "semantic_fpn"),
+    ),
+    **dict.fromkeys(
+        ("pp.max_objects", "pp.keep_empty", "image_folder"),
+        ("a detector as head.name", lambda run: run.head.name not in (None, "semantic_fpn")),
+    ),
+    **dict.fromkeys(
+        (
+            *("aug.", "loss", "label_smoothing", "method", "cache_mb", "fewshot.datasets"),
+            *("pp.augment", "pp.resize", "pp.min_area", "pp.squash_eval", "pp.crop_fraction"),
+        ),
+        ("a classifier", lambda run: not run.head.name),
+    ),
 }
 
 
@@ -84,12 +103,24 @@ def _checked(config: Mapping[str, Any]) -> Settings:
         )
     _check_pretraining_keys(settings)
     _check_transfer_keys(settings)
+    if settings.head.name and not settings.is_one_run:
+        raise UserError("sweep, seeds and tasks are for classifiers, and head.name is set.")
     return settings
 
 
 def _check_pretraining_keys(settings: Settings) -> None:
     if not settings.epochs and (settings.warmup_epochs or settings.decay_type == "cosine_by_epoch"):
         raise UserError("warmup_epochs and decay_type=cosine_by_epoch need --config.epochs.")
+    if settings.decay_type == "steps":
+        if not settings.epochs or settings.end_lr is not None:
+            raise UserError("decay_type=steps needs --config.epochs, and takes no end_lr.")
+        if max(lists.decay_epochs(settings)) >= settings.epochs:
+            raise UserError(
+                f"decay_epochs ({settings.decay_epochs}) must come before the last of the "
+                f"{settings.epochs:g} epochs; change it too, or shorten the run with total_steps."
+            )
+    elif settings.decay_epochs:
+        raise UserError("Only decay_type=steps reads decay_epochs; set --config.decay_epochs=''.")
     if settings.weight_decay_by == "schedule" and not settings.base_lr:
         raise UserError("weight_decay_by=schedule needs a base_lr above 0.")
     aug = settings.aug

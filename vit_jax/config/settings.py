@@ -59,6 +59,7 @@ class ModelSettings:
     resnet: ResNetSettings = ResNetSettings()
     transformer: TransformerSettings = TransformerSettings()
     stem_widths: tuple[int, ...] | None = None
+    frozen_statistics: bool | None = None
 
     def overrides(self) -> dict[str, object]:
         """The keys that are set, under the names of the linen module's fields."""
@@ -68,6 +69,42 @@ class ModelSettings:
         fields["patch_size"] = self.patches.size
         fields["resnet_layers"] = self.resnet.num_layers
         fields["resnet_width_factor"] = self.resnet.width_factor
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSettings:
+    """`head`: a dense model. The keys are its module's fields, and None keeps a field's value."""
+
+    name: str | None = None
+    num_classes: Annotated[int, Range(1, 32_767)] | None = None
+    ignore_label: Count | None = None
+    fpn_channels: Positive | None = None
+    head_channels: Positive | None = None
+    dropout: Fraction | None = None
+    max_detections: Positive | None = None
+    score_threshold: Fraction | None = None
+    nms_iou: Fraction | None = None
+    candidates_per_level: Positive | None = None
+    rpn_channels: Positive | None = None
+    box_head_width: Positive | None = None
+    mask_head_channels: Positive | None = None
+    rpn_samples: Positive | None = None
+    roi_samples: Positive | None = None
+    train_proposals_per_level: Positive | None = None
+    train_proposals: Positive | None = None
+    test_proposals_per_level: Positive | None = None
+    test_proposals: Positive | None = None
+    width: Positive | None = None
+    ffn_width: Positive | None = None
+    encoder_layers: Positive | None = None
+    decoder_layers: Positive | None = None
+    num_queries: Positive | None = None
+
+    def overrides(self) -> dict[str, object]:
+        """The fields that are set, apart from those that describe the data."""
+        fields = dataclasses.asdict(self)
+        del fields["name"], fields["num_classes"], fields["ignore_label"]
         return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -87,6 +124,15 @@ class ImageSettings:
     crop_fraction: Fraction | None = None
     resize_on_host: bool = False
     validation: str | None = None
+
+    # Dense models.
+    max_aspect: Annotated[float, Range(1, 16)] | None = None
+    crop_width: Positive | None = None
+    min_scale: Annotated[float, Range(0.05, 1)] = 1.0
+    max_scale: Annotated[float, Range(1, 4)] = 1.0
+    jitter: bool = False
+    max_objects: Positive = 100
+    keep_empty: bool = False
 
     @property
     def augmentation(self) -> str:
@@ -163,7 +209,7 @@ class Settings:
     base_lr: Amount = 0.03
     head_lr_scale: Amount = 1.0
     warmup_steps: Count | None = None
-    decay_type: Literal["cosine", "linear", "cosine_by_epoch"] = "cosine"
+    decay_type: Literal["cosine", "linear", "cosine_by_epoch", "steps", "polynomial"] = "cosine"
     weight_decay: Amount = 0.0
     grad_norm_clip: Amount = 1.0
     accum_steps: Count = 1
@@ -192,7 +238,7 @@ class Settings:
     start_lr: Amount = 0.0
     end_lr: Amount | None = None
     weight_decay_by: Literal["lr", "schedule"] = "lr"
-    weight_decay_on: Literal["kernels", "kernels_and_positions"] = "kernels"
+    weight_decay_on: Literal["kernels", "kernels_and_positions", "all"] = "kernels"
 
     # Transfer.
     method: Literal["full", "linear", "lora"] = "full"
@@ -204,6 +250,12 @@ class Settings:
     tasks: str | None = None
     download: bool = False
     fewshot: FewshotSettings = FewshotSettings()
+
+    # Dense prediction.
+    head: HeadSettings = HeadSettings()
+    image_folder: str | None = None
+    backbone_lr_scale: Amount = 1.0
+    decay_epochs: str | None = None
 
     @property
     def is_one_run(self) -> bool:
@@ -221,8 +273,10 @@ FREE_ON_RESUME = frozenset(
         "download",
         "eval_every",
         *(f"fewshot.{field.name}" for field in dataclasses.fields(FewshotSettings)),
+        "image_folder",
         "keep_models",
         "pp.full_decode",
+        "pp.max_objects",
         "pp.resize_on_host",
         "prefetch",
         "profile_steps",

@@ -1,9 +1,10 @@
 """The part of preprocessing that runs on the device."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 
 from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.ops.pixels import in_boxes
 from vit_jax.ops.resize import crop_and_resize
 
 
@@ -14,6 +15,17 @@ def to_model_input(
 ) -> Float[Array, "batch rows columns 3"]:
     """Enlarges each image's box, if the host left that undone, and normalises the pixels."""
     return normalise(enlarge(images, boxes, preprocessing), preprocessing)
+
+
+def on_canvas(
+    images: UInt8[Array, "batch height width 3"],
+    sizes: Int[Array, "batch 2"],
+    preprocessing: Preprocessing,
+) -> Float[Array, "batch height width 3"]:
+    """Normalises padded images. The padding is zero afterwards, as in the authors' code."""
+    corners = jnp.pad(sizes[:, ::-1], ((0, 0), (2, 0)))
+    inside = in_boxes(corners, images.shape[1:3])
+    return jnp.where(inside, normalise(images.astype(jnp.float32), preprocessing), 0)
 
 
 def enlarge(

@@ -30,11 +30,24 @@ _NO_AUGMENTATION = AugmentSettings()
 Batches = Generator[Batch, None, None]
 
 
+class Described(Protocol):
+    """What the loop knows of a split. `Split` describes these."""
+
+    @property
+    def name(self) -> str: ...  # noqa: D102
+
+    @property
+    def size(self) -> int: ...  # noqa: D102
+
+    @property
+    def fingerprint(self) -> str: ...  # noqa: D102
+
+
 class Feed(Protocol):
     """What the loop reads a split through. `Loader` describes the methods."""
 
     @property
-    def split(self) -> Split:
+    def split(self) -> Described:
         """The images."""
 
     def training(
@@ -149,7 +162,7 @@ class Loader:
         return _Example(view if small else crops.render(view, self._preprocessing), label)
 
     def _batches(self, examples: grain.MapDataset, size: int) -> Batches:
-        threads = self._workers or min(os.cpu_count() or 1, _MAX_THREADS)
+        threads = thread_count(self._workers)
         # A thread takes several images at a time, which spreads the cost of handing work to it.
         groups = examples.batch(_GROUP_SIZE, batch_fn=list).to_iter_dataset(
             grain.ReadOptions(threads, prefetch_buffer_size=max(size // _GROUP_SIZE, 2 * threads))
@@ -187,6 +200,11 @@ class Loader:
             else:
                 arrays["image"][row] = crops.render(image, self._preprocessing)
         return Batch(arrays, [item for item in group if isinstance(item, str) and item])
+
+
+def thread_count(workers: int | None) -> int:
+    """The loader's threads: one for each core, unless `workers` is set."""
+    return workers or min(os.cpu_count() or 1, _MAX_THREADS)
 
 
 def _repeated(indices: grain.MapDataset, size: int, repeats: int) -> grain.MapDataset:

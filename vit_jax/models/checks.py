@@ -23,13 +23,18 @@ def check_size(module: nn.Module, field: str) -> None:
         raise UserError(f"{field} must be two positive integers, such as (16, 16), not {size}.")
 
 
+def check_rates(module: nn.Module, *fields: str) -> None:
+    """Refuses fields that are not a chance of dropping something."""
+    for field in fields:
+        if not 0 <= (rate := getattr(module, field)) < 1:
+            raise UserError(f"{field} must be at least 0 and less than 1, not {rate}.")
+
+
 def check_blocks(module: nn.Module, widths: Sequence[int], heads: Sequence[int]) -> None:
     """Refuses settings that an encoder block can't honour."""
     check_choice(module, "gelu", ("tanh", "exact"))
     check_choice(module, "precision", ("float32", "bfloat16"))
-    for field in ("dropout_rate", "attention_dropout_rate", "drop_path_rate"):
-        if not 0 <= (rate := getattr(module, field)) < 1:
-            raise UserError(f"{field} must be at least 0 and less than 1, not {rate}.")
+    check_rates(module, "dropout_rate", "attention_dropout_rate", "drop_path_rate")
     for width, num_heads in zip(widths, heads, strict=True):
         if num_heads < 1 or width % num_heads:
             raise UserError(f"A width of {width} can't be split among {num_heads} heads.")

@@ -12,8 +12,11 @@ def layers_below_head(names: Collection[str]) -> dict[str, int]:
     """0 for the head and the closing norm, 1 for the last block, and so on, as BEiT counts.
 
     All that comes before the first block is one more layer. What lies between two of PVT's stages
-    counts as the block beside it in its own stage.
+    counts as the block beside it in its own stage. In a dense model, all but the backbone is 0.
     """
+    if inner := {x: x.removeprefix("backbone/") for x in names if x.startswith("backbone/")}:
+        depths = layers_below_head(inner.values())
+        return {name: depths[inner[name]] if name in inner else 0 for name in names}
     places = {x: (int(m[1] or 1), int(m[2])) for x in names if (m := _BLOCK.match(x))}
     blocks = sorted(set(places.values()))
 

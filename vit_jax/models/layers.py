@@ -1,8 +1,8 @@
 """Layers that hold float32 parameters and leave the arithmetic to `ops`."""
 
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
@@ -11,12 +11,26 @@ from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
 from vit_jax.models.shapes import Map, Tokens
-from vit_jax.ops import convolution, positions
+from vit_jax.ops import convolution, devices, positions
 from vit_jax.ops.matmul import affine, matmul
 from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import Grid
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+STATISTICS = "batch_stats"
+HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+
+
+def as_variables(params: dict[str, Any]) -> dict[str, Any]:
+    """What linen takes. Outside a module, running statistics are a branch of the parameters."""
+    learned = {name: x for name, x in params.items() if name != STATISTICS}
+    return {"params": learned} | ({STATISTICS: params[STATISTICS]} if STATISTICS in params else {})
+
+
+def from_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `as_variables`."""
+    return {**variables["params"], **{x: variables[x] for x in variables if x == STATISTICS}}
 
 
 def parameter(
@@ -77,6 +91,70 @@ class Conv(nn.Module):
         return convolution.convolve(x, kernel, self.stride, self.padding, self.precision) + bias
 
 
+class PaddedConv(nn.Module):
+    """A square convolution, padded by half of its window. With no `bias_init` it has no bias."""
+
+    features: int
+    window: int
+    precision: str
+    stride: int = 1
+    groups: int = 1
+    kernel_init: Initializer = HE_NORMAL
+    bias_init: Initializer | None = nn.initializers.zeros
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        shape = (self.window, self.window, x.shape[-1] // self.groups, self.features)
+        kernel = parameter(self, "kernel", self.kernel_init, shape)
+        y = convolution.convolve_padded(x, kernel, self.stride, self.precision)
+        return y + parameter(self, "bias", self.bias_init, shape[-1:]) if self.bias_init else y
+
+
+class Upsample(nn.Module):
+    """A 2x2 transposed convolution with a stride of 2: each pixel becomes four."""
+
+    features: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        batch, rows, columns, inputs = x.shape
+        kernel = parameter(self, "kernel", HE_NORMAL, (2, 2, inputs, self.features))
+        y = matmul(x, kernel.transpose(2, 0, 1, 3).reshape(inputs, -1), self.precision)
+        y = y.reshape(batch, rows, columns, 2, -1).swapaxes(2, 3)
+        bias = parameter(self, "bias", nn.initializers.zeros, (self.features,))
+        return y.reshape(batch, 2 * rows, 2 * columns, -1) + bias
+
+
+class BatchNorm(nn.Module):
+    """Normalises by the statistics of the batch on all devices, or else by their running means.
+
+    As in torch, and unlike in `nn.BatchNorm`, the running variance is the unbiased one.
+    """
+
+    from_batch: bool
+    scale_init: Initializer = nn.initializers.ones
+    eps: float = 1e-5
+    update_rate: float = 0.1
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        shape = x.shape[-1:]
+        running_mean = self.variable(STATISTICS, "mean", jnp.zeros, shape)
+        running_variance = self.variable(STATISTICS, "var", jnp.ones, shape)
+        mean, variance = running_mean.value, running_variance.value
+        if self.from_batch and not self.is_initializing():
+            count = math.prod(x.shape[:-1]) * devices.count()
+            mean = devices.total(x.sum(axis=(0, 1, 2))) / count
+            variance = devices.total(jnp.square(x - mean).sum(axis=(0, 1, 2))) / count
+            unbiased = variance * (count / max(count - 1, 1))
+            running_mean.value += self.update_rate * (mean - running_mean.value)
+            running_variance.value += self.update_rate * (unbiased - running_variance.value)
+        scale = parameter(self, "scale", self.scale_init, shape)
+        bias = parameter(self, "bias", nn.initializers.zeros, shape)
+        return (x - mean) * (scale * jax.lax.rsqrt(variance + self.eps)) + bias
+
+
 class LayerNorm(nn.Module):
     """Normalises the last axis."""
 
@@ -94,10 +172,11 @@ class DropPath(nn.Module):
 
     rate: float | Array
 
-    def __call__(self, x: Tokens, *, train: bool) -> Tokens:
+    def __call__(self, x: Array, *, train: bool) -> Array:
         if not train or (not isinstance(self.rate, jax.Array) and self.rate == 0):
             return x
-        kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.rate, (len(x), 1, 1))
+        shape = (len(x), *[1] * (x.ndim - 1))
+        kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.rate, shape)
         return jnp.where(kept, x / (1 - self.rate), 0)
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from vit_jax.errors import UserError
 from vit_jax.models import checks
 from vit_jax.models.layers import (
+    HE_NORMAL,
     Conv,
     Dense,
     LayerNorm,
@@ -29,7 +30,7 @@ _POOLED_GRID = (7, 7)
 _NORMAL = nn.initializers.normal(0.02)
 _CONV_INIT = {
     1: nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"),  # torch's default
-    2: nn.initializers.variance_scaling(2.0, "fan_out", "normal"),
+    2: HE_NORMAL,
 }
 
 

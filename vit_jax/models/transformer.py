@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import flax.linen as nn
 from jax.nn.initializers import Initializer
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from vit_jax.models.layers import Dense, DropPath, LayerNorm, in_chunks
 from vit_jax.models.shapes import Tokens
@@ -37,14 +37,23 @@ class BlockOptions:
 
 
 class Attention(nn.Module):
-    """Multi-head attention of `x` to `context` (ViT Eq. 5-8, PVT Eq. 1-2)."""
+    """Multi-head attention of `x` to `context` (ViT Eq. 5-8, PVT Eq. 1-2).
+
+    DETR takes its `values` from other tokens than its keys, and hides padding with `visible`.
+    """
 
     num_heads: int
     options: BlockOptions
 
     @nn.compact
     def __call__(
-        self, x: Tokens, context: Float[Array, "batch keys width"], *, train: bool
+        self,
+        x: Tokens,
+        context: Float[Array, "batch keys width"],
+        *,
+        train: bool,
+        values: Float[Array, "batch keys width"] | None = None,
+        visible: Bool[Array, "batch keys"] | None = None,
     ) -> Tokens:
         options, width = self.options, x.shape[-1]
         dense = functools.partial(
@@ -53,10 +62,10 @@ class Attention(nn.Module):
         heads = (self.num_heads, width // self.num_heads)
         query = dense(heads, name="query")(x)
         key = dense(heads, name="key")(context)
-        value = dense(heads, name="value")(context)
+        value = dense(heads, name="value")(context if values is None else values)
         rate = options.attention_dropout_rate
         dropout = nn.Dropout(rate, deterministic=False) if train and rate else None
-        attended = attention(query, key, value, options.precision, dropout)
+        attended = attention(query, key, value, options.precision, dropout, visible)
         return dense((width,), input_axes=2, name="out")(attended)
 
 

@@ -1,13 +1,17 @@
 """The named architectures. To add one, add a row."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 from vit_jax.errors import UserError, suggestion
+from vit_jax.models.dense import HEADS, DenseModel
 from vit_jax.models.pvt import PyramidVisionTransformer as PVT
+from vit_jax.models.resnet import ResNet
 from vit_jax.models.vit import VisionTransformer as ViT
 
-Classifier = ViT | PVT
+Classifier = ViT | PVT | ResNet
+Network = Classifier | DenseModel
+NetworkT = TypeVar("NetworkT", bound=Network)
 
 # Width, layers, MLP width and heads.
 _TI = (192, 12, 768, 3)
@@ -49,6 +53,11 @@ VARIANTS: dict[str, Classifier] = {
     "pvt_v2_b3": PVT(2, (3, 4, 18, 3), drop_path_rate=0.3),
     "pvt_v2_b4": PVT(2, (3, 8, 27, 3), drop_path_rate=0.3),
     "pvt_v2_b5": PVT(2, (3, 6, 40, 3), mlp_ratios=(4, 4, 4, 4), drop_path_rate=0.3),
+    "resnet18": ResNet((2, 2, 2, 2), bottleneck=False),
+    "resnet50": ResNet((3, 4, 6, 3)),
+    "resnet101": ResNet((3, 4, 23, 3)),
+    "resnext101_32x4d": ResNet((3, 4, 23, 3), groups=32, inner_width=128),
+    "resnext101_64x4d": ResNet((3, 4, 23, 3), groups=64, inner_width=256),
     # This project's own, for images of about 8 and 32 pixels.
     "ViT-Micro_2": ViT((2, 2), 64, 3, 128, 4, **_POOLED),
     "ViT-Mini_4": ViT((4, 4), 128, 4, 256, 4, **_POOLED),
@@ -56,28 +65,46 @@ VARIANTS: dict[str, Classifier] = {
 }
 
 
-def get_model(name: str, **fields: Any) -> Classifier:
-    """Returns the linen module of a named variant, with any of its fields replaced."""
+def get_model(name: str, *, head: str | None = None, **fields: Any) -> Any:
+    """Returns the linen module of a named variant, with any of its fields replaced.
+
+    With `head`, such as `retinanet`, the variant is the backbone of that dense model.
+    """
     if name not in VARIANTS:
         hint = suggestion(name, VARIANTS) or f" The models are {', '.join(VARIANTS)}."
         raise UserError(f"There is no model called {name!r}.{hint}")
-    return with_fields(VARIANTS[name], **fields)
+    return with_fields(with_head(VARIANTS[name], head) if head else VARIANTS[name], **fields)
 
 
-def fields_of(module: Classifier) -> dict[str, Any]:
+def with_head(backbone: Classifier, head: str) -> DenseModel:
+    """A dense model in its published form, on a classifier's body."""
+    if head not in HEADS:
+        raise UserError(f"There is no head called {head!r}; the heads are {', '.join(HEADS)}.")
+    size = backbone.image_size or 224
+    return HEADS[head](with_fields(backbone, num_classes=0, image_size=size))
+
+
+def fields_of(module: Network) -> dict[str, Any]:
     """The arguments that rebuild a module."""
     names = (field.name for field in dataclasses.fields(module))
     return {name: getattr(module, name) for name in names if name not in ("parent", "name")}
 
 
-def with_fields(module: Classifier, **fields: Any) -> Classifier:
-    """A copy of a module with some fields replaced. One number may stand for a square size."""
+def with_fields(module: NetworkT, **fields: Any) -> NetworkT:
+    """A copy of a module with some fields replaced. One number may stand for a square size.
+
+    A dense model takes its backbone's fields too.
+    """
     known = fields_of(module)
+    inner = fields_of(known["backbone"]) if "backbone" in known else {}
+    if passed_on := {x: fields.pop(x) for x in [*fields] if x in inner and x not in known}:
+        known["backbone"] = with_fields(known["backbone"], **passed_on)
     for name, value in fields.items():
         if name not in known:
             family = type(module).__name__
-            raise UserError(f"{family} has no setting {name!r}.{suggestion(name, known)}")
+            raise UserError(f"{family} has no setting {name!r}.{suggestion(name, known | inner)}")
         if name in ("image_size", "patch_size") and isinstance(value, int):
             value = (value, value)
         known[name] = tuple(value) if isinstance(value, list) else value
-    return type(module)(**known)
+    rebuild: Any = type(module)
+    return rebuild(**known)

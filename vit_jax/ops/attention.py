@@ -5,7 +5,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import contract
@@ -23,10 +23,12 @@ def attention(
     value: Float[Array, "batch keys heads d"],
     precision: str,
     dropout: Callable[[Array], Array] | None = None,
+    visible: Bool[Array, "batch keys"] | None = None,
 ) -> Float[Array, "batch queries heads d"]:
     """Attends with a float32 softmax. `dropout`, if given, is applied to the attention weights."""
     batch, _, heads, head_size = query.shape
-    if kernel_name(head_size, precision, drops_weights=dropout is not None) == "cudnn":
+    kernel = kernel_name(head_size, precision, drops_weights=dropout is not None)
+    if kernel == "cudnn" and visible is None:
         operands = (x.astype(jnp.bfloat16) for x in (query, key, value))
         return padded_attention(*operands, implementation="cudnn").astype(jnp.float32)
 
@@ -34,7 +36,10 @@ def attention(
     query, key, value = (
         jax.lax.collapse(x.swapaxes(1, 2), 0, 2) for x in (query * head_size**-0.5, key, value)
     )
-    weights = jax.nn.softmax(contract("nqd,nkd->nqk", query, key, precision))
+    logits = contract("nqd,nkd->nqk", query, key, precision)
+    if visible is not None:
+        logits = jnp.where(visible.repeat(heads, axis=0)[:, None], logits, -jnp.inf)
+    weights = jax.nn.softmax(logits)
     if dropout is not None:
         weights = dropout(weights.reshape(batch, heads, *weights.shape[1:])).reshape(weights.shape)
     attended = contract("nqk,nkd->nqd", weights, value, precision)

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vit_jax.ops import hardware
-from vit_jax.ops.matmul import matmul
+from vit_jax.ops import hardware, winograd
+from vit_jax.ops.matmul import contract, matmul
 
 Pair = tuple[int, int]
 
 _MOST_ROWS = 7
+# Winograd's transforms cost more than they save with fewer channels or tiles than these.
+_WINOGRAD_CHANNELS, _WINOGRAD_TILES = 128, 64
 
 
 def convolve(
@@ -34,6 +36,26 @@ def convolve(
     x = jnp.pad(x, ((0, 0), *pads, (0, 0)))
     patches = _tiles(x, window) if tiles else jnp.concatenate(_shifts(x, window, stride), axis=-1)
     return matmul(patches, kernel.reshape(-1, kernel.shape[-1]), precision)
+
+
+def convolve_padded(
+    x: Float[Array, "batch height width inputs"],
+    kernel: Float[Array, "window window inputs_of_a_group outputs"],
+    stride: int,
+    precision: str,
+) -> Float[Array, "batch rows columns outputs"]:
+    """Padded by half of the window, and grouped if the kernel has fewer inputs than the map.
+
+    This is for large maps: the gradient keeps the map, where `convolve` keeps all its patches.
+    """
+    margin, strides, grouped = len(kernel) // 2, (stride, stride), kernel.shape[2] < x.shape[-1]
+    if hardware.platform() != "cpu":
+        return _native(x, kernel, strides, [(margin, margin)] * 2, precision)
+    if not margin and not grouped:
+        return matmul(x[:, ::stride, ::stride], kernel[0, 0], precision)
+    if (margin, stride, grouped) == (1, 1, False):
+        return _dense_3x3(x, kernel, precision)
+    return jax.checkpoint(_by_groups, static_argnums=(2, 3))(x, kernel, stride, precision)
 
 
 def depthwise_3x3(
@@ -82,6 +104,47 @@ def _shifts(x: Array, window: Pair, stride: Pair) -> list[Array]:
         for i in range(kh)
         for j in range(kw)
     ]
+
+
+def _by_groups(x: Array, kernel: Array, stride: int, precision: str) -> Array:
+    (window, _, inputs, outputs), margin = kernel.shape, len(kernel) // 2
+    if (groups := x.shape[-1] // inputs) == 1:
+        return convolve(x, kernel, (stride, stride), margin, precision)
+    x = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
+    shifts = _shifts(x, (window, window), (stride, stride))
+    patches = jnp.concatenate([shift.reshape(-1, groups, inputs) for shift in shifts], axis=-1)
+    filters = kernel.reshape(-1, groups, outputs // groups)
+    y = contract("gni,gio->gno", patches.swapaxes(0, 1), filters.swapaxes(0, 1), precision)
+    return y.swapaxes(0, 1).reshape(*shifts[0].shape[:3], outputs)
+
+
+def _suits_winograd(x: Array, kernel: Array) -> bool:
+    wide = min(kernel.shape[2:]) >= _WINOGRAD_CHANNELS
+    return wide and winograd.tile_count(x) >= _WINOGRAD_TILES
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@functools.partial(jax.jit, static_argnums=2, inline=True)  # Traces once for each shape.
+def _dense_3x3(x: Array, kernel: Array, precision: str) -> Array:
+    if _suits_winograd(x, kernel):
+        return winograd.convolve(x, kernel)
+    if precision == "float32":  # XLA's own is quick in this one direction.
+        return _native(x, kernel, (1, 1), [(1, 1)] * 2, precision)
+    return convolve(x, kernel, (1, 1), 1, precision)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _dense_backward(precision: str, saved: tuple[Array, Array], cotangent: Array) -> tuple:
+    (x, kernel), cotangent = hardware.materialise((saved, cotangent))
+    of_map = _dense_3x3(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), precision)
+    if _suits_winograd(x, kernel):
+        return of_map, winograd.kernel_gradient(x, cotangent)
+    patches = jnp.concatenate(_shifts(_padded(x, "float32"), (3, 3), (1, 1)), axis=-1)
+    rows = (array.reshape(-1, array.shape[-1]) for array in (patches, cotangent))
+    return of_map, contract("ni,no->io", *rows, precision).reshape(kernel.shape)
+
+
+_dense_3x3.defvjp(lambda x, kernel, p: (_dense_3x3(x, kernel, p), (x, kernel)), _dense_backward)
 
 
 def _padded(x: Array, precision: str) -> Array:

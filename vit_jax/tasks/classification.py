@@ -16,8 +16,9 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings
 from vit_jax.data import augment
 from vit_jax.data.device import to_model_input
+from vit_jax.models.layers import as_variables
 from vit_jax.ops.matmul import affine
-from vit_jax.tasks.task import Arrays
+from vit_jax.tasks.task import Arrays, Losses, apply_in_training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +47,16 @@ class Classification:
             shares = np.concatenate([shares, 1 - shares])
         return -sum(share * math.log(share) for share in shares.tolist() if share)
 
-    def losses(self, params: Params, batch: Arrays, key: Array) -> Float[Array, " batch"]:
+    def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
         """Each example's training loss."""
         targets = jax.nn.one_hot(self._labels(batch), self.module.num_classes)
         targets = optax.smooth_labels(targets, self.label_smoothing)
-        logits, targets = self._training_logits(params, batch, targets, key)
+        logits, statistics, targets = self._training_logits(params, batch, targets, key)
         if self.loss == "sigmoid":
-            return optax.sigmoid_binary_cross_entropy(logits, targets).sum(axis=-1)
-        return optax.softmax_cross_entropy(logits, targets)
+            losses = optax.sigmoid_binary_cross_entropy(logits, targets).sum(axis=-1)
+        else:
+            losses = optax.softmax_cross_entropy(logits, targets)
+        return (losses, statistics) if statistics else losses
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Float[Array, " batch"]]:
         """Among equal logits the lowest class wins, so a constant output scores chance."""
@@ -78,11 +81,10 @@ class Classification:
 
     def _training_logits(
         self, params: Params, batch: Arrays, targets: Array, key: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Params, Array]:
         """The targets come back too, since mixing images changes them."""
         images, targets = augment.apply(batch, targets, self.aug, self.preprocessing)
-        logits = self.module.apply({"params": params}, images, train=True, rngs={"dropout": key})
-        return jnp.asarray(logits), targets
+        return *apply_in_training(self.module, params, key, images), targets
 
 
 class HeadOnly(Classification):
@@ -94,8 +96,8 @@ class HeadOnly(Classification):
 
     def _training_logits(
         self, params: Params, batch: Arrays, targets: Array, key: Array
-    ) -> tuple[Array, Array]:
-        return self._logits(params, batch), targets
+    ) -> tuple[Array, Params, Array]:
+        return self._logits(params, batch), {}, targets
 
 
 def outputs_for(
@@ -103,4 +105,4 @@ def outputs_for(
 ) -> Float[Array, "batch outputs"]:
     """What a model makes of a loader's images, as in evaluation."""
     images = to_model_input(batch["image"], batch.get("box"), preprocessing)
-    return jnp.asarray(module.apply({"params": params}, images, train=False))
+    return jnp.asarray(module.apply(as_variables(params), images, train=False))

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,32 @@ from vit_jax.checkpoints.weights import Params
 from vit_jax.console import progress_bar
 from vit_jax.data.loader import Feed
 from vit_jax.errors import UserError
-from vit_jax.tasks.task import Task
+from vit_jax.tasks.task import Rows, Scorer, Task
 from vit_jax.training import hosts, parallel
 from vit_jax.training.programs import compiled_scores
 from vit_jax.training.sharding import LAYOUTS, Layout
 
 _LOG = logging.getLogger(__name__)
+
+
+class Means:
+    """The default `Scorer`: each metric is the mean of the examples' values."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = collections.defaultdict(float)
+
+    def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
+        """Adds some examples."""
+        for name, values in scores.items():
+            self._sums[name] += float(values[rows].sum(dtype=np.float64))
+
+    def totals(self) -> dict[str, float]:
+        """The sums."""
+        return self._sums
+
+    def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
+        """The means."""
+        return {name: sum(host[name] for host in totals) / examples for name in self._sums}
 
 
 class Evaluator:
@@ -37,15 +57,16 @@ class Evaluator:
         precision: str = "auto",
         layout: Layout = LAYOUTS["pmap"],
         scores: Callable[..., Any] | None = None,
+        scorer: Callable[[], Scorer] = Means,
     ) -> None:
         self._batch = parallel.evaluation_batch(batch, loader.split.size)
         self._scores = scores or compiled_scores(task, layout, precision)
-        self._layout = layout
+        self._layout, self._scorer = layout, scorer
         self._loader, self._skip_unreadable = loader, skip_unreadable
 
     def __call__(self, params: Params) -> dict[str, float]:
-        """Returns `examples`, each metric's mean, and `skipped`. `params` are in the layout."""
-        totals: dict[str, float] = collections.defaultdict(float)
+        """Returns `examples`, each metric, and `skipped`. `params` are in the layout."""
+        scorer, examples = self._scorer(), 0
         with (
             contextlib.closing(self._loader.evaluation(self._batch)) as batches,
             progress_bar("Evaluating", math.ceil(self._loader.split.size / self._batch)) as advance,
@@ -55,21 +76,26 @@ class Evaluator:
                     if not self._skip_unreadable:
                         raise UserError(f"{message} Remove it, or pass --skip_unreadable.")
                     _LOG.warning("%s It is left out of the evaluation.", message)
-                mask = np.asarray(batch.arrays["mask"])
-                for name, values in self._scores(params, self._layout.fed(batch.arrays)).items():
-                    totals[name] += float(parallel.own_rows(values)[mask].sum(dtype=np.float64))
-                totals["examples"] += int(mask.sum())
+                scores = self._scores(params, self._layout.fed(batch.arrays))
+                facts = {name: _rows(x) for name, x in batch.arrays.items() if name != "image"}
+                rows = np.flatnonzero(facts["mask"]).tolist()
+                scorer.add(facts, {name: _rows(x) for name, x in scores.items()}, rows)
+                examples += len(rows)
                 advance()
-        everyone = hosts.gather(totals)
-        totals = {name: sum(host[name] for host in everyone) for name in totals}
-        examples = int(totals.pop("examples"))
-        means = {name: total / examples for name, total in totals.items()}
-        return {"examples": examples, **means, "skipped": self._loader.split.size - examples}
+        counts, totals = zip(*hosts.gather([examples, scorer.totals()]), strict=True)
+        examples = sum(counts)
+        metrics = scorer.metrics(totals, examples)
+        return {"examples": examples, **metrics, "skipped": self._loader.split.size - examples}
+
+
+def _rows(x: Any) -> np.ndarray:
+    """This host's examples, without the axis of devices."""
+    return parallel.own_rows(x).reshape(-1, *x.shape[2:])
 
 
 def describe(metrics: dict[str, float]) -> str:
     """An evaluation, or a run's results, as one line of text."""
-    counts = ("examples", "skipped", "train_", "collapsed_", "fewshot/")
+    counts = ("examples", "skipped", "train_", "collapsed_", "fewshot/", "iou/")
     means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(counts)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
     return f"{', '.join(means)} on {metrics['examples']} images{skipped}"

@@ -22,7 +22,7 @@ from vit_jax.console import progress_bar
 from vit_jax.data.loader import Feed
 from vit_jax.errors import DivergedError, StoppedError
 from vit_jax.ops import heap
-from vit_jax.tasks.task import Task
+from vit_jax.tasks.task import Scorer, Task
 from vit_jax.training import evaluation, hosts, parallel
 from vit_jax.training.collapse import CollapseWatch
 from vit_jax.training.learner import Learner
@@ -42,6 +42,7 @@ class Job:
       chance_loss: a fall back to this loss is flagged.
       probe: more scalars, from the model's parameters on the devices, every `fewshot.every` steps.
       saves_last: false if only the score of the last weights is wanted.
+      scorer: makes what turns the task's scores into one evaluation's metrics.
     """
 
     task: Task
@@ -51,6 +52,7 @@ class Job:
     chance_loss: float | None = None
     probe: Callable[[Params], dict[str, float]] | None = None
     saves_last: bool = True
+    scorer: Callable[[], Scorer] = evaluation.Means
 
 
 class Trainer:
@@ -73,6 +75,7 @@ class Trainer:
             skip_unreadable=True,
             layout=programs.layout,
             scores=programs.scores,
+            scorer=job.scorer,
         )
         every = settings.fewshot.every
         self._probe_every = settings.eval_every if every is None else every
@@ -186,7 +189,7 @@ class Trainer:
 
         started = time.perf_counter()
         metrics = self._evaluate(self._learner.model())
-        if not math.isfinite(metrics["loss"]):
+        if not all(map(math.isfinite, metrics.values())):
             raise NotFiniteError(step)
         speed = metrics["examples"] / (time.perf_counter() - started) / devices
         _LOG.info("Step %d/%d: %s", step, total, evaluation.describe(metrics))

@@ -10,6 +10,7 @@ import numpy as np
 from vit_jax.checkpoints.weights import Params, flatten, nest
 from vit_jax.config import lists
 from vit_jax.config.settings import LoraSettings
+from vit_jax.errors import UserError
 from vit_jax.ops.matmul import matmul
 
 _DOWN, _UP, _SCALE = "/lora/down/kernel", "/lora/up/kernel", "/lora/scale"
@@ -28,6 +29,8 @@ def with_adapters(params: Params, settings: LoraSettings, seed: int) -> Params:
             flat[layer + _DOWN] = down.astype(np.float32)
             flat[layer + _UP] = np.zeros((rank, outputs), np.float32)
             flat[layer + _SCALE] = np.array((settings.alpha or rank) / rank, np.float32)
+    if not _layers(flat):
+        raise UserError("LoRA adapts Transformer blocks, and this model has none; use method=full.")
     return nest(flat)
 
 

@@ -16,6 +16,7 @@ from vit_jax.training.muon import scale_by_muon
 from vit_jax.training.schedule import make_schedule as make_schedule  # Public here too.
 
 _DECAYED = {"kernels": {"kernel"}, "kernels_and_positions": {"kernel", "pos_embedding"}}
+_DECAYED["all"] = {"kernel", "pos_embedding", "bias", "scale", "cls", "queries"}
 
 
 class Rates(NamedTuple):
@@ -25,6 +26,7 @@ class Rates(NamedTuple):
     weight_decay: Any
     head_lr_scale: Any
     layer_decay: Any
+    backbone_lr_scale: Any = 1.0
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -32,7 +34,8 @@ class Rates(NamedTuple):
         decay = settings.weight_decay
         if settings.weight_decay_by == "schedule":  # The last stage multiplies by the whole rate.
             decay /= settings.base_lr
-        return cls(settings.base_lr, decay, settings.head_lr_scale, settings.layer_decay)
+        scales = (settings.head_lr_scale, settings.layer_decay, settings.backbone_lr_scale)
+        return cls(settings.base_lr, decay, *scales)
 
 
 def make_optimizer(settings: Settings, schedule: optax.Schedule) -> optax.GradientTransformation:
@@ -90,7 +93,9 @@ def _scale_by_layer(rates: Rates) -> optax.GradientTransformation:
 
         def scaled(path: Any, change: Any) -> Any:
             name = jax.tree_util.keystr(path, simple=True, separator="/")
-            is_head = path[0].key == "head"
+            if path[0].key == "backbone":
+                return change * rates.backbone_lr_scale * decays[depths[name]]
+            is_head = path[0].key == "head" or "backbone" in changes
             return change * (rates.head_lr_scale if is_head else decays[depths[name]])
 
         return jax.tree.map_with_path(scaled, changes), state

@@ -14,10 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from vit_jax.data.batch import Batch
 from vit_jax.errors import UserError
 from vit_jax.ops import hardware, heap
+from vit_jax.ops.devices import AXIS as AXIS  # Public here too.
 
 _LOG = logging.getLogger(__name__)
-
-AXIS = "batch"
 
 
 def check_batch(batch: int, accum_steps: int, *, in_pairs: bool = False) -> None:

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
-import math
 from pathlib import Path
 
 import jax
 
+from vit_jax.checkpoints.weights import parameter_count, shapes_of
 from vit_jax.config.settings import Settings
+from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.ops import hardware
 from vit_jax.training import parallel
@@ -29,6 +30,9 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
         first = feed.split.subset("a batch", range(min(settings.batch, feed.split.size)))
         feed = dataclasses.replace(feed, split=first)
 
+    if isinstance(feed, DenseLoader):
+        feed = feed.on_largest_canvas(settings.pp)
+
     batches = feed.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
     with contextlib.closing(batches):
         (batch,) = parallel.on_devices(batches, prefetch=0)
@@ -42,8 +46,9 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
         "activations, gradients and other temporaries": memory.temp_size_in_bytes,
         "batches": share * (1 + settings.prefetch),
     }
-    parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(weights.params))
-    arithmetic = multiply_accumulates(weights.module, weights.params)
+    parameters = parameter_count(shapes_of(weights.params))
+    canvas = batch.arrays["image"].shape[2:4] if settings.head.name else None
+    arithmetic = multiply_accumulates(weights.module, weights.params, canvas)
     epochs = steps * settings.batch / job.train.split.size
     lines = [
         f"Parameters: {parameters:,}",

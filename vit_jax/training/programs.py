@@ -17,6 +17,7 @@ from vit_jax.training.step import make_update
 _INPUT_KEYS = (
     *("base_lr", "head_lr_scale", "layer_decay", "weight_decay", "weight_decay_by"),
     *("total_steps", "epochs", "warmup_steps", "warmup_epochs", "decay_type", "start_lr", "end_lr"),
+    *("backbone_lr_scale", "decay_epochs"),
     *("seed", "pp", "dataset", "pretrained", "eval_every"),
 )
 

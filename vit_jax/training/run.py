@@ -14,14 +14,13 @@ from vit_jax import models
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config.schema import flatten
 from vit_jax.config.settings import Settings
-from vit_jax.data.loader import Feed
 from vit_jax.errors import UserError, abridged
 from vit_jax.model import in_precision, summary
 from vit_jax.ops import hardware
-from vit_jax.tasks.classification import Classification, HeadOnly
 from vit_jax.training import hosts, parallel, start
+from vit_jax.training.classifier import ClassifierRun
+from vit_jax.training.dense import DenseRun
 from vit_jax.training.evaluation import describe
-from vit_jax.training.features import FeatureFeed, loader_for
 from vit_jax.training.loop import Job, Trainer
 from vit_jax.training.reuse import Reuse
 from vit_jax.training.workdir import Workdir
@@ -78,10 +77,8 @@ def make_job(
     `data` takes the place of the set and the splits that the settings name.
     """
     name, reuse = settings.dataset, reuse or Reuse()
-    if data is None:
-        dataset = start.open_data(settings)
-        data = start.Data(dataset.classes, *start.choose_splits(dataset, settings))
-    classes, train_split, test_split = data
+    run = DenseRun(settings) if settings.head.name else ClassifierRun(settings, data, reuse)
+    classes, train_split, test_split = run.classes, run.train, run.test
     _LOG.info(
         "Data: %s, with %d classes (%s); %d images in %s and %d in %s.",
         *(name, len(classes), abridged(classes, 4)),
@@ -109,31 +106,10 @@ def make_job(
             )
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
-        weights = start.first_weights(settings, classes, reuse.weights)
+        weights = run.first_weights()
     module = models.with_fields(
         weights.module, remat=settings.remat, scan_layers=settings.scan_layers
     )
     weights = in_precision(dataclasses.replace(weights, module=module), settings.precision)
     _LOG.info("%s", summary(weights.module, train=True, params=weights.params))
-
-    task = (HeadOnly if settings.method == "linear" else Classification)(
-        weights.module,
-        weights.preprocessing,
-        range(len(classes)),
-        settings.loss,
-        settings.label_smoothing,
-        settings.aug,
-    )
-    feeds = _feeds(settings, data, weights, reuse)
-    return Job(task, *feeds, total_steps, task.chance_loss(train_split.class_sizes)), weights
-
-
-def _feeds(
-    settings: Settings, data: start.Data, weights: Weights, reuse: Reuse
-) -> tuple[Feed, Feed]:
-    if settings.method != "linear":
-        training = loader_for(data.train, weights.preprocessing, settings, settings.cache_mb)
-        return training, loader_for(data.test, weights.preprocessing, settings)
-    _LOG.info("Only the head trains, on the features of evaluation crops, with no flips.")
-    features_of = reuse.features(weights, settings)
-    return FeatureFeed(data.train, features_of), FeatureFeed(data.test, features_of)
+    return run.job(weights, total_steps, workdir.path if workdir else None), weights

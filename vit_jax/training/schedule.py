@@ -4,9 +4,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
+from vit_jax.config import lists
 from vit_jax.config.settings import Settings
 
 _LINEAR_END = 1e-5
+_POLYNOMIAL_POWER = 0.9
 
 
 def warmup_steps(settings: Settings, total_steps: int) -> int:
@@ -32,9 +34,23 @@ def make_schedule(settings: Settings, total_steps: int) -> optax.Schedule:
     if settings.decay_type == "cosine_by_epoch":
         return _by_epoch(rise, cosine(total_steps), warmup, total_steps / (settings.epochs or 1))
     rest = max(total_steps - warmup, 1)
-    linear = settings.decay_type == "linear"
-    decay = optax.linear_schedule(peak, end, rest) if linear else cosine(rest)
+    match settings.decay_type:
+        case "linear":
+            decay = optax.linear_schedule(peak, end, rest)
+        case "polynomial":
+            decay = optax.polynomial_schedule(peak, end, _POLYNOMIAL_POWER, rest)
+        case "steps":
+            epoch = total_steps / (settings.epochs or 1)
+            drops = [round(n * epoch) - warmup for n in lists.decay_epochs(settings)]
+            decay = _by_steps(peak, drops)
+        case _:
+            decay = cosine(rest)
     return optax.join_schedules([rise, decay], [warmup]) if warmup else decay
+
+
+def _by_steps(peak: float, drops: list[int]) -> optax.Schedule:
+    """A tenth as much from each of the steps on."""
+    return lambda step: peak * 0.1 ** sum(jnp.asarray(step) >= drop for drop in drops)
 
 
 def _by_epoch(

@@ -98,6 +98,8 @@ def check_model(settings: Settings) -> None:
         )
     if not settings.pretrained:
         models.get_model(settings.model.model_name or "", **settings.model.overrides())
+    if settings.head.name:  # The backbone has no say in the head's fields.
+        models.get_model("resnet18", head=settings.head.name, **settings.head.overrides())
     if settings.pp.crop:
         _check_resize(settings.pp.resize, settings.pp.crop)
 
@@ -110,6 +112,7 @@ def first_weights(
     if origin.seed is None:
         _LOG.info("Starting from %s.", origin.name)
         weights = read(origin)
+        weights.require_classifier()
         if pp.crop:
             weights = adapt.with_image_size(weights, pp.crop)
         same_task = weights.has_trained_head and weights.labels == tuple(classes)

@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array
 
 from vit_jax.checkpoints.weights import Params, overlaid
+from vit_jax.models.layers import STATISTICS
 from vit_jax.tasks.task import Arrays, Task
 from vit_jax.training.optimizer import Rates
 from vit_jax.training.parallel import AXIS
@@ -47,6 +48,9 @@ def make_update(
     That is the mean over the unmasked examples of the whole batch, however it is divided. The state
     that is passed in is donated. A third argument, `Given`, adds parameters that get no gradient,
     and takes the place of `seed` and of the optimizer's own rates.
+
+    The change of any running statistics travels in the place of their gradient, so that it is
+    averaged over the devices and the micro-batches. The optimizer does not see it.
     """
 
     def own_gradient(
@@ -56,22 +60,35 @@ def make_update(
         key = jax.random.fold_in(jax.random.key(seed), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
 
-        @jax.value_and_grad
-        def share_of_loss(params: Params, part: Arrays, key: Array) -> Array:
-            losses = task.losses(overlaid(frozen, whole(params)), part, key)
-            return jnp.where(part["mask"], losses, 0).sum() / examples
+        @functools.partial(jax.value_and_grad, has_aux=True)
+        def share_of_loss(params: Params, part: Arrays, key: Array) -> tuple[Array, Params]:
+            result = task.losses(overlaid(frozen, whole(params)), part, key)
+            losses, statistics = result if isinstance(result, tuple) else (result, {})
+            return jnp.where(part["mask"], losses, 0).sum() / examples, statistics
 
-        return _accumulate(share_of_loss, params, batch, key, accum_steps)
+        def share(params: Params, part: Arrays, key: Array) -> tuple[Array, Params]:
+            (loss, statistics), gradient = share_of_loss(params, part, key)
+            if statistics:
+                shares = jax.lax.axis_size(AXIS) * max(accum_steps, 1)
+                gradient[STATISTICS] = jax.tree.map(
+                    lambda new, old: (new - old) / shares, statistics, params[STATISTICS]
+                )
+            return loss, gradient
+
+        return _accumulate(share, params, batch, key, accum_steps)
 
     def update(state: State, batch: Arrays, given: Given | None = None) -> tuple[State, Array]:
         own = functools.partial(
             own_gradient, *((given.frozen, given.seed) if given else ({}, seed))
         )
         loss, gradient = layout.summed(own, state.params, state.step, batch)
+        drift = {name: x for name, x in gradient.items() if name == STATISTICS}
+        gradient = gradient | jax.tree.map(jnp.zeros_like, drift)
+        changes: Any
         changes, optimizer_state = optax.with_extra_args_support(optimizer).update(
             gradient, state.optimizer, state.params, **({"rates": given.rates} if given else {})
         )
-        params: Any = optax.apply_updates(state.params, changes)
+        params: Any = optax.apply_updates(state.params, changes | drift)
         return State(state.step + 1, params, optimizer_state), loss
 
     return layout.on_state(update, donate=True)

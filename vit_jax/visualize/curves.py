@@ -6,7 +6,7 @@ from pathlib import Path
 _POINTS = 1000
 _PANELS = {
     "Loss": ("train_loss", "test_loss"),
-    "Accuracy": ("accuracy_test", "top5_test"),
+    "Score": ("accuracy_test", "top5_test", "miou", "box_ap", "box_ap50", "mask_ap", "mask_ap50"),
     "Learning rate": ("lr",),
 }
 

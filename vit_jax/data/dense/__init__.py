@@ -1,0 +1,1 @@
+"""Whole images with boxes, masks or label maps."""

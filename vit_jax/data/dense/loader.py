@@ -1,0 +1,123 @@
+"""Batches of whole images. All those of a batch share a canvas, on every host.
+
+As for classifiers, a training batch depends only on the seed and the step, and an unreadable image
+keeps its place and is masked out.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
+
+import grain
+import numpy as np
+
+from vit_jax.config.settings import AugmentSettings, ImageSettings
+from vit_jax.data.batch import Batch
+from vit_jax.data.decode import Pixels, UnreadableImageError
+from vit_jax.data.dense import canvas
+from vit_jax.data.dense.examples import Example, Examples
+from vit_jax.data.dense.source import Scene, Scenes, Size
+from vit_jax.data.loader import Batches, thread_count
+
+# An example, and why its image is unreadable if it is.
+_Row = tuple[Example, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseLoader:
+    """Reads one split for one model. It yields only the share of `host` in each batch.
+
+    Attributes:
+      limits: the short side and the longest side of the model's images.
+      stretch: that of `canvas.for_evaluation`.
+      examples: needed for training.
+      devices: on all the hosts. Evaluation's batches are a multiple of it.
+    """
+
+    split: Scenes
+    limits: Size
+    stretch: bool
+    examples: Examples | None = None
+    devices: int = 1
+    host: int = 0
+    hosts: int = 1
+    workers: int | None = None
+
+    def training(
+        self,
+        size: int,
+        pp: ImageSettings,
+        seed: int,
+        steps: range,
+        aug: AugmentSettings | None = None,
+    ) -> Batches:
+        """Each canvas has its own shuffled stream, and a share of the steps to match its images."""
+        examples, rows = self.examples, size // self.hosts
+        assert examples
+        shapes, groups = zip(*examples.groups(self.split, pp).items(), strict=True)
+        streams = [grain.MapDataset.source(group).seed(seed).shuffle().repeat() for group in groups]
+        turns = sorted(
+            ((turn + 0.5) / len(group), number, turn)
+            for number, group in enumerate(groups)
+            for turn in range(len(group))
+        )
+
+        def row(place: int) -> _Row:
+            step, position = steps[place // rows], self.host * rows + place % rows
+            cycle, (_, number, turn) = step // len(turns), turns[step % len(turns)]
+            index = streams[number][(cycle * len(groups[number]) + turn) * size + position]
+            scene, rng = self.split.scenes[index], np.random.default_rng([seed, step, position])
+            return _row(scene, lambda x: examples.draw(scene, x, shapes[number], pp, rng))
+
+        return self._batches(row, len(steps) * rows, itertools.repeat(rows, len(steps)))
+
+    def evaluation(self, size: int) -> Batches:
+        """Every image once, canvas by canvas. `index` has each row's place in the split."""
+        scenes, places, counts = self.split.scenes, [], []
+        for group in canvas.by_canvas((scene.size for scene in scenes), self.limits).values():
+            rows = math.ceil(min(size, len(group)) / self.devices) * self.devices // self.hosts
+            for first in range(self.host * rows, len(group) + self.host * rows, rows * self.hosts):
+                ours = range(first, first + rows)
+                places += [(group[min(n, len(group) - 1)], n < len(group)) for n in ours]
+                counts.append(rows)
+        view = functools.partial(canvas.for_evaluation, limits=self.limits, stretch=self.stretch)
+
+        def row(place: int) -> _Row:
+            index, is_new = places[place]
+            example, failure = _row(scenes[index], view)
+            example |= {"index": np.array(index, np.int32), "mask": example["mask"] & is_new}
+            return example, failure * is_new
+
+        return self._batches(row, len(places), counts)
+
+    def on_largest_canvas(self, pp: ImageSettings) -> Self:
+        """With only the training images that need the most memory."""
+        assert self.examples
+        groups = self.examples.groups(self.split, pp)
+        scenes = [self.split.scenes[index] for index in groups[max(groups, key=math.prod)]]
+        return dataclasses.replace(self, split=dataclasses.replace(self.split, scenes=scenes))
+
+    def _batches(self, row: Callable[[int], _Row], total: int, counts: Iterable[int]) -> Batches:
+        threads = thread_count(self.workers)
+        options = grain.ReadOptions(threads, prefetch_buffer_size=4 * threads)
+        dataset = grain.MapDataset.range(total).map(row).to_iter_dataset(options)
+        with contextlib.closing(dataset.__iter__()) as rows:
+            for count in counts:
+                yield _stacked(list(itertools.islice(rows, count)))
+
+
+def _row(scene: Scene, make: Callable[[Pixels], Example]) -> _Row:
+    try:
+        pixels, failure = scene.pixels(), ""
+    except UnreadableImageError as error:
+        pixels, failure = np.full((*scene.size, 3), 128, np.uint8), str(error)
+    return make(pixels) | {"mask": np.array(not failure)}, failure
+
+
+def _stacked(rows: Sequence[_Row]) -> Batch:
+    arrays = {name: np.stack([example[name] for example, _ in rows]) for name in rows[0][0]}
+    return Batch(arrays, [failure for _, failure in rows if failure])

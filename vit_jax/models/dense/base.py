@@ -1,0 +1,122 @@
+"""What the dense models have in common: a backbone, and the form of their targets and results."""
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt8
+
+from vit_jax.errors import UserError
+from vit_jax.models import checks
+from vit_jax.models.dense.necks import STRIDES, SimplePyramid, whole_patches
+from vit_jax.models.pvt import PyramidVisionTransformer
+from vit_jax.models.resnet import ResNet
+from vit_jax.models.shapes import Images, Map
+from vit_jax.models.vit import VisionTransformer
+from vit_jax.ops import devices
+
+Sizes = Int[Array, "batch 2"]  # The height and width of each image, at the canvas's top left.
+# Named terms for each image. A batch's loss is the mean over the images of their sum.
+Terms = dict[str, Float[Array, " batch"]]
+
+
+class Targets(NamedTuple):
+    """A batch's ground truth, on the canvas.
+
+    Attributes:
+      counted: false for a row that holds no image.
+      labels: each object's class or, for segmentation, each pixel's. It is -1 where there is none.
+      masks: each object's bitmap, after `np.packbits` on the last axis.
+    """
+
+    sizes: Sizes
+    counted: Bool[Array, " batch"]
+    labels: Int[Array, "batch *places"]
+    boxes: Float[Array, "batch objects 4"] = None  # type: ignore[assignment]
+    masks: UInt8[Array, "batch objects height bytes"] = None  # type: ignore[assignment]
+
+    def normaliser(self, counts: Array) -> Array:
+        """The mean of a count over the images on all devices. The total is taken as at least 1."""
+        total = devices.total(jnp.where(self.counted, counts, 0).sum())
+        return jnp.maximum(total, 1) / jnp.maximum(devices.total(self.counted.sum()), 1)
+
+
+class DenseModel(nn.Module):
+    """A head on any backbone.
+
+    Attributes:
+      published_size: the short side and the longest side of the paper's images.
+      class_layers: the layers that belong to one list of classes.
+    """
+
+    backbone: VisionTransformer | PyramidVisionTransformer | ResNet
+    num_classes: int = 80
+
+    published_size: ClassVar[tuple[int, int]] = (800, 1333)
+    class_layers: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type is int and not (isinstance(value, int) and value > 0):
+                raise UserError(f"{field.name} must be a positive integer, not {value!r}.")
+            if field.type is float:
+                checks.check_rates(self, field.name)
+        super().__post_init__()
+
+    def losses(self, images: Images, targets: Targets, *, train: bool) -> Terms:
+        """Training needs a `dropout` key, which also draws any samples."""
+        raise NotImplementedError
+
+    def predict(self, images: Images, sizes: Sizes) -> dict[str, Array]:
+        """What is scored or drawn, with the images on the first axis."""
+        raise NotImplementedError
+
+    def features(self, inputs: Images, *, train: bool) -> list[Map]:
+        """The backbone's own maps."""
+        return self.backbone.features(inputs, train=train)
+
+    @nn.compact
+    def stages(self, images: Images, finest: int, *, train: bool) -> list[Map]:
+        """The maps with strides from `finest` to 32. A plain ViT's are made from its only one."""
+        strides = STRIDES[STRIDES.index(finest) :]
+        if self.backbone.strides == STRIDES:
+            return self.features(images, train=train)[-len(strides) :]
+        (stride,) = self.backbone.strides
+        (x,) = self.features(whole_patches(images, stride), train=train)
+        pyramid = SimplePyramid(stride, strides, self.precision, name="simple_pyramid")
+        return pyramid(x, images.shape[1:3])
+
+    @property
+    def precision(self) -> str:
+        """The type of matmul operands, in the head too."""
+        return self.backbone.precision
+
+    @property
+    def image_size(self) -> tuple[int, int] | None:
+        """The size that the backbone's position tables are stored for."""
+        return self.backbone.image_size
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Input rows for each row of the maps that `features` returns."""
+        return self.backbone.strides
+
+
+class Detector(DenseModel):
+    """A dense model that finds objects.
+
+    `predict` gives each image's `boxes`, `scores` and `labels`, best first. Spare rows have the
+    label -1. If the network's outputs are not finite, neither are the scores.
+    """
+
+    max_detections: int = 100
+
+    predicts_masks: ClassVar[bool] = False
+
+
+def spoiled_by(scores: Float[Array, "batch found"], *outputs: Array) -> Array:
+    """Makes an image's scores NaN if any of its outputs is, which a threshold would hide."""
+    sums = sum(x.reshape(len(x), -1).sum(axis=1, keepdims=True) for x in outputs)
+    return jnp.where(jnp.isfinite(sums), scores, jnp.nan)

@@ -22,6 +22,13 @@ class DivergedError(UserError):
     """A run whose loss is no longer finite."""
 
 
+class NotFiniteOutputError(UserError):
+    """A model's outputs hold NaN or infinity."""
+
+    def __init__(self) -> None:
+        super().__init__("The model's outputs are not finite, so it has no result.")
+
+
 class StoppedError(Exception):
     """A run has saved and stopped, because it was sent SIGTERM."""
 

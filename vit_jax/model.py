@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from numpy.typing import ArrayLike
 
 from vit_jax import models
-from vit_jax.checkpoints import adapt
+from vit_jax.checkpoints import adapt, dense_start
 from vit_jax.checkpoints.weights import (
     Params,
     Weights,
@@ -28,19 +29,21 @@ from vit_jax.checkpoints.weights import (
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.data import crops, listing
 from vit_jax.data.decode import Pixels, UnreadableImageError, read_image
-from vit_jax.data.device import to_model_input
+from vit_jax.data.dense import canvas, restore
+from vit_jax.data.device import on_canvas, to_model_input
 from vit_jax.errors import UserError
-from vit_jax.models.layers import as_variables
+from vit_jax.models.layers import as_variables, from_variables
 from vit_jax.ops import attention, hardware
 
 PathLike = str | os.PathLike[str]
 Images = Float[Array | np.ndarray, "batch height width 3"]
 
 _LARGEST_BATCH = 32
+MIN_SCORE = 0.3
 
 
 class Model:
-    """An image classifier, with its preprocessing and class names.
+    """A classifier, a segmenter or a detector, with its preprocessing and class names.
 
     Attributes:
       module: the linen module.
@@ -50,46 +53,80 @@ class Model:
     """
 
     def __init__(self, weights: Weights) -> None:
-        self.module: models.Classifier = weights.module
+        self.module: Any = weights.module
         self.variables: dict[str, Params] = as_variables(jax.device_put(weights.params))
         self.preprocessing: Preprocessing = weights.preprocessing
         self.labels: tuple[str, ...] | None = weights.labels
 
     def __repr__(self) -> str:
-        return f"<Model: {_architecture(self.module, self.variables['params'])}>"
+        return f"<Model: {_architecture(self.module, from_variables(self.variables))}>"
 
-    def __call__(self, images: Images) -> Float[Array, "batch classes"]:
-        """Logits for normalised images of any size. With no head, what a head would read."""
+    def __call__(self, images: Images) -> Any:
+        """Logits for normalised images of any size, or a segmenter's for each of their pixels.
+
+        With no head, it returns what a head would read. A detector returns its raw outputs.
+        """
         return _apply(self.module, "__call__", self.variables, images)
 
     def features(self, images: Images) -> list[Float[Array, "batch rows columns width"]]:
         """Feature maps, from fine to coarse. `module.strides` has their strides."""
         return _apply(self.module, "features", self.variables, images)
 
-    def predict(self, files: PathLike | Iterable[PathLike], top_k: int = 5) -> list[dict[str, Any]]:
-        """Classifies image files, and the images under folders.
+    def detect(self, images: Images, sizes: ArrayLike | None = None) -> list[dict[str, np.ndarray]]:
+        """Finds objects in normalised images. `sizes` has each one's height and width, if padded.
 
         Returns:
-          For each image, `file` and `predictions`: the likeliest classes, best first, each with
-          its `index`, `label` and `probability`.
+          For each image, best first: `boxes` (x1, y1, x2, y2), `scores` and `labels`. Mask R-CNN
+          adds boolean `masks` of the size of `images`, and the `mask_probabilities` over each box.
+        """
+        if not isinstance(self.module, models.Detector):
+            raise UserError(f"A {type(self.module).__name__} is not a detector.")
+        shape = images.shape[1:3]
+        sizes = np.array([shape] * len(images) if sizes is None else sizes)
+        fits = sizes.shape == (len(images), 2) and ((sizes > 0) & (sizes <= shape)).all()
+        if not fits or (sizes % 1).any():
+            raise UserError(
+                f"sizes needs a whole height and width within {shape} for each of the "
+                f"{len(images)} images, and is {sizes.tolist()}."
+            )
+        sizes = sizes.astype(np.int32)
+        outputs = jax.device_get(_apply(self.module, "predict", self.variables, images, sizes))
+        rows = ({name: x[row] for name, x in outputs.items()} for row in range(len(images)))
+        return [restore.on_canvas(*pair, shape) for pair in zip(rows, sizes, strict=True)]
+
+    def predict(
+        self, files: PathLike | Iterable[PathLike], top_k: int = 5, min_score: float = MIN_SCORE
+    ) -> list[dict[str, Any]]:
+        """Runs on image files, and on the images under folders.
+
+        Returns:
+          For each image, `file` and, from a classifier, `predictions`: the `top_k` likeliest
+          classes, best first, each with its `index`, `label` and `probability`. A detector gives
+          the `detections` that reach `min_score`, and a segmenter a `label_map` and its `classes`;
+          docs/dense.md describes them.
         """
         paths = listing.expand([files] if isinstance(files, str | os.PathLike) else files)
-        return list(self.predict_each(paths, top_k))
+        return list(self.predict_each(paths, top_k, min_score=min_score))
 
     def predict_each(
         self,
         paths: Sequence[Path],
         top_k: int = 5,
         on_unreadable: Callable[[UnreadableImageError], None] | None = None,
+        min_score: float = MIN_SCORE,
     ) -> Iterator[dict[str, Any]]:
         """As `predict`, but as results come. With `on_unreadable`, bad images are passed over."""
+        if isinstance(self.module, models.DenseModel):
+            for path, pixels in _read(paths, read_image, on_unreadable, os.cpu_count() or 1):
+                yield {"file": str(path), **self._dense_result(pixels, min_score)}
+            return
         weights = Weights(self.module, self.variables["params"], self.preprocessing)
         weights.require_trained_head()
         if top_k < 1:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
         # Batches of one size need one compilation, and of even sizes little padding.
         size = math.ceil(len(paths) / math.ceil(len(paths) / _LARGEST_BATCH)) if paths else 1
-        readable = self._read(paths, on_unreadable)
+        readable = _read(paths, self._cropped, on_unreadable, _LARGEST_BATCH)
         while group := list(itertools.islice(readable, size)):
             images = np.zeros((size, *self.preprocessing.size, 3), np.uint8)
             images[: len(group)] = [pixels for _, pixels in group]
@@ -97,29 +134,35 @@ class Model:
             for (path, _), row in zip(group, np.asarray(jax.nn.softmax(logits)), strict=False):
                 yield {"file": str(path), "predictions": self._likeliest(row, top_k)}
 
-    def _read(
-        self, paths: Sequence[Path], on_unreadable: Callable[[UnreadableImageError], None] | None
-    ) -> Iterator[tuple[Path, Pixels]]:
-        def read(path: Path) -> Pixels:
-            view = crops.evaluation_view(read_image(path), self.preprocessing)
-            return crops.render(view, self.preprocessing)
+    @property
+    def _names(self) -> Sequence[str]:
+        return self.labels or [*map(str, range(self.module.num_classes))]
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for first in range(0, len(paths), _LARGEST_BATCH):
-                group = paths[first : first + _LARGEST_BATCH]
-                for path, future in [(path, pool.submit(read, path)) for path in group]:
-                    try:
-                        yield path, future.result()
-                    except UnreadableImageError as error:
-                        if on_unreadable is None:
-                            raise
-                        on_unreadable(error)
+    def _cropped(self, path: Path) -> Pixels:
+        view = crops.evaluation_view(read_image(path), self.preprocessing)
+        return crops.render(view, self.preprocessing)
+
+    def _dense_result(self, pixels: Pixels, min_score: float) -> dict[str, Any]:
+        from vit_jax.data.dense import results  # It needs pycocotools, and `create` does not.
+
+        detects, original = isinstance(self.module, models.Detector), pixels.shape[:2]
+        view = canvas.for_evaluation(pixels, self.preprocessing.size, stretch=not detects)
+        size, sizes = view["size"].tolist(), jnp.asarray(view["size"][None])
+        images = on_canvas(jnp.asarray(view["image"][None]), sizes, self.preprocessing)
+        outputs = _apply(self.module, "predict", self.variables, images, sizes)
+        outputs = {name: np.asarray(x)[0] for name, x in outputs.items()}
+        if detects:
+            return {
+                "detections": results.of_detector(outputs, size, original, self._names, min_score)
+            }
+        labels = restore.label_map(outputs["logits"], size, original)
+        return {"classes": results.of_label_map(labels, self._names), "label_map": labels}
 
     def _likeliest(self, probabilities: np.ndarray, top_k: int) -> list[dict[str, Any]]:
         return [
             {
                 "index": index,
-                "label": self.labels[index] if self.labels else str(index),
+                "label": self._names[index],
                 "probability": float(probabilities[index]),
             }
             for index in np.argsort(-probabilities, kind="stable")[:top_k].tolist()
@@ -138,18 +181,25 @@ def load(
     Args:
       source: a name from `vit-jax models`, `hf://OWNER/NAME`, a `gs://` or `https://` address, a
         local file or folder, or a workdir.
-      num_classes: if it differs from the weights', the head is replaced by a zero one.
-      image_size: the size to preprocess to; position tables are resized for it.
+      num_classes: if it differs from the weights', the head is replaced by a zero one. A dense
+        model gets fresh layers for the classes.
+      image_size: the size to preprocess to; position tables are resized for it. For a dense model
+        it is the short side, or that and the longest side.
       precision: `float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it.
       **overrides: what the file can't say: fields of the linen module (such as `num_heads`),
-        `labels` or `preprocessing`.
+        `labels` or `preprocessing`. `head`, such as `retinanet`, puts a fresh dense head on the
+        weights' backbone.
     """
     # The readers bring in Orbax and the hub's client, which `create` does without.
     from vit_jax.checkpoints.sources import read_weights
 
     precision = hardware.resolve_precision(precision)
     labels, preprocessing = overrides.pop("labels", None), overrides.pop("preprocessing", None)
+    if head := overrides.pop("head", None):
+        fields = {x: overrides.pop(x) for x in models.head_fields(head) if x in overrides}
     weights = read_weights(os.fspath(source), overrides)
+    if head:
+        weights = dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=True)
     if preprocessing is not None:
         weights = dataclasses.replace(weights, preprocessing=preprocessing)
     if image_size is not None:
@@ -162,11 +212,20 @@ def load(
 
 
 def create(
-    name: str, num_classes: int = 1000, seed: int = 0, precision: str = "float32", **fields: Any
+    name: str,
+    num_classes: int | None = None,
+    seed: int = 0,
+    precision: str = "float32",
+    **fields: Any,
 ) -> Model:
-    """Builds a named architecture with fresh weights. `fields` change its linen module's."""
+    """Builds a named architecture with fresh weights. `fields` change its linen module's.
+
+    With `head`, such as `retinanet`, it is that dense model's backbone. The classes are by default
+    as many as in the published models: 1,000, or 80 for detectors and 150 for segmentation.
+    """
     precision = hardware.resolve_precision(precision)
-    weights = fresh_weights(name, seed, num_classes=num_classes, **fields)
+    fields |= {} if num_classes is None else {"num_classes": num_classes}
+    weights = fresh_weights(name, seed, **fields)
     return Model(in_precision(weights, precision))
 
 
@@ -200,17 +259,36 @@ def _architecture(module: models.Network, params: Params | None) -> str:
     return f"{name}, {sizes}, {'x'.join(map(str, module.image_size or ()))} px"
 
 
-def _apply(module: models.Classifier, method: str, variables: Params, images: Images) -> Any:
+def _read(
+    paths: Sequence[Path],
+    read: Callable[[Path], Pixels],
+    on_unreadable: Callable[[UnreadableImageError], None] | None,
+    at_once: int,
+) -> Iterator[tuple[Path, Pixels]]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for first in range(0, len(paths), at_once):
+            group = paths[first : first + at_once]
+            for path, future in [(path, pool.submit(read, path)) for path in group]:
+                try:
+                    yield path, future.result()
+                except UnreadableImageError as error:
+                    if on_unreadable is None:
+                        raise
+                    on_unreadable(error)
+
+
+def _apply(module: models.Network, method: str, variables: Params, *inputs: Any) -> Any:
     # JAX refuses compiler options inside a caller's own `jit`, where every result is a tracer.
-    leaves = jax.tree.leaves((variables, images, jax.device_put(0)))
+    leaves = jax.tree.leaves((variables, inputs, jax.device_put(0)))
     nested = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     options = {} if nested else hardware.compiler_options(module.precision)
-    return _jitted(**options)(module, method, variables, images)
+    return _jitted(**options)(module, method, variables, *inputs)
 
 
 @functools.cache
 def _jitted(**compiler_options: str | int) -> Callable[..., Any]:
-    def apply(module: models.Classifier, method: str, variables: Params, images: Array) -> Any:
-        return module.apply(variables, images, train=False, method=method)
+    def apply(module: models.Network, method: str, variables: Params, *inputs: Array) -> Any:
+        mode = {} if method == "predict" else {"train": False}
+        return module.apply(variables, *inputs, method=method, **mode)  # type: ignore[arg-type]
 
     return jax.jit(apply, static_argnums=(0, 1), compiler_options=compiler_options or None)

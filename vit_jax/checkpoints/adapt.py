@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from vit_jax import models
+from vit_jax.checkpoints import dense_start
 from vit_jax.checkpoints.weights import Weights, flatten, nest
 from vit_jax.errors import UserError
 from vit_jax.ops.positions import resize_table
@@ -17,6 +18,10 @@ _LOG = logging.getLogger(__name__)
 def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weights:
     """Resizes the position tables, by the rule that the weights came with."""
     old = weights.module
+    if isinstance(old, models.DenseModel):  # It resizes its tables to each canvas.
+        if isinstance(image_size, int):
+            return dense_start.with_limits(weights, image_size)
+        return dense_start.with_limits(weights, min(image_size), max(image_size) / min(image_size))
     new = models.with_fields(old, image_size=image_size)
     assert old.image_size is not None and new.image_size is not None
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
@@ -35,6 +40,10 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
     if num_classes < 0:
         raise UserError(f"num_classes can't be negative, and is {num_classes}.")
     module, params = weights.module, dict(weights.params)
+    if isinstance(module, models.DenseModel):
+        head = next(name for name, kind in models.HEADS.items() if isinstance(module, kind))
+        fields = {"num_classes": num_classes}
+        return dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=False)
     if params.pop("head", None):
         _LOG.info("Dropped the head, which had %d classes.", module.num_classes)
     if not keep_pre_logits and params.pop("pre_logits", None):

@@ -91,6 +91,11 @@ class _Unpickler(pickle.Unpickler):
 
 def read_state_dict(path: Path) -> dict[str, np.ndarray]:
     """The model's arrays, from a bare state dict or from a training checkpoint."""
+    return read_checkpoint(path)[0]
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The model's arrays, and the `meta` that mmcv saves beside them."""
     try:
         with path.open("rb") as stream:
             zipped = stream.read(2) == b"PK"
@@ -102,7 +107,7 @@ def read_state_dict(path: Path) -> dict[str, np.ndarray]:
         raise DamagedFileError(path, error) from error
     if not arrays:
         raise UserError(f"{path.name} holds no state dict; save `model.state_dict()` instead.")
-    return arrays
+    return arrays, saved["meta"] if isinstance(saved.get("meta"), dict) else {}
 
 
 def _model_tensors(saved: Any) -> dict[str, _Tensor]:

@@ -19,7 +19,7 @@ ATTENTION_NAMES = {
     "reduction/conv": "attn.sr",
     "reduction/norm": "attn.norm",
 }
-_NAMES = {
+NAMES = {
     "stage{stage}_embedding": "patch_embed{stage}.proj",
     "stage{stage}_embedding_norm": "patch_embed{stage}.norm",
     "stage{stage}_positions/pos_embedding": "pos_embed{stage}",
@@ -48,9 +48,9 @@ def read_pvt(arrays: Arrays, overrides: Mapping[str, Any]) -> Weights:
             "classifier; for a timm or transformers model, give the folder with its config.json."
         )
     module = models.with_fields(
-        models.VARIANTS["pvt_tiny"], **(_architecture(arrays) | dict(overrides))
+        models.VARIANTS["pvt_tiny"], **(architecture(arrays) | dict(overrides))
     )
-    params = torch_layout.take_params(arrays, module, _NAMES)
+    params = torch_layout.take_params(arrays, module, NAMES)
     strict.refuse_lost_last_block(
         module, "depths", overrides, lambda stage, index: f"block{stage + 1}.{index}"
     )
@@ -58,7 +58,8 @@ def read_pvt(arrays: Arrays, overrides: Mapping[str, Any]) -> Weights:
     return Weights(module, params, dataclasses.replace(PVT_AUTHORS, size=module.image_size))
 
 
-def _architecture(arrays: Arrays) -> dict[str, Any]:
+def architecture(arrays: Arrays) -> dict[str, Any]:
+    """The fields that the arrays' shapes reveal."""
     blocks = [rf"block{stage}\." for stage in range(1, 5)]
     widths = [strict.usual_size(arrays, block + r"\d+\.norm.*", 0) for block in blocks]
     hidden = [strict.usual_size(arrays, block + r"\d+\.mlp\.fc1.*", 0) for block in blocks]

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.numpy
 
 from vit_jax import models
-from vit_jax.checkpoints import download, labels, npz, pth, pvt_authors, saved
+from vit_jax.checkpoints import download, labels, mmlab, npz, pth, pvt_authors, saved
 from vit_jax.checkpoints.catalogue import CATALOGUE
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.timm_folder import read_timm
@@ -29,7 +29,8 @@ def read_weights(source: str, overrides: Mapping[str, Any]) -> Weights:
     """Loads weights as they were saved. `overrides` are module fields that a file can't state."""
     with _opened(source) as path:
         weights = _read_folder(path, overrides) if path.is_dir() else _read_file(path, overrides)
-    if weights.labels is None and weights.module.num_classes == 1000:
+    classifies = isinstance(weights.module, models.Classifier)
+    if classifies and weights.labels is None and weights.module.num_classes == 1000:
         _LOG.info("The weights name no classes, so their 1,000 are taken to be ImageNet's.")
         weights = dataclasses.replace(weights, labels=tuple(labels.imagenet().values()))
     return weights
@@ -75,7 +76,10 @@ def _read_file(path: Path, overrides: Mapping[str, Any]) -> Weights:
         return npz.read_npz(path, overrides)
     if suffix not in (".safetensors", *_TORCH_SUFFIXES):
         raise UserError("weights are a .npz, .pth or .safetensors file, or a folder.")
-    arrays = _read_arrays(path)
+    is_torch = suffix in _TORCH_SUFFIXES
+    arrays, meta = pth.read_checkpoint(path) if is_torch else (_read_arrays(path), {})
+    if mmlab.is_dense(arrays):
+        return mmlab.read_dense(arrays, meta, overrides)
     if not pvt_authors.is_authors_layout(arrays) and path.with_name("config.json").exists():
         return _read_with_config(arrays, path.parent, overrides)
     return pvt_authors.read_pvt(arrays, overrides)

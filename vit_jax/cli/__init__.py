@@ -24,14 +24,15 @@ _USAGE = """\
 Vision Transformers in JAX.
 
   vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...] [--dry_run]
-  vit-jax eval    --model=SOURCE --dataset=DATA [--split=SPLIT] [--json]
+  vit-jax eval    --model=SOURCE --dataset=DATA [--split=SPLIT] [--json] [--out=DIR]
   vit-jax fewshot --model=SOURCE --dataset=DATA [--shots=1,5,10,25] [--json]
-  vit-jax predict --model=SOURCE [--json] FILE_OR_FOLDER...
+  vit-jax predict --model=SOURCE [--json] [--out=DIR] FILE_OR_FOLDER...
   vit-jax prepare --dataset=DATA --out=DIR [--resize=SIDE]
   vit-jax models  [PATTERN]
 
 SOURCE is a name from `vit-jax models`, hf://OWNER/NAME, a gs:// or https:// address, a file or
-folder of weights, or a workdir. DATA is a folder of class folders, or a TFDS name.
+folder of weights, or a workdir. DATA is a folder of class folders or a TFDS name; for dense
+models it is in the layout of COCO or ADE20K.
 `vit-jax COMMAND --help` lists a command's flags."""
 
 

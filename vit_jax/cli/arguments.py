@@ -61,7 +61,7 @@ def _apply_jax_flags(values: flags.FlagValues) -> None:
 def define_data_flags(values: flags.FlagValues) -> None:
     """The flags of the commands that score a model on a split."""
     for name, meaning in {
-        "dataset": "a folder of class folders, or a TFDS name.",
+        "dataset": "a folder, a TFDS name, or a JSON file of COCO's.",
         "split": "a split or a slice; by default the labelled evaluation split.",
         "tfds_data_dir": "where TFDS keeps its data.",
         "tfds_manual_dir": "where TFDS finds files that were downloaded by hand.",

@@ -1,4 +1,4 @@
-"""vit-jax eval --model=SOURCE --dataset=DATA [--split=SPLIT] [--json]
+"""vit-jax eval --model=SOURCE --dataset=DATA [--split=SPLIT] [--json] [--out=DIR]
 
 Scores a model on every image of a split. Classes are matched to the model's by name.
 """
@@ -10,6 +10,7 @@ from absl import flags
 
 from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
+from vit_jax.console import columns
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -17,6 +18,17 @@ def run(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     define_model_flags(values)
     define_data_flags(values)
+    flags.DEFINE_string(
+        "out", None, "for a detector's results, in COCO's JSON.", flag_values=values
+    )
+    flags.DEFINE_string("image_folder", None, "where a JSON file's images are.", flag_values=values)
+    flags.DEFINE_integer(
+        "ignore_label",
+        None,
+        "the label of no class; by default the model's.",
+        0,
+        flag_values=values,
+    )
     parse(values, arguments, __doc__, required=["model", "dataset"])
 
     from vit_jax.training.evaluation import describe
@@ -27,10 +39,18 @@ def run(arguments: Sequence[str]) -> None:
         values.model,
         values.dataset,
         split=values.split,
-        batch=values.batch,
+        batch=values.batch if values["batch"].present else None,
         precision=values.precision,
         skip_unreadable=values.skip_unreadable,
         tfds_data_dir=values.tfds_data_dir,
         tfds_manual_dir=values.tfds_manual_dir,
+        image_folder=values.image_folder,
+        ignore_label=values.ignore_label,
+        out=values.out,
     )
     print(json.dumps(metrics) if values.json else describe(metrics))
+    each = [
+        (x.removeprefix("iou/"), f"{y:.4f}") for x, y in metrics.items() if x.startswith("iou/")
+    ]
+    if each and not values.json:
+        print(columns([("Class", "IoU"), *each]))

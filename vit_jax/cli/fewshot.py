@@ -51,6 +51,7 @@ def run(arguments: Sequence[str]) -> None:
     )
     probe = Probe(settings, skip_unreadable=values.skip_unreadable)
     weights = in_precision(read_weights(values.model, {}), values.precision)
+    weights.require_classifier()
     if values.image_size:
         weights = with_image_size(weights, values.image_size)
     _LOG.info("%s", summary(weights.module, train=False, params=weights.params))

@@ -24,6 +24,7 @@ def coco_config(head: str, backbone: str, base_lr: float) -> ConfigDict:
     """The 1x schedule: 12 epochs at batch 16, with a tenth of the rate after 8 and after 11."""
     config = dense_config(head, backbone)
     config.pp.crop = 800
+    config.dataset = None if head == "mask_rcnn" else "coco/2017"  # TFDS's COCO has no masks.
     config.update(batch=16, epochs=12.0, base_lr=base_lr, eval_every=7330)
     config.update(warmup_steps=500, start_lr=base_lr / 1000)
     config.update(decay_type="steps", decay_epochs="8,11")

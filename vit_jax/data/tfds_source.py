@@ -30,15 +30,48 @@ class LabelRule(NamedTuple):
     num_classes: int
 
 
+class Shards:
+    """The records of any set. It is prepared if it has to be."""
+
+    def __init__(self, name: str, data_dir: str | None, manual_dir: str | None) -> None:
+        self.info = _prepared(name, data_dir, manual_dir).info
+        self._format = self.info.file_format.value if self.info.file_format else "tfrecord"
+        if self._format not in _READERS:
+            raise UserError(f"{name} is stored as {self._format}; prepare it as array_record.")
+        self._parser = example_parser.ExampleParserNp(self.info.features.get_serialized_info())
+
+    def records(self, spec: str) -> Any:
+        """A split's, by index."""
+        try:
+            instructions = self.info.splits[spec].file_instructions
+        except (KeyError, ValueError, AssertionError) as error:
+            raise no_such_split(spec, list(self.info.splits)) from error
+        for part in instructions:
+            if not epath.Path(part.filename).exists():
+                raise UserError(f"The shard {part.filename} is missing; prepare the set again.")
+        return _READERS[self._format](instructions) if instructions else []
+
+    def example(self, records: Any, index: int) -> Any:
+        """One record's features, with images still encoded."""
+        try:
+            return self._parser.parse_example(records[index])
+        except (RuntimeError, IndexError) as error:  # ArrayRecord's complaints.
+            raise UserError(
+                f"A shard in {self.info.data_dir} is cut off or damaged ({error}); "
+                "prepare the set again."
+            ) from error
+
+
 class TfdsDataset:
-    """A set with an `image` feature, and a `label` or a rule. It is prepared if it has to be."""
+    """A set with an `image` feature, and a `label` or a rule."""
 
     ordered = True
 
     def __init__(
         self, name: str, data_dir: str | None, manual_dir: str | None, rule: LabelRule | None = None
     ) -> None:
-        self._info = _prepared(name, data_dir, manual_dir).info
+        self._shards = Shards(name, data_dir, manual_dir)
+        self._info = self._shards.info
         features = dict(self._info.features.items())
         key = rule.feature if rule else "label"
         named = isinstance(features.get(key), tfds.features.ClassLabel)
@@ -54,14 +87,10 @@ class TfdsDataset:
         self.classes = names if len(names) == rule.num_classes else numbers
         self.full_name: str = self._info.full_name
         self.split_sizes = {name: x.num_examples for name, x in self._info.splits.items()}
-        self._format = self._info.file_format.value if self._info.file_format else "tfrecord"
-        if self._format not in _READERS:
-            raise UserError(f"{name} is stored as {self._format}; prepare it as array_record.")
-        self._parser = example_parser.ExampleParserNp(self._info.features.get_serialized_info())
 
     def split(self, spec: str) -> Split:
         """Slices mean what they do in TFDS: they count through its stored order."""
-        records = self._records(spec)
+        records = self._shards.records(spec)
 
         unlabelled = (
             f"{self._info.name}'s split {spec!r} has images with no labels; choose another."
@@ -92,7 +121,7 @@ class TfdsDataset:
         return tuple(
             name
             for name, split in self._info.splits.items()
-            if split.num_examples and self._example(self._records(name), 0)["label"] >= 0
+            if split.num_examples and self._example(self._shards.records(name), 0)["label"] >= 0
         )
 
     def evaluation_split(self) -> str:
@@ -105,24 +134,8 @@ class TfdsDataset:
             "pp.train=train[:90%] and pp.test=train[90%:]."
         )
 
-    def _records(self, spec: str) -> Any:
-        try:
-            instructions = self._info.splits[spec].file_instructions
-        except (KeyError, ValueError, AssertionError) as error:
-            raise no_such_split(spec, list(self._info.splits)) from error
-        for part in instructions:
-            if not epath.Path(part.filename).exists():
-                raise UserError(f"The shard {part.filename} is missing; prepare the set again.")
-        return _READERS[self._format](instructions) if instructions else []
-
     def _example(self, records: Any, index: int) -> Any:
-        try:
-            example = self._parser.parse_example(records[index])
-        except (RuntimeError, IndexError) as error:  # ArrayRecord's complaints.
-            raise UserError(
-                f"A shard in {self._info.data_dir} is cut off or damaged ({error}); "
-                "prepare the set again."
-            ) from error
+        example = self._shards.example(records, index)
         return {
             "image": example["image"],
             "label": self._rule.label_of(example[self._rule.feature]),

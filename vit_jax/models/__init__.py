@@ -9,6 +9,7 @@ from vit_jax.models.variants import (
     Network,
     fields_of,
     get_model,
+    head_fields,
     with_fields,
     with_head,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "VisionTransformer",
     "fields_of",
     "get_model",
+    "head_fields",
     "with_fields",
     "with_head",
 ]

@@ -84,6 +84,11 @@ def with_head(backbone: Classifier, head: str) -> DenseModel:
     return HEADS[head](with_fields(backbone, num_classes=0, image_size=size))
 
 
+def head_fields(head: str) -> list[str]:
+    """The settings that a dense model has, beside its backbone's."""
+    return [*fields_of(with_head(VARIANTS["pvt_tiny"], head))]
+
+
 def fields_of(module: Network) -> dict[str, Any]:
     """The arguments that rebuild a module."""
     names = (field.name for field in dataclasses.fields(module))

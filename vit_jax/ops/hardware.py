@@ -83,11 +83,16 @@ def stored(x: jax.Array, precision: str) -> jax.Array:
     return materialise(x.astype(precision))
 
 
-def map_examples(function: Callable[..., jax.Array], *batches: Any) -> jax.Array:
+def map_examples(function: Callable[..., Arrays], *batches: Any) -> Arrays:
     """`vmap`, which runs every branch of a `switch`. A CPU does better to take them one by one."""
     if platform() == "cpu":
         return jax.lax.map(lambda example: function(*example), batches)
     return jax.vmap(function)(*batches)
+
+
+def loop_width() -> int:
+    """The items that one pass of a loop takes. An accelerator needs many, to be kept busy."""
+    return 32 if platform() == "cpu" else 256
 
 
 def chunk_count(batch: int, values_per_image: int) -> int:

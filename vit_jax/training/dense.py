@@ -11,104 +11,107 @@ import jax
 
 from vit_jax import models
 from vit_jax.checkpoints.dense_start import with_dense_head, with_limits
+from vit_jax.checkpoints.labels import match_classes
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights, fresh_weights
 from vit_jax.config.settings import Settings
-from vit_jax.data.decode import UnreadableImageError
-from vit_jax.data.dense.examples import Crops
+from vit_jax.data.dense import masks, objects
+from vit_jax.data.dense.datasets import checked_split, open_objects
+from vit_jax.data.dense.examples import Crops, Examples
 from vit_jax.data.dense.label_maps import LabelMaps
 from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.dense.source import DenseDataset, Scenes, evaluation_split
 from vit_jax.errors import UserError
+from vit_jax.tasks.average_precision import AveragePrecision
 from vit_jax.tasks.dense import DensePrediction
 from vit_jax.tasks.miou import Confusion
 from vit_jax.tasks.task import Scorer
-from vit_jax.training import start
+from vit_jax.training import hosts, start
 from vit_jax.training.loop import Job
 
 _LOG = logging.getLogger(__name__)
-
-_CHECKED_FIRST = 8
 
 
 class DenseRun:
     """Opens the data that the settings name. `run.make_job` takes the other steps in turn."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, head, pp = settings, settings.head, settings.pp
+        head, pp, name = settings.head, settings.pp, settings.dataset or ""
+        self._settings, self._head = settings, head.name or ""
+        self._detects = issubclass(models.HEADS[self._head], models.Detector)
         self._fields: dict[str, Any] = head.overrides()
-        dataset = LabelMaps(
-            Path(settings.dataset or "").expanduser(), head.num_classes, head.ignore_label
-        )
-        self._fields["ignore_label"] = dataset.ignore_label
+        dataset: DenseDataset
+        if self._detects:
+            places = (settings.image_folder, settings.tfds_data_dir, settings.tfds_manual_dir)
+            dataset = open_objects(name, *places)
+        else:
+            dataset = LabelMaps(Path(name).expanduser(), head.num_classes, head.ignore_label)
+            self._fields["ignore_label"] = dataset.ignore_label
         if not (test := pp.test or evaluation_split(dataset)):
             raise UserError(
-                "The data has no validation or test split; name slices, such as "
-                "--config.pp.train=train[:90%] and --config.pp.test=train[90%:]."
+                "The data has no validation or test split; set --config.pp.test, or name slices "
+                "such as pp.train=train[:90%] and pp.test=train[90%:]."
             )
         self.train, self.test = (checked_split(dataset, spec) for spec in (pp.train, test))
         self.classes = self.train.classes
         self._fields["num_classes"] = len(self.classes)
+        if self._detects:
+            self.train = objects.for_training(self.train, keep_empty=pp.keep_empty)
+            self._slots = objects.slots_for(self.train, pp.max_objects, "--config.pp.max_objects")
         trained_on = {scene.name for scene in self.train.scenes}
         if shared := sum(scene.name in trained_on for scene in self.test.scenes):
             _LOG.warning("%d of the evaluation images are also training images.", shared)
 
     def first_weights(self) -> Weights:
         """Fresh, or from a classifier or a dense model."""
-        settings, head = self._settings, self._settings.head.name or ""
+        settings, head, fields = self._settings, self._head, dict(self._fields)
         origin = start.Origin.of(settings, len(self.classes))
         if origin.seed is None:
             _LOG.info("Starting from %s.", origin.name)
-            weights, fields = read_weights(origin.name, dict(origin.fields)), dict(self._fields)
-            is_resnet = isinstance(
-                getattr(weights.module, "backbone", weights.module), models.ResNet
-            )
-            if is_resnet and settings.model.frozen_statistics is None:
-                fields["frozen_statistics"] = issubclass(models.HEADS[head], models.Detector)
+            weights = read_weights(origin.name, dict(origin.fields))
+            body = getattr(weights.module, "backbone", weights.module)
+            if isinstance(body, models.ResNet) and settings.model.frozen_statistics is None:
+                fields["frozen_statistics"] = self._detects  # As in mmdetection and mmsegmentation.
             keep = weights.labels == self.classes and not settings.reset_head
             weights = with_dense_head(weights, head, fields, seed=settings.seed, keep_classes=keep)
         else:
             _LOG.info("Starting %s on %s from scratch.", head, origin.name)
-            fields = settings.model.overrides() | self._fields
+            fields |= settings.model.overrides()
             weights = fresh_weights(origin.name, settings.seed, head=head, **fields)
         weights = with_limits(weights, settings.pp.crop, settings.pp.max_aspect)
         return dataclasses.replace(weights, labels=self.classes)
 
     def job(self, weights: Weights, total_steps: int, folder: Path | None) -> Job:
         """A detector's results are written into `folder` at each evaluation."""
-        settings, limits = self._settings, weights.preprocessing.size
-        examples = Crops(limits)
-        train, test = (loader_for(x, weights, settings.workers) for x in (self.train, self.test))
+        workers = self._settings.workers
         return Job(
             DensePrediction(weights.module, weights.preprocessing),
-            dataclasses.replace(train, examples=examples),
-            test,
+            loader_for(self.train, weights, workers, self._examples(weights)),
+            loader_for(self.test, weights, workers),
             total_steps,
             scorer=scorer_for(self.test, weights, folder),
         )
 
-
-def checked_split(dataset: DenseDataset, spec: str) -> Scenes:
-    """A split, whose first few images are read so that a wrong setting shows at once."""
-    split, failures = dataset.split(spec), []
-    for scene in (first := split.scenes[:_CHECKED_FIRST]):
-        if scene.read_labels:
-            scene.read_labels()
-        try:
-            scene.pixels()
-        except UnreadableImageError as error:
-            failures.append(error)
-    if len(failures) == len(first):
-        raise UserError(f"None of the first {len(first)} images in {spec} is usable. {failures[0]}")
-    return split
+    def _examples(self, weights: Weights) -> Examples:
+        module, limits = weights.module, weights.preprocessing.size
+        if not self._detects:
+            return Crops(limits)
+        if self._slots > module.most_objects:
+            objects.slots_for(self.train, module.most_objects, "--config.head.num_queries")
+        if module.predicts_masks:
+            masks.require_masks(self.train)
+        return objects.Objects(limits, self.train.category_ids, self._slots, module.predicts_masks)
 
 
-def loader_for(split: Scenes, weights: Weights, workers: int | None = None) -> DenseLoader:
+def loader_for(
+    split: Scenes, weights: Weights, workers: int | None = None, examples: Examples | None = None
+) -> DenseLoader:
     """This host's."""
     return DenseLoader(
         split,
         weights.preprocessing.size,
         stretch=not isinstance(weights.module, models.Detector),
+        examples=examples,
         devices=jax.device_count(),
         host=jax.process_index(),
         hosts=jax.process_count(),
@@ -117,5 +120,22 @@ def loader_for(split: Scenes, weights: Weights, workers: int | None = None) -> D
 
 
 def scorer_for(split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
-    """Makes the scorer of each evaluation."""
-    return functools.partial(Confusion, split)
+    """Makes the scorer of each evaluation. Objects' classes are matched to the model's by name."""
+    module = weights.module
+    if not isinstance(module, models.Detector):
+        return functools.partial(Confusion, split)
+    if not any(not x["iscrowd"] for scene in split.scenes for x in scene.objects):
+        raise UserError(f"The split {split.name} has no objects to score; choose another.")
+    if module.predicts_masks:
+        masks.require_masks(split)
+    outputs = match_classes(split.classes, weights.labels, module.num_classes, ordered=True)
+    ids = dict(zip(outputs, split.category_ids, strict=True))
+    if len(ids) < len(outputs):
+        raise UserError(f"Two categories of {split.name} are the same class of the model.")
+    return functools.partial(
+        AveragePrecision,
+        split,
+        [ids.get(output) for output in range(module.num_classes)],
+        with_masks=module.predicts_masks,
+        folder=folder if hosts.is_first() else None,
+    )

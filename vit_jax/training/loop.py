@@ -20,7 +20,7 @@ from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config.settings import Settings
 from vit_jax.console import progress_bar
 from vit_jax.data.loader import Feed
-from vit_jax.errors import DivergedError, StoppedError
+from vit_jax.errors import DivergedError, NotFiniteOutputError, StoppedError
 from vit_jax.ops import heap
 from vit_jax.tasks.task import Scorer, Task
 from vit_jax.training import evaluation, hosts, parallel
@@ -188,7 +188,10 @@ class Trainer:
             return
 
         started = time.perf_counter()
-        metrics = self._evaluate(self._learner.model())
+        try:
+            metrics = self._evaluate(self._learner.model())
+        except NotFiniteOutputError:
+            raise NotFiniteError(step) from None
         if not all(map(math.isfinite, metrics.values())):
             raise NotFiniteError(step)
         speed = metrics["examples"] / (time.perf_counter() - started) / devices

@@ -1,22 +1,31 @@
-"""Evaluating a saved or published classifier, apart from any run."""
+"""Evaluating a saved or published model, apart from any run."""
 
 import contextlib
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 
+import jax
+
+from vit_jax import models
 from vit_jax.checkpoints.labels import match_classes
 from vit_jax.checkpoints.saved import SavedRun, locate
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.data.datasets import open_dataset
+from vit_jax.data.dense.datasets import checked_split, open_objects
+from vit_jax.data.dense.label_maps import LabelMaps
+from vit_jax.data.dense.source import DenseDataset, Scenes, evaluation_split
 from vit_jax.data.folders import FolderDataset
-from vit_jax.data.loader import Loader
+from vit_jax.data.loader import Feed, Loader
 from vit_jax.data.source import COPY_PREFIX, Dataset, name_of_copies
 from vit_jax.errors import UserError
 from vit_jax.model import in_precision, summary
 from vit_jax.tasks.classification import Classification
-from vit_jax.training import parallel
-from vit_jax.training.evaluation import Evaluator
+from vit_jax.tasks.dense import DensePrediction
+from vit_jax.tasks.task import Scorer, Task
+from vit_jax.training import dense, parallel
+from vit_jax.training.evaluation import Evaluator, Means
 from vit_jax.training.workdir import stored_config
 
 _LOG = logging.getLogger(__name__)
@@ -27,31 +36,75 @@ def score(
     data: str,
     *,
     split: str | None,
-    batch: int,
+    batch: int | None,
     precision: str,
     skip_unreadable: bool,
     tfds_data_dir: str | None,
     tfds_manual_dir: str | None,
+    image_folder: str | None = None,
+    ignore_label: int | None = None,
+    out: str | None = None,
 ) -> dict[str, float]:
-    """Returns the metrics of the weights at `source`, on a split of the set called `data`."""
-    dataset = open_dataset(data, tfds_data_dir, tfds_manual_dir)
-    images = dataset.split(split or _default_split(source, data, dataset))
+    """Returns the metrics of the weights at `source`, on a split of the set called `data`.
+
+    A detector's results are written into `out`. `ignore_label` takes the place of a segmenter's.
+    """
     weights = in_precision(read_weights(source, {}), precision)
     weights.require_trained_head()
-    module = weights.module
-    outputs = match_classes(
-        dataset.classes, weights.labels, module.num_classes, ordered=dataset.ordered
-    )
-    _LOG.info("%s", summary(module, train=False, params=weights.params))
-    _LOG.info("Data: %s, with %d images in %s.", data, images.size, images.name)
+    module, tfds_folders = weights.module, (tfds_data_dir, tfds_manual_dir)
+    if (image_folder or out) and not isinstance(module, models.Detector):
+        raise UserError(f"--image_folder and --out are for detectors, and {source} is not one.")
+    if ignore_label is not None and not isinstance(module, models.SemanticFPN):
+        raise UserError(f"--ignore_label is for segmentation, and {source} does not segment.")
 
-    task = Classification(module, weights.preprocessing, outputs)
-    loader = Loader(images, weights.preprocessing)
-    evaluate = Evaluator(task, loader, batch, skip_unreadable=skip_unreadable, precision=precision)
+    task: Task
+    loader: Feed
+    scorer: Callable[[], Scorer] = Means
+    if isinstance(module, models.DenseModel):
+        if isinstance(module, models.SemanticFPN):
+            ignored = module.ignore_label if ignore_label is None else ignore_label
+            scenes = _dense_split(
+                LabelMaps(Path(data).expanduser(), module.num_classes, ignored), split
+            )
+        else:
+            scenes = _dense_split(open_objects(data, image_folder, *tfds_folders), split)
+        task, loader = (
+            DensePrediction(module, weights.preprocessing),
+            dense.loader_for(scenes, weights),
+        )
+        scorer = dense.scorer_for(scenes, weights, Path(out).expanduser() if out else None)
+        batch = batch or jax.device_count()
+    else:
+        dataset = open_dataset(data, *tfds_folders)
+        images = dataset.split(split or _default_split(source, data, dataset))
+        outputs = match_classes(
+            dataset.classes, weights.labels, module.num_classes, ordered=dataset.ordered
+        )
+        task = Classification(module, weights.preprocessing, outputs)
+        loader = Loader(images, weights.preprocessing)
+    _LOG.info("%s", summary(module, train=False, params=weights.params))
+    _LOG.info("Data: %s, with %d images in %s.", data, loader.split.size, loader.split.name)
+
+    evaluate = Evaluator(
+        task,
+        loader,
+        batch or 64,
+        skip_unreadable=skip_unreadable,
+        precision=precision,
+        scorer=scorer,
+    )
     metrics = evaluate(parallel.replicate(weights.params))
-    if not math.isfinite(metrics["loss"]):
+    if not all(map(math.isfinite, metrics.values())):
         raise UserError(f"The outputs of {source} are not finite, so it has no score.")
     return metrics
+
+
+def _dense_split(dataset: DenseDataset, spec: str | None) -> Scenes:
+    """One file of annotations is scored whole. A folder's training split is never the default."""
+    spec = spec or evaluation_split(dataset) or getattr(dataset, "only_file", None)
+    if not spec:
+        raise UserError("The data has no validation or test split; name one with --split.")
+    return checked_split(dataset, spec)
 
 
 def _default_split(source: str, data: str, dataset: Dataset) -> str:

@@ -7,16 +7,9 @@ from jaxtyping import Bool, Float, Int
 
 from vit_jax.data.dense import canvas
 from vit_jax.data.dense.source import Size
-from vit_jax.errors import UserError
+from vit_jax.errors import NotFiniteOutputError
 
 _LOGIT_STRIDE = 4
-
-
-class NotFiniteOutputError(UserError):
-    """A model's outputs hold NaN or infinity."""
-
-    def __init__(self) -> None:
-        super().__init__("The model's outputs are not finite, so it has no result.")
 
 
 def label_map(
@@ -63,3 +56,15 @@ def pasted(
         weights.append(np.maximum(1 - abs(places[:, None] - np.arange(side)), 0))
     mask[*spans] = weights[0] @ probabilities @ weights[1].T >= 0.5
     return mask
+
+
+def on_canvas(
+    outputs: Mapping[str, np.ndarray], size: Sequence[int], shape: tuple[int, ...]
+) -> dict[str, np.ndarray]:
+    """`detections` where they are, with any `masks` pasted onto a canvas of that shape."""
+    found = detections(outputs, size, size)
+    if "mask_probabilities" in found:
+        found["masks"] = np.zeros((len(found["boxes"]), *shape), np.bool_)
+        for row, pair in enumerate(zip(found["mask_probabilities"], found["boxes"], strict=True)):
+            found["masks"][row, : size[0], : size[1]] = pasted(*pair, size)
+    return found

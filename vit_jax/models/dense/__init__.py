@@ -1,10 +1,25 @@
 """Dense prediction. To add a head, add a file with its module, and a row of `HEADS`."""
 
 from vit_jax.models.dense.base import DenseModel, Detector, Targets
+from vit_jax.models.dense.detr import DETR
+from vit_jax.models.dense.mask_rcnn import MaskRCNN
+from vit_jax.models.dense.retinanet import RetinaNet
 from vit_jax.models.dense.semantic_fpn import SemanticFPN
 
 HEADS: dict[str, type[DenseModel]] = {
     "semantic_fpn": SemanticFPN,
+    "retinanet": RetinaNet,
+    "mask_rcnn": MaskRCNN,
+    "detr": DETR,
 }
 
-__all__ = ["HEADS", "DenseModel", "Detector", "SemanticFPN", "Targets"]
+__all__ = [
+    "DETR",
+    "HEADS",
+    "DenseModel",
+    "Detector",
+    "MaskRCNN",
+    "RetinaNet",
+    "SemanticFPN",
+    "Targets",
+]

@@ -1,11 +1,13 @@
 """What the dense models have in common: a backbone, and the form of their targets and results."""
 
 import dataclasses
+import math
 from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt8
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from vit_jax.errors import UserError
 from vit_jax.models import checks
@@ -32,11 +34,18 @@ class Targets(NamedTuple):
 
     sizes: Sizes
     counted: Bool[Array, " batch"]
-    labels: Int[Array, "batch *places"]
+    labels: Int[Array, "batch ..."]
     boxes: Float[Array, "batch objects 4"] = None  # type: ignore[assignment]
     masks: UInt8[Array, "batch objects height bytes"] = None  # type: ignore[assignment]
 
-    def normaliser(self, counts: Array) -> Array:
+    def at(self, assigned: Int[Array, "batch places"]) -> tuple[Array, Array]:
+        """The label and the box of each assigned object. A negative assignment gives -1."""
+        labels, boxes = jax.vmap(lambda x, y, n: (x[n], y[n]))(
+            self.labels, self.boxes, assigned.clip(0)
+        )
+        return jnp.where(assigned >= 0, labels, -1), boxes
+
+    def normaliser(self, counts: ArrayLike) -> Array:
         """The mean of a count over the images on all devices. The total is taken as at least 1."""
         total = devices.total(jnp.where(self.counted, counts, 0).sum())
         return jnp.maximum(total, 1) / jnp.maximum(devices.total(self.counted.sum()), 1)
@@ -114,6 +123,17 @@ class Detector(DenseModel):
     max_detections: int = 100
 
     predicts_masks: ClassVar[bool] = False
+
+    @property
+    def most_objects(self) -> float:
+        """In one training image."""
+        return math.inf
+
+
+def box_errors(predicted: Array, ideal: ArrayLike, labels: Array) -> Float[Array, " batch"]:
+    """Each image's L1 distance, over the places that have an object. Others may hold anything."""
+    real = (labels >= 0)[..., None]
+    return jnp.where(real, abs(predicted - jnp.where(real, ideal, 0)), 0).sum(axis=(1, 2))
 
 
 def spoiled_by(scores: Float[Array, "batch found"], *outputs: Array) -> Array:

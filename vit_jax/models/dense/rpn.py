@@ -1,0 +1,99 @@
+"""The region proposal network of Faster R-CNN (Ren et al., arXiv 1506.01497), on P2 to P6."""
+
+import functools
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from vit_jax.models.dense.base import Sizes, Targets, Terms, box_errors
+from vit_jax.models.layers import PaddedConv
+from vit_jax.models.shapes import Map
+from vit_jax.ops import boxes, hardware
+from vit_jax.ops.anchors import Anchors
+from vit_jax.ops.assignment import BACKGROUND, assign, sample
+from vit_jax.ops.nms import nms
+
+STRIDES = (4, 8, 16, 32, 64)
+_SCALES = (8,)
+_ANCHORS = 3
+_NMS_IOU = 0.7
+
+
+class RpnHead(nn.Module):
+    """Each anchor's objectness logit and box deltas. All the levels share it."""
+
+    channels: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: Map) -> tuple[Map, Map]:
+        conv = functools.partial(PaddedConv, kernel_init=nn.initializers.normal(0.01))
+        x = nn.relu(conv(self.channels, 3, self.precision, name="conv")(x))
+        logits = conv(_ANCHORS, 1, "float32", name="objectness")(x)
+        return logits, conv(4 * _ANCHORS, 1, "float32", name="boxes")(x)
+
+
+def propose(
+    maps: Sequence[Map], moves: Sequence[Map], sizes: Sizes, per_level: int, count: int
+) -> tuple[Float[Array, "batch count 4"], Float[Array, "batch count"], Array]:
+    """The best boxes, their scores and whether they exist. Each level is suppressed on its own."""
+    anchors = Anchors.on(maps, STRIDES, _SCALES).levels
+    width = min(per_level, len(anchors[0]))
+
+    def of_level(anchors: Array, logits: Array, deltas: Array, size: Array) -> tuple[Array, Array]:
+        logits, best = jax.lax.top_k(logits.ravel(), min(width, logits.size))
+        found, spare = (
+            boxes.decode(anchors[best], deltas.reshape(-1, 4)[best], size),
+            width - len(best),
+        )
+        logits = jnp.where(boxes.area(found) > 0, logits, -jnp.inf)
+        return jnp.pad(found, ((0, spare), (0, 0))), jnp.pad(
+            logits, (0, spare), constant_values=-jnp.inf
+        )
+
+    def of_image(size: Array, logits: list[Array], deltas: list[Array]) -> tuple[Array, ...]:
+        levels = [of_level(*level, size) for level in zip(anchors, logits, deltas, strict=True)]
+        found, scores = map(jnp.stack, zip(*levels, strict=True))
+        return nms(found, scores, _NMS_IOU, count)
+
+    outputs = jax.lax.stop_gradient((list(maps), list(moves)))
+    found, logits, levels = hardware.map_examples(of_image, sizes, *outputs)
+    return found, nn.sigmoid(logits), levels >= 0
+
+
+def assignments(maps: Sequence[Map], targets: Targets) -> Int[Array, "batch anchors"]:
+    """Each anchor's object, or one of the negative values of `ops.assignment`."""
+    anchors = Anchors.on(maps, STRIDES, _SCALES)
+
+    def of_image(size: Array, objects: Array, labels: Array) -> Array:
+        present = anchors.on_image(size)
+        return assign(anchors.boxes, present, objects, labels >= 0, low=0.3, high=0.7, least=0.3)
+
+    return hardware.map_examples(of_image, targets.sizes, targets.boxes, targets.labels)
+
+
+def losses(
+    maps: Sequence[Map], moves: Sequence[Map], targets: Targets, key: Array, samples: int
+) -> Terms:
+    """Binary cross-entropy and an L1 loss on sampled anchors, of which up to half are objects."""
+    draw = functools.partial(sample, count=samples, positives=samples // 2)
+    keys = jax.random.split(key, len(targets.sizes))
+    places, assigned = jax.vmap(draw)(keys, assignments(maps, targets))
+    labels, objects = targets.at(assigned)
+
+    def at_places(levels: Sequence[Map], width: int) -> Array:
+        rows = jnp.concatenate([x.reshape(len(x), -1, width) for x in levels], axis=1)
+        return jnp.take_along_axis(rows, places[..., None], axis=1)
+
+    entropy = optax.sigmoid_binary_cross_entropy(at_places(maps, 1)[..., 0], labels >= 0)
+    ideal = boxes.encode(Anchors.on(maps, STRIDES, _SCALES).boxes[places], objects)
+    kinds = (assigned >= 0, assigned == BACKGROUND)
+    count = targets.normaliser(sum(jnp.maximum(kind.sum(axis=1), 1) for kind in kinds))
+    return {
+        "objectness": jnp.where(assigned >= BACKGROUND, entropy, 0).sum(axis=1) / count,
+        "proposals": box_errors(at_places(moves, 4), ideal, labels) / count,
+    }

@@ -1,0 +1,104 @@
+"""A dense model's predictions, drawn over their image."""
+
+import colorsys
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from vit_jax.data.decode import Pixels, read_image
+from vit_jax.data.dense import masks
+from vit_jax.errors import UserError
+from vit_jax.files import replacing
+
+_OPACITY = 0.5
+_LEGEND_ROWS = 12
+
+
+class Gallery:
+    """Writes `NAME.png` for each image, and `NAME.labels.png` for a label map.
+
+    NAME is the image's whole name, in the subfolders that tell the images apart.
+    """
+
+    def __init__(self, folder: Path, images: Sequence[Path], first_label: int = 0) -> None:
+        places = {str(path): Path(os.path.abspath(path)) for path in images}  # noqa: PTH100
+        top = os.path.commonpath([place.parent for place in places.values()])
+        self._stems = {name: folder / place.relative_to(top) for name, place in places.items()}
+        self._first_label = first_label
+        if Path(top).resolve() == folder.resolve():
+            raise UserError(f"{folder} holds the images themselves; choose another --out.")
+
+    def add(self, result: Mapping[str, Any]) -> None:
+        """Draws one result of `Model.predict`."""
+        pixels, stem = read_image(Path(result["file"])), self._stems[result["file"]]
+        if "detections" in result:
+            pictures = {".png": draw_detections(pixels, result["detections"])}
+        else:
+            pictures = {
+                ".png": draw_label_map(pixels, result["label_map"], result["classes"]),
+                ".labels.png": _indexed(result["label_map"], self._first_label),
+            }
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        for ending, picture in pictures.items():
+            with replacing(stem.with_name(stem.name + ending)) as scratch:
+                picture.save(scratch)
+
+
+def draw_detections(pixels: Pixels, detections: Sequence[Mapping[str, Any]]) -> Image.Image:
+    """Masks, boxes and captions, with the best on top."""
+    pixels = pixels.copy()
+    for found in reversed(detections):
+        if "mask" in found:
+            inside = masks.decoded(found["mask"]) > 0
+            pixels[inside] = _tinted(pixels[inside], np.array(_colour(found["index"])))
+    picture = Image.fromarray(pixels)
+    for found in reversed(detections):
+        line = max(max(picture.size) // 300, 1)
+        ImageDraw.Draw(picture).rectangle(found["box"], outline=_colour(found["index"]), width=line)
+        _caption(
+            picture, found["box"][:2], f"{found['label']} {found['score']:.2f}", found["index"]
+        )
+    return picture
+
+
+def draw_label_map(
+    pixels: Pixels, labels: np.ndarray, classes: Sequence[Mapping[str, Any]]
+) -> Image.Image:
+    """Tints each pixel by its class, and lists the largest classes."""
+    colours = np.array([_colour(index) for index in range(labels.max() + 1)], np.uint8)
+    picture, top = Image.fromarray(_tinted(pixels, colours[labels])), 0.0
+    for found in classes[:_LEGEND_ROWS]:
+        top = _caption(picture, (0, top), found["label"], found["index"])
+    return picture
+
+
+def _indexed(labels: np.ndarray, first: int) -> Image.Image:
+    """In the numbering of the maps that the model trained on. A palette holds up to 256."""
+    if labels.max() + first > 255:
+        return Image.fromarray((labels + first).astype(np.uint16))
+    picture = Image.fromarray((labels + first).astype(np.uint8))
+    picture.putpalette([level for value in range(256) for level in _colour(value - first)])
+    return picture
+
+
+def _caption(picture: Image.Image, corner: Sequence[float], text: str, index: int) -> float:
+    """Returns where it ends, downwards."""
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(max(max(picture.size) // 55, 10))
+    _, _, right, bottom = draw.textbbox((corner[0] + 2, corner[1]), text, font)
+    draw.rectangle((corner[0], corner[1], right + 2, bottom + 2), fill=_colour(index))
+    draw.text((corner[0] + 2, corner[1]), text, "black", font)
+    return bottom + 3
+
+
+def _tinted(pixels: np.ndarray, colours: np.ndarray) -> np.ndarray:
+    return (pixels * np.float32(1 - _OPACITY) + colours * np.float32(_OPACITY)).astype(np.uint8)
+
+
+def _colour(index: int) -> tuple[int, ...]:
+    """Steps of the golden ratio keep neighbouring classes apart."""
+    levels = colorsys.hsv_to_rgb(index * 0.618 % 1, (0.9, 0.5)[index // 5 % 2], 1)
+    return tuple(round(255 * level) for level in levels)

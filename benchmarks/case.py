@@ -46,3 +46,32 @@ class Machine(NamedTuple):
     name: str
     devices: int
     precision: str
+
+
+DETECTORS = ["retinanet", "mask_rcnn"]
+OBJECT_CLASSES, OBJECTS = 80, 8
+# Added to one class's bias, so that a fresh Mask R-CNN has its 100 detections to draw masks for.
+FAVOUR = 3.0
+
+
+@dataclasses.dataclass(frozen=True)
+class DetectorCase:
+    """Detections with their masks pasted, or a training step with AdamW and frozen statistics."""
+
+    head: str
+    batch: int
+    size: tuple[int, int]
+    train: bool
+
+    def data(self) -> tuple[Any, Any, Any, Any]:
+        """Random uint8 images, and the boxes, labels and bitmaps of each one's objects."""
+        rng, shape = np.random.default_rng(0), (self.batch, OBJECTS)
+        images = rng.integers(256, size=(self.batch, *self.size, 3), dtype=np.uint8)
+        corners = rng.uniform(0, 0.5, (*shape, 2))
+        boxes = np.concatenate([corners, corners + rng.uniform(0.05, 0.5, (*shape, 2))], axis=-1)
+        boxes = (boxes * np.tile(self.size[::-1], 2)).astype(np.float32)
+        masks = np.zeros((*shape, *self.size), np.uint8)
+        for place in np.ndindex(shape):
+            x1, y1, x2, y2 = boxes[place].astype(int)
+            masks[place][y1:y2, x1:x2] = 1
+        return images, boxes, rng.integers(1, OBJECT_CLASSES, shape, np.int32), masks

@@ -39,7 +39,7 @@ def make_step(case: Case) -> Callable[[], object]:
 
     settings = Settings(
         method=case.method,
-        precision=model.module.precision,  # type: ignore[arg-type]
+        precision=model.module.precision,
         optimizer="adamw",
         optim_dtype="float32",
         base_lr=LEARNING_RATE,

@@ -73,10 +73,16 @@ def tiny_pvt(name, **fields):
     return models.get_model(name, **(sizes | fields))
 
 
+def tiny_resnet(**fields):
+    sizes = {"depths": (1, 1, 1, 1), "width": 4, "inner_width": 4, "num_classes": 3}
+    return models.get_model("resnet18", **(sizes | {"image_size": 32} | fields))
+
+
 def random_params(module, seed=0):
     rng = np.random.default_rng(seed)
     shapes = param_shapes(module).items()
-    return nest({name: rng.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes})
+    flat = {name: rng.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes}
+    return nest({name: abs(x) + 0.5 if name.endswith("/var") else x for name, x in flat.items()})
 
 
 def random_images(*shape, seed=0):

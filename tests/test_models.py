@@ -1,4 +1,3 @@
-import math
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 import vit_jax
 from tests.samples import random_images, random_params, tiny_pvt, tiny_vit
 from vit_jax import models
-from vit_jax.checkpoints.weights import Weights, flatten, param_shapes
+from vit_jax.checkpoints.weights import Weights, flatten, param_shapes, parameter_count
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.ops import hardware
@@ -46,6 +45,11 @@ PARAMETERS = {
     "pvt_v2_b3": 45_238_696,
     "pvt_v2_b4": 62_556_072,
     "pvt_v2_b5": 81_956_008,
+    "resnet18": 11_689_512,
+    "resnet50": 25_557_032,
+    "resnet101": 44_549_160,
+    "resnext101_32x4d": 44_177_704,
+    "resnext101_64x4d": 83_455_272,
     "ViT-Micro_2": 166_376,
     "ViT-Mini_4": 665_448,
     "ViT-Mini_conv": 1_716_328,
@@ -63,7 +67,7 @@ def apply(module, images, *, method=None, key=None):
 @pytest.mark.parametrize("name", models.VARIANTS)
 def test_parameter_count(name):
     shapes = param_shapes(models.get_model(name, image_size=224))
-    assert sum(map(math.prod, shapes.values())) == PARAMETERS[name]
+    assert parameter_count(shapes) == PARAMETERS[name]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """Against timm, transformers and torch, on models that the tests make. Needs `make reference`."""
 
 import argparse
+import functools
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -87,6 +89,27 @@ def test_timm_options_that_would_change_the_output_are_refused(tmp_path, args):
     timm_folder(tmp_path, "vit_tiny_patch16_224", **VIT, **args)
     with pytest.raises(UserError, match=next(iter(args))):
         vit_jax.load(tmp_path)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_published_resnets(reference, name):
+    images, peer = random_images(1, 224, 200), timm.create_model(f"{name}.a1_in1k", pretrained=True)
+    model = vit_jax.load(name)
+    np.testing.assert_allclose(model(images), peer.eval()(nchw(images)).detach(), atol=1e-4)
+    assert model.labels[1].startswith("goldfish")
+    assert (model.preprocessing.crop_fraction, model.preprocessing.filter) == (0.95, "bicubic")
+
+
+def test_resnext_in_training(tmp_path):
+    peer = timm_folder(tmp_path, "resnext101_32x4d", layers=[1, 1, 1, 1]).train()
+    model, images = vit_jax.load(tmp_path), random_images(4, 64, 50)
+    apply = functools.partial(model.module.apply, train=True, mutable="batch_stats")
+    logits, changed = jax.jit(apply)(model.variables, images)
+    np.testing.assert_allclose(logits, peer(nchw(images)), atol=1e-4)
+    ours, theirs = changed["batch_stats"]["stage4_block0"]["norm2"], peer.layer4[0].bn2
+    np.testing.assert_allclose(ours["mean"], theirs.running_mean, atol=1e-5)
+    np.testing.assert_allclose(ours["var"], theirs.running_var, atol=1e-5)
 
 
 def test_transformers_vit(tmp_path):

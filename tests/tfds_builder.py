@@ -48,6 +48,44 @@ def prepare(data_dir, file_format):
     return builder
 
 
+def prepare_coco(data_dir, split):
+    """A split of scenes, with the features of TFDS's `coco`, whose first ids have no gaps."""
+
+    class Coco(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        name = "coco"
+        VERSION = tfds.core.Version("1.1.0")
+
+        def _info(self):
+            objects = {"id": np.int64, "area": np.int64, "is_crowd": np.bool_}
+            objects["bbox"] = tfds.features.BBoxFeature()
+            objects["label"] = tfds.features.ClassLabel(num_classes=80)
+            features = {"image": tfds.features.Image(), "objects": tfds.features.Sequence(objects)}
+            features |= {"image/id": np.int64, "image/filename": tfds.features.Text()}
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
+
+        def _split_generators(self, dl_manager):
+            return {"validation": self._generate_examples()}
+
+        def _generate_examples(self):
+            for scene in split.scenes:
+                (height, width), objects = scene.size, []
+                for found in scene.objects:
+                    x, y, w, h = np.divide(found["bbox"], [width, height] * 2)
+                    entry = {"id": 1, "area": int(found["area"]), "is_crowd": False}
+                    entry |= {"bbox": tfds.features.BBox(y, x, y + h, x + w)}
+                    objects.append(entry | {"label": found["category_id"] - 1})
+                example = {"image": scene.read_bytes(), "objects": objects}
+                yield scene.image_id, example | {"image/id": scene.image_id, "image/filename": ""}
+
+    builder = Coco(data_dir=data_dir, file_format="array_record")
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    return builder.data_dir
+
+
 if __name__ == "__main__":
     prepared = prepare(sys.argv[1], "tfrecord")
     in_order = tfds.ReadConfig(interleave_cycle_length=1)

@@ -199,7 +199,9 @@ def load(
         fields = {x: overrides.pop(x) for x in models.head_fields(head) if x in overrides}
     weights = read_weights(os.fspath(source), overrides)
     if head:
-        weights = dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=True)
+        keep = num_classes in (None, weights.module.num_classes)
+        fields |= {} if num_classes is None else {"num_classes": num_classes}
+        weights = dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=keep)
     if preprocessing is not None:
         weights = dataclasses.replace(weights, preprocessing=preprocessing)
     if image_size is not None:

@@ -65,7 +65,7 @@ VARIANTS: dict[str, Classifier] = {
 }
 
 
-def get_model(name: str, *, head: str | None = None, **fields: Any) -> Any:
+def get_model(name: str, **fields: Any) -> Any:
     """Returns the linen module of a named variant, with any of its fields replaced.
 
     With `head`, such as `retinanet`, the variant is the backbone of that dense model.
@@ -73,6 +73,7 @@ def get_model(name: str, *, head: str | None = None, **fields: Any) -> Any:
     if name not in VARIANTS:
         hint = suggestion(name, VARIANTS) or f" The models are {', '.join(VARIANTS)}."
         raise UserError(f"There is no model called {name!r}.{hint}")
+    head = fields.pop("head", None)
     return with_fields(with_head(VARIANTS[name], head) if head else VARIANTS[name], **fields)
 
 

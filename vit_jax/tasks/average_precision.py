@@ -62,7 +62,7 @@ class AveragePrecision:
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
         """A range of sizes that has no objects has no figure."""
         found = dict(sorted(image for host in totals for image in host))
-        metrics = {}
+        metrics: dict[str, float] = {}
         for kind in self._kinds:
             metrics |= self._evaluated(kind, found)
             if self._folder:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from vit_jax import models
@@ -31,7 +32,7 @@ class DensePrediction:
         terms, statistics = apply_in_training(
             self.module, params, key, images, targets, method="losses"
         )
-        return sum(terms.values()), statistics
+        return jnp.stack([*terms.values()]).sum(axis=0), statistics
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
         """The predictions on the canvas, which a `Scorer` compares with the annotations."""

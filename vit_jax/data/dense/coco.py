@@ -98,12 +98,12 @@ def _split_files(folder: Path) -> dict[str, Path]:
 def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -> _File:
     categories = dict(sorted((int(x["id"]), str(x["name"])) for x in contents["categories"]))
     objects: dict[Any, list[dict[str, Any]]] = {image["id"]: [] for image in contents["images"]}
-    for kind, distinct in {"categories": categories, "images": objects}.items():
-        if not distinct or len(distinct) < len(contents[kind]):
+    for kind, distinct in {"categories": len(categories), "images": len(objects)}.items():
+        if not distinct or distinct < len(contents[kind]):
             raise ValueError(f"it needs {kind}, each with an id of its own")
     for number, annotation in enumerate(contents["annotations"]):
         name = f"annotation {annotation.get('id', number)}"
-        for key, known in {"image_id": objects, "category_id": categories}.items():
+        for key, known in (("image_id", objects.keys()), ("category_id", categories.keys())):
             if annotation[key] not in known:
                 raise ValueError(f"{name} has the {key} {annotation[key]!r}, which is not listed")
         objects[annotation["image_id"]].append(_checked(annotation, name))

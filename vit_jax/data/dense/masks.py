@@ -1,6 +1,5 @@
 """Objects' masks, in the forms that COCO's JSON allows."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +10,6 @@ from vit_jax.data.dense.source import Scene, Scenes
 from vit_jax.errors import UserError
 
 Rle = dict[str, Any]  # COCO's run lengths: a `size`, and `counts` as text.
-
-# pycocotools warns of its own use of NumPy 2, at every mask.
-warnings.filterwarnings("ignore", "__array__ implementation", module="pycocotools")
 
 
 def rle_of(annotation: Mapping[str, Any], scene: Scene) -> Rle:

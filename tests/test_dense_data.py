@@ -1,0 +1,333 @@
+"""COCO's JSON, label maps, canvases, the loader and the scores, with no model."""
+
+import collections
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from tests.samples import COLOURS
+from tests.scenes import CATEGORIES, coco_folder, edit_json, label_folder
+from vit_jax.config.settings import ImageSettings
+from vit_jax.data.dense import canvas, masks, objects, restore
+from vit_jax.data.dense.coco import CocoFiles
+from vit_jax.data.dense.datasets import checked_split, open_objects
+from vit_jax.data.dense.examples import Crops
+from vit_jax.data.dense.label_maps import LabelMaps
+from vit_jax.data.dense.loader import DenseLoader
+from vit_jax.data.dense.source import evaluation_split
+from vit_jax.errors import UserError
+from vit_jax.tasks.average_precision import AveragePrecision
+from vit_jax.tasks.miou import Confusion
+
+LIMITS = (96, 160)
+MIXED = ((45, 60), (60, 45), (40, 100), (45, 60), (50, 50), (90, 120))
+PLAIN = ImageSettings(flip=False)
+
+
+@pytest.fixture
+def coco(tmp_path):
+    return coco_folder(tmp_path / "coco", MIXED)
+
+
+@pytest.fixture
+def maps(tmp_path):
+    return label_folder(tmp_path / "maps", MIXED)
+
+
+def object_loader(split, limits=LIMITS, **fields):
+    slots = objects.slots_for(split, 100, "")
+    examples = objects.Objects(limits, split.category_ids, slots, with_masks=True)
+    return DenseLoader(split, limits, stretch=False, examples=examples, **fields)
+
+
+@given(
+    st.integers(1, 5000),
+    st.integers(1, 5000),
+    st.sampled_from([(800, 1333), (512, 2048), (50, 50)]),
+)
+def test_every_image_fits_its_canvas(height, width, limits):
+    size, shape = canvas.fitted((height, width), limits), canvas.canvas_for((height, width), limits)
+    assert min(size) <= limits[0] and max(size) <= limits[1]
+    assert all(canvas.rounded_up(n) <= m and m % 32 == 0 for n, m in zip(size, shape, strict=True))
+
+
+def test_the_canvases_are_few_and_common_shapes_get_the_authors():
+    sizes = [(height, width) for height in range(50, 900, 7) for width in range(50, 900, 11)]
+    assert len(canvas.by_canvas(sizes, (800, 1333))) == 7
+    shapes = [canvas.canvas_for(size, (800, 1333)) for size in ((480, 640), (640, 427), (612, 612))]
+    assert shapes == [(800, 1088), (1216, 800), (800, 800)]
+
+
+def test_boxes_and_masks_follow_their_pixels_through_the_augmentation(coco):
+    split, pp = CocoFiles(coco).split("train"), ImageSettings(min_scale=0.6)
+    assert (split.classes, split.category_ids) == (tuple(COLOURS), tuple(CATEGORIES))
+    sizes, seen = set(), 0
+    for batch in object_loader(split).training(2, pp, 0, range(12)):
+        for row, slot in np.argwhere(batch.arrays["labels"] >= 0):
+            image, box, label, packed, size = (
+                batch.arrays[x][row] for x in ("image", "boxes", "labels", "masks", "size")
+            )
+            mask = np.unpackbits(packed[slot], axis=-1).astype(bool)
+            ys, xs = mask.nonzero()
+            np.testing.assert_allclose(
+                [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], box[slot], atol=0.51
+            )
+            assert np.median(image[mask], axis=0).tolist() == list([*COLOURS.values()][label[slot]])
+            sizes.add(min(size))
+            seen += 1
+    assert seen > 20 and sizes == {64, 96}
+
+
+def test_training_sees_each_image_equally_and_hosts_and_restarts_agree(coco):
+    split = CocoFiles(coco).split("train")
+    whole = [batch.arrays for batch in object_loader(split).training(4, PLAIN, 1, range(6))]
+    counts = collections.Counter(image.tobytes() for batch in whole for image in batch["image"])
+    assert sorted(counts.values()) == [4] * 6
+    shares = [
+        object_loader(split, host=n, hosts=2).training(4, PLAIN, 1, range(3, 6)) for n in (0, 1)
+    ]
+    for batch, *parts in zip(whole[3:], *shares, strict=True):
+        for name, array in batch.items():
+            np.testing.assert_array_equal(array, np.concatenate([x.arrays[name] for x in parts]))
+
+
+@pytest.mark.parametrize(("size", "devices", "hosts"), [(1, 1, 1), (2, 2, 2), (8, 4, 2)])
+def test_evaluation_has_each_image_once_on_its_own_canvas(coco, size, devices, hosts):
+    split, seen = CocoFiles(coco).split("val"), []
+    loaders = (object_loader(split, devices=devices, host=n, hosts=hosts) for n in range(hosts))
+    for shares in zip(*(loader.evaluation(size) for loader in loaders), strict=True):
+        (shape,) = {share.arrays["image"].shape for share in shares}
+        assert shape[0] * hosts % devices == 0
+        seen += [(n, shape[1:3]) for x in shares for n in x.arrays["index"][x.arrays["mask"]]]
+    assert sorted(seen) == [(n, canvas.canvas_for(size, LIMITS)) for n, size in enumerate(MIXED)]
+
+
+def score_of_the_truth(split, limits, folder=None):
+    """Training's targets, sent back as a detector's outputs."""
+    scorer = AveragePrecision(split, split.category_ids, with_masks=True, folder=folder)
+    examples, rng = object_loader(split, limits).examples, np.random.default_rng(0)
+    for batch in object_loader(split, limits).evaluation(1):
+        scene, shape = split.scenes[batch.arrays["index"][0]], batch.arrays["image"].shape[1:3]
+        truth = examples.draw(scene, scene.pixels(), shape, PLAIN, rng)
+        count = len(truth["labels"])
+        outputs = {"boxes": truth["boxes"], "labels": truth["labels"], "scores": np.ones(count)}
+        outputs["mask_probabilities"] = np.ones((count, 28, 28))
+        scorer.add(batch.arrays, {name: x[None] for name, x in outputs.items()}, [0])
+    return scorer.metrics([json.loads(json.dumps(scorer.totals()))], split.size)
+
+
+def test_the_truth_scores_one_and_the_files_are_pycocotools(coco, tmp_path):
+    path = edit_json(
+        coco, lambda x: [y.update(id=y["id"] + 1) for y in x["annotations"]], "val2017"
+    )
+    metrics = score_of_the_truth(CocoFiles(coco).split("val"), LIMITS, tmp_path)
+    assert (metrics["box_ap"], metrics["mask_ap"]) == pytest.approx((1, 1))
+    assert "box_ap_large" not in metrics
+    for kind, name in {"bbox": "coco_boxes.json", "segm": "coco_masks.json"}.items():
+        evaluation = COCOeval(COCO(path), COCO(path).loadRes(str(tmp_path / name)), kind)
+        evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+        assert evaluation.stats[0] == pytest.approx(1)
+
+
+def test_the_truth_of_real_coco_scores_one(real_data):
+    metrics = score_of_the_truth(CocoFiles(real_data("coco")).split("val"), (192, 320))
+    assert metrics["box_ap"] == pytest.approx(1)
+    assert 0.05 < metrics["mask_ap"] < 0.5  # Each mask is its whole box.
+
+
+def test_no_detections_score_zero(coco):
+    scorer = AveragePrecision(CocoFiles(coco).split("val"), (2, 5, 9), with_masks=True)
+    metrics = scorer.metrics([[(index, []) for index in range(6)]], 6)
+    assert metrics["box_ap"] == metrics["mask_ap"] == 0
+
+
+def test_the_three_forms_of_a_mask_agree(coco):
+    scene = CocoFiles(coco).split("train").scenes[0]
+    (annotation,) = scene.objects
+    bitmap = masks.decoded(masks.rle_of(annotation, scene))
+    assert bitmap.sum() == annotation["area"]
+    edges = np.flatnonzero(np.diff(bitmap.ravel("F"), prepend=0, append=2))
+    runs = {"size": list(scene.size), "counts": np.diff(edges, prepend=0).tolist()}
+    for shape in (runs, masks.encoded(bitmap), [[1, 1, 9, 9], *annotation["segmentation"]]):
+        rle = masks.rle_of(annotation | {"segmentation": shape}, scene)
+        np.testing.assert_array_equal(masks.decoded(rle), bitmap)
+    with pytest.raises(UserError, match=r"annotation 0, in .*0\.png.*its size"):
+        masks.rle_of(annotation | {"segmentation": runs | {"size": [3, 3]}}, scene)
+
+
+def test_crowds_and_empty_images_are_left_out_of_training_and_many_objects_are_refused(coco):
+    edit_json(coco, lambda x: x["annotations"][0].update(iscrowd=1))
+    split = CocoFiles(coco).split("train")
+    assert [objects.for_training(split, keep_empty=x).size for x in (False, True)] == [4, 6]
+    with pytest.raises(UserError, match=r"may have 1 objects, but .*1\.png has 2"):
+        objects.slots_for(split, 1, "it")
+
+
+def test_other_layouts_and_paths(coco, tmp_path):
+    expected = CocoFiles(coco).split("val").fingerprint
+    exported = shutil.copytree(coco / "val2017", tmp_path / "exported" / "Valid")
+    text = (coco / "annotations/instances_val2017.json").read_text()
+    (exported / "_annotations.coco.JSON").write_text(text, "utf-8-sig")
+    (coco / "annotations/captions_val2017.json").write_text("{}")
+    (coco / "annotations/._instances_val2017.json").write_text("")
+    for dataset in (CocoFiles(exported.parent), CocoFiles(coco)):
+        assert dataset.split(evaluation_split(dataset)).fingerprint == expected
+    (alone := tmp_path / "mine.json").write_text(text)
+    assert CocoFiles(alone, str(exported)).split("train").fingerprint == expected
+    assert CocoFiles(coco, str(exported)).split(str(alone)).fingerprint == expected
+    assert CocoFiles(coco).split("train[:2]+val[:50%]").size == 5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x["images"][1].update(file_name="gone.jpg"), "not in .*: gone.jpg"),
+        (lambda x: x["images"][1].update(width=9), r"1\.png is 45x60 pixels, but .* 9x60"),
+        (lambda x: x["images"][1].update(id=0), "images, each with an id of its own"),
+        (lambda x: x["annotations"][2].update(category_id=3), "annotation 2 has the category_id 3"),
+        (lambda x: x["annotations"][2].update(image_id=1), "annotation 2 has the image_id 1"),
+        (lambda x: x["annotations"][2].update(bbox=[1, 1, -4, 4]), "annotation 2 has the bbox"),
+        (lambda x: x.pop("categories"), "'categories' is missing"),
+    ],
+)
+def test_wrong_annotations_are_named(coco, change, message):
+    edit_json(coco, change)
+    with pytest.raises(UserError, match=message):
+        checked_split(CocoFiles(coco), "train")
+
+
+def test_an_unreadable_image_is_masked_out(coco):
+    (coco / "val2017/2.png").write_bytes(b"no image")
+    batches = list(object_loader(CocoFiles(coco).split("val"), devices=2).evaluation(2))
+    assert sum(batch.arrays["mask"].sum() for batch in batches) == 5
+    (message,) = (message for batch in batches for message in batch.unreadable)
+    assert "2.png" in message
+
+
+def test_coco_from_tfds(coco, tmp_path):
+    from tests.tfds_builder import prepare_coco
+
+    native = CocoFiles(coco).split("val")
+    dataset = open_objects(str(prepare_coco(tmp_path / "tfds", native)), None, None, None)
+    split = checked_split(dataset, evaluation_split(dataset))
+    assert (len(split.classes), split.category_ids[10:12], split.category_ids[-1]) == (
+        80,
+        (11, 13),
+        90,
+    )
+    for ours, theirs in zip(
+        sorted(split.scenes, key=lambda x: x.image_id), native.scenes, strict=True
+    ):
+        np.testing.assert_array_equal(ours.pixels(), theirs.pixels())
+        for a, b in zip(ours.objects, theirs.objects, strict=True):
+            assert (a["category_id"], a["bbox"]) == (
+                b["category_id"],
+                pytest.approx(b["bbox"], abs=1e-4),
+            )
+    with pytest.raises(UserError, match="TFDS's COCO has no masks"):
+        masks.require_masks(split)
+
+
+def test_label_maps_follow_their_pixels_through_the_augmentation(maps):
+    split = LabelMaps(maps, 4, 255).split("train")
+    pp = ImageSettings(min_scale=0.5, max_scale=2, crop_width=80)
+    loader = DenseLoader(split, (64, 256), stretch=True, examples=Crops((64, 256)))
+    colours = np.array([*COLOURS.values(), (128, 128, 128)])
+    (batch,) = (x.arrays for x in loader.training(16, pp, 0, range(1)))
+    assert batch["labels"].shape == (16, 64, 80) and len(np.unique(batch["size"])) > 2
+    for image, labels, (height, width) in zip(
+        batch["image"], batch["labels"], batch["size"], strict=True
+    ):
+        assert (labels[height:] == -1).all() and (labels[:, width:] == -1).all()
+        nearest = abs(image[..., None, :] - colours).sum(-1).argmin(-1)
+        assert (nearest == labels)[labels >= 0].mean() > 0.98
+    (jittered,) = loader.training(16, dataclasses.replace(pp, jitter=True), 0, range(1))
+    np.testing.assert_array_equal(jittered.arrays["labels"], batch["labels"])
+    assert 1 < abs(jittered.arrays["image"].astype(int) - batch["image"]).mean() < 40
+
+
+def test_palettes_16_bits_other_cases_and_stray_files(maps):
+    expected = [scene.read_labels() for scene in LabelMaps(maps, 4, 255).split("train").scenes]
+    folder = maps / "annotations/training"
+    palette = Image.open(folder / "0.png")
+    palette.putpalette([255 - n for n in range(256) for _ in "rgb"])
+    palette.save(folder / "0.png")
+    Image.fromarray(np.uint16(Image.open(folder / "1.png"))).save(folder / "1.png")
+    (folder / "2.png").rename(folder / "2.PNG")
+    (folder / "Thumbs.db").write_bytes(b"x")
+    folder.rename(maps / "annotations/Training")
+    (maps / "Classes.txt").write_bytes(b"\xef\xbb\xbfblue \r\ngreen\r\n\r\nred\r\ngrey")
+    split = LabelMaps(maps, None, 255).split("train")
+    assert split.classes == (*COLOURS, "grey")
+    for scene, labels in zip(split.scenes, expected, strict=True):
+        np.testing.assert_array_equal(scene.read_labels(), labels)
+
+
+def test_ade20k_needs_no_keys(real_data):
+    dataset = LabelMaps(real_data("ade20k"), None, None)
+    scene = dataset.split("val").scenes[0]
+    assert (len(dataset.classes), dataset.classes[0], dataset.ignore_label) == (150, "wall", 0)
+    raw = Image.open(scene.name.replace("images", "annotations").replace(".jpg", ".png"))
+    np.testing.assert_array_equal(scene.read_labels(), np.asarray(raw).astype(int) - 1)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "message"),
+    [
+        (np.full((45, 60), 7), r"0\.png has the label 7, but the classes are 0 to 3"),
+        (np.zeros((40, 60)), r"0\.png is 60x45 pixels, but its label map is 60x40"),
+        (np.zeros((45, 60, 3)), r"label map .*0\.png: it is RGB PNG"),
+    ],
+)
+def test_a_wrong_label_map_is_named(maps, pixels, message):
+    Image.fromarray(pixels.astype(np.uint8)).save(maps / "annotations/training/0.png")
+    with pytest.raises(UserError, match=message):
+        checked_split(LabelMaps(maps, 4, 255), "train")
+
+
+def test_missing_files_and_keys_are_named(maps):
+    (maps / "images/training/3.png").unlink()
+    (maps / "annotations/validation/4.png").unlink()
+    for split, message in {
+        "train": r"no image for .*3\.png",
+        "val": r"no label map for .*4\.png",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            LabelMaps(maps, 4, 255).split(split)
+    with pytest.raises(UserError, match=r"head\.ignore_label"):
+        LabelMaps(maps, 4, None)
+
+
+def test_miou_pools_the_pixels_of_all_images(maps):
+    from sklearn.metrics import jaccard_score
+
+    split, rng, pairs = LabelMaps(maps, 5, 255).split("val"), np.random.default_rng(0), []
+    scorers = [Confusion(split), Confusion(split)]
+    for index, scene in enumerate(split.scenes):
+        logits = rng.normal(size=(16, 24, 5)).astype("f") - [0, 0, 0, 0, 99]
+        scorers[index % 2].add({"index": [index], "size": [(64, 64)]}, {"logits": [logits]}, [0])
+        truth = scene.read_labels()
+        pairs.append(
+            (truth[truth >= 0], restore.label_map(logits, (64, 64), scene.size)[truth >= 0])
+        )
+    expected = jaccard_score(*np.concatenate(pairs, axis=1), average=None)
+    metrics = scorers[0].metrics([scorer.totals() for scorer in scorers], 6)
+    assert [metrics[f"iou/{n}"] for n in range(4)] == pytest.approx(expected)
+    assert metrics["miou"] == pytest.approx(expected.mean()) and "iou/4" not in metrics
+
+
+def test_label_maps_are_resized_twice_and_without_the_padding():
+    torch = pytest.importorskip("torch", reason="`make reference` installs torch")
+    logits = np.random.default_rng(0).normal(size=(16, 24, 5)).astype("f")
+    x = torch.tensor(logits[:, :16]).permute(2, 0, 1)[None]
+    for size in ((64, 64), (45, 50)):
+        x = torch.nn.functional.interpolate(x, size, mode="bilinear")
+    np.testing.assert_array_equal(restore.label_map(logits, (64, 64), (45, 50)), x[0].argmax(0))

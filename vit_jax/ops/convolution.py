@@ -14,7 +14,7 @@ Pair = tuple[int, int]
 
 _MOST_ROWS = 7
 # Winograd's transforms cost more than they save with fewer channels or tiles than these.
-_WINOGRAD_CHANNELS, _WINOGRAD_TILES = 128, 64
+_WINOGRAD_CHANNELS, _WINOGRAD_TILES = 64, 64
 
 
 def convolve(

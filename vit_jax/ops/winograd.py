@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from vit_jax.ops import hardware
 from vit_jax.ops.matmul import contract
 
 _TILE, _SPAN = 4, 6
-_POINTS = np.array([0, 2 / 3, -2 / 3, 1.5, -1.5])  # A fifth of the error of 0, ±1 and ±2.
+_POINTS = np.array([0, 2 / 3, -2 / 3, 1.5, -1.5])  # They round less than the usual 1 and 2 do.
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -19,11 +20,9 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-# Each acts on both axes of a flattened tile.
-_A, _G, _B = (
-    np.kron(x, x).astype(np.float32)
-    for x in (_evaluation(_TILE), _evaluation(3), np.linalg.inv(_evaluation(_SPAN)))
-)
+_A = _evaluation(_TILE).astype(np.float32)
+_B = np.linalg.inv(_evaluation(_SPAN)).astype(np.float32)
+_G = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)  # For a flattened kernel.
 
 
 def tile_count(x: Array) -> int:
@@ -36,12 +35,12 @@ def convolve(
 ) -> Float[Array, "batch height width outputs"]:
     """With a stride of 1 and one pixel of zero padding."""
     batch, height, width, inputs = x.shape
-    filters = _mix(_G, kernel.reshape(9, inputs, -1))
-    products = contract("nti,nio->nto", _mix(_B.T, _tiles(x, margin=1)), filters, "float32")
-    rows, columns = -(-height // _TILE), -(-width // _TILE)
-    tiles = _mix(_A.T, products).reshape(_TILE, _TILE, batch, rows, columns, -1)
-    y = tiles.transpose(2, 3, 0, 4, 1, 5).reshape(batch, rows * _TILE, columns * _TILE, -1)
-    return y[:, :height, :width]
+    filters = contract("nk,kv->nv", _G, kernel.reshape(9, -1), "float32")
+    y = contract("nti,nio->nto", _tiles(x, _B.T), filters.reshape(len(_G), inputs, -1), "float32")
+    y = y.reshape(_SPAN, _SPAN, batch, -(-height // _TILE), -(-width // _TILE), -1)
+    y = _mixed(_A.T, [y[:, column] for column in range(_SPAN)], axis=4)
+    y = _mixed(_A.T, list(y), axis=2)
+    return y.reshape(batch, y.shape[1] * _TILE, -1, y.shape[-1])[:, :height, :width]
 
 
 def kernel_gradient(
@@ -49,20 +48,27 @@ def kernel_gradient(
     cotangent: Float[Array, "batch height width outputs"],
 ) -> Float[Array, "3 3 inputs outputs"]:
     """The transpose of `convolve` in its kernel."""
-    inputs, outputs = _mix(_B.T, _tiles(x, margin=1)), _mix(_A, _tiles(cotangent, margin=0))
-    gradient = _mix(_G.T, contract("nti,nto->nio", inputs, outputs, "float32"))
-    return gradient.reshape(3, 3, *gradient.shape[1:])
+    products = contract("nti,nto->nio", _tiles(x, _B.T), _tiles(cotangent, _A), "float32")
+    gradient = contract("kn,nv->kv", _G.T, products.reshape(len(_G), -1), "float32")
+    return gradient.reshape(3, 3, *products.shape[1:])
 
 
-def _tiles(x: Array, margin: int) -> Float[Array, "places tiles channels"]:
-    span, (batch, height, width, channels) = _TILE + 2 * margin, x.shape
+def _tiles(x: Array, matrix: np.ndarray) -> Float[Array, "36 tiles channels"]:
+    """Applies a matrix to both axes of each tile. One with six columns takes the margin too."""
+    span, (_, height, width, channels) = matrix.shape[1], x.shape
+    margin = (span - _TILE) // 2
     x = jnp.pad(x, ((0, 0), *((margin, margin + -n % _TILE) for n in (height, width)), (0, 0)))
-    pixels = jnp.arange(x.size // channels).reshape(x.shape[:3])
-    corners = pixels[:batch, :height:_TILE, :width:_TILE].reshape(1, -1)
-    places = pixels[0, :span, :span].reshape(-1, 1)
-    return x.reshape(-1, channels).at[corners + places].get(mode="promise_in_bounds")
+    x = hardware.materialise(x)
+    x = _mixed(matrix, [x[:, n : n + height : _TILE] for n in range(span)], axis=0)
+    x = _mixed(matrix, [x[..., n : n + width : _TILE, :] for n in range(span)], axis=1)
+    return x.reshape(_SPAN**2, -1, channels)
 
 
-def _mix(matrix: np.ndarray, x: Array) -> Array:
-    mixed = contract("mn,nv->mv", matrix, x.reshape(len(x), -1), "float32")
-    return mixed.reshape(-1, *x.shape[1:])
+def _mixed(matrix: np.ndarray, parts: list[Array], axis: int) -> Array:
+    """`matrix @ parts`, on a new axis. As one fused loop, it is faster than a product so thin."""
+    others = [n for n in range(parts[0].ndim + 1) if n != axis]
+    terms = [
+        jnp.expand_dims(part, axis) * np.expand_dims(column, others)
+        for part, column in zip(parts, matrix.T, strict=True)
+    ]
+    return hardware.materialise(sum(terms[1:], terms[0]))

@@ -9,7 +9,15 @@ import pytest
 from PIL import Image
 
 import vit_jax
-from tests.samples import finish, launch, params_of, read_metrics, read_results, tiny_resnet
+from tests.samples import (
+    finish,
+    flags_of,
+    launch,
+    params_of,
+    read_metrics,
+    read_results,
+    tiny_resnet,
+)
 from tests.scenes import TINY_HEADS, coco_folder, edit_json, label_folder, tiny_run
 from vit_jax import cli, models
 from vit_jax.errors import UserError
@@ -44,9 +52,8 @@ def test_each_head_on_four_devices(command, tmp_path, head):
         edit_json(data, two_annotated_of_sixteen)
         flags = [*tiny_run(head, data), "--config.pp.keep_empty"]
     flags += ["--config.sharding=fsdp"] * (head == "detr")
-    cache = f"--jax_compilation_cache_dir={tmp_path}/compiled"
     script = ("-m", "tests.test_dense_training")
-    log = finish(launch(tmp_path, *flags, cache, devices=4, python=script))
+    log = finish(launch(tmp_path, *flags, devices=4, python=script))
     assert "Devices: 4 x cpu" in log and "Resuming after step 2" in log
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     np.testing.assert_equal(params_of(whole), params_of(resumed))
@@ -75,8 +82,10 @@ def segmenter(tmp_path_factory):
     root = tmp_path_factory.mktemp("segmenter")
     data = label_folder(root / "data")
     (data / "classes.txt").write_text("blue\ngreen\nred\ngrey\n")
-    flags = ["--config.total_steps=60", "--config.base_lr=0.02", "--config.checkpoint_every=0"]
-    flags += ["--config.pp.jitter=False", "--config.model.patches.size=(4,4)"]
+    flags = flags_of(total_steps=100, base_lr=0.005, checkpoint_every=0, progress_every=0)
+    flags += flags_of(
+        pp__jitter=False, pp__min_scale=1, pp__max_scale=1, model__patches__size=(4, 4)
+    )
     assert cli.run([*tiny_run("semantic_fpn", data), *flags, f"--workdir={root}/run"]) == 0
     return root
 

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: setup demo test lint reference benchmark requirements
+.PHONY: setup demo test test-slow lint reference benchmark requirements
 
 setup: .venv/.installed
 
@@ -26,7 +27,10 @@ demo: setup
 	$(BIN)/vit-jax --config=demo --workdir=runs/demo
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: setup
+	$(PYTEST) -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -13,8 +13,6 @@ from vit_jax.models.dense import Targets, detr, rpn
 from vit_jax.ops import boxes
 from vit_jax.ops.roi_align import pyramid_level, roi_align
 
-pytestmark = pytest.mark.optimised
-
 COUNTS = ("candidates", "proposals", "max_detections", "rpn_samples")
 DETECTORS = [
     *("retinanet_pvt", "retinanet_openmmlab", "retinanet_openmmlab_v2"),

@@ -15,6 +15,7 @@ from pycocotools.cocoeval import COCOeval
 
 from tests.samples import COLOURS
 from tests.scenes import CATEGORIES, coco_folder, edit_json, label_folder
+from vit_jax.checkpoints.labels import require_same_order
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.dense import canvas, masks, objects, restore
 from vit_jax.data.dense.coco import CocoFiles
@@ -22,7 +23,7 @@ from vit_jax.data.dense.datasets import checked_split, open_objects
 from vit_jax.data.dense.examples import Crops
 from vit_jax.data.dense.label_maps import LabelMaps
 from vit_jax.data.dense.loader import DenseLoader
-from vit_jax.data.dense.source import evaluation_split
+from vit_jax.data.dense.source import Scene, evaluation_split
 from vit_jax.errors import UserError
 from vit_jax.tasks.average_precision import AveragePrecision
 from vit_jax.tasks.miou import Confusion
@@ -91,6 +92,7 @@ def test_training_sees_each_image_equally_and_hosts_and_restarts_agree(coco):
     whole = [batch.arrays for batch in object_loader(split).training(4, PLAIN, 1, range(6))]
     counts = collections.Counter(image.tobytes() for batch in whole for image in batch["image"])
     assert sorted(counts.values()) == [4] * 6
+    assert [object_loader(split).never_reached(PLAIN, steps) for steps in (1, 6)] == [3, 0]
     shares = [
         object_loader(split, host=n, hosts=2).training(4, PLAIN, 1, range(3, 6)) for n in (0, 1)
     ]
@@ -163,6 +165,31 @@ def test_the_three_forms_of_a_mask_agree(coco):
         masks.rle_of(annotation | {"segmentation": runs | {"size": [3, 3]}}, scene)
 
 
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ([[1, 1], [9, 1], [9, 9]], "no polygon of the form"),
+        ([[[1, 1], [9, 1], [9, 9]]], "must have the form"),
+        ([1, 1, 9, 1, 9, 9], "must have the form"),
+        ([{"size": [45, 60], "counts": [2700]}], "must have the form"),
+        ([[1, 1, 9, 1, 9, float("nan")]], "far outside"),
+        ({"size": [45, 60], "counts": "a0b1"}, "do not add up"),
+        ({"size": [45, 60], "counts": [2701, -1]}, "do not add up"),
+    ],
+)
+def test_a_malformed_mask_is_refused_at_the_start(coco, shape, message):
+    edit_json(coco, lambda x: x["annotations"][0].update(segmentation=shape))
+    with pytest.raises(UserError, match=f"annotation 0, in .*{message}"):
+        masks.require_masks(CocoFiles(coco).split("train"))
+
+
+@given(st.integers(0, 99), st.floats(0, 1))
+def test_any_run_lengths_that_pycocotools_writes_are_accepted(seed, share):
+    bitmap = np.random.default_rng(seed).random((45, 60)) < share**4
+    scene = Scene("x", bitmap.shape, bytes)
+    assert masks.rle_of({"segmentation": masks.encoded(bitmap)}, scene) == masks.encoded(bitmap)
+
+
 def test_crowds_and_empty_images_are_left_out_of_training_and_many_objects_are_refused(coco):
     edit_json(coco, lambda x: x["annotations"][0].update(iscrowd=1))
     split = CocoFiles(coco).split("train")
@@ -184,6 +211,13 @@ def test_other_layouts_and_paths(coco, tmp_path):
     assert CocoFiles(alone, str(exported)).split("train").fingerprint == expected
     assert CocoFiles(coco, str(exported)).split(str(alone)).fingerprint == expected
     assert CocoFiles(coco).split("train[:2]+val[:50%]").size == 5
+    edit_json(
+        coco, lambda x: [y.update(category_id=str(y["category_id"])) for y in x["annotations"]]
+    )
+    apart = shutil.copytree(coco / "annotations", tmp_path / "apart" / "annotations").parent
+    assert CocoFiles(apart, str(coco)).split("train").fingerprint == (
+        CocoFiles(coco).split("train").fingerprint
+    )
 
 
 @pytest.mark.parametrize(
@@ -291,6 +325,28 @@ def test_a_wrong_label_map_is_named(maps, pixels, message):
     Image.fromarray(pixels.astype(np.uint8)).save(maps / "annotations/training/0.png")
     with pytest.raises(UserError, match=message):
         checked_split(LabelMaps(maps, 4, 255), "train")
+
+
+def test_labels_that_are_probably_misread_are_warned_of(maps, caplog):
+    checked_split(LabelMaps(maps, 4, 255), "train")
+    assert not caplog.text
+    for path in (maps / "annotations/training").iterdir():
+        Image.open(path).point(lambda x: 255 * (x == 3)).save(path)
+    checked_split(LabelMaps(maps, 2, 255), "train")
+    assert "only one class and the ignored label" in caplog.text
+    (maps / "classes.txt").write_text("_background_\ncat\n")
+    LabelMaps(maps, None, 0)
+    assert "'_background_' is the name of the label 1" in caplog.text
+
+
+def test_a_segmenters_classes_must_be_in_the_datas_order(caplog):
+    require_same_order(("Wall", "building, edifice"), ("wall ", "building"))
+    require_same_order(("0", "1"), ("wall", "building"))
+    assert not caplog.text
+    require_same_order(("wall", "house"), ("wall", "building"))
+    assert "has no house" in caplog.text
+    with pytest.raises(UserError, match="different numbers"):
+        require_same_order(("building", "wall"), ("wall", "building"))
 
 
 def test_missing_files_and_keys_are_named(maps):

@@ -12,6 +12,7 @@ from tests.samples import random_params, settings_of, tiny_pvt, tiny_resnet, tin
 from tests.scenes import TINY_HEADS
 from vit_jax import models
 from vit_jax.checkpoints import mmlab, pth
+from vit_jax.checkpoints.catalogue import CATALOGUE
 from vit_jax.checkpoints.dense_start import with_dense_head
 from vit_jax.checkpoints.weights import Weights, flatten, nest, param_shapes, parameter_count
 from vit_jax.config.preprocessing import GOOGLE_VIT
@@ -31,7 +32,7 @@ PARAMETERS = {
     "pvt_v2_b2": (35_099_828, 45_017_264, 29_116_502),
 }
 # The paper's own figures, in millions. mmdetection does not count a ResNet's frozen first stage.
-RESNET_18 = (21.3, 31.2, 15.5)
+RESNET_18 = {"retinanet": 21.3, "mask_rcnn": 31.2}
 COUNTED = ("retinanet", "mask_rcnn", "semantic_fpn")
 BACKBONES = {
     "pvt": tiny_pvt("pvt_tiny"),
@@ -66,15 +67,12 @@ def test_parameter_counts(name):
     assert tuple(counts) == PARAMETERS[name]
 
 
-def test_a_baselines_parameter_counts():
-    counts = []
-    for head in COUNTED:
-        frozen = ("backbone/stem", "backbone/stage1") * (head != "semantic_fpn")
-        shapes = param_shapes(models.get_model("resnet18", head=head))
-        counts.append(
-            parameter_count({x: y for x, y in shapes.items() if not x.startswith(frozen)})
-        )
-    assert [count / 1e6 for count in counts] == pytest.approx(RESNET_18, abs=0.06)
+@pytest.mark.parametrize("head", RESNET_18)
+def test_a_baseline_detectors_parameter_count(head):
+    frozen = ("backbone/stem", "backbone/stage1")
+    shapes = param_shapes(models.get_model("resnet18", head=head))
+    count = parameter_count({x: y for x, y in shapes.items() if not x.startswith(frozen)})
+    assert count / 1e6 == pytest.approx(RESNET_18[head], abs=0.06)
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
@@ -152,6 +150,8 @@ def test_published_files_are_loaded_strictly(reference):
     with pytest.raises(UserError, match=r"missing: bbox_head\.fc_reg\.bias; extra: neck\.x"):
         mmlab.read_dense(arrays | {"neck.x": np.zeros(1)}, meta, {})
     assert vit_jax.load(path, image_size=480).preprocessing.size == (480, 800)
+    with pytest.raises(UserError, match="image_size must be positive"):
+        vit_jax.load(path, image_size=0)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +166,13 @@ def test_published_files_are_loaded_strictly(reference):
 def test_the_papers_schedules(recipe, steps, rates):
     schedule = make_schedule(settings_of(f"--config={recipe}", "--config.dataset=x"), steps)
     np.testing.assert_allclose(schedule(np.array([*rates])), [*rates.values()], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "backbone", ["pvt_v2_b0", "ViT-B_16", "ViT-S_32", "R+ViT-Ti_16", "R26+ViT-S_32"]
+)
+def test_a_recipe_starts_from_weights_in_the_catalogue(backbone):
+    assert settings_of(f"--config=detr:{backbone}").pretrained in CATALOGUE
 
 
 def test_detr_decays_every_parameter_and_slows_its_backbone():

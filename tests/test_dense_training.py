@@ -82,7 +82,7 @@ def segmenter(tmp_path_factory):
     root = tmp_path_factory.mktemp("segmenter")
     data = label_folder(root / "data")
     (data / "classes.txt").write_text("blue\ngreen\nred\ngrey\n")
-    flags = flags_of(total_steps=100, base_lr=0.005, checkpoint_every=0, progress_every=0)
+    flags = flags_of(total_steps=200, base_lr=0.03, checkpoint_every=0, progress_every=0)
     flags += flags_of(
         pp__jitter=False, pp__min_scale=1, pp__max_scale=1, model__patches__size=(4, 4)
     )
@@ -115,9 +115,25 @@ def test_mistakes_with_a_segmenter(segmenter, command, train):
         vit_jax.load(segmenter / "run").detect(np.zeros((1, 32, 32, 3), np.float32))
 
 
+def test_a_segmenters_dry_run(segmenter, command):
+    outcome = command(*tiny_run("semantic_fpn", segmenter / "data"), "--dry_run")
+    assert outcome.status == 0 and "Memory for each of 1 device" in outcome.out
+
+
+@pytest.mark.slow
+def test_a_detector_trained_on_one_file_is_scored_on_its_hold_out(command, tmp_path):
+    data = coco_folder(tmp_path / "data") / "annotations/instances_train2017.json"
+    flags = flags_of(pp__train="train[:4]", pp__test="train[4:]", head__max_detections=1, epochs=99)
+    log = command(*tiny_run("detr", data), *flags, f"--workdir={tmp_path}/run").err
+    assert "1 image(s) of train[4:] have more than 1 objects" in log and "That is early" in log
+    metrics = command("eval", f"--model={tmp_path}/run", f"--dataset={data}", "--json").json()
+    assert metrics["examples"] == 2
+
+
 def test_too_many_objects_are_refused_before_training(command, tmp_path):
     flags = [*tiny_run("retinanet", coco_folder(tmp_path / "data")), f"--workdir={tmp_path}/run"]
     assert "1.png has 2" in command(*flags, "--config.pp.max_objects=1").refusal()
+    assert "would read head.width" in command(*flags, "--config.head.width=8").refusal()
     assert not (tmp_path / "run").exists()
 
 

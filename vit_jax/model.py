@@ -227,7 +227,10 @@ def create(
     """
     precision = hardware.resolve_precision(precision)
     fields |= {} if num_classes is None else {"num_classes": num_classes}
+    short_side = fields.pop("image_size", None) if fields.get("head") else None
     weights = fresh_weights(name, seed, **fields)
+    if short_side is not None:
+        weights = adapt.with_image_size(weights, short_side)
     return Model(in_precision(weights, precision))
 
 

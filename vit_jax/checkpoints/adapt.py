@@ -19,6 +19,8 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
     """Resizes the position tables, by the rule that the weights came with."""
     old = weights.module
     if isinstance(old, models.DenseModel):  # It resizes its tables to each canvas.
+        if np.min(image_size) < 1:
+            raise UserError(f"image_size must be positive, not {image_size}.")
         if isinstance(image_size, int):
             return dense_start.with_limits(weights, image_size)
         return dense_start.with_limits(weights, min(image_size), max(image_size) / min(image_size))

@@ -60,6 +60,21 @@ def match_classes(
     return [found[name][0] for name in classes]
 
 
+def require_same_order(classes: Sequence[str], labels: Sequence[str] | None) -> None:
+    """For label maps, whose classes go by number. Only a name's first synonym is compared."""
+    if not labels or any(all(map(str.isdecimal, names)) for names in (classes, labels)):
+        return
+    data, model = ([fold(x.split(",")[0].strip()) for x in names] for names in (classes, labels))
+    others = [name for name, label in zip(data, model, strict=True) if name != label]
+    if moved := [name for name in others if name in model]:
+        raise UserError(
+            f"The data and the model give {abridged(moved)} different numbers. The model's order "
+            f"is {abridged(labels)}; number the label maps like that, or fine-tune it on them."
+        )
+    if others:
+        _LOG.warning("The model has no %s, so classes are matched by number.", abridged(others))
+
+
 def _spellings(labels: Sequence[str]) -> list[dict[str, list[int]]]:
     """The outputs that a name may mean: by whole name or WordNet id, and else by synonym."""
     whole, synonyms = collections.defaultdict(list), collections.defaultdict(list)

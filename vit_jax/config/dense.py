@@ -4,15 +4,13 @@ from ml_collections import ConfigDict
 
 from vit_jax.config.schema import default_config
 
-_PYRAMIDS = ("pvt", "resne")  # Their ImageNet weights go by the variant's own name.
-
 
 def dense_config(head: str, backbone: str) -> ConfigDict:
     """AdamW with a decay of 1e-4 on every parameter, from the backbone's ImageNet weights."""
     config = default_config()
     config.head.name = head
     config.model.model_name = backbone
-    config.pretrained = backbone if backbone.startswith(_PYRAMIDS) else f"imagenet21k/{backbone}"
+    config.pretrained = _published_weights(backbone)
     if backbone.startswith("pvt"):
         config.model.drop_path_rate = 0.1
     config.update(optimizer="adamw", optim_dtype="float32", grad_norm_clip=0.0)
@@ -33,3 +31,12 @@ def coco_config(head: str, backbone: str, base_lr: float) -> ConfigDict:
     if backbone in ("pvt_v2_b4", "pvt_v2_b5") or (head, backbone) == ("mask_rcnn", "pvt_large"):
         config.update(batch=8, base_lr=base_lr / 1.4, start_lr=base_lr / 1400)
     return config
+
+
+def _published_weights(backbone: str) -> str:
+    """Their name in the catalogue. Only AugReg has the small ViTs."""
+    if backbone.startswith(("pvt", "resne")):
+        return backbone
+    if backbone.endswith(("Ti_16", "S_16", "S_32")):
+        return f"augreg/{backbone.replace('ViT-', '').replace('+', '_')}"
+    return f"imagenet21k/{backbone}"

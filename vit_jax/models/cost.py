@@ -21,7 +21,9 @@ def multiply_accumulates(
 
     Mask R-CNN's two heads, whose work depends on what the image holds, are left out.
     """
-    counts = [params[name]["kernel"].size for name in ("pre_logits", "head") if name in params]
+    is_dense = isinstance(module, DenseModel)
+    readout = () if is_dense else ("pre_logits", "head")
+    counts = [params[name]["kernel"].size for name in readout if name in params]
 
     def count(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         output, layer = call(*args, **kwargs), context.module
@@ -38,7 +40,7 @@ def multiply_accumulates(
     def run(params: dict[str, Any]) -> Any:
         images = jnp.zeros((1, *(size or module.image_size or ()), 3))
         plain = with_fields(module, remat=False, scan_layers=False)
-        method = "__call__" if isinstance(module, DenseModel) else "features"
+        method = "__call__" if is_dense else "features"
         return plain.apply(as_variables(params), images, train=False, method=method)
 
     with nn.intercept_methods(count):

@@ -19,6 +19,8 @@ from vit_jax.tasks.task import Rows
 
 Entry = dict[str, Any]
 
+MOST_SCORED = 100  # Detections of one class in one image.
+
 # Our name for each kind of result, with pycocotools', its key in an entry, and its file.
 _KINDS = {
     "box": ("bbox", "bbox", "coco_boxes.json"),

@@ -11,7 +11,7 @@ import jax
 
 from vit_jax import models
 from vit_jax.checkpoints.dense_start import with_dense_head, with_limits
-from vit_jax.checkpoints.labels import match_classes
+from vit_jax.checkpoints.labels import match_classes, require_same_order
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights, fresh_weights
 from vit_jax.config.settings import Settings
@@ -22,7 +22,7 @@ from vit_jax.data.dense.label_maps import LabelMaps
 from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.dense.source import DenseDataset, Scenes, evaluation_split
 from vit_jax.errors import UserError
-from vit_jax.tasks.average_precision import AveragePrecision
+from vit_jax.tasks.average_precision import MOST_SCORED, AveragePrecision
 from vit_jax.tasks.dense import DensePrediction
 from vit_jax.tasks.miou import Confusion
 from vit_jax.tasks.task import Scorer
@@ -83,10 +83,18 @@ class DenseRun:
 
     def job(self, weights: Weights, total_steps: int, folder: Path | None) -> Job:
         """A detector's results are written into `folder` at each evaluation."""
-        workers = self._settings.workers
+        settings, workers = self._settings, self._settings.workers
+        feed = loader_for(self.train, weights, workers, self._examples(weights))
+        is_whole_epoch = total_steps * settings.batch >= self.train.size
+        if is_whole_epoch and (unseen := feed.never_reached(settings.pp, total_steps)):
+            _LOG.warning(
+                "The run ends before the turn of %d image(s) with a rare shape; a lower "
+                "pp.max_aspect puts them on a common canvas.",
+                unseen,
+            )
         return Job(
             DensePrediction(weights.module, weights.preprocessing),
-            loader_for(self.train, weights, workers, self._examples(weights)),
+            feed,
             loader_for(self.test, weights, workers),
             total_steps,
             scorer=scorer_for(self.test, weights, folder),
@@ -123,9 +131,18 @@ def scorer_for(split: Scenes, weights: Weights, folder: Path | None) -> Callable
     """Makes the scorer of each evaluation. Objects' classes are matched to the model's by name."""
     module = weights.module
     if not isinstance(module, models.Detector):
+        require_same_order(split.classes, weights.labels)
         return functools.partial(Confusion, split)
-    if not any(not x["iscrowd"] for scene in split.scenes for x in scene.objects):
+    counts = [sum(not x["iscrowd"] for x in scene.objects) for scene in split.scenes]
+    if not any(counts):
         raise UserError(f"The split {split.name} has no objects to score; choose another.")
+    if max(counts) > (limit := min(module.max_detections, module.most_objects, MOST_SCORED)):
+        _LOG.warning(
+            "%d image(s) of %s have more than %d objects, which lowers the AP: the model returns "
+            "up to %d, and COCO's score reads %d of each class.",
+            *(sum(count > limit for count in counts), split.name, limit),
+            *(min(module.max_detections, module.most_objects), MOST_SCORED),
+        )
     if module.predicts_masks:
         masks.require_masks(split)
     outputs = match_classes(split.classes, weights.labels, module.num_classes, ordered=True)

@@ -23,6 +23,7 @@ from vit_jax.training.dense import DenseRun
 from vit_jax.training.evaluation import describe
 from vit_jax.training.loop import Job, Trainer
 from vit_jax.training.reuse import Reuse
+from vit_jax.training.schedule import drop_steps, warmup_steps
 from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
@@ -87,8 +88,7 @@ def make_job(
     total_steps = settings.total_steps or math.ceil(
         (settings.epochs or 0) * train_split.size / settings.batch
     )
-    if (settings.warmup_steps or 0) > total_steps:
-        _LOG.warning("warmup_steps exceeds the run's %d, so base_lr is never reached.", total_steps)
+    _log_schedule(settings, total_steps)
 
     steps = workdir.saved.steps() if workdir else []
     seen = {
@@ -113,3 +113,17 @@ def make_job(
     weights = in_precision(dataclasses.replace(weights, module=module), settings.precision)
     _LOG.info("%s", summary(weights.module, train=True, params=weights.params))
     return run.job(weights, total_steps, workdir.path if workdir else None), weights
+
+
+def _log_schedule(settings: Settings, total_steps: int) -> None:
+    if (settings.warmup_steps or 0) > total_steps:
+        _LOG.warning("warmup_steps exceeds the run's %d, so base_lr is never reached.", total_steps)
+    if settings.decay_type == "steps":
+        drops = drop_steps(settings, total_steps)
+        is_early = drops[0] < max(total_steps // 2, warmup_steps(settings, total_steps))
+        _LOG.log(
+            logging.WARNING if is_early else logging.INFO,
+            "The rate falls tenfold at step %s of %d.%s",
+            *(" and ".join(map(str, drops)), total_steps),
+            " That is early; see decay_epochs and warmup_steps." * is_early,
+        )

@@ -20,6 +20,12 @@ def warmup_steps(settings: Settings, total_steps: int) -> int:
     return total_steps // 10
 
 
+def drop_steps(settings: Settings, total_steps: int) -> list[int]:
+    """The steps at which `decay_type=steps` lowers the rate."""
+    epoch = total_steps / (settings.epochs or 1)
+    return sorted(round(n * epoch) for n in lists.decay_epochs(settings))
+
+
 def make_schedule(settings: Settings, total_steps: int) -> optax.Schedule:
     """Linear warm-up from `start_lr`, then decay to `end_lr`."""
     peak, end, warmup = settings.base_lr, settings.end_lr, warmup_steps(settings, total_steps)
@@ -40,9 +46,7 @@ def make_schedule(settings: Settings, total_steps: int) -> optax.Schedule:
         case "polynomial":
             decay = optax.polynomial_schedule(peak, end, _POLYNOMIAL_POWER, rest)
         case "steps":
-            epoch = total_steps / (settings.epochs or 1)
-            drops = [round(n * epoch) - warmup for n in lists.decay_epochs(settings)]
-            decay = _by_steps(peak, drops)
+            decay = _by_steps(peak, [step - warmup for step in drop_steps(settings, total_steps)])
         case _:
             decay = cosine(rest)
     return optax.join_schedules([rise, decay], [warmup]) if warmup else decay

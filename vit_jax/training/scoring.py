@@ -15,7 +15,7 @@ from vit_jax.checkpoints.sources import read_weights
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.dense.datasets import checked_split, open_objects
 from vit_jax.data.dense.label_maps import LabelMaps
-from vit_jax.data.dense.source import DenseDataset, Scenes, evaluation_split
+from vit_jax.data.dense.source import DenseDataset, evaluation_split
 from vit_jax.data.folders import FolderDataset
 from vit_jax.data.loader import Feed, Loader
 from vit_jax.data.source import COPY_PREFIX, Dataset, name_of_copies
@@ -63,15 +63,14 @@ def score(
     if isinstance(module, models.DenseModel):
         if isinstance(module, models.SemanticFPN):
             ignored = module.ignore_label if ignore_label is None else ignore_label
-            scenes = _dense_split(
-                LabelMaps(Path(data).expanduser(), module.num_classes, ignored), split
+            annotated: DenseDataset = LabelMaps(
+                Path(data).expanduser(), module.num_classes, ignored
             )
         else:
-            scenes = _dense_split(open_objects(data, image_folder, *tfds_folders), split)
-        task, loader = (
-            DensePrediction(module, weights.preprocessing),
-            dense.loader_for(scenes, weights),
-        )
+            annotated = open_objects(data, image_folder, *tfds_folders)
+        scenes = checked_split(annotated, split or _default_dense_split(source, data, annotated))
+        task = DensePrediction(module, weights.preprocessing)
+        loader = dense.loader_for(scenes, weights)
         scorer = dense.scorer_for(scenes, weights, Path(out).expanduser() if out else None)
         batch = batch or jax.device_count()
     else:
@@ -99,12 +98,17 @@ def score(
     return metrics
 
 
-def _dense_split(dataset: DenseDataset, spec: str | None) -> Scenes:
-    """One file of annotations is scored whole. A folder's training split is never the default."""
-    spec = spec or evaluation_split(dataset) or getattr(dataset, "only_file", None)
-    if not spec:
-        raise UserError("The data has no validation or test split; name one with --split.")
-    return checked_split(dataset, spec)
+def _default_dense_split(source: str, data: str, dataset: DenseDataset) -> str:
+    """One file of annotations is scored whole, unless the model was trained on it."""
+    if spec := evaluation_split(dataset):
+        return spec
+    config = stored_config(locate(Path(source).expanduser())[0])
+    if config and config["dataset"] == str(Path(data).expanduser().resolve()):
+        _LOG.info("The model was trained on this data, so the run's own pp.test is scored.")
+        return str(config["pp"]["test"])
+    if spec := getattr(dataset, "only_file", None):
+        return str(spec)
+    raise UserError("The data has no validation or test split; name one with --split.")
 
 
 def _default_split(source: str, data: str, dataset: Dataset) -> str:

@@ -98,8 +98,11 @@ def check_model(settings: Settings) -> None:
         )
     if not settings.pretrained:
         models.get_model(settings.model.model_name or "", **settings.model.overrides())
-    if settings.head.name:  # The backbone has no say in the head's fields.
-        models.get_model("resnet18", head=settings.head.name, **settings.head.overrides())
+    if head := settings.head.name:
+        fields = settings.head.overrides()
+        if foreign := [name for name in fields if name not in models.head_fields(head)]:
+            raise UserError(f"Nothing would read head.{foreign[0]}: {head} has no such setting.")
+        models.get_model("resnet18", head=head, **fields)  # The backbone has no say in them.
     if settings.pp.crop:
         _check_resize(settings.pp.resize, settings.pp.crop)
 

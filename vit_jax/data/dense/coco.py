@@ -103,13 +103,15 @@ def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) 
             raise ValueError(f"it needs {kind}, each with an id of its own")
     for number, annotation in enumerate(contents["annotations"]):
         name = f"annotation {annotation.get('id', number)}"
-        for key, known in (("image_id", objects.keys()), ("category_id", categories.keys())):
-            if annotation[key] not in known:
-                raise ValueError(f"{name} has the {key} {annotation[key]!r}, which is not listed")
-        objects[annotation["image_id"]].append(_checked(annotation, name))
+        ours, image_id = _checked(annotation, name), annotation["image_id"]
+        ids = {"image_id": (image_id, objects), "category_id": (ours["category_id"], categories)}
+        for key, (value, known) in ids.items():
+            if value not in known:
+                raise ValueError(f"{name} has the {key} {value!r}, which is not listed")
+        objects[image_id].append(ours)
 
     names = [image["file_name"].replace("\\", "/") for image in contents["images"]]
-    folder = image_folder or _image_folder(path, names)
+    folder = _image_folder(path, names, image_folder)
     if missing := [name for name in names if not os.path.isfile(folder / name)]:  # noqa: PTH113
         raise UserError(
             f"{path} lists images that are not in {folder}: {abridged(missing, 3)}. If they are "
@@ -131,7 +133,7 @@ def _checked(annotation: Mapping[str, Any], name: str) -> dict[str, Any]:
         raise ValueError(f"{name} has the bbox {box}, which is not x, y, width and height")
     return {
         "name": name,
-        "category_id": annotation["category_id"],
+        "category_id": int(annotation["category_id"]),
         "bbox": box,
         "area": float(annotation.get("area") or box[2] * box[3]),
         "iscrowd": int(annotation.get("iscrowd") or 0),
@@ -139,10 +141,10 @@ def _checked(annotation: Mapping[str, Any], name: str) -> dict[str, Any]:
     }
 
 
-def _image_folder(path: Path, names: list[str]) -> Path:
-    """The usual place that has the most of the first few images."""
+def _image_folder(path: Path, names: list[str], given: Path | None) -> Path:
+    """The usual place, near the file or in the given folder, with most of the first few images."""
     split, here = path.stem.removeprefix("instances_"), path.resolve().parent
-    places = [
-        top / x for x in (split, f"images/{split}", "images", "") for top in (here, here.parent)
-    ]
+    tops = [given] if given else [here, here.parent]
+    places = [top / x for x in (split, f"images/{split}", "images", "") for top in tops]
+    places = sorted(places, key=lambda place: not place.is_dir())  # For the message, if all fail.
     return max(places, key=lambda place: sum((place / name).is_file() for name in names[:16]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -14,7 +15,10 @@ from vit_jax.data.dense.source import Scene, Scenes, digest, selected
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
 
+_LOG = logging.getLogger(__name__)
+
 _ADE20K_TABLE, _NAMES = "objectinfo150.txt", "classes.txt"
+_NO_CLASS = ("background", "unlabeled", "unlabelled", "void", "ignore", "unknown")
 
 
 class LabelMaps:
@@ -47,6 +51,12 @@ class LabelMaps:
                 f"{folder} names {len(names)} classes, and the model has {num_classes}."
             )
         first = first_label(ignore_label)
+        if first and names and fold(names[0]).strip("_ ") in _NO_CLASS:
+            _LOG.warning(
+                "The label 0 is ignored, so %r is the name of the label 1. If it means the label "
+                "0, remove its line from %s.",
+                *(names[0], _NAMES),
+            )
         self.classes = names or tuple(str(first + n) for n in range(num_classes or 0))
         self.ignore_label = ignore_label
 

@@ -60,15 +60,11 @@ class DenseLoader:
         assert examples
         shapes, groups = zip(*examples.groups(self.split, pp).items(), strict=True)
         streams = [grain.MapDataset.source(group).seed(seed).shuffle().repeat() for group in groups]
-        turns = sorted(
-            ((turn + 0.5) / len(group), number, turn)
-            for number, group in enumerate(groups)
-            for turn in range(len(group))
-        )
+        turns = _turns(groups)
 
         def row(place: int) -> _Row:
             step, position = steps[place // rows], self.host * rows + place % rows
-            cycle, (_, number, turn) = step // len(turns), turns[step % len(turns)]
+            cycle, (number, turn) = step // len(turns), turns[step % len(turns)]
             index = streams[number][(cycle * len(groups[number]) + turn) * size + position]
             scene, rng = self.split.scenes[index], np.random.default_rng([seed, step, position])
             return _row(scene, lambda x: examples.draw(scene, x, shapes[number], pp, rng))
@@ -94,6 +90,13 @@ class DenseLoader:
 
         return self._batches(row, len(places), counts)
 
+    def never_reached(self, pp: ImageSettings, steps: int) -> int:
+        """The number of images whose canvas gets none of the first steps."""
+        assert self.examples
+        groups = [*self.examples.groups(self.split, pp).values()]
+        reached = {number for number, _ in _turns(groups)[:steps]}
+        return sum(len(group) for number, group in enumerate(groups) if number not in reached)
+
     def on_largest_canvas(self, pp: ImageSettings) -> Self:
         """With only the training images that need the most memory."""
         assert self.examples
@@ -108,6 +111,12 @@ class DenseLoader:
         with contextlib.closing(dataset.__iter__()) as rows:
             for count in counts:
                 yield _stacked(list(itertools.islice(rows, count)))
+
+
+def _turns(groups: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
+    """A group and a count for each step of a cycle. A group has a step for each of its images."""
+    turns = ((number, turn) for number, group in enumerate(groups) for turn in range(len(group)))
+    return sorted(turns, key=lambda x: (x[1] + 0.5) / len(groups[x[0]]))
 
 
 def _row(scene: Scene, make: Callable[[Pixels], Example]) -> _Row:

@@ -89,6 +89,7 @@ class DenseModel(nn.Module):
     @nn.compact
     def stages(self, images: Images, finest: int, *, train: bool) -> list[Map]:
         """The maps with strides from `finest` to 32. A plain ViT's are made from its only one."""
+        checks.check_images(images)
         strides = STRIDES[STRIDES.index(finest) :]
         if self.backbone.strides == STRIDES:
             return self.features(images, train=train)[-len(strides) :]

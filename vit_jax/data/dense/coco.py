@@ -62,7 +62,7 @@ class CocoFiles:
                 raise
             except KeyError as error:
                 raise UserError(f"{path} is not in COCO's format: {error} is missing.") from error
-            except (ValueError, TypeError, AttributeError) as error:
+            except (ValueError, TypeError, AttributeError, OverflowError) as error:
                 raise UserError(f"{path} is not in COCO's format: {error}.") from error
         return self._read[path]
 
@@ -96,7 +96,9 @@ def _split_files(folder: Path) -> dict[str, Path]:
 
 
 def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -> _File:
-    categories = dict(sorted((int(x["id"]), str(x["name"])) for x in contents["categories"]))
+    categories = dict(
+        sorted((int(x["id"]), str(x["name"]).strip()) for x in contents["categories"])
+    )
     objects: dict[Any, list[dict[str, Any]]] = {image["id"]: [] for image in contents["images"]}
     for kind, distinct in {"categories": len(categories), "images": len(objects)}.items():
         if not distinct or distinct < len(contents[kind]):
@@ -104,10 +106,12 @@ def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) 
     for number, annotation in enumerate(contents["annotations"]):
         name = f"annotation {annotation.get('id', number)}"
         ours, image_id = _checked(annotation, name), annotation["image_id"]
-        ids = {"image_id": (image_id, objects), "category_id": (ours["category_id"], categories)}
-        for key, (value, known) in ids.items():
-            if value not in known:
-                raise ValueError(f"{name} has the {key} {value!r}, which is not listed")
+        if image_id not in objects:
+            raise ValueError(f"{name} has the image_id {image_id!r}, which is not listed")
+        if ours["category_id"] not in categories:
+            raise ValueError(
+                f"{name} has the category_id {ours['category_id']}, which is not listed"
+            )
         objects[image_id].append(ours)
 
     names = [image["file_name"].replace("\\", "/") for image in contents["images"]]

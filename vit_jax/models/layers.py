@@ -212,12 +212,12 @@ def in_chunks(
 
 def prepend(token: Float[Array, "1 1 width"], x: Tokens) -> Float[Array, "batch tokens+1 width"]:
     """Puts one token in front of every sequence."""
-    return jnp.concatenate([jnp.broadcast_to(token, (len(x), *token.shape[1:])), x], axis=1)
+    return jnp.concatenate([jnp.broadcast_to(token, (x.shape[0], *token.shape[1:])), x], axis=1)
 
 
 def to_map(x: Tokens, grid: Grid) -> Map:
     """Lays tokens out on their grid, row by row."""
-    return x.reshape(len(x), *grid, x.shape[-1])
+    return x.reshape(x.shape[0], *grid, x.shape[-1])
 
 
 def to_tokens(x: Map) -> tuple[Tokens, Grid]:

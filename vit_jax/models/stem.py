@@ -29,4 +29,5 @@ class ConvStem(nn.Module):
 def _pooled(x: Map) -> Map:
     """As `nn.max_pool`, whose gradient is slow on CPU."""
     rows, columns = x.shape[1] // 2, x.shape[2] // 2
-    return x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1).max((2, 4))
+    x = x[:, : 2 * rows, : 2 * columns]
+    return x.reshape(-1, rows, 2, columns, 2, x.shape[3]).max((2, 4))

@@ -80,8 +80,8 @@ class Mlp(nn.Module):
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
         # With a convolution in it, the time goes on moving the hidden map rather than on matmuls.
         # Training keeps that map whole for the gradient, so it gains nothing from chunks.
-        chunked = self.mixing and not train
-        chunks = hardware.chunk_count(len(x), x.shape[1] * self.hidden_size) if chunked else 1
+        chunked, (batch, tokens, _) = self.mixing and not train, x.shape
+        chunks = hardware.chunk_count(batch, tokens * self.hidden_size) if chunked else 1
         return in_chunks(self, functools.partial(Mlp._layers, train=train), x, chunks)
 
     @nn.nowrap

@@ -1,5 +1,6 @@
 """Small inputs that the tests make for themselves."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -9,13 +10,16 @@ import time
 import numpy as np
 from PIL import Image
 
-from vit_jax import models
+from vit_jax import Model, models
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.checkpoints.weights import flatten, nest, param_shapes
+from vit_jax.checkpoints.weights import Weights, flatten, nest, param_shapes
 from vit_jax.cli.train import parse_config
+from vit_jax.config.preprocessing import PVT_AUTHORS
 from vit_jax.config.schema import read_config
 
 COLOURS = {"blue": (20, 20, 220), "green": (20, 220, 20), "red": (220, 20, 20)}
+
+LABELS = ("ant", "=bee, é", "cat")
 
 TINY_RUN = [
     "--config=small_data_plain:testing",
@@ -83,6 +87,11 @@ def random_params(module, seed=0):
     shapes = param_shapes(module).items()
     flat = {name: rng.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes}
     return nest({name: abs(x) + 0.5 if name.endswith("/var") else x for name, x in flat.items()})
+
+
+def model_of(module, preprocessing=PVT_AUTHORS, labels=LABELS):
+    preprocessing = dataclasses.replace(preprocessing, size=module.image_size)
+    return Model(Weights(module, random_params(module), preprocessing, labels))
 
 
 def random_images(*shape, seed=0):

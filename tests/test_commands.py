@@ -109,7 +109,9 @@ def test_the_catalogue(command):
     assert "--imagenet2012-steps_20k-lr_0.03-res_384.npz" in command("models", "augreg/B_16").out
 
 
-@pytest.mark.parametrize("name", ["train", "eval", "predict", "models"])
+@pytest.mark.parametrize(
+    "name", ["train", "eval", "predict", "export", "figures", "curves", "models"]
+)
 def test_help(command, name):
     outcome = command(name, "--help")
     assert (outcome.status, outcome.out[:8]) == (0, "vit-jax ")

@@ -103,11 +103,16 @@ def test_a_segmenter_learns_and_its_maps_line_up(segmenter, command, tmp_path):
     assert (np.asarray(Image.open(tmp_path / "0.png.labels.png")) == truth).mean() > 0.8
     assert Image.open(tmp_path / "0.png.png").size == (60, 45)
 
+    flags = [f"--model={segmenter}/run", f"--dataset={segmenter}/data", f"--out={tmp_path}"]
+    accuracy = command("eval", *flags, "--json").json()["pixel_accuracy"]
+    counts = np.genfromtxt(tmp_path / "confusion.csv", delimiter=",")[1:, 1:]
+    assert counts.trace() / counts.sum() == pytest.approx(accuracy)
+
 
 def test_mistakes_with_a_segmenter(segmenter, command, train):
     model, data = f"--model={segmenter}/run", f"--dataset={segmenter}/data"
     assert "has the label 255" in command("eval", model, data, "--ignore_label=9").refusal()
-    assert "are for detectors" in command("eval", model, data, "--out=x").refusal()
+    assert "is for detectors" in command("eval", model, data, "--image_folder=x").refusal()
     folder = segmenter / "data/images/validation"
     assert "holds the images" in command("predict", model, f"--out={folder}", folder).refusal()
     assert "needs a classifier's" in train(f"--config.pretrained={segmenter}/run").refusal()

@@ -84,7 +84,7 @@ def test_the_extra_is_named_when_preparing_needs_tensorflow(tmp_path, monkeypatc
         yield 0, {"image": np.zeros((8, 8, 3), np.uint8), "label": 0}
 
     monkeypatch.setattr(tfds_builder.Swatches, "_generate_examples", generate)
-    with pytest.raises(UserError, match=r"needs TensorFlow.*\[tensorflow]"):
+    with pytest.raises(UserError, match=r"needs the tensorflow extra.*\[tensorflow]"):
         open_dataset("swatches", str(tmp_path))
 
 

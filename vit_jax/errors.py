@@ -29,6 +29,13 @@ class NotFiniteOutputError(UserError):
         super().__init__("The model's outputs are not finite, so it has no result.")
 
 
+class MissingExtraError(UserError):
+    """An optional dependency is needed, and not installed."""
+
+    def __init__(self, task: str, extra: str) -> None:
+        super().__init__(f"{task} needs the {extra} extra: pip install 'vit_jax[{extra}]'.")
+
+
 class StoppedError(Exception):
     """A run has saved and stopped, because it was sent SIGTERM."""
 

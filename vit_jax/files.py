@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -32,6 +33,7 @@ def locked(folder: Path, refusal: str) -> Iterator[None]:
 def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` if the block ends without an error.
 
+    It may become a folder, if `path` is absent or an empty folder.
     Under a lock, a fixed `scratch_name` lets the next writer reuse what a killed one left.
     """
     scratch = path.with_name(scratch_name or f".{uuid.uuid4().hex}{path.suffix}")
@@ -39,6 +41,8 @@ def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
         yield scratch
         scratch.replace(path)
     finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
 
 

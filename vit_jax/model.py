@@ -32,6 +32,7 @@ from vit_jax.data.decode import Pixels, UnreadableImageError, read_image
 from vit_jax.data.dense import canvas, restore
 from vit_jax.data.device import on_canvas, to_model_input
 from vit_jax.errors import UserError
+from vit_jax.models import inspection
 from vit_jax.models.layers import as_variables, from_variables
 from vit_jax.ops import attention, hardware
 
@@ -40,6 +41,9 @@ Images = Float[Array | np.ndarray, "batch height width 3"]
 
 _LARGEST_BATCH = 32
 MIN_SCORE = 0.3
+
+_attention_weights = jax.jit(inspection.attention_weights, static_argnums=0)
+_attention_maps = jax.jit(inspection.attention_maps, static_argnums=(0, 3))
 
 
 class Model:
@@ -71,6 +75,35 @@ class Model:
     def features(self, images: Images) -> list[Float[Array, "batch rows columns width"]]:
         """Feature maps, from fine to coarse. `module.strides` has their strides."""
         return _apply(self.module, "features", self.variables, images)
+
+    def preprocess(self, files: PathLike | Iterable[PathLike]) -> np.ndarray:
+        """Image files as a classifier takes them: resized, cropped and normalised.
+
+        For a dense model, whose `predict` keeps an image's shape, they are at its backbone's size.
+        """
+        body = getattr(self.module, "backbone", None)
+        pp = self.preprocessing
+        pp = dataclasses.replace(pp, size=body.image_size) if body else pp
+        pixels = np.stack([_cropped(pp, path) for path in _paths(files)])
+        return np.asarray(to_model_input(jnp.asarray(pixels), None, pp))
+
+    def attention(self, images: Images) -> list[Float[np.ndarray, "batch heads queries keys"]]:
+        """Each block's attention weights. Patches go row by row, after any class token."""
+        return list(jax.device_get(_attention_weights(self.module, self.variables, images)))
+
+    def attention_maps(
+        self, images: Images, block: int = -1
+    ) -> dict[str, Float[np.ndarray, "batch height width"]]:
+        """What `predict --attention` draws: `rollout` and `block`'s heads, or PVT's stages."""
+        return dict(jax.device_get(_attention_maps(self.module, self.variables, images, block)))
+
+    def export(self, path: PathLike, format: str, *, overwrite: bool = False) -> list[str]:
+        """Writes `npz`, `timm` or `onnx`. Returns and logs what the format could not hold."""
+        from vit_jax.export import export
+
+        params = jax.device_get(from_variables(self.variables))
+        weights = Weights(self.module, params, self.preprocessing, self.labels)
+        return export(weights, format, Path(path).expanduser(), overwrite=overwrite)
 
     def detect(self, images: Images, sizes: ArrayLike | None = None) -> list[dict[str, np.ndarray]]:
         """Finds objects in normalised images. `sizes` has each one's height and width, if padded.
@@ -105,8 +138,7 @@ class Model:
           the `detections` that reach `min_score`, and a segmenter a `label_map` and its `classes`;
           docs/dense.md describes them.
         """
-        paths = listing.expand([files] if isinstance(files, str | os.PathLike) else files)
-        return list(self.predict_each(paths, top_k, min_score=min_score))
+        return list(self.predict_each(_paths(files), top_k, min_score=min_score))
 
     def predict_each(
         self,
@@ -126,7 +158,9 @@ class Model:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
         # Batches of one size need one compilation, and of even sizes little padding.
         size = math.ceil(len(paths) / math.ceil(len(paths) / _LARGEST_BATCH)) if paths else 1
-        readable = _read(paths, self._cropped, on_unreadable, _LARGEST_BATCH)
+        readable = _read(
+            paths, functools.partial(_cropped, self.preprocessing), on_unreadable, _LARGEST_BATCH
+        )
         while group := list(itertools.islice(readable, size)):
             images = np.zeros((size, *self.preprocessing.size, 3), np.uint8)
             images[: len(group)] = [pixels for _, pixels in group]
@@ -137,10 +171,6 @@ class Model:
     @property
     def _names(self) -> Sequence[str]:
         return self.labels or [*map(str, range(self.module.num_classes))]
-
-    def _cropped(self, path: Path) -> Pixels:
-        view = crops.evaluation_view(read_image(path), self.preprocessing)
-        return crops.render(view, self.preprocessing)
 
     def _dense_result(self, pixels: Pixels, min_score: float) -> dict[str, Any]:
         from vit_jax.data.dense import results  # It needs pycocotools, and `create` does not.
@@ -262,6 +292,14 @@ def _architecture(module: models.Network, params: Params | None) -> str:
     if isinstance(module, models.DenseModel):
         return f"{name} on {type(module.backbone).__name__}, {sizes}"
     return f"{name}, {sizes}, {'x'.join(map(str, module.image_size or ()))} px"
+
+
+def _paths(files: PathLike | Iterable[PathLike]) -> list[Path]:
+    return listing.expand([files] if isinstance(files, str | os.PathLike) else files)
+
+
+def _cropped(preprocessing: Preprocessing, path: Path) -> Pixels:
+    return crops.render(crops.evaluation_view(read_image(path), preprocessing), preprocessing)
 
 
 def _read(

@@ -1,6 +1,7 @@
 """The `.npz` files of Google's vision_transformer and big_vision repositories."""
 
 import dataclasses
+import json
 import logging
 import math
 import re
@@ -15,12 +16,16 @@ import numpy as np
 
 from vit_jax import models
 from vit_jax.checkpoints import strict
+from vit_jax.checkpoints.description import rebuild, require_known_format
 from vit_jax.checkpoints.strict import Arrays, Stored
 from vit_jax.checkpoints.weights import Params, Shape, Weights, nest
 from vit_jax.config.preprocessing import BIG_VISION, GOOGLE_VIT
 from vit_jax.errors import DamagedFileError, UserError
 
 _LOG = logging.getLogger(__name__)
+
+# An export describes its model after this, in the zip comment, where other loaders never look.
+COMMENT_PREFIX = b"vit_jax "
 
 _WRAPPERS = ("params/", "opt/target/")
 _TABLE = "Transformer/posembed_input/pos_embedding"
@@ -37,6 +42,8 @@ _PRE_LINEN = {
 def read_npz(path: Path, overrides: Mapping[str, Any]) -> Weights:
     """Works out the architecture from the arrays' names and shapes, and loads them strictly."""
     arrays, wrapped = _read_arrays(path)
+    if description := _description(path):
+        return _read_exported(arrays, description, overrides)
     layout = _Layout.of(arrays)
     module = models.with_fields(_architecture(arrays, layout, overrides), **overrides)
     params = strict.take_params(
@@ -61,6 +68,39 @@ def read_tree(path: Path) -> Params:
         for linen, old in _PRE_LINEN.items():
             arrays = {key.replace(old, linen): array for key, array in arrays.items()}
     return nest(arrays)
+
+
+def published_name(name: str) -> str:
+    """A parameter's name in Google's files, most of which are older than linen."""
+    for linen, old in _PRE_LINEN.items():
+        name = name.replace(linen, old)
+    return name
+
+
+def _description(path: Path) -> dict[str, Any] | None:
+    with zipfile.ZipFile(path) as archive:
+        comment = archive.comment
+    if not comment.startswith(COMMENT_PREFIX):
+        return None
+    try:
+        description = dict(json.loads(comment.removeprefix(COMMENT_PREFIX)))
+    except ValueError as error:
+        raise DamagedFileError(path, error) from error
+    require_known_format(description, path)
+    return description
+
+
+def _read_exported(
+    arrays: Arrays, description: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Weights:
+    stored, preprocessing, labels = rebuild(description)
+    module = models.with_fields(stored, **overrides)
+    if module.position_embedding != "learned":  # The table is there for other loaders.
+        arrays = {key: array for key, array in arrays.items() if key != _TABLE}
+    params = strict.take_params(
+        arrays, module, lambda name, shape: Stored(published_name(name), shape)
+    )
+    return Weights(module, params, preprocessing, labels)
 
 
 def _read_arrays(path: Path) -> tuple[dict[str, np.ndarray], bool]:
@@ -120,8 +160,7 @@ class _Layout:
         if name == _TABLE:
             return Stored(self.table or name, shape)
         if self.pre_linen:
-            for linen, old in _PRE_LINEN.items():
-                name = name.replace(linen, old)
+            name = published_name(name)
         if self.scanned and (block := re.match(r"Transformer/encoderblock_(\d+)/(.*)", name)):
             index = int(block[1])
             return Stored(_SCANNED + block[2], (module.num_layers, *shape), lambda x: x[index])

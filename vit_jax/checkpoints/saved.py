@@ -1,6 +1,5 @@
 """The checkpoints in a workdir. docs/training.md describes their format."""
 
-import dataclasses
 import json
 import re
 import shutil
@@ -13,20 +12,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from vit_jax import models
+from vit_jax.checkpoints.description import FORMAT_VERSION as FORMAT_VERSION  # Public here too.
+from vit_jax.checkpoints.description import describe, rebuild, require_known_format
 from vit_jax.checkpoints.weights import Weights, nest, param_shapes
-from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 
-FORMAT_VERSION = 2
 FOLDER = "checkpoints"
 
 _KEPT = 2
-_FAMILIES: dict[str, Any] = {
-    "vit": models.VisionTransformer,
-    "pvt": models.PyramidVisionTransformer,
-    "resnet": models.ResNet,
-    **models.HEADS,
-}
 
 
 class SavedRun:
@@ -51,17 +44,10 @@ class SavedRun:
         keep: Collection[int] = (),
     ) -> None:
         """Adds a checkpoint, and deletes old ones but `keep`. `run` is the trainer's record."""
-        description = {
-            "format_version": FORMAT_VERSION,
-            **_described(weights.module),
-            "preprocessing": dataclasses.asdict(weights.preprocessing),
-            "labels": weights.labels,
-            "run": run,
-        }
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(weights.params),
             optimizer=ocp.args.StandardSave(optimizer),
-            description=ocp.args.JsonSave(description),
+            description=ocp.args.JsonSave(describe(weights) | {"run": run}),
         )
         self._remove_leftovers()
         try:
@@ -95,20 +81,13 @@ class SavedRun:
 
     def weights(self, overrides: Mapping[str, Any]) -> Weights:
         """The model in the newest checkpoint."""
-        description = self._description()
-        stored = _rebuilt(description)
+        stored, preprocessing, labels = rebuild(self._description())
         module = models.with_fields(stored, **overrides)
         shapes = param_shapes(stored)
         if param_shapes(module) != shapes:
             raise UserError(f"its arrays do not fit a model with {dict(overrides)}.")
         like = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
-        labels = description["labels"]
-        return Weights(
-            module,
-            self._restore("params", nest(like)),
-            Preprocessing(**description["preprocessing"]),
-            labels and tuple(labels),
-        )
+        return Weights(module, self._restore("params", nest(like)), preprocessing, labels)
 
     def optimizer(self, like: Any) -> Any:
         """The optimizer's state in the newest checkpoint, in the structure of `like`."""
@@ -126,11 +105,7 @@ class SavedRun:
             description = json.loads((newest / "description" / "metadata").read_bytes())
         except (OSError, ValueError) as error:
             raise _damaged(newest, error) from error
-        if description["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{newest} has format {description['format_version']}, and this release reads "
-                f"up to {FORMAT_VERSION}; upgrade vit_jax."
-            )
+        require_known_format(description, newest)
         return dict(description)
 
     def _restore(self, item: str, like: Any) -> Any:
@@ -150,25 +125,6 @@ def locate(folder: Path) -> tuple[Path, int | None]:
     if real.parent.name == FOLDER and real.name.isdigit() and (real / "params").is_dir():
         return real.parents[1], int(real.name)
     return folder, None
-
-
-def _described(module: models.Network) -> dict[str, Any]:
-    fields = models.fields_of(module)
-    if isinstance(module, models.DenseModel):
-        fields["backbone"] = _described(module.backbone)
-    else:  # These belong to the run, not to the weights.
-        fields["precision"] = "float32"
-        del fields["remat"], fields["scan_layers"]
-    family = next(name for name, kind in _FAMILIES.items() if isinstance(module, kind))
-    return {"family": family, "module": fields}
-
-
-def _rebuilt(description: Mapping[str, Any]) -> Any:
-    stored = description["module"]
-    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
-    if "backbone" in stored:
-        fields["backbone"] = _rebuilt(stored["backbone"])
-    return _FAMILIES[description["family"]](**fields)
 
 
 def _checkpointer() -> ocp.Checkpointer:

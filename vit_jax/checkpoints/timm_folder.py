@@ -13,14 +13,19 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 
 _VIT = r"(?:vit|deit)_(tiny|small|base|large|huge)_patch(\d+)_(\d+)"
-_VIT_SIZES = {
+VIT_SIZES = {
     "tiny": "ViT-Ti_16",
     "small": "ViT-S_16",
     "base": "ViT-B_16",
     "large": "ViT-L_16",
     "huge": "ViT-H_14",
 }
-_VIT_NAMES = {
+# The variants that have the same name in timm.
+PYRAMIDS = (
+    *(f"pvt_v2_{size}" for size in ("b0", "b1", "b2", "b2_li", "b3", "b4", "b5")),
+    *("resnet18", "resnet50", "resnet101", "resnext101_32x4d", "resnext101_64x4d"),
+)
+VIT_NAMES = {
     "embedding": "patch_embed.proj",
     "cls": "cls_token",
     "Transformer/posembed_input/pos_embedding": "pos_embed",
@@ -38,7 +43,7 @@ _VIT_NAMES = {
         mlp={"Dense_0": "mlp.fc1", "Dense_1": "mlp.fc2"},
     ),
 }
-_PVT_NAMES = {
+PVT_NAMES = {
     "stage1_embedding": "patch_embed.proj",
     "stage1_embedding_norm": "patch_embed.norm",
     "stage{stage}_embedding": "stages.{level}.downsample.proj",
@@ -52,7 +57,7 @@ _PVT_NAMES = {
         mlp={"Dense_0": "mlp.fc1", "depthwise": "mlp.dwconv", "Dense_1": "mlp.fc2"},
     ),
 }
-_RESNET_NAMES = {
+RESNET_NAMES = {
     "stem_conv": "conv1",
     "stem_norm": "bn1",
     "head": "fc",
@@ -68,14 +73,14 @@ _RESNET_NAMES = {
 }
 
 # From timm's `model_args` to our fields.
-_VIT_ARGS = {
+VIT_ARGS = {
     "img_size": "image_size",
     "patch_size": "patch_size",
     "embed_dim": "hidden_size",
     "depth": "num_layers",
     "num_heads": "num_heads",
 }
-_PVT_ARGS = {
+PVT_ARGS = {
     "depths": "depths",
     "embed_dims": "widths",
     "num_heads": "num_heads",
@@ -100,11 +105,11 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
 
     size = pretrained.get("input_size", [])[1:]
     if vit := re.fullmatch(_VIT, architecture):
-        module, names = _vit(_VIT_SIZES[vit[1]], int(vit[2]), int(vit[3]), args), _VIT_NAMES
-    elif architecture.startswith("pvt_v2") and architecture in models.VARIANTS:
-        module, names = _pyramid(architecture, size, args, _PVT_ARGS), _PVT_NAMES
-    elif isinstance(models.VARIANTS.get(architecture), models.ResNet):
-        module, names = _pyramid(architecture, size, args, {"layers": "depths"}), _RESNET_NAMES
+        module, names = _vit(VIT_SIZES[vit[1]], int(vit[2]), int(vit[3]), args), VIT_NAMES
+    elif architecture in PYRAMIDS and architecture.startswith("pvt_v2"):
+        module, names = _pyramid(architecture, size, args, PVT_ARGS), PVT_NAMES
+    elif architecture in PYRAMIDS:
+        module, names = _pyramid(architecture, size, args, {"layers": "depths"}), RESNET_NAMES
     else:
         raise UserError(
             f"timm's {architecture} is not supported; its plain ViT, DeiT, PVTv2 and the ResNets "
@@ -135,8 +140,9 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
 
 def _vit(variant: str, patch: int, size: int, args: dict[str, Any]) -> models.Classifier:
     """Removes from `args` those that it honours."""
-    fields = {"patch_size": patch, "image_size": size} | _pop_fields(args, _VIT_ARGS)
-    module: Any = models.get_model(variant, gelu="exact", position_resize="bicubic", **fields)
+    fields = {"patch_size": patch, "image_size": size} | _pop_fields(args, VIT_ARGS)
+    fields["gelu"] = "tanh" if _pop_matching(args, {"act_layer": "gelu_tanh"}) else "exact"
+    module: Any = models.get_model(variant, position_resize="bicubic", **fields)
     pooling = {"global_pool": "token", "class_token": True}
     classifier = "token"
     if args.get("class_token") is False and args.get("fc_norm") is False:
@@ -159,7 +165,5 @@ def _pop_fields(args: dict[str, Any], fields: Mapping[str, str]) -> dict[str, An
     return {field: args.pop(name) for name, field in fields.items() if name in args}
 
 
-def _pop_matching(args: dict[str, Any], supported: Mapping[str, Any]) -> None:
-    for name, value in supported.items():
-        if args.get(name) == value:
-            del args[name]
+def _pop_matching(args: dict[str, Any], supported: Mapping[str, Any]) -> list[Any]:
+    return [args.pop(name) for name, value in supported.items() if args.get(name) == value]

@@ -1,16 +1,18 @@
 """How PyTorch names and shapes the parameters of a linen module."""
 
+import collections
 import functools
 import math
 import re
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from vit_jax import models
 from vit_jax.checkpoints import strict
 from vit_jax.checkpoints.strict import Arrays, Stored
-from vit_jax.checkpoints.weights import Params, Shape
+from vit_jax.checkpoints.weights import Params, Shape, flatten
 from vit_jax.models.layers import STATISTICS
 
 # From our name for a layer to a file's. `{block}` counts from 0, `{stage}` from 1 and `{level}`
@@ -39,29 +41,52 @@ def take_params(arrays: Arrays, module: models.Classifier, names: Names) -> Para
     return strict.take_params(arrays, module, functools.partial(locate, rename=rename))
 
 
+def state_dict(params: Params, names: Names) -> dict[str, np.ndarray]:
+    """The inverse of `take_params`."""
+    parts: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
+    for name, array in flatten(params).items():
+        place = _place(name, array.shape, functools.partial(renamed, names=names))
+        ours = np.reshape(array, [place.shape[axis] for axis in place.axes])
+        parts[place.key][place.part] = ours.transpose(np.argsort(place.axes))
+    return {
+        key: np.ascontiguousarray(np.concatenate([fused[n] for n in sorted(fused)]))
+        for key, fused in parts.items()
+    }
+
+
 def locate(name: str, shape: Shape, rename: Callable[[str], str]) -> Stored:
     """Where torch keeps a parameter. `rename` gives the file's name for one of our layers."""
+    key, (outputs, *inputs), axes, part, parts = _place(name, shape, rename)
+    return Stored(
+        key, (parts * outputs, *inputs), lambda array: np.split(array, parts)[part].transpose(axes)
+    )
+
+
+class _Place(NamedTuple):
+    """A parameter is `part` of the `parts` in torch's array `key`. `axes` put it in our order."""
+
+    key: str
+    shape: Shape
+    axes: Shape
+    part: int = 0
+    parts: int = 1
+
+
+def _place(name: str, shape: Shape, rename: Callable[[str], str]) -> _Place:
     layer, _, leaf = name.removeprefix(f"{STATISTICS}/").rpartition("/")
     if leaf not in _LEAVES:  # A class token or a position table.
-        return Stored(rename(name), shape)
+        return _Place(rename(name), shape, tuple(range(len(shape))))
     stored, part, parts = rename(layer), 0, 1
     if fused := re.fullmatch(r"(.*)\[(\d)/(\d)]", stored):
         stored, part, parts = fused[1], int(fused[2]), int(fused[3])
 
-    inputs: Shape
-    axes: Shape
+    key = f"{stored}.{_LEAVES[leaf]}"
     if leaf != "kernel":
-        outputs, inputs, axes = math.prod(shape), (), (0,)
-    elif len(shape) == 4:
-        outputs, inputs, axes = shape[3], (shape[2], *shape[:2]), (2, 3, 1, 0)
-    else:
-        split = 2 if layer.endswith("/out") else 1
-        outputs, inputs, axes = math.prod(shape[split:]), (math.prod(shape[:split]),), (1, 0)
-    return Stored(
-        f"{stored}.{_LEAVES[leaf]}",
-        (parts * outputs, *inputs),
-        lambda array: np.split(array, parts)[part].transpose(axes),
-    )
+        return _Place(key, (math.prod(shape),), (0,), part, parts)
+    if len(shape) == 4:
+        return _Place(key, (shape[3], shape[2], *shape[:2]), (2, 3, 1, 0), part, parts)
+    split = 2 if layer.endswith("/out") else 1
+    return _Place(key, (math.prod(shape[split:]), math.prod(shape[:split])), (1, 0), part, parts)
 
 
 def renamed(name: str, names: Names) -> str:

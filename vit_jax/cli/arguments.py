@@ -70,9 +70,14 @@ def define_data_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("batch", 64, "images at a time.", lower_bound=1, flag_values=values)
 
 
+def define_source_flag(values: flags.FlagValues) -> None:
+    """`--model`."""
+    flags.DEFINE_string("model", None, "a name, address, path or workdir.", flag_values=values)
+
+
 def define_model_flags(values: flags.FlagValues) -> None:
     """The flags of the commands that run a trained model."""
-    flags.DEFINE_string("model", None, "a name, address, path or workdir.", flag_values=values)
+    define_source_flag(values)
     flags.DEFINE_enum(
         "precision",
         "auto",

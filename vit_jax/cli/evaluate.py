@@ -1,6 +1,7 @@
 """vit-jax eval --model=SOURCE --dataset=DATA [--split=SPLIT] [--json] [--out=DIR]
 
-Scores a model on every image of a split. Classes are matched to the model's by name.
+Scores a model on every image of a split. Classes are matched to the model's by name. --out gets
+a confusion matrix and a classifier's worst mistakes, or a detector's results in COCO's JSON.
 """
 
 import json
@@ -18,9 +19,7 @@ def run(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     define_model_flags(values)
     define_data_flags(values)
-    flags.DEFINE_string(
-        "out", None, "for a detector's results, in COCO's JSON.", flag_values=values
-    )
+    flags.DEFINE_string("out", None, "a folder for the details.", flag_values=values)
     flags.DEFINE_string("image_folder", None, "where a JSON file's images are.", flag_values=values)
     flags.DEFINE_integer(
         "ignore_label",

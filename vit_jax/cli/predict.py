@@ -1,12 +1,13 @@
-"""vit-jax predict --model=SOURCE [--json] [--out=DIR] FILE_OR_FOLDER...
+"""vit-jax predict --model=SOURCE [--json] [--out=DIR] [--attention] FILE_OR_FOLDER...
 
 Prints each image's likeliest classes, its objects, or the classes of its pixels. With --json, it
-prints one object a line. --out draws a dense model's boxes, masks and label maps.
+prints one object a line. --out draws a dense model's boxes, masks and label maps or, with
+--attention, where a ViT or a PVT looks.
 """
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
+# From an image's result to its pictures, under the endings of their names.
+Artist = Callable[[dict[str, Any]], dict[str, Any]]
+
 
 def run(arguments: Sequence[str]) -> None:
     """Runs on every image that can be read, and fails afterwards if any could not."""
@@ -27,23 +31,31 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_integer("top_k", 5, "classes for each image.", lower_bound=1, flag_values=values)
     flags.DEFINE_float("min_score", 0.3, "for an object to be shown.", 0, 1, flag_values=values)
     flags.DEFINE_string("out", None, "a folder for pictures.", flag_values=values)
+    flags.DEFINE_bool("attention", False, "draw attention into --out.", flag_values=values)
+    flags.DEFINE_integer("block", -1, "the ViT block whose heads are drawn.", flag_values=values)
     inputs = parse(values, arguments, __doc__, required=["model"], positional=True)
     if not inputs:
         raise UserError("No images are named; give files or folders after the flags.")
+    if values.attention and not values.out:
+        raise UserError("--attention draws pictures; name their folder with --out=DIR.")
+    if values["block"].present and not values.attention:
+        raise UserError("--block chooses what --attention draws; add --attention.")
 
     from vit_jax.data.listing import expand
     from vit_jax.model import summary
+    from vit_jax.visualize.gallery import Gallery
 
     use_cache()
     paths = expand(inputs)
+    gallery = Gallery(Path(values.out).expanduser(), paths) if values.out else None
     model = vit_jax.load(values.model, precision=values.precision)
     _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
-    gallery = _gallery(values.out, paths, model.module) if values.out else None
+    draw = _artist(model, values) if gallery else None
     unreadable = len(paths)
     for result in model.predict_each(paths, values.top_k, _LOG.warning, values.min_score):
         unreadable -= 1
-        if gallery:
-            gallery.add(result)
+        if gallery and draw:
+            gallery.add(result["file"], draw(result))
         result.pop("label_map", None)
         print(json.dumps(result) if values.json else _as_text(result), flush=True)
     if unreadable and not values.skip_unreadable:
@@ -53,16 +65,22 @@ def run(arguments: Sequence[str]) -> None:
         )
 
 
-def _gallery(out: str, paths: Sequence[Path], module: Any) -> Any:
+def _artist(model: "vit_jax.Model", values: flags.FlagValues) -> Artist:
     from vit_jax.data.dense.label_maps import first_label
-    from vit_jax.models import DenseModel
-    from vit_jax.visualize.overlays import Gallery
+    from vit_jax.models import DenseModel, inspection
+    from vit_jax.visualize import attention, overlays
 
-    if not isinstance(module, DenseModel):
-        raise UserError("--out draws boxes, masks and label maps, and a classifier has none.")
-    return Gallery(
-        Path(out).expanduser(), paths, first_label(getattr(module, "ignore_label", None))
-    )
+    if isinstance(model.module, DenseModel):
+        if values.attention:
+            raise UserError("--attention is for classifiers; --out alone draws these results.")
+        first = first_label(getattr(model.module, "ignore_label", None))
+        return lambda result: overlays.draw_result(result, first)
+    if not values.attention:
+        raise UserError("For a classifier, --out holds pictures of attention; add --attention.")
+    inspection.transformer_of(model.module)
+    return lambda result: {
+        ".attention.png": attention.draw_attention(model, result["file"], values.block)
+    }
 
 
 def _as_text(result: dict[str, Any]) -> str:

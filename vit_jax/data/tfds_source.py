@@ -15,7 +15,7 @@ from tensorflow_datasets.core import example_parser, read_only_builder
 
 from vit_jax.data.source import Encoded, Split, no_such_split
 from vit_jax.data.tfrecord import TFRecordSource
-from vit_jax.errors import UserError, suggestion
+from vit_jax.errors import MissingExtraError, UserError, suggestion
 
 _LOG = logging.getLogger(__name__)
 
@@ -177,9 +177,6 @@ def _prepared(name: str, data_dir: str | None, manual_dir: str | None) -> Any:
             )
     except Exception as error:  # Each builder fails in its own way.
         if isinstance(error, ImportError) and "tensorflow" in str(error).lower():
-            raise UserError(
-                f"Preparing {name} needs TensorFlow; install the extra with "
-                "`pip install '.[tensorflow]'` in the project's folder."
-            ) from error
+            raise MissingExtraError(f"Preparing {name}", "tensorflow") from error
         raise UserError(f"TFDS could not prepare {name}: {error}") from error
     return builder

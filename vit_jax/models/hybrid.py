@@ -66,7 +66,8 @@ def resnet(x: Map, layers: tuple[int, ...], width_factor: float, precision: str)
     """Runs the stem and the stages. Their parameters belong to the calling module."""
     width = int(64 * width_factor)
     x = StandardisedConv(width, 7, 2, precision, name="conv_root")(x)
-    x = nn.max_pool(nn.relu(_group_norm(name="gn_root")(x)), (3, 3), (2, 2), "SAME")
+    x = nn.relu(_group_norm(name="gn_root")(x))
+    x = nn.max_pool(x, window_shape=(3, 3), strides=(2, 2), padding="SAME")
     for index, num_units in enumerate(layers):
         stride = 2 if index else 1
         x = ResNetStage(num_units, width * 2**index, stride, precision, name=f"block{index + 1}")(x)

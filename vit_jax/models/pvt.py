@@ -26,7 +26,7 @@ from vit_jax.ops.positions import Grid
 from vit_jax.ops.resize import resize
 
 STAGE_STRIDES = (4, 2, 2, 2)
-_POOLED_GRID = (7, 7)
+POOLED_GRID = (7, 7)
 _NORMAL = nn.initializers.normal(0.02)
 _CONV_INIT = {
     1: nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"),  # torch's default
@@ -48,7 +48,7 @@ class SpatialReduction(nn.Module):
     def __call__(self, tokens: Tokens) -> Float[Array, "batch fewer_tokens width"]:
         x, window = to_map(tokens, self.grid), (self.ratio, self.ratio)
         if self.linear:
-            x, window = resize(x, _POOLED_GRID, "adaptive_mean"), (1, 1)
+            x, window = resize(x, POOLED_GRID, "adaptive_mean"), (1, 1)
         width, precision = x.shape[-1], self.options.precision
         x = Conv(width, window, window, precision, 0, self.kernel_init, name="conv")(x)
         x = LayerNorm(self.norm_eps, name="norm")(to_tokens(x)[0])
@@ -141,7 +141,7 @@ class PyramidVisionTransformer(nn.Module):
     def _stages(self, x: Images, *, train: bool, class_token: bool) -> list[Map]:
         """Each stage's map. With `class_token`, the last is that token alone, as a 1x1 map."""
         checks.check_images(x)
-        self._grids(x.shape[1:3])
+        self.grids(x.shape[1:3])
         maps = []
         for stage in range(4):
             classifies = class_token and stage == 3
@@ -173,7 +173,7 @@ class PyramidVisionTransformer(nn.Module):
         if classifies:
             x = prepend(self.param("cls", _NORMAL, (1, 1, width)), x)
         if self.version == 1:
-            stored_grid = self._grids(self.image_size)[stage]
+            stored_grid = self.grids(self.image_size)[stage]
             add = PositionEmbedding(stored_grid, self.position_resize, name=f"{name}_positions")
             x = add(x, grid, class_slot=stage == 3)
         return x, grid
@@ -216,7 +216,7 @@ class PyramidVisionTransformer(nn.Module):
         )
 
     @nn.nowrap
-    def _grids(self, size: tuple[int, ...]) -> list[Grid]:
+    def grids(self, size: tuple[int, ...]) -> list[Grid]:
         """Each stage's grid. Version 1 rounds sizes down and version 2 rounds them up."""
         grids = []
         for stage, (stride, ratio) in enumerate(zip(self.strides, self.sr_ratios, strict=True)):
@@ -233,7 +233,7 @@ class PyramidVisionTransformer(nn.Module):
     @nn.nowrap
     def position_grids(self, size: tuple[int, int]) -> dict[str, Grid]:
         """The grid of each learned position table, by parameter name, at an image size."""
-        grids = self._grids(size) if self.version == 1 else []
+        grids = self.grids(size) if self.version == 1 else []
         return {f"stage{n}_positions/pos_embedding": grid for n, grid in enumerate(grids, 1)}
 
     @property

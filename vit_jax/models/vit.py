@@ -133,15 +133,15 @@ class VisionTransformer(nn.Module):
     @nn.compact
     def features(self, inputs: Images, *, train: bool) -> list[Map]:
         """Returns one map: the patches' tokens after the closing norm."""
-        rows, columns = self._grid(inputs.shape[1:3])
+        rows, columns = self.grid(inputs.shape[1:3])
         x = self._encode(inputs, train=train, class_token_only=False)
         return [to_map(x[:, -rows * columns :], (rows, columns))]
 
     @nn.nowrap
     def _encode(self, x: Images, *, train: bool, class_token_only: bool) -> Tokens:
         checks.check_images(x)
-        self._grid(x.shape[1:3])
-        stored_grid = self._grid(self.image_size or x.shape[1:3])
+        self.grid(x.shape[1:3])
+        stored_grid = self.grid(self.image_size or x.shape[1:3])
         if self.resnet_layers is not None:
             x = hybrid.resnet(x, self.resnet_layers, self.resnet_width_factor, self.precision)
         elif self.stem_widths:
@@ -178,7 +178,7 @@ class VisionTransformer(nn.Module):
         )(x, grid, train=train, class_token_only=class_token_only)
 
     @nn.nowrap
-    def _grid(self, size: tuple[int, ...]) -> Grid:
+    def grid(self, size: tuple[int, ...]) -> Grid:
         """The ResNet rounds sizes up, and the stem and the patch embedding round them down."""
         up, down = hybrid.resnet_stride(self.resnet_layers), 2 ** len(self.stem_widths)
         rows, columns = (-(-size[axis] // up) // down // self.patch_size[axis] for axis in (0, 1))
@@ -193,7 +193,7 @@ class VisionTransformer(nn.Module):
     def position_grids(self, size: tuple[int, int]) -> dict[str, Grid]:
         """The grid of each learned position table, by parameter name, at an image size."""
         name = "Transformer/posembed_input/pos_embedding"
-        return {name: self._grid(size)} if self.position_embedding == "learned" else {}
+        return {name: self.grid(size)} if self.position_embedding == "learned" else {}
 
     @property
     def strides(self) -> tuple[int, ...]:

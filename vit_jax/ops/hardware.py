@@ -1,7 +1,9 @@
 """What the devices can do, and the choices that follow from it."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +16,22 @@ Arrays = TypeVar("Arrays")
 
 _CPU_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
 _CPU_CHUNK_VALUES = 2_000_000
+_PORTABLE = contextvars.ContextVar("portable", default=False)
 
 
 def platform() -> str:
-    """Returns "cpu", "gpu" or "tpu"."""
-    return jax.default_backend()
+    """Returns "cpu", "gpu" or "tpu", or "any" inside `portable`."""
+    return "any" if _PORTABLE.get() else jax.default_backend()
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """What is traced inside has plain operations, with no rewrite for this machine's devices."""
+    token = _PORTABLE.set(True)
+    try:
+        yield
+    finally:
+        _PORTABLE.reset(token)
 
 
 def is_ampere_or_newer() -> bool:

@@ -60,7 +60,10 @@ class Classification:
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Float[Array, " batch"]]:
         """Among equal logits the lowest class wins, so a constant output scores chance."""
-        logits, labels = self._logits(params, batch), self._labels(batch)
+        return self._scores_of(self._logits(params, batch), batch)
+
+    def _scores_of(self, logits: Array, batch: Arrays) -> dict[str, Array]:
+        labels = self._labels(batch)
         hits = jax.lax.top_k(logits, min(5, logits.shape[-1]))[1] == labels[:, None]
         return {
             "top1": hits[:, 0].astype(jnp.float32),

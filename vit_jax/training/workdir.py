@@ -15,9 +15,10 @@ from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
 from vit_jax.files import locked, read_json, replacing, write_json
 from vit_jax.training.events import open_events
+from vit_jax.training.metrics import METRICS_FILE, read_metrics
 from vit_jax.visualize.curves import draw_curves, thinned
 
-_CONFIG, _LOG, _METRICS = "config.json", "train.log", "metrics.jsonl"
+_CONFIG, _LOG = "config.json", "train.log"
 _CURVES, _RESULTS = "curves.png", "results.json"
 _PATH_KEYS = ("dataset", "pretrained", "pretrained_dir")
 
@@ -42,7 +43,7 @@ class Workdir:
             raise UserError(f"{self.path} is a file; {remedy}")
         stored = stored_config(self.path)
         if stored is None:
-            ours = (_CONFIG, _LOG, _METRICS, _CURVES, _RESULTS, "checkpoint*")
+            ours = (_CONFIG, _LOG, METRICS_FILE, _CURVES, _RESULTS, "checkpoint*")
             if found := [path.name for name in ours for path in self.path.glob(name)]:
                 raise UserError(f"{self.path} holds other work ({abridged(found)}); {remedy}")
             return
@@ -92,16 +93,9 @@ class Workdir:
             yield
 
     def _open_metrics(self, step: int) -> None:
-        metrics = self.path / _METRICS
-        # What follows the last line end is nothing, or a line that a kill cut short.
-        lines = metrics.read_bytes().split(b"\n")[:-1] if metrics.exists() else []
-        self._rows = []
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip() and (row := json.loads(line))["step"] <= step:
-                    self._rows.append(row)
-            except (ValueError, LookupError, TypeError) as error:
-                raise UserError(f"Line {number} of {metrics} is damaged; remove it.") from error
+        metrics = self.path / METRICS_FILE
+        rows = read_metrics(metrics) if metrics.exists() else []
+        self._rows = [row for row in rows if row["step"] <= step]
         with replacing(metrics) as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in self._rows))
 
@@ -114,7 +108,7 @@ class Workdir:
         if self.has_reported(step):
             return
         self._rows.append({"step": step, **scalars})
-        with (self.path / _METRICS).open("a") as stream:
+        with (self.path / METRICS_FILE).open("a") as stream:
             stream.write(json.dumps(self._rows[-1]) + "\n")
         self._rows = thinned(self._rows)
         for name, value in scalars.items():

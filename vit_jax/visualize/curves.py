@@ -1,9 +1,12 @@
-"""A run's scalars against its steps."""
+"""The scalars of one run or of several, against their steps."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 _POINTS = 1000
+_DASHES = ("-", "--", ":", "-.")
 _PANELS = {
     "Loss": ("train_loss", "test_loss"),
     "Score": ("accuracy_test", "top5_test", "miou", "box_ap", "box_ap50", "mask_ap", "mask_ap50"),
@@ -29,7 +32,37 @@ def draw_curves(rows: Sequence[Mapping[str, float]], path: Path) -> None:
         axes = figure.add_subplot(1, len(_PANELS), column, title=title, xlabel="step")
         axes.grid(alpha=0.3)
         for name in names:
-            if points := [(row["step"], row[name]) for row in rows if name in row]:
-                axes.plot(*zip(*points, strict=True), marker=".", markersize=4, label=name)
+            if any(name in row for row in rows):
+                axes.plot(*_series(rows, name), marker=".", markersize=4, label=name)
                 axes.legend(frameon=False)
     figure.savefig(path, dpi=100)
+
+
+def draw_runs(runs: Mapping[str, Sequence[Mapping[str, float]]], path: Path) -> None:
+    """Draws a panel for each scalar, with a line in it for each run that has that scalar."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    reported = {name for rows in runs.values() for row in rows for name in row}
+    names = [name for panel in _PANELS.values() for name in panel if name in reported]
+    lines = math.ceil(len(names) / 3)
+    figure = Figure(figsize=(12, 3.2 * lines + 0.4 + 0.08 * len(runs)), layout="constrained")
+    styles: dict[str, Any] = {
+        run: {"color": f"C{n % 10}", "linestyle": _DASHES[n // 10 % len(_DASHES)], "marker": "."}
+        for n, run in enumerate(runs)
+    }
+    for index, name in enumerate(names, 1):
+        axes = figure.add_subplot(lines, 3, index, title=name, xlabel="step")
+        axes.grid(alpha=0.3)
+        for run, rows in runs.items():
+            axes.plot(*_series(rows, name), markersize=4, **styles[run])
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    legend = figure.legend(handles, [*runs], loc="outside lower center", ncols=3, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    figure.savefig(path, dpi=100)
+
+
+def _series(rows: Sequence[Mapping[str, float]], name: str) -> tuple[list[float], list[float]]:
+    having = [row for row in rows if name in row]
+    return [row["step"] for row in having], [row[name] for row in having]

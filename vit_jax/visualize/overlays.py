@@ -1,7 +1,6 @@
 """A dense model's predictions, drawn over their image."""
 
 import colorsys
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,41 +10,20 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vit_jax.data.decode import Pixels, read_image
 from vit_jax.data.dense import masks
-from vit_jax.errors import UserError
-from vit_jax.files import replacing
 
 _OPACITY = 0.5
 _LEGEND_ROWS = 12
 
 
-class Gallery:
-    """Writes `NAME.png` for each image, and `NAME.labels.png` for a label map.
-
-    NAME is the image's whole name, in the subfolders that tell the images apart.
-    """
-
-    def __init__(self, folder: Path, images: Sequence[Path], first_label: int = 0) -> None:
-        places = {str(path): Path(os.path.abspath(path)) for path in images}  # noqa: PTH100
-        top = os.path.commonpath([place.parent for place in places.values()])
-        self._stems = {name: folder / place.relative_to(top) for name, place in places.items()}
-        self._first_label = first_label
-        if Path(top).resolve() == folder.resolve():
-            raise UserError(f"{folder} holds the images themselves; choose another --out.")
-
-    def add(self, result: Mapping[str, Any]) -> None:
-        """Draws one result of `Model.predict`."""
-        pixels, stem = read_image(Path(result["file"])), self._stems[result["file"]]
-        if "detections" in result:
-            pictures = {".png": draw_detections(pixels, result["detections"])}
-        else:
-            pictures = {
-                ".png": draw_label_map(pixels, result["label_map"], result["classes"]),
-                ".labels.png": _indexed(result["label_map"], self._first_label),
-            }
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        for ending, picture in pictures.items():
-            with replacing(stem.with_name(stem.name + ending)) as scratch:
-                picture.save(scratch)
+def draw_result(result: Mapping[str, Any], first_label: int = 0) -> dict[str, Image.Image]:
+    """The pictures of one result of `Model.predict`, under the endings of their files' names."""
+    pixels = read_image(Path(result["file"]))
+    if "detections" in result:
+        return {".png": draw_detections(pixels, result["detections"])}
+    return {
+        ".png": draw_label_map(pixels, result["label_map"], result["classes"]),
+        ".labels.png": _indexed(result["label_map"], first_label),
+    }
 
 
 def draw_detections(pixels: Pixels, detections: Sequence[Mapping[str, Any]]) -> Image.Image:

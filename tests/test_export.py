@@ -1,0 +1,221 @@
+import json
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.samples import LABELS, model_of, random_images, tiny_pvt, tiny_resnet, tiny_vit
+from vit_jax.config.preprocessing import GOOGLE_VIT, PVT_AUTHORS
+from vit_jax.errors import UserError
+
+HYBRID = {"resnet_layers": (1,), "resnet_width_factor": 0.5, "patch_size": 1}
+SINCOS = {"classifier": "gap", "position_embedding": "sincos2d"}
+
+
+def golden(reference, case):
+    folder = reference / "golden" / case
+    return vit_jax.load(next(folder.glob("weights.*"), folder)), np.load(folder / "io.npz")
+
+
+def in_timm(folder):
+    timm = pytest.importorskip("timm", reason="`make reference` installs timm")
+    import torch
+
+    peer = timm.create_model(f"local-dir:{folder}", pretrained=True).eval().requires_grad_(False)
+    return peer, lambda images: peer(torch.tensor(np.array(images)).permute(0, 3, 1, 2)).numpy()
+
+
+def in_onnxruntime(model, path):
+    pytest.importorskip("jax2onnx", reason="`make test-install` runs this with the onnx extra")
+    import onnxruntime
+
+    assert model.export(path, "onnx") == []
+    session = onnxruntime.InferenceSession(path)
+    return session, lambda images: session.run(["logits"], {"images": images})[0]
+
+
+@pytest.mark.parametrize(
+    "case", ["vit_google", "vit_google_gap", "vit_hybrid", "vit_hybrid_stem", "vit_big_vision"]
+)
+def test_golden_cases_as_npz(reference, tmp_path, case):
+    model, io = golden(reference, case)
+    model.export(tmp_path / "a.npz", "npz")
+    arrays = np.load(tmp_path / "a.npz")
+    np.savez(tmp_path / "bare.npz", **arrays)  # All that another loader sees.
+    for name in ("a.npz", "bare.npz"):
+        loaded = vit_jax.load(tmp_path / name)
+        np.testing.assert_allclose(loaded(io["image"]), io["logits"], 0, 1e-4)
+    if case == "vit_google":
+        np.testing.assert_equal(
+            {**arrays}, {**np.load(reference / "golden" / case / "weights.npz")}
+        )
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["vit_timm", "vit_google_gap", "pvt_v2_timm", "pvt_v2_official", "pvt_v2_linear_official"],
+)
+def test_golden_cases_in_timm(reference, tmp_path, case):
+    model, io = golden(reference, case)
+    model.export(tmp_path, "timm")
+    np.testing.assert_allclose(in_timm(tmp_path)[1](io["image"]), io["logits"], 0, 1e-4)
+
+
+@pytest.mark.parametrize("case", ["vit_google", "vit_hybrid", "pvt_official", "pvt_v2_official"])
+def test_golden_cases_in_onnxruntime(reference, tmp_path, case):
+    model, io = golden(reference, case)
+    _, run = in_onnxruntime(model, tmp_path / "a.onnx")
+    np.testing.assert_allclose(run(io["image"]), io["logits"], 0, 1e-4)
+    np.testing.assert_allclose(run(io["image"][:1]), io["logits"][:1], 0, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        tiny_vit(stem_widths=(4, 8), patch_size=1, precision="bfloat16", remat=True, **SINCOS),
+        tiny_pvt("pvt_v2_b2_li", image_size=(32, 48)),
+        tiny_resnet(),
+    ],
+    ids=["stem", "linear", "resnet"],
+)
+def test_onnx_has_a_free_batch_and_the_metadata(tmp_path, module):
+    session, run = in_onnxruntime(model_of(module), tmp_path / "a.onnx")
+    images = random_images(5, *module.image_size)
+    exact = model_of(vit_jax.models.with_fields(module, precision="float32"))
+    np.testing.assert_allclose(run(images), exact(images), 0, 1e-4)
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["labels"]) == [*LABELS]
+    assert json.loads(metadata["preprocessing"])["filter"] == "bicubic"
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        tiny_vit(hidden_size=49, num_heads=7, mlp_dim=1, image_size=(16, 24)),
+        tiny_vit(**SINCOS),
+        tiny_vit(position_embedding="none", gelu="exact"),
+        tiny_pvt("pvt_v2_b1", mlp_ratios=(1.1, 2, 2, 2)),
+        tiny_resnet(width=64, inner_width=64),
+    ],
+    ids=["odd", "sincos", "no_positions", "pvt_v2", "resnet"],
+)
+def test_timm_gets_the_logits_labels_and_preprocessing(tmp_path, module):
+    model, images = model_of(module), random_images(2, *module.image_size)
+    differences = model.export(tmp_path / "new" / "folder", "timm")
+    assert len(differences) == (getattr(module, "position_embedding", "") == "sincos2d")
+    loaded, expected = vit_jax.load(tmp_path / "new" / "folder"), np.asarray(model(images))
+    assert (loaded.labels, loaded.preprocessing) == (LABELS, model.preprocessing)
+    peer, run = in_timm(tmp_path / "new" / "folder")
+    for logits in (loaded(images), run(images)):
+        np.testing.assert_allclose(logits, expected, 0, 1e-5 * max(abs(expected).max(), 10))
+    config = peer.pretrained_cfg
+    assert (config["label_names"], config["crop_pct"]) == ([*LABELS], 0.875)
+    assert (tuple(config["std"]), config["interpolation"]) == (PVT_AUTHORS.std, "bicubic")
+
+
+def test_timm_reads_the_npz(tmp_path):
+    timm = pytest.importorskip("timm", reason="`make reference` installs timm")
+    model, images = model_of(tiny_vit(), GOOGLE_VIT), random_images(2, 16, 16)
+    assert model.export(tmp_path / "a.npz", "npz") == []
+    model_of(tiny_vit()).export(tmp_path / "folder", "timm")
+    peer, run = in_timm(tmp_path / "folder")
+    for parameter in peer.parameters():
+        parameter.zero_()
+    timm.models.load_checkpoint(peer, str(tmp_path / "a.npz"))
+    np.testing.assert_allclose(run(images), model(images), 0, 1e-4)
+
+
+@pytest.mark.parametrize("format", ["npz", "timm", "onnx"])
+def test_a_trained_model_keeps_its_predictions(command, trained, colours, tmp_path, format):
+    model, out = vit_jax.load(trained), tmp_path / f"model.{format}"
+    images = model.preprocess(colours / "test")
+    if format == "onnx":
+        session, run = in_onnxruntime(model, out)
+        labels = json.loads(session.get_modelmeta().custom_metadata_map["labels"])
+    else:
+        flags = [f"--model={trained}", f"--format={format}", f"--out={out}"]
+        assert command("export", *flags).status == 0
+        run = vit_jax.load(out)
+        labels = run.labels
+    np.testing.assert_allclose(run(images), model(images), 0, 1e-4)
+    assert [labels[n] for n in np.argmax(run(images), -1)[::7]] == ["blue", "green", "red"]
+
+
+def test_numerics_that_a_format_lacks_are_named_and_measured(tmp_path, caplog):
+    module = tiny_vit(gelu="exact", norm_eps=0.1, position_resize="bicubic", **SINCOS)
+    model, images = model_of(module), random_images(1, 24, 16)
+    said = " ".join(model.export(tmp_path / "a.npz", "npz"))
+    assert "gelu tanh where the model has exact" in said and "mean (0.485" in said
+    assert "moves the outputs by up to" in caplog.text
+    loaded = vit_jax.load(tmp_path / "a.npz")
+    assert (loaded.module, loaded.labels) == (module, LABELS)
+    assert loaded.preprocessing == model.preprocessing
+    np.testing.assert_array_equal(loaded(images), model(images))
+
+    said = " ".join(model_of(module, GOOGLE_VIT).export(tmp_path / "timm", "timm"))
+    assert "norm_eps 1e-06 where the model has 0.1" in said and "gelu" not in said
+    assert "no bilinear_aliased filter" in said
+    assert said in (tmp_path / "timm" / "config.json").read_text()
+
+
+def test_more_names_than_an_npz_holds(tmp_path):
+    model = model_of(tiny_vit(), GOOGLE_VIT, labels=("a" * 70_000, "b", "c"))
+    (said,) = model.export(tmp_path / "a.npz", "npz")
+    assert "class names" in said and vit_jax.load(tmp_path / "a.npz").labels is None
+
+
+@pytest.mark.parametrize(
+    ("module", "format", "message"),
+    [
+        (tiny_pvt("pvt_v2_b0"), "npz", "not PVT"),
+        (tiny_vit(stem_widths=(4,)), "npz", "convolutional stem"),
+        (tiny_pvt("pvt_tiny"), "timm", "PVT v1"),
+        (tiny_vit(**HYBRID), "timm", "hybrids"),
+        (tiny_vit(representation_size=4), "timm", "pre_logits"),
+        (tiny_resnet(), "timm", "these widths"),
+        (vit_jax.models.with_head(tiny_resnet(), "semantic_fpn"), "onnx", "hold classifiers"),
+        (tiny_vit(), "torch", "npz, timm, onnx"),
+    ],
+)
+def test_models_that_a_format_cannot_hold(tmp_path, module, format, message):
+    with pytest.raises(UserError, match=message):
+        model_of(module, labels=None).export(tmp_path / f"a.{format}", format)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax2onnx", None)
+    with pytest.raises(UserError, match=r"vit_jax\[onnx]"):
+        model_of(tiny_vit()).export(tmp_path / "a.onnx", "onnx")
+
+
+def test_nothing_is_replaced_unasked(command, trained, tmp_path):
+    def export(format, out, *flags):
+        return command("export", f"--model={trained}", f"--format={format}", f"--out={out}", *flags)
+
+    for format, out in (("NPZ", tmp_path / "a.NPZ"), ("timm", tmp_path / "folder")):
+        assert export(format, out).status == 0
+        assert "--overwrite" in export(format, out).refusal()
+        assert export(format, out, "--overwrite").status == 0
+        assert vit_jax.load(out).labels == ("blue", "green", "red")
+    assert "holds other files" in export("timm", trained, "--overwrite").refusal()
+    assert "is a folder" in export("onnx", tmp_path).refusal()
+    assert "name it a.npz" in export("npz", tmp_path / "a").refusal()
+    assert "local path" in export("npz", "gs://bucket/a.npz").refusal()
+
+
+@pytest.mark.parametrize(
+    ("format", "last_step"), [("npz", "zipfile.ZipFile.close"), ("timm", "safetensors.numpy.save")]
+)
+def test_an_interrupted_export_leaves_nothing(command, trained, tmp_path, format, last_step):
+    def interrupt(*_):
+        patch.undo()
+        signal.raise_signal(signal.SIGTERM)
+
+    flags = [f"--model={trained}", f"--format={format}", f"--out={tmp_path}/a.{format}"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(last_step, interrupt)
+        assert command("export", *flags).status == 130
+    assert not [*tmp_path.iterdir()]

@@ -1,0 +1,68 @@
+"""How the model that a format can hold differs from the one that was to be exported."""
+
+import functools
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from vit_jax import models
+from vit_jax.checkpoints.weights import Weights, overlaid
+from vit_jax.models.layers import as_variables
+from vit_jax.ops.positions import sincos_table
+from vit_jax.ops.resize import resize
+
+_NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps")
+
+
+def with_stored_table(weights: Weights) -> tuple[Weights, list[str]]:
+    """Other programs' ViTs always have a learned table, so a fixed one or none is written out."""
+    old = weights.module
+    if getattr(old, "position_embedding", "learned") == "learned":
+        return weights, []
+    module = models.with_fields(old, position_embedding="learned")
+    (grid,) = module.position_grids(module.image_size).values()
+    table = np.zeros((1, grid[0] * grid[1], module.hidden_size), np.float32)
+    differences = []
+    if old.position_embedding == "sincos2d":
+        table = np.asarray(sincos_table(grid, module.hidden_size))
+        differences.append(
+            "The sincos2d positions are stored as a table, so other programs give the same "
+            f"logits only at {module.image_size[0]}x{module.image_size[1]} px."
+        )
+    table = np.pad(table, ((0, 0), (int("cls" in weights.params), 0), (0, 0)))
+    params = overlaid(weights.params, {"Transformer": {"posembed_input": {"pos_embedding": table}}})
+    return Weights(module, params, weights.preprocessing, weights.labels), differences
+
+
+def changed_numerics(weights: Weights, theirs: models.Classifier, reader: str) -> list[str]:
+    """Names the numerics in which the `reader`'s module differs, and measures their effect."""
+    ours = models.fields_of(weights.module)
+    changed = {x: getattr(theirs, x) for x in _NUMERICS if getattr(theirs, x, None) != ours.get(x)}
+    if not changed:
+        return []
+    images = probe_images(weights, 2)
+    other = Weights(
+        models.with_fields(weights.module, **changed), weights.params, weights.preprocessing
+    )
+    expected = outputs(weights, images)
+    gap = np.abs(outputs(other, images) - expected).max()
+    fields = ", and ".join(
+        f"{name} {x} where the model has {ours[name]}" for name, x in changed.items()
+    )
+    return [
+        f"{reader} will use {fields}. On two synthetic images, that moves the outputs by up to "
+        f"{gap:.1e}; the largest is {np.abs(expected).max():.2g}. The onnx format keeps them."
+    ]
+
+
+def probe_images(weights: Weights, count: int) -> Float[np.ndarray, "count height width 3"]:
+    """Smooth noise, whose flat patches show an epsilon's effect as a photograph's do."""
+    coarse = np.random.default_rng(0).uniform(-1, 1, (count, 4, 4, 3)).astype(np.float32)
+    return np.asarray(resize(coarse, weights.preprocessing.size, "bilinear"))
+
+
+def outputs(weights: Weights, images: np.ndarray) -> np.ndarray:
+    """The logits, or what a head would read."""
+    apply = jax.jit(functools.partial(weights.module.apply, train=False))
+    return np.asarray(apply(as_variables(weights.params), images))

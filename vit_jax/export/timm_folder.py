@@ -1,0 +1,120 @@
+"""A folder for `timm.create_model("local-dir:FOLDER", pretrained=True)`."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from vit_jax import models
+from vit_jax.checkpoints import timm_folder as layout
+from vit_jax.checkpoints.torch_layout import Names, state_dict
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.errors import UserError
+from vit_jax.export import fidelity
+from vit_jax.files import write_json
+
+FILES = ("config.json", "model.safetensors")
+
+# timm's name for the architecture, the arguments that adjust it, and its names for the layers.
+_Architecture = tuple[str, dict[str, Any], Names]
+
+
+def write(weights: Weights, path: Path) -> list[str]:
+    """What timm can't reproduce is also written into config.json, as the `description`."""
+    stored, differences = fidelity.with_stored_table(weights)
+    name, args, names = _architecture(stored.module)
+    arrays, pp = state_dict(stored.params, names), weights.preprocessing
+    pretrained = {
+        "input_size": [3, *pp.size],
+        "fixed_input_size": isinstance(stored.module, models.VisionTransformer),
+        "interpolation": "bicubic" if pp.filter == "bicubic" else "bilinear",
+        "crop_pct": pp.crop_fraction,
+        "crop_mode": "squash" if pp.squash else "center",
+        "mean": pp.mean,
+        "std": pp.std,
+        "num_classes": stored.module.num_classes,
+        "first_conv": names.get("stem_conv", "patch_embed.proj"),
+        "classifier": names.get("head", "head"),
+    }
+    config: dict[str, Any] = {
+        "architecture": name,
+        "num_classes": stored.module.num_classes,
+        "model_args": args,
+        "pretrained_cfg": pretrained,
+        **({"label_names": weights.labels} if weights.labels else {}),
+    }
+    in_timm = layout.read_timm(arrays, config, {})
+    differences += fidelity.changed_numerics(weights, in_timm.module, "timm")
+    if pp.filter != in_timm.preprocessing.filter:
+        differences.append(
+            f"timm has no {pp.filter} filter, so it will resize images with its antialiased "
+            "bilinear one, and their pixels will differ slightly."
+        )
+    pretrained["description"] = " ".join(["Exported by vit_jax.", *differences])
+
+    path.mkdir()
+    write_json(path / FILES[0], config)
+    (path / FILES[1]).write_bytes(safetensors.numpy.save(arrays))
+    return differences
+
+
+def _architecture(module: models.Classifier) -> _Architecture:
+    if isinstance(module, models.VisionTransformer):
+        return _vit(module)
+    if isinstance(module, models.ResNet):
+        name = _closest(module, "resne", ("bottleneck", "groups", "width", "inner_width"))
+        return name, {"layers": module.depths}, layout.RESNET_NAMES
+    if module.version == 1:
+        raise _lacks("PVT v1", "onnx")
+    args = {theirs: getattr(module, ours) for theirs, ours in layout.PVT_ARGS.items()}
+    pairs = zip(module.widths, module.mlp_ratios, strict=True)
+    args["mlp_ratios"] = [_ratio(round(width * ratio), width) for width, ratio in pairs]
+    return _closest(module, "pvt_v2", ()), args, layout.PVT_NAMES
+
+
+def _vit(module: models.VisionTransformer) -> _Architecture:
+    if module.stem_widths:
+        raise _lacks("this convolutional stem", "onnx")
+    if module.resnet_layers is not None:
+        raise _lacks("hybrids with Google's numerics", "npz or onnx")
+    if module.representation_size:
+        raise _lacks("a pre_logits layer", "npz or onnx")
+    if module.classifier.endswith("unpooled"):
+        raise _lacks("a head on every token", "npz or onnx")
+    args = {theirs: getattr(module, ours) for theirs, ours in layout.VIT_ARGS.items()}
+    args["mlp_ratio"] = _ratio(module.mlp_dim, module.hidden_size)
+    if module.gelu == "tanh":
+        args["act_layer"] = "gelu_tanh"
+    if module.classifier == "gap":
+        args |= {"global_pool": "avg", "class_token": False, "fc_norm": False}
+    # Under another rule than timm's, other sizes had better be refused than give other logits.
+    sides = zip(args["img_size"], module.patch_size, strict=True)
+    if module.position_resize == "bicubic" and not any(side % patch for side, patch in sides):
+        args["dynamic_img_size"] = True
+    widths = {models.get_model(ours).hidden_size: size for size, ours in layout.VIT_SIZES.items()}
+    size = widths.get(module.hidden_size, "base")
+    return f"vit_{size}_patch{14 if size == 'huge' else 16}_224", args, layout.VIT_NAMES
+
+
+def _closest(module: models.Classifier, prefix: str, fixed: tuple[str, ...]) -> str:
+    """The variant of timm's that shares the most fields, and all those that `fixed` names."""
+    fields = models.fields_of(module)
+    shared = {
+        name: {field for field, value in fields.items() if getattr(variant, field) == value}
+        for name, variant in models.VARIANTS.items()
+        if name in layout.PYRAMIDS and name.startswith(prefix)
+    }
+    if not (usable := [name for name in shared if shared[name] >= set(fixed)]):
+        raise _lacks("a ResNet of these widths", "onnx")
+    return max(usable, key=lambda name: len(shared[name]))
+
+
+def _ratio(hidden: int, width: int) -> float:
+    """timm rounds `ratio * width` down."""
+    ratio = hidden / width
+    return ratio if int(ratio * width) == hidden else math.nextafter(ratio, math.inf)
+
+
+def _lacks(what: str, others: str) -> UserError:
+    return UserError(f"The timm format can't hold {what}; use {others}.")

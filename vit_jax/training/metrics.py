@@ -1,0 +1,21 @@
+"""Reading a run's metrics.jsonl."""
+
+import json
+from pathlib import Path
+
+from vit_jax.errors import UserError
+
+METRICS_FILE = "metrics.jsonl"
+
+
+def read_metrics(path: Path) -> list[dict[str, float]]:
+    """Each whole line. What follows the last line end is nothing, or was cut short by a kill."""
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+        try:
+            if line.strip():
+                row = json.loads(line)
+                rows.append(row | {"step": int(row["step"])})
+        except (ValueError, LookupError, TypeError) as error:
+            raise UserError(f"Line {number} of {path} is damaged; remove it.") from error
+    return rows

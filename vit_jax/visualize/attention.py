@@ -1,0 +1,26 @@
+"""Attention maps, drawn over the image that the model was given."""
+
+import matplotlib
+import numpy as np
+from PIL import Image
+
+from vit_jax.model import Model, PathLike
+from vit_jax.visualize.sheets import contact_sheet
+
+_OPACITY = 0.65
+
+
+def draw_attention(model: Model, file: PathLike, block: int = -1) -> Image.Image:
+    """The input, and a tile for each map. A tile runs from black at zero to its own maximum."""
+    images, pp = model.preprocess(file), model.preprocessing
+    maps = {name: values[0] for name, values in model.attention_maps(images, block).items()}
+    pixels = np.round((images[0] * pp.std + pp.mean) * 255).astype(np.uint8)
+    tiles = [("input", pixels)]
+    for name, values in maps.items():
+        heat = matplotlib.colormaps["inferno"](values / (values.max() or 1), bytes=True)[..., :3]
+        grey = pixels.mean(axis=-1, keepdims=True)
+        tiles.append((name, (_OPACITY * heat + (1 - _OPACITY) * grey).astype(np.uint8)))
+    if "rollout" in maps:
+        return contact_sheet(tiles, columns=7)
+    half = 1 + len(maps) // 2  # A stage's two maps share a column.
+    return contact_sheet([*tiles[:half], tiles[0], *tiles[half:]], columns=half)

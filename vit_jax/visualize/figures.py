@@ -1,0 +1,134 @@
+"""The figures of the ViT and PVT papers, for any weights. A dense model shows its backbone."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from vit_jax import models
+from vit_jax.checkpoints.weights import Params, flatten, nest, param_shapes
+from vit_jax.errors import UserError
+from vit_jax.model import Model
+from vit_jax.models import inspection
+from vit_jax.models.cost import multiply_accumulates
+from vit_jax.ops.positions import sincos_table
+
+_COMPONENTS = (4, 7)
+_MOST_TILES = 14
+_BASELINES = ("ViT-S_16", "ViT-S_32", "pvt_small", "resnet50")
+_LONGEST_SIDE = 1280
+
+
+class NoSuchFigureError(UserError):
+    """The model lacks what a figure would show."""
+
+
+def filters(model: Model) -> Figure:
+    """The first principal components of the filters that read the pixels (ViT's Figure 7)."""
+    params = flatten(_body(model)[1])
+    first = ("conv_root", "stem/conv0", "stem_conv", "stage1_embedding", "embedding")
+    kernel = np.asarray(next(params[f"{x}/kernel"] for x in first if f"{x}/kernel" in params))
+    rows = kernel.reshape(-1, kernel.shape[-1]).T
+    components = np.linalg.svd(rows - rows.mean(axis=0), full_matrices=False)[2]
+    components = components[: math.prod(_COMPONENTS)].reshape(-1, *kernel.shape[:3])
+
+    figure = Figure(figsize=(7, 4.4), layout="constrained")
+    figure.suptitle(f"Embedding filters: the first {len(components)} principal components")
+    for index, component in enumerate(components, 1):
+        axes = figure.add_subplot(*_COMPONENTS, index, xticks=[], yticks=[])
+        axes.imshow(0.5 + 0.5 * component / np.abs(component).max())
+    return figure
+
+
+def position_similarity(model: Model) -> Figure:
+    """For a spread of patches, the cosine between its position and all others (ViT's Figure 7)."""
+    module, params = _body(model)
+    grids = module.position_grids(module.image_size)
+    tables = {grid: flatten(params)[name] for name, grid in grids.items()}
+    if getattr(module, "position_embedding", None) == "sincos2d":
+        grid = module.grid(module.image_size)
+        tables = {grid: sincos_table(grid, module.hidden_size)}
+    if not tables:
+        raise NoSuchFigureError("This model has no position embedding.")
+
+    side = math.ceil(math.sqrt(len(tables)))
+    figure = Figure(figsize=(3.5 * side + 3, 3.5 * side + 2.2), layout="constrained")
+    figure.suptitle("Position embedding similarity")
+    for index, ((rows, columns), table) in enumerate(tables.items(), 1):
+        vectors = np.asarray(table)[0, -rows * columns :].reshape(rows, columns, -1)
+        vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
+        step = math.ceil(max(rows, columns) / (_MOST_TILES / side))
+        chosen = vectors[step // 2 :: step, step // 2 :: step]
+        tiles = np.einsum("ijd,yxd->iyjx", chosen, vectors, optimize=True)
+        tiles = np.pad(tiles, ((0, 0), (0, 1), (0, 0), (0, 1)), constant_values=np.nan)
+        high, wide = chosen.shape[0] * step, chosen.shape[1] * step
+        axes = figure.add_subplot(side, side, index, xlabel="patch column", ylabel="patch row")
+        axes.set_title(f"stage {index}" if len(tables) > 1 else "")
+        mosaic = tiles.reshape(len(chosen) * (rows + 1), -1)
+        drawn = axes.imshow(mosaic, vmin=-1, vmax=1, extent=(-0.5, wide - 0.5, high - 0.5, -0.5))
+    figure.colorbar(drawn, ax=figure.axes, label="cosine similarity", shrink=0.7)
+    return figure
+
+
+def attention_distance(
+    model: Model, images: Iterable[Float[np.ndarray, "height width 3"]]
+) -> Figure:
+    """How far each head of each block looks, over some normalised images (ViT's Figure 7)."""
+    if isinstance(_body(model)[0], models.ResNet):
+        raise NoSuchFigureError("A ResNet has no attention.")
+    measure = jax.jit(inspection.attention_distances, static_argnums=0)
+    each = [jax.device_get(measure(model.module, model.variables, x[None])) for x in images]
+    if not each:
+        raise NoSuchFigureError("Attention distance is measured on images, and none are named.")
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    title = f"Attention distance of each head, over {len(each)} image{'s' * (len(each) > 1)}"
+    axes = figure.add_subplot(title=title, xlabel="block", ylabel="mean distance, pixels")
+    for block, distances in enumerate(zip(*each, strict=True)):
+        heads = np.concatenate(distances).mean(axis=0)
+        axes.scatter([block] * len(heads), heads, color="C0", alpha=0.6)
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    return figure
+
+
+def compute(model: Model | None = None) -> Figure:
+    """Multiply-accumulates against input size, beside ViT, PVT and ResNet (PVT's Figure 5)."""
+    modules = {name: models.get_model(name, image_size=224) for name in _BASELINES}
+    if model is not None:
+        modules["this model"] = _body(model)[0]
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.add_subplot(title="Compute against input size", xlabel="image side, pixels")
+    sides = np.linspace(_LONGEST_SIDE / 8, _LONGEST_SIDE, 36)
+    for name, module in modules.items():
+        style = "-" if name in _BASELINES else "k--"
+        axes.plot(sides, cost_by_area(module)(sides**2) / 1e9, style, label=name)
+    axes.set(ylabel="multiply-accumulates, billions", ylim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend(frameon=False)
+    return figure
+
+
+def cost_by_area(module: models.Classifier) -> np.polynomial.Polynomial:
+    """Multiply-accumulates are quadratic in the pixels, so three counts give the whole curve."""
+    shapes = param_shapes(module).items()
+    params = nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes})
+    windows = zip(module.strides, getattr(module, "sr_ratios", itertools.repeat(1)), strict=False)
+    unit = math.lcm(32, *getattr(module, "patch_size", ()), *(a * b for a, b in windows))
+    sides = [unit * n for n in (4, 8, 16)]
+    counts = [multiply_accumulates(module, params, (side, side)) for side in sides]
+    return np.polynomial.Polynomial.fit(np.square(sides), counts, 2)
+
+
+def _body(model: Model) -> tuple[Any, Params]:
+    params = model.variables["params"]
+    if isinstance(model.module, models.DenseModel):
+        return model.module.backbone, params["backbone"]
+    return model.module, params

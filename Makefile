@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: setup demo test test-slow lint reference benchmark requirements
+.PHONY: setup demo test test-slow test-install lint reference benchmark requirements
 
 setup: .venv/.installed
 
@@ -31,6 +31,10 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m slow
+
+test-install: setup
+	$(PIP) uv
+	tests/installed.sh
 
 lint: setup
 	$(BIN)/ruff check .

@@ -16,7 +16,9 @@ SINCOS = {"classifier": "gap", "position_embedding": "sincos2d"}
 
 def golden(reference, case):
     folder = reference / "golden" / case
-    return vit_jax.load(next(folder.glob("weights.*"), folder)), np.load(folder / "io.npz")
+    io = np.load(folder / "io.npz")
+    source = next(folder.glob("weights.*"), folder)
+    return vit_jax.load(source, image_size=io["image"].shape[1:3]), io
 
 
 def in_timm(folder):
@@ -207,15 +209,16 @@ def test_nothing_is_replaced_unasked(command, trained, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("format", "last_step"), [("npz", "zipfile.ZipFile.close"), ("timm", "safetensors.numpy.save")]
+    ("format", "writer"),
+    [("npz", "numpy.lib.format.write_array"), ("timm", "safetensors.numpy.save")],
 )
-def test_an_interrupted_export_leaves_nothing(command, trained, tmp_path, format, last_step):
-    def interrupt(*_):
+def test_an_interrupted_export_leaves_nothing(command, trained, tmp_path, format, writer):
+    def interrupt(*_, **__):
         patch.undo()
         signal.raise_signal(signal.SIGTERM)
 
     flags = [f"--model={trained}", f"--format={format}", f"--out={tmp_path}/a.{format}"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(last_step, interrupt)
+        patch.setattr(writer, interrupt)
         assert command("export", *flags).status == 130
     assert not [*tmp_path.iterdir()]

@@ -93,8 +93,9 @@ def test_published_weights_beside_transformers(real_data):
     model = vit_jax.load(f"hf://{name}")
     images = model.preprocess(sorted(real_data("photos").glob("*.png"))[:2])
     peer = transformers.ViTForImageClassification.from_pretrained(name, attn_implementation="eager")
-    with torch.no_grad():
-        theirs = peer(torch.tensor(images).permute(0, 3, 1, 2), output_attentions=True).attentions
+    with torch.no_grad():  # In float32, its own rounding reaches 7e-5 on the first of these.
+        pixels = torch.tensor(images).permute(0, 3, 1, 2).double()
+        theirs = peer.double()(pixels, output_attentions=True).attentions
     np.testing.assert_allclose(model.attention(images), np.stack(theirs), 0, 1e-4)
 
 

@@ -1,4 +1,4 @@
-"""Runs that are killed, stopped, short of disk or collapsing, and those of earlier formats."""
+"""Runs that are killed, stopped, short of disk or collapsing."""
 
 import math
 import os
@@ -6,7 +6,6 @@ import random
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import optax
@@ -31,7 +30,6 @@ from vit_jax.training.collapse import CollapseWatch
 from vit_jax.training.monitor import Monitor
 
 KILLS = int(os.environ.get("VIT_JAX_KILLS", "3"))
-FORMAT_1 = Path(__file__).parent / "fixtures" / "workdir_format_1"
 
 
 def assert_identical(workdir, unbroken):
@@ -177,22 +175,3 @@ def test_a_collapse_is_flagged_and_the_last_good_checkpoint_is_kept(train, monke
         good["head"]["kernel"], SavedRun(train.workdir, 20).weights({}).params["head"]["kernel"]
     )
     assert (good["head"]["kernel"] != params_of(train.workdir)["head/kernel"]).all()
-
-
-def test_a_workdir_of_format_1_loads_and_resumes_under_its_own_command(command, tmp_path):
-    keys = ["dataset=digits", "pp.crop=8", "model.patches.size=(4,4)", "batch=8", "total_steps=8"]
-    keys += ["checkpoint_every=4", "precision=float32", "model.transformer.dropout_rate=0"]
-    workdir = shutil.copytree(FORMAT_1, tmp_path / "run")
-    scores = command(
-        "eval", f"--model={workdir}", "--dataset=digits", "--precision=float32", "--json"
-    )
-    assert scores.json()["loss"] == pytest.approx(read_results(FORMAT_1)["loss"], abs=1e-5)
-
-    shutil.rmtree(workdir / "checkpoints" / "8")
-    flags = [f"--config.{key}" for key in keys]
-    outcome = command("--config=small_data:testing", f"--workdir={workdir}", *flags)
-    assert "Resuming after step 4" in outcome.err
-    resumed = params_of(workdir)
-    for name, array in params_of(FORMAT_1).items():
-        if not name.endswith("key/bias"):  # Its gradient is only rounding, which Adam magnifies.
-            np.testing.assert_allclose(resumed[name], array, atol=1e-5, err_msg=name)

@@ -11,13 +11,14 @@ _OPACITY = 0.65
 
 
 def draw_attention(model: Model, file: PathLike, block: int = -1) -> Image.Image:
-    """The input, and a tile for each map. A tile runs from black at zero to its own maximum."""
+    """The input, and a tile for each map. A tile's colours span its own range of values."""
     images, pp = model.preprocess(file), model.preprocessing
     maps = {name: values[0] for name, values in model.attention_maps(images, block).items()}
     pixels = np.round((images[0] * pp.std + pp.mean) * 255).astype(np.uint8)
     tiles = [("input", pixels)]
     for name, values in maps.items():
-        heat = matplotlib.colormaps["inferno"](values / (values.max() or 1), bytes=True)[..., :3]
+        shades = (values - values.min()) / (np.ptp(values) or 1)
+        heat = matplotlib.colormaps["inferno"](shades, bytes=True)[..., :3]
         grey = pixels.mean(axis=-1, keepdims=True)
         tiles.append((name, (_OPACITY * heat + (1 - _OPACITY) * grey).astype(np.uint8)))
     if "rollout" in maps:

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Installs the wheel with the onnx extra into a new environment, which has neither torch nor TensorFlow.
+# Then it runs the main job outside the checkout, and the tests of ONNX. The extra needs an older Orbax
+# than requirements.txt has, so checkpoints are tested with that too.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+uv="$root/.venv/bin/uv --quiet"
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+$uv build --out-dir dist "$root"
+$uv venv --python "$root/.venv/bin/python" env
+source env/bin/activate
+grep -v ^orbax "$root/requirements.txt" > versions.txt
+$uv pip install --constraint versions.txt "$(echo dist/*.whl)[onnx]" pytest pytest-xdist hypothesis
+python -c 'import importlib.util as u; assert not u.find_spec("torch") and not u.find_spec("tensorflow")'
+
+export VIT_JAX_CACHE=$scratch/cache
+vit-jax models 'pvt_v2_b0'
+vit-jax --config=demo --workdir=demo --config.total_steps=20
+vit-jax export --model=demo --format=npz --out=demo.npz
+vit-jax --config=finetune --workdir=tuned --config.pretrained=demo.npz --config.dataset=digits \
+  --config.total_steps=2
+vit-jax predict --model=tuned --attention --out=pictures "$root/docs/attention.jpg"
+test -s pictures/attention.jpg.attention.png
+
+cp -r "$root/tests" .
+python -m pytest --numprocesses=2 --quiet -W ignore::pytest.PytestUnknownMarkWarning \
+  tests/test_export.py tests/test_promises.py -k 'onnx or stored'

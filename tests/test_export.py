@@ -177,7 +177,7 @@ def test_more_names_than_an_npz_holds(tmp_path):
         (tiny_vit(**HYBRID), "timm", "hybrids"),
         (tiny_vit(representation_size=4), "timm", "pre_logits"),
         (tiny_resnet(), "timm", "these widths"),
-        (vit_jax.models.with_head(tiny_resnet(), "semantic_fpn"), "onnx", "hold classifiers"),
+        (vit_jax.models.with_head(tiny_resnet(), "semantic_fpn"), "onnx", "needs a classifier's"),
         (tiny_vit(), "torch", "npz, timm, onnx"),
     ],
 )

@@ -6,7 +6,6 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +26,17 @@ from vit_jax.checkpoints.weights import (
     shapes_of,
 )
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.data import crops, listing
+from vit_jax.data import image_files
 from vit_jax.data.decode import Pixels, UnreadableImageError, read_image
 from vit_jax.data.dense import canvas, restore
 from vit_jax.data.device import on_canvas, to_model_input
+from vit_jax.data.image_files import PathLike
 from vit_jax.errors import UserError
 from vit_jax.models import inspection
+from vit_jax.models.inference import infer
 from vit_jax.models.layers import as_variables, from_variables
 from vit_jax.ops import attention, hardware
 
-PathLike = str | os.PathLike[str]
 Images = Float[Array | np.ndarray, "batch height width 3"]
 
 _LARGEST_BATCH = 32
@@ -70,11 +70,11 @@ class Model:
 
         With no head, it returns what a head would read. A detector returns its raw outputs.
         """
-        return _apply(self.module, "__call__", self.variables, images)
+        return infer(self.module, "__call__", self.variables, images)
 
     def features(self, images: Images) -> list[Float[Array, "batch rows columns width"]]:
         """Feature maps, from fine to coarse. `module.strides` has their strides."""
-        return _apply(self.module, "features", self.variables, images)
+        return infer(self.module, "features", self.variables, images)
 
     def preprocess(self, files: PathLike | Iterable[PathLike]) -> np.ndarray:
         """Image files as a classifier takes them: resized, cropped and normalised.
@@ -84,7 +84,7 @@ class Model:
         body = getattr(self.module, "backbone", None)
         pp = self.preprocessing
         pp = dataclasses.replace(pp, size=body.image_size) if body else pp
-        pixels = np.stack([_cropped(pp, path) for path in _paths(files)])
+        pixels = np.stack([image_files.cropped(pp, path) for path in image_files.paths_of(files)])
         return np.asarray(to_model_input(jnp.asarray(pixels), None, pp))
 
     def attention(self, images: Images) -> list[Float[np.ndarray, "batch heads queries keys"]]:
@@ -123,7 +123,7 @@ class Model:
                 f"{len(images)} images, and is {sizes.tolist()}."
             )
         sizes = sizes.astype(np.int32)
-        outputs = jax.device_get(_apply(self.module, "predict", self.variables, images, sizes))
+        outputs = jax.device_get(infer(self.module, "predict", self.variables, images, sizes))
         rows = ({name: x[row] for name, x in outputs.items()} for row in range(len(images)))
         return [restore.on_canvas(*pair, shape) for pair in zip(rows, sizes, strict=True)]
 
@@ -138,7 +138,7 @@ class Model:
           the `detections` that reach `min_score`, and a segmenter a `label_map` and its `classes`;
           docs/dense.md describes them.
         """
-        return list(self.predict_each(_paths(files), top_k, min_score=min_score))
+        return list(self.predict_each(image_files.paths_of(files), top_k, min_score=min_score))
 
     def predict_each(
         self,
@@ -149,7 +149,9 @@ class Model:
     ) -> Iterator[dict[str, Any]]:
         """As `predict`, but as results come. With `on_unreadable`, bad images are passed over."""
         if isinstance(self.module, models.DenseModel):
-            for path, pixels in _read(paths, read_image, on_unreadable, os.cpu_count() or 1):
+            for path, pixels in image_files.read_each(
+                paths, read_image, on_unreadable, os.cpu_count() or 1
+            ):
                 yield {"file": str(path), **self._dense_result(pixels, min_score)}
             return
         weights = Weights(self.module, self.variables["params"], self.preprocessing)
@@ -158,8 +160,11 @@ class Model:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
         # Batches of one size need one compilation, and of even sizes little padding.
         size = math.ceil(len(paths) / math.ceil(len(paths) / _LARGEST_BATCH)) if paths else 1
-        readable = _read(
-            paths, functools.partial(_cropped, self.preprocessing), on_unreadable, _LARGEST_BATCH
+        readable = image_files.read_each(
+            paths,
+            functools.partial(image_files.cropped, self.preprocessing),
+            on_unreadable,
+            _LARGEST_BATCH,
         )
         while group := list(itertools.islice(readable, size)):
             images = np.zeros((size, *self.preprocessing.size, 3), np.uint8)
@@ -179,7 +184,7 @@ class Model:
         view = canvas.for_evaluation(pixels, self.preprocessing.size, stretch=not detects)
         size, sizes = view["size"].tolist(), jnp.asarray(view["size"][None])
         images = on_canvas(jnp.asarray(view["image"][None]), sizes, self.preprocessing)
-        outputs = _apply(self.module, "predict", self.variables, images, sizes)
+        outputs = infer(self.module, "predict", self.variables, images, sizes)
         outputs = {name: np.asarray(x)[0] for name, x in outputs.items()}
         if detects:
             return {
@@ -292,46 +297,3 @@ def _architecture(module: models.Network, params: Params | None) -> str:
     if isinstance(module, models.DenseModel):
         return f"{name} on {type(module.backbone).__name__}, {sizes}"
     return f"{name}, {sizes}, {'x'.join(map(str, module.image_size or ()))} px"
-
-
-def _paths(files: PathLike | Iterable[PathLike]) -> list[Path]:
-    return listing.expand([files] if isinstance(files, str | os.PathLike) else files)
-
-
-def _cropped(preprocessing: Preprocessing, path: Path) -> Pixels:
-    return crops.render(crops.evaluation_view(read_image(path), preprocessing), preprocessing)
-
-
-def _read(
-    paths: Sequence[Path],
-    read: Callable[[Path], Pixels],
-    on_unreadable: Callable[[UnreadableImageError], None] | None,
-    at_once: int,
-) -> Iterator[tuple[Path, Pixels]]:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for first in range(0, len(paths), at_once):
-            group = paths[first : first + at_once]
-            for path, future in [(path, pool.submit(read, path)) for path in group]:
-                try:
-                    yield path, future.result()
-                except UnreadableImageError as error:
-                    if on_unreadable is None:
-                        raise
-                    on_unreadable(error)
-
-
-def _apply(module: models.Network, method: str, variables: Params, *inputs: Any) -> Any:
-    # JAX refuses compiler options inside a caller's own `jit`, where every result is a tracer.
-    leaves = jax.tree.leaves((variables, inputs, jax.device_put(0)))
-    nested = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-    options = {} if nested else hardware.compiler_options(module.precision)
-    return _jitted(**options)(module, method, variables, *inputs)
-
-
-@functools.cache
-def _jitted(**compiler_options: str | int) -> Callable[..., Any]:
-    def apply(module: models.Network, method: str, variables: Params, *inputs: Array) -> Any:
-        mode = {} if method == "predict" else {"train": False}
-        return module.apply(variables, *inputs, method=method, **mode)  # type: ignore[arg-type]
-
-    return jax.jit(apply, static_argnums=(0, 1), compiler_options=compiler_options or None)

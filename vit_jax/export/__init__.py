@@ -17,10 +17,7 @@ FORMATS = {"npz": npz.write, "timm": timm_folder.write, "onnx": onnx.write}
 def export(weights: Weights, format: str, path: Path, *, overwrite: bool = False) -> list[str]:
     """Writes all of `path` or none of it. Returns and logs what the format could not hold."""
     check_destination(format, path, overwrite=overwrite)
-    if isinstance(weights.module, models.DenseModel):
-        raise UserError(
-            f"The formats hold classifiers, and this is a {type(weights.module).__name__}."
-        )
+    weights.require_classifier()
     module = models.with_fields(weights.module, precision="float32", remat=False, scan_layers=False)
     weights = Weights(module, weights.params, weights.preprocessing, weights.labels)
     path = path.resolve()

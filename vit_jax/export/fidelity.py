@@ -59,7 +59,7 @@ def changed_numerics(weights: Weights, theirs: models.Classifier, reader: str) -
 def probe_images(weights: Weights, count: int) -> Float[np.ndarray, "count height width 3"]:
     """Smooth noise, whose flat patches show an epsilon's effect as a photograph's do."""
     coarse = np.random.default_rng(0).uniform(-1, 1, (count, 4, 4, 3)).astype(np.float32)
-    return np.asarray(resize(coarse, weights.preprocessing.size, "bilinear"))
+    return np.asarray(resize(jax.device_put(coarse), weights.preprocessing.size, "bilinear"))
 
 
 def outputs(weights: Weights, images: np.ndarray) -> np.ndarray:

@@ -66,7 +66,7 @@ class Evaluator:
 
     def __call__(self, params: Params) -> dict[str, float]:
         """Returns `examples`, each metric, and `skipped`. `params` are in the layout."""
-        scorer, examples = self._scorer(), 0
+        scorer, examples, own = self._scorer(), 0, parallel.own_examples
         with (
             contextlib.closing(self._loader.evaluation(self._batch)) as batches,
             progress_bar("Evaluating", math.ceil(self._loader.split.size / self._batch)) as advance,
@@ -77,20 +77,15 @@ class Evaluator:
                         raise UserError(f"{message} Remove it, or pass --skip_unreadable.")
                     _LOG.warning("%s It is left out of the evaluation.", message)
                 scores = self._scores(params, self._layout.fed(batch.arrays))
-                facts = {name: _rows(x) for name, x in batch.arrays.items() if name != "image"}
+                facts = {name: own(x) for name, x in batch.arrays.items() if name != "image"}
                 rows = np.flatnonzero(facts["mask"]).tolist()
-                scorer.add(facts, {name: _rows(x) for name, x in scores.items()}, rows)
+                scorer.add(facts, {name: own(x) for name, x in scores.items()}, rows)
                 examples += len(rows)
                 advance()
         counts, totals = zip(*hosts.gather([examples, scorer.totals()]), strict=True)
         examples = sum(counts)
         metrics = scorer.metrics(totals, examples)
         return {"examples": examples, **metrics, "skipped": self._loader.split.size - examples}
-
-
-def _rows(x: Any) -> np.ndarray:
-    """This host's examples, without the axis of devices."""
-    return parallel.own_rows(x).reshape(-1, *x.shape[2:])
 
 
 def describe(metrics: dict[str, float]) -> str:

@@ -125,5 +125,5 @@ class FeatureFeed:
 
 
 def _of_all_hosts(x: jax.Array) -> np.ndarray:
-    rows = parallel.own_rows(x).reshape(-1, *x.shape[2:])
+    rows = parallel.own_examples(x)
     return rows if jax.process_count() == 1 else multihost_utils.process_allgather(rows, tiled=True)

@@ -79,6 +79,11 @@ def own_rows(x: jax.Array) -> np.ndarray:
     return np.concatenate([np.reshape(shard.data, (-1, *x.shape[1:])) for shard in shards])
 
 
+def own_examples(x: jax.Array) -> np.ndarray:
+    """This host's part of a batch, without the axis of devices."""
+    return own_rows(x).reshape(-1, *x.shape[2:])
+
+
 def on_devices(batches: Iterable[Batch], prefetch: int) -> Iterator[Batch]:
     """Shares each batch among the devices, and keeps `prefetch` more on their way."""
     sharding, devices = _sharding(), jax.local_device_count()

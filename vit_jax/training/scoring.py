@@ -1,6 +1,5 @@
 """Evaluating a saved or published model, apart from any run."""
 
-import contextlib
 import logging
 import math
 from pathlib import Path
@@ -10,25 +9,21 @@ import numpy as np
 
 from vit_jax import models
 from vit_jax.checkpoints.labels import match_classes
-from vit_jax.checkpoints.saved import SavedRun, locate
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.dense.datasets import checked_split, open_objects
 from vit_jax.data.dense.label_maps import LabelMaps
-from vit_jax.data.dense.source import DenseDataset, evaluation_split
-from vit_jax.data.folders import FolderDataset
+from vit_jax.data.dense.source import DenseDataset
 from vit_jax.data.loader import Feed, Loader
-from vit_jax.data.source import COPY_PREFIX, Dataset, name_of_copies
 from vit_jax.errors import UserError
 from vit_jax.model import in_precision, summary
 from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.dense import DensePrediction
 from vit_jax.tasks.miou import Confusion
 from vit_jax.tasks.task import Scorer, Task
-from vit_jax.training import dense, parallel
+from vit_jax.training import default_splits, dense, parallel
 from vit_jax.training.evaluation import Evaluator, Means
 from vit_jax.training.review import Review, Reviewed
-from vit_jax.training.workdir import stored_config
 from vit_jax.visualize.mistakes import write_confusion
 
 _LOG = logging.getLogger(__name__)
@@ -73,14 +68,16 @@ def score(
             )
         else:
             annotated = open_objects(data, image_folder, *tfds_folders)
-        scenes = checked_split(annotated, split or _default_dense_split(source, data, annotated))
+        scenes = checked_split(
+            annotated, split or default_splits.for_dense_model(source, data, annotated)
+        )
         task = DensePrediction(module, weights.preprocessing)
         loader = dense.loader_for(scenes, weights)
         scorer = dense.scorer_for(scenes, weights, folder)()
         batch = batch or jax.device_count()
     else:
         dataset = open_dataset(data, *tfds_folders)
-        images = dataset.split(split or _default_split(source, data, dataset))
+        images = dataset.split(split or default_splits.for_classifier(source, data, dataset))
         outputs = match_classes(
             dataset.classes, weights.labels, module.num_classes, ordered=dataset.ordered
         )
@@ -109,45 +106,3 @@ def score(
     elif folder and isinstance(scorer, Confusion):
         write_confusion(np.array(scorer.totals()), scenes.classes, folder)
     return metrics
-
-
-def _default_dense_split(source: str, data: str, dataset: DenseDataset) -> str:
-    """One file of annotations is scored whole, unless the model was trained on it."""
-    if spec := evaluation_split(dataset):
-        return spec
-    config = stored_config(locate(Path(source).expanduser())[0])
-    if config and config["dataset"] == str(Path(data).expanduser().resolve()):
-        _LOG.info("The model was trained on this data, so the run's own pp.test is scored.")
-        return str(config["pp"]["test"])
-    if spec := getattr(dataset, "only_file", None):
-        return str(spec)
-    raise UserError("The data has no validation or test split; name one with --split.")
-
-
-def _default_split(source: str, data: str, dataset: Dataset) -> str:
-    """A folder with no splits is scored whole, unless the model was trained on it."""
-    if not (isinstance(dataset, FolderDataset) and dataset.holds_out):
-        return dataset.evaluation_split()
-    workdir, step = locate(Path(source).expanduser())
-    config, saved = stored_config(workdir), SavedRun(workdir, step)
-    if not (config and saved.steps()):
-        return "all"
-    run = saved.run()
-    with contextlib.suppress(UserError):  # Another folder may lack the run's training split.
-        same = dataset.split(run["train_split"]).fingerprint == run["fingerprint"]
-        copies = name_of_copies(dataset.classes, map(dataset.split, dataset.split_names))
-        if same or run["fingerprint"].startswith(copies):
-            _LOG.info("The model was trained on this folder, so only its hold-out is scored.")
-            return str(run["test_split"])
-    if config["dataset"] == str(Path(data).expanduser().resolve()):
-        raise UserError(
-            f"{data} has changed since the model was trained on it, so its hold-out may now "
-            "include training images; to score it anyway, pass --split=test or --split=all."
-        )
-    if run["fingerprint"].startswith(COPY_PREFIX):
-        _LOG.warning(
-            "The model was trained on prepared shards. If they came from %s before it changed, "
-            "this score includes training images.",
-            data,
-        )
-    return "all"

@@ -126,10 +126,9 @@ def _subfolders(folder: Path) -> dict[str, Path]:
 def _by_stem(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for name in listing.names_under(folder):
-        if (
-            other := found.setdefault(fold(name.rpartition(".")[0]), folder / name)
-        ) != folder / name:
-            raise UserError(f"{other} and {folder / name} have one name; remove one of them.")
+        path = folder / name
+        if (other := found.setdefault(fold(name.rpartition(".")[0]), path)) != path:
+            raise UserError(f"{other} and {path} have one name; remove one of them.")
     return found
 
 

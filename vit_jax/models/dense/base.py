@@ -16,7 +16,9 @@ from vit_jax.models.pvt import PyramidVisionTransformer
 from vit_jax.models.resnet import ResNet
 from vit_jax.models.shapes import Images, Map
 from vit_jax.models.vit import VisionTransformer
-from vit_jax.ops import devices
+from vit_jax.ops import devices, hardware
+from vit_jax.ops.anchors import Anchors
+from vit_jax.ops.assignment import assign
 
 Sizes = Int[Array, "batch 2"]  # The height and width of each image, at the canvas's top left.
 # Named terms for each image. A batch's loss is the mean over the images of their sum.
@@ -44,6 +46,14 @@ class Targets(NamedTuple):
             self.labels, self.boxes, assigned.clip(0)
         )
         return jnp.where(assigned >= 0, labels, -1), boxes
+
+    def assigned_to(self, anchors: Anchors, **thresholds: float) -> Int[Array, "batch anchors"]:
+        """Each anchor's object, or one of the negative values of `ops.assignment`."""
+
+        def of_image(size: Array, objects: Array, labels: Array) -> Array:
+            return assign(anchors.boxes, anchors.on_image(size), objects, labels >= 0, **thresholds)
+
+        return hardware.map_examples(of_image, self.sizes, self.boxes, self.labels)
 
     def normaliser(self, counts: ArrayLike) -> Array:
         """The mean of a count over the images on all devices. The total is taken as at least 1."""

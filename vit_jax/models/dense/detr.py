@@ -79,10 +79,8 @@ class DETR(Detector):
         sizes = jnp.full((len(inputs), 2), jnp.array(inputs.shape[1:3])) if sizes is None else sizes
         x, grid = to_tokens(self.stages(inputs, 32, train=train)[-1])
         visible = on_image(sizes, inputs.shape[1:3], grid)
-        positions, visible = (
-            to_tokens(sine_positions(visible, self.width))[0],
-            visible.reshape(len(x), -1),
-        )
+        positions, _ = to_tokens(sine_positions(visible, self.width))
+        visible = visible.reshape(len(x), -1)
 
         xavier = nn.initializers.xavier_uniform()
         options = BlockOptions(self.precision, "exact", 1e-5, self.dropout, self.dropout, xavier)

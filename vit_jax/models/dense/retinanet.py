@@ -18,7 +18,7 @@ from vit_jax.models.layers import PaddedConv
 from vit_jax.models.shapes import Images, Map
 from vit_jax.ops import boxes, hardware
 from vit_jax.ops.anchors import Anchors
-from vit_jax.ops.assignment import BACKGROUND, assign
+from vit_jax.ops.assignment import BACKGROUND
 from vit_jax.ops.nms import nms
 
 _STRIDES = (8, 16, 32, 64, 128)
@@ -82,14 +82,8 @@ class RetinaNet(Detector):
 
     @staticmethod
     def assignments(maps: Sequence[Map], targets: Targets) -> Int[Array, "batch anchors"]:
-        """Each anchor's object, or one of the negative values of `ops.assignment`."""
-        anchors = Anchors.on(maps, _STRIDES, _SCALES)
-
-        def of_image(size: Array, objects: Array, labels: Array) -> Array:
-            present = anchors.on_image(size)
-            return assign(anchors.boxes, present, objects, labels >= 0, low=0.4, high=0.5, least=0)
-
-        return hardware.map_examples(of_image, targets.sizes, targets.boxes, targets.labels)
+        """An IoU of 0.5 assigns an anchor, and one under 0.4 makes it background."""
+        return targets.assigned_to(Anchors.on(maps, _STRIDES, _SCALES), low=0.4, high=0.5, least=0)
 
     def losses(self, images: Images, targets: Targets, *, train: bool) -> Terms:
         """The focal loss and an L1 loss, over the number of assigned anchors."""

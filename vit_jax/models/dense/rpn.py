@@ -14,7 +14,7 @@ from vit_jax.models.layers import PaddedConv
 from vit_jax.models.shapes import Map
 from vit_jax.ops import boxes, hardware
 from vit_jax.ops.anchors import Anchors
-from vit_jax.ops.assignment import BACKGROUND, assign, sample
+from vit_jax.ops.assignment import BACKGROUND, sample
 from vit_jax.ops.nms import nms
 
 STRIDES = (4, 8, 16, 32, 64)
@@ -46,14 +46,10 @@ def propose(
 
     def of_level(anchors: Array, logits: Array, deltas: Array, size: Array) -> tuple[Array, Array]:
         logits, best = jax.lax.top_k(logits.ravel(), min(width, logits.size))
-        found, spare = (
-            boxes.decode(anchors[best], deltas.reshape(-1, 4)[best], size),
-            width - len(best),
-        )
+        found = boxes.decode(anchors[best], deltas.reshape(-1, 4)[best], size)
         logits = jnp.where(boxes.area(found) > 0, logits, -jnp.inf)
-        return jnp.pad(found, ((0, spare), (0, 0))), jnp.pad(
-            logits, (0, spare), constant_values=-jnp.inf
-        )
+        spare = (0, width - len(best))
+        return jnp.pad(found, (spare, (0, 0))), jnp.pad(logits, spare, constant_values=-jnp.inf)
 
     def of_image(size: Array, logits: list[Array], deltas: list[Array]) -> tuple[Array, ...]:
         levels = [of_level(*level, size) for level in zip(anchors, logits, deltas, strict=True)]
@@ -66,14 +62,8 @@ def propose(
 
 
 def assignments(maps: Sequence[Map], targets: Targets) -> Int[Array, "batch anchors"]:
-    """Each anchor's object, or one of the negative values of `ops.assignment`."""
-    anchors = Anchors.on(maps, STRIDES, _SCALES)
-
-    def of_image(size: Array, objects: Array, labels: Array) -> Array:
-        present = anchors.on_image(size)
-        return assign(anchors.boxes, present, objects, labels >= 0, low=0.3, high=0.7, least=0.3)
-
-    return hardware.map_examples(of_image, targets.sizes, targets.boxes, targets.labels)
+    """An IoU of 0.7 assigns an anchor, and one under 0.3 makes it background."""
+    return targets.assigned_to(Anchors.on(maps, STRIDES, _SCALES), low=0.3, high=0.7, least=0.3)
 
 
 def losses(

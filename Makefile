@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
 .PHONY: setup demo test test-slow test-install lint reference benchmark requirements
@@ -33,7 +33,6 @@ test-slow: setup
 	$(PYTEST) -m slow
 
 test-install: setup
-	$(PIP) uv
 	tests/installed.sh
 
 lint: setup
@@ -50,6 +49,5 @@ benchmark: reference
 	$(BIN)/python -m benchmarks.speed
 
 requirements: setup
-	$(PIP) uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--extra dev pyproject.toml --output-file requirements.txt

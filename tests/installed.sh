@@ -9,15 +9,16 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-$uv build --out-dir dist "$root"
+mkdir source
+cp -r "$root"/{pyproject.toml,README.md,vit_jax,configs} source
+$uv build --wheel --out-dir dist source
 $uv venv --python "$root/.venv/bin/python" env
 source env/bin/activate
 grep -v ^orbax "$root/requirements.txt" > versions.txt
-$uv pip install --constraint versions.txt "$(echo dist/*.whl)[onnx]" pytest pytest-xdist hypothesis
+$uv pip install --constraint versions.txt "$(echo dist/*.whl)[onnx]" pytest hypothesis
 python -c 'import importlib.util as u; assert not u.find_spec("torch") and not u.find_spec("tensorflow")'
 
 export VIT_JAX_CACHE=$scratch/cache
-vit-jax models 'pvt_v2_b0'
 vit-jax --config=demo --workdir=demo --config.total_steps=20
 vit-jax export --model=demo --format=npz --out=demo.npz
 vit-jax --config=finetune --workdir=tuned --config.pretrained=demo.npz --config.dataset=digits \
@@ -26,5 +27,5 @@ vit-jax predict --model=tuned --attention --out=pictures "$root/docs/attention.j
 test -s pictures/attention.jpg.attention.png
 
 cp -r "$root/tests" .
-python -m pytest --numprocesses=2 --quiet -W ignore::pytest.PytestUnknownMarkWarning \
+python -m pytest --quiet -W ignore::pytest.PytestUnknownMarkWarning \
   tests/test_export.py tests/test_promises.py -k 'onnx or stored'

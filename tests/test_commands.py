@@ -95,7 +95,7 @@ def test_a_cut_off_checkpoint(command, colours, tmp_path):
         (["predict", "--model=pvt_tiny"], "No images"),
         (["predict", "--model=pvt_tiny", "nowhere.png"], "no file or folder nowhere.png"),
         (["eval", "--model=pvt_tini", "--dataset=digits"], "Did you mean pvt_tiny?"),
-        (["models", "resnext"], "No published model"),
+        (["models", "mixer"], "No published model"),
     ],
 )
 def test_mistakes(command, arguments, message):

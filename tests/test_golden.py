@@ -69,6 +69,7 @@ def test_five_updates(reference):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_published_weights_on_photographs(real_data, command, precision):
     photos = real_data("photos")
     stored = np.load(photos / "vit_b16_logits.npz")

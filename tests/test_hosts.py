@@ -59,6 +59,7 @@ def assert_same_run(workdir, alone):
 
 
 @pytest.mark.parametrize("sharding", ["pmap", "fsdp"])
+@pytest.mark.slow
 def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
     first, second = map(
         finish, two_hosts(*flags, f"--workdir={tmp_path}", f"--config.sharding={sharding}")
@@ -70,6 +71,7 @@ def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
     assert_same_run(tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_stops_both_and_any_layout_goes_on(flags, alone, tmp_path):
     arguments = [*flags, f"--workdir={tmp_path}"]
     shutil.copytree(alone, tmp_path, dirs_exist_ok=True)
@@ -85,6 +87,7 @@ def test_sigterm_to_one_host_stops_both_and_any_layout_goes_on(flags, alone, tmp
     assert_same_run(tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_hosts_with_different_commands_are_refused(flags, tmp_path):
     for host in two_hosts(*flags, f"--workdir={tmp_path}/run", second=["--config.seed=1"]):
         assert "Error: The hosts differ in seed" in finish(host, status=1)

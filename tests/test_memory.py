@@ -38,6 +38,7 @@ def test_remat_keeps_the_gradients_and_the_dropout_masks():
     ("module", "remat"),
     [(tiny_vit(), False), (tiny_pvt("pvt_v2_b0", depths=(2, 1, 1, 1), drop_path_rate=0.0), True)],
 )
+@pytest.mark.slow
 def test_scanned_layers_take_the_same_weights_and_give_the_same_gradients(module, remat):
     assert_same_gradients(module, scan_layers=True, remat=remat)
 

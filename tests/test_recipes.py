@@ -127,6 +127,7 @@ def test_augreg_levels(name, magnitude, mixup):
         "small_data",
     ],
 )
+@pytest.mark.slow
 def test_every_recipe_takes_steps(command, colours, tmp_path, monkeypatch, name):
     monkeypatch.setitem(models.VARIANTS, "pvt_tiny", tiny_pvt("pvt_tiny"))
     monkeypatch.setitem(models.VARIANTS, "testing", tiny_vit(num_layers=1))

@@ -18,6 +18,7 @@ def test_help_and_the_catalogue_load_no_heavy_library(arguments):
     assert subprocess.check_output([sys.executable, "-c", program], text=True).endswith("set()\n")
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing(colours, tmp_path):
     def misses_and_hits(workdir):
         flags = [f"--config.dataset={colours}", "--config.total_steps=2", f"--workdir={workdir}"]

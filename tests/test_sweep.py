@@ -46,6 +46,7 @@ def test_a_diverged_trial_loses_and_the_winner_is_an_ordinary_run(unbroken, trai
     assert [*unbroken.glob("**/checkpoints/*")] == [unbroken / "seed0/checkpoints/12"]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_ends_as_an_unbroken_one(unbroken, train, colours):
     process = launch(*SWEEP, f"--config.dataset={colours}", f"--workdir={train.workdir}")
     wait_until((train.workdir / "trials/3/checkpoints/4").exists, process)

@@ -147,6 +147,7 @@ def test_divergence_keeps_the_last_good_checkpoint(train):
     assert not (train.workdir / "results.json").exists()
 
 
+@pytest.mark.slow
 def test_one_device_and_four_agree_and_count_each_image_once(train, tmp_path):
     data = colour_folders(tmp_path / "data" / "train", 9).parent
     (data / "train" / "red" / "empty.png").touch()

@@ -387,3 +387,16 @@ def test_label_maps_are_resized_twice_and_without_the_padding():
     for size in ((64, 64), (45, 50)):
         x = torch.nn.functional.interpolate(x, size, mode="bilinear")
     np.testing.assert_array_equal(restore.label_map(logits, (64, 64), (45, 50)), x[0].argmax(0))
+
+
+def test_other_files_with_the_images_names_are_never_read_in_their_place(tmp_path):
+    root = coco_folder(tmp_path)
+    for folder in ("annotations/val2017", "images"):
+        (root / folder).mkdir()
+        for path in (root / "val2017").iterdir():
+            Image.new("L", (60, 45)).save(root / folder / path.name)
+    with pytest.raises(UserError, match=r"Both .*val2017 and .*images .*image_folder"):
+        CocoFiles(root).split("val")
+    assert CocoFiles(root, root / "val2017").split("val").scenes[0].pixels().any()
+    shutil.rmtree(root / "images")
+    assert CocoFiles(root).split("val").scenes[0].pixels().any()

@@ -1,5 +1,6 @@
 """COCO's JSON, in its own layout or at any path."""
 
+import filecmp
 import json
 import math
 import os
@@ -151,4 +152,15 @@ def _image_folder(path: Path, names: list[str], given: Path | None) -> Path:
     tops = [given] if given else [here, here.parent]
     places = [top / x for x in (split, f"images/{split}", "images", "") for top in tops]
     places = sorted(places, key=lambda place: not place.is_dir())  # For the message, if all fail.
-    return max(places, key=lambda place: sum((place / name).is_file() for name in names[:16]))
+    found = {x: [name for name in names[:16] if (x / name).is_file()] for x in places}
+    best = [x for x in places if len(found[x]) == max(map(len, found.values()))]
+    # Label maps in ADE20K's layout may have their images' names.
+    first, *others = [x for x in best if x.parent.name.lower() != "annotations"] or best
+    for other in others:
+        shared = [name for name in found[first] if name in found[other]]
+        if not all(filecmp.cmp(first / name, other / name, shallow=False) for name in shared):
+            raise UserError(
+                f"Both {first} and {other} have images with the names in {path}, and they differ; "
+                "set image_folder to the right one."
+            )
+    return first

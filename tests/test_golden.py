@@ -83,3 +83,20 @@ def test_published_weights_on_photographs(real_data, command, precision):
         for result in results
     ]
     assert sum(agreeing) >= 49
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_published_attention_beside_transformers(real_data):
+    """ViT-B/16 magnifies rounding so much that this needs the code that a user's compiler makes."""
+    transformers = pytest.importorskip("transformers", reason="`make reference` installs it")
+    import torch
+
+    name = "google/vit-base-patch16-224"
+    model = vit_jax.load(f"hf://{name}")
+    images = model.preprocess(sorted(real_data("photos").glob("*.png"))[:2])
+    peer = transformers.ViTForImageClassification.from_pretrained(name, attn_implementation="eager")
+    with torch.no_grad():  # In float32, its own rounding nears 1e-4 on the first of these.
+        pixels = torch.tensor(images).permute(0, 3, 1, 2).double()
+        theirs = peer.double()(pixels, output_attentions=True).attentions
+    np.testing.assert_allclose(model.attention(images), np.stack(theirs), 0, 1e-4)

@@ -83,22 +83,6 @@ def test_the_distance_of_even_attention():
     np.testing.assert_allclose(distances, np.full((3, 1, 2), 8 * (2 + 2**0.5) / 4), 1e-5)
 
 
-@pytest.mark.hub
-@pytest.mark.slow
-def test_published_weights_beside_transformers(real_data):
-    transformers = pytest.importorskip("transformers", reason="`make reference` installs it")
-    import torch
-
-    name = "google/vit-base-patch16-224"
-    model = vit_jax.load(f"hf://{name}")
-    images = model.preprocess(sorted(real_data("photos").glob("*.png"))[:2])
-    peer = transformers.ViTForImageClassification.from_pretrained(name, attn_implementation="eager")
-    with torch.no_grad():  # In float32, its own rounding reaches 7e-5 on the first of these.
-        pixels = torch.tensor(images).permute(0, 3, 1, 2).double()
-        theirs = peer.double()(pixels, output_attentions=True).attentions
-    np.testing.assert_allclose(model.attention(images), np.stack(theirs), 0, 1e-4)
-
-
 def test_predict_draws_attention(command, trained, colours, tmp_path):
     image, flags = colours / "test/red/0.png", [f"--model={trained}", f"--out={tmp_path}"]
     result = command("predict", *flags, "--attention", "--json", image).json()

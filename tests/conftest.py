@@ -2,12 +2,14 @@ import json
 import os
 import socket
 import tarfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
 
+from tests import compiler
 from tests.samples import TINY_RUN, colour_folders, google_arrays, save_npz, tiny_vit
 from vit_jax import cli
 
@@ -32,15 +34,9 @@ def _caches(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def _compile_quickly(request):
-    """Tiny models spend their time in LLVM, so only modules marked `optimised` let it work hard."""
-    _set_effort(quickly=not request.node.get_closest_marker("optimised"))
-
-
-def _set_effort(quickly):
-    import jax
-
-    jax.config.update("jax_disable_most_optimizations", quickly)
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)
+    """Only the modules marked `optimised` are compiled as a user's programs are."""
+    with nullcontext() if request.node.get_closest_marker("optimised") else compiler.quickly():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -119,9 +115,9 @@ def colours(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(colours, tmp_path_factory):
     """The workdir of a finished run on `colours`. Tests copy it before they change it."""
-    _set_effort(quickly=True)
     workdir = tmp_path_factory.mktemp("trained") / "run"
-    assert cli.run([*TINY_RUN, f"--config.dataset={colours}", f"--workdir={workdir}"]) == 0
+    with compiler.quickly():
+        assert cli.run([*TINY_RUN, f"--config.dataset={colours}", f"--workdir={workdir}"]) == 0
     return workdir
 
 

@@ -17,6 +17,7 @@ from vit_jax.checkpoints.dense_start import with_dense_head
 from vit_jax.checkpoints.weights import Weights, flatten, nest, param_shapes, parameter_count
 from vit_jax.config.preprocessing import GOOGLE_VIT
 from vit_jax.errors import UserError
+from vit_jax.model import summary
 from vit_jax.models.layers import as_variables
 from vit_jax.training.optimizer import make_optimizer
 from vit_jax.training.schedule import make_schedule
@@ -202,3 +203,10 @@ def test_detr_decays_every_parameter_and_slows_its_backbone():
 def test_keys_of_another_task_are_refused(arguments, message):
     with pytest.raises(UserError, match=message):
         settings_of(*f"--config={arguments} --config.dataset=x".split())
+
+
+@pytest.mark.parametrize(("head", "kernel"), [("detr", "xla"), ("retinanet", "none")])
+def test_the_log_names_a_heads_own_attention(head, kernel):
+    module = models.HEADS[head](backbone=tiny_resnet(num_classes=0), num_classes=3)
+    line = summary(module, train=True, params={"bias": np.zeros(1)})
+    assert f"Attention kernel: {kernel}." in line

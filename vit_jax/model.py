@@ -33,6 +33,7 @@ from vit_jax.data.device import on_canvas, to_model_input
 from vit_jax.data.image_files import PathLike
 from vit_jax.errors import UserError
 from vit_jax.models import inspection
+from vit_jax.models.dense.detr import DETR
 from vit_jax.models.inference import infer
 from vit_jax.models.layers import as_variables, from_variables
 from vit_jax.ops import attention, hardware
@@ -283,6 +284,8 @@ def summary(module: models.Network, *, train: bool, params: Params | None = None
         attention.kernel_name(size, module.precision, drops_weights=drops)
         for size in body.head_sizes
     }
+    if isinstance(module, DETR):
+        kernels.add("xla")  # Its own layers mask the padding, which cuDNN is not given.
     devices, hosts = jax.devices(), jax.process_count()
     return (
         f"Model: {_architecture(module, params)}. Precision: {module.precision}. "

@@ -7,6 +7,7 @@ from PIL import Image
 
 from tests.samples import COLOURS, flags_of
 
+MIXED = ((45, 60), (60, 45), (40, 100), (45, 60), (50, 50), (90, 120))
 CATEGORIES = dict(zip((2, 5, 9), COLOURS, strict=True))
 TINY_HEADS = {
     "semantic_fpn": {"fpn_channels": 8, "head_channels": 8, "dropout": 0.0},

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
-# The tests start many processes, and each would compile the package's source again.
+# The tests start many processes, and each would compile the package, or all that uv installed, again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-slow test-install lint reference benchmark requirements

@@ -8,7 +8,6 @@ uv="$root/.venv/bin/uv --quiet"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-unset PYTHONDONTWRITEBYTECODE  # uv compiles nothing, so each command would compile JAX again.
 
 mkdir source
 cp -r "$root"/{pyproject.toml,README.md,vit_jax,configs} source

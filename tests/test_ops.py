@@ -10,7 +10,7 @@ from PIL import Image
 from vit_jax.errors import UserError
 from vit_jax.ops import attention, convolution, hardware
 from vit_jax.ops.activations import gelu
-from vit_jax.ops.matmul import affine, contract
+from vit_jax.ops.matmul import affine, contract, wide_sums
 from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import crop_and_resize, resize
@@ -36,6 +36,17 @@ def assert_same_with_gradients(ours, plain, inputs, tolerance=1e-5):
     for actual, expected in zip(*results, strict=True):
         assert actual.dtype == np.float32
         np.testing.assert_allclose(actual, expected, 0, tolerance * abs(expected).max())
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU's sums are widened")
+def test_wide_sums_round_once_and_leave_other_products_alone():
+    a, b = normal((16, 3072), (3072, 16))
+    before = contract("ni,io->no", a, b, "float32")
+    with wide_sums("float32"):
+        wide = contract("ni,io->no", a, b, "float32")
+    np.testing.assert_array_equal(wide, np.float32(np.float64(a) @ b), strict=True)
+    np.testing.assert_array_equal(contract("ni,io->no", a, b, "float32"), before)
+    assert (wide != before).any()
 
 
 def lax_conv(x, kernel, stride, padding):

@@ -1,5 +1,6 @@
 """Matrix products whose operands may be bfloat16 and whose results are always float32."""
 
+import contextlib
 import functools
 
 import jax
@@ -7,6 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.ops import hardware
+
+_FLOAT64 = "F64_F64_F64"
+
+
+def wide_sums(precision: str) -> contextlib.AbstractContextManager[None]:
+    """On a CPU, float32 products traced inside are summed in float64, and so rounded only once."""
+    if precision == "float32" and hardware.platform() == "cpu":
+        return jax.default_matmul_precision(_FLOAT64)
+    return contextlib.nullcontext()
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "precision"), inline=True)  # Traces once.
@@ -16,7 +26,8 @@ def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
     if precision == "bfloat16":
         return _contract_bfloat16(spec, a, b)
     # At the default precision, GPUs and TPUs round float32 operands to 10 and 7 bits.
-    return jnp.einsum(spec, a, b, precision=jax.lax.Precision.HIGHEST)
+    wide = jax.default_matmul_precision.value == _FLOAT64
+    return jnp.einsum(spec, a, b, precision=_FLOAT64 if wide else "highest")
 
 
 def matmul(

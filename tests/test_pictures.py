@@ -48,6 +48,15 @@ def test_weights_are_those_that_the_model_uses(module, shapes, monkeypatch):
         np.testing.assert_allclose(ours[:, :, : used.shape[1]].reshape(used.shape), used, 0, 1e-5)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU's sums are widened")
+def test_weights_do_not_depend_on_the_order_of_a_sum():
+    model, images = model_of(tiny_vit()), random_images(2, 64, 96)
+    expected = model.attention(images)
+    embedding = model.variables["params"]["embedding"]
+    embedding["kernel"] = embedding["kernel"][:, :, ::-1]
+    np.testing.assert_array_equal(model.attention(images[..., ::-1]), expected)
+
+
 def test_a_vits_maps():
     model, images = model_of(tiny_vit(patch_size=(8, 4))), random_images(1, 19, 12)
     weights, maps = model.attention(images), model.attention_maps(images, block=1)

@@ -37,6 +37,7 @@ from vit_jax.models.dense.detr import DETR
 from vit_jax.models.inference import infer
 from vit_jax.models.layers import as_variables, from_variables
 from vit_jax.ops import attention, hardware
+from vit_jax.ops.matmul import wide_sums
 
 Images = Float[Array | np.ndarray, "batch height width 3"]
 
@@ -90,7 +91,9 @@ class Model:
 
     def attention(self, images: Images) -> list[Float[np.ndarray, "batch heads queries keys"]]:
         """Each block's attention weights. Patches go row by row, after any class token."""
-        return list(jax.device_get(_attention_weights(self.module, self.variables, images)))
+        # Summed in float32, ViT-B/16's move by over 1e-4 with the order that a CPU adds in.
+        with wide_sums(self.module.precision):
+            return list(jax.device_get(_attention_weights(self.module, self.variables, images)))
 
     def attention_maps(
         self, images: Images, block: int = -1

@@ -19,7 +19,7 @@ from vit_jax.models.shapes import Images
 from vit_jax.models.transformer import Attention
 from vit_jax.models.variants import Network, with_fields
 from vit_jax.models.vit import VisionTransformer
-from vit_jax.ops.matmul import contract, wide_sums
+from vit_jax.ops.matmul import contract
 from vit_jax.ops.positions import Grid
 
 Transformer = VisionTransformer | PyramidVisionTransformer
@@ -87,8 +87,7 @@ def attention_weights(module: Network, variables: Variables, images: Images) -> 
             projections[layer.name].append(output)
         return output
 
-    # Summed in float32, ViT-B/16's weights move by over 1e-4 with the order that a CPU adds in.
-    with nn.intercept_methods(record), wide_sums(body.precision):
+    with nn.intercept_methods(record):
         plain = with_fields(module, remat=False, scan_layers=False)
         plain.apply(variables, images, train=False, method=None if body is module else "features")
     return [

@@ -25,8 +25,8 @@ def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     if precision == "bfloat16":
         return _contract_bfloat16(spec, a, b)
-    # At the default precision, GPUs and TPUs round float32 operands to 10 and 7 bits.
     wide = jax.default_matmul_precision.value == _FLOAT64
+    # At the default precision, GPUs and TPUs round float32 operands to 10 and 7 bits.
     return jnp.einsum(spec, a, b, precision=_FLOAT64 if wide else "highest")
 
 

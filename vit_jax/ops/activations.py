@@ -1,6 +1,5 @@
 """The two forms of GELU. Weights give wrong outputs with the form that they did not train on."""
 
-import functools
 import math
 
 import jax
@@ -8,18 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from vit_jax.ops import hardware
+from vit_jax.ops.derivatives import differentiable
 
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-# Autodiff would keep more arrays of this size, the largest in a block, for the gradient.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def gelu(x: Array, form: str, precision: str = "float32") -> Array:
     """x Phi(x), with the "exact" normal distribution function or its "tanh" approximation.
 
     For a gradient, `x` is rounded to `precision` and kept.
     """
-    return x * _phi(x, form)
+    return _gelu(x, form, precision)
 
 
 def _phi(x: Array, form: str) -> Array:
@@ -28,20 +26,25 @@ def _phi(x: Array, form: str) -> Array:
     return 0.5 * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
-def _forward(x: Array, form: str, precision: str) -> tuple[Array, Array]:
+def _plain(x: Array, form: str, precision: str) -> Array:
+    return x * _phi(x, form)
+
+
+def _forward(x: Array, form: str, precision: str) -> tuple[Array, tuple[Array]]:
     kept = hardware.stored(x, precision)
-    return gelu(kept.astype(x.dtype), form), kept
+    return _plain(kept.astype(x.dtype), form, precision), (kept,)
 
 
-def _backward(form: str, precision: str, x: Array, cotangent: Array) -> tuple[Array]:
-    x, cotangent = hardware.materialise((x, cotangent))  # Or XLA keeps the forward pass's Phi.
-    x = x.astype(cotangent.dtype)
+def _times_slope(saved: tuple[Array], change: Array, form: str, precision: str) -> Array:
+    x, change = hardware.materialise((saved[0], change))  # Or XLA keeps the forward pass's Phi.
+    x = x.astype(change.dtype)
     phi = _phi(x, form)
     if form == "tanh":
         density = 2 * phi * (1 - phi) * _SLOPE * (1 + 3 * _CUBIC * x**2)
     else:
         density = jnp.exp(-0.5 * x**2) / math.sqrt(2 * math.pi)
-    return (cotangent * (phi + x * density),)
+    return change * (phi + x * density)
 
 
-gelu.defvjp(_forward, _backward)
+# Autodiff would keep more arrays of this size, the largest in a block, for the gradient.
+_gelu = differentiable(_forward, _times_slope, lambda *given: (_times_slope(*given),), 1, _plain)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.ops import hardware, winograd
+from vit_jax.ops.derivatives import differentiable
 from vit_jax.ops.matmul import contract, matmul
 
 Pair = tuple[int, int]
@@ -123,9 +124,8 @@ def _suits_winograd(x: Array, kernel: Array) -> bool:
     return wide and winograd.tile_count(x) >= _WINOGRAD_TILES
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 @functools.partial(jax.jit, static_argnums=2, inline=True)  # Traces once for each shape.
-def _dense_3x3(x: Array, kernel: Array, precision: str) -> Array:
+def _dense(x: Array, kernel: Array, precision: str) -> Array:
     if _suits_winograd(x, kernel):
         return winograd.convolve(x, kernel)
     if precision == "float32":  # XLA's own is quick in this one direction.
@@ -133,8 +133,12 @@ def _dense_3x3(x: Array, kernel: Array, precision: str) -> Array:
     return convolve(x, kernel, (1, 1), 1, precision)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _dense_backward(precision: str, saved: tuple[Array, Array], cotangent: Array) -> tuple:
+def _dense_tangent(saved: tuple[Array, Array], of_x: Array, of_kernel: Array, precision: str) -> Array:
+    return _dense(of_x, saved[1], precision) + _dense(saved[0], of_kernel, precision)
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _dense_backward(saved: tuple[Array, Array], cotangent: Array, precision: str) -> tuple:
     (x, kernel), cotangent = hardware.materialise((saved, cotangent))
     of_map = _dense_3x3(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), precision)
     if _suits_winograd(x, kernel):
@@ -144,7 +148,9 @@ def _dense_backward(precision: str, saved: tuple[Array, Array], cotangent: Array
     return of_map, contract("ni,no->io", *rows, precision).reshape(kernel.shape)
 
 
-_dense_3x3.defvjp(lambda x, kernel, p: (_dense_3x3(x, kernel, p), (x, kernel)), _dense_backward)
+_dense_3x3 = differentiable(
+    lambda x, kernel, p: (_dense(x, kernel, p), (x, kernel)), _dense_tangent, _dense_backward, 2
+)
 
 
 def _padded(x: Array, precision: str) -> Array:
@@ -157,11 +163,6 @@ def _shifted_sum(padded: Array, kernel: Array) -> Array:
     return sum(terms[1:], terms[0])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _depthwise(x: Array, kernel: Array, bias: Array, precision: str) -> Array:
-    return _forward(x, kernel, bias, precision)[0]
-
-
 def _forward(
     x: Array, kernel: Array, bias: Array, precision: str
 ) -> tuple[Array, tuple[Array, Array]]:
@@ -169,7 +170,15 @@ def _forward(
     return _shifted_sum(padded, kernel) + bias, (padded, kernel)
 
 
-def _backward(precision: str, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, ...]:
+def _tangent(
+    saved: tuple[Array, Array], of_x: Array, of_kernel: Array, of_bias: Array, precision: str
+) -> Array:
+    padded, kernel = saved
+    moved = _shifted_sum(_padded(of_x, precision), kernel)
+    return moved + _shifted_sum(padded, of_kernel) + of_bias
+
+
+def _backward(saved: tuple[Array, Array], cotangent: Array, precision: str) -> tuple[Array, ...]:
     padded, kernel = saved
     cotangent = _padded(cotangent, precision)
     return (
@@ -202,4 +211,4 @@ def _kernel_gradient(x: Array, cotangent: Array) -> Float[Array, "3 3 1 channels
     return jnp.stack([total.sum(axis=1, keepdims=True) for total in sums], axis=1)
 
 
-_depthwise.defvjp(_forward, _backward)
+_depthwise = differentiable(_forward, _tangent, _backward, 3)

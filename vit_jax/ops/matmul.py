@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.ops import hardware
+from vit_jax.ops.derivatives import differentiable
 
 _FLOAT64 = "F64_F64_F64"
 
@@ -24,7 +25,7 @@ def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
     """`einsum` of two arrays, in which every axis appears in at least two of the three terms."""
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     if precision == "bfloat16":
-        return _contract_bfloat16(spec, a, b)
+        return _contract_bfloat16(a, b, spec)
     wide = jax.default_matmul_precision.value == _FLOAT64
     # At the default precision, GPUs and TPUs round float32 operands to 10 and 7 bits.
     return jnp.einsum(spec, a, b, precision=_FLOAT64 if wide else "highest")
@@ -49,36 +50,33 @@ def affine(
     return _store_cotangent(y, precision).reshape(*x.shape[:-1], len(bias))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _store_cotangent(x: Array, precision: str) -> Array:
-    return x
-
-
-_store_cotangent.defvjp(
-    lambda x, precision: (x, None),
-    lambda precision, _, cotangent: (hardware.stored(cotangent, precision).astype(jnp.float32),),
+_store_cotangent = differentiable(
+    lambda x, precision: (x, ()),
+    lambda _, tangent, precision: tangent,
+    lambda _, cotangent, precision: (hardware.stored(cotangent, precision).astype(jnp.float32),),
+    arrays=1,
 )
 
 
-# Autodiff would multiply a float32 cotangent by a bfloat16 operand, which runs at float32 speed.
-# This rule rounds the cotangent too.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _contract_bfloat16(spec: str, a: Array, b: Array) -> Array:
-    return _forward(spec, a, b)[0]
-
-
-def _forward(spec: str, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+def _forward(a: Array, b: Array, spec: str) -> tuple[Array, tuple[Array, Array]]:
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32), (a, b)
 
 
-def _backward(spec: str, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+def _tangent(operands: tuple[Array, Array], of_a: Array, of_b: Array, spec: str) -> Array:
+    a, b = operands
+    return _forward(of_a, b, spec)[0] + _forward(a, of_b, spec)[0]
+
+
+def _backward(operands: tuple[Array, Array], cotangent: Array, spec: str) -> tuple[Array, Array]:
     a, b = operands
     a_axes, b_axes, out_axes = spec.replace("->", ",").split(",")
     return (
-        _forward(f"{out_axes},{b_axes}->{a_axes}", cotangent, b)[0],
-        _forward(f"{a_axes},{out_axes}->{b_axes}", a, cotangent)[0],
+        _forward(cotangent, b, f"{out_axes},{b_axes}->{a_axes}")[0],
+        _forward(a, cotangent, f"{a_axes},{out_axes}->{b_axes}")[0],
     )
 
 
-_contract_bfloat16.defvjp(_forward, _backward)
+# Autodiff would multiply a float32 cotangent by a bfloat16 operand, which runs at float32 speed.
+# This rule rounds the cotangent too.
+_contract_bfloat16 = differentiable(_forward, _tangent, _backward, 2)

@@ -1,18 +1,16 @@
 """Layer normalisation (Ba et al., 2016), with a gradient that keeps one map rather than several."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.ops import hardware
+from vit_jax.ops.derivatives import differentiable
 from vit_jax.ops.matmul import matmul
 
 _Saved = tuple[Array, Array, Array]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def layer_norm(
     x: Float[Array, "*batch width"],
     scale: Float[Array, " width"],
@@ -20,7 +18,7 @@ def layer_norm(
     eps: float,
 ) -> Float[Array, "*batch width"]:
     """(x - mean) / sqrt(variance + eps) * scale + bias, over the last axis."""
-    return _forward(x, scale, bias, eps)[0]
+    return _layer_norm(x, scale, bias, eps)
 
 
 def _forward(x: Array, scale: Array, bias: Array, eps: float) -> tuple[Array, _Saved]:
@@ -31,7 +29,14 @@ def _forward(x: Array, scale: Array, bias: Array, eps: float) -> tuple[Array, _S
     return normalised * scale + bias, (normalised, inverse_std, scale)
 
 
-def _backward(eps: float, saved: _Saved, cotangent: Array) -> _Saved:
+def _tangent(saved: _Saved, of_x: Array, of_scale: Array, of_bias: Array, eps: float) -> Array:
+    normalised, inverse_std, scale = saved
+    along = (of_x * normalised).mean(axis=-1, keepdims=True)
+    centred = of_x - of_x.mean(axis=-1, keepdims=True) - normalised * along
+    return inverse_std * centred * scale + normalised * of_scale + of_bias
+
+
+def _backward(saved: _Saved, cotangent: Array, eps: float) -> _Saved:
     normalised, inverse_std, scale = saved
     cotangent = hardware.materialise(cotangent)
     product, batch_axes = cotangent * normalised, tuple(range(cotangent.ndim - 1))
@@ -43,4 +48,4 @@ def _backward(eps: float, saved: _Saved, cotangent: Array) -> _Saved:
     return inverse_std * centred, product.sum(batch_axes), cotangent.sum(batch_axes)
 
 
-layer_norm.defvjp(_forward, _backward)
+_layer_norm = differentiable(_forward, _tangent, _backward, 3)

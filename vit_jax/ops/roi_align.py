@@ -5,7 +5,6 @@ But the result is linear in the map and separable, so a box is a matrix of weigh
 The maps are cut into tiles, and a loop runs over only the tiles that each box touches.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from vit_jax.ops import hardware
 from vit_jax.ops.boxes import area
+from vit_jax.ops.derivatives import differentiable
 from vit_jax.ops.matmul import contract
 
 _TILE = 8
@@ -62,7 +62,7 @@ def roi_align(
         first_tile=first.ravel(),
         wanted=jnp.isfinite(cells).all(axis=1) & (True if wanted is None else wanted.ravel()),
     )
-    crops = _crop(jnp.concatenate(tiles), regions, size, int(counts.sum()))
+    crops = _crop(jnp.concatenate(tiles), *regions, size, int(counts.sum()))
     return crops.reshape(batch, count, size, size, -1)
 
 
@@ -136,20 +136,28 @@ def _over_tiles(regions: _Regions, size: int, add: Callable[..., Array], total: 
     return jax.lax.fori_loop(0, -(-ends[-1] // group), add_group, total)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _crop(tiles: Array, regions: _Regions, size: int, tile_count: int) -> Array:
+def _gathered(tiles: Array, regions: _Regions, size: int, tile_count: int) -> Array:
     def add(crops: Array, box: Array, tile: Array, weights: Array) -> Array:
         return crops.at[box].add(contract("nbt,ntc->nbc", weights, tiles[tile], "float32"))
 
     return _over_tiles(regions, size, add, jnp.zeros((len(regions.grid), size**2, tiles.shape[-1])))
 
 
-def _backward(size: int, tile_count: int, regions: _Regions, cotangent: Array) -> tuple:
+def _scattered(crops: Array, regions: _Regions, size: int, tile_count: int) -> Array:
     def add(tiles: Array, box: Array, tile: Array, weights: Array) -> Array:
-        return tiles.at[tile].add(contract("nbt,nbc->ntc", weights, cotangent[box], "float32"))
+        return tiles.at[tile].add(contract("nbt,nbc->ntc", weights, crops[box], "float32"))
 
-    zeros = jnp.zeros((tile_count, _TILE**2, cotangent.shape[-1]))
-    return _over_tiles(regions, size, add, zeros), None
+    return _over_tiles(regions, size, add, jnp.zeros((tile_count, _TILE**2, crops.shape[-1])))
 
 
-_crop.defvjp(lambda tiles, regions, *sizes: (_crop(tiles, regions, *sizes), regions), _backward)
+def _linear(apply: Callable[..., Array], transpose: Callable[..., Array]) -> Callable[..., Array]:
+    """Of an array, the fields of `_Regions` and the two sizes. Autodiff can't reverse the loop."""
+    return differentiable(
+        lambda x, *rest: (apply(x, _Regions(*rest[:-2]), *rest[-2:]), rest[:-2]),
+        lambda regions, x, *rest: _linear(apply, transpose)(x, *regions, *rest[-2:]),
+        lambda regions, y, *sizes: (_linear(transpose, apply)(y, *regions, *sizes),),
+        arrays=1 + len(_Regions._fields),
+    )
+
+
+_crop = _linear(_gathered, _scattered)

@@ -1,0 +1,107 @@
+"""Hand-written derivatives that serve every transformation.
+
+`jax.custom_vjp` rules out forward mode, and under `jax.custom_jvp` JAX derives the gradient itself,
+which is what the fast path must avoid. So the tangent is computed by a primitive of our own, whose
+transpose is the hand-written gradient. A gradient's program is then the one that `custom_vjp` gives.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+Rule = Callable[..., Any]
+
+
+def differentiable(
+    forward: Rule, tangent: Rule, backward: Rule, arrays: int, plain: Rule | None = None
+) -> Rule:
+    """A function of so many arrays, and then of static options, which each rule is also given.
+
+    Args:
+      forward: from the arrays to the result, and a tuple of the arrays that the other two need.
+      tangent: from that tuple and each array's tangent to the result's.
+      backward: from that tuple and the result's cotangent to each array's.
+      plain: the result when no derivative is wanted, if that differs from `forward`'s.
+    """
+    plain = plain or (lambda *arguments: forward(*arguments)[0])
+
+    def function(*arguments: Any) -> Array:
+        return with_options(*arguments[arrays:])(*arguments[:arrays])
+
+    @functools.cache
+    def with_options(*options: Any) -> Rule:
+        result = jax.custom_jvp(lambda *inputs: plain(*inputs, *options))
+
+        def jvp(inputs: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+            y, saved = forward(*inputs, *options)
+            types = [(jnp.shape(x), jnp.result_type(x)) for x in inputs]
+            moved = {n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+            places, count = [*moved], len(saved)
+
+            def push(*operands: Array) -> Array:
+                given = dict(zip(places, operands[count:], strict=True))
+                every = (given[n] if n in given else jnp.zeros(*x) for n, x in enumerate(types))
+                return tangent(operands[:count], *every, *options)
+
+            def pull(cotangent: Array, *saved: Array) -> list[Array]:
+                every = backward(saved, cotangent, *options)
+                return [every[n] for n in places]
+
+            linear = _Linear(push, pull, count, jax.typeof(y).to_tangent_aval())
+            return y, _TANGENT.bind(*saved, *moved.values(), linear=linear)
+
+        result.defjvp(jvp, symbolic_zeros=True)
+        return result
+
+    return function
+
+
+class _Linear(NamedTuple):
+    """`push` takes so many `saved` arrays and then tangents, and `pull` is its transpose."""
+
+    push: Rule
+    pull: Rule
+    saved: int
+    result: Any  # The type of what `push` returns.
+
+
+def _run(*operands: Array, linear: _Linear) -> Array:
+    return linear.push(*operands)
+
+
+def _transpose(cotangent: Any, *operands: Any, linear: _Linear) -> list[Array | None]:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(operands)
+    pulled = [None] * linear.saved + linear.pull(cotangent, *operands[: linear.saved])
+    return [y if ad.is_undefined_primal(x) else None for x, y in zip(operands, pulled, strict=True)]
+
+
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, linear: _Linear) -> Any:
+    return jax.jvp(linear.push, tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[Any], *, linear: _Linear) -> tuple[Array, int]:
+    push, count = jax.vmap(linear.push, tuple(axes)), linear.saved
+
+    def pull(*given: Array) -> list[Array]:
+        pairs = zip(jax.vmap(linear.pull, (0, *axes[:count]))(*given), axes[count:], strict=True)
+        return [x.sum(axis=0) if axis is None else jnp.moveaxis(x, 0, axis) for x, axis in pairs]
+
+    (result,) = jax.make_jaxpr(push)(*operands).out_avals
+    return _TANGENT.bind(*operands, linear=_Linear(push, pull, count, result)), 0
+
+
+_TANGENT = Primitive("vit_jax_tangent")
+_TANGENT.def_impl(_run)
+_TANGENT.def_abstract_eval(lambda *_, linear: linear.result)
+mlir.register_lowering(_TANGENT, mlir.lower_fun(_run, multiple_results=False))
+ad.primitive_jvps[_TANGENT] = _jvp
+ad.primitive_transposes[_TANGENT] = _transpose
+batching.primitive_batchers[_TANGENT] = _batch

@@ -13,13 +13,13 @@ from benchmarks.case import CLASSES, LEARNING_RATE, SIZE, WEIGHT_DECAY, Case, Ma
 from benchmarks.sides import cpu_name, peak_resident_bytes
 from vit_jax import models
 from vit_jax.checkpoints.weights import nest, param_shapes
-from vit_jax.config.settings import Settings
+from vit_jax.config.settings import Settings, part_of
+from vit_jax.devices import parallel
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 from vit_jax.tasks.classification import Classification
-from vit_jax.training import parallel
-from vit_jax.training.learner import Learner
-from vit_jax.training.programs import Programs
+from vit_jax.training.learner import Learner, LearnerSettings
+from vit_jax.training.programs import Programs, ProgramSettings
 
 
 def machine(precision: str) -> Machine:
@@ -46,7 +46,8 @@ def make_step(case: Case) -> Callable[[], object]:
         weight_decay=WEIGHT_DECAY,
     )
     task = Classification(model.module, model.preprocessing, range(CLASSES))
-    learner = Learner(settings, Programs(task, settings), model.variables["params"], 1000)
+    programs = Programs(task, part_of(settings, ProgramSettings))
+    learner = Learner(part_of(settings, LearnerSettings), programs, model.variables["params"], 1000)
     mask = np.ones(case.batch, np.bool_)
     batch = parallel.replicate({"image": images, "label": labels, "mask": mask})
     return lambda: learner.update(500, batch).block_until_ready()

@@ -8,8 +8,7 @@ Departures: those that docs/pretraining.md lists for all of big_vision's recipes
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.pretraining import augreg_config
-from vit_jax.models import get_model
+from vit_jax.recipes.pretraining import augreg_config, set_vit_fields
 
 _LEVELS = {"ViT-Ti_16": "light1", "ViT-S_32": "medium1"}
 
@@ -17,8 +16,7 @@ _LEVELS = {"ViT-Ti_16": "light1", "ViT-S_32": "medium1"}
 def get_config(model_and_level: str = "ViT-B_16") -> ConfigDict:
     """Returns the recipe. Without a level, the model gets big_vision's choice."""
     config = augreg_config(model_and_level, _LEVELS)
-    config.model.representation_size = get_model(config.model.model_name).head_inputs
-    config.model.head_bias_init = -6.9
+    set_vit_fields(config, pre_logits=True, head_bias_init=-6.9)
     config.dataset = "imagenet2012"
     config.pp.train = "train[:99%]"
     return config

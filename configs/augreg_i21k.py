@@ -9,7 +9,7 @@ docs/pretraining.md lists for all of big_vision's recipes. `--config.dataset` mu
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.pretraining import augreg_config
+from vit_jax.recipes.pretraining import augreg_config, set_vit_fields
 
 _LEVELS = {
     **dict.fromkeys(("ViT-Ti_16", "ViT-S_32"), "none"),
@@ -21,6 +21,5 @@ _LEVELS = {
 def get_config(model_and_level: str = "ViT-B_16") -> ConfigDict:
     """Returns the recipe. Without a level, the model gets big_vision's choice."""
     config = augreg_config(model_and_level, _LEVELS)
-    config.model.classifier = "gap"
-    config.model.head_bias_init = -10.0
+    set_vit_fields(config, classifier="gap", head_bias_init=-10.0)
     return config

@@ -6,7 +6,7 @@ Published: PVT's paper gives a box AP of 34.7 for `pvt_small` and 32.3 for `resn
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.dense import dense_config
+from vit_jax.recipes.dense import dense_config
 
 
 def get_config(backbone: str = "pvt_small") -> ConfigDict:

@@ -7,7 +7,7 @@ code, twice what the papers state. docs/dense.md lists the departures from that 
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.dense import coco_config
+from vit_jax.recipes.dense import coco_config
 
 
 def get_config(backbone: str = "pvt_small") -> ConfigDict:

@@ -6,7 +6,7 @@ Published: PVT's papers give a box AP of 40.4 for `pvt_small`, 36.3 for `resnet5
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.dense import coco_config
+from vit_jax.recipes.dense import coco_config
 
 
 def get_config(backbone: str = "pvt_small") -> ConfigDict:

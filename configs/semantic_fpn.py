@@ -9,7 +9,7 @@ the batch. Their ResNet baseline uses SGD.
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.dense import dense_config
+from vit_jax.recipes.dense import dense_config
 
 
 def get_config(backbone: str = "pvt_small") -> ConfigDict:

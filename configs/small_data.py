@@ -5,7 +5,7 @@ docs/pretraining.md has the search that chose it, and what each ingredient is wo
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.pretraining import small_data_config
+from vit_jax.recipes.pretraining import small_data_config
 
 
 def get_config(model: str = "ViT-Mini_conv") -> ConfigDict:

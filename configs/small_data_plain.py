@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.pretraining import small_data_config
+from vit_jax.recipes.pretraining import small_data_config
 
 
 def get_config(model: str = "ViT-Mini_4") -> ConfigDict:

@@ -10,14 +10,12 @@ from ml_collections import ConfigDict
 
 from vit_jax.config.upstream import PRESETS, upstream_config
 from vit_jax.errors import UserError
-from vit_jax.models import VARIANTS, VisionTransformer
+from vit_jax.models.variants import BUILT_IN, VARIANTS, VIT_NAMES
 
 # Upstream's short names: R50+ViT-B_16 is r50_b16, and ViT-S_16-gap-norep is s16_gap_norep.
 _MODELS = {
-    re.sub(r"[+-]", "_", re.sub(r"ViT-|_", "", name)).lower(): name
-    for name, module in VARIANTS.items()
-    if isinstance(module, VisionTransformer)
-}
+    re.sub(r"[+-]", "_", re.sub(r"ViT-|_", "", name)).lower(): name for name in VIT_NAMES
+} | {name: name for name in VARIANTS if name not in BUILT_IN}
 
 
 def get_config(model_and_dataset: str = "") -> ConfigDict:

@@ -9,16 +9,13 @@ and the head's bias from the authors' later code, big_vision, and does not smoot
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.pretraining import google_config
-from vit_jax.models import get_model
+from vit_jax.recipes.pretraining import google_config, set_vit_fields
 
 
 def get_config(model: str = "ViT-B_16") -> ConfigDict:
     """Returns the recipe for a named ViT or hybrid."""
     config = google_config(model)
-    config.model.representation_size = get_model(model).head_inputs
-    config.model.head_bias_init = -6.9
-    config.model.transformer.dropout_rate = 0.1
+    set_vit_fields(config, pre_logits=True, head_bias_init=-6.9, dropout_rate=0.1)
     config.dataset = "imagenet2012"
     config.optim_dtype = "float32"
     config.base_lr = 3e-3

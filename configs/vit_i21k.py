@@ -9,16 +9,13 @@ whether it clips; this does. TFDS has no ImageNet-21k, so `--config.dataset` mus
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.pretraining import google_config
-from vit_jax.models import get_model
+from vit_jax.recipes.pretraining import google_config, set_vit_fields
 
 
 def get_config(model: str = "ViT-B_16") -> ConfigDict:
     """Returns the recipe for a named ViT or hybrid."""
     config = google_config(model)
-    config.model.representation_size = get_model(model).head_inputs
-    config.model.head_bias_init = -10.0
-    config.model.transformer.dropout_rate = 0.1
+    set_vit_fields(config, pre_logits=True, head_bias_init=-10.0, dropout_rate=0.1)
     config.epochs = 90.0
     config.optim_dtype = "float32"
     config.decay_type = "linear"

@@ -7,16 +7,13 @@ Departures: those that docs/pretraining.md lists for all of big_vision's recipes
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.pretraining import big_vision_config
-from vit_jax.models import get_model
+from vit_jax.recipes.pretraining import big_vision_config, set_vit_fields
 
 
 def get_config(model: str = "ViT-S_16") -> ConfigDict:
     """Returns the recipe."""
     config = big_vision_config(model, "light2")
-    config.model.classifier = "gap"
-    config.model.position_embedding = "sincos2d"
-    config.model.representation_size = get_model(model).head_inputs
+    set_vit_fields(config, pre_logits=True, classifier="gap", position_embedding="sincos2d")
     config.dataset = "imagenet2012"
     config.pp.train = "train[:99%]"
     config.batch = 1024

@@ -20,6 +20,22 @@ class ConsoleHandler(logging.Handler):
         STDERR.out(prefix + record.getMessage(), highlight=False)
 
 
+@contextlib.contextmanager
+def logging_to_console() -> Iterator[None]:
+    """Shows the package's log for a while."""
+    logger, handler = logging.getLogger("vit_jax"), ConsoleHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
 def columns(rows: Sequence[Sequence[str]]) -> str:
     """A table as plain text."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

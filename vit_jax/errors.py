@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+NOT_IMPORTED = "One of your own is known once its file is imported, with --import=FILE_OR_MODULE."
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause; the command line prints it with no traceback."""

@@ -1,7 +1,6 @@
 """The cache's place, having a folder to oneself, and writing all of a file or none of it."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -9,6 +8,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from vit_jax.errors import UserError
 
@@ -21,11 +22,11 @@ def cache_folder() -> Path:
 @contextlib.contextmanager
 def locked(folder: Path, refusal: str) -> Iterator[None]:
     """Holds a folder's lock, which the system frees however the process ends."""
-    with (folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(refusal) from None
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(refusal) from None
+    with lock:
         yield
 
 

@@ -17,14 +17,7 @@ from numpy.typing import ArrayLike
 
 from vit_jax import models
 from vit_jax.checkpoints import adapt, dense_start
-from vit_jax.checkpoints.weights import (
-    Params,
-    Weights,
-    fresh_weights,
-    param_shapes,
-    parameter_count,
-    shapes_of,
-)
+from vit_jax.checkpoints.weights import Weights, fresh_weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.data import image_files
 from vit_jax.data.decode import Pixels, UnreadableImageError, read_image
@@ -32,11 +25,18 @@ from vit_jax.data.dense import canvas, restore
 from vit_jax.data.device import on_canvas, to_model_input
 from vit_jax.data.image_files import PathLike
 from vit_jax.errors import UserError
-from vit_jax.models import inspection
-from vit_jax.models.dense.detr import DETR
+from vit_jax.models import backbone, inspection
+from vit_jax.models.fields import with_execution
 from vit_jax.models.inference import infer
-from vit_jax.models.layers import as_variables, from_variables
-from vit_jax.ops import attention, hardware
+from vit_jax.models.params import (
+    Params,
+    as_variables,
+    from_variables,
+    param_shapes,
+    parameter_count,
+    shapes_of,
+)
+from vit_jax.ops import hardware
 from vit_jax.ops.matmul import wide_sums
 
 Images = Float[Array | np.ndarray, "batch height width 3"]
@@ -65,7 +65,13 @@ class Model:
         self.labels: tuple[str, ...] | None = weights.labels
 
     def __repr__(self) -> str:
-        return f"<Model: {_architecture(self.module, from_variables(self.variables))}>"
+        params = from_variables(self.variables)
+        return f"<Model: {_architecture(self.module, params, self.preprocessing.size)}>"
+
+    def to_weights(self) -> Weights:
+        """The model as it is now, on the host."""
+        params = jax.device_get(from_variables(self.variables))
+        return Weights(self.module, params, self.preprocessing, self.labels)
 
     def __call__(self, images: Images) -> Any:
         """Logits for normalised images of any size, or a segmenter's for each of their pixels.
@@ -76,6 +82,7 @@ class Model:
 
     def features(self, images: Images) -> list[Float[Array, "batch rows columns width"]]:
         """Feature maps, from fine to coarse. `module.strides` has their strides."""
+        backbone.require_maps(self.module)
         return infer(self.module, "features", self.variables, images)
 
     def preprocess(self, files: PathLike | Iterable[PathLike]) -> np.ndarray:
@@ -83,16 +90,16 @@ class Model:
 
         For a dense model, whose `predict` keeps an image's shape, they are at its backbone's size.
         """
-        body = getattr(self.module, "backbone", None)
         pp = self.preprocessing
-        pp = dataclasses.replace(pp, size=body.image_size) if body else pp
+        if backbone.is_dense(self.module):
+            pp = dataclasses.replace(pp, size=backbone.size_of(self.module))
         pixels = np.stack([image_files.cropped(pp, path) for path in image_files.paths_of(files)])
         return np.asarray(to_model_input(jnp.asarray(pixels), None, pp))
 
     def attention(self, images: Images) -> list[Float[np.ndarray, "batch heads queries keys"]]:
         """Each block's attention weights. Patches go row by row, after any class token."""
         # Summed in float32, ViT-B/16's move by over 1e-4 with the order that a CPU adds in.
-        with wide_sums(self.module.precision):
+        with wide_sums(backbone.precision_of(self.module)):
             return list(jax.device_get(_attention_weights(self.module, self.variables, images)))
 
     def attention_maps(
@@ -105,9 +112,7 @@ class Model:
         """Writes `npz`, `timm` or `onnx`. Returns and logs what the format could not hold."""
         from vit_jax.export import export
 
-        params = jax.device_get(from_variables(self.variables))
-        weights = Weights(self.module, params, self.preprocessing, self.labels)
-        return export(weights, format, Path(path).expanduser(), overwrite=overwrite)
+        return export(self.to_weights(), format, Path(path).expanduser(), overwrite=overwrite)
 
     def detect(self, images: Images, sizes: ArrayLike | None = None) -> list[dict[str, np.ndarray]]:
         """Finds objects in normalised images. `sizes` has each one's height and width, if padded.
@@ -116,7 +121,7 @@ class Model:
           For each image, best first: `boxes` (x1, y1, x2, y2), `scores` and `labels`. Mask R-CNN
           adds boolean `masks` of the size of `images`, and the `mask_probabilities` over each box.
         """
-        if not isinstance(self.module, models.Detector):
+        if backbone.predicts(self.module) != "objects":
             raise UserError(f"A {type(self.module).__name__} is not a detector.")
         shape = images.shape[1:3]
         sizes = np.array([shape] * len(images) if sizes is None else sizes)
@@ -152,7 +157,7 @@ class Model:
         min_score: float = MIN_SCORE,
     ) -> Iterator[dict[str, Any]]:
         """As `predict`, but as results come. With `on_unreadable`, bad images are passed over."""
-        if isinstance(self.module, models.DenseModel):
+        if backbone.is_dense(self.module):
             for path, pixels in image_files.read_each(
                 paths, read_image, on_unreadable, os.cpu_count() or 1
             ):
@@ -184,7 +189,7 @@ class Model:
     def _dense_result(self, pixels: Pixels, min_score: float) -> dict[str, Any]:
         from vit_jax.data.dense import results  # It needs pycocotools, and `create` does not.
 
-        detects, original = isinstance(self.module, models.Detector), pixels.shape[:2]
+        detects, original = backbone.predicts(self.module) == "objects", pixels.shape[:2]
         view = canvas.for_evaluation(pixels, self.preprocessing.size, stretch=not detects)
         size, sizes = view["size"].tolist(), jnp.asarray(view["size"][None])
         images = on_canvas(jnp.asarray(view["image"][None]), sizes, self.preprocessing)
@@ -232,7 +237,7 @@ def load(
     # The readers bring in Orbax and the hub's client, which `create` does without.
     from vit_jax.checkpoints.sources import read_weights
 
-    precision = hardware.resolve_precision(precision)
+    hardware.resolve_precision(precision)
     labels, preprocessing = overrides.pop("labels", None), overrides.pop("preprocessing", None)
     if head := overrides.pop("head", None):
         fields = {x: overrides.pop(x) for x in models.head_fields(head) if x in overrides}
@@ -259,12 +264,12 @@ def create(
     precision: str = "float32",
     **fields: Any,
 ) -> Model:
-    """Builds a named architecture with fresh weights. `fields` change its linen module's.
+    """Builds a named or registered model with fresh weights. `fields` change its linen module's.
 
     With `head`, such as `retinanet`, it is that dense model's backbone. The classes are by default
     as many as in the published models: 1,000, or 80 for detectors and 150 for segmentation.
     """
-    precision = hardware.resolve_precision(precision)
+    hardware.resolve_precision(precision)
     fields |= {} if num_classes is None else {"num_classes": num_classes}
     short_side = fields.pop("image_size", None) if fields.get("head") else None
     weights = fresh_weights(name, seed, **fields)
@@ -275,31 +280,24 @@ def create(
 
 def in_precision(weights: Weights, precision: str) -> Weights:
     """The same weights, on a module that computes in `precision`."""
-    module = models.with_fields(weights.module, precision=hardware.resolve_precision(precision))
-    return dataclasses.replace(weights, module=module)
+    return dataclasses.replace(weights, module=with_execution(weights.module, precision))
 
 
-def summary(module: models.Network, *, train: bool, params: Params | None = None) -> str:
+def summary(module: Any, *, train: bool, params: Params | None = None) -> str:
     """A line for the log: the model, and how and where it runs. `params` spare a trace."""
-    body = module.backbone if isinstance(module, models.DenseModel) else module
-    drops = train and getattr(body, "attention_dropout_rate", 0) > 0
-    kernels = {
-        attention.kernel_name(size, module.precision, drops_weights=drops)
-        for size in body.head_sizes
-    }
-    if isinstance(module, DETR):
-        kernels.add("xla")  # Its own layers mask the padding, which cuDNN is not given.
+    kernels = backbone.attention_kernels(module, train=train)
     devices, hosts = jax.devices(), jax.process_count()
     return (
-        f"Model: {_architecture(module, params)}. Precision: {module.precision}. "
-        f"Attention kernel: {' and '.join(sorted(kernels)) or 'none'}. "
+        f"Model: {_architecture(module, params)}. Precision: {backbone.precision_of(module)}. "
+        f"Attention kernel: {' and '.join(kernels) or 'none'}. "
         f"Devices: {len(devices)} x {devices[0].device_kind}{f', on {hosts} hosts' * (hosts > 1)}."
     )
 
 
-def _architecture(module: models.Network, params: Params | None) -> str:
+def _architecture(module: Any, params: Params | None, size: backbone.Size | None = None) -> str:
     count = parameter_count(shapes_of(params) if params else param_shapes(module))
     name, sizes = type(module).__name__, f"{count:,} parameters, {module.num_classes} classes"
-    if isinstance(module, models.DenseModel):
-        return f"{name} on {type(module.backbone).__name__}, {sizes}"
-    return f"{name}, {sizes}, {'x'.join(map(str, module.image_size or ()))} px"
+    if backbone.is_dense(module):
+        return f"{name} on {type(backbone.body_of(module)).__name__}, {sizes}"
+    size = backbone.size_of(module) if backbone.is_resizable(module) else size
+    return f"{name}, {sizes}" + (f", {size[0]}x{size[1]} px" if size else "")

@@ -1,15 +1,22 @@
-"""Fitting weights to another image size or other classes. Each change is logged."""
+"""Fitting weights to another size, other classes or a changed module. Each change is logged."""
 
 import dataclasses
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
 from vit_jax import models
 from vit_jax.checkpoints import dense_start
-from vit_jax.checkpoints.weights import Weights, flatten, nest
-from vit_jax.errors import UserError
+from vit_jax.checkpoints.description import describe_type
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.errors import UserError, abridged
+from vit_jax.models.backbone import body_of, is_dense, is_ours, is_resizable
+from vit_jax.models.fields import is_stock
+from vit_jax.models.head import split_head
+from vit_jax.models.params import flatten, fresh_params, nest, overlaid, param_shapes, shapes_of
 from vit_jax.ops.positions import resize_table
 
 _LOG = logging.getLogger(__name__)
@@ -18,14 +25,17 @@ _LOG = logging.getLogger(__name__)
 def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weights:
     """Resizes the position tables, by the rule that the weights came with."""
     old = weights.module
-    if isinstance(old, models.DenseModel):  # It resizes its tables to each canvas.
+    if is_dense(old):  # It resizes its tables to each canvas.
         if np.min(image_size) < 1:
             raise UserError(f"image_size must be positive, not {image_size}.")
         if isinstance(image_size, int):
             return dense_start.with_limits(weights, image_size)
         return dense_start.with_limits(weights, min(image_size), max(image_size) / min(image_size))
+    if not is_resizable(old):
+        size = (image_size, image_size) if isinstance(image_size, int) else image_size
+        preprocessing = dataclasses.replace(weights.preprocessing, size=size)
+        return _checked(dataclasses.replace(weights, preprocessing=preprocessing), image_size=size)
     new = models.with_fields(old, image_size=image_size)
-    assert old.image_size is not None and new.image_size is not None
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
     params, stored = flatten(weights.params), old.position_grids(old.image_size)
     for name, grid in new.position_grids(new.image_size).items():
@@ -34,29 +44,85 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
             resize = jax.jit(resize_table, static_argnums=(1, 2, 3))
             params[name] = np.asarray(resize(params[name], stored[name], grid, rule))
             _LOG.info("Resized %s from %dx%d to %dx%d (%s).", name, *stored[name], *grid, rule)
-    return Weights(new, nest(params), preprocessing, weights.labels)
+    weights = Weights(new, nest(params), preprocessing, weights.labels)
+    return weights if is_stock(new) else _checked(weights, image_size=new.image_size)
+
+
+def with_overrides(weights: Weights, fields: Mapping[str, Any]) -> Weights:
+    """The same parameters, on a module with other fields."""
+    module = models.with_fields(weights.module, **fields)
+    return _checked(dataclasses.replace(weights, module=module), **fields) if fields else weights
+
+
+def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: int) -> Weights:
+    """Puts a stock model's weights into a registered relative. What that adds starts fresh.
+
+    The weights keep their numerics: they decide each field that the variant leaves at its default.
+    """
+    old, variant = weights.module, models.get_model(name)
+    if not (is_stock(old) and isinstance(variant, type(old))):
+        if describe_type(body_of(old)) != describe_type(variant):
+            raise UserError(
+                f"The weights are a {describe_type(body_of(old))}, and {name} is a "
+                f"{describe_type(variant)}; name one of the two."
+            )
+        return with_overrides(weights, overrides)
+    defaults = {field.name: field.default for field in dataclasses.fields(variant)}
+    fields = {
+        x: y
+        for x, y in models.fields_of(old).items()
+        if x in ("num_classes", "image_size") or getattr(variant, x) == defaults[x]
+    }
+    module = models.with_fields(variant, **fields | dict(overrides))
+    stored, shapes = flatten(weights.params), param_shapes(module, weights.preprocessing.size)
+    if wrong := [x for x in stored if x in shapes and np.shape(stored[x]) != shapes[x]]:
+        raise UserError(f"The weights' {abridged(wrong, 3)} do not fit {name}.")
+    if unused := [x for x in stored if x not in shapes]:
+        _LOG.warning("%s has no place for the weights' %s.", name, abridged(unused, 3))
+    if new := [x for x in shapes if x not in stored]:
+        _LOG.info("Made %s's %s, which the weights lack.", name, abridged(new, 3))
+        stored = flatten(fresh_params(module, seed, weights.preprocessing.size)) | stored
+    return dataclasses.replace(weights, module=module, params=nest({x: stored[x] for x in shapes}))
 
 
 def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool = False) -> Weights:
-    """Gives the model a zero head. As in the ViT paper, `pre_logits` goes with the old one."""
+    """Gives the model a zero head, or another's module the one that it would start with.
+
+    As in the ViT paper, `pre_logits` goes with the old one.
+    """
     if num_classes < 0:
         raise UserError(f"num_classes can't be negative, and is {num_classes}.")
-    module, params = weights.module, dict(weights.params)
-    if isinstance(module, models.DenseModel):
-        head = next(name for name, kind in models.HEADS.items() if isinstance(module, kind))
+    module, size = weights.module, weights.preprocessing.size
+    if is_dense(module):
+        head = next(name for name, kind in models.HEADS.items() if type(module) is kind)
         fields = {"num_classes": num_classes}
         return dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=False)
-    if params.pop("head", None):
+    params, old_head = split_head(module, weights.params, size)
+    if old_head:
         _LOG.info("Dropped the head, which had %d classes.", module.num_classes)
-    if not keep_pre_logits and params.pop("pre_logits", None):
+    is_vit = isinstance(module, models.VisionTransformer)
+    if is_vit and not keep_pre_logits and params.pop("pre_logits", None):
         _LOG.info("Dropped pre_logits.")
         module = models.with_fields(module, representation_size=None)
     module = models.with_fields(module, num_classes=num_classes)
-    if num_classes:
-        bias = module.head_bias_init if isinstance(module, models.VisionTransformer) else 0.0
+    if not is_ours(module):
+        params = overlaid(fresh_params(module, 0, size), params)
+    elif num_classes:
         params["head"] = {
             "kernel": np.zeros((module.head_inputs, num_classes), np.float32),
-            "bias": np.full(num_classes, bias, np.float32),
+            "bias": np.full(num_classes, module.head_bias_init if is_vit else 0.0, np.float32),
         }
+    if num_classes:
         _LOG.info("Made a new head for %d classes.", num_classes)
-    return Weights(module, params, weights.preprocessing)
+    weights = Weights(module, params, weights.preprocessing)
+    return weights if is_ours(module) else _checked(weights, num_classes=num_classes)
+
+
+def _checked(weights: Weights, **changes: Any) -> Weights:
+    wanted = param_shapes(weights.module, weights.preprocessing.size)
+    given = shapes_of(weights.params)
+    if wrong := [name for name in {**wanted, **given} if wanted.get(name) != given.get(name)]:
+        raise UserError(
+            f"The weights' arrays do not fit a model with {changes}: {abridged(wrong, 3)}."
+        )
+    return weights

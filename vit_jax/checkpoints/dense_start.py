@@ -11,7 +11,7 @@ from vit_jax import models
 from vit_jax.checkpoints import weights as trees
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError, abridged
-from vit_jax.models.layers import STATISTICS, as_variables, from_variables
+from vit_jax.models.params import STATISTICS, as_variables, from_variables
 
 _LOG = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from vit_jax import models
 from vit_jax.checkpoints import mmlab_port, pvt_authors, strict, torch_layout
+from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays, Stored
 from vit_jax.checkpoints.weights import Shape, Weights
 from vit_jax.config.preprocessing import PVT_AUTHORS
@@ -53,6 +54,16 @@ _NAMES: dict[str, Any] = {
     r"box_dense1": "bbox_head.reg_ffn.layers.1",
     r"boxes": "bbox_head.fc_reg",
 }
+
+
+def knows(opened: Opened) -> bool:
+    """By its arrays' names."""
+    return is_dense(opened.arrays) and opened.is_file
+
+
+def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    """See `read_dense`."""
+    return read_dense(opened.arrays, opened.meta, overrides)
 
 
 def is_dense(arrays: Arrays) -> bool:

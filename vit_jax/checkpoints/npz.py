@@ -17,6 +17,7 @@ import numpy as np
 from vit_jax import models
 from vit_jax.checkpoints import strict
 from vit_jax.checkpoints.description import rebuild, require_known_format
+from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays, Stored
 from vit_jax.checkpoints.weights import Params, Shape, Weights, nest
 from vit_jax.config.preprocessing import BIG_VISION, GOOGLE_VIT
@@ -37,6 +38,16 @@ _PRE_LINEN = {
     "/LayerNorm_1/": "/LayerNorm_2/",
     "/MlpBlock_0/": "/MlpBlock_3/",
 }
+
+
+def knows(opened: Opened) -> bool:
+    """By its ending."""
+    return opened.is_file and opened.path.suffix.lower() == ".npz"
+
+
+def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    """See `read_npz`."""
+    return read_npz(opened.path, overrides)
 
 
 def read_npz(path: Path, overrides: Mapping[str, Any]) -> Weights:

@@ -6,6 +6,7 @@ from typing import Any
 
 from vit_jax import models
 from vit_jax.checkpoints import strict, torch_layout
+from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import PVT_AUTHORS
@@ -33,6 +34,16 @@ NAMES = {
         mlp={"Dense_0": "mlp.fc1", "depthwise": "mlp.dwconv.dwconv", "Dense_1": "mlp.fc2"},
     ),
 }
+
+
+def knows(opened: Opened) -> bool:
+    """Any file with no config is tried as one, which `read_pvt` refuses if it is not."""
+    return opened.is_file and (is_authors_layout(opened.arrays) or opened.config is None)
+
+
+def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    """See `read_pvt`."""
+    return read_pvt(opened.arrays, overrides)
 
 
 def is_authors_layout(arrays: Arrays) -> bool:

@@ -1,25 +1,31 @@
 """The checkpoints in a workdir. docs/training.md describes their format."""
 
+import contextlib
 import json
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from orbax.checkpoint import checkpoint_managers
 
-from vit_jax import models
+from vit_jax.checkpoints.adapt import with_overrides
 from vit_jax.checkpoints.description import FORMAT_VERSION as FORMAT_VERSION  # Public here too.
 from vit_jax.checkpoints.description import describe, rebuild, require_known_format
-from vit_jax.checkpoints.weights import Weights, nest, param_shapes
-from vit_jax.errors import UserError
+from vit_jax.checkpoints.opened import Opened
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.errors import UserError, abridged
+from vit_jax.models.fields import is_stock
+from vit_jax.models.params import abstract_params, param_shapes, shapes_of
 
 FOLDER = "checkpoints"
 
 _KEPT = 2
+_DOOMED = "old.deleted"  # A checkpoint loses its number first, so half of one is never read.
 
 
 class SavedRun:
@@ -44,36 +50,55 @@ class SavedRun:
         keep: Collection[int] = (),
     ) -> None:
         """Adds a checkpoint, and deletes old ones but `keep`. `run` is the trainer's record."""
+        description = describe(weights) | {"run": run}
+        if not is_stock(weights.module):
+            description["shapes"] = shapes_of(weights.params)
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(weights.params),
             optimizer=ocp.args.StandardSave(optimizer),
-            description=ocp.args.JsonSave(describe(weights) | {"run": run}),
+            description=ocp.args.JsonSave(description),
         )
-        self._remove_leftovers()
         try:
-            with _checkpointer() as checkpointer:
-                checkpointer.save(self._folder / str(step), items)
+            with self._manager(keep) as manager:
+                manager.save(step, args=items, force=True)
         except Exception as error:  # Each of Orbax's layers fails in its own way.
-            self._remove_leftovers()
             whole = f"that of step {self.steps()[-1]} is whole" if self.steps() else "there is none"
             raise UserError(
                 f"Can't save step {step} in {self._folder} ({_cause(error)}); of earlier "
                 f"checkpoints, {whole}. Make room, and run the same command again."
             ) from error
-        for old in set(self.steps()[:-_KEPT]) - set(keep):
-            self.delete(old)
+
+    def delete(self, step: int) -> None:
+        """Removes a checkpoint."""
+        with self._manager() as manager:
+            manager.delete(step)
+
+    @contextlib.contextmanager
+    def _manager(self, keep: Collection[int] = ()) -> Iterator[ocp.CheckpointManager]:
+        kept = [checkpoint_managers.LatestN(_KEPT), checkpoint_managers.CustomSteps([*keep])]
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=checkpoint_managers.AnyPreservationPolicy(kept),
+            todelete_subdir=_DOOMED,
+            create=False,  # With one host of several, Orbax leaves that to us.
+            enable_async_checkpointing=False,
+            save_root_metadata=False,
+            multiprocessing_options=_alone(),
+        )
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._remove_leftovers()
+        try:
+            with ocp.CheckpointManager(
+                self._folder, options=options, item_handlers=_handlers()
+            ) as manager:
+                yield manager
+        finally:
+            self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
-        """Removes what a failed or killed save left."""
+        """Removes old checkpoints, and what a failed or killed save left."""
         for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted"):
             for path in self._folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)
-
-    def delete(self, step: int) -> None:
-        """Removes a checkpoint. It loses its number first, so half of one is never read."""
-        doomed = self._folder / f"{step}.deleted"
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree((self._folder / str(step)).rename(doomed))
 
     def run(self) -> dict[str, Any]:
         """The trainer's record in the newest checkpoint."""
@@ -81,13 +106,25 @@ class SavedRun:
 
     def weights(self, overrides: Mapping[str, Any]) -> Weights:
         """The model in the newest checkpoint."""
-        stored, preprocessing, labels = rebuild(self._description())
-        module = models.with_fields(stored, **overrides)
-        shapes = param_shapes(stored)
-        if param_shapes(module) != shapes:
-            raise UserError(f"its arrays do not fit a model with {dict(overrides)}.")
-        like = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
-        return Weights(module, self._restore("params", nest(like)), preprocessing, labels)
+        module, preprocessing, labels = rebuild(self._description())
+        self._require_arrays(param_shapes(module, preprocessing.size), type(module).__name__)
+        params = self._restore("params", abstract_params(module, preprocessing.size))
+        return with_overrides(Weights(module, params, preprocessing, labels), overrides)
+
+    def backbone(self) -> dict[str, Any]:
+        """The description of the model in the newest checkpoint, or of its backbone."""
+        description = self._description()
+        backbone = description["module"].get("backbone")
+        return backbone if isinstance(backbone, dict) else description
+
+    def _require_arrays(self, shapes: Mapping[str, Any], name: str) -> None:
+        """The description of a user's class has the shapes, since its code may have changed."""
+        stored = {x: tuple(y) for x, y in self._description().get("shapes", shapes).items()}
+        if wrong := [x for x in {**stored, **shapes} if stored.get(x) != shapes.get(x)]:
+            raise UserError(
+                f"{name}'s code has changed since {self._newest()} was saved, in the parameters "
+                f"{abridged(wrong, 3)}; undo that, or train it in a new workdir."
+            )
 
     def optimizer(self, like: Any) -> Any:
         """The optimizer's state in the newest checkpoint, in the structure of `like`."""
@@ -127,18 +164,33 @@ def locate(folder: Path) -> tuple[Path, int | None]:
     return folder, None
 
 
-def _checkpointer() -> ocp.Checkpointer:
-    """One that works alone. Orbax would otherwise wait for every host to do the same."""
+def knows(opened: Opened) -> bool:
+    """Whether it is a workdir, or one of its checkpoints."""
+    return (locate(opened.path)[0] / FOLDER).is_dir()
+
+
+def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    """The model in that checkpoint, or in the newest."""
+    return SavedRun(*locate(opened.path)).weights(overrides)
+
+
+def _alone() -> ocp.options.MultiprocessingOptions:
+    """Orbax would otherwise wait for every host to do the same."""
     host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    arrays = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    handler = ocp.CompositeCheckpointHandler(
-        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
-        params=arrays,
-        optimizer=arrays,
-        description=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
-    )
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    return ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+
+
+def _handlers() -> dict[str, Any]:
+    arrays = ocp.StandardCheckpointHandler(multiprocessing_options=_alone())
+    text = ocp.JsonCheckpointHandler(multiprocessing_options=_alone())
+    return {"params": arrays, "optimizer": arrays, "description": text}
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """For reading. A manager would look into every checkpoint, and so stop at a damaged one."""
+    options = ocp.CompositeOptions(multiprocessing_options=_alone())
+    handler = ocp.CompositeCheckpointHandler(composite_options=options, **_handlers())
+    return ocp.Checkpointer(handler, multiprocessing_options=_alone())
 
 
 def _cause(error: Exception) -> str:

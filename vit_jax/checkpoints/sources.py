@@ -8,28 +8,34 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-
 from vit_jax import models
-from vit_jax.checkpoints import download, labels, mmlab, npz, pth, pvt_authors, saved
+from vit_jax.checkpoints import (
+    download,
+    labels,
+    mmlab,
+    npz,
+    pvt_authors,
+    saved,
+    timm_folder,
+    transformers_folder,
+)
 from vit_jax.checkpoints.catalogue import CATALOGUE
-from vit_jax.checkpoints.strict import Arrays
-from vit_jax.checkpoints.timm_folder import read_timm
-from vit_jax.checkpoints.transformers_folder import read_transformers
+from vit_jax.checkpoints.opened import Opened, Reader
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.errors import DamagedFileError, UserError, abridged, suggestion
-from vit_jax.files import read_json
+from vit_jax.models.backbone import is_dense
 
 _LOG = logging.getLogger(__name__)
 
-_TORCH_SUFFIXES = (".pth", ".pt", ".bin")
+REGISTERED: dict[str, Reader] = {}  # These are asked first.
+_READERS: tuple[Reader, ...] = (saved, npz, mmlab, pvt_authors, timm_folder, transformers_folder)
 
 
 def read_weights(source: str, overrides: Mapping[str, Any]) -> Weights:
     """Loads weights as they were saved. `overrides` are module fields that a file can't state."""
     with _opened(source) as path:
-        weights = _read_folder(path, overrides) if path.is_dir() else _read_file(path, overrides)
-    classifies = isinstance(weights.module, models.Classifier)
+        weights = _read(Opened(path), overrides)
+    classifies = not is_dense(weights.module)
     if classifies and weights.labels is None and weights.module.num_classes == 1000:
         _LOG.info("The weights name no classes, so their 1,000 are taken to be ImageNet's.")
         weights = dataclasses.replace(weights, labels=tuple(labels.imagenet().values()))
@@ -40,6 +46,16 @@ def read_npz_tree(path: str | os.PathLike[str]) -> Params:
     """The arrays of a local or remote `.npz` file, nested under linen's names and unchecked."""
     with _opened(os.fspath(path)) as local:
         return npz.read_tree(local)
+
+
+def _read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    reader = next((x for x in (*REGISTERED.values(), *_READERS) if x.knows(opened)), None)
+    if reader is None:
+        raise UserError("its config lacks the key 'model_type', and timm's 'architecture'.")
+    try:
+        return reader.read(opened, overrides)
+    except KeyError as error:
+        raise UserError(f"its config lacks the key {error}.") from error
 
 
 @contextlib.contextmanager
@@ -68,57 +84,3 @@ def _not_found(source: str) -> str:
         return f"that is an architecture, whose published weights are {abridged(found)}."
     hint = suggestion(source, CATALOGUE) or " `vit-jax models` lists the names."
     return f"there is no such file, folder or published model.{hint}"
-
-
-def _read_file(path: Path, overrides: Mapping[str, Any]) -> Weights:
-    suffix = path.suffix.lower()
-    if suffix == ".npz":
-        return npz.read_npz(path, overrides)
-    if suffix not in (".safetensors", *_TORCH_SUFFIXES):
-        raise UserError("weights are a .npz, .pth or .safetensors file, or a folder.")
-    is_torch = suffix in _TORCH_SUFFIXES
-    arrays, meta = pth.read_checkpoint(path) if is_torch else (_read_arrays(path), {})
-    if mmlab.is_dense(arrays):
-        return mmlab.read_dense(arrays, meta, overrides)
-    if not pvt_authors.is_authors_layout(arrays) and path.with_name("config.json").exists():
-        return _read_with_config(arrays, path.parent, overrides)
-    return pvt_authors.read_pvt(arrays, overrides)
-
-
-def _read_folder(folder: Path, overrides: Mapping[str, Any]) -> Weights:
-    workdir, step = saved.locate(folder)
-    if (workdir / saved.FOLDER).is_dir():
-        return saved.SavedRun(workdir, step).weights(overrides)
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    if not files or not (folder / "config.json").exists():
-        if runs := sorted(x for up in ("", "*/") for x in folder.glob(f"{up}seed*/{saved.FOLDER}")):
-            names = abridged([str(path.parent) for path in runs], 3)
-            raise UserError(f"it holds a sweep; name one of its final runs: {names}.")
-        raise UserError(
-            "a folder must be a workdir with a checkpoint, or hold config.json and "
-            "model.safetensors or pytorch_model.bin."
-        )
-    shards = [file for file in files if "-of-" in file.name]
-    whole = [file for file in files if file.stem in ("model", "pytorch_model")]
-    arrays = {key: x for file in whole or shards for key, x in _read_arrays(file).items()}
-    return _read_with_config(arrays, folder, overrides)
-
-
-def _read_with_config(arrays: Arrays, folder: Path, overrides: Mapping[str, Any]) -> Weights:
-    config, processor = read_json(folder / "config.json"), folder / "preprocessor_config.json"
-    try:
-        if "architecture" in config:
-            return read_timm(arrays, config, overrides)
-        settings = read_json(processor) if processor.exists() else None
-        return read_transformers(arrays, config, settings, overrides)
-    except KeyError as error:
-        raise UserError(f"its config lacks the key {error}.") from error
-
-
-def _read_arrays(path: Path) -> Arrays:
-    if path.suffix.lower() in _TORCH_SUFFIXES:
-        return pth.read_state_dict(path)
-    try:
-        return safetensors.numpy.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise DamagedFileError(path, error) from error

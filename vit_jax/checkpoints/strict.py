@@ -13,6 +13,7 @@ import numpy as np
 from vit_jax import models
 from vit_jax.checkpoints.weights import Params, Shape, nest, param_shapes
 from vit_jax.errors import UserError, abridged
+from vit_jax.models.variants import BUILT_IN
 
 _LOG = logging.getLogger(__name__)
 
@@ -115,7 +116,7 @@ def refuse_lost_last_block(
         return value if isinstance(value, tuple) else (value,)
 
     depths = depths_of(module)
-    family = (variant for variant in models.VARIANTS.values() if type(variant) is type(module))
+    family = (x for x in map(models.get_model, BUILT_IN) if type(x) is type(module))
     published = {depths_of(variant) for variant in family if _widths(variant) == _widths(module)}
     if field in overrides or not published or depths in published:
         return

@@ -7,6 +7,7 @@ from typing import Any
 from vit_jax import models
 from vit_jax.checkpoints import pvt_authors, strict, torch_layout
 from vit_jax.checkpoints.labels import names_in_order
+from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
@@ -90,6 +91,16 @@ PVT_ARGS = {
 }
 # Arguments that leave a trained model's output alone, or that the arrays' shapes reveal.
 _HARMLESS_ARGS = r"num_classes|in_chans|qkv_bias|weight_init|dynamic_img_size|.*drop.*rate"
+
+
+def knows(opened: Opened) -> bool:
+    """By its config."""
+    return "architecture" in (opened.config or {})
+
+
+def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    """See `read_timm`."""
+    return read_timm(opened.arrays, opened.config or {}, overrides)
 
 
 def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Weights:

@@ -13,7 +13,7 @@ from vit_jax import models
 from vit_jax.checkpoints import strict
 from vit_jax.checkpoints.strict import Arrays, Stored
 from vit_jax.checkpoints.weights import Params, Shape, flatten
-from vit_jax.models.layers import STATISTICS
+from vit_jax.models.params import STATISTICS
 
 # From our name for a layer to a file's. `{block}` counts from 0, `{stage}` from 1 and `{level}`
 # is the stage counted from 0. A name that ends in `[i/n]` is part i of n fused layers.

@@ -7,6 +7,7 @@ from typing import Any
 from vit_jax import models
 from vit_jax.checkpoints import strict, torch_layout
 from vit_jax.checkpoints.labels import names_in_order
+from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import GOOGLE_VIT, PVT_AUTHORS, Preprocessing
@@ -82,6 +83,17 @@ _NAMES = {
 }
 _GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
 _PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
+
+
+def knows(opened: Opened) -> bool:
+    """By its config."""
+    return "model_type" in (opened.config or {})
+
+
+def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    """See `read_transformers`."""
+    processor = opened.json("preprocessor_config.json")
+    return read_transformers(opened.arrays, opened.config or {}, processor, overrides)
 
 
 def read_transformers(

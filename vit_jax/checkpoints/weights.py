@@ -1,24 +1,39 @@
 """Parameters, together with everything that gives them their meaning."""
 
 import dataclasses
-import functools
 import hashlib
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 
 from vit_jax import models
-from vit_jax.config.preprocessing import GOOGLE_VIT, PVT_AUTHORS, Preprocessing
+from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
-from vit_jax.models.layers import STATISTICS, from_variables
+from vit_jax.models import backbone
+from vit_jax.models.head import split_head
+from vit_jax.models.params import (
+    Params,
+    Shape,
+    flatten,
+    fresh_params,
+    nest,
+    overlaid,
+    param_shapes,
+    parameter_count,
+    shapes_of,
+)
 
-Params = dict[str, Any]
-Shape = tuple[int, ...]
+__all__ = ["Params", "Shape", "Weights", "body_digest", "fresh_weights", "initialised"]
+__all__ += [
+    "flatten",
+    "fresh_params",
+    "nest",
+    "overlaid",
+    "param_shapes",
+    "parameter_count",
+    "shapes_of",
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +43,7 @@ class Weights:
     BatchNorm's running statistics, if there are any, are the branch `batch_stats` of `params`.
     """
 
-    module: Any  # A `models.Network`.
+    module: Any  # A linen module, as `models.backbone` describes it.
     params: Params = dataclasses.field(repr=False)
     preprocessing: Preprocessing
     labels: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
@@ -42,13 +57,17 @@ class Weights:
     @property
     def has_trained_head(self) -> bool:
         """False if the head is absent or zero, as in most ImageNet-21k files."""
-        if isinstance(self.module, models.DenseModel):
+        if backbone.is_dense(self.module):
             return True
-        return "head" in self.params and bool(np.any(self.params["head"]["kernel"]))
+        return any(np.any(x) for name, x in self._head.items() if not name.endswith("bias"))
+
+    @property
+    def _head(self) -> dict[str, Any]:
+        return flatten(split_head(self.module, self.params, self.preprocessing.size)[1])
 
     def require_classifier(self) -> None:
         """Refuses a dense model."""
-        if isinstance(self.module, models.DenseModel):
+        if backbone.is_dense(self.module):
             raise UserError(
                 f"These weights are a {type(self.module).__name__}, and this needs a classifier's."
             )
@@ -56,7 +75,7 @@ class Weights:
     def require_trained_head(self) -> None:
         """Refuses weights that can't classify."""
         if not self.has_trained_head:
-            fault = "a zeroed head" if "head" in self.params else "no classification head"
+            fault = "a zeroed head" if self._head else "no classification head"
             raise UserError(
                 f"These weights have {fault}, so they can't classify; fine-tune them first, with "
                 "--config=finetune --config.pretrained=SOURCE --config.dataset=DATA."
@@ -65,61 +84,29 @@ class Weights:
 
 def fresh_weights(name: str, seed: int, **fields: Any) -> Weights:
     """A named variant, initialised as by its authors, with their preprocessing."""
-    module = models.get_model(name, **({"image_size": 224} | fields))
-    assert module.image_size is not None
-    is_vit = isinstance(getattr(module, "backbone", module), models.VisionTransformer)
-    authors = dataclasses.replace(GOOGLE_VIT if is_vit else PVT_AUTHORS, size=module.image_size)
-    if isinstance(module, models.DenseModel):
+    return initialised(models.get_model(name, head=fields.pop("head", None)), seed, fields)
+
+
+def initialised(module: Any, seed: int, changes: Mapping[str, Any]) -> Weights:
+    """Fresh weights for a module with some fields changed. Any module takes `image_size`."""
+    fields = dict(changes)
+    size = fields.pop("image_size", None) or backbone.size_of(module)
+    if backbone.is_resizable(module):
+        fields["image_size"] = size
+    module = models.with_fields(module, **fields)
+    size = (size, size) if isinstance(size, int) else size
+    authors = dataclasses.replace(backbone.default_preprocessing(module), size=size)
+    params = fresh_params(module, seed, authors.size)
+    if backbone.is_dense(module):
         authors = authors.for_whole_images(module.published_size)
-    return Weights(module, fresh_params(module, seed), authors)
+    return Weights(module, params, authors)
 
 
-def fresh_params(module: models.Network, seed: int) -> Params:
-    """A module's parameters, as its authors initialise them."""
-    return dict(jax.jit(functools.partial(_init, module))(jax.random.key(seed)))
-
-
-def parameter_count(shapes: Mapping[str, Shape]) -> int:
-    """The number of learned values, which leaves out the running statistics."""
-    return sum(math.prod(x) for name, x in shapes.items() if not name.startswith(STATISTICS))
-
-
-def shapes_of(params: Params) -> dict[str, Shape]:
-    """The shape of each parameter, under its `/`-joined name."""
-    return {name: np.shape(leaf) for name, leaf in flatten(params).items()}
-
-
-@functools.lru_cache(maxsize=16)
-def param_shapes(module: models.Network) -> Mapping[str, Shape]:
-    """The shape of each of a module's parameters, under its `/`-joined name."""
-    return shapes_of(jax.eval_shape(functools.partial(_init, module), jax.random.key(0)))
-
-
-def flatten(params: Params) -> dict[str, Any]:
-    """Nested parameters under `/`-joined names."""
-    return traverse_util.flatten_dict(params, sep="/")
-
-
-def nest(flat: Mapping[str, Any]) -> Params:
-    """The inverse of `flatten`."""
-    return traverse_util.unflatten_dict(dict(flat), sep="/")
-
-
-def overlaid(params: Params, others: Params) -> Params:
-    """The parameters of both, with those of `others` where they share a name."""
-    return nest(flatten(params) | flatten(others)) if params else others
-
-
-def body_digest(params: Params) -> str:
-    """A SHA-256 of the names and the values of all the parameters but the head's."""
+def body_digest(params: Params, *, with_head: bool = False) -> str:
+    """A SHA-256 of the parameters' names and values. By default, a layer `head` is left out."""
     digest = hashlib.sha256()
     for name, array in sorted(flatten(params).items()):
-        if not name.startswith("head/"):
+        if with_head or not name.startswith("head/"):
             digest.update(name.encode())
             digest.update(np.ascontiguousarray(array, np.float32).data)
     return digest.hexdigest()
-
-
-def _init(module: models.Network, key: jax.Array) -> Params:
-    assert module.image_size is not None
-    return from_variables(module.init(key, jnp.zeros((1, *module.image_size, 3)), train=False))

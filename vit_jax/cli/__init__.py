@@ -1,15 +1,13 @@
 """The command line: one module for each command, with its `run` and its usage as its docstring."""
 
-import contextlib
 import importlib
-import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from vit_jax.cli.arguments import HelpRequestedError
-from vit_jax.console import STDERR, ConsoleHandler
+from vit_jax.console import STDERR, logging_to_console
 from vit_jax.errors import StoppedError, UserError, suggestion
 
 _COMMANDS = {
@@ -39,6 +37,7 @@ Vision Transformers in JAX.
 SOURCE is a name from `vit-jax models`, hf://OWNER/NAME, a gs:// or https:// address, a file or
 folder of weights, or a workdir. DATA is a folder of class folders or a TFDS name; for dense
 models it is in the layout of COCO or ADE20K.
+Every command takes --import=FILE_OR_MODULE, for what that registers: your own model, task or data.
 `vit-jax COMMAND --help` lists a command's flags."""
 
 
@@ -52,7 +51,9 @@ def run(arguments: Sequence[str]) -> int:
         if name not in _COMMANDS:
             hint = suggestion(name, _COMMANDS) or f" The commands are {', '.join(_COMMANDS)}."
             raise UserError(f"There is no command {name!r}.{hint}")
-        with _logging_to_console():
+        with logging_to_console(), warnings.catch_warnings():
+            # Pillow's warning about a huge image would precede this project's own message.
+            warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             importlib.import_module(f"vit_jax.cli.{_COMMANDS[name]}").run(rest)
     except HelpRequestedError as request:
         print(request)
@@ -68,21 +69,3 @@ def run(arguments: Sequence[str]) -> int:
         STDERR.out("Interrupted.")
         return 130
     return 0
-
-
-@contextlib.contextmanager
-def _logging_to_console() -> Iterator[None]:
-    logger, handler = logging.getLogger("vit_jax"), ConsoleHandler()
-    level, propagate = logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        with warnings.catch_warnings():
-            # Pillow's warning about a huge image would precede this project's own message.
-            warnings.filterwarnings("ignore", "Image size .* exceeds limit")
-            yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate

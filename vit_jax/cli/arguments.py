@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
+from vit_jax.cli import imports
 from vit_jax.errors import UserError, suggestion
 
 
@@ -20,6 +21,7 @@ def parse(
     positional: bool = False,
 ) -> list[str]:
     """Fills in `values`, and returns the positional arguments."""
+    flags.DEFINE_multi_string("import", [], imports.HELP, flag_values=values)
     if {"-h", "--help", "--helpfull"} & set(arguments):
         described = (f"  --{name}: {values[name].help}" for name in values if "." not in name)
         raise HelpRequestedError("\n".join([usage or "", *described]))
@@ -27,6 +29,9 @@ def parse(
         import jax
 
         jax.config.config_with_absl()
+    imports.run_all(
+        arguments
+    )  # A recipe, which is read with the flags, may name what they register.
     values.append_flag_values(flags.FLAGS)  # Those of absl and JAX.
     try:
         rest = values(["vit-jax", *arguments])[1:]

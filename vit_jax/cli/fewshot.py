@@ -11,7 +11,7 @@ from absl import flags
 
 from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
-from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings
+from vit_jax.config.settings import FewshotSettings, ImageSettings
 from vit_jax.console import columns
 from vit_jax.errors import UserError
 
@@ -38,15 +38,16 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.checkpoints.adapt import with_image_size
     from vit_jax.checkpoints.sources import read_weights
     from vit_jax.model import in_precision, summary
-    from vit_jax.transfer.fewshot import Probe, extractor_for
+    from vit_jax.tasks.features import ReadingSettings
+    from vit_jax.transfer.fewshot import Probe, ProbeSettings, extractor_for
 
     use_cache()
-    settings = Settings(
+    settings = ProbeSettings(
         dataset=values.dataset,
         tfds_data_dir=values.tfds_data_dir,
         tfds_manual_dir=values.tfds_manual_dir,
         pp=ImageSettings(values.train_split, values.split),
-        batch=values.batch,
+        pretrained_dir=None,
         fewshot=FewshotSettings(None, values.shots, values.seeds, values.l2),
     )
     probe = Probe(settings, skip_unreadable=values.skip_unreadable)
@@ -55,7 +56,7 @@ def run(arguments: Sequence[str]) -> None:
     if values.image_size:
         weights = with_image_size(weights, values.image_size)
     _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
-    extract = extractor_for(weights, settings)
+    extract = extractor_for(weights, ReadingSettings(None, settings.pp, values.batch, None, "pmap"))
     results = probe(extract, extract.layout.place(weights.params))
 
     rows = [("Shots", f"Top-1 of {results['examples']:,} images", "By seed")]

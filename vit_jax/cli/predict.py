@@ -43,6 +43,7 @@ def run(arguments: Sequence[str]) -> None:
 
     from vit_jax.data.listing import expand
     from vit_jax.model import summary
+    from vit_jax.models.backbone import predicts
     from vit_jax.visualize.gallery import Gallery
 
     use_cache()
@@ -50,6 +51,9 @@ def run(arguments: Sequence[str]) -> None:
     gallery = Gallery(Path(values.out).expanduser(), paths) if values.out else None
     model = vit_jax.load(values.model, precision=values.precision)
     _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
+    for flag, output in (("top_k", "classes"), ("min_score", "objects")):
+        if values[flag].present and predicts(model.module) != output:
+            _LOG.warning("--%s has no effect, since this model does not rank %s.", flag, output)
     draw = _artist(model, values) if gallery else None
     unreadable = len(paths)
     for result in model.predict_each(paths, values.top_k, _LOG.warning, values.min_score):
@@ -67,10 +71,10 @@ def run(arguments: Sequence[str]) -> None:
 
 def _artist(model: "vit_jax.Model", values: flags.FlagValues) -> Artist:
     from vit_jax.data.dense.label_maps import first_label
-    from vit_jax.models import DenseModel, inspection
+    from vit_jax.models import backbone, inspection
     from vit_jax.visualize import attention, overlays
 
-    if isinstance(model.module, DenseModel):
+    if backbone.is_dense(model.module):
         if values.attention:
             raise UserError("--attention is for classifiers; --out alone draws these results.")
         first = first_label(getattr(model.module, "ignore_label", None))

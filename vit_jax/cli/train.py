@@ -7,27 +7,34 @@ docs/config.md lists the keys.
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-import vit_jax
 from vit_jax.cli import launch
 from vit_jax.cli.arguments import HelpRequestedError, parse
 from vit_jax.cli.compilation import use_cache
-from vit_jax.config import sweep
-from vit_jax.config.schema import default_config, flatten, read_config, unknown_key
+from vit_jax.config.schema import flatten, is_model_field, kind_of, parsed, read_values
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError, abridged
+from vit_jax.recipes import changes, files
 
 
 def run(arguments: Sequence[str]) -> None:
     """Reads the config, and trains or plans."""
-    values = _parse(arguments)
-    settings = read_config(values.config)
+    values, given = _parse(arguments)
+    settings = changes.settings_for(
+        values.config.to_dict(),
+        given,
+        is_shipped=files.is_shipped(_config_file(values)),
+        is_strict=bool(values["import"].value)
+        or "task" in given
+        or any(map(is_model_field, given)),
+    )
     launch.connect(values)
     use_cache()
-    if values.workdir and _recipes()["small_data"].samefile(_config_file(values)):
+    if values.workdir and files.shipped()["small_data"].samefile(_config_file(values)):
         settings = _as_it_began(settings, arguments, values.workdir)
 
     from vit_jax.transfer import run, vtab_report
@@ -47,15 +54,16 @@ def run(arguments: Sequence[str]) -> None:
 
 def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
     """The recipe's config with the flags' changes, and the workdir."""
-    values = _parse(arguments)
-    return values.config, values.workdir
+    values, given = _parse(arguments)
+    return ConfigDict(changes.changed(values.config.to_dict(), given)), values.workdir
 
 
 def _as_it_began(settings: Settings, arguments: Sequence[str], workdir: str) -> Settings:
     """A run that began when `small_data` meant `small_data_plain` goes on under its command."""
     from vit_jax.training.workdir import holds_run
 
-    plain = read_config(_parse(arguments, "small_data_plain").config)
+    values, given = _parse(arguments, "small_data_plain")
+    plain = read_values(changes.changed(values.config.to_dict(), given))
     return plain if holds_run(Path(workdir).expanduser(), plain) else settings
 
 
@@ -63,24 +71,24 @@ def _config_file(values: flags.FlagValues) -> str:
     return str(config_flags.get_config_filename(values["config"])).partition(":")[0]
 
 
-def _parse(arguments: Sequence[str], recipe: str | None = None) -> flags.FlagValues:
-    """`recipe` takes the place of the one that the arguments name."""
-    arguments = list(arguments)
-    keys, given = flatten(default_config().to_dict()), set()
+def _parse(
+    arguments: Sequence[str], recipe: str | None = None
+) -> tuple[flags.FlagValues, dict[str, Any]]:
+    """Also returns the keys that flags give. `recipe` takes the place of the one that is named."""
+    arguments, fields = _without_model_fields(arguments)
+    keys = set()
     for index, argument in enumerate(arguments):
         if argument.startswith("--config="):
             arguments[index] = f"--config={_locate(argument.removeprefix('--config='), recipe)}"
         elif index and arguments[index - 1] == "--config":
             arguments[index] = _locate(argument, recipe)
         elif key := re.match(r"--(?:no)?config\.([^=]*)", argument):
-            if key[1] not in keys:
-                raise unknown_key(key[1])
-            given.add(key[1])
-
+            kind_of(key[1])
+            keys.add(key[1])
     values = flags.FlagValues()
     config_flags.DEFINE_config_file(
         "config",
-        help_string=f"a config file, or one of the recipes {', '.join(_recipes())}.",
+        help_string=f"a config file, or one of the recipes {', '.join(files.shipped())}.",
         flag_values=values,
         sys_argv=["vit-jax", *arguments],
     )
@@ -97,34 +105,27 @@ def _parse(arguments: Sequence[str], recipe: str | None = None) -> flags.FlagVal
         raise UserError(f"The config file failed: {type(error).__name__}: {error}") from error
     if not (values.workdir or values.dry_run):
         raise UserError(f"--workdir is required: {values['workdir'].help}")
-    _pin_swept_keys(values.config, given)
-    return values
+    config = flatten(values.config.to_dict())
+    return values, {key: config[key] for key in sorted(keys)} | fields
 
 
-def _pin_swept_keys(config: ConfigDict, given: set[str]) -> None:
-    """A flag takes the place of the values that the recipe's sweep has for its key."""
-    if not (both := sorted(given.intersection(sweep.swept_keys(config.get("sweep"))))):
-        return
-    if "sweep" in given:
-        raise UserError(f"{both[0]} is both set and swept; leave it out of one of the two flags.")
-    values = flatten(config.to_dict())
-    config.sweep = sweep.pinned(config.sweep, {key: values[key] for key in both})
+def _without_model_fields(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """ml_collections takes flags only for the keys that a config has, so these are read here."""
+    rest, fields, queue = [], {}, list(arguments)
+    while queue:
+        flag = re.fullmatch(
+            r"--(no)?config\.([^=]*)(?:=(.*))?", argument := queue.pop(0), re.DOTALL
+        )
+        if not (flag and is_model_field(flag[2])):
+            rest.append(argument)
+        elif flag[3] is not None:
+            fields[flag[2]] = parsed(flag[3])
+        else:
+            has_value = queue and not flag[1] and not queue[0].startswith("--")
+            fields[flag[2]] = parsed(queue.pop(0)) if has_value else not flag[1]
+    return rest, fields
 
 
-def _recipes() -> dict[str, Path]:
-    """A wheel has the recipes inside the package, and a checkout has them beside it."""
-    package = Path(vit_jax.__file__).parent
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.py"))}
-
-
-def _locate(value: str, replacement: str | None) -> str:
-    """Replaces a recipe's bare name by its path."""
-    name, colon, argument = value.partition(":")
-    recipes = _recipes()
-    path = recipes[replacement] if replacement else Path(name).expanduser()
-    if path.is_file():
-        return f"{path}{colon}{argument}"
-    if name.removesuffix(".py") in recipes:
-        return f"{recipes[path.stem]}{colon}{argument}"
-    raise UserError(f"There is no config file {name}; the recipes are {', '.join(recipes)}.")
+def _locate(value: str, recipe: str | None) -> str:
+    _, colon, argument = value.partition(":")
+    return f"{files.shipped()[recipe]}{colon}{argument}" if recipe else files.locate(value)

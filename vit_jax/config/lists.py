@@ -1,11 +1,14 @@
 """Keys that hold several values. A flag can't set a list, so they are text with commas."""
 
+from typing import Any
+
 from vit_jax.config.settings import FewshotSettings, LoraSettings, Settings
 from vit_jax.errors import UserError
+from vit_jax.released import moved
 
-# The layers that each name in `lora.targets` stands for.
-_LORA_LAYERS: dict[str, tuple[str, ...]] = {x: (x,) for x in ("query", "key", "value", "out")}
-_LORA_LAYERS["mlp"] = ("Dense_0", "Dense_1")
+LORA_TARGETS = ("query", "key", "value", "out", "mlp")
+
+__getattr__ = moved(lora_targets="vit_jax.models.lora")
 
 
 def items(text: str) -> list[str]:
@@ -18,7 +21,7 @@ def seeds(settings: Settings) -> list[int]:
     return _integers("seeds", settings.seeds, 0) if settings.seeds else [settings.seed]
 
 
-def decay_epochs(settings: Settings) -> list[int]:
+def decay_epochs(settings: Any) -> list[int]:
     """The epochs after which `decay_type=steps` lowers the rate."""
     return _integers("decay_epochs", settings.decay_epochs or "", 1)
 
@@ -29,14 +32,14 @@ def shots_and_seeds(fewshot: FewshotSettings) -> tuple[list[int], list[int]]:
     return shots, _integers("few-shot seeds", fewshot.seeds, 0)
 
 
-def lora_targets(lora: LoraSettings) -> set[str]:
-    """The names of the dense layers that get adapters."""
+def lora_parts(lora: LoraSettings) -> list[str]:
+    """The parts of a block that get adapters."""
     targets = items(lora.targets.lower())
-    if not targets or set(targets) - _LORA_LAYERS.keys():
+    if not targets or set(targets) - set(LORA_TARGETS):
         raise UserError(
-            f"lora.targets takes some of {','.join(_LORA_LAYERS)}, not {lora.targets!r}."
+            f"lora.targets takes some of {','.join(LORA_TARGETS)}, not {lora.targets!r}."
         )
-    return {layer for target in targets for layer in _LORA_LAYERS[target]}
+    return targets
 
 
 def _integers(name: str, text: str, least: int) -> list[int]:

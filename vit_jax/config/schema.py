@@ -1,7 +1,7 @@
 """Between the typed settings and the ml_collections config that recipes and flags edit."""
 
+import ast
 import dataclasses
-import functools
 import math
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from ml_collections import ConfigDict, FieldReference
 
 from vit_jax.config import lists
-from vit_jax.config.settings import AugmentSettings, Range, Settings
+from vit_jax.config.settings import AugmentSettings, ModelSettings, Range, Settings
 from vit_jax.errors import UserError, suggestion
 
 # The keys that only some runs read.
@@ -41,6 +41,10 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
         ("a classifier", lambda run: not run.head.name),
     ),
 }
+# A module's fields that the run sets, and the key that decides each.
+_OF_THE_RUN = {"num_classes": "the data", "image_size": "pp.crop"}
+_OF_THE_RUN |= {name: f"the key {name}" for name in ("precision", "remat", "scan_layers")}
+_MODEL_KEYS = {field.name for field in dataclasses.fields(ModelSettings)} - {"fields"}
 
 
 def default_config(section: Any = Settings) -> ConfigDict:
@@ -49,14 +53,19 @@ def default_config(section: Any = Settings) -> ConfigDict:
     for field in dataclasses.fields(section):
         if dataclasses.is_dataclass(field.type):
             config[field.name] = default_config(field.type)
-        else:
+        elif field.name != "fields":
             config[field.name] = FieldReference(field.default, _Rule(field.type).kind)
     return config
 
 
 def read_config(config: ConfigDict) -> Settings:
     """Checks every key of a config, and returns them typed."""
-    settings = _checked(config.to_dict())
+    return read_values(config.to_dict())
+
+
+def read_values(values: Mapping[str, Any]) -> Settings:
+    """`read_config`, of nested dicts."""
+    settings = _checked(values)
     if not settings.sweep:  # Otherwise it depends on the settings that are tried.
         require_read(settings, [settings])
     return settings
@@ -64,16 +73,47 @@ def read_config(config: ConfigDict) -> Settings:
 
 def with_keys(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """The settings with other values for some dotted keys, checked as a config is."""
-    config = dataclasses.asdict(settings)
+    return _checked(with_values(as_dict(settings), changes))
+
+
+def with_values(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of nested dicts, with other values for some dotted keys."""
+    result = {x: with_values(y, {}) if isinstance(y, Mapping) else y for x, y in config.items()}
     for key, value in changes.items():
-        *sections, name = key.split(".")
-        functools.reduce(dict.__getitem__, sections, config)[name] = value
-    return _checked(config)
+        kind_of(key)
+        (*sections, name), place = key.split("."), result
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = tuple(value) if isinstance(value, list) else value
+    return result
+
+
+def as_dict(settings: Settings) -> dict[str, Any]:
+    """The settings as nested dicts, with the keys that a config has."""
+    config = dataclasses.asdict(settings)
+    config["model"] |= dict(config["model"].pop("fields"))
+    return config
+
+
+def is_model_field(key: str) -> bool:
+    """Whether a dotted key is a `model.FIELD` that only the module can check."""
+    section, _, name = key.partition(".")
+    return section == "model" and name.isidentifier() and name not in _MODEL_KEYS
+
+
+def parsed(text: str) -> Any:
+    """The value of a `model.FIELD`: a Python literal, `true` or `false`, or else the text."""
+    try:
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 def kind_of(key: str) -> type:
     """The type of a dotted key's values."""
-    if key not in flatten(dataclasses.asdict(Settings())):
+    if is_model_field(key):
+        return object
+    if key not in _KEYS:
         raise unknown_key(key)
     annotation: Any = Settings
     for name in key.split("."):
@@ -132,7 +172,7 @@ def _check_pretraining_keys(settings: Settings) -> None:
 
 def _check_transfer_keys(settings: Settings) -> None:
     lists.seeds(settings)
-    lists.lora_targets(settings.lora)
+    lists.lora_parts(settings.lora)
     lists.shots_and_seeds(settings.fewshot)
     if settings.seeds and settings.seed:
         raise UserError("Both seed and seeds are set; use one of them.")
@@ -151,8 +191,8 @@ def _check_transfer_keys(settings: Settings) -> None:
 
 def require_read(settings: Settings, runs: Sequence[Settings], swept: Iterable[str] = ()) -> None:
     """Refuses a key that is set or swept, if none of the runs would read it."""
-    defaults, values = (flatten(dataclasses.asdict(x)) for x in (Settings(), settings))
-    for key in (*swept, *(key for key in values if values[key] != defaults[key])):
+    defaults, values = (flatten(as_dict(x)) for x in (Settings(), settings))
+    for key in (*swept, *(key for key in values if values[key] != defaults.get(key))):
         for start, (needed, reads) in _READERS.items():
             if key.startswith(start) and not any(map(reads, runs)):
                 raise UserError(f"Nothing would read {key}; it needs {needed}.")
@@ -169,22 +209,41 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def unknown_key(key: str) -> UserError:
     """The error for a dotted key that does not exist."""
-    keys = flatten(dataclasses.asdict(Settings()))
-    hint = suggestion(key, keys) or " docs/config.md lists the keys."
+    hint = suggestion(key, _KEYS) or " docs/config.md lists the keys."
     return UserError(f"There is no config key {key!r}.{hint}")
 
 
 def _read(section: Any, values: Mapping[str, Any], prefix: str) -> Any:
     kinds = {field.name: field.type for field in dataclasses.fields(section)}
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in values.items():
-        if name not in kinds:
+        if is_model_field(prefix + name) and not isinstance(value, Mapping):
+            fields = [*checked.get("fields", ()), (name, _model_field(name, value))]
+            checked["fields"] = tuple(sorted(fields))
+        elif name not in kinds:
             raise unknown_key(prefix + name)
-        if dataclasses.is_dataclass(kinds[name]):
+        elif dataclasses.is_dataclass(kinds[name]):
             checked[name] = _read(kinds[name], value or {}, f"{prefix}{name}.")
         else:
             checked[name] = _Rule(kinds[name]).check(prefix + name, value)
     return section(**checked)
+
+
+def _model_field(name: str, value: Any) -> Any:
+    if name in _OF_THE_RUN:
+        raise UserError(f"model.{name} is the run's to set, from {_OF_THE_RUN[name]}.")
+    if isinstance(value, list | tuple):
+        return tuple(_model_field(name, x) for x in value)
+    if (
+        not isinstance(value, int | float | str | None)
+        or value in (math.inf, -math.inf)
+        or value != value
+    ):
+        raise UserError(
+            f"config.model.{name} must be a finite number, text, None or a tuple of them, not "
+            f"{value!r}; for anything else, register a module that has it."
+        )
+    return value
 
 
 class _Rule:
@@ -219,3 +278,6 @@ class _Rule:
         else:
             return value
         raise UserError(f"config.{key} must be {wanted}, not {value!r}.")
+
+
+_KEYS = flatten(as_dict(Settings())).keys()

@@ -1,7 +1,7 @@
 """Every config key, with its type, default and allowed values. docs/config.md explains them."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +16,9 @@ Count = Annotated[int, Range(0)]
 Positive = Annotated[int, Range(1)]
 Amount = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
+PartT = TypeVar("PartT")
+
+BUILT_IN_OPTIMIZERS = ("sgd", "adamw", "muon")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +47,26 @@ class TransformerSettings:
     attention_dropout_rate: Fraction | None = None
 
 
+# The module's fields that upstream keeps in a section of `model`.
+MODEL_ALIASES = {
+    "patch_size": "patches.size",
+    "resnet_layers": "resnet.num_layers",
+    "resnet_width_factor": "resnet.width_factor",
+    **{x.name: f"transformer.{x.name}" for x in dataclasses.fields(TransformerSettings)},
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
-    """`model`. A key that is None keeps the value of the named variant or of the weights."""
+    """`model`. A key that is None keeps the value of the named variant or of the weights.
+
+    `fields` has the name and the value of every other `model.FIELD`, which only the module knows.
+    """
 
     model_name: str | None = None
     hidden_size: Positive | None = None
-    classifier: Literal["token", "gap"] | None = None
-    position_embedding: Literal["learned", "sincos2d", "none"] | None = None
+    classifier: str | None = None
+    position_embedding: str | None = None
     representation_size: Positive | None = None
     head_bias_init: float | None = None
     drop_path_rate: Fraction | None = None
@@ -60,16 +75,19 @@ class ModelSettings:
     transformer: TransformerSettings = TransformerSettings()
     stem_widths: tuple[int, ...] | None = None
     frozen_statistics: bool | None = None
+    fields: tuple[tuple[str, Any], ...] = ()
 
     def overrides(self) -> dict[str, object]:
         """The keys that are set, under the names of the linen module's fields."""
         fields = dataclasses.asdict(self)
-        del fields["model_name"], fields["patches"], fields["resnet"]
-        fields |= fields.pop("transformer")
-        fields["patch_size"] = self.patches.size
-        fields["resnet_layers"] = self.resnet.num_layers
-        fields["resnet_width_factor"] = self.resnet.width_factor
-        return {name: value for name, value in fields.items() if value is not None}
+        for name, key in MODEL_ALIASES.items():
+            section, _, inner = key.partition(".")
+            fields[name] = fields[section][inner]
+        for name in ("model_name", "patches", "resnet", "transformer", "fields"):
+            del fields[name]
+        return {name: value for name, value in fields.items() if value is not None} | dict(
+            self.fields
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,7 +222,7 @@ class Settings:
     # The optimizer.
     total_steps: Positive | None = None
     epochs: Amount | None = None
-    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    optimizer: str = "sgd"
     optim_dtype: Literal["float32", "bfloat16"] = "bfloat16"
     base_lr: Amount = 0.03
     head_lr_scale: Amount = 1.0
@@ -257,10 +275,19 @@ class Settings:
     backbone_lr_scale: Amount = 1.0
     decay_epochs: str | None = None
 
+    # One's own.
+    task: str | None = None
+
     @property
     def is_one_run(self) -> bool:
         """False for a sweep, for several seeds and for VTAB."""
         return not (self.sweep or self.seeds or self.tasks)
+
+
+def part_of(settings: Any, kind: type[PartT]) -> PartT:
+    """The few keys that one part of a run reads, which are the fields of its dataclass."""
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    return kind(**{field.name: getattr(settings, field.name) for field in fields})
 
 
 # Keys that may change when a run is resumed, because they do not shape its weights.

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from vit_jax.config.schema import kind_of, require_read, with_keys
+from vit_jax.config.schema import kind_of, parsed, require_read, with_keys
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
 
@@ -20,7 +20,7 @@ _FIXED = (
 )
 _OUTRANKED_BY = {"epochs": "total_steps", "warmup_epochs": "warmup_steps", "seed": "seeds"}
 # A value ends at a comma, unless that is in brackets or quotes.
-_VALUE = re.compile(r"""(?:\([^)]*\)|"[^"]*"|'[^']*'|[^,])+""")
+_VALUE = re.compile(r"""(?:\([^)]*\)|\[[^]]*]|"[^"]*"|'[^']*'|[^,])+""")
 
 
 def grid(settings: Settings) -> list[dict[str, Any]]:
@@ -71,6 +71,8 @@ def _axes(sweep: str) -> dict[str, list[Any]]:
 
 def _value(kind: type, text: str) -> Any:
     """What can't be read is left as text, for the key's own check to refuse."""
+    if kind is object:
+        return parsed(text)
     if kind is str and text != "None":
         return text.strip("\"'")
     try:

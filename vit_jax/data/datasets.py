@@ -1,28 +1,46 @@
-"""From what a user calls a data set to its source."""
+"""The source seam: from what a user calls a data set to the reader of its layout."""
 
-from pathlib import Path
+import importlib
+from collections.abc import Mapping
+from typing import Any
 
-from vit_jax.data.folders import FolderDataset
-from vit_jax.data.list_files import SPLITS, ListDataset, find_lists
-from vit_jax.data.source import Dataset
+from vit_jax.data.sequences import SequenceDataset
+from vit_jax.data.source import Address, Dataset
 from vit_jax.errors import UserError
+
+REGISTERED: dict[str, Any] = {}
+
+# For each kind of target, the modules of `data` to try in turn. Each has `open_layout(address)`,
+# which returns None for what is not its own. Some take seconds to import, so none is until asked.
+LAYOUTS = {
+    "classes": ("list_files", "folders", "digits", "tfds_source"),
+    "pixels": ("dense.label_maps",),
+    "objects": ("dense.coco", "dense.coco_tfds"),
+}
+
+
+def open_source(address: Address, target: str, given: Any = None) -> Any:
+    """The data set at an address, or the `given` one, with that kind of target for each image."""
+    given = REGISTERED.get(address.name) if given is None else given
+    if isinstance(given, Mapping):
+        if target != "classes":
+            raise UserError(
+                "Sequences of (image, label) serve classifiers; for a dense head, give a folder "
+                "or a vit_jax.data.dense.source.DenseDataset."
+            )
+        return SequenceDataset(given)
+    if given is not None:
+        return given
+    for layout in LAYOUTS[target]:
+        found = importlib.import_module(f"vit_jax.data.{layout}").open_layout(address)
+        if found is not None:
+            return found
+    raise UserError(f"No layout with {target} reads {address.name}.")
 
 
 def open_dataset(
     name: str, tfds_data_dir: str | None = None, tfds_manual_dir: str | None = None
 ) -> Dataset:
     """Opens class folders, list files, `digits`, or a TFDS set by its name or its folder."""
-    folder = Path(name).expanduser()
-    if folder.is_dir() and not (folder / "dataset_info.json").exists():
-        if any(folder.glob("*.array_record-*")):
-            raise UserError(f"{name} is half prepared; run the same `vit-jax prepare` again.")
-        has_lists = len(find_lists(folder)) == len(SPLITS)
-        return ListDataset(folder) if has_lists else FolderDataset(folder)
-    # These two take seconds to import.
-    if name == "digits":
-        from vit_jax.data.digits import DigitsDataset
-
-        return DigitsDataset()
-    from vit_jax.data.tfds_source import TfdsDataset
-
-    return TfdsDataset(str(folder) if folder.is_dir() else name, tfds_data_dir, tfds_manual_dir)
+    dataset: Dataset = open_source(Address(name, tfds_data_dir, tfds_manual_dir), "classes")
+    return dataset

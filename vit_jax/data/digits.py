@@ -1,10 +1,9 @@
 """scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, 1998), which need no download."""
 
 import numpy as np
-import sklearn.datasets
 
 from vit_jax.data.decode import Pixels
-from vit_jax.data.source import Split, select
+from vit_jax.data.source import Address, Split, select
 
 
 class DigitsDataset:
@@ -14,6 +13,8 @@ class DigitsDataset:
     ordered = True
 
     def __init__(self) -> None:
+        import sklearn.datasets  # It takes a second.
+
         digits = sklearn.datasets.load_digits()
         grey = np.round(digits.images * (255 / 16)).astype(np.uint8)
         self._images, self._labels = np.stack([grey] * 3, axis=-1), digits.target
@@ -38,3 +39,8 @@ class DigitsDataset:
     def _indices(self, spec: str) -> list[int]:
         every = range(len(self._labels))
         return select(spec, {"train": [i for i in every if i % 5], "test": every[::5]})
+
+
+def open_layout(address: Address) -> DigitsDataset | None:
+    """The name `digits`."""
+    return DigitsDataset() if address.name == "digits" else None

@@ -13,7 +13,7 @@ import numpy as np
 from vit_jax.data import listing
 from vit_jax.data.decode import read_file
 from vit_jax.data.file_index import FileIndex
-from vit_jax.data.source import Encoded, Split, select
+from vit_jax.data.source import Address, Encoded, Split, select
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
 
@@ -60,8 +60,8 @@ class FolderDataset:
         self.split_names = ("train", "test") if self.holds_out else tuple(splits)
         if self.holds_out:
             whole = splits["all"] = splits["train"]
-            splits["test"] = [files[: _held_out(len(files))] for files in whole]
-            splits["train"] = [files[_held_out(len(files)) :] for files in whole]
+            splits["test"] = [files[: held_out(len(files))] for files in whole]
+            splits["train"] = [files[held_out(len(files)) :] for files in whole]
         self._splits = {name: index.interleaved(classes) for name, classes in splits.items()}
         if "validation" in self._splits:
             self._splits["val"] = self._splits["valid"] = self._splits["validation"]
@@ -100,13 +100,27 @@ class FolderDataset:
         return "test" if "test" in self._splits else "validation"
 
 
+def open_layout(address: Address) -> FolderDataset | None:
+    """Any folder that is not TFDS's."""
+    if address.is_tfds or not address.path.is_dir():
+        return None
+    if any(address.path.glob("*.array_record-*")):
+        raise UserError(f"{address.name} is half prepared; run the same `vit-jax prepare` again.")
+    return FolderDataset(address.path)
+
+
+def split_named(name: str) -> str | None:
+    """`train`, `validation` or `test`, if the name is a spelling of one."""
+    return _SPLIT_NAMES.get(fold(name))
+
+
 def _find_splits(root: Path) -> dict[str, ClassFiles]:
     """A split has a split's name and holds class folders, so `train` can also be a class."""
     subfolders, _ = listing.entries(root)
     splits: dict[str, ClassFiles] = {}
     others = []
     for folder in subfolders:
-        name = _SPLIT_NAMES.get(fold(folder.name))
+        name = split_named(folder.name)
         if name is None or not (classes := _find_classes(folder)):
             others.append(folder)
         elif name in splits:
@@ -150,5 +164,6 @@ def _find_classes(folder: Path) -> ClassFiles:
     return classes
 
 
-def _held_out(size: int) -> int:
+def held_out(size: int) -> int:
+    """How many of a class's images are set aside, if the data has no evaluation split."""
     return max(round(size * HELD_OUT_FRACTION), 1) if size > 1 else 0

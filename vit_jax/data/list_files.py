@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vit_jax.data.decode import UnreadableImageError, read_file
-from vit_jax.data.source import Encoded, Split, select
+from vit_jax.data.source import Address, Encoded, Split, select
 from vit_jax.errors import UserError
 from vit_jax.names import fold
 
@@ -81,6 +81,12 @@ class ListDataset:
     def evaluation_split(self) -> str:
         """Always `test`."""
         return "test"
+
+
+def open_layout(address: Address) -> ListDataset | None:
+    """A folder with all four lists."""
+    has_lists = not address.is_tfds and len(find_lists(address.path)) == len(SPLITS)
+    return ListDataset(address.path) if has_lists else None
 
 
 def _read_list(file: Path, num_classes: int) -> list[_Line]:

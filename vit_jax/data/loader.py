@@ -6,9 +6,8 @@ hosts and devices. An unreadable image keeps its place in its batch, and is mask
 
 import contextlib
 import math
-import os
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import grain
 import numpy as np
@@ -17,37 +16,25 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data import augment, crops
 from vit_jax.data.batch import Batch
+from vit_jax.data.batching import Batches, Reading, starts_of
+from vit_jax.data.batching import thread_count as thread_count  # Public here too.
 from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.data.memory import Read, remembering
-from vit_jax.data.source import Split
+from vit_jax.data.source import Source, Split
 from vit_jax.errors import UserError
 
-_MAX_THREADS = 32
-_GROUP_SIZE = 16
+_GROUP_SIZE = 16  # It spreads the cost of handing work to a thread.
 _PADDING = ""  # In place of the message of an unreadable image.
 _NO_AUGMENTATION = AugmentSettings()
 
-Batches = Generator[Batch, None, None]
-
-
-class Described(Protocol):
-    """What the loop knows of a split. `Split` describes these."""
-
-    @property
-    def name(self) -> str: ...  # noqa: D102
-
-    @property
-    def size(self) -> int: ...  # noqa: D102
-
-    @property
-    def fingerprint(self) -> str: ...  # noqa: D102
+Described = Source
 
 
 class Feed(Protocol):
     """What the loop reads a split through. `Loader` describes the methods."""
 
     @property
-    def split(self) -> Described:
+    def split(self) -> Source:
         """The images."""
 
     def training(
@@ -58,15 +45,13 @@ class Feed(Protocol):
     def evaluation(self, size: int) -> Batches:
         """Every image once."""
 
+    def largest_batch(self, size: int, pp: ImageSettings) -> "Feed":
+        """For a dry run: a feed whose first batch is quick to make, and needs the most memory."""
+
 
 class _Example(NamedTuple):
     image: Pixels | crops.View  # A view has been left for the device to enlarge.
     label: int
-
-
-class _Ungroup(grain.experimental.FlatMapTransform):
-    def flat_map(self, element: list[Any]) -> list[Any]:
-        return element
 
 
 class Loader:
@@ -87,7 +72,8 @@ class Loader:
         resize_on_host: bool = False,
     ) -> None:
         self.split, self._preprocessing, self._cache_mb = split, preprocessing, cache_mb
-        self._host, self._hosts, self._workers = host, hosts, workers
+        self._host, self._hosts = host, hosts
+        self._batches = Reading(host, hosts, workers, _GROUP_SIZE).batches
         self._small_shape = None if resize_on_host else self._find_small_shape()
 
     def training(
@@ -109,8 +95,10 @@ class Loader:
         indices = grain.MapDataset.range(self.split.size).seed(seed).shuffle().repeat()
         if aug.repeats > 1:
             indices = _repeated(indices, size, aug.repeats).seed(seed)
-        ours = self._share(indices.random_map(example).__getitem__, size, steps)
-        with contextlib.closing(self._batches(ours, size // self._hosts)) as batches:
+        example_at = indices.random_map(example).__getitem__
+        with contextlib.closing(
+            self._batches(starts_of(steps, size), example_at, self._collate)
+        ) as batches:
             for step, batch in zip(steps, batches, strict=True):
                 rng = np.random.default_rng([seed, step])
                 for name, rows in augment.draw(aug, size, self._preprocessing.size, rng).items():
@@ -127,15 +115,12 @@ class Loader:
                 self.split.read, index, lambda x: crops.evaluation_view(x, self._preprocessing)
             )
 
-        ours = self._share(example, size, range(math.ceil(self.split.size / size)))
-        return self._batches(ours, size // self._hosts)
+        steps = range(math.ceil(self.split.size / size))
+        return self._batches(starts_of(steps, size), example, self._collate)
 
-    def _share(self, example_at: Callable[[int], Any], size: int, steps: range) -> grain.MapDataset:
-        """This host's run of places in each step's batch."""
-        rows = size // self._hosts
-        return grain.MapDataset.range(steps.start * rows, steps.stop * rows).map(
-            lambda i: example_at(i // rows * size + self._host * rows + i % rows)
-        )
+    def largest_batch(self, size: int, pp: ImageSettings) -> Self:
+        """All of its batches are alike."""
+        return self
 
     def _find_small_shape(self) -> tuple[int, ...] | None:
         """The shape of the split's images, if they seem to share one that is under the model's."""
@@ -161,22 +146,10 @@ class Loader:
         small = pixels.shape == self._small_shape
         return _Example(view if small else crops.render(view, self._preprocessing), label)
 
-    def _batches(self, examples: grain.MapDataset, size: int) -> Batches:
-        threads = thread_count(self._workers)
-        # A thread takes several images at a time, which spreads the cost of handing work to it.
-        groups = examples.batch(_GROUP_SIZE, batch_fn=list).to_iter_dataset(
-            grain.ReadOptions(threads, prefetch_buffer_size=max(size // _GROUP_SIZE, 2 * threads))
-        )
-        singles = grain.experimental.FlatMapIterDataset(groups, _Ungroup())
-        batches = singles.batch(size, batch_fn=lambda group: self._collate(group, size))
-        ahead = grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=1)
-        with contextlib.closing(ahead.__iter__()) as iterator:
-            yield from iterator
-
-    def _collate(self, group: Sequence[_Example | str], size: int) -> Batch:
+    def _collate(self, group: Sequence[_Example | str]) -> Batch:
         """One image of another shape makes the host resize its whole batch."""
         examples = {row: item for row, item in enumerate(group) if not isinstance(item, str)}
-        small = self._small_shape
+        small, size = self._small_shape, len(group)
         if not all(isinstance(example.image, crops.View) for example in examples.values()):
             if small and self._hosts > 1:  # They must all run the same program.
                 raise UserError(
@@ -200,11 +173,6 @@ class Loader:
             else:
                 arrays["image"][row] = crops.render(image, self._preprocessing)
         return Batch(arrays, [item for item in group if isinstance(item, str) and item])
-
-
-def thread_count(workers: int | None) -> int:
-    """The loader's threads: one for each core, unless `workers` is set."""
-    return workers or min(os.cpu_count() or 1, _MAX_THREADS)
 
 
 def _repeated(indices: grain.MapDataset, size: int, repeats: int) -> grain.MapDataset:

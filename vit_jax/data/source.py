@@ -1,13 +1,17 @@
-"""What every source of labelled images offers. To add a source, implement `Dataset`."""
+"""What every source of images offers, whatever their targets. A layout implements `Dataset`."""
 
 import dataclasses
 import hashlib
+import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from vit_jax.data.decode import Pixels, UnreadableImageError, decode_image
 from vit_jax.errors import UserError
+
+_LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -15,6 +19,55 @@ COPY_PREFIX = "images_"
 
 _SAMPLE_SIZE = 16
 _SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
+
+
+class Address(NamedTuple):
+    """What a user says of a data set. The last three are for dense annotations."""
+
+    name: str
+    tfds_data_dir: str | None = None
+    tfds_manual_dir: str | None = None
+    image_folder: str | None = None
+    num_classes: int | None = None
+    ignore_label: int | None = None
+
+    @property
+    def path(self) -> Path:
+        """The name as a path, which may not exist."""
+        return Path(self.name).expanduser()
+
+    @property
+    def is_tfds(self) -> bool:
+        """Whether nothing is there, or else a set that TFDS has prepared."""
+        return not self.path.exists() or (self.path / "dataset_info.json").exists()
+
+    @property
+    def for_tfds(self) -> tuple[str, str | None, str | None]:
+        """The set's name or folder, and TFDS's two folders."""
+        name = str(self.path) if self.path.is_dir() else self.name
+        return name, self.tfds_data_dir, self.tfds_manual_dir
+
+
+class Source(Protocol):
+    """A split: `Split` has a class for each image, and `dense.source.Scenes` its annotations."""
+
+    @property
+    def name(self) -> str:
+        """As a user would write it."""
+
+    @property
+    def size(self) -> int:
+        """The number of images."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the split comes to hold other examples."""
+
+    def read(self, index: int, /) -> tuple[Pixels, Any]:
+        """An image and its target. It raises `UnreadableImageError` for a bad image."""
+
+    def check(self) -> None:
+        """Reads the first few examples, so that a wrong setting shows at once."""
 
 
 class Encoded(NamedTuple):
@@ -110,17 +163,11 @@ class Split:
 
     def sample_shapes(self) -> set[tuple[int, ...]]:
         """The shapes of the first few images. It is an error if none of them can be read."""
-        shapes, failures = set(), []
-        for index in range(min(self.size, _SAMPLE_SIZE)):
-            try:
-                shapes.add(self.read(index)[0].shape)
-            except UnreadableImageError as error:
-                failures.append(error)
-        if not shapes:
-            raise UserError(
-                f"None of the first {len(failures)} images in {self.name} is usable. {failures[0]}"
-            )
-        return shapes
+        return {pixels.shape for pixels, _ in first_examples(self, _SAMPLE_SIZE)}
+
+    def check(self) -> None:
+        """Reads the first few images."""
+        self.sample_shapes()
 
 
 class Dataset(Protocol):
@@ -135,6 +182,30 @@ class Dataset(Protocol):
 
     def evaluation_split(self) -> str:
         """The name of the labelled split that is meant for evaluation."""
+
+
+def checked_splits(dataset: Any, train: str, test: str | None) -> tuple[Any, Any]:
+    """The training and the evaluation split of any data set, with a warning if they overlap."""
+    splits = dataset.split(train), dataset.split(test or dataset.evaluation_split())
+    if shared := _overlap(dataset, *splits):
+        _LOG.warning("%d of the evaluation images are also training images.", shared)
+    for split in splits:
+        split.check()
+    return splits
+
+
+def first_examples(split: Source, count: int) -> Iterator[tuple[Pixels, Any]]:
+    """Those of the first few that can be read. It is an error if none can."""
+    indices, failures = range(min(split.size, count)), []
+    for index in indices:
+        try:
+            yield split.read(index)
+        except UnreadableImageError as error:
+            failures.append(error)
+    if len(failures) == len(indices):
+        raise UserError(
+            f"None of the first {len(failures)} images in {split.name} is usable. {failures[0]}"
+        )
 
 
 def name_of_copies(classes: Sequence[str], splits: Iterable[Split]) -> str:
@@ -165,6 +236,13 @@ def no_such_split(spec: str, names: Sequence[str]) -> UserError:
         f"The data has no split {spec!r}; use one of {', '.join(names)}, "
         f"or a slice such as {names[0]}[:90%]."
     )
+
+
+def _overlap(dataset: Any, first: Any, second: Any) -> int:
+    if hasattr(dataset, "overlap"):
+        return int(dataset.overlap(first.name, second.name))
+    ours, theirs = ([scene.name for scene in getattr(x, "scenes", ())] for x in (first, second))
+    return len({*ours} & {*theirs})
 
 
 def _boundary(text: str | None, size: int) -> int | None:

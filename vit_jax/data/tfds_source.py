@@ -13,9 +13,9 @@ from etils import epath
 from google.protobuf import json_format
 from tensorflow_datasets.core import example_parser, read_only_builder
 
-from vit_jax.data.source import Encoded, Split, no_such_split
+from vit_jax.data.source import Address, Encoded, Split, no_such_split
 from vit_jax.data.tfrecord import TFRecordSource
-from vit_jax.errors import MissingExtraError, UserError, suggestion
+from vit_jax.errors import NOT_IMPORTED, MissingExtraError, UserError, suggestion
 
 _LOG = logging.getLogger(__name__)
 
@@ -142,6 +142,11 @@ class TfdsDataset:
         }
 
 
+def open_layout(address: Address) -> TfdsDataset:
+    """Whatever no other layout has taken."""
+    return TfdsDataset(*address.for_tfds)
+
+
 def is_prepared(name: str, data_dir: str | None) -> bool:
     """Whether a set's files are on disk, in a version that the name allows."""
     with contextlib.suppress(tfds.core.DatasetNotFoundError):
@@ -167,7 +172,8 @@ def _prepared(name: str, data_dir: str | None, manual_dir: str | None) -> Any:
 
     known = tfds.list_builders(with_community_datasets=False)
     if name.partition(":")[0].partition("/")[0] not in known:
-        raise UserError(f"{name} is neither a folder nor a TFDS name.{suggestion(name, known)}")
+        hint = suggestion(name, known) or f" {NOT_IMPORTED}"
+        raise UserError(f"{name} is neither a folder nor a TFDS name.{hint}")
     _LOG.info("Preparing %s with TFDS, which happens only once.", name)
     try:
         with contextlib.redirect_stdout(sys.stderr):

@@ -3,11 +3,11 @@
 import logging
 from pathlib import Path
 
-from vit_jax import models
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError
 from vit_jax.export import npz, onnx, timm_folder
 from vit_jax.files import replacing
+from vit_jax.models.fields import plainly_run, with_execution
 
 _LOG = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def export(weights: Weights, format: str, path: Path, *, overwrite: bool = False
     """Writes all of `path` or none of it. Returns and logs what the format could not hold."""
     check_destination(format, path, overwrite=overwrite)
     weights.require_classifier()
-    module = models.with_fields(weights.module, precision="float32", remat=False, scan_layers=False)
+    module = with_execution(plainly_run(weights.module), "float32")
     weights = Weights(module, weights.params, weights.preprocessing, weights.labels)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

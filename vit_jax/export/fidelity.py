@@ -7,12 +7,24 @@ import numpy as np
 from jaxtyping import Float
 
 from vit_jax import models
+from vit_jax.checkpoints.description import describe_type
 from vit_jax.checkpoints.weights import Weights, overlaid
-from vit_jax.models.layers import as_variables
+from vit_jax.errors import UserError
+from vit_jax.models.fields import is_stock
+from vit_jax.models.params import as_variables
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import resize
 
 _NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps")
+
+
+def require_stock(weights: Weights, format: str) -> None:
+    """A format that holds only arrays would be read as the stock model, with other outputs."""
+    if not is_stock(weights.module):
+        raise UserError(
+            f"The {format} format can't hold the code of a {describe_type(weights.module)}; "
+            "use onnx."
+        )
 
 
 def with_stored_table(weights: Weights) -> tuple[Weights, list[str]]:

@@ -19,6 +19,7 @@ _LONGEST_COMMENT = 2**16 - 1
 
 def write(weights: Weights, path: Path) -> list[str]:
     """The zip comment holds what the layout can't, so this project reads it back unchanged."""
+    fidelity.require_stock(weights, "npz")
     module = weights.module
     if not isinstance(module, models.VisionTransformer) or module.stem_widths:
         raise UserError(

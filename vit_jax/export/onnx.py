@@ -14,7 +14,7 @@ import numpy as np
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import MissingExtraError, UserError
 from vit_jax.export import fidelity
-from vit_jax.models.layers import as_variables
+from vit_jax.models.params import as_variables
 from vit_jax.ops import hardware
 
 _OPSET = 21

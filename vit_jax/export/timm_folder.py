@@ -22,6 +22,7 @@ _Architecture = tuple[str, dict[str, Any], Names]
 
 def write(weights: Weights, path: Path) -> list[str]:
     """What timm can't reproduce is also written into config.json, as the `description`."""
+    fidelity.require_stock(weights, "timm")
     stored, differences = fidelity.with_stored_table(weights)
     name, args, names = _architecture(stored.module)
     arrays, pp = state_dict(stored.params, names), weights.preprocessing

@@ -1,16 +1,17 @@
 """The linen modules, and the table of named variants."""
 
 from vit_jax.models.dense import HEADS, DenseModel, Detector, SemanticFPN
+from vit_jax.models.fields import fields_of, with_fields
+from vit_jax.models.layers import Conv, Dense, LayerNorm, to_map, to_tokens
 from vit_jax.models.pvt import PyramidVisionTransformer
 from vit_jax.models.resnet import ResNet
+from vit_jax.models.transformer import Attention, Mlp
 from vit_jax.models.variants import (
     VARIANTS,
     Classifier,
     Network,
-    fields_of,
     get_model,
     head_fields,
-    with_fields,
     with_head,
 )
 from vit_jax.models.vit import VisionTransformer
@@ -18,9 +19,14 @@ from vit_jax.models.vit import VisionTransformer
 __all__ = [
     "HEADS",
     "VARIANTS",
+    "Attention",
     "Classifier",
+    "Conv",
+    "Dense",
     "DenseModel",
     "Detector",
+    "LayerNorm",
+    "Mlp",
     "Network",
     "PyramidVisionTransformer",
     "ResNet",
@@ -29,6 +35,8 @@ __all__ = [
     "fields_of",
     "get_model",
     "head_fields",
+    "to_map",
+    "to_tokens",
     "with_fields",
     "with_head",
 ]

@@ -23,6 +23,19 @@ def check_size(module: nn.Module, field: str) -> None:
         raise UserError(f"{field} must be two positive integers, such as (16, 16), not {size}.")
 
 
+def check_counts(module: nn.Module, *fields: str, least: int = 1) -> None:
+    """Refuses fields with a number, or any of several, that is too small."""
+    for field in fields:
+        value = getattr(module, field)
+        if any(n < least for n in (value if isinstance(value, tuple) else [value])):
+            raise UserError(f"{field} must be at least {least}, and is {value}.")
+
+
+def idle(**fields: tuple[bool, str]) -> dict[str, str]:
+    """From whether each field has no effect, and why, to the reasons of those that have none."""
+    return {name: reason for name, (is_idle, reason) in fields.items() if is_idle}
+
+
 def check_rates(module: nn.Module, *fields: str) -> None:
     """Refuses fields that are not a chance of dropping something."""
     for field in fields:

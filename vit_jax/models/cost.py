@@ -1,5 +1,6 @@
 """Counting a model's arithmetic, as papers do."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,22 +8,25 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from vit_jax.models.dense import DenseModel
-from vit_jax.models.layers import Dense, Upsample, as_variables
+from vit_jax.models.backbone import is_dense, is_ours, is_resizable, size_of
+from vit_jax.models.fields import plainly_run
+from vit_jax.models.layers import Upsample
+from vit_jax.models.params import abstract_params, as_variables
 from vit_jax.models.transformer import Attention
-from vit_jax.models.variants import Network, with_fields
 
 
 def multiply_accumulates(
-    module: Network, params: dict[str, Any], size: tuple[int, int] | None = None
+    module: nn.Module, params: dict[str, Any], size: tuple[int, int] | None = None
 ) -> int:
     """For one image: dense layers, convolutions and attention's two products, on every token.
 
     Mask R-CNN's two heads, whose work depends on what the image holds, are left out.
     """
-    is_dense = isinstance(module, DenseModel)
-    readout = () if is_dense else ("pre_logits", "head")
+    # Our classifiers' own call skips most of the last block, which papers count.
+    method = "features" if is_ours(module) and not is_dense(module) else "__call__"
+    readout = ("pre_logits", "head") if method == "features" else ()
     counts = [params[name]["kernel"].size for name in readout if name in params]
 
     def count(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -33,16 +37,27 @@ def multiply_accumulates(
             counts.append(2 * output.size * args[1].shape[1])
         elif (kernel := layer.get_variable("params", "kernel")) is not None:
             upsamples = isinstance(layer, Upsample)
-            width = math.prod(layer.features) if isinstance(layer, Dense) else kernel.shape[-1]
+            axes = getattr(layer, "features", None)
+            width = math.prod(axes) if isinstance(axes, tuple) else kernel.shape[-1]
             counts.append(output.size // width * kernel.size // (4 if upsamples else 1))
         return output
 
     def run(params: dict[str, Any]) -> Any:
-        images = jnp.zeros((1, *(size or module.image_size or ()), 3))
-        plain = with_fields(module, remat=False, scan_layers=False)
-        method = "__call__" if is_dense else "features"
-        return plain.apply(as_variables(params), images, train=False, method=method)
+        images = jnp.zeros((1, *(size or size_of(module)), 3))
+        return plainly_run(module).apply(as_variables(params), images, train=False, method=method)
 
     with nn.intercept_methods(count):
         jax.eval_shape(run, params)
     return sum(counts)
+
+
+def cost_by_area(module: Any) -> np.polynomial.Polynomial:
+    """Multiply-accumulates are quadratic in the pixels, so three counts give the whole curve."""
+    unit = 32
+    if is_resizable(module):
+        ratios = getattr(module, "sr_ratios", itertools.repeat(1))
+        windows = (a * b for a, b in zip(module.strides, ratios, strict=False))
+        unit = math.lcm(unit, *getattr(module, "patch_size", ()), *windows)
+    sizes = [(unit * n, unit * n) for n in (4, 8, 16)]
+    counts = [multiply_accumulates(module, abstract_params(module, x), x) for x in sizes]
+    return np.polynomial.Polynomial.fit(np.prod(sizes, axis=1), counts, 2)

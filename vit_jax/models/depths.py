@@ -6,6 +6,15 @@ from collections.abc import Collection
 _BLOCK = re.compile(r"(?:Transformer/encoderblock_|stage(\d)_block)(\d+)/")
 _STAGE = re.compile(r"stage(\d)_(embedding|positions|norm)")
 _TOP = ("head/", "pre_logits/", "norm/", "stage4_norm/", "Transformer/encoder_norm/")
+_BOTTOM = re.compile(
+    r"cls$|(embedding|Transformer/posembed_input|stem|stem_conv|stem_norm|(conv|gn)_root|block\d)/"
+)
+
+
+def known_depths(names: Collection[str]) -> dict[str, int]:
+    """`layers_below_head`, without the parameters that a subclass has added outside the blocks."""
+    patterns, depths = (_BLOCK, _STAGE, _BOTTOM), layers_below_head(names)
+    return {x: depths[x] for x in names if x.startswith(_TOP) or any(y.match(x) for y in patterns)}
 
 
 def layers_below_head(names: Collection[str]) -> dict[str, int]:

@@ -14,13 +14,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
+from vit_jax.models.backbone import body_of, is_dense, is_ours, is_resizable, size_of
+from vit_jax.models.fields import plainly_run
+from vit_jax.models.params import Params, flatten
 from vit_jax.models.pvt import POOLED_GRID, PyramidVisionTransformer
 from vit_jax.models.shapes import Images
 from vit_jax.models.transformer import Attention
-from vit_jax.models.variants import Network, with_fields
+from vit_jax.models.variants import Network
 from vit_jax.models.vit import VisionTransformer
 from vit_jax.ops.matmul import contract
-from vit_jax.ops.positions import Grid
+from vit_jax.ops.positions import Grid, sincos_table
 
 Transformer = VisionTransformer | PyramidVisionTransformer
 Variables = dict[str, Any]
@@ -65,9 +68,12 @@ class Block(NamedTuple):
 
 def transformer_of(module: Network) -> Transformer:
     """The module itself or its backbone, if that has attention."""
-    body = getattr(module, "backbone", module)
+    body = body_of(module)
     if not isinstance(body, Transformer):
-        raise UserError(f"A {type(body).__name__} has no attention; ViT and PVT have.")
+        known = "" if is_ours(body) else " that can be drawn"
+        raise UserError(f"A {type(body).__name__} has no attention{known}; ViT and PVT have.")
+    if body.attention_layer is not Attention:
+        raise UserError("The weights of another attention_layer can't be recomputed, to be drawn.")
     return body
 
 
@@ -88,7 +94,7 @@ def attention_weights(module: Network, variables: Variables, images: Images) -> 
         return output
 
     with nn.intercept_methods(record):
-        plain = with_fields(module, remat=False, scan_layers=False)
+        plain = plainly_run(module)
         plain.apply(variables, images, train=False, method=None if body is module else "features")
     return [
         jax.nn.softmax(contract("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key, "float32"))
@@ -165,6 +171,27 @@ def blocks_of(module: Transformer, shape: tuple[int, ...]) -> list[Block]:
         queries = Cells((rows, columns), (stride, stride))
         stages.append([Block(stage + 1, queries, keys)] * module.depths[stage])
     return [*itertools.chain(*stages)]
+
+
+def first_filters(module: Network, params: Params) -> Float[np.ndarray, "kh kw 3 filters"] | None:
+    """The kernel of the convolution that reads the pixels, if there is just one."""
+    arrays = _of_body(module, params).items()
+    found = [x for name, x in arrays if name.endswith("kernel") and x.shape[2:-1] == (3,)]
+    found = [x for x in found if x.ndim == 4]
+    return np.asarray(found[0]) if len(found) == 1 else None
+
+
+def position_tables(module: Network, params: Params) -> dict[Grid, Float[Array, "1 slots width"]]:
+    """Each position table, learned or fixed, under its grid."""
+    body, size = body_of(module), size_of(module)
+    if isinstance(body, VisionTransformer) and body.position_embedding == "sincos2d":
+        return {body.grid(size): sincos_table(body.grid(size), body.hidden_size)}
+    grids = body.position_grids(size) if is_resizable(body) else {}
+    return {grid: _of_body(module, params)[name] for name, grid in grids.items()}
+
+
+def _of_body(module: Network, params: Params) -> dict[str, Any]:
+    return flatten(params["backbone"] if is_dense(module) else params)
 
 
 def _readout(weights: Probabilities, queries: Cells) -> Float[np.ndarray, " queries"]:

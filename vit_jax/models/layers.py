@@ -1,8 +1,7 @@
 """Layers that hold float32 parameters and leave the arithmetic to `ops`."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -10,27 +9,22 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
+from vit_jax.models.params import STATISTICS
 from vit_jax.models.shapes import Map, Tokens
 from vit_jax.ops import convolution, devices, positions
 from vit_jax.ops.matmul import affine, matmul
 from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import Grid
+from vit_jax.released import moved
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
+__getattr__ = moved(
+    as_variables="vit_jax.models.params",
+    from_variables="vit_jax.models.params",
+    in_chunks="vit_jax.ops.chunks",
+    ModuleT="vit_jax.ops.chunks",
+)
 
-STATISTICS = "batch_stats"
 HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-
-
-def as_variables(params: dict[str, Any]) -> dict[str, Any]:
-    """What linen takes. Outside a module, running statistics are a branch of the parameters."""
-    learned = {name: x for name, x in params.items() if name != STATISTICS}
-    return {"params": learned} | ({STATISTICS: params[STATISTICS]} if STATISTICS in params else {})
-
-
-def from_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `as_variables`."""
-    return {**variables["params"], **{x: variables[x] for x in variables if x == STATISTICS}}
 
 
 def parameter(
@@ -192,22 +186,6 @@ class PositionEmbedding(nn.Module):
         table = parameter(self, "pos_embedding", nn.initializers.normal(0.02), shape)
         table = positions.resize_table(table, self.stored_grid, grid, self.resize_rule)
         return x + table[:, -x.shape[1] :]  # The class slot is unused if `x` has no class token.
-
-
-def in_chunks(
-    module: ModuleT, layers: Callable[[ModuleT, Array], Array], x: Array, chunks: int
-) -> Array:
-    """`layers(module, x)` on one part of the batch at a time, recomputed for the gradient."""
-    if chunks == 1 or module.is_initializing():
-        return layers(module, x)
-    loop = nn.scan(
-        nn.remat(lambda module, _, part: (None, layers(module, part)), prevent_cse=False),
-        variable_broadcast="params",
-        split_rngs={"dropout": True},
-        check_constancy_invariants=False,
-    )
-    _, y = loop(module, None, x.reshape(chunks, -1, *x.shape[1:]))
-    return y.reshape(len(x), *y.shape[2:])
 
 
 def prepend(token: Float[Array, "1 1 width"], x: Tokens) -> Float[Array, "batch tokens+1 width"]:

@@ -1,12 +1,16 @@
 """The Pyramid Vision Transformer (Wang et al., 2021: arXiv 2102.12122; v2: arXiv 2106.13797)."""
 
 import functools
+from collections.abc import Collection
+from typing import ClassVar
 
 import flax.linen as nn
 from jaxtyping import Array, Float
 
+from vit_jax.config.preprocessing import PVT_AUTHORS, Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import checks
+from vit_jax.models.depths import known_depths
 from vit_jax.models.layers import (
     HE_NORMAL,
     Conv,
@@ -19,7 +23,14 @@ from vit_jax.models.layers import (
 )
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.stack import apply_blocks
-from vit_jax.models.transformer import BlockOptions, EncoderBlock, drop_path_rates
+from vit_jax.models.transformer import (
+    Attention,
+    BlockOptions,
+    EncoderBlock,
+    Layer,
+    Mlp,
+    drop_path_rates,
+)
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.convolution import depthwise_3x3
 from vit_jax.ops.positions import Grid
@@ -85,6 +96,7 @@ class PyramidVisionTransformer(nn.Module):
       precision: the type of matmul operands. Parameters and results are always float32.
       remat: recompute each block for the gradient, rather than keep its activations.
       scan_layers: compile one block and loop over it. The parameters are the same either way.
+      attention_layer, mlp_layer, embedding_layer: the classes of those parts.
     """
 
     version: int
@@ -107,12 +119,21 @@ class PyramidVisionTransformer(nn.Module):
     precision: str = "float32"
     remat: bool = False
     scan_layers: bool = False
+    attention_layer: Layer = Attention
+    mlp_layer: Layer = Mlp
+    embedding_layer: Layer = Conv
+
+    default_preprocessing: ClassVar[Preprocessing] = PVT_AUTHORS
 
     def __post_init__(self) -> None:
         for field in ("depths", "widths", "num_heads", "mlp_ratios", "sr_ratios"):
             if not isinstance(value := getattr(self, field), tuple) or len(value) != 4:
                 raise UserError(f"{field} needs one value for each of PVT's 4 stages, not {value}.")
         checks.check_size(self, "image_size")
+        checks.check_counts(self, "widths", "sr_ratios")
+        checks.check_counts(self, "depths", least=0)
+        if any(round(x * y) < 1 for x, y in zip(self.widths, self.mlp_ratios, strict=True)):
+            raise UserError(f"mlp_ratios must leave each MLP a width, and are {self.mlp_ratios}.")
         checks.check_blocks(self, self.widths, self.num_heads)
         if self.version not in (1, 2):
             raise UserError(f"PVT's version is 1 or 2, not {self.version}.")
@@ -160,11 +181,11 @@ class PyramidVisionTransformer(nn.Module):
         """Turns the previous map's patches into this stage's tokens."""
         name, width, stride = f"stage{stage + 1}", self.widths[stage], STAGE_STRIDES[stage]
         overlap = stride - 1 if self.version == 2 else 0
-        x = Conv(
+        x = self.embedding_layer(
             width,
-            window=(stride + overlap, stride + overlap),
-            stride=(stride, stride),
-            precision=self.precision,
+            (stride + overlap, stride + overlap),
+            (stride, stride),
+            self.precision,
             padding=overlap,
             kernel_init=_CONV_INIT[self.version],
             name=f"{name}_embedding",
@@ -190,6 +211,7 @@ class PyramidVisionTransformer(nn.Module):
             kernel_init=_NORMAL,
             remat=self.remat,
             scan_layers=self.scan_layers,
+            grid=grid,
         )
         ratio, linear = self.sr_ratios[stage], self.linear_attention
         reduction = functools.partial(
@@ -212,6 +234,8 @@ class PyramidVisionTransformer(nn.Module):
             reduction=reduction if ratio > 1 or linear else None,
             mixing=mixing if self.version == 2 else None,
             class_token_only=classifies and index == self.depths[stage] - 1,
+            attention_layer=self.attention_layer,
+            mlp_layer=self.mlp_layer,
             name=f"stage{stage + 1}_block{index}",
         )
 
@@ -235,6 +259,21 @@ class PyramidVisionTransformer(nn.Module):
         """The grid of each learned position table, by parameter name, at an image size."""
         grids = self.grids(size) if self.version == 1 else []
         return {f"stage{n}_positions/pos_embedding": grid for n, grid in enumerate(grids, 1)}
+
+    @nn.nowrap
+    def layer_depths(self, names: Collection[str]) -> dict[str, int]:
+        """How far below the head each of these parameters lies."""
+        return known_depths(names)
+
+    @property
+    def idle_fields(self) -> dict[str, str]:
+        """Those that the others leave with no effect."""
+        reduces = self.linear_attention or max(self.sr_ratios) > 1
+        return checks.idle(
+            sr_ratios=(self.linear_attention, "linear attention pools to 7x7 instead"),
+            reduction_norm_eps=(not reduces, "no stage is reduced"),
+            position_resize=(self.version == 2, "PVTv2 has no position tables"),
+        )
 
     @property
     def strides(self) -> tuple[int, ...]:

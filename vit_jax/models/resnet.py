@@ -4,13 +4,17 @@ They are PVT's baselines, in torchvision's form: a bottleneck's stride is in its
 """
 
 import functools
+from collections.abc import Collection
+from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from vit_jax.config.preprocessing import PVT_AUTHORS, Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import checks
+from vit_jax.models.depths import known_depths
 from vit_jax.models.layers import BatchNorm, Dense, DropPath, PaddedConv
 from vit_jax.models.shapes import Images, Map
 from vit_jax.models.transformer import drop_path_rates
@@ -66,9 +70,12 @@ class ResNet(nn.Module):
     remat: bool = False
     scan_layers: bool = False
 
+    default_preprocessing: ClassVar[Preprocessing] = PVT_AUTHORS
+
     def __post_init__(self) -> None:
         if not isinstance(self.depths, tuple) or len(self.depths) != 4 or min(self.depths) < 1:
             raise UserError(f"depths needs a count for each of 4 stages, not {self.depths}.")
+        checks.check_counts(self, "groups", "width", "inner_width")
         if self.inner_width % self.groups or (self.groups > 1 and not self.bottleneck):
             raise UserError(f"{self.groups} groups need a bottleneck whose width they divide.")
         if self.scan_layers:
@@ -116,6 +123,11 @@ class ResNet(nn.Module):
     def position_grids(self, size: tuple[int, int]) -> dict[str, Grid]:
         """It has no position tables."""
         return {}
+
+    @nn.nowrap
+    def layer_depths(self, names: Collection[str]) -> dict[str, int]:
+        """How far below the head each of these parameters lies."""
+        return known_depths(names)
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -1,12 +1,16 @@
 """Applying a run of encoder blocks: unrolled or scanned, with activations kept or recomputed."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from vit_jax.errors import UserError
+from vit_jax.models.params import LOSSES
 from vit_jax.models.shapes import Tokens
 from vit_jax.models.transformer import EncoderBlock
 
@@ -28,15 +32,22 @@ def apply_blocks(blocks: Sequence[EncoderBlock], x: Tokens, *, train: bool) -> T
 def _scan(blocks: Sequence[EncoderBlock], x: Tokens, train: bool) -> Tokens:
     """Stacks the parameters here, so that a scanned model stores them as any other does."""
     first, rates = blocks[0], [block.drop_path_rate for block in blocks]
+    if others := sorted(first.variables.keys() - {"params", LOSSES}):
+        raise UserError(f"scan_layers can't carry a block's {others[0]}; turn it off.")
     variables = [{"params": block.variables["params"]} for block in blocks]
     stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *variables)
     noisy = train and first.has_rng("dropout")
     rngs = {"dropout": jax.random.split(first.make_rng("dropout"), len(blocks))} if noisy else {}
 
-    def apply(x: Tokens, layer: tuple[dict, Array, dict]) -> tuple[Tokens, None]:
+    def apply(x: Tokens, layer: tuple[dict, Array, dict]) -> Any:
         variables, rate, rngs = layer
         block = first.clone(parent=None, drop_path_rate=rate if any(rates) else 0.0)
-        return jnp.asarray(block.apply(variables, x, train=train, rngs=rngs)), None
+        mutable = [LOSSES] if first.is_mutable_collection(LOSSES) else []
+        return block.apply(variables, x, train=train, rngs=rngs, mutable=mutable)
 
     body = jax.checkpoint(apply, prevent_cse=False) if first.options.remat else apply
-    return jax.lax.scan(body, x, (stacked, jnp.asarray(rates), rngs))[0]
+    x, sown = jax.lax.scan(body, x, (stacked, jnp.asarray(rates), rngs))
+    for name, losses in sown.get(LOSSES, {}).items():
+        for index, block in enumerate(blocks):
+            block.put_variable(LOSSES, name, jax.tree.map(operator.itemgetter(index), losses))
+    return x

@@ -11,19 +11,22 @@ import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Bool, Float
 
-from vit_jax.models.layers import Dense, DropPath, LayerNorm, in_chunks
+from vit_jax.models.layers import Dense, DropPath, LayerNorm
 from vit_jax.models.shapes import Tokens
-from vit_jax.ops import hardware
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.attention import attention
+from vit_jax.ops.chunks import in_cache
+from vit_jax.ops.positions import Grid
 
 # Builds a layer, from tokens to tokens, inside the module that calls it.
 LayerFactory = Callable[[], Callable[[Array], Array]]
+# A class that is built and called as the one that it stands in for.
+Layer = Callable[..., nn.Module]
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockOptions:
-    """What all the blocks of one model have in common."""
+    """What a run of blocks has in common. Any class token comes before the `grid`'s tokens."""
 
     precision: str
     gelu: str
@@ -34,12 +37,14 @@ class BlockOptions:
     mlp_bias_init: Initializer = nn.initializers.zeros
     remat: bool = False
     scan_layers: bool = False
+    grid: Grid | None = None
 
 
 class Attention(nn.Module):
     """Multi-head attention of `x` to `context` (ViT Eq. 5-8, PVT Eq. 1-2).
 
     DETR takes its `values` from other tokens than its keys, and hides padding with `visible`.
+    Another kind of attention overrides `attend`, or the whole call.
     """
 
     num_heads: int
@@ -63,10 +68,24 @@ class Attention(nn.Module):
         query = dense(heads, name="query")(x)
         key = dense(heads, name="key")(context)
         value = dense(heads, name="value")(context if values is None else values)
-        rate = options.attention_dropout_rate
-        dropout = nn.Dropout(rate, deterministic=False) if train and rate else None
-        attended = attention(query, key, value, options.precision, dropout, visible)
+        mask = {} if visible is None else {"visible": visible}
+        attended = self.attend(query, key, value, train=train, **mask)
         return dense((width,), input_axes=2, name="out")(attended)
+
+    @nn.nowrap
+    def attend(
+        self,
+        query: Float[Array, "batch queries heads d"],
+        key: Float[Array, "batch keys heads d"],
+        value: Float[Array, "batch keys heads d"],
+        *,
+        train: bool,
+        visible: Bool[Array, "batch keys"] | None = None,
+    ) -> Float[Array, "batch queries heads d"]:
+        """softmax(q k^T / sqrt(d)) v."""
+        rate = self.options.attention_dropout_rate
+        dropout = nn.Dropout(rate, deterministic=False) if train and rate else None
+        return attention(query, key, value, self.options.precision, dropout, visible)
 
 
 class Mlp(nn.Module):
@@ -78,14 +97,6 @@ class Mlp(nn.Module):
 
     @nn.compact
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
-        # With a convolution in it, the time goes on moving the hidden map rather than on matmuls.
-        # Training keeps that map whole for the gradient, so it gains nothing from chunks.
-        chunked, (batch, tokens, _) = self.mixing and not train, x.shape
-        chunks = hardware.chunk_count(batch, tokens * self.hidden_size) if chunked else 1
-        return in_chunks(self, functools.partial(Mlp._layers, train=train), x, chunks)
-
-    @nn.nowrap
-    def _layers(self, x: Tokens, *, train: bool) -> Tokens:
         options = self.options
         dense = functools.partial(
             Dense,
@@ -96,9 +107,8 @@ class Mlp(nn.Module):
         hidden = dense((self.hidden_size,), name="Dense_0")(x)
         if self.mixing:
             hidden = self.mixing()(hidden)
-        hidden = nn.Dropout(options.dropout_rate)(
-            gelu(hidden, options.gelu, options.precision), not train
-        )
+        hidden = gelu(hidden, options.gelu, options.precision)
+        hidden = nn.Dropout(options.dropout_rate)(hidden, not train)
         return dense((x.shape[-1],), name="Dense_1")(hidden)
 
 
@@ -119,12 +129,16 @@ class EncoderBlock(nn.Module):
     reduction: LayerFactory | None = None
     mixing: LayerFactory | None = None
     class_token_only: bool = False
+    attention_layer: Layer = Attention
+    mlp_layer: Layer = Mlp
 
     @nn.compact
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
         options = self.options
-        attend = Attention(self.num_heads, options, name="MultiHeadDotProductAttention_0")
-        mlp = Mlp(self.mlp_dim, options, self.mixing, name="MlpBlock_0")
+        attend = self.attention_layer(
+            self.num_heads, options, name="MultiHeadDotProductAttention_0"
+        )
+        mlp = self.mlp_layer(self.mlp_dim, options, self.mixing, name="MlpBlock_0")
         dropout = nn.Dropout(options.dropout_rate, deterministic=not train)
         # The name seeds the masks, so a resumed run depends on it.
         drop_path = functools.partial(DropPath(self.drop_path_rate, name="Dropout_1"), train=train)
@@ -136,7 +150,8 @@ class EncoderBlock(nn.Module):
         x = x + drop_path(dropout(attend(y, context, train=train)))  # ViT Eq. 2
 
         y = LayerNorm(options.norm_eps, name="LayerNorm_1")(x)
-        return x + drop_path(dropout(mlp(y, train=train)))  # ViT Eq. 3
+        y = in_cache(mlp, y, y.shape[1] * self.mlp_dim if self.mixing else 0, train=train)
+        return x + drop_path(dropout(y))  # ViT Eq. 3
 
 
 def drop_path_rates(last_rate: float, num_blocks: int) -> list[float]:

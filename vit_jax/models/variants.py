@@ -1,10 +1,13 @@
 """The named architectures. To add one, add a row."""
 
-import dataclasses
 from typing import Any, TypeVar
 
-from vit_jax.errors import UserError, suggestion
+import flax.linen as nn
+
+from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
+from vit_jax.models.backbone import USUAL_SIZE, is_ours, is_resizable
 from vit_jax.models.dense import HEADS, DenseModel
+from vit_jax.models.fields import fields_of, with_fields
 from vit_jax.models.pvt import PyramidVisionTransformer as PVT
 from vit_jax.models.resnet import ResNet
 from vit_jax.models.vit import VisionTransformer as ViT
@@ -21,7 +24,7 @@ _L = (1024, 24, 4096, 16)
 _H = (1280, 32, 5120, 16)
 _POOLED: dict[str, Any] = {"classifier": "gap", "position_embedding": "sincos2d"}
 
-VARIANTS: dict[str, Classifier] = {
+VARIANTS: dict[str, Any] = {
     "ViT-Ti_16": ViT((16, 16), *_TI),
     "ViT-S_16": ViT((16, 16), *_S),
     "ViT-S_32": ViT((32, 32), *_S),
@@ -63,6 +66,8 @@ VARIANTS: dict[str, Classifier] = {
     "ViT-Mini_4": ViT((4, 4), 128, 4, 256, 4, **_POOLED),
     "ViT-Mini_conv": ViT((1, 1), 192, 4, 384, 4, stem_widths=(64, 128, 192), **_POOLED),
 }
+BUILT_IN = frozenset(VARIANTS)  # `register` adds the rest.
+VIT_NAMES = tuple(name for name, module in VARIANTS.items() if isinstance(module, ViT))
 
 
 def get_model(name: str, **fields: Any) -> Any:
@@ -72,45 +77,26 @@ def get_model(name: str, **fields: Any) -> Any:
     """
     if name not in VARIANTS:
         hint = suggestion(name, VARIANTS) or f" The models are {', '.join(VARIANTS)}."
-        raise UserError(f"There is no model called {name!r}.{hint}")
+        raise UserError(f"There is no model called {name!r}.{hint} {NOT_IMPORTED}")
     head = fields.pop("head", None)
     return with_fields(with_head(VARIANTS[name], head) if head else VARIANTS[name], **fields)
 
 
-def with_head(backbone: Classifier, head: str) -> DenseModel:
+def with_head(backbone: nn.Module, head: str) -> DenseModel:
     """A dense model in its published form, on a classifier's body."""
+    require_head(head)
+    if is_resizable(backbone):
+        backbone = with_fields(backbone, image_size=backbone.image_size or USUAL_SIZE)
+    # Another's module may not take 0, and `features` never builds its head.
+    return HEADS[head](with_fields(backbone, num_classes=int(not is_ours(backbone))))
+
+
+def require_head(head: str) -> None:
+    """Refuses an unknown name."""
     if head not in HEADS:
         raise UserError(f"There is no head called {head!r}; the heads are {', '.join(HEADS)}.")
-    size = backbone.image_size or 224
-    return HEADS[head](with_fields(backbone, num_classes=0, image_size=size))
 
 
 def head_fields(head: str) -> list[str]:
     """The settings that a dense model has, beside its backbone's."""
     return [*fields_of(with_head(VARIANTS["pvt_tiny"], head))]
-
-
-def fields_of(module: Network) -> dict[str, Any]:
-    """The arguments that rebuild a module."""
-    names = (field.name for field in dataclasses.fields(module))
-    return {name: getattr(module, name) for name in names if name not in ("parent", "name")}
-
-
-def with_fields(module: NetworkT, **fields: Any) -> NetworkT:
-    """A copy of a module with some fields replaced. One number may stand for a square size.
-
-    A dense model takes its backbone's fields too.
-    """
-    known = fields_of(module)
-    inner = fields_of(known["backbone"]) if "backbone" in known else {}
-    if passed_on := {x: fields.pop(x) for x in [*fields] if x in inner and x not in known}:
-        known["backbone"] = with_fields(known["backbone"], **passed_on)
-    for name, value in fields.items():
-        if name not in known:
-            family = type(module).__name__
-            raise UserError(f"{family} has no setting {name!r}.{suggestion(name, known | inner)}")
-        if name in ("image_size", "patch_size") and isinstance(value, int):
-            value = (value, value)
-        known[name] = tuple(value) if isinstance(value, list) else value
-    rebuild: Any = type(module)
-    return rebuild(**known)

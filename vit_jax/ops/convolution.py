@@ -133,7 +133,9 @@ def _dense(x: Array, kernel: Array, precision: str) -> Array:
     return convolve(x, kernel, (1, 1), 1, precision)
 
 
-def _dense_tangent(saved: tuple[Array, Array], of_x: Array, of_kernel: Array, precision: str) -> Array:
+def _dense_tangent(
+    saved: tuple[Array, Array], of_x: Array, of_kernel: Array, precision: str
+) -> Array:
     return _dense(of_x, saved[1], precision) + _dense(saved[0], of_kernel, precision)
 
 

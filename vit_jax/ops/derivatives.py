@@ -2,7 +2,7 @@
 
 `jax.custom_vjp` rules out forward mode, and under `jax.custom_jvp` JAX derives the gradient itself,
 which is what the fast path must avoid. So the tangent is computed by a primitive of our own, whose
-transpose is the hand-written gradient. A gradient's program is then the one that `custom_vjp` gives.
+transpose is the hand-written gradient. A gradient's program is then the same as `custom_vjp`'s.
 """
 
 import functools

@@ -15,7 +15,7 @@ from vit_jax.data.dense import masks, results
 from vit_jax.data.dense.source import Scenes
 from vit_jax.errors import UserError
 from vit_jax.files import replacing
-from vit_jax.tasks.task import Rows
+from vit_jax.tasks.bound import Rows
 
 Entry = dict[str, Any]
 

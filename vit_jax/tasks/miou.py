@@ -8,7 +8,7 @@ import numpy as np
 from vit_jax.data.dense import restore
 from vit_jax.data.dense.source import Scenes
 from vit_jax.errors import UserError
-from vit_jax.tasks.task import Rows
+from vit_jax.tasks.bound import Rows
 
 
 class Confusion:

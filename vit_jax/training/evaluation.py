@@ -1,44 +1,23 @@
 """Scoring a model on a split, with every image counted once."""
 
-import collections
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from vit_jax.checkpoints.weights import Params
 from vit_jax.console import progress_bar
 from vit_jax.data.loader import Feed
+from vit_jax.devices import hosts, parallel
+from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.errors import UserError
-from vit_jax.tasks.task import Rows, Scorer, Task
-from vit_jax.training import hosts, parallel
+from vit_jax.models.params import Params
+from vit_jax.tasks.bound import BoundTask, Means, Scorer
 from vit_jax.training.programs import compiled_scores
-from vit_jax.training.sharding import LAYOUTS, Layout
 
 _LOG = logging.getLogger(__name__)
-
-
-class Means:
-    """The default `Scorer`: each metric is the mean of the examples' values."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = collections.defaultdict(float)
-
-    def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Adds some examples."""
-        for name, values in scores.items():
-            self._sums[name] += float(values[rows].sum(dtype=np.float64))
-
-    def totals(self) -> dict[str, float]:
-        """The sums."""
-        return self._sums
-
-    def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """The means."""
-        return {name: sum(host[name] for host in totals) / examples for name in self._sums}
 
 
 class Evaluator:
@@ -49,7 +28,7 @@ class Evaluator:
 
     def __init__(
         self,
-        task: Task,
+        task: BoundTask,
         loader: Feed,
         batch: int,
         *,

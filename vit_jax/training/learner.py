@@ -1,5 +1,6 @@
 """A run's weights and optimizer state on the devices, of which `method` trains all or some."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +8,25 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from vit_jax.checkpoints.weights import Params, flatten, nest, overlaid
-from vit_jax.config.settings import Settings
-from vit_jax.tasks.task import Arrays
-from vit_jax.training import averaging, lora
-from vit_jax.training.optimizer import Rates
+from vit_jax.config.settings import LoraSettings
+from vit_jax.models import lora
+from vit_jax.models.params import Params, flatten, overlaid
+from vit_jax.optim import averaging
+from vit_jax.optim.optimizer import Rates, RateSettings, require_effect
+from vit_jax.optim.schedule import ScheduleSettings, make_schedule
+from vit_jax.optim.trained import divided
+from vit_jax.tasks.bound import Arrays
 from vit_jax.training.programs import Programs
-from vit_jax.training.schedule import make_schedule
-from vit_jax.training.step import Given, State
+from vit_jax.training.step import TOTAL, Given, State
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnerSettings(ScheduleSettings, RateSettings):
+    """The keys that say what trains, and how fast."""
+
+    method: str
+    lora: LoraSettings
+    seed: int
 
 
 class Learner:
@@ -24,11 +36,12 @@ class Learner:
 
     Attributes:
       lr: the rate of each update.
+      terms: those of the last update's loss, by name.
     """
 
     def __init__(
         self,
-        settings: Settings,
+        settings: LearnerSettings,
         programs: Programs,
         params: Params,
         total_steps: int,
@@ -37,6 +50,7 @@ class Learner:
     ) -> None:
         self._programs, self._layout = programs, programs.layout
         self._adapts = settings.method == "lora"
+        self.terms: dict[str, Array] = {}
         self.lr = np.asarray(
             make_schedule(settings, total_steps)(np.arange(total_steps)), "float32"
         )
@@ -48,7 +62,7 @@ class Learner:
             stored = restore(self._beside_model(params, state.optimizer))
             if self._adapts:
                 params, stored = overlaid(params, stored["adapted"]), stored["state"]
-            frozen, trained = _divided(settings.method, params)
+            frozen, trained = divided(settings.method, params, programs.roles)
             self._state = place(State(np.int32(step), *averaging.swapped(trained, stored)))
             given = given._replace(frozen=frozen)
         else:
@@ -59,10 +73,10 @@ class Learner:
     def update(self, index: int, batch: Arrays) -> Array:
         """Makes the update of that number, counted from 0, and returns its loss."""
         rates = self._given.rates._replace(lr=self._layout.place(self.lr[index]))
-        self._state, loss = self._programs.update(
+        self._state, self.terms = self._programs.update(
             self._state, self._layout.fed(batch), self._given._replace(rates=rates)
         )
-        return loss
+        return self.terms.pop(TOTAL)
 
     def model(self) -> Params:
         """An ordinary model's parameters, on the devices: averaged, and with adapters merged."""
@@ -81,21 +95,16 @@ class Learner:
         return optimizer
 
 
-def first_state(settings: Settings, programs: Programs, params: Params) -> tuple[State, Given]:
+def first_state(
+    settings: LearnerSettings, programs: Programs, params: Params
+) -> tuple[State, Given]:
     """A new run's, on the host, with only the shapes of the optimizer's state."""
     if settings.method == "lora":
-        params = lora.with_adapters(params, settings.lora, settings.seed)
-    frozen, trained = _divided(settings.method, params)
+        params = lora.with_adapters(
+            params, settings.lora, settings.seed, programs.module, programs.size
+        )
+    frozen, trained = divided(settings.method, params, programs.roles)
     rates = Rates(*map(np.float32, Rates.of(settings)))
+    require_effect(rates, programs.decay_on, programs.roles(flatten(trained)))
     state = State(np.int32(0), trained, jax.eval_shape(programs.optimizer.init, trained))
     return state, Given(frozen, rates, np.int32(settings.seed))
-
-
-def _divided(method: str, params: Params) -> tuple[Params, Params]:
-    """The frozen parameters, and the trained ones."""
-    if method == "full":
-        return {}, params
-    frozen = flatten(params)
-    names = [name for name in frozen if name.startswith("head/") or lora.is_trained(name)]
-    trained = {name: frozen.pop(name) for name in names}
-    return nest(frozen), nest(trained)

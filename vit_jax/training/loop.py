@@ -16,58 +16,59 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax.checkpoints.weights import Params, Weights
-from vit_jax.config.settings import Settings
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.config.settings import AugmentSettings, FewshotSettings, ImageSettings, part_of
 from vit_jax.console import progress_bar
-from vit_jax.data.loader import Feed
+from vit_jax.devices import hosts, parallel
 from vit_jax.errors import DivergedError, NotFiniteOutputError, StoppedError
 from vit_jax.ops import heap
-from vit_jax.tasks.task import Scorer, Task
-from vit_jax.training import evaluation, hosts, parallel
+from vit_jax.tasks.bound import Job
+from vit_jax.training import evaluation
 from vit_jax.training.collapse import CollapseWatch
-from vit_jax.training.learner import Learner
+from vit_jax.training.learner import Learner, LearnerSettings
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
 from vit_jax.training.profiler import Profiler
-from vit_jax.training.programs import Programs
+from vit_jax.training.programs import Programs, ProgramSettings
 from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
-    """What to train on, and for how long.
+class LoopSettings:
+    """The keys that say which batches to ask for, and when to report, evaluate and save."""
 
-    Attributes:
-      chance_loss: a fall back to this loss is flagged.
-      probe: more scalars, from the model's parameters on the devices, every `fewshot.every` steps.
-      saves_last: false if only the score of the last weights is wanted.
-      scorer: makes what turns the task's scores into one evaluation's metrics.
-    """
-
-    task: Task
-    train: Feed
-    test: Feed
-    total_steps: int
-    chance_loss: float | None = None
-    probe: Callable[[Params], dict[str, float]] | None = None
-    saves_last: bool = True
-    scorer: Callable[[], Scorer] = evaluation.Means
+    batch: int
+    batch_eval: int | None
+    pp: ImageSettings
+    aug: AugmentSettings
+    seed: int
+    prefetch: int
+    progress_every: int
+    eval_every: int
+    checkpoint_every: int
+    profile_steps: int
+    fewshot: FewshotSettings
 
 
 class Trainer:
-    """Takes a run from its newest checkpoint, or from the start, to its last step."""
+    """Takes a run from its newest checkpoint, or from the start, to its last step.
+
+    Without `programs` or `learning`, `settings` must have their keys too.
+    """
 
     def __init__(
         self,
-        settings: Settings,
+        settings: LoopSettings,
         job: Job,
         weights: Weights,
         workdir: Workdir,
         programs: Programs | None = None,
+        learning: LearnerSettings | None = None,
     ) -> None:
         self._settings, self._job, self._workdir = settings, job, workdir
-        programs = programs or Programs(job.task, settings)
+        self.total_steps = job.total_steps
+        programs = programs or Programs(job.task, part_of(settings, ProgramSettings))
         self._evaluate = evaluation.Evaluator(
             job.task,
             job.test,
@@ -85,7 +86,7 @@ class Trainer:
         self._first = max(workdir.saved.steps(), default=0)
         self._record = workdir.saved.run() if self._first else {"tally": {}}
         self._learner = Learner(
-            settings,
+            learning or part_of(settings, LearnerSettings),
             programs,
             weights.params,
             job.total_steps,
@@ -108,12 +109,12 @@ class Trainer:
                 raise DivergedError(hosts.on_first(partial(self._diverged, error.step))) from None
 
     def _is_reported(self, step: int) -> bool:
-        if step == self._job.total_steps and not self._workdir.has_results():
+        if step == self.total_steps and not self._workdir.has_results():
             return False
         return self._workdir.has_reported(step)
 
     def _take_steps(self, should_stop: Callable[[int], bool]) -> None:
-        settings, total = self._settings, self._job.total_steps
+        settings, total = self._settings, self.total_steps
         batches = self._job.train.training(
             settings.batch, settings.pp, settings.seed, range(self._first, total), settings.aug
         )
@@ -132,7 +133,9 @@ class Trainer:
                 periods = (settings.progress_every, settings.eval_every, self._probe_every)
                 reports = saves or step == 1 or any(self._is_due(step, n) for n in periods)
                 switches = profiler.switches_after(step - self._first)
-                self._monitor.record(step, loss, batch, wait=reports or switches)
+                self._monitor.record(
+                    step, loss, batch, wait=reports or switches, terms=self._learner.terms
+                )
                 if switches:
                     profiler.switch()
                     self._monitor.restart_clock()
@@ -148,7 +151,7 @@ class Trainer:
                     self._monitor.restart_clock()
 
     def _is_due(self, step: int, period: int) -> bool:
-        return step == self._job.total_steps or (period > 0 and step % period == 0)
+        return step == self.total_steps or (period > 0 and step % period == 0)
 
     def _save(self, step: int, scalars: dict[str, float]) -> None:
         params, optimizer = self._learner.checkpoint()
@@ -173,7 +176,7 @@ class Trainer:
 
     def _report(self, step: int, scalars: dict[str, float]) -> None:
         """Logs a step, and evaluates if that is due. Saving comes first, so a kill loses little."""
-        devices, total = jax.device_count(), self._job.total_steps
+        devices, total = jax.device_count(), self.total_steps
         loss = f"loss {scalars['train_loss']:.4f}" if "train_loss" in scalars else "no images"
         line = f"Step {step}/{total}: {loss}, lr {scalars['lr']:.3g}"
         if speed := scalars.get("images_per_second"):

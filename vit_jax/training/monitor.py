@@ -1,18 +1,20 @@
 """Watching the steps go by: their losses, their speed, and the images that they skipped."""
 
+import collections
 import dataclasses
 import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
 from jaxtyping import Array
 
 from vit_jax.data.batch import Batch
-from vit_jax.training import parallel
+from vit_jax.devices import parallel
+from vit_jax.tasks.forward import SOWN
 
 _LOG = logging.getLogger(__name__)
 
@@ -54,13 +56,13 @@ class Tally:
 class Monitor:
     """Reads each loss one step late, so that the devices never wait for the host.
 
-    `on_loss` is given each step and its loss.
+    `on_loss` is given each step and its loss, less what the module has sown.
     """
 
     def __init__(self, tally: Tally, on_loss: Callable[[int, float], None] | None = None) -> None:
         self.tally, self._recent, self._on_loss = tally, Tally(), on_loss
-        self._pending: tuple[int, Any] | None = None
-        self._losses: list[float] = []
+        self._pending: tuple[int, Any, Mapping[str, Any]] | None = None
+        self._losses: dict[str, list[float]] = collections.defaultdict(list)
         self._compiled: set[tuple[Any, ...]] = set()
         self._skipped = set(tally.unreadable)
         self.restart_clock()
@@ -86,7 +88,15 @@ class Monitor:
                 self._skipped.add(message)
                 self.tally.unreadable.append(message)
 
-    def record(self, step: int, loss: Array, batch: Batch, *, wait: bool) -> None:
+    def record(
+        self,
+        step: int,
+        loss: Array,
+        batch: Batch,
+        *,
+        wait: bool,
+        terms: Mapping[str, Array] | None = None,
+    ) -> None:
         """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
         self.note_unreadable(batch.unreadable)
         shapes = tuple(x.shape for x in batch.arrays.values())
@@ -95,7 +105,7 @@ class Monitor:
         self._compiled.add(shapes)
         self._check_pending()
         if len(batch.unreadable) < images:  # Otherwise the batch has no loss.
-            self._pending = (step, loss)
+            self._pending = (step, loss, terms or {})
         if wait or compiles:
             self._check_pending()
         if not compiles:
@@ -106,22 +116,27 @@ class Monitor:
         self.restart_clock()
 
     def scalars(self) -> dict[str, float]:
-        """The mean loss, the speed and the wait for data since the last call."""
-        scalars = {"train_loss": statistics.fmean(self._losses)} if self._losses else {}
+        """The mean loss and its terms, the speed and the wait for data since the last call."""
+        scalars = {name: statistics.fmean(values) for name, values in self._losses.items()}
         if speed := self._recent.images_per_second:
             scalars["images_per_second"] = speed
             scalars["img_sec_core_train"] = speed / jax.device_count()
             scalars["data_wait_fraction"] = self._recent.wait_fraction or 0.0
         if self.tally.unreadable:
             scalars["train_images_skipped"] = len(self.tally.unreadable)
-        self._losses, self._recent = [], Tally()
+        self._losses.clear()
+        self._recent = Tally()
         return scalars
 
     def _check_pending(self) -> None:
         if self._pending:
-            (step, loss), self._pending = self._pending, None
-            self._losses.append(float(parallel.unreplicate(loss)))
-            if not math.isfinite(self._losses[-1]):
+            (step, loss, terms), self._pending = self._pending, None
+            total = float(parallel.unreplicate(loss))
+            if not math.isfinite(total):
                 raise NotFiniteError(step - 1)
+            self._losses["train_loss"].append(total)
+            for name, x in terms.items():
+                self._losses[f"train_loss/{name}"].append(term := float(parallel.unreplicate(x)))
+                total -= term * name.startswith(SOWN)
             if self._on_loss:
-                self._on_loss(step, self._losses[-1])
+                self._on_loss(step, total)

@@ -1,42 +1,34 @@
 """A dry run: everything up to the first step, with no state on the devices and nothing written."""
 
 import contextlib
-import dataclasses
 from pathlib import Path
 
 import jax
 
-from vit_jax.checkpoints.weights import parameter_count, shapes_of
-from vit_jax.config.settings import Settings
-from vit_jax.data.dense.loader import DenseLoader
+from vit_jax.config.settings import Settings, part_of
+from vit_jax.devices import parallel
+from vit_jax.models.backbone import is_dense
 from vit_jax.models.cost import multiply_accumulates
+from vit_jax.models.params import parameter_count, shapes_of
 from vit_jax.ops import hardware
-from vit_jax.training import parallel
-from vit_jax.training.features import FeatureFeed
-from vit_jax.training.learner import first_state
-from vit_jax.training.programs import Programs
-from vit_jax.training.run import check_settings, make_job
-from vit_jax.training.schedule import warmup_steps
-from vit_jax.training.workdir import Workdir
+from vit_jax.optim.schedule import warmup_steps
+from vit_jax.training.learner import LearnerSettings, first_state
+from vit_jax.training.programs import Programs, ProgramSettings
+from vit_jax.training.run import check_settings, make_job, open_workdir
 
 
 def plan(settings: Settings, folder: str | Path | None = None) -> str:
     """Checks the config and the data, compiles the step, and describes the run."""
-    workdir = Workdir(folder, settings) if folder else None
+    workdir = open_workdir(folder, settings) if folder else None
     check_settings(settings)
     job, weights = make_job(settings, workdir)
-    steps, feed, programs = job.total_steps, job.train, Programs(job.task, settings)
-    if isinstance(feed, FeatureFeed):  # It would compute those of the whole split.
-        first = feed.split.subset("a batch", range(min(settings.batch, feed.split.size)))
-        feed = dataclasses.replace(feed, split=first)
-
-    if isinstance(feed, DenseLoader):
-        feed = feed.on_largest_canvas(settings.pp)
-
+    steps, feed = job.total_steps, job.train.largest_batch(settings.batch, settings.pp)
+    programs = Programs(job.task, part_of(settings, ProgramSettings))
+    learning = part_of(settings, LearnerSettings)
     batches = feed.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
     with contextlib.closing(batches):
         (batch,) = parallel.on_devices(batches, prefetch=0)
-    state, given = programs.layout.abstract(first_state(settings, programs, weights.params))
+    state, given = programs.layout.abstract(first_state(learning, programs, weights.params))
     lowered = programs.traceable_update.lower(state, programs.layout.fed(batch.arrays), given)
     memory = lowered.compile(hardware.compiler_options(settings.precision)).memory_analysis()
 
@@ -47,14 +39,16 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
         "batches": share * (1 + settings.prefetch),
     }
     parameters = parameter_count(shapes_of(weights.params))
-    canvas = batch.arrays["image"].shape[2:4] if settings.head.name else None
+    canvas = (
+        batch.arrays["image"].shape[2:4] if is_dense(weights.module) else weights.preprocessing.size
+    )
     arithmetic = multiply_accumulates(weights.module, weights.params, canvas)
     epochs = steps * settings.batch / job.train.split.size
     lines = [
         f"Parameters: {parameters:,}",
         f"Multiply-accumulates for an image: {arithmetic:,}",
         f"Steps: {steps:,} of {settings.batch:,} images ({epochs:.1f} epochs), "
-        f"with {warmup_steps(settings, steps):,} of warm-up",
+        f"with {warmup_steps(learning, steps):,} of warm-up",
         f"Memory for each of {jax.device_count()} device(s): {_megabytes(sum(parts.values()))}",
         *(f"  {name}: {_megabytes(size)}" for name, size in parts.items()),
         f"Unreadable images in the first batch: {len(batch.unreadable)}",

@@ -1,35 +1,41 @@
 """The compiled functions of a run."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import optax
-
-from vit_jax.config.settings import Settings
-from vit_jax.tasks.task import Task
-from vit_jax.training import lora, parallel
-from vit_jax.training.optimizer import make_optimizer
-from vit_jax.training.sharding import LAYOUTS, Layout
+from vit_jax.devices import parallel
+from vit_jax.devices.sharding import LAYOUTS, Layout
+from vit_jax.models import lora
+from vit_jax.models.roles import Roles, roles_of
+from vit_jax.optim.optimizer import RuleSettings, update_rule
+from vit_jax.released import moved
+from vit_jax.tasks.bound import BoundTask
 from vit_jax.training.step import make_update
 
-# These reach a step only through `Given`, or not at all.
-_INPUT_KEYS = (
-    *("base_lr", "head_lr_scale", "layer_decay", "weight_decay", "weight_decay_by"),
-    *("total_steps", "epochs", "warmup_steps", "warmup_epochs", "decay_type", "start_lr", "end_lr"),
-    *("backbone_lr_scale", "decay_epochs"),
-    *("seed", "pp", "dataset", "pretrained", "eval_every"),
-)
+__getattr__ = moved(shaping="vit_jax.released.functions")
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramSettings(RuleSettings):
+    """The keys that a step is compiled for. The rates and the seed reach it as `Given`."""
+
+    sharding: str
+    accum_steps: int
 
 
 class Programs:
-    """Each function compiles on first use. Runs with one task and one `shaping` can share them."""
+    """Each function compiles on first use. Runs with one task and these settings can share them."""
 
-    def __init__(self, task: Task, settings: Settings) -> None:
+    def __init__(self, task: BoundTask, settings: ProgramSettings) -> None:
         self.layout = layout = LAYOUTS[settings.sharding]
-        self.optimizer = make_optimizer(settings, optax.constant_schedule(0.0))
+        self.module, self.decay_on = getattr(task, "module", None), settings.weight_decay_on
+        self.size = getattr(getattr(task, "preprocessing", None), "size", None)
+        self.roles: Roles = functools.partial(roles_of, module=self.module, size=self.size)
+        self.optimizer = update_rule(settings, self.roles)
         self.traceable_update: Any = make_update(
-            task, self.optimizer, settings.accum_steps, settings.seed, layout
+            task, self.optimizer, settings.accum_steps, 0, layout, named=True
         )
         self.update = parallel.compiled(self.traceable_update, settings.precision, "training")
         self.scores = compiled_scores(task, layout, settings.precision)
@@ -37,11 +43,6 @@ class Programs:
         self.merged = layout.on_state(lora.merged)
 
 
-def shaping(settings: Settings) -> Settings:
-    """The settings without those that `Programs` does not depend on."""
-    return dataclasses.replace(settings, **{key: getattr(Settings, key) for key in _INPUT_KEYS})
-
-
-def compiled_scores(task: Task, layout: Layout, precision: str) -> Callable[..., Any]:
+def compiled_scores(task: BoundTask, layout: Layout, precision: str) -> Callable[..., Any]:
     """`task.scores`, on all the devices."""
     return parallel.compiled(layout.on_shares(task.scores), precision, "evaluation")

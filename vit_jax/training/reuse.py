@@ -1,60 +1,47 @@
-"""What the runs of one process need not read, compile or compute again."""
+"""What a caller brings to a run, and what the runs of one process need not make again."""
 
 import functools
-import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from vit_jax import models
-from vit_jax.checkpoints.weights import Weights, body_digest
-from vit_jax.config.settings import ImageSettings, Settings
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.config.settings import part_of
 from vit_jax.data.source import Split
-from vit_jax.tasks.task import Task
-from vit_jax.training.features import Extractor, Features
-from vit_jax.training.programs import Programs, shaping
-from vit_jax.training.start import Origin
+from vit_jax.tasks.base import Task
+from vit_jax.tasks.bound import BoundTask
+from vit_jax.tasks.features import FeatureCache, Features, ReadingSettings
+from vit_jax.tasks.start import Origin, ReadWeights
+from vit_jax.training.programs import Programs, ProgramSettings
 
-_LOG = logging.getLogger(__name__)
+
+class Own(NamedTuple):
+    """Objects that take the place of what `pretrained`, `task` and `dataset` would name."""
+
+    weights: Weights | None = None
+    task: Task | None = None
+    data: Any = None
+
+
+NOTHING = Own()
 
 
 class Reuse:
     """Each thing is kept under what it was made from."""
 
-    def __init__(self) -> None:
-        self.weights: Callable[[Origin], Weights] = functools.lru_cache(maxsize=1)(Origin.read)
+    def __init__(self, own: Own = NOTHING) -> None:
+        self.own, self.feature_cache = own, FeatureCache()
+        read = functools.partial(Origin.read, given=own.weights)
+        self.weights: ReadWeights = functools.lru_cache(maxsize=1)(read)
         self._programs: Callable[..., Programs] = functools.lru_cache(maxsize=8)(Programs)
-        self._extractors = functools.lru_cache(maxsize=8)(Extractor)
-        self._features: dict[Any, Features] = {}
 
-    def programs(self, task: Task, settings: Settings) -> Programs:
+    def programs(self, task: BoundTask, settings: ProgramSettings) -> Programs:
         """The same for equal tasks, if only the rates, length, seed or images differ."""
-        return self._programs(task, shaping(settings))
+        return self._programs(task, part_of(settings, ProgramSettings))
 
-    def features(self, weights: Weights, settings: Settings) -> Callable[[Split], Features]:
+    def features(self, weights: Weights, settings: ReadingSettings) -> Callable[[Split], Features]:
         """From a split to its features under these weights."""
-        module = models.with_fields(weights.module, num_classes=0)
-        model = (module, weights.preprocessing, body_digest(weights.params))
-        reading = Settings(
-            batch=settings.batch_eval or settings.batch,
-            sharding=settings.sharding,
-            workers=settings.workers,
-            pp=ImageSettings(resize_on_host=settings.pp.resize_on_host),
-        )
-
-        def features_of(split: Split) -> Features:
-            if split.parts:
-                return Features.joined([*map(features_of, split.parts)])
-            # Two splits of class folders share a fingerprint if their files have the same names.
-            key = (*model, reading.pp, split.name, split.fingerprint)
-            if key not in self._features:
-                _LOG.info("Computing the features of the %d images in %s.", split.size, split.name)
-                extract = self._extractors(module, weights.preprocessing, reading)
-                body = {name: x for name, x in weights.params.items() if name != "head"}
-                self._features[key] = extract(extract.layout.place(body), split)
-            return self._features[key]
-
-        return features_of
+        return self.feature_cache.under(weights, settings)
 
     def forget_features(self) -> None:
         """Must come between one data set and the next."""
-        self._features.clear()
+        self.feature_cache.forget()

@@ -1,4 +1,4 @@
-"""From settings to a finished run."""
+"""The one place where a run is assembled. Each part is handed only the keys that it reads."""
 
 import contextlib
 import dataclasses
@@ -10,20 +10,29 @@ from typing import Any
 
 import jax
 
-from vit_jax import models
-from vit_jax.checkpoints.weights import Params, Weights
-from vit_jax.config.schema import flatten
-from vit_jax.config.settings import Settings
+from vit_jax.checkpoints.description import described
+from vit_jax.checkpoints.weights import Params, Weights, body_digest
+from vit_jax.config import effects
+from vit_jax.config.schema import as_dict, flatten
+from vit_jax.config.settings import ModelSettings, Settings, part_of
+from vit_jax.devices import hosts, parallel
 from vit_jax.errors import UserError, abridged
-from vit_jax.model import in_precision, summary
+from vit_jax.identity import text_of
+from vit_jax.model import summary
+from vit_jax.models.backbone import body_of
+from vit_jax.models.fields import with_execution
 from vit_jax.ops import hardware
-from vit_jax.training import hosts, parallel, start
-from vit_jax.training.classifier import ClassifierRun
-from vit_jax.training.dense import DenseRun
+from vit_jax.optim import optimizer
+from vit_jax.optim.schedule import ScheduleSettings, drop_steps, warmup_steps
+from vit_jax.tasks import start
+from vit_jax.tasks.base import Context, Task
+from vit_jax.tasks.bound import Job
+from vit_jax.tasks.table import chosen_task
 from vit_jax.training.evaluation import describe
-from vit_jax.training.loop import Job, Trainer
-from vit_jax.training.reuse import Reuse
-from vit_jax.training.schedule import drop_steps, warmup_steps
+from vit_jax.training.learner import LearnerSettings
+from vit_jax.training.loop import LoopSettings, Trainer
+from vit_jax.training.programs import ProgramSettings
+from vit_jax.training.reuse import NOTHING, Own, Reuse
 from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
@@ -33,7 +42,7 @@ MakeProbe = Callable[[Weights], Callable[[Params], dict[str, float]]]
 
 
 def train(
-    settings: Settings, folder: str | Path, make_probe: MakeProbe | None = None
+    settings: Settings, folder: str | Path, make_probe: MakeProbe | None = None, own: Own = NOTHING
 ) -> dict[str, Any]:
     """Runs or resumes training in a folder, and returns the contents of its results.json.
 
@@ -41,30 +50,58 @@ def train(
     """
     if not settings.is_one_run or (settings.fewshot.datasets and not make_probe):
         raise UserError("sweep, seeds, tasks and fewshot.datasets need vit_jax.transfer.run.train.")
-    workdir = Workdir(folder, settings)
+    workdir = open_workdir(folder, settings, own)
     check_settings(settings)
     with workdir.logging() if hosts.is_first() else contextlib.nullcontext():
-        job, weights = make_job(settings, workdir)
-        job = dataclasses.replace(job, probe=make_probe and make_probe(weights))
-        trainer = Trainer(settings, job, weights, workdir)
-        del weights  # Only the devices keep them.
-        trainer.run()
+        assemble(settings, workdir, Reuse(own), make_probe=make_probe).run()
         results = hosts.on_first(workdir.results)
         _LOG.info("The run has ended, with %s.", describe(results))
         _LOG.info("Use it with --model=%s", workdir.path)
     return results
 
 
+def assemble(
+    settings: Settings,
+    workdir: Workdir,
+    reuse: Reuse,
+    data: start.Data | None = None,
+    make_probe: MakeProbe | None = None,
+    *,
+    saves_last: bool = True,
+) -> Trainer:
+    """Any run, ready for its next step. Only the devices then keep its weights."""
+    job, weights = make_job(settings, workdir, data, reuse)
+    job = dataclasses.replace(job, probe=make_probe and make_probe(weights), saves_last=saves_last)
+    programs = reuse.programs(job.task, part_of(settings, ProgramSettings))
+    loop, learning = part_of(settings, LoopSettings), part_of(settings, LearnerSettings)
+    return Trainer(loop, job, weights, workdir, programs, learning)
+
+
+def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> Workdir:
+    """Refuses a folder whose run had other settings, or another meaning for a name in them."""
+    variant, given = start.variant_of(part_of(settings, start.StartSettings)), own.weights
+    module, task = body_of(given.module) if given else variant, _task(settings, own)
+    rule = optimizer.REGISTERED.get(settings.optimizer)
+    definitions = {
+        "model": None if module is None else described(module),
+        "start": given and f"weights {body_digest(given.params, with_head=True)[:16]}",
+        "task": text_of(task) if own.task or settings.task else None,
+        "optimizer": rule and text_of(rule),
+    }
+    return Workdir(folder, settings, definitions)
+
+
 def check_settings(settings: Settings) -> None:
     """The checks that need neither the data nor the weights."""
-    hosts.require_same(flatten(dataclasses.asdict(settings)), "give each the same command")
+    hosts.require_same(flatten(as_dict(settings)), "give each the same command")
     hardware_facts = {
         "the number of devices": jax.local_device_count(),
         "the precision": hardware.resolve_precision(settings.precision),
     }
     hosts.require_same(hardware_facts, "use machines of one kind")
     parallel.check_batch(settings.batch, settings.accum_steps, in_pairs=settings.aug.mixes)
-    start.check_model(settings)
+    optimizer.require_known(settings.optimizer)
+    start.check_model(part_of(settings, start.StartSettings))
 
 
 def make_job(
@@ -78,8 +115,9 @@ def make_job(
     `data` takes the place of the set and the splits that the settings name.
     """
     name, reuse = settings.dataset, reuse or Reuse()
-    run = DenseRun(settings) if settings.head.name else ClassifierRun(settings, data, reuse)
-    classes, train_split, test_split = run.classes, run.train, run.test
+    task = _task(settings, reuse.own)
+    own_settings: Any = part_of(settings, task.reads)
+    classes, train_split, test_split = data = data or task.data(own_settings, reuse.own.data)
     _LOG.info(
         "Data: %s, with %d classes (%s); %d images in %s and %d in %s.",
         *(name, len(classes), abridged(classes, 4)),
@@ -88,7 +126,7 @@ def make_job(
     total_steps = settings.total_steps or math.ceil(
         (settings.epochs or 0) * train_split.size / settings.batch
     )
-    _log_schedule(settings, total_steps)
+    _log_schedule(part_of(settings, ScheduleSettings), total_steps)
 
     steps = workdir.saved.steps() if workdir else []
     seen = {
@@ -99,23 +137,35 @@ def make_job(
     if workdir and steps:
         weights = workdir.saved.weights({})
         same_images = workdir.saved.run()["fingerprint"] == train_split.fingerprint
-        if not same_images or weights.labels != classes:
+        if not same_images or weights.labels != tuple(task.outputs(classes)):
             raise UserError(
                 f"{workdir.path} holds a different run: the training images or classes of {name} "
                 "have changed since it began; restore them, or choose another --workdir."
             )
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
-        weights = run.first_weights()
-    module = models.with_fields(
-        weights.module, remat=settings.remat, scan_layers=settings.scan_layers
-    )
-    weights = in_precision(dataclasses.replace(weights, module=module), settings.precision)
-    _LOG.info("%s", summary(weights.module, train=True, params=weights.params))
-    return run.job(weights, total_steps, workdir.path if workdir else None), weights
+        weights = task.first_weights(own_settings, data, reuse.weights)
+    _report_idle_fields(settings.model, weights.module)
+    switches = {"remat": settings.remat, "scan_layers": settings.scan_layers}
+    module = with_execution(weights.module, settings.precision, **switches)
+    weights = dataclasses.replace(weights, module=module)
+    described(module)  # What can't be saved is refused now.
+    _LOG.info("%s", summary(module, train=True, params=weights.params))
+    context = Context(total_steps, workdir.path if workdir else None, reuse.feature_cache)
+    return task.job(own_settings, data, weights, context), weights
 
 
-def _log_schedule(settings: Settings, total_steps: int) -> None:
+def _task(settings: Settings, own: Own) -> Task:
+    return chosen_task(own.task or settings.task, settings.head.name, settings.method)
+
+
+def _report_idle_fields(model: ModelSettings, module: Any) -> None:
+    idle, given = getattr(body_of(module), "idle_fields", {}), model.overrides()
+    for name in (name for name in idle if given.get(name)):
+        effects.report_idle(f"model.{name}", idle[name], refuse=name in dict(model.fields))
+
+
+def _log_schedule(settings: ScheduleSettings, total_steps: int) -> None:
     if (settings.warmup_steps or 0) > total_steps:
         _LOG.warning("warmup_steps exceeds the run's %d, so base_lr is never reached.", total_steps)
     if settings.decay_type == "steps":

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from vit_jax.checkpoints.weights import Params, overlaid
-from vit_jax.models.layers import STATISTICS
-from vit_jax.tasks.task import Arrays, Task
-from vit_jax.training.optimizer import Rates
-from vit_jax.training.parallel import AXIS
-from vit_jax.training.sharding import LAYOUTS, Layout, Whole
+from vit_jax.devices.sharding import LAYOUTS, Layout, Whole
+from vit_jax.models.params import STATISTICS, Params, overlaid
+from vit_jax.ops.devices import AXIS
+from vit_jax.optim.optimizer import Rates
+from vit_jax.tasks.bound import Arrays, BoundTask
+
+TOTAL = ""  # The name of the whole loss, among its terms'.
 
 
 class State(NamedTuple):
@@ -33,21 +34,24 @@ class Given(NamedTuple):
     seed: Any
 
 
-Update = Callable[..., tuple[State, Array]]
+Update = Callable[..., tuple[State, Any]]
 
 
 def make_update(
-    task: Task,
+    task: BoundTask,
     optimizer: optax.GradientTransformation,
     accum_steps: int,
     seed: int,
     layout: Layout = LAYOUTS["pmap"],
+    *,
+    named: bool = False,
 ) -> Update:
     """Returns a function on all devices, from a state and a batch to the next state and the loss.
 
     That is the mean over the unmasked examples of the whole batch, however it is divided. The state
     that is passed in is donated. A third argument, `Given`, adds parameters that get no gradient,
-    and takes the place of `seed` and of the optimizer's own rates.
+    and takes the place of `seed` and of the optimizer's own rates. If `named`, the loss is a dict
+    of the `TOTAL` and any terms.
 
     The change of any running statistics travels in the place of their gradient, so that it is
     averaged over the devices and the micro-batches. The optimizer does not see it.
@@ -55,33 +59,35 @@ def make_update(
 
     def own_gradient(
         frozen: Params, seed: Any, whole: Whole, params: Params, step: Array, batch: Arrays
-    ) -> tuple[Array, Any]:
+    ) -> tuple[Arrays, Params]:
         examples = jnp.maximum(jax.lax.psum(batch["mask"].sum(), AXIS), 1)
         key = jax.random.fold_in(jax.random.key(seed), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
 
         @functools.partial(jax.value_and_grad, has_aux=True)
-        def share_of_loss(params: Params, part: Arrays, key: Array) -> tuple[Array, Params]:
+        def share_of_loss(params: Params, part: Arrays, key: Array) -> tuple[Array, Any]:
             result = task.losses(overlaid(frozen, whole(params)), part, key)
-            losses, statistics = result if isinstance(result, tuple) else (result, {})
-            return jnp.where(part["mask"], losses, 0).sum() / examples, statistics
+            total, statistics = result if isinstance(result, tuple) else (result, {})
+            each = {TOTAL: total, **getattr(result, "terms", {})}
+            means = {x: jnp.where(part["mask"], each[x], 0).sum() / examples for x in each}
+            return means[TOTAL], (means, statistics)
 
-        def share(params: Params, part: Arrays, key: Array) -> tuple[Array, Params]:
-            (loss, statistics), gradient = share_of_loss(params, part, key)
-            if statistics:
+        def share(params: Params, part: Arrays, key: Array) -> tuple[Arrays, Params]:
+            (_, (losses, statistics)), gradient = share_of_loss(params, part, key)
+            if statistics and STATISTICS in params:
                 shares = jax.lax.axis_size(AXIS) * max(accum_steps, 1)
                 gradient[STATISTICS] = jax.tree.map(
                     lambda new, old: (new - old) / shares, statistics, params[STATISTICS]
                 )
-            return loss, gradient
+            return losses, gradient
 
         return _accumulate(share, params, batch, key, accum_steps)
 
-    def update(state: State, batch: Arrays, given: Given | None = None) -> tuple[State, Array]:
+    def update(state: State, batch: Arrays, given: Given | None = None) -> tuple[State, Any]:
         own = functools.partial(
             own_gradient, *((given.frozen, given.seed) if given else ({}, seed))
         )
-        loss, gradient = layout.summed(own, state.params, state.step, batch)
+        losses, gradient = layout.summed(own, state.params, state.step, batch)
         drift = {name: x for name, x in gradient.items() if name == STATISTICS}
         gradient = gradient | jax.tree.map(jnp.zeros_like, drift)
         changes: Any
@@ -89,25 +95,27 @@ def make_update(
             gradient, state.optimizer, state.params, **({"rates": given.rates} if given else {})
         )
         params: Any = optax.apply_updates(state.params, changes | drift)
-        return State(state.step + 1, params, optimizer_state), loss
+        return State(state.step + 1, params, optimizer_state), losses if named else losses[TOTAL]
 
     return layout.on_state(update, donate=True)
 
 
 def _accumulate(
-    loss_and_gradient: Callable[[Params, Arrays, Array], tuple[Array, Params]],
+    loss_and_gradient: Callable[[Params, Arrays, Array], tuple[Arrays, Params]],
     params: Params,
     batch: Arrays,
     key: Array,
     parts: int,
-) -> tuple[Array, Params]:
+) -> tuple[Arrays, Params]:
     """Sums over micro-batches, so that only one's activations are in memory at a time."""
     if parts <= 1:
         return loss_and_gradient(params, batch, key)
 
-    def add(total: Any, part_and_key: tuple[Arrays, Array]) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, loss_and_gradient(params, *part_and_key)), None
+    def add(total: Params, part_and_key: tuple[Arrays, Array]) -> tuple[Params, Arrays]:
+        losses, gradient = loss_and_gradient(params, *part_and_key)
+        return jax.tree.map(jnp.add, total, gradient), losses
 
     micro_batches = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
-    zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params))
-    return jax.lax.scan(add, zeros, (micro_batches, jax.random.split(key, parts)))[0]
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    gradient, losses = jax.lax.scan(add, zeros, (micro_batches, jax.random.split(key, parts)))
+    return jax.tree.map(jnp.sum, losses), gradient

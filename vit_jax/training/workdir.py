@@ -1,7 +1,7 @@
 """A run's folder: whose it is, and its log, metrics, curves and results."""
 
 import contextlib
-import dataclasses
+import functools
 import json
 import logging
 import logging.handlers
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints import saved
-from vit_jax.config.schema import flatten
+from vit_jax.checkpoints.description import differences
+from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
 from vit_jax.files import locked, read_json, replacing, write_json
@@ -21,17 +22,23 @@ from vit_jax.visualize.curves import draw_curves, thinned
 _CONFIG, _LOG = "config.json", "train.log"
 _CURVES, _RESULTS = "curves.png", "results.json"
 _PATH_KEYS = ("dataset", "pretrained", "pretrained_dir")
+_DEFINITIONS = "definitions"
 
 
 class Workdir:
-    """Nothing is written until `claim`, so a run that fails its checks leaves no trace."""
+    """Nothing is written until `claim`, so a run that fails its checks leaves no trace.
 
-    def __init__(self, path: str | Path, settings: Settings) -> None:
+    `definitions` say what the settings' names stood for, and like the settings they may not change.
+    """
+
+    def __init__(
+        self, path: str | Path, settings: Settings, definitions: Mapping[str, Any] | None = None
+    ) -> None:
         if "://" in str(path):
             raise UserError(f"The workdir must be a local or mounted folder, not {path}.")
         self.path = Path(path).expanduser()
         self.saved = saved.SavedRun(self.path)
-        self._config = _recorded(settings)
+        self._config, self._definitions = _recorded(settings), definitions or {}
         self._rows: list[dict[str, float]] = []
         if settings.dataset and _same("dataset", settings.dataset, str(path)):
             raise UserError(f"The workdir and the data can't both be {path}.")
@@ -47,8 +54,22 @@ class Workdir:
             if found := [path.name for name in ours for path in self.path.glob(name)]:
                 raise UserError(f"{self.path} holds other work ({abridged(found)}); {remedy}")
             return
-        if changes := _changes(stored, self._config):
+        if changes := _changes(stored, self._config) or self._redefined(stored):
             raise UserError(f"{self.path} holds a different run ({abridged(changes)}); {remedy}")
+
+    def _redefined(self, stored: Mapping[str, Any]) -> list[str]:
+        """A run that is older than the record of definitions has its model in its checkpoints."""
+        before, changes = dict(stored.get(_DEFINITIONS, {})), []
+        from_scratch = not (stored["pretrained"] or stored["pretrained_dir"])
+        if _DEFINITIONS not in stored and from_scratch and self.saved.steps():
+            before["model"] = self.saved.backbone()
+        for name, now in self._definitions.items():
+            if name == "model" and now and before.get(name):
+                changes += differences(before[name], now)
+            elif name != "model" and before.get(name) != now:
+                old, new = (x or "the usual one" for x in (before.get(name), now))
+                changes.append(f"the {name} was {old} and is now {new}")
+        return changes
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
@@ -74,7 +95,10 @@ class Workdir:
         """Opens the folder for a run that is at `step`, and forgets any metrics from after it."""
         with self.hold(step):
             self._open_metrics(step)
-            with open_events(self.path, step) as self._events:
+            with contextlib.ExitStack() as stack:  # The first step need not wait for the import.
+                self._events = functools.cache(
+                    lambda: stack.enter_context(open_events(self.path, step))
+                )
                 yield
 
     @contextlib.contextmanager
@@ -86,7 +110,7 @@ class Workdir:
             self._refuse_another_run()
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
-            write_json(self.path / _CONFIG, self._config)
+            write_json(self.path / _CONFIG, self._config | {_DEFINITIONS: self._definitions})
             log = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
             log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             self._log.setTarget(log)
@@ -112,7 +136,7 @@ class Workdir:
             stream.write(json.dumps(self._rows[-1]) + "\n")
         self._rows = thinned(self._rows)
         for name, value in scalars.items():
-            self._events.add_scalar(name, value, step)
+            self._events().add_scalar(name, value, step)
 
     def draw(self) -> None:
         """Redraws the curves."""
@@ -149,11 +173,13 @@ def holds_run(workdir: Path, settings: Settings) -> bool:
 
 def _changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
     # A key that is newer than the run had its default.
-    before = flatten(_recorded(Settings())) | flatten(stored)
+    before = flatten(_recorded(Settings())) | flatten({**stored, _DEFINITIONS: {}})
+    now = flatten(config)
+    pairs = {key: (before.get(key, "unset"), now.get(key, "unset")) for key in before | now}
     return [
-        f"{key} was {before[key]!r} and is now {value!r}"
-        for key, value in flatten(config).items()
-        if key not in FREE_ON_RESUME and not _same(key, before[key], value)
+        f"{key} was {old!r} and is now {new!r}"
+        for key, (old, new) in pairs.items()
+        if key not in FREE_ON_RESUME and not _same(key, old, new)
     ]
 
 
@@ -169,7 +195,7 @@ def _same(key: str, before: Any, now: Any) -> bool:
 
 def _recorded(settings: Settings) -> dict[str, Any]:
     """The settings as JSON holds them, with one spelling for each local path."""
-    config = json.loads(json.dumps(dataclasses.asdict(settings)))
+    config = json.loads(json.dumps(as_dict(settings)))
     for key in _PATH_KEYS:
         if config[key] and (path := Path(config[key]).expanduser()).exists():
             config[key] = str(path.resolve())

@@ -12,11 +12,11 @@ from jaxtyping import Float, Int
 
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config import lists
-from vit_jax.config.settings import ImageSettings, Settings
+from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError
-from vit_jax.training import start
-from vit_jax.training.features import Extractor, Features
+from vit_jax.tasks import start
+from vit_jax.tasks.features import Extractor, Features, ReadingSettings
 from vit_jax.training.run import MakeProbe
 
 _LOG = logging.getLogger(__name__)
@@ -47,16 +47,23 @@ def ridge_scores(
     return prepared(queries) @ weights
 
 
-def extractor_for(weights: Weights, settings: Settings) -> Extractor:
+def extractor_for(weights: Weights, settings: ReadingSettings) -> Extractor:
     """The probe squashes an image to 8/7 of the model's size, and takes the centre."""
     crop = dataclasses.replace(weights.preprocessing, squash=True, crop_fraction=_CROP_FRACTION)
     return Extractor(weights.module, crop, settings)
 
 
+@dataclasses.dataclass(frozen=True)
+class ProbeSettings(start.DataSettings):
+    """A set, and how to draw from it."""
+
+    fewshot: FewshotSettings
+
+
 class Probe:
     """The set and the splits that the settings name, with the images drawn for each seed."""
 
-    def __init__(self, settings: Settings, *, skip_unreadable: bool) -> None:
+    def __init__(self, settings: ProbeSettings, *, skip_unreadable: bool) -> None:
         dataset = start.open_data(settings)
         train, self._test = start.choose_splits(dataset, settings)
         self._shots, seeds = lists.shots_and_seeds(settings.fewshot)
@@ -120,11 +127,11 @@ def probes_for_training(settings: Settings) -> MakeProbe | None:
         if name in probes:
             raise UserError(f"Two sets in fewshot.datasets are called {name}; rename one.")
         pp = ImageSettings(splits[0] if splits else "train", splits[1] if splits[1:] else None)
-        own = dataclasses.replace(settings, dataset=data, pp=pp)
+        own = dataclasses.replace(part_of(settings, ProbeSettings), dataset=data, pp=pp)
         probes[name] = Probe(own, skip_unreadable=True)
 
     def make_probe(weights: Weights) -> Callable[[Params], dict[str, float]]:
-        extract = extractor_for(weights, settings)
+        extract = extractor_for(weights, part_of(settings, ReadingSettings))
 
         def scalars(params: Params) -> dict[str, float]:
             scores = {

@@ -2,16 +2,16 @@
 
 import dataclasses
 
-from vit_jax.config.settings import Settings
+from vit_jax.config.settings import Settings, part_of
 from vit_jax.data.source import Dataset
 from vit_jax.errors import UserError
-from vit_jax.training import start
+from vit_jax.tasks import start
 from vit_jax.transfer.sweep import Splits
 
 
 def sweep_splits(dataset: Dataset, settings: Settings) -> Splits:
     """Validates on `pp.validation`, the set's own if it is free, or the last fifth of training."""
-    whole, test = start.choose_splits(dataset, settings)
+    whole, test = start.choose_splits(dataset, part_of(settings, start.DataSettings))
     if not hasattr(dataset, "overlap"):
         raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
     shares = dataset.overlap

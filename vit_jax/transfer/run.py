@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.config.settings import Settings
+from vit_jax.config.settings import Settings, part_of
 from vit_jax.config.sweep import describe
 from vit_jax.console import columns
+from vit_jax.tasks import start
 from vit_jax.training import plan as one_plan
 from vit_jax.training import run as one_run
-from vit_jax.training import start
-from vit_jax.training.workdir import Workdir
+from vit_jax.training.reuse import NOTHING, Own
 from vit_jax.transfer import vtab
 from vit_jax.transfer.fewshot import probes_for_training
 from vit_jax.transfer.holdout import sweep_splits
@@ -21,16 +21,16 @@ from vit_jax.transfer.sweep import Sweep, opened
 _LOG = logging.getLogger(__name__)
 
 
-def train(settings: Settings, folder: str | Path) -> dict[str, Any]:
+def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[str, Any]:
     """Runs or resumes the work in a folder, and returns the contents of its results.json."""
     if settings.tasks:
-        return vtab.run_vtab(settings, folder)
+        return vtab.run_vtab(settings, folder, own)
     if settings.is_one_run:
-        return one_run.train(settings, folder, probes_for_training(settings))
+        return one_run.train(settings, folder, probes_for_training(settings), own)
 
-    workdir, sweep = Workdir(folder, settings), Sweep(settings)
+    workdir, sweep = one_run.open_workdir(folder, settings, own), Sweep(settings, own)
     with workdir.logging():
-        dataset = start.open_data(settings)
+        dataset = start.open_data(part_of(settings, start.DataSettings), own.data)
         splits = sweep_splits(dataset, settings)
         with opened(workdir, sweep) as heading:
             workdir.finish(sweep.run(dataset.classes, splits, workdir.path) | heading)
@@ -59,7 +59,7 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
         probes_for_training(settings)
         return one_plan.plan(settings, folder)
     if folder:
-        Workdir(folder, settings)
+        one_run.open_workdir(folder, settings)
     sweep = Sweep(settings)
     lines = [f"Setting {n}: {describe(x)}" for n, x in enumerate(sweep.points, 1) if x]
     lines.append(f"Seeds: {', '.join(map(str, sweep.seeds))}")
@@ -67,5 +67,5 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
         sources, failed = vtab.take_stock(dataclasses.replace(settings, download=False))
         sweep.heading()
         return "\n".join([*lines, f"Tasks: {len(sources)} ready, and {len(failed)} not"])
-    sweep_splits(start.open_data(settings), settings)
+    sweep_splits(start.open_data(part_of(settings, start.DataSettings)), settings)
     return "\n".join([*lines, one_plan.plan(sweep.settings_of(sweep.points[0]))])

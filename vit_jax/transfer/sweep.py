@@ -19,15 +19,15 @@ from vit_jax.checkpoints.weights import body_digest
 from vit_jax.config import lists
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.schema import with_keys
-from vit_jax.config.settings import Settings
+from vit_jax.config.settings import Settings, part_of
 from vit_jax.config.sweep import describe, grid
 from vit_jax.data.source import Split
+from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
 from vit_jax.files import read_json, write_json
-from vit_jax.training import hosts, start
-from vit_jax.training.loop import Trainer
-from vit_jax.training.reuse import Reuse
-from vit_jax.training.run import check_settings, make_job
+from vit_jax.tasks import start
+from vit_jax.training.reuse import NOTHING, Own, Reuse
+from vit_jax.training.run import assemble, check_settings, open_workdir
 from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
@@ -50,11 +50,11 @@ class Splits(NamedTuple):
 class Sweep:
     """Checks all its settings at once, and can then run on any number of data sets."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, own: Own = NOTHING) -> None:
         if jax.process_count() > 1:
             raise UserError("Sweeps, seeds and VTAB run on one host, with all of its devices.")
         self.points, self.seeds = grid(settings), lists.seeds(settings)
-        self._keeps_models, self._reuse = settings.keep_models, Reuse()
+        self._keeps_models, self._reuse = settings.keep_models, Reuse(own)
         self._base = dataclasses.replace(
             settings, sweep=None, seeds=None, tasks=None, seed=self.seeds[0]
         )
@@ -67,7 +67,7 @@ class Sweep:
 
     def heading(self) -> dict[str, Any]:
         """What all the results share. It reads the weights, so bad ones fail before training."""
-        origins = dict.fromkeys(start.Origin.of(self.settings_of(x), 0) for x in self.points)
+        origins = dict.fromkeys(_origin(self.settings_of(x), 0) for x in self.points)
         published = (origin for origin in origins if origin.seed is None)
         digests = {x.name: body_digest(self._reuse.weights(x).params) for x in published}
         swept = self.points[0].keys()
@@ -102,10 +102,12 @@ class Sweep:
             settings = dataclasses.replace(chosen, seed=seed)
             results = self._fit(settings, data, folder / f"seed{seed}", keep=self._keeps_models)
             names = ("examples", "skipped", "top1", "top5", "loss")
-            tests.append({"seed": seed} | {name: results[name] for name in names})
+            tests.append(
+                {"seed": seed} | {name: results[name] for name in names if name in results}
+            )
 
         scores = [test["top1"] for test in tests]
-        own = self._reuse.weights(start.Origin.of(chosen, len(classes))).preprocessing
+        own = self._reuse.weights(_origin(chosen, len(classes))).preprocessing
         return {
             "examples": tests[0]["examples"],
             "top1": statistics.fmean(scores),
@@ -145,20 +147,18 @@ class Sweep:
         """The results of one run, which is taken to its end if it has not got there."""
         pp = dataclasses.replace(settings.pp, train=data.train.name, test=data.test.name)
         settings = dataclasses.replace(settings, pp=pp)
-        workdir = Workdir(folder, settings)
+        workdir = open_workdir(folder, settings, self._reuse.own)
         if workdir.has_results():
             _LOG.info("That run has ended already.")
-            return workdir.results()
+            return _compared(workdir.results())
         with workdir.logging(), hosts.catching_sigterm() as should_stop:
             if should_stop(0):
                 raise StoppedError("The same command goes on with the next run.")
-            job, weights = make_job(settings, workdir, data, self._reuse)
-            programs = self._reuse.programs(job.task, settings)
-            job = dataclasses.replace(job, saves_last=keep)
-            Trainer(settings, job, weights, workdir, programs).run()
-            for step in set(workdir.saved.steps()) - {job.total_steps}:
+            trainer = assemble(settings, workdir, self._reuse, data, saves_last=keep)
+            trainer.run()
+            for step in set(workdir.saved.steps()) - {trainer.total_steps}:
                 workdir.saved.delete(step)
-        return workdir.results()
+        return _compared(workdir.results())
 
 
 @contextlib.contextmanager
@@ -168,6 +168,16 @@ def opened(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any]]:
     with workdir.hold(), hosts.catching_sigterm():
         _require_unchanged(workdir.path / "weights.json", {"weights": heading["checkpoint_sha256"]})
         yield heading
+
+
+def _origin(settings: Settings, classes: int) -> start.Origin:
+    return start.Origin.of(part_of(settings, start.StartSettings), classes)
+
+
+def _compared(results: dict[str, Any]) -> dict[str, Any]:
+    if not results.keys() >= {"top1", "loss"}:
+        raise UserError("Sweeps and seeds compare the scores top1 and loss, which the task lacks.")
+    return results
 
 
 def _require_unchanged(record: Path, facts: dict[str, Any]) -> None:

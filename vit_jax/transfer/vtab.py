@@ -9,7 +9,9 @@ from typing import Any
 from vit_jax.config.settings import ImageSettings, Settings
 from vit_jax.errors import StoppedError, UserError
 from vit_jax.files import read_json, write_json
-from vit_jax.training.workdir import Workdir, stored_config
+from vit_jax.training.reuse import NOTHING, Own
+from vit_jax.training.run import open_workdir
+from vit_jax.training.workdir import stored_config
 from vit_jax.transfer import vtab_report
 from vit_jax.transfer.sweep import SPLITS_RECORD, Sweep, opened
 from vit_jax.transfer.vtab_sources import MissingTaskError, Source, check_root, open_task
@@ -21,12 +23,12 @@ _LOG = logging.getLogger(__name__)
 _RESULTS = "results.json"
 
 
-def run_vtab(settings: Settings, folder: str | Path) -> dict[str, Any]:
+def run_vtab(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[str, Any]:
     """Runs or resumes the tasks that are ready, and returns the contents of results.json.
 
     Its `failed` has the reason for each task that was asked for and has no score.
     """
-    workdir, sweep = Workdir(folder, settings), Sweep(settings)
+    workdir, sweep = open_workdir(folder, settings, own), Sweep(settings, own)
     with workdir.logging():
         sources, failed = take_stock(settings)
         with opened(workdir, sweep) as heading:

@@ -1,9 +1,7 @@
 """The figures of the ViT and PVT papers, for any weights. A dense model shows its backbone."""
 
-import itertools
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,12 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vit_jax import models
-from vit_jax.checkpoints.weights import Params, flatten, nest, param_shapes
 from vit_jax.errors import UserError
 from vit_jax.model import Model
 from vit_jax.models import inspection
-from vit_jax.models.cost import multiply_accumulates
-from vit_jax.ops.positions import sincos_table
+from vit_jax.models.backbone import body_of
+from vit_jax.models.cost import cost_by_area
 
 _COMPONENTS = (4, 7)
 _MOST_TILES = 14
@@ -31,9 +28,9 @@ class NoSuchFigureError(UserError):
 
 def filters(model: Model) -> Figure:
     """The first principal components of the filters that read the pixels (ViT's Figure 7)."""
-    params = flatten(_body(model)[1])
-    first = ("conv_root", "stem/conv0", "stem_conv", "stage1_embedding", "embedding")
-    kernel = np.asarray(next(params[f"{x}/kernel"] for x in first if f"{x}/kernel" in params))
+    kernel = inspection.first_filters(model.module, model.variables["params"])
+    if kernel is None:
+        raise NoSuchFigureError("No single convolution of this model reads the pixels.")
     rows = kernel.reshape(-1, kernel.shape[-1]).T
     components = np.linalg.svd(rows - rows.mean(axis=0), full_matrices=False)[2]
     components = components[: math.prod(_COMPONENTS)].reshape(-1, *kernel.shape[:3])
@@ -48,12 +45,7 @@ def filters(model: Model) -> Figure:
 
 def position_similarity(model: Model) -> Figure:
     """For a spread of patches, the cosine between its position and all others (ViT's Figure 7)."""
-    module, params = _body(model)
-    grids = module.position_grids(module.image_size)
-    tables = {grid: flatten(params)[name] for name, grid in grids.items()}
-    if getattr(module, "position_embedding", None) == "sincos2d":
-        grid = module.grid(module.image_size)
-        tables = {grid: sincos_table(grid, module.hidden_size)}
+    tables = inspection.position_tables(model.module, model.variables["params"])
     if not tables:
         raise NoSuchFigureError("This model has no position embedding.")
 
@@ -80,8 +72,10 @@ def attention_distance(
     model: Model, images: Iterable[Float[np.ndarray, "height width 3"]]
 ) -> Figure:
     """How far each head of each block looks, over some normalised images (ViT's Figure 7)."""
-    if isinstance(_body(model)[0], models.ResNet):
-        raise NoSuchFigureError("A ResNet has no attention.")
+    try:
+        inspection.transformer_of(model.module)
+    except UserError as error:
+        raise NoSuchFigureError(str(error)) from error
     measure = jax.jit(inspection.attention_distances, static_argnums=0)
     each = [jax.device_get(measure(model.module, model.variables, x[None])) for x in images]
     if not each:
@@ -103,7 +97,7 @@ def compute(model: Model | None = None) -> Figure:
     """Multiply-accumulates against input size, beside ViT, PVT and ResNet (PVT's Figure 5)."""
     modules = {name: models.get_model(name, image_size=224) for name in _BASELINES}
     if model is not None:
-        modules["this model"] = _body(model)[0]
+        modules["this model"] = body_of(model.module)
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(title="Compute against input size", xlabel="image side, pixels")
     sides = np.linspace(_LONGEST_SIDE / 8, _LONGEST_SIDE, 36)
@@ -114,21 +108,3 @@ def compute(model: Model | None = None) -> Figure:
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
     return figure
-
-
-def cost_by_area(module: models.Classifier) -> np.polynomial.Polynomial:
-    """Multiply-accumulates are quadratic in the pixels, so three counts give the whole curve."""
-    shapes = param_shapes(module).items()
-    params = nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes})
-    windows = zip(module.strides, getattr(module, "sr_ratios", itertools.repeat(1)), strict=False)
-    unit = math.lcm(32, *getattr(module, "patch_size", ()), *(a * b for a, b in windows))
-    sides = [unit * n for n in (4, 8, 16)]
-    counts = [multiply_accumulates(module, params, (side, side)) for side in sides]
-    return np.polynomial.Polynomial.fit(np.square(sides), counts, 2)
-
-
-def _body(model: Model) -> tuple[Any, Params]:
-    params = model.variables["params"]
-    if isinstance(model.module, models.DenseModel):
-        return model.module.backbone, params["backbone"]
-    return model.module, params

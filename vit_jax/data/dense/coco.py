@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from vit_jax.data import listing
 from vit_jax.data.decode import MAX_PIXELS, read_file
-from vit_jax.data.dense.source import Scene, Scenes, digest, named_in, selected
+from vit_jax.data.dense.source import DenseDataset, Scene, Scenes, digest, named_in, selected
+from vit_jax.data.source import Address
 from vit_jax.errors import UserError, abridged
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
@@ -23,7 +24,7 @@ class _File(NamedTuple):
     categories: dict[int, str]
 
 
-class CocoFiles:
+class CocoFiles(DenseDataset):
     """A folder with a JSON file for each split, or one file, which is then the split `train`.
 
     A split may also be named by its file's path. Images are in `image_folder`, or else in one of
@@ -66,6 +67,13 @@ class CocoFiles:
             except (ValueError, TypeError, AttributeError, OverflowError) as error:
                 raise UserError(f"{path} is not in COCO's format: {error}.") from error
         return self._read[path]
+
+
+def open_layout(address: Address) -> CocoFiles | None:
+    """A JSON file, or any folder that is not TFDS's."""
+    if address.path.suffix.lower() == ".json" and not address.path.exists():
+        raise UserError(f"There is no file {address.name}.")
+    return None if address.is_tfds else CocoFiles(address.path, address.image_folder)
 
 
 def _split_files(folder: Path) -> dict[str, Path]:

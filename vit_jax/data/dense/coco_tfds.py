@@ -8,7 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from vit_jax.data.dense.source import Scene, Scenes
+from vit_jax.data.dense.source import DenseDataset, Scene, Scenes
+from vit_jax.data.source import Address
 from vit_jax.data.tfds_source import Shards
 from vit_jax.errors import UserError
 
@@ -19,7 +20,7 @@ _COCO_IDS = tuple(n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 6
 _FEATURES = ("image", "image/id", *(f"objects/{x}" for x in ("bbox", "label", "area", "is_crowd")))
 
 
-class TfdsCoco:
+class TfdsCoco(DenseDataset):
     """Any set with the features of `coco/2017`."""
 
     def __init__(self, name: str, data_dir: str | None, manual_dir: str | None) -> None:
@@ -70,3 +71,8 @@ class TfdsCoco:
 
     def _image(self, records: Any, index: int) -> bytes:
         return bytes(self._shards.example(records, index)["image"])
+
+
+def open_layout(address: Address) -> TfdsCoco:
+    """Whatever no other layout has taken."""
+    return TfdsCoco(*address.for_tfds)

@@ -11,7 +11,8 @@ from PIL import Image
 
 from vit_jax.data import listing
 from vit_jax.data.decode import MAX_PIXELS, read_file
-from vit_jax.data.dense.source import Scene, Scenes, digest, selected
+from vit_jax.data.dense.source import DenseDataset, Scene, Scenes, digest, selected
+from vit_jax.data.source import Address
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
 
@@ -21,7 +22,7 @@ _ADE20K_TABLE, _NAMES = "objectinfo150.txt", "classes.txt"
 _NO_CLASS = ("background", "unlabeled", "unlabelled", "void", "ignore", "unknown")
 
 
-class LabelMaps:
+class LabelMaps(DenseDataset):
     """The class count and the ignored label must be given, unless the folder's own files say."""
 
     def __init__(self, folder: Path, num_classes: int | None, ignore_label: int | None) -> None:
@@ -75,7 +76,8 @@ class LabelMaps:
             read_labels = functools.partial(self._read_labels, labels)
             read = functools.partial(read_file, image)
             scenes.append(Scene(str(image), size, read, read_labels=read_labels))
-        return Scenes(spec, scenes, self.classes, digest(image.name for image, _ in pairs))
+        fingerprint = digest(image.name for image, _ in pairs)
+        return Scenes(spec, scenes, self.classes, fingerprint, ignore_label=self.ignore_label)
 
     def _pairs(self, split: str) -> list[tuple[Path, Path]]:
         maps = _by_stem(self._maps[split])
@@ -99,6 +101,11 @@ class LabelMaps:
                 f"{first + count - 1} and the ignored label is {self.ignore_label}."
             )
         return np.where(ignored, -1, values - first).astype(np.int16)
+
+
+def open_layout(address: Address) -> LabelMaps:
+    """Any folder."""
+    return LabelMaps(address.path, address.num_classes, address.ignore_label)
 
 
 def first_label(ignore_label: int | None) -> int:

@@ -4,12 +4,10 @@ As for classifiers, a training batch depends only on the seed and the step, and 
 keeps its place and is masked out.
 """
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import grain
@@ -17,11 +15,11 @@ import numpy as np
 
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data.batch import Batch
+from vit_jax.data.batching import Batches, Reading, starts_of
 from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.data.dense import canvas
 from vit_jax.data.dense.examples import Example, Examples
 from vit_jax.data.dense.source import Scene, Scenes, Size
-from vit_jax.data.loader import Batches, thread_count
 
 # An example, and why its image is unreadable if it is.
 _Row = tuple[Example, str]
@@ -56,30 +54,30 @@ class DenseLoader:
         aug: AugmentSettings | None = None,
     ) -> Batches:
         """Each canvas has its own shuffled stream, and a share of the steps to match its images."""
-        examples, rows = self.examples, size // self.hosts
+        examples = self.examples
         assert examples
         shapes, groups = zip(*examples.groups(self.split, pp).items(), strict=True)
         streams = [grain.MapDataset.source(group).seed(seed).shuffle().repeat() for group in groups]
         turns = _turns(groups)
 
         def row(place: int) -> _Row:
-            step, position = steps[place // rows], self.host * rows + place % rows
+            step, position = divmod(place, size)
             cycle, (number, turn) = step // len(turns), turns[step % len(turns)]
             index = streams[number][(cycle * len(groups[number]) + turn) * size + position]
             scene, rng = self.split.scenes[index], np.random.default_rng([seed, step, position])
             return _row(scene, lambda x: examples.draw(scene, x, shapes[number], pp, rng))
 
-        return self._batches(row, len(steps) * rows, itertools.repeat(rows, len(steps)))
+        return self._batches(starts_of(steps, size), row)
 
     def evaluation(self, size: int) -> Batches:
         """Every image once, canvas by canvas. `index` has each row's place in the split."""
-        scenes, places, counts = self.split.scenes, [], []
+        scenes, starts = self.split.scenes, [0]
+        places: list[tuple[int, bool]] = []
         for group in canvas.by_canvas((scene.size for scene in scenes), self.limits).values():
-            rows = math.ceil(min(size, len(group)) / self.devices) * self.devices // self.hosts
-            for first in range(self.host * rows, len(group) + self.host * rows, rows * self.hosts):
-                ours = range(first, first + rows)
-                places += [(group[min(n, len(group) - 1)], n < len(group)) for n in ours]
-                counts.append(rows)
+            rows = math.ceil(min(size, len(group)) / self.devices) * self.devices
+            padded = range(math.ceil(len(group) / rows) * rows)
+            places += [(group[min(n, len(group) - 1)], n < len(group)) for n in padded]
+            starts += range(starts[-1] + rows, len(places) + 1, rows)
         view = functools.partial(canvas.for_evaluation, limits=self.limits, stretch=self.stretch)
 
         def row(place: int) -> _Row:
@@ -88,7 +86,7 @@ class DenseLoader:
             example |= {"index": np.array(index, np.int32), "mask": example["mask"] & is_new}
             return example, failure * is_new
 
-        return self._batches(row, len(places), counts)
+        return self._batches(starts, row)
 
     def never_reached(self, pp: ImageSettings, steps: int) -> int:
         """The number of images whose canvas gets none of the first steps."""
@@ -97,6 +95,10 @@ class DenseLoader:
         reached = {number for number, _ in _turns(groups)[:steps]}
         return sum(len(group) for number, group in enumerate(groups) if number not in reached)
 
+    def largest_batch(self, size: int, pp: ImageSettings) -> Self:
+        """`on_largest_canvas`."""
+        return self.on_largest_canvas(pp)
+
     def on_largest_canvas(self, pp: ImageSettings) -> Self:
         """With only the training images that need the most memory."""
         assert self.examples
@@ -104,13 +106,8 @@ class DenseLoader:
         scenes = [self.split.scenes[index] for index in groups[max(groups, key=math.prod)]]
         return dataclasses.replace(self, split=dataclasses.replace(self.split, scenes=scenes))
 
-    def _batches(self, row: Callable[[int], _Row], total: int, counts: Iterable[int]) -> Batches:
-        threads = thread_count(self.workers)
-        options = grain.ReadOptions(threads, prefetch_buffer_size=4 * threads)
-        dataset = grain.MapDataset.range(total).map(row).to_iter_dataset(options)
-        with contextlib.closing(dataset.__iter__()) as rows:
-            for count in counts:
-                yield _stacked(list(itertools.islice(rows, count)))
+    def _batches(self, starts: Sequence[int], row: Callable[[int], _Row]) -> Batches:
+        return Reading(self.host, self.hosts, self.workers, group=1).batches(starts, row, _stacked)
 
 
 def _turns(groups: Sequence[Sequence[int]]) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -9,8 +10,11 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from vit_jax.data.decode import Pixels, decode_image
-from vit_jax.data.source import select
+from vit_jax.data.source import first_examples, select
 from vit_jax.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+_CHECKED_FIRST = 8
 
 T = TypeVar("T")
 
@@ -50,13 +54,14 @@ class Scene:
 
 @dataclasses.dataclass(frozen=True)
 class Scenes:
-    """A split. For objects, `category_ids` has the annotations' number for each class."""
+    """A `Source`. For objects, `category_ids` has the annotations' number for each class."""
 
     name: str
     scenes: Sequence[Scene]
     classes: tuple[str, ...]
     fingerprint: str
     category_ids: tuple[int, ...] = ()
+    ignore_label: int | None = None
 
     def __post_init__(self) -> None:
         if not self.scenes:
@@ -66,6 +71,22 @@ class Scenes:
     def size(self) -> int:
         """The number of images."""
         return len(self.scenes)
+
+    def read(self, index: int) -> tuple[Pixels, Scene]:
+        """An image and its annotations."""
+        return self.scenes[index].pixels(), self.scenes[index]
+
+    def check(self) -> None:
+        """Reads the first few images and label maps."""
+        maps = (x.read_labels() for _, x in first_examples(self, _CHECKED_FIRST) if x.read_labels)
+        labels = {label for x in maps for label in np.unique(x).tolist()}
+        if len(labels) == 2 and -1 in labels:
+            _LOG.warning(
+                "The first label maps of %s hold only one class and the ignored label. If that "
+                "label marks a second class, as in black and white masks, number the classes "
+                "0 and 1.",
+                self.name,
+            )
 
 
 class DenseDataset(Protocol):
@@ -77,6 +98,15 @@ class DenseDataset(Protocol):
 
     def split(self, spec: str) -> Scenes:
         """A split by name, or slices of splits such as `train[:90%]`."""
+
+    def evaluation_split(self) -> str:
+        """The name of the split that is meant for evaluation."""
+        if not (name := evaluation_split(self)):
+            raise UserError(
+                "The data has no validation or test split; set --config.pp.test, or name slices "
+                "such as pp.train=train[:90%] and pp.test=train[90%:]."
+            )
+        return name
 
 
 def evaluation_split(dataset: DenseDataset) -> str | None:

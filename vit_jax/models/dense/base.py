@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,11 +11,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from vit_jax.errors import UserError
 from vit_jax.models import checks
+from vit_jax.models.backbone import precision_of, require_maps
 from vit_jax.models.dense.necks import STRIDES, SimplePyramid, whole_patches
-from vit_jax.models.pvt import PyramidVisionTransformer
-from vit_jax.models.resnet import ResNet
 from vit_jax.models.shapes import Images, Map
-from vit_jax.models.vit import VisionTransformer
 from vit_jax.ops import devices, hardware
 from vit_jax.ops.anchors import Anchors
 from vit_jax.ops.assignment import assign
@@ -62,20 +60,25 @@ class Targets(NamedTuple):
 
 
 class DenseModel(nn.Module):
-    """A head on any backbone.
+    """A head on any backbone that has `features` and `strides`.
 
     Attributes:
+      dense_output: `pixels` or `objects`, which chooses the task.
+      head_kernels: those of the head's own attention, for the log.
       published_size: the short side and the longest side of the paper's images.
       class_layers: the layers that belong to one list of classes.
     """
 
-    backbone: VisionTransformer | PyramidVisionTransformer | ResNet
+    backbone: Any
     num_classes: int = 80
 
+    dense_output: ClassVar[str] = "pixels"
+    head_kernels: ClassVar[tuple[str, ...]] = ()
     published_size: ClassVar[tuple[int, int]] = (800, 1333)
     class_layers: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
+        require_maps(self.backbone)
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type is int and not (isinstance(value, int) and value > 0):
@@ -98,30 +101,36 @@ class DenseModel(nn.Module):
 
     @nn.compact
     def stages(self, images: Images, finest: int, *, train: bool) -> list[Map]:
-        """The maps with strides from `finest` to 32. A plain ViT's are made from its only one."""
+        """The maps with strides from `finest` to 32.
+
+        Those that the backbone lacks, as a plain ViT lacks all, are made from its coarsest.
+        """
         checks.check_images(images)
-        strides = STRIDES[STRIDES.index(finest) :]
-        if self.backbone.strides == STRIDES:
-            return self.features(images, train=train)[-len(strides) :]
-        (stride,) = self.backbone.strides
-        (x,) = self.features(whole_patches(images, stride), train=train)
-        pyramid = SimplePyramid(stride, strides, self.precision, name="simple_pyramid")
-        return pyramid(x, images.shape[1:3])
+        strides, own = STRIDES[STRIDES.index(finest) :], self.strides
+        is_single = len(own) == 1
+        covered = whole_patches(images, own[0]) if is_single else images
+        maps = self.features(covered, train=train)
+        _check_maps(maps, own, covered, type(self.backbone).__name__)
+        found = {} if is_single else dict(zip(own, maps, strict=True))
+        if lacking := tuple(stride for stride in strides if stride not in found):
+            pyramid = SimplePyramid(own[-1], lacking, self.precision, name="simple_pyramid")
+            found |= zip(lacking, pyramid(maps[-1], images.shape[1:3]), strict=True)
+        return [found[stride] for stride in strides]
 
     @property
     def precision(self) -> str:
         """The type of matmul operands, in the head too."""
-        return self.backbone.precision
+        return precision_of(self.backbone)
 
     @property
     def image_size(self) -> tuple[int, int] | None:
         """The size that the backbone's position tables are stored for."""
-        return self.backbone.image_size
+        return getattr(self.backbone, "image_size", None)
 
     @property
     def strides(self) -> tuple[int, ...]:
         """Input rows for each row of the maps that `features` returns."""
-        return self.backbone.strides
+        return tuple(self.backbone.strides)
 
 
 class Detector(DenseModel):
@@ -133,6 +142,7 @@ class Detector(DenseModel):
 
     max_detections: int = 100
 
+    dense_output: ClassVar[str] = "objects"
     predicts_masks: ClassVar[bool] = False
 
     @property
@@ -151,3 +161,17 @@ def spoiled_by(scores: Float[Array, "batch found"], *outputs: Array) -> Array:
     """Makes an image's scores NaN if any of its outputs is, which a threshold would hide."""
     sums = sum(x.reshape(len(x), -1).sum(axis=1, keepdims=True) for x in outputs)
     return jnp.where(jnp.isfinite(sums), scores, jnp.nan)
+
+
+def _check_maps(maps: Any, strides: tuple[int, ...], images: Images, name: str) -> None:
+    """A wrong stride would put every box in the wrong place, with no other sign."""
+    shapes = [x.shape for x in maps] if isinstance(maps, list | tuple) else []
+    fit = len(shapes) == len(strides) and all(
+        len(shape) == 4 and abs(shape[1] - images.shape[1] / stride) < 1
+        for shape, stride in zip(shapes, strides, strict=True)
+    )
+    if not fit or sorted(strides) != [*strides]:
+        raise UserError(
+            f"{name}.features must return a list of maps, from fine to coarse, with the strides "
+            f"{strides}. For images of shape {images.shape}, it gives {shapes or 'no list'}."
+        )

@@ -64,6 +64,7 @@ class DETR(Detector):
     num_queries: int = 100
     dropout: float = 0.1
 
+    head_kernels: ClassVar[tuple[str, ...]] = ("xla",)  # cuDNN is not given the padding's mask.
     class_layers: ClassVar[tuple[str, ...]] = ("classes/",)
 
     def __post_init__(self) -> None:

@@ -1,0 +1,103 @@
+"""A module's variables as one tree of float32 arrays.
+
+All that is not learned lies in the branch `batch_stats`: that collection itself and, under `@NAME`,
+any other that the module keeps.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from vit_jax.errors import UserError
+from vit_jax.models.backbone import Size, size_of
+from vit_jax.models.fields import is_stock
+
+Params = dict[str, Any]
+Shape = tuple[int, ...]
+
+STATISTICS = "batch_stats"
+LOSSES = "losses"  # The collection that training adds to the loss.
+
+
+def as_variables(params: Params) -> dict[str, Any]:
+    """What linen takes."""
+    state = params.get(STATISTICS, {})
+    variables = {name[1:]: x for name, x in state.items() if name.startswith("@")}
+    if statistics := {name: x for name, x in state.items() if not name.startswith("@")}:
+        variables[STATISTICS] = statistics
+    return {"params": {name: x for name, x in params.items() if name != STATISTICS}} | variables
+
+
+def from_variables(variables: Mapping[str, Any]) -> Params:
+    """The inverse of `as_variables`."""
+    state = {f"@{x}": variables[x] for x in variables if x not in ("params", STATISTICS, LOSSES)}
+    state |= variables.get(STATISTICS, {})
+    return {**variables.get("params", {}), **({STATISTICS: state} if state else {})}
+
+
+def fresh_params(module: nn.Module, seed: int, size: Size | None = None) -> Params:
+    """A module's parameters, as its authors initialise them, for images of some size."""
+    init = functools.partial(_init, module, size_of(module, size))
+    return dict(jax.jit(init)(jax.random.key(seed)))
+
+
+def param_shapes(module: nn.Module, size: Size | None = None) -> Mapping[str, Shape]:
+    """The shape of each of a module's parameters, under its `/`-joined name."""
+    return _shapes(module, size_of(module, size))
+
+
+def abstract_params(module: nn.Module, size: Size | None = None) -> Params:
+    """Its parameters' shapes and types, to trace with."""
+    shapes = param_shapes(module, size).items()
+    return nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes})
+
+
+def parameter_count(shapes: Mapping[str, Shape]) -> int:
+    """The number of learned values, which leaves out the running statistics."""
+    return sum(math.prod(x) for name, x in shapes.items() if not name.startswith(STATISTICS))
+
+
+def shapes_of(params: Params) -> dict[str, Shape]:
+    """The shape of each parameter, under its `/`-joined name."""
+    return {name: np.shape(leaf) for name, leaf in flatten(params).items()}
+
+
+def flatten(params: Params) -> dict[str, Any]:
+    """Nested parameters under `/`-joined names."""
+    return traverse_util.flatten_dict(params, sep="/")
+
+
+def nest(flat: Mapping[str, Any]) -> Params:
+    """The inverse of `flatten`."""
+    return traverse_util.unflatten_dict(dict(flat), sep="/")
+
+
+def overlaid(params: Params, others: Params) -> Params:
+    """The parameters of both, with those of `others` where they share a name."""
+    return nest(flatten(params) | flatten(others)) if params else others
+
+
+@functools.lru_cache(maxsize=32)
+def _shapes(module: nn.Module, size: Size) -> Mapping[str, Shape]:
+    return shapes_of(jax.eval_shape(functools.partial(_init, module, size), jax.random.key(0)))
+
+
+def _init(module: nn.Module, size: Size, key: jax.Array) -> Params:
+    """Another's module may have layers that only training runs, such as an auxiliary head."""
+    name, images = type(module).__name__, jnp.zeros((1, *size, 3))
+    variables = nn.meta.unbox(module.init(key, images, train=not is_stock(module)))
+    if misplaced := [x for x in variables if "loss" in x.lower() and x != LOSSES]:
+        raise UserError(f"{name} sows into {misplaced[0]!r}, and training reads only {LOSSES!r}.")
+    sown = [x for x in variables if any(type(y) is tuple for y in flatten(variables[x]).values())]
+    flat = flatten(from_variables({x: variables[x] for x in variables if x not in sown}))
+    for path, x in flat.items():
+        if not (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)):
+            raise UserError(f"{name}'s variable {path} must be an array of floats, to be trained.")
+    return nest({path: jnp.asarray(x, jnp.float32) for path, x in flat.items()})

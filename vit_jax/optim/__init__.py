@@ -1,0 +1,1 @@
+"""The update rule, the schedule and weight averaging."""

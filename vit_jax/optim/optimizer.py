@@ -1,0 +1,183 @@
+"""The update rule."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import optax
+
+from vit_jax.config.settings import BUILT_IN_OPTIMIZERS
+from vit_jax.errors import NOT_IMPORTED, UserError, abridged
+from vit_jax.models.roles import Role, Roles, map_roles, roles_of
+from vit_jax.ops import hardware
+from vit_jax.optim import averaging
+from vit_jax.optim.muon import scale_by_muon
+from vit_jax.optim.schedule import make_schedule as make_schedule  # Public here too.
+
+# Each is a function of the learning rate, as optax's own are.
+REGISTERED: dict[str, Callable[[Any], optax.GradientTransformation]] = {}
+
+_DECAYED = {
+    "kernels": {"kernel"},
+    "kernels_and_positions": {"kernel", "positions"},
+    "all": {"kernel", "positions", "other"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class RuleSettings:
+    """The keys that shape an update's program."""
+
+    optimizer: str
+    optim_dtype: str
+    grad_norm_clip: float
+    weight_decay_on: str
+    ema_decay: float
+    precision: str
+
+
+@dataclasses.dataclass(frozen=True)
+class RateSettings:
+    """Those that are only numbers in it."""
+
+    base_lr: float
+    weight_decay: float
+    weight_decay_by: str
+    head_lr_scale: float
+    layer_decay: float
+    backbone_lr_scale: float
+
+
+class Rates(NamedTuple):
+    """The numbers that an update multiplies by."""
+
+    lr: Any
+    weight_decay: Any
+    head_lr_scale: Any
+    layer_decay: Any
+    backbone_lr_scale: Any = 1.0
+
+    @classmethod
+    def of(cls, settings: RateSettings) -> Self:
+        """Those at the schedule's peak."""
+        decay = settings.weight_decay
+        if settings.weight_decay_by == "schedule":  # The last stage multiplies by the whole rate.
+            decay /= settings.base_lr
+        scales = (settings.head_lr_scale, settings.layer_decay, settings.backbone_lr_scale)
+        return cls(settings.base_lr, decay, *scales)
+
+
+def make_optimizer(
+    settings: Any, schedule: optax.Schedule, roles: Roles = roles_of
+) -> optax.GradientTransformation:
+    """`update_rule` with a schedule, and settings that have the keys of `RateSettings` too."""
+    return update_rule(settings, roles, schedule, Rates.of(settings))
+
+
+def update_rule(
+    settings: RuleSettings,
+    roles: Roles,
+    schedule: optax.Schedule = lambda _: 0.0,
+    usual: Rates = Rates(0.0, 0.0, 1.0, 1.0),  # noqa: B008
+) -> optax.GradientTransformationExtraArgs:
+    """Clips, takes the optimizer's step, decays the weights, and tracks their average.
+
+    `update(..., rates=)` takes the place of the schedule and of the `usual` rates.
+    """
+
+    def update(
+        gradient: Any, state: Any, params: Any = None, rates: Rates | None = None, **_: Any
+    ) -> Any:
+        rates = rates or usual._replace(lr=schedule(state["rate"].count))
+        return _stages(settings, roles, rates).update(gradient, state, params)
+
+    return optax.GradientTransformationExtraArgs(_stages(settings, roles, usual).init, update)
+
+
+def require_known(optimizer: str) -> None:
+    """Refuses a name that is neither built in nor registered."""
+    if optimizer not in (names := (*BUILT_IN_OPTIMIZERS, *REGISTERED)):
+        raise UserError(
+            f"config.optimizer must be {' or '.join(names)}, not {optimizer!r}. {NOT_IMPORTED}"
+        )
+
+
+def require_effect(rates: Rates, decay_on: str, roles: Mapping[str, Role]) -> None:
+    """Refuses a rate that would reach none of the parameters, or not know where they lie."""
+    if rates.layer_decay != 1 and (lost := [x for x in roles if roles[x].depth is None]):
+        raise UserError(
+            f"layer_decay needs each parameter's depth, and the model gives none for "
+            f"{abridged(lost, 3)}; give it a method layer_depths(names)."
+        )
+    if rates.weight_decay and not any(_decays(decay_on, role) for role in roles.values()):
+        raise UserError(
+            "weight_decay would have no effect, because the model has no layer with a kernel; set "
+            "weight_decay_on=all, or weight_decay=0."
+        )
+    if rates.head_lr_scale != 1 and not any(role.part == "head" for role in roles.values()):
+        raise UserError(
+            "head_lr_scale would have no effect, because no parameter's shape follows num_classes; "
+            "set it to 1."
+        )
+
+
+def _stages(settings: RuleSettings, roles: Roles, rates: Rates) -> Any:
+    """Checkpoints hold each stage's state, under its name."""
+    clip, decay, rate = settings.grad_norm_clip, rates.weight_decay, -rates.lr
+    if settings.optimizer in REGISTERED:  # It applies the rate itself, wherever it chooses to.
+        moments, decay, rate = REGISTERED[settings.optimizer](rates.lr), rate * decay, 1.0
+    else:
+        moments = _moments(settings, roles)
+
+    def decayed(params: Any) -> Any:
+        return map_roles(lambda role, _: _decays(settings.weight_decay_on, role), roles, params)
+
+    stages = {
+        "clip": optax.clip_by_global_norm(clip) if clip else optax.identity(),
+        "moments": moments,
+        "decay": optax.add_decayed_weights(decay, decayed),
+        "head": _scale_by_layer(rates, roles),
+        "rate": optax.scale_by_schedule(lambda _: rate),
+    }
+    if settings.ema_decay:
+        stages[averaging.STAGE] = averaging.track_average(settings.ema_decay)
+    return optax.named_chain(*stages.items())
+
+
+def _decays(decay_on: str, role: Role) -> bool:
+    return role.part != "statistics" and role.kind in _DECAYED[decay_on]
+
+
+def _moments(settings: RuleSettings, roles: Roles) -> optax.GradientTransformation:
+    require_known(settings.optimizer)
+    dtype = jnp.dtype(settings.optim_dtype)
+    if settings.optimizer == "sgd":
+        return optax.trace(0.9, accumulator_dtype=dtype)
+    adam = optax.scale_by_adam(mu_dtype=dtype)
+    if settings.optimizer == "adamw":
+        return adam
+
+    def labels(params: Any) -> Any:
+        return map_roles(lambda role, _: "muon" if role.is_hidden_matrix else "adam", roles, params)
+
+    muon = scale_by_muon(dtype, hardware.resolve_precision(settings.precision), roles)
+    return optax.partition({"muon": muon, "adam": adam}, labels)
+
+
+def _scale_by_layer(rates: Rates, roles: Roles) -> optax.GradientTransformation:
+    """The head has its own scale, and each layer below it `layer_decay` times the one above."""
+
+    def update(changes: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        decay = functools.cache(lambda depth: rates.layer_decay ** (depth or 0))
+
+        def scaled(role: Role, change: Any) -> Any:
+            if role.part == "backbone":
+                return change * rates.backbone_lr_scale * decay(role.depth)
+            others = {"head": rates.head_lr_scale, "statistics": 0.0}
+            return change * (others[role.part] if role.part in others else decay(role.depth))
+
+        return map_roles(scaled, roles, changes), state
+
+    return optax.GradientTransformation(lambda _: optax.MaskedState(optax.EmptyState()), update)

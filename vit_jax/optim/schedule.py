@@ -1,0 +1,84 @@
+"""The learning rate of each update. Updates count from 0."""
+
+import collections
+import dataclasses
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike
+
+from vit_jax.config import lists
+
+_LINEAR_END = 1e-5
+_POLYNOMIAL_POWER = 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class ScheduleSettings:
+    """The keys that shape it."""
+
+    base_lr: float
+    start_lr: float
+    end_lr: float | None
+    epochs: float | None
+    warmup_steps: int | None
+    warmup_epochs: float | None
+    decay_type: str
+    decay_epochs: str | None
+
+
+def warmup_steps(settings: ScheduleSettings, total_steps: int) -> int:
+    """`warmup_epochs` keeps its share of `epochs` when `total_steps` shortens the run."""
+    if settings.warmup_steps is not None:
+        return settings.warmup_steps
+    if settings.warmup_epochs is not None:
+        return round(total_steps * settings.warmup_epochs / (settings.epochs or 1))
+    return total_steps // 10
+
+
+def drop_steps(settings: ScheduleSettings, total_steps: int) -> list[int]:
+    """The steps at which `decay_type=steps` lowers the rate."""
+    epoch = total_steps / (settings.epochs or 1)
+    return sorted(round(n * epoch) for n in lists.decay_epochs(settings))
+
+
+def make_schedule(settings: ScheduleSettings, total_steps: int) -> optax.Schedule:
+    """Linear warm-up from `start_lr`, then decay to `end_lr`."""
+    peak, end, warmup = settings.base_lr, settings.end_lr, warmup_steps(settings, total_steps)
+    if end is None:
+        end = _LINEAR_END if settings.decay_type == "linear" else 0.0
+    end = min(end, peak)
+    rise = optax.linear_schedule(settings.start_lr, peak, max(warmup, 1))
+
+    def cosine(steps: int) -> optax.Schedule:
+        return optax.cosine_decay_schedule(peak, steps, alpha=end / peak if peak else 0.0)
+
+    if settings.decay_type == "cosine_by_epoch":
+        return _by_epoch(rise, cosine(total_steps), warmup, total_steps / (settings.epochs or 1))
+    rest = max(total_steps - warmup, 1)
+    match settings.decay_type:
+        case "linear":
+            decay = optax.linear_schedule(peak, end, rest)
+        case "polynomial":
+            decay = optax.polynomial_schedule(peak, end, _POLYNOMIAL_POWER, rest)
+        case "steps":
+            drops = collections.Counter(step - warmup for step in drop_steps(settings, total_steps))
+            decay = optax.piecewise_constant_schedule(peak, {x: 0.1**n for x, n in drops.items()})
+        case _:
+            decay = cosine(rest)
+    return optax.join_schedules([rise, decay], [warmup]) if warmup else decay
+
+
+def _by_epoch(
+    rise: optax.Schedule, decay: optax.Schedule, warmup: int, epoch_steps: float
+) -> optax.Schedule:
+    """As PVT's code runs timm's: an epoch has the rate for the start of the one before.
+
+    The decay counts from step 0, so the warm-up ends slightly under the peak.
+    """
+
+    def schedule(step: ArrayLike) -> Array:
+        start = jnp.maximum(jnp.floor((step + 0.5) / epoch_steps) - 1, 0) * epoch_steps
+        return jnp.where(start + 0.5 < warmup, rise(start), decay(start))
+
+    return schedule

@@ -1,0 +1,43 @@
+"""What the recipes for segmentation and detection have in common."""
+
+from ml_collections import ConfigDict
+
+from vit_jax.config.schema import default_config
+from vit_jax.models.variants import BUILT_IN
+
+
+def dense_config(head: str, backbone: str) -> ConfigDict:
+    """AdamW with a decay of 1e-4 on every parameter, from the backbone's ImageNet weights."""
+    config = default_config()
+    config.head.name = head
+    config.model.model_name = backbone
+    if backbone in BUILT_IN:  # A registered one starts from scratch.
+        config.pretrained = _published_weights(backbone)
+        config.model.drop_path_rate = 0.1 if backbone.startswith("pvt") else None
+    config.update(optimizer="adamw", optim_dtype="float32", grad_norm_clip=0.0)
+    config.update(weight_decay=1e-4, weight_decay_on="all", progress_every=50)
+    return config
+
+
+def coco_config(head: str, backbone: str, base_lr: float) -> ConfigDict:
+    """The 1x schedule: 12 epochs at batch 16, with a tenth of the rate after 8 and after 11."""
+    config = dense_config(head, backbone)
+    config.pp.crop = 800
+    config.dataset = None if head == "mask_rcnn" else "coco/2017"  # TFDS's COCO has no masks.
+    config.update(batch=16, epochs=12.0, base_lr=base_lr, eval_every=7330)
+    config.update(warmup_steps=500, start_lr=base_lr / 1000)
+    config.update(decay_type="steps", decay_epochs="8,11")
+    if backbone in ("pvt_medium", "pvt_large"):
+        config.model.drop_path_rate = 0.0
+    if backbone in ("pvt_v2_b4", "pvt_v2_b5") or (head, backbone) == ("mask_rcnn", "pvt_large"):
+        config.update(batch=8, base_lr=base_lr / 1.4, start_lr=base_lr / 1400)
+    return config
+
+
+def _published_weights(backbone: str) -> str:
+    """Their name in the catalogue. Only AugReg has the small ViTs."""
+    if backbone.startswith(("pvt", "resne")):
+        return backbone
+    if backbone.endswith(("Ti_16", "S_16", "S_32")):
+        return f"augreg/{backbone.replace('ViT-', '').replace('+', '_')}"
+    return f"imagenet21k/{backbone}"

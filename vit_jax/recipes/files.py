@@ -1,0 +1,39 @@
+"""From a recipe's name to its file and its config."""
+
+import runpy
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from vit_jax.errors import UserError
+
+
+def shipped() -> dict[str, Path]:
+    """A wheel has the recipes inside the package, and a checkout has them beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def is_shipped(value: str) -> bool:
+    """Whether `RECIPE[:ARG]` is one of the package's."""
+    return any(map(Path(locate(value).partition(":")[0]).samefile, shipped().values()))
+
+
+def locate(value: str) -> str:
+    """In `RECIPE[:ARG]`, replaces a recipe's bare name by its path."""
+    name, colon, argument = value.partition(":")
+    recipes, path = shipped(), Path(name).expanduser()
+    if path.is_file():
+        return f"{path}{colon}{argument}"
+    if name.removesuffix(".py") in recipes:
+        return f"{recipes[path.stem]}{colon}{argument}"
+    raise UserError(f"There is no config file {name}; the recipes are {', '.join(recipes)}.")
+
+
+def read_recipe(value: str) -> ConfigDict:
+    """The config of `RECIPE[:ARG]`."""
+    path, colon, argument = locate(value).partition(":")
+    if "get_config" not in (names := runpy.run_path(path)):
+        raise UserError(f"{path} is not a recipe, for it has no function get_config.")
+    return names["get_config"](*[argument] * bool(colon))

@@ -1,0 +1,73 @@
+"""The task seam: an objective says what its data, first weights, batches, losses and scores are."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.data.datasets import open_source
+from vit_jax.data.loader import Feed
+from vit_jax.data.source import Address
+from vit_jax.tasks.bound import BoundTask, Job, Scorer
+from vit_jax.tasks.features import FeatureCache
+from vit_jax.tasks.start import Data, ReadWeights
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a job may need of its run. A dry run has no `folder`."""
+
+    total_steps: int
+    folder: Path | None
+    features: FeatureCache
+
+
+class Evaluation(NamedTuple):
+    """How some weights are scored apart from any run. `write` then leaves any details."""
+
+    task: BoundTask
+    feed: Feed
+    batch: int
+    scorer: Scorer
+    write: Callable[[], None] = lambda: None
+
+
+class Task(abc.ABC):
+    """`training.run.make_job` calls `data`, `first_weights` and `job`, in turn.
+
+    Attributes:
+      reads: a dataclass whose fields are the config keys that it takes, as `settings`.
+      target: what its data has for each image, and its model predicts: `classes`, `pixels` or
+        `objects`.
+    """
+
+    reads: ClassVar[type]
+    target: ClassVar[str] = "classes"
+
+    @abc.abstractmethod
+    def data(self, settings: Any, given: Any = None) -> Data:
+        """Opens the data set that the settings name, or the `given` one, and chooses its splits."""
+
+    def outputs(self, classes: tuple[str, ...]) -> tuple[str, ...]:
+        """The names of the model's outputs, for data with these classes."""
+        return classes
+
+    @abc.abstractmethod
+    def first_weights(self, settings: Any, data: Data, read: ReadWeights) -> Weights:
+        """What a new run starts from. A resumed one does not ask."""
+
+    @abc.abstractmethod
+    def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:
+        """The batches, the losses and the scorer."""
+
+    def open_for(self, weights: Weights, address: Address) -> Any:
+        """The data set to score some weights on."""
+        return open_source(address, self.target)
+
+    @abc.abstractmethod
+    def evaluation(
+        self, weights: Weights, dataset: Any, split: str, out: Path | None
+    ) -> Evaluation:
+        """What `vit-jax eval` runs. `out` is a folder for the details."""

@@ -1,0 +1,70 @@
+"""Boxes, and perhaps masks, for each image's objects."""
+
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vit_jax.checkpoints.labels import match_classes
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.data.dense import masks, objects
+from vit_jax.data.dense.examples import Examples
+from vit_jax.data.dense.source import Scenes
+from vit_jax.devices import hosts
+from vit_jax.errors import UserError
+from vit_jax.tasks.average_precision import MOST_SCORED, AveragePrecision
+from vit_jax.tasks.bound import Scorer
+from vit_jax.tasks.dense import DenseSettings, DenseTask
+from vit_jax.tasks.start import Data
+
+_LOG = logging.getLogger(__name__)
+
+
+class Detect(DenseTask):
+    """Trains on whole images, and scores by COCO's AP."""
+
+    target = "objects"
+    freezes_statistics = True
+
+    def data(self, settings: DenseSettings, given: Any = None) -> Data:
+        """Training leaves out the images with no object, unless `pp.keep_empty`."""
+        data = super().data(settings, given)
+        train = objects.for_training(data.train, keep_empty=settings.pp.keep_empty)
+        objects.slots_for(train, settings.pp.max_objects, "--config.pp.max_objects")
+        return data._replace(train=train)
+
+    def examples(self, settings: DenseSettings, split: Scenes, weights: Weights) -> Examples:
+        """With a slot for each object of the fullest image."""
+        module, limits = weights.module, weights.preprocessing.size
+        slots = objects.slots_for(split, module.most_objects, "--config.head.num_queries")
+        if module.predicts_masks:
+            masks.require_masks(split)
+        return objects.Objects(limits, split.category_ids, slots, module.predicts_masks)
+
+    def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
+        """Classes are matched to the model's by name. `folder` gets COCO's results files."""
+        module = weights.module
+        counts = [sum(not x["iscrowd"] for x in scene.objects) for scene in split.scenes]
+        if not any(counts):
+            raise UserError(f"The split {split.name} has no objects to score; choose another.")
+        if max(counts) > (limit := min(module.max_detections, module.most_objects, MOST_SCORED)):
+            _LOG.warning(
+                "%d image(s) of %s have more than %d objects, which lowers the AP: the model "
+                "returns up to %d, and COCO's score reads %d of each class.",
+                *(sum(count > limit for count in counts), split.name, limit),
+                *(min(module.max_detections, module.most_objects), MOST_SCORED),
+            )
+        if module.predicts_masks:
+            masks.require_masks(split)
+        outputs = match_classes(split.classes, weights.labels, module.num_classes, ordered=True)
+        ids = dict(zip(outputs, split.category_ids, strict=True))
+        if len(ids) < len(outputs):
+            raise UserError(f"Two categories of {split.name} are the same class of the model.")
+        return functools.partial(
+            AveragePrecision,
+            split,
+            [ids.get(output) for output in range(module.num_classes)],
+            with_masks=module.predicts_masks,
+            folder=folder if hosts.is_first() else None,
+        )

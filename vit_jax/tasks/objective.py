@@ -1,0 +1,127 @@
+"""The short way to a new task: another loss on labelled images."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.data import augment
+from vit_jax.data.device import to_model_input
+from vit_jax.data.loader import Loader
+from vit_jax.errors import UserError
+from vit_jax.models.params import Params
+from vit_jax.tasks.base import Context, Evaluation
+from vit_jax.tasks.bound import Arrays, Job, Losses, Means
+from vit_jax.tasks.classification import Classification, Classify, ClassifySettings, top_scores
+from vit_jax.tasks.forward import Forward
+from vit_jax.tasks.start import Data
+
+_LOG = logging.getLogger(__name__)
+
+
+class Examples:
+    """One device's share of a batch.
+
+    Attributes:
+      images: cropped, augmented in training, and normalised.
+    """
+
+    def __init__(self, images: Array, labels: Array | None, targets: Array) -> None:
+        self.images: Float[Array, "batch height width 3"] = images
+        self._labels, self._targets, self.read = labels, targets, set[str]()
+
+    @property
+    def labels(self) -> Int[Array, " batch"]:
+        """Each image's class."""
+        if self._labels is None:
+            raise UserError(
+                "With aug.mixup or aug.cutmix an image has two labels; read batch.targets, or set "
+                "both to 0."
+            )
+        return self._labels
+
+    @property
+    def targets(self) -> Float[Array, "batch classes"]:
+        """Each class's share, after any label smoothing and mixing."""
+        self.read.add("targets")
+        return self._targets
+
+
+class Objective(Classify):
+    """Subclass it with `losses`. Override `outputs` and `scores` too if it does not classify."""
+
+    def losses(self, model: Forward, batch: Examples, key: Array) -> Mapping[str, Array]:
+        """Named terms, each with a value for each example or one for all. Their sum is the loss."""
+        raise UserError(f"{type(self).__name__} needs a method losses(model, batch, key).")
+
+    def scores(self, model: Forward, batch: Examples) -> Mapping[str, Array]:
+        """A value for each example, under each name. A result is its mean over the split."""
+        return top_scores(model(batch.images), batch.labels)
+
+    def job(
+        self, settings: ClassifySettings, data: Data, weights: Weights, context: Context
+    ) -> Job:
+        """A classifier's batches. What loss is chance is unknown, so no collapse is flagged."""
+        if settings.loss != "softmax":
+            _LOG.warning("loss has no effect, because %s has its own.", type(self).__name__)
+        task = self._bound(weights, data.classes)
+        task = dataclasses.replace(task, label_smoothing=settings.label_smoothing, aug=settings.aug)
+        return Job(task, *self.feeds(settings, data, weights, context), context.total_steps)
+
+    def evaluation(
+        self, weights: Weights, dataset: Any, split: str, out: Path | None
+    ) -> Evaluation:
+        """Its own scores, or else a classifier's."""
+        if type(self).scores is Objective.scores:
+            return super().evaluation(weights, dataset, split, out)
+        if out:
+            raise UserError(f"{type(self).__name__} has scores of its own, and nothing for --out.")
+        if self.outputs(dataset.classes) != weights.labels:
+            raise UserError(f"{type(self).__name__} was trained on other classes than the data's.")
+        loader = Loader(dataset.split(split), weights.preprocessing)
+        return Evaluation(self._bound(weights, dataset.classes), loader, 64, Means())
+
+    def _bound(self, weights: Weights, classes: tuple[str, ...]) -> "_Bound":
+        if self.outputs(classes) != classes and type(self).scores is Objective.scores:
+            raise UserError(
+                f"{type(self).__name__}'s outputs are not the data's classes, so it needs a method "
+                "scores(model, batch)."
+            )
+        return _Bound(weights.module, weights.preprocessing, range(len(classes)), objective=self)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Bound(Classification):
+    objective: Objective = dataclasses.field(hash=False)
+
+    def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
+        targets = self._targets(batch, len(self.outputs))
+        images, targets = augment.apply(batch, targets, self.aug, self.preprocessing)
+        examples = Examples(images, None if self.aug.mixes else batch["label"], targets)
+        for_model, for_objective = jax.random.split(key)
+        model = Forward(self.module, params, for_model)
+        terms = self.objective.losses(model, examples, for_objective)
+        if self.label_smoothing and "targets" not in examples.read:
+            name = type(self.objective).__name__
+            _LOG.warning("label_smoothing has no effect, because %s reads no batch.targets.", name)
+        return model.with_sown(terms, len(images))
+
+    def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
+        images = to_model_input(batch["image"], batch.get("box"), self.preprocessing)
+        labels = batch["label"]
+        examples = Examples(images, labels, jax.nn.one_hot(labels, len(self.outputs)))
+        scores = self.objective.scores(Forward(self.module, params), examples)
+        for name, x in scores.items():
+            if jnp.shape(x) != labels.shape or name in ("examples", "skipped"):
+                raise UserError(
+                    f"The score {name!r} needs a value for each of {len(labels)} examples, since "
+                    f"some are padding, and a name other than examples and skipped. It has the "
+                    f"shape {jnp.shape(x)}."
+                )
+        return {name: jnp.asarray(x, jnp.float32) for name, x in scores.items()}

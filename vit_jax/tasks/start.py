@@ -1,0 +1,220 @@
+"""What a new run starts from: its splits, and weights that are fresh or published."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from vit_jax import models
+from vit_jax.checkpoints import adapt
+from vit_jax.checkpoints.augreg import augreg_filename
+from vit_jax.checkpoints.sources import read_weights
+from vit_jax.checkpoints.weights import Weights, initialised
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import HeadSettings, ImageSettings, ModelSettings
+from vit_jax.config.upstream import PRESETS
+from vit_jax.data.datasets import open_source
+from vit_jax.data.folders import FolderDataset
+from vit_jax.data.source import Address, Dataset, Split, checked_splits
+from vit_jax.errors import UserError
+from vit_jax.models.backbone import size_of
+from vit_jax.models.head import require_logits
+from vit_jax.models.variants import BUILT_IN
+
+_LOG = logging.getLogger(__name__)
+
+# A recipe's own file must be the variant that the recipe names, in these fields.
+_VARIANT_FIELDS = (
+    "patch_size",
+    "hidden_size",
+    "num_layers",
+    "mlp_dim",
+    "resnet_layers",
+    "dropout_rate",
+)
+
+
+# What `pretrained` and `dataset` say of the objects that `vit_jax.train` is given.
+GIVEN_MODEL, GIVEN_DATA = "the model given in Python", "the data given in Python"
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings:
+    """The keys that name a set and its splits."""
+
+    dataset: str | None
+    tfds_data_dir: str | None
+    tfds_manual_dir: str | None
+    pp: ImageSettings
+    pretrained_dir: str | None  # It marks upstream's recipes, whose splits are TFDS's.
+
+
+@dataclasses.dataclass(frozen=True)
+class StartSettings:
+    """The keys that decide the first weights."""
+
+    pretrained: str | None
+    pretrained_dir: str | None
+    model_or_filename: str | None
+    reset_head: bool
+    model: ModelSettings
+    head: HeadSettings
+    pp: ImageSettings
+    seed: int
+
+
+class Data(NamedTuple):
+    """The classes and the two splits of a run."""
+
+    classes: tuple[str, ...]
+    train: Any
+    test: Any
+
+
+class Origin(NamedTuple):
+    """Weights before they are fitted to a run: a source's or, with a seed, a variant's.
+
+    `into` has a registered variant that is to take a source's weights, and a seed for what it adds.
+    """
+
+    name: str
+    fields: tuple[tuple[str, Any], ...]
+    seed: int | None = None
+    into: tuple[str, int] | None = None
+
+    @classmethod
+    def of(cls, settings: StartSettings, num_classes: int) -> Self:
+        """Those that the settings name."""
+        fields, name = settings.model.overrides(), settings.model.model_name or ""
+        if settings.pretrained or settings.pretrained_dir:
+            source, fields = _published(settings, fields)
+            is_own = name and name not in BUILT_IN and source != GIVEN_MODEL
+            return cls(
+                source, tuple(fields.items()), None, (name, settings.seed) if is_own else None
+            )
+        fields |= {"num_classes": num_classes, "image_size": settings.pp.crop}
+        return cls(name, tuple(fields.items()), settings.seed)
+
+    def read(self, given: Weights | None = None) -> Weights:
+        """Loads or draws them. `given` is what `GIVEN_MODEL` stands for."""
+        fields = dict(self.fields)
+        if self.seed is not None:
+            return initialised(models.get_model(self.name), self.seed, fields)
+        if self.name == GIVEN_MODEL and given:
+            return adapt.with_overrides(given, fields)
+        if self.into:
+            name, seed = self.into
+            return adapt.in_variant(read_weights(self.name, {}), name, fields, seed)
+        return read_weights(self.name, fields)
+
+
+ReadWeights = Callable[[Origin], Weights]
+
+
+def open_data(settings: DataSettings, given: Any = None) -> Dataset:
+    """The classifier's set that the settings name, or the `given` one."""
+    address = Address(settings.dataset or "", settings.tfds_data_dir, settings.tfds_manual_dir)
+    dataset: Dataset = open_source(address, "classes", given)
+    return dataset
+
+
+def choose_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split]:
+    """The training split and the evaluation split."""
+    if len(dataset.classes) < 2:
+        raise UserError(f"Training needs two classes or more, and the data has {dataset.classes}.")
+    train, test = settings.pp.train, settings.pp.test
+    is_preset = any((train, test) == (preset.train, preset.test) for preset in PRESETS.values())
+    if isinstance(dataset, FolderDataset) and settings.pretrained_dir and is_preset:
+        _LOG.info("As in upstream, the preset's %s and %s do not apply to a folder.", train, test)
+        train, test = "train", None
+    if isinstance(dataset, FolderDataset) and dataset.holds_out:
+        _LOG.info("The folder has no evaluation split, so a tenth of each class is `test`.")
+    return checked_splits(dataset, train, test)
+
+
+def check_model(settings: StartSettings) -> None:
+    """Refuses what can be seen to be wrong before any data or weights are read."""
+    if not (settings.pretrained or settings.model.model_name):
+        raise UserError(
+            "No model is named; set --config.pretrained to a name from `vit-jax models`, "
+            "an address or a path."
+        )
+    variant_of(settings)
+    if head := settings.head.name:
+        fields = settings.head.overrides()
+        if foreign := [name for name in fields if name not in models.head_fields(head)]:
+            raise UserError(f"Nothing would read head.{foreign[0]}: {head} has no such setting.")
+        models.get_model("resnet18", head=head, **fields)  # The backbone has no say in them.
+    if settings.pp.crop:
+        _check_resize(settings.pp.resize, settings.pp.crop)
+
+
+def variant_of(settings: StartSettings) -> Any:
+    """The named variant with the run's fields, or None if the weights bring their own."""
+    name = settings.model.model_name
+    is_unused = settings.pretrained == GIVEN_MODEL or (settings.pretrained and name in BUILT_IN)
+    if not name or is_unused:
+        return None
+    return models.with_fields(models.get_model(name), **settings.model.overrides())
+
+
+def first_weights(
+    settings: StartSettings, classes: Sequence[str], read: ReadWeights = Origin.read
+) -> Weights:
+    """A classifier's fresh or published weights, fitted to the run's image size and classes."""
+    pp, origin = settings.pp, Origin.of(settings, len(classes))
+    if origin.seed is None:
+        _LOG.info("Starting from %s.", origin.name)
+        weights = read(origin)
+        weights.require_classifier()
+        if pp.crop and (pp.crop, pp.crop) != size_of(weights.module, weights.preprocessing.size):
+            weights = adapt.with_image_size(weights, pp.crop)
+        is_unnamed = origin.name == GIVEN_MODEL and weights.labels is None
+        same_task = weights.has_trained_head and weights.labels == tuple(classes)
+        same_task = same_task or (is_unnamed and weights.module.num_classes == len(classes))
+        if same_task and not settings.reset_head:
+            _LOG.info("Kept the head, which has the data's classes.")
+        else:
+            keep = settings.model.representation_size is not None
+            weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)
+    else:
+        _LOG.info("Starting %s from scratch.", origin.name)
+        weights = read(origin)
+    require_logits(weights.module, weights.preprocessing.size)
+    preprocessing = fitted_preprocessing(weights.preprocessing, pp)
+    return Weights(weights.module, weights.params, preprocessing, tuple(classes))
+
+
+def fitted_preprocessing(preprocessing: Preprocessing, pp: ImageSettings) -> Preprocessing:
+    """The weights' own, with the run's size and evaluation crop."""
+    if pp.crop:
+        preprocessing = dataclasses.replace(preprocessing, size=(pp.crop, pp.crop))
+    _check_resize(pp.resize, max(preprocessing.size))
+    if pp.squash_eval:
+        preprocessing = dataclasses.replace(preprocessing, squash=True, crop_fraction=1.0)
+    elif fraction := (preprocessing.size[0] / pp.resize if pp.resize else pp.crop_fraction):
+        preprocessing = dataclasses.replace(preprocessing, squash=False, crop_fraction=fraction)
+    return preprocessing
+
+
+def _published(settings: StartSettings, overrides: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    source, name = settings.pretrained, settings.model.model_name or ""
+    if not source:
+        folder, stem = settings.pretrained_dir or "", name
+        if settings.model_or_filename:
+            stem = augreg_filename(settings.model_or_filename, folder)
+        source = f"{folder.rstrip('/')}/{stem}.npz"
+        if "://" not in source and not Path(source).expanduser().exists():
+            raise UserError(
+                f"There is no file {source}; set --config.pretrained_dir to its folder, such as "
+                "gs://vit_models/imagenet21k, or set --config.pretrained."
+            )
+        variant = models.fields_of(models.get_model(name))
+        overrides = {key: variant[key] for key in _VARIANT_FIELDS if key in variant} | overrides
+    return source, overrides
+
+
+def _check_resize(resize: int | None, crop: int) -> None:
+    if resize and resize < crop:
+        raise UserError(f"pp.resize ({resize}) must be at least the crop's size ({crop}).")

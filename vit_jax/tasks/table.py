@@ -1,0 +1,37 @@
+"""The tasks by name. To add one, add a row."""
+
+from vit_jax import models
+from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
+from vit_jax.models.variants import require_head
+from vit_jax.tasks.base import Task
+from vit_jax.tasks.classification import Classify
+from vit_jax.tasks.detection import Detect
+from vit_jax.tasks.linear import LinearProbe
+from vit_jax.tasks.segmentation import Segment
+
+TASKS: dict[str, Task] = {}  # What the key `task` names. `register` adds to it.
+# With no name, the task follows from what the model predicts.
+USUAL: dict[str, Task] = {"classes": Classify(), "pixels": Segment(), "objects": Detect()}
+_LINEAR = LinearProbe()
+
+
+def chosen_task(own: Task | str | None, head: str | None, method: str) -> Task:
+    """The task of a run: its `own`, by itself or by name, or else the usual one."""
+    if head:
+        require_head(head)
+    usual = USUAL[models.HEADS[head].dense_output if head else "classes"]
+    if not own:
+        return _LINEAR if method == "linear" else usual
+    if isinstance(own, str) and own not in TASKS:
+        raise UserError(f"There is no task called {own!r}.{suggestion(own, TASKS)} {NOT_IMPORTED}")
+    task = TASKS[own] if isinstance(own, str) else own
+    if method == "linear":
+        raise UserError(
+            f"method=linear has a loss of its own, so {type(task).__name__}'s is unused."
+        )
+    if task.target != usual.target:
+        raise UserError(
+            f"{type(task).__name__} is for {task.target}, and with head.name={head} the "
+            f"model predicts {usual.target}."
+        )
+    return task

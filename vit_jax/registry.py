@@ -62,7 +62,7 @@ def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
     from vit_jax.tasks import base, table  # They bring in Grain, which a model does without.
 
     if isinstance(thing, type):
-        if issubclass(thing, models.DenseModel):
+        if is_dense(thing):
             return models.HEADS, _BUILT_IN_HEADS
         raise UserError(f"Register an instance, such as {thing.__name__}(...), and not its class.")
     if isinstance(thing, base.Task):

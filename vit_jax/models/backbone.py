@@ -26,13 +26,13 @@ Size = tuple[int, int]
 USUAL_SIZE = (224, 224)
 
 
-def predicts(module: nn.Module) -> str:
+def predicts(module: Any) -> str:
     """`classes` for an image, a class for each of its `pixels`, or its `objects`."""
     return getattr(module, "dense_output", "classes")
 
 
-def is_dense(module: nn.Module) -> bool:
-    """Whether the module is a dense head on a backbone."""
+def is_dense(module: Any) -> bool:
+    """Whether the module, or its class, is a dense head on a backbone."""
     return predicts(module) != "classes"
 
 

@@ -26,9 +26,9 @@ _LAYERS: dict[str, tuple[str, ...]] = {x: (x,) for x in lists.LORA_TARGETS}
 _LAYERS["mlp"] = ("Dense_0", "Dense_1")
 
 
-def lora_targets(settings: LoraSettings) -> set[str]:
+def lora_targets(lora: LoraSettings) -> set[str]:
     """The names of the dense layers that get adapters."""
-    return {layer for target in lists.lora_parts(settings) for layer in _LAYERS[target]}
+    return {layer for target in lists.lora_parts(lora) for layer in _LAYERS[target]}
 
 
 def with_adapters(

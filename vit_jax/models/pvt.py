@@ -163,6 +163,10 @@ class PyramidVisionTransformer(nn.Module):
         """Each stage's map. With `class_token`, the last is that token alone, as a 1x1 map."""
         checks.check_images(x)
         self.grids(x.shape[1:3])
+        if class_token and not self.depths[-1]:
+            raise UserError(
+                "PVT v1's class token needs a block in the last stage, to see the image."
+            )
         maps = []
         for stage in range(4):
             classifies = class_token and stage == 3

@@ -6,7 +6,7 @@ The maps are cut into tiles, and a loop runs over only the tiles that each box t
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -152,12 +152,21 @@ def _scattered(crops: Array, regions: _Regions, size: int, tile_count: int) -> A
 
 def _linear(apply: Callable[..., Array], transpose: Callable[..., Array]) -> Callable[..., Array]:
     """Of an array, the fields of `_Regions` and the two sizes. Autodiff can't reverse the loop."""
-    return differentiable(
-        lambda x, *rest: (apply(x, _Regions(*rest[:-2]), *rest[-2:]), rest[:-2]),
-        lambda regions, x, *rest: _linear(apply, transpose)(x, *regions, *rest[-2:]),
-        lambda regions, y, *sizes: (_linear(transpose, apply)(y, *regions, *sizes),),
-        arrays=1 + len(_Regions._fields),
-    )
+
+    def plain(x: Array, *rest: Any) -> Array:
+        return apply(x, _Regions(*rest[:-2]), *rest[-2:])
+
+    def forward(x: Array, *rest: Any) -> tuple[Array, tuple[Array, ...]]:
+        return function(x, *rest), rest[:-2]
+
+    def tangent(regions: tuple[Array, ...], of_x: Array, *rest: Any) -> Array:
+        return function(of_x, *regions, *rest[-2:])
+
+    def backward(regions: tuple[Array, ...], cotangent: Array, *sizes: int) -> tuple[Array]:
+        return (_linear(transpose, apply)(cotangent, *regions, *sizes),)
+
+    function = differentiable(forward, tangent, backward, 1 + len(_Regions._fields), plain)
+    return function
 
 
 _crop = _linear(_gathered, _scattered)

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
+from vit_jax.training.optimizer import make_optimizer, make_schedule
+from vit_jax.training.sharding import LAYOUTS
 
 from tests.samples import random_params, tiny_pvt, tiny_vit
 from tests.scenes import TINY_HEADS
@@ -17,8 +19,6 @@ from vit_jax.ops import hardware
 from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.dense import DensePrediction
 from vit_jax.training import parallel
-from vit_jax.training.optimizer import make_optimizer, make_schedule
-from vit_jax.training.sharding import LAYOUTS
 from vit_jax.training.step import State, make_update
 
 HOST_CALLS = r"callback|stablehlo\.(send|recv|infeed|outfeed)"

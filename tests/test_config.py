@@ -1,16 +1,15 @@
-import dataclasses
 import re
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from vit_jax.training.optimizer import make_optimizer, make_schedule
 
 from tests.samples import TINY_RUN, settings_of
-from vit_jax.config.schema import flatten
+from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
-from vit_jax.training.optimizer import make_optimizer, make_schedule
 
 ROOT = Path(__file__).parent.parent
 
@@ -111,7 +110,7 @@ def test_mistakes_in_ones_own_recipe(command, tmp_path, body, message):
 
 def test_the_manual_lists_every_key():
     listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "config.md").read_text()))
-    assert not flatten(dataclasses.asdict(Settings())).keys() - listed
+    assert not flatten(as_dict(Settings())).keys() - listed
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 from PIL import Image
+from vit_jax.data.dense.datasets import checked_split
 
 from tests.samples import COLOURS
 from tests.scenes import MIXED, label_folder
 from vit_jax.checkpoints.labels import require_same_order
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.dense import restore
-from vit_jax.data.dense.datasets import checked_split
 from vit_jax.data.dense.examples import Crops
 from vit_jax.data.dense.label_maps import LabelMaps
 from vit_jax.data.dense.loader import DenseLoader

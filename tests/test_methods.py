@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import optax
 import pytest
+from vit_jax.training.features import FeatureFeed
+from vit_jax.training.optimizer import make_optimizer
 
 import vit_jax
 from tests.samples import (
@@ -29,9 +31,7 @@ from vit_jax.data.datasets import open_dataset
 from vit_jax.models.depths import layers_below_head
 from vit_jax.tasks.classification import Classification
 from vit_jax.training import lora
-from vit_jax.training.features import FeatureFeed
 from vit_jax.training.learner import first_state
-from vit_jax.training.optimizer import make_optimizer
 from vit_jax.training.programs import Programs
 from vit_jax.training.reuse import Reuse
 

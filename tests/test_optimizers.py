@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from vit_jax.training.optimizer import make_optimizer
 
 import vit_jax
 from tests.samples import random_params, read_results, tiny_vit
@@ -10,7 +11,6 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings
 from vit_jax.tasks.classification import Classification
 from vit_jax.training import averaging
-from vit_jax.training.optimizer import make_optimizer
 
 
 def test_muon_matches_optaxs_on_each_kernel_as_a_matrix():

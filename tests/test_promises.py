@@ -3,7 +3,9 @@
 The fixtures are never written again. A new format gets a new one.
 """
 
+import importlib
 import inspect
+import operator
 import re
 import shutil
 from pathlib import Path
@@ -23,6 +25,7 @@ from vit_jax.visualize.attention import draw_attention
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CALLS = [
+    *(vit_jax.register, vit_jax.train, vit_jax.Objective.losses, vit_jax.Objective.scores),
     *(vit_jax.load, vit_jax.create, checkpoint.load, models.get_model, cli.run, train),
     *(figures.filters, figures.position_similarity, figures.attention_distance, figures.compute),
     *(draw_attention, default_config, Preprocessing, *models.HEADS.values()),
@@ -44,7 +47,7 @@ def interface(command):
         lines[f"vit-jax {name}"] = flags
     for call in CALLS:
         parameters = inspect.signature(call).parameters.values()
-        lines[f"{call.__qualname__}()"] = [
+        lines[f"{'vit_jax.' * (call is vit_jax.train)}{call.__qualname__}()"] = [
             x.name if x.default is x.empty else f"{x.name}={x.default!r}".replace(" ", "")
             for x in parameters
             if x.name not in ("self", "parent", "name") or inspect.isfunction(call)
@@ -62,6 +65,26 @@ def test_the_interface_is_pinned(command):
     assert {x: set(y) for x, y in present.items()} == {x: set(y) for x, y in pinned.items()}, (
         "Add what is new to interface.txt."
     )
+
+
+def test_every_released_name_imports_and_takes_its_arguments():
+    """modules.txt has each module's public names. A parameter with a default ends in `=`."""
+    for line in (FIXTURES / "modules.txt").read_text().splitlines():
+        path, _, words = line.partition(":")
+        module = importlib.import_module(path)
+        for name, listed in re.findall(r"([\w.]+)(?:\((\S*)\))?", words):
+            found = operator.attrgetter(name)(module)
+            if not listed:
+                continue
+            pinned, hidden = listed.split(","), {"self", "parent"}
+            hidden |= {"name"} if hasattr(found, "apply") else set()
+            present = [
+                x.name + "=" * (x.default is not x.empty)
+                for x in inspect.signature(found).parameters.values()
+                if x.name not in hidden
+            ]
+            assert present[: len(pinned)] == pinned, f"This breaks callers of {path}.{name}."
+            assert all(x.endswith("=") for x in present[len(pinned) :]), f"{path}.{name}"
 
 
 @pytest.mark.parametrize("version", range(1, saved.FORMAT_VERSION + 1))

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from rich import progress
@@ -47,8 +46,6 @@ def hide_echoes_of_failed_saves() -> None:
     logging.getLogger("absl").addFilter(lambda record: "_SignalingThread" not in str(record.msg))
     # When one write fails, those beside it fail too, and nothing waits for them.
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in str(record.msg))
-    report = sys.unraisablehook
-    sys.unraisablehook = lambda x: None if str(x.exc_value) == "Event loop is closed" else report(x)
 
 
 @contextlib.contextmanager

@@ -9,10 +9,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax.config.schema import as_dict, flatten, with_values
-from vit_jax.config.settings import Settings
+from vit_jax.config.settings import MODEL_ALIASES, Settings
 from vit_jax.console import logging_to_console
 from vit_jax.errors import UserError
 from vit_jax.model import Model
+from vit_jax.models.backbone import body_of
+from vit_jax.models.fields import fields_of
 from vit_jax.recipes import changes, files
 from vit_jax.registry import is_data
 from vit_jax.tasks.base import Task
@@ -51,6 +53,7 @@ def train(
         recipe = _values(files.read_recipe(str(config)) if is_file else config)
         if own.weights:
             recipe |= {"pretrained": GIVEN_MODEL, "pretrained_dir": None, "model_or_filename": None}
+            recipe["model"] = _for_module(recipe.get("model", {}), own.weights.module)
         recipe |= {"dataset": GIVEN_DATA} if data is not None else {}
         recipe |= {"task": None} if own.task else {}
         settings = changes.settings_for(recipe, given, is_shipped=is_shipped, is_strict=True)
@@ -69,6 +72,13 @@ def _values(config: Any) -> dict[str, Any]:
             f"A config is a recipe's name or a ConfigDict, not a {type(config).__name__}."
         )
     return with_values({}, flatten(config))
+
+
+def _for_module(keys: Mapping[str, Any], module: Any) -> dict[str, Any]:
+    """A recipe's `model` keys, without its own model's name and the fields that this one lacks."""
+    known = {x for name in fields_of(body_of(module)) for x in (name, MODEL_ALIASES.get(name))}
+    kept = {f"model.{key}": value for key, value in flatten(keys).items() if key in known}
+    return dict(with_values({}, kept).get("model", {}))
 
 
 def _checked(model: Any, task: Any, data: Any, given: dict[str, Any]) -> Own:

@@ -59,6 +59,8 @@ class Weights:
         """False if the head is absent or zero, as in most ImageNet-21k files."""
         if backbone.is_dense(self.module):
             return True
+        if not self._head:  # Another's module may have no array that is shaped by its classes.
+            return bool(self.module.num_classes) and not backbone.is_ours(self.module)
         return any(np.any(x) for name, x in self._head.items() if not name.endswith("bias"))
 
     @property

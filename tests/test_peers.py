@@ -9,9 +9,11 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 
 import vit_jax
 from tests.samples import random_images
+from tests.write_peer_fixtures import CASES, FOLDER, write
 from vit_jax.checkpoints.pth import read_state_dict
 from vit_jax.data import crops
 from vit_jax.data.device import to_model_input
@@ -55,31 +57,31 @@ def assert_same_preprocessing(model, transform):
         assert levels.max() < 0.01
 
 
-@pytest.mark.parametrize(
-    ("name", "args"),
-    [
-        ("deit_tiny_patch16_224", VIT | {"dynamic_img_size": True}),
-        (
-            "vit_tiny_patch16_224",
-            VIT
-            | {"global_pool": "avg", "class_token": False, "fc_norm": False}
-            | {"dynamic_img_size": True},
-        ),
-        ("pvt_v2_b0", PVT),
-        ("pvt_v2_b2_li", PVT),
-    ],
-)
-def test_timm(tmp_path, name, args):
-    peer = timm_folder(tmp_path, name, **args)
-    model, images = vit_jax.load(tmp_path), random_images(2, 40, 72)
-    np.testing.assert_allclose(model(images), peer(nchw(images)), 0, 1e-4)
-    assert model.labels == ("ant", "bee", "cat")
-    if name == "pvt_v2_b0":
-        maps = peer.forward_intermediates(nchw(images), intermediates_only=True)
-        for ours, theirs in zip(model.features(images), maps, strict=True):
-            np.testing.assert_allclose(ours, theirs.permute(0, 2, 3, 1), 0, 1e-4)
-        config = timm.data.resolve_model_data_config(peer)
-        assert_same_preprocessing(model, timm.data.create_transform(**config))
+@pytest.mark.parametrize("case", CASES)
+def test_the_stored_models_and_outputs_are_the_peers(tmp_path, case):
+    """test_peer_fixtures.py compares ours with those."""
+    fresh, stored = write(case, tmp_path), FOLDER / case
+    assert {x.name for x in fresh.iterdir()} == {x.name for x in stored.iterdir()}
+    for path in fresh.glob("*.safetensors"):
+        np.testing.assert_equal(load_file(path), load_file(stored / path.name))
+    for path in fresh.glob("*.json"):
+        ours, theirs = (json.loads(x.read_text()) for x in (stored / path.name, path))
+        assert ours | {"transformers_version": ""} == theirs | {"transformers_version": ""}
+    expected = np.load(stored / "outputs.npz")
+    for name, array in np.load(fresh / "outputs.npz").items():
+        np.testing.assert_allclose(array, expected[name], 0, 2e-5, err_msg=name)
+
+
+def test_timms_preprocessing():
+    config = timm.data.resolve_model_data_config(timm.create_model("pvt_v2_b0", **PVT))
+    model = vit_jax.load(FOLDER / "timm_pvt_v2")
+    assert_same_preprocessing(model, timm.data.create_transform(**config))
+
+
+def test_transformers_preprocessing():
+    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    model = vit_jax.load(FOLDER / "transformers_vit")
+    assert_same_preprocessing(model, lambda image: processor(image)["pixel_values"][0])
 
 
 @pytest.mark.parametrize(
@@ -110,44 +112,6 @@ def test_resnext_in_training(tmp_path):
     ours, theirs = changed["batch_stats"]["stage4_block0"]["norm2"], peer.layer4[0].bn2
     np.testing.assert_allclose(ours["mean"], theirs.running_mean, atol=1e-5)
     np.testing.assert_allclose(ours["var"], theirs.running_var, atol=1e-5)
-
-
-def test_transformers_vit(tmp_path):
-    config = transformers.ViTConfig(
-        hidden_size=24,
-        num_hidden_layers=2,
-        num_attention_heads=3,
-        intermediate_size=40,
-        image_size=32,
-        patch_size=8,
-        id2label={0: "no", 1: "yes"},
-    )
-    peer = randomised(transformers.ViTForImageClassification(config))
-    peer.save_pretrained(tmp_path / "classifier", max_shard_size="20KB")
-    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
-    processor.save_pretrained(tmp_path / "classifier")
-    model, images = vit_jax.load(tmp_path / "classifier"), random_images(2, 24, 56)
-    expected = peer(nchw(images), interpolate_pos_encoding=True).logits
-    np.testing.assert_allclose(model(images), expected, 0, 1e-4)
-    assert model.labels == ("no", "yes")
-    assert_same_preprocessing(model, lambda image: processor(image)["pixel_values"][0])
-
-    headless, images = randomised(transformers.ViTModel(config)), random_images(2, 32, 32)
-    headless.save_pretrained(tmp_path / "headless")
-    expected = headless(nchw(images)).pooler_output
-    np.testing.assert_allclose(vit_jax.load(tmp_path / "headless")(images), expected, 0, 1e-4)
-
-
-@pytest.mark.parametrize("family", ["Pvt", "PvtV2"])
-def test_transformers_pvt(tmp_path, family):
-    config = getattr(transformers, f"{family}Config")(
-        depths=[1, 1, 1, 2], hidden_sizes=[8, 16, 40, 64], image_size=64, num_labels=4
-    )
-    peer = randomised(getattr(transformers, f"{family}ForImageClassification")(config))
-    peer.save_pretrained(tmp_path)
-    model, images = vit_jax.load(tmp_path), random_images(2, 64, 64)
-    np.testing.assert_allclose(model(images), peer(nchw(images)).logits, 0, 1e-4)
-    assert model.labels is None
 
 
 def authors_name(key):

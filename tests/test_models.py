@@ -123,8 +123,16 @@ def test_chunking_changes_neither_outputs_nor_gradients(monkeypatch):
     for actual, expected in zip(run(), whole, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
 
-    noisy = models.with_fields(module, dropout_rate=0.5)
-    assert np.isfinite(apply(noisy, images, key=0)).all()
+
+def test_the_limit_on_a_chunk_changes_no_dropout_mask(monkeypatch):
+    module = tiny_pvt("pvt_v2_b0", depths=(1, 0, 0, 0), dropout_rate=0.5, drop_path_rate=0.0)
+    images = random_images(1, 32, 32).repeat(4, axis=0)
+    whole = apply(module, images, key=0)
+    monkeypatch.setattr(hardware, "_CPU_CHUNK_VALUES", 1)
+    assert hardware.chunk_count(4, 64 * 64) == 4
+    limited = apply(module, images, key=0)
+    assert len(np.unique(limited.round(4), axis=0)) == 4
+    np.testing.assert_allclose(limited, whole, atol=1e-5)
 
 
 @pytest.mark.parametrize("module", [tiny_vit(), tiny_pvt("pvt_v2_b0")])

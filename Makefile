@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
+# These run on their own, since the others are quicker with flags that XLA takes for a whole process.
+OPTIMISED = $(shell grep -l mark.optimised tests/test_*.py)
 # The tests start many processes, and each would compile the package, or all that uv installed, again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -29,10 +31,12 @@ demo: setup
 	$(BIN)/vit-jax --config=demo --workdir=runs/demo
 
 test: setup
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not optimised'
+	$(PYTEST) -m 'not slow and optimised' $(OPTIMISED)
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not optimised'
+	$(PYTEST) -m 'slow and optimised' $(OPTIMISED)
 
 test-install: setup
 	tests/installed.sh

@@ -1,14 +1,24 @@
-"""Tiny models spend their time being compiled, so most tests ask XLA for less."""
+"""Tiny models spend their time being compiled, so most tests ask XLA for less, and share."""
 
 import contextlib
+import os
 
 import jax
 import pytest
-from jax._src import compiler
 
-# These save a third of the time. They are XLA's own, so they are kept to the release measured.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+# These save a third of the time. They are XLA's own, and one that it does not know is fatal, so
+# they are kept to the release measured.
+_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 _RELEASE = (0, 10)
+
+
+def set_quick_flags():
+    """Applies for good to this process, and to those that it starts.
+
+    XLA reads its flags once, so no test module may use a device while it is being imported.
+    """
+    if jax.__version_info__[:2] == _RELEASE:
+        os.environ["XLA_FLAGS"] = f"{_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
 
 
 @contextlib.contextmanager
@@ -17,22 +27,21 @@ def quickly():
     before = jax.config.values["jax_disable_most_optimizations"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "True")
-        if jax.__version_info__[:2] == _RELEASE:
-            _add_options(patch)
         jax.config.update("jax_disable_most_optimizations", True)
-        yield
-        jax.config.update("jax_disable_most_optimizations", before)
+        try:
+            yield
+        finally:
+            jax.config.update("jax_disable_most_optimizations", before)
 
 
-def _add_options(patch):
-    """XLA reads its flags once, so this process takes them with each program instead."""
-    jax.jit(lambda: 0)()
-    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in _OPTIONS.items())
-    patch.setenv("XLA_FLAGS", flags, prepend=" ")
-    options_for = compiler.get_compile_options
+def keep_programs_in(folder):
+    """Any number of processes may share it. One that meets a half-written file compiles anew."""
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
-    def with_ours(*args, env_options_overrides=None, **kwargs):
-        overrides = _OPTIONS | (env_options_overrides or {})
-        return options_for(*args, env_options_overrides=overrides, **kwargs)
 
-    patch.setattr(compiler, "get_compile_options", with_ours)
+def cache_environment():
+    """What gives another process this one's cache."""
+    names = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
+    settings = {name.upper(): jax.config.values[name] for name in names}
+    return {name: str(value) for name, value in settings.items() if value is not None}

@@ -19,16 +19,26 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _caches(tmp_path_factory):
-    """Nothing is written to the user's caches, and equal programs are compiled once."""
-    import jax
+def pytest_collection_finish(session):
+    """XLA's flags hold for a whole process, so `make` gives the `optimised` tests their own."""
+    if not any(item.get_closest_marker("optimised") for item in session.items):
+        compiler.set_quick_flags()
 
+
+@pytest.fixture(scope="session")
+def shared_folder(request, tmp_path_factory):
+    """The same for all the workers of one run of pytest."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if hasattr(request.config, "workerinput") else own
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _caches(tmp_path_factory, shared_folder):
+    """Nothing is written to the user's caches, and equal programs are compiled once."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VIT_JAX_CACHE", str(tmp_path_factory.mktemp("downloads")))
         patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
-        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        compiler.keep_programs_in(shared_folder / "compiled")
         yield
 
 

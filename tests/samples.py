@@ -10,6 +10,7 @@ import time
 import numpy as np
 from PIL import Image
 
+from tests import compiler
 from vit_jax import Model, models
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.checkpoints.weights import Weights, flatten, nest, param_shapes
@@ -131,9 +132,10 @@ def settings_of(*arguments):
 
 def launch(*arguments, devices=1, python=("-m", "vit_jax.main")):
     """Starts the command line in a process of its own."""
+    settings = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
     return subprocess.Popen(
         [sys.executable, *python, *map(str, arguments)],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"},
+        env=os.environ | compiler.cache_environment() | settings,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

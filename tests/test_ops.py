@@ -38,7 +38,7 @@ def assert_same_with_gradients(ours, plain, inputs, tolerance=1e-5):
         np.testing.assert_allclose(actual, expected, 0, tolerance * abs(expected).max())
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU's sums are widened")
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="Only a CPU's sums are widened")
 def test_wide_sums_round_once_and_leave_other_products_alone():
     a, b = normal((16, 3072), (3072, 16))
     before = contract("ni,io->no", a, b, "float32")

@@ -48,7 +48,7 @@ def test_weights_are_those_that_the_model_uses(module, shapes, monkeypatch):
         np.testing.assert_allclose(ours[:, :, : used.shape[1]].reshape(used.shape), used, 0, 1e-5)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU's sums are widened")
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="Only a CPU's sums are widened")
 def test_weights_do_not_depend_on_the_order_of_a_sum():
     model, images = model_of(tiny_vit()), random_images(2, 64, 96)
     expected = model.attention(images)

@@ -1,5 +1,7 @@
+import gc
 import json
 import os
+import shutil
 import socket
 import tarfile
 from contextlib import nullcontext
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from tests import compiler
@@ -17,6 +20,8 @@ settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=
 settings.load_profile("seeded")
 # torch's threads spin while they wait for a core that another worker has.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tracing makes objects by the million, and each full collection walks all that JAX has cached.
+gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_collection_finish(session):
@@ -30,6 +35,23 @@ def shared_folder(request, tmp_path_factory):
     """The same for all the workers of one run of pytest."""
     own = tmp_path_factory.getbasetemp()
     return own.parent if hasattr(request.config, "workerinput") else own
+
+
+@pytest.fixture(scope="session")
+def made_once(shared_folder):
+    """The folder of some name, which the first worker to ask for it makes with `make(folder)`."""
+
+    def folder_of(name, make):
+        folder, done = shared_folder / name, shared_folder / f"{name}.done"
+        with FileLock(shared_folder / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                done.touch()
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -115,20 +137,23 @@ def command(capsys):
 
 
 @pytest.fixture(scope="session")
-def colours(tmp_path_factory):
-    root = tmp_path_factory.mktemp("colours")
-    colour_folders(root / "train", 16)
-    colour_folders(root / "test", 7, seed=1)
-    return root
+def colours(made_once):
+    def make(root):
+        colour_folders(root / "train", 16)
+        colour_folders(root / "test", 7, seed=1)
+
+    return made_once("colours", make)
 
 
 @pytest.fixture(scope="session")
-def trained(colours, tmp_path_factory):
+def trained(colours, made_once):
     """The workdir of a finished run on `colours`. Tests copy it before they change it."""
-    workdir = tmp_path_factory.mktemp("trained") / "run"
-    with compiler.quickly():
-        assert cli.run([*TINY_RUN, f"--config.dataset={colours}", f"--workdir={workdir}"]) == 0
-    return workdir
+
+    def make(root):
+        with compiler.quickly():
+            assert cli.run([*TINY_RUN, f"--config.dataset={colours}", f"--workdir={root}/run"]) == 0
+
+    return made_once("trained", make) / "run"
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 from PIL import Image
 
@@ -97,6 +98,12 @@ def model_of(module, preprocessing=PVT_AUTHORS, labels=LABELS):
 
 def random_images(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=(*shape, 3)).astype(np.float32)
+
+
+def first_changes(optimizer, gradients, params):
+    """What an optimizer's first step adds to each parameter, by name."""
+    step = jax.jit(lambda gradients, x: optimizer.update(gradients, optimizer.init(x), x)[0])
+    return flatten(step(gradients, params))
 
 
 def google_arrays(module):

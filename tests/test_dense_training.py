@@ -23,6 +23,7 @@ from vit_jax import cli, models
 from vit_jax.errors import UserError
 
 FILES = {"retinanet": ["boxes"], "mask_rcnn": ["boxes", "masks"], "detr": ["boxes"]}
+SMALL_PATCHES = "--config.model.patches.size=(4, 4)"
 
 
 def two_annotated_of_sixteen(contents):
@@ -83,9 +84,7 @@ def segmenter(tmp_path_factory):
     data = label_folder(root / "data")
     (data / "classes.txt").write_text("blue\ngreen\nred\ngrey\n")
     flags = flags_of(total_steps=200, base_lr=0.03, checkpoint_every=0, progress_every=0)
-    flags += flags_of(
-        pp__jitter=False, pp__min_scale=1, pp__max_scale=1, model__patches__size=(4, 4)
-    )
+    flags += [SMALL_PATCHES, *flags_of(pp__jitter=False, pp__min_scale=1, pp__max_scale=1)]
     assert cli.run([*tiny_run("semantic_fpn", data), *flags, f"--workdir={root}/run"]) == 0
     return root
 
@@ -121,7 +120,7 @@ def test_mistakes_with_a_segmenter(segmenter, command, train):
 
 
 def test_a_segmenters_dry_run(segmenter, command):
-    outcome = command(*tiny_run("semantic_fpn", segmenter / "data"), "--dry_run")
+    outcome = command(*tiny_run("semantic_fpn", segmenter / "data"), SMALL_PATCHES, "--dry_run")
     assert outcome.status == 0 and "Memory for each of 1 device" in outcome.out
 
 

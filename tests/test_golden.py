@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from vit_jax.training.optimizer import make_optimizer, make_schedule
@@ -48,7 +49,8 @@ def test_five_updates(reference):
     optimizer = make_optimizer(settings, schedule)
     task = Classification(weights.module, weights.preprocessing, range(10))
     update = make_update(task, optimizer, accum_steps=2, seed=0)
-    state = parallel.replicate(State(np.int32(0), weights.params, optimizer.init(weights.params)))
+    first = State(np.int32(0), weights.params, jax.jit(optimizer.init)(weights.params))
+    state, schedule = parallel.replicate(first), jax.jit(schedule)
     for step in range(5):
         batch = {
             "image": (io["batch_images"][step] + 1) * 127.5,  # The step normalises it again.

@@ -1,5 +1,7 @@
 """Rematerialisation and scanned layers change memory and compilation, and nothing else."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -55,7 +57,8 @@ def test_a_scan_compiles_one_block():
 def test_each_scanned_layer_drops_paths_at_its_own_rate_and_with_its_own_mask():
     module = tiny_vit(classifier="gap", drop_path_rate=0.6, scan_layers=True)
     images, rngs = random_images(1, 16, 16).repeat(512, axis=0), {"dropout": jax.random.key(0)}
-    logits = module.apply({"params": random_params(module)}, images, train=True, rngs=rngs)
+    apply = jax.jit(functools.partial(module.apply, train=True))
+    logits = apply({"params": random_params(module)}, images, rngs=rngs)
     _, counts = np.unique(np.asarray(logits)[:, 0].round(4), return_counts=True)
     assert 16 <= len(counts) < 20  # Four branches can drop; rounding may split a value in two.
     assert counts.max() / 512 == pytest.approx(0.7**2 * 0.6**2, abs=0.05)

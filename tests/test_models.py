@@ -109,7 +109,7 @@ def test_noise_acts_in_training_only(rate):
 
 
 def test_chunking_changes_neither_outputs_nor_gradients(monkeypatch):
-    module, images = tiny_pvt("pvt_v2_b0"), random_images(4, 32, 32)
+    module, images = tiny_pvt("pvt_v2_b0", depths=(1, 1, 0, 0)), random_images(4, 32, 32)
 
     def run():
         def loss(params):

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -5,8 +7,7 @@ import pytest
 from vit_jax.training.optimizer import make_optimizer
 
 import vit_jax
-from tests.samples import random_params, read_results, tiny_vit
-from vit_jax.checkpoints.weights import flatten
+from tests.samples import first_changes, random_params, read_results, tiny_vit
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings
 from vit_jax.tasks.classification import Classification
@@ -30,8 +31,7 @@ def test_muon_matches_optaxs_on_each_kernel_as_a_matrix():
 
     gradient = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     params, flat = kernels(shapes, gradient), kernels(matrices, gradient)
-    changes = flatten(ours.update(params, ours.init(params), params)[0])
-    expected = flatten(theirs.update(flat, theirs.init(flat), flat)[0])
+    changes, expected = first_changes(ours, params, params), first_changes(theirs, flat, flat)
     expected["head/kernel"] = -np.sign(gradient["head"])  # Adam's first step.
     for name, array in changes.items():
         np.testing.assert_allclose(array.ravel(), expected[name].ravel(), atol=1e-4, err_msg=name)
@@ -66,11 +66,10 @@ def test_losses_with_smoothing_match_torch(loss):
     params, labels = random_params(module), np.array([2, 0])
     pixels = np.random.default_rng(0).integers(256, size=(2, 16, 16, 3), dtype=np.uint8)
     task = Classification(module, Preprocessing((16, 16)), range(3), loss, label_smoothing=0.3)
-    actual = task.losses(params, {"image": pixels, "label": labels}, jax.random.key(0))
+    actual = jax.jit(task.losses)(params, {"image": pixels, "label": labels}, jax.random.key(0))
 
-    logits = torch.tensor(
-        np.array(module.apply({"params": params}, pixels / 127.5 - 1, train=False))
-    )
+    apply = jax.jit(functools.partial(module.apply, train=False))
+    logits = torch.tensor(np.array(apply({"params": params}, pixels / 127.5 - 1)))
     functional = torch.nn.functional
     if loss == "softmax":
         expected = functional.cross_entropy(

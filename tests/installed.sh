@@ -28,4 +28,4 @@ test -s pictures/attention.jpg.attention.png
 
 cp -r "$root/tests" .
 python -m pytest --quiet -W ignore::pytest.PytestUnknownMarkWarning \
-  tests/test_export.py tests/test_promises.py -k 'onnx or stored'
+  tests/test_export.py tests/test_own_models.py tests/test_promises.py -k 'onnx or stored or released'

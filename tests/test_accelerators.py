@@ -6,8 +6,6 @@ import jax
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
-from vit_jax.training.optimizer import make_optimizer, make_schedule
-from vit_jax.training.sharding import LAYOUTS
 
 from tests.samples import random_params, tiny_pvt, tiny_vit
 from tests.scenes import TINY_HEADS
@@ -15,10 +13,12 @@ from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, Settings
 from vit_jax.data import augment
+from vit_jax.devices import parallel
+from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.ops import hardware
+from vit_jax.optim.optimizer import make_optimizer, make_schedule
 from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.dense import DensePrediction
-from vit_jax.training import parallel
 from vit_jax.training.step import State, make_update
 
 HOST_CALLS = r"callback|stablehlo\.(send|recv|infeed|outfeed)"

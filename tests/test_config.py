@@ -4,12 +4,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from vit_jax.training.optimizer import make_optimizer, make_schedule
 
 from tests.samples import TINY_RUN, settings_of
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
+from vit_jax.optim.optimizer import make_optimizer, make_schedule
 
 ROOT = Path(__file__).parent.parent
 

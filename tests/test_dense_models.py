@@ -6,8 +6,6 @@ import logging
 import jax
 import numpy as np
 import pytest
-from vit_jax.training.optimizer import make_optimizer
-from vit_jax.training.schedule import make_schedule
 
 import vit_jax
 from tests.samples import random_params, settings_of, tiny_pvt, tiny_resnet, tiny_vit
@@ -20,7 +18,9 @@ from vit_jax.checkpoints.weights import Weights, flatten, nest, param_shapes, pa
 from vit_jax.config.preprocessing import GOOGLE_VIT
 from vit_jax.errors import UserError
 from vit_jax.model import summary
-from vit_jax.models.layers import as_variables
+from vit_jax.models.params import as_variables
+from vit_jax.optim.optimizer import make_optimizer
+from vit_jax.optim.schedule import make_schedule
 
 # RetinaNet, Mask R-CNN and Semantic FPN. The papers give the same to 0.06 M.
 PARAMETERS = {

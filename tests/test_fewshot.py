@@ -3,11 +3,11 @@ import shutil
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
-from vit_jax.training.features import Features
 
 from tests.samples import flags_of, params_of, read_metrics, read_results
 from vit_jax.config.settings import FewshotSettings, Settings
 from vit_jax.data.datasets import open_dataset
+from vit_jax.tasks.features import Features
 from vit_jax.transfer.fewshot import Probe, ridge_scores
 
 

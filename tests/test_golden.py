@@ -5,14 +5,14 @@ import json
 import jax
 import numpy as np
 import pytest
-from vit_jax.training.optimizer import make_optimizer, make_schedule
 
 import vit_jax
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import flatten
 from vit_jax.config.settings import Settings
+from vit_jax.devices import parallel
+from vit_jax.optim.optimizer import make_optimizer, make_schedule
 from vit_jax.tasks.classification import Classification
-from vit_jax.training import parallel
 from vit_jax.training.step import State, make_update
 
 pytestmark = pytest.mark.optimised

@@ -112,8 +112,8 @@ import jax, numpy as np
 from vit_jax import models
 from vit_jax.checkpoints.weights import nest, param_shapes
 from vit_jax.config.settings import Settings
-from vit_jax.training.optimizer import make_optimizer
-from vit_jax.training.sharding import LAYOUTS
+from vit_jax.optim.optimizer import make_optimizer
+from vit_jax.devices.sharding import LAYOUTS
 shapes = param_shapes(models.get_model("ViT-L_16", image_size=224))
 params = nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()})
 optimizer = make_optimizer(Settings(optimizer="adamw"), lambda _: 1.0)

@@ -6,8 +6,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from vit_jax.training.features import FeatureFeed
-from vit_jax.training.optimizer import make_optimizer
 
 import vit_jax
 from tests.samples import (
@@ -28,9 +26,11 @@ from vit_jax.checkpoints.weights import flatten, nest, param_shapes
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import LoraSettings, Settings
 from vit_jax.data.datasets import open_dataset
+from vit_jax.models import lora
 from vit_jax.models.depths import layers_below_head
+from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.tasks.classification import Classification
-from vit_jax.training import lora
+from vit_jax.tasks.features import FeatureFeed
 from vit_jax.training.learner import first_state
 from vit_jax.training.programs import Programs
 from vit_jax.training.reuse import Reuse

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from vit_jax.data.batch import Batch
-from vit_jax.training import monitor, parallel
+from vit_jax.devices import parallel
+from vit_jax.training import monitor
 from vit_jax.visualize.curves import thinned
 
 

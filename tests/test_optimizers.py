@@ -4,14 +4,14 @@ import jax
 import numpy as np
 import optax
 import pytest
-from vit_jax.training.optimizer import make_optimizer
 
 import vit_jax
 from tests.samples import first_changes, random_params, read_results, tiny_vit
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings
+from vit_jax.optim import averaging
+from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.tasks.classification import Classification
-from vit_jax.training import averaging
 
 
 def test_muon_matches_optaxs_on_each_kernel_as_a_matrix():

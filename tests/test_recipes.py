@@ -5,13 +5,13 @@ import math
 import jax
 import numpy as np
 import pytest
-from vit_jax.training.optimizer import make_optimizer
-from vit_jax.training.schedule import make_schedule
 
 import vit_jax
 from tests.samples import random_params, read_metrics, settings_of, tiny_pvt, tiny_vit
 from vit_jax import models
 from vit_jax.checkpoints.weights import flatten
+from vit_jax.optim.optimizer import make_optimizer
+from vit_jax.optim.schedule import make_schedule
 
 IMAGENET = 1_281_167
 

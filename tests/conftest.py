@@ -34,8 +34,8 @@ def pytest_collection_finish(session):
 @pytest.fixture(scope="session")
 def shared_folder(request, tmp_path_factory):
     """The same for all the workers of one run of pytest."""
-    own = tmp_path_factory.getbasetemp()
-    return own.parent if hasattr(request.config, "workerinput") else own
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if hasattr(request.config, "workerinput") else base
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,9 @@ import argparse
 import functools
 import json
 import re
+from pathlib import Path
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -97,7 +99,9 @@ def test_timm_options_that_would_change_the_output_are_refused(tmp_path, args):
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_published_resnets(reference, name):
     images, peer = random_images(1, 224, 200), timm.create_model(f"{name}.a1_in1k", pretrained=True)
-    model = vit_jax.load(name)
+    # ResNet-18 goes by its name. ResNet-50 is read from the folder of timm's own download.
+    config = huggingface_hub.hf_hub_download(f"timm/{name}.a1_in1k", "config.json")
+    model = vit_jax.load(name if name == "resnet18" else Path(config).parent)
     np.testing.assert_allclose(model(images), peer.eval()(nchw(images)).detach(), atol=1e-4)
     assert model.labels[1].startswith("goldfish")
     assert (model.preprocessing.crop_fraction, model.preprocessing.filter) == (0.95, "bicubic")

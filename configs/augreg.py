@@ -6,8 +6,8 @@
 from ml_collections import ConfigDict
 
 from vit_jax.checkpoints.catalogue import AUGREG_FOLDER
-from vit_jax.config.upstream import upstream_config
 from vit_jax.errors import UserError
+from vit_jax.recipes.upstream import upstream_config
 
 _MODELS = {
     **{size: f"ViT-{size}" for size in ("Ti_16", "S_32", "S_16", "B_32", "B_16", "B_8", "L_16")},

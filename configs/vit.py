@@ -8,9 +8,10 @@ import re
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.upstream import PRESETS, upstream_config
+from vit_jax.config.upstream import PRESETS
 from vit_jax.errors import UserError
 from vit_jax.models.variants import BUILT_IN, VARIANTS, VIT_NAMES
+from vit_jax.recipes.upstream import upstream_config
 
 # Upstream's short names: R50+ViT-B_16 is r50_b16, and ViT-S_16-gap-norep is s16_gap_norep.
 _MODELS = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from rich import progress
@@ -42,10 +43,15 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 
 
 def hide_echoes_of_failed_saves() -> None:
-    """Orbax's threads each print a traceback for an error that is also raised, even at exit."""
+    """Orbax's threads each print a traceback for an error that is also raised, even at exit.
+
+    This changes the whole process, so only the command's own `main` calls it.
+    """
     logging.getLogger("absl").addFilter(lambda record: "_SignalingThread" not in str(record.msg))
     # When one write fails, those beside it fail too, and nothing waits for them.
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in str(record.msg))
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda x: None if str(x.exc_value) == "Event loop is closed" else report(x)
 
 
 @contextlib.contextmanager

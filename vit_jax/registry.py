@@ -59,7 +59,7 @@ def is_data(thing: Any) -> bool:
 
 def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
     """Where it belongs, and the names that are taken there."""
-    from vit_jax.tasks import base, table  # They bring in Grain, which a model does without.
+    from vit_jax.tasks import base, table  # They take a second to import, and a model needs none.
 
     if isinstance(thing, type):
         if is_dense(thing):

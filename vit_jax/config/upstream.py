@@ -1,10 +1,10 @@
-"""What the recipes of Google's vision_transformer repository have in common."""
+"""The presets of Google's vision_transformer repository."""
 
 from typing import NamedTuple
 
-from ml_collections import ConfigDict
+from vit_jax.released import moved
 
-from vit_jax.config.schema import default_config
+__getattr__ = moved(upstream_config="vit_jax.recipes.upstream")
 
 
 class Preset(NamedTuple):
@@ -20,15 +20,3 @@ PRESETS = {
     "cifar100": Preset(10_000, "train[:98%]", "test"),
     "imagenet2012": Preset(20_000, "train[:99%]", "validation"),
 }
-
-
-def upstream_config() -> ConfigDict:
-    """SGD at 384 pixels from a new head, with Inception crops and a squashed evaluation image."""
-    config = default_config()
-    config.pretrained_dir = "."
-    config.reset_head = True
-    config.accum_steps = 8
-    config.warmup_steps = 500
-    config.pp.crop = 384
-    config.pp.squash_eval = True
-    return config

@@ -10,8 +10,6 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-import grain
-
 from vit_jax.data.batch import Batch
 
 T = TypeVar("T")
@@ -37,6 +35,8 @@ class Reading:
         collate: Callable[[list[T]], Batch],
     ) -> Batches:
         """A batch for each run of places between two `starts`, which the hosts share evenly."""
+        import grain  # It takes a second, which a task that is only compiled need not spend.
+
         hosts, threads = self.hosts, thread_count(self.workers)
 
         def own_example(index: int) -> T:

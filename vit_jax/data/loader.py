@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
-import grain
 import numpy as np
 
 from vit_jax.config.preprocessing import Preprocessing
@@ -92,10 +91,9 @@ class Loader:
                 read, index, lambda x: crops.training_view(x, self._preprocessing, pp, rng)
             )
 
-        indices = grain.MapDataset.range(self.split.size).seed(seed).shuffle().repeat()
-        if aug.repeats > 1:
-            indices = _repeated(indices, size, aug.repeats).seed(seed)
-        example_at = indices.random_map(example).__getitem__
+        example_at = (
+            _order(self.split.size, size, aug.repeats, seed).random_map(example).__getitem__
+        )
         with contextlib.closing(
             self._batches(starts_of(steps, size), example_at, self._collate)
         ) as batches:
@@ -175,8 +173,12 @@ class Loader:
         return Batch(arrays, [item for item in group if isinstance(item, str) and item])
 
 
-def _repeated(indices: grain.MapDataset, size: int, repeats: int) -> grain.MapDataset:
-    """Repeated augmentation (Hoffer et al., 2020): an image's copies lie far apart in one batch."""
-    distinct = math.ceil(size / repeats)
-    places = grain.MapDataset.range(len(indices))
-    return places.map(lambda i: indices[i // size * distinct + i % size % distinct])
+def _order(images: int, size: int, repeats: int, seed: int) -> Any:
+    """Each place's image. With repeats (Hoffer et al., 2020), copies lie far apart in one batch."""
+    import grain
+
+    indices = grain.MapDataset.range(images).seed(seed).shuffle().repeat()
+    if repeats == 1:
+        return indices
+    distinct, places = math.ceil(size / repeats), grain.MapDataset.range(len(indices))
+    return places.map(lambda i: indices[i // size * distinct + i % size % distinct]).seed(seed)

@@ -27,6 +27,7 @@ from vit_jax.optim.optimizer import make_optimizer
         {"warmup_epochs": 1.0, "warmup_steps": 2},
         {"start_lr": 1e-3, "warmup_steps": 0},
         {"end_lr": 1.0},
+        {"reset_head": True},
         {"weight_decay_on": "all", "weight_decay": 0.0},
         {"model_or_filename": "B_16"},
         {"pretrained_dir": "folder", "pretrained": "x"},

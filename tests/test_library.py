@@ -17,6 +17,7 @@ from tests.registry import IMPORT, KEYS
 from tests.samples import params_of, random_params, read_metrics, read_results, tiny_vit
 from vit_jax import models
 from vit_jax.checkpoints.weights import Weights
+from vit_jax.code_digest import changed_code, code_of
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings
 from vit_jax.data.datasets import open_dataset
@@ -47,11 +48,14 @@ def test_lists_of_arrays_train_as_folders_do(arrays, trained, tmp_path):
     changed = arrays | {"train": [*arrays["train"][:-1], (PIXELS, arrays["train"][-1][1])]}
     with pytest.raises(UserError, match="have changed"):
         vit_jax.train("small_data_plain:testing", tmp_path, TINY, data=changed)
+    with pytest.raises(UserError, match="scored on other images"):
+        fewer = arrays | {"test": arrays["test"][1:]}
+        vit_jax.train("small_data_plain:testing", tmp_path, TINY, data=fewer)
 
 
 def test_each_form_of_an_image_gives_the_same_pixels(tmp_path):
     Image.fromarray(PIXELS).save(path := tmp_path / "image.png")
-    forms = [PIXELS, PIXELS / 255, PIXELS.astype(int), PIXELS.astype(np.uint16) * 257]
+    forms = [PIXELS, PIXELS / 255, PIXELS.astype(int), PIXELS.astype(np.uint16)]
     forms += [
         PIXELS.transpose(2, 0, 1),
         np.dstack([PIXELS, PIXELS[..., 0]]),
@@ -145,6 +149,63 @@ def test_a_registered_optimizer_gets_the_schedule_the_decay_and_the_scales():
         return jax.tree.leaves(optimizer.update(params, state, params)[0])
 
     np.testing.assert_allclose(changes("mine"), changes("adamw"), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda lr: optax.adam(1e-3), "does not read the rate"),
+        (lambda lr: optax.inject_hyperparams(optax.adam)(lr), "does not read the rate"),
+        (lambda lr: optax.noisy_sgd(lr, key=0), "random key"),
+        (optax.lbfgs, "more than a gradient"),
+        (optax.contrib.schedule_free_adamw, "scored on other weights"),
+    ],
+)
+def test_an_optimizer_that_would_run_wrongly_is_refused(own, arrays, tmp_path, make, message):
+    vit_jax.register("mine", make)
+    with pytest.raises(UserError, match=message):
+        vit_jax.train("small_data_plain:net", tmp_path, KEYS | {"optimizer": "mine"}, data=arrays)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_change"),
+    [
+        ("relu(x)", "tanh(x)", True),
+        ("x**2", "x*2", True),
+        ("SCALE = 2", "SCALE = 3", True),
+        ("weight = 1", "weight = 0", True),
+        ("'c': 1", "'c': 2", True),
+        ("b1=0.5", "b2=0.5", True),
+        ("# A remark.", "\n\n# Another.", False),
+        ("'Its docstring.'", "'Other words.'", False),
+        ("unused = 1", "unused = 2", False),
+    ],
+)
+def test_edits_to_code_are_noticed(old, new, is_change):
+    source = """
+import flax.linen as nn, optax, vit_jax
+SCALE = 2
+unused = 1
+def helper(x):  # A remark.
+    'Its docstring.'
+    return [SCALE * x**2 for _ in range(1)][0]
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return helper(nn.relu(x))
+class Mine(vit_jax.Objective):
+    weight = 1
+    def __init__(self):
+        self.terms = {'c': 1}
+things = dict(model=Net, task=Mine(), optimizer=lambda lr: optax.adam(lr, b1=0.5))
+"""
+
+    def digests(source):
+        exec(source, names := {"__name__": "mine"})
+        return code_of(**names["things"])
+
+    assert old in source
+    assert len(changed_code(digests(source), digests(source.replace(old, new)))) == is_change
 
 
 @pytest.mark.parametrize(

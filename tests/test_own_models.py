@@ -28,6 +28,7 @@ from tests.samples import (
 )
 from tests.scenes import TINY_HEADS, coco_folder, label_folder
 from vit_jax import models
+from vit_jax.checkpoints.adapt import in_variant
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.errors import UserError
 from vit_jax.models.params import flatten, param_shapes, parameter_count
@@ -326,3 +327,49 @@ def test_a_backbone_needs_maps_that_have_its_strides(own):
         vit_jax.create("net", head="retinanet")
     with pytest.raises(UserError, match=r"with the strides \(4, 8\)"):
         vit_jax.create("pyramid", head="retinanet", strides=(4, 8))
+
+
+def test_classes_with_one_name_are_told_apart_and_an_edit_is_noticed(colours, tmp_path, caplog):
+    def scaled_by(scale):
+        class Same(nn.Module):
+            num_classes: int
+            image_size: int = 4
+
+            @nn.compact
+            def __call__(self, images, train):
+                x = images + self.param("places", nn.initializers.zeros, (self.image_size, 3))
+                return scale * nn.WeightNorm(nn.Dense(self.num_classes))(x.mean((1, 2)))
+
+        return Same(3)
+
+    def train():
+        return vit_jax.train("small_data_plain:two", tmp_path, KEYS | {"dataset": colours})
+
+    vit_jax.register("one", scaled_by(1))
+    vit_jax.register("two", two := scaled_by(2))
+    train()
+    assert vit_jax.load(tmp_path).module == two.clone(image_size=16)
+
+    vit_jax.register("two", scaled_by(3))
+    with pytest.raises(UserError, match="the model's code has changed"):
+        train()
+    vit_jax.load(tmp_path)
+    assert "The model's code has changed since" in caplog.text
+    (tmp_path / "results.json").unlink()
+    train()
+    assert "Since this run began, the model's code has changed" in caplog.text
+
+
+def test_a_variants_fields_win_over_the_weights_and_over_a_recipes(own):
+    vit_jax.register("stronger", models.get_model("gated", gain=3.0))
+    weights = vit_jax.create("gated", image_size=16).to_weights()
+    assert in_variant(weights, "stronger", {}, seed=0).module.gain == 3
+    vit_jax.register("wider", models.get_model("gated", mlp_dim=4))
+    with pytest.raises(UserError, match="do not fit"):
+        in_variant(weights, "wider", {}, seed=0)
+
+    class Unrelated(own.Net):
+        classifier: str = "mlp"
+
+    vit_jax.register("unrelated", Unrelated(3))
+    assert not settings_of("--config=vit_s16_i1k:unrelated").model.overrides()

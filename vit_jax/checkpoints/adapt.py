@@ -14,7 +14,7 @@ from vit_jax.checkpoints.description import describe_type
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.backbone import body_of, is_dense, is_ours, is_resizable
-from vit_jax.models.fields import is_stock
+from vit_jax.models.fields import is_stock, size_fields
 from vit_jax.models.head import split_head
 from vit_jax.models.params import flatten, fresh_params, nest, overlaid, param_shapes, shapes_of
 from vit_jax.ops.positions import resize_table
@@ -34,7 +34,13 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
     if not is_resizable(old):
         size = (image_size, image_size) if isinstance(image_size, int) else image_size
         preprocessing = dataclasses.replace(weights.preprocessing, size=size)
-        return _checked(dataclasses.replace(weights, preprocessing=preprocessing), image_size=size)
+        weights = Weights(
+            models.with_fields(old, **size_fields(old, size)),
+            weights.params,
+            preprocessing,
+            weights.labels,
+        )
+        return _checked(weights, {"image_size": size})
     new = models.with_fields(old, image_size=image_size)
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
     params, stored = flatten(weights.params), old.position_grids(old.image_size)
@@ -45,13 +51,13 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
             params[name] = np.asarray(resize(params[name], stored[name], grid, rule))
             _LOG.info("Resized %s from %dx%d to %dx%d (%s).", name, *stored[name], *grid, rule)
     weights = Weights(new, nest(params), preprocessing, weights.labels)
-    return weights if is_stock(new) else _checked(weights, image_size=new.image_size)
+    return weights if is_stock(new) else _checked(weights, {"image_size": new.image_size})
 
 
 def with_overrides(weights: Weights, fields: Mapping[str, Any]) -> Weights:
     """The same parameters, on a module with other fields."""
     module = models.with_fields(weights.module, **fields)
-    return _checked(dataclasses.replace(weights, module=module), **fields) if fields else weights
+    return _checked(dataclasses.replace(weights, module=module), fields) if fields else weights
 
 
 def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: int) -> Weights:
@@ -60,20 +66,22 @@ def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: 
     The weights keep their numerics: they decide each field that the variant leaves at its default.
     """
     old, variant = weights.module, models.get_model(name)
+    defaults = {field.name: field.default for field in dataclasses.fields(variant)}
+    chosen = {
+        x: y
+        for x, y in models.fields_of(variant).items()
+        if x not in ("num_classes", "image_size") and y != defaults[x]
+    } | dict(overrides)
     if not (is_stock(old) and isinstance(variant, type(old))):
         if describe_type(body_of(old)) != describe_type(variant):
             raise UserError(
                 f"The weights are a {describe_type(body_of(old))}, and {name} is a "
                 f"{describe_type(variant)}; name one of the two."
             )
-        return with_overrides(weights, overrides)
-    defaults = {field.name: field.default for field in dataclasses.fields(variant)}
-    fields = {
-        x: y
-        for x, y in models.fields_of(old).items()
-        if x in ("num_classes", "image_size") or getattr(variant, x) == defaults[x]
-    }
-    module = models.with_fields(variant, **fields | dict(overrides))
+        body = models.with_fields(body_of(old), **chosen)
+        module = models.with_fields(old, backbone=body) if is_dense(old) else body
+        return _checked(dataclasses.replace(weights, module=module), chosen)
+    module = models.with_fields(variant, **models.fields_of(old) | chosen)
     stored, shapes = flatten(weights.params), param_shapes(module, weights.preprocessing.size)
     if wrong := [x for x in stored if x in shapes and np.shape(stored[x]) != shapes[x]]:
         raise UserError(f"The weights' {abridged(wrong, 3)} do not fit {name}.")
@@ -115,10 +123,10 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
     if num_classes:
         _LOG.info("Made a new head for %d classes.", num_classes)
     weights = Weights(module, params, weights.preprocessing)
-    return weights if is_ours(module) else _checked(weights, num_classes=num_classes)
+    return weights if is_ours(module) else _checked(weights, {"num_classes": num_classes})
 
 
-def _checked(weights: Weights, **changes: Any) -> Weights:
+def _checked(weights: Weights, changes: Mapping[str, Any]) -> Weights:
     wanted = param_shapes(weights.module, weights.preprocessing.size)
     given = shapes_of(weights.params)
     if wrong := [name for name in {**wanted, **given} if wanted.get(name) != given.get(name)]:

@@ -10,7 +10,7 @@ from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
-from vit_jax.models.backbone import has_precision, is_dense
+from vit_jax.models.backbone import body_of, has_precision, is_dense
 from vit_jax.models.fields import frozen, is_plain, is_stock, objects_of
 
 FORMAT_VERSION = 2
@@ -67,7 +67,10 @@ def described(module: Any) -> dict[str, Any]:
     if is_stock(module):
         return {"family": next(x for x in _FAMILIES if _FAMILIES[x] is kind), "module": fields}
     identity = _identity(module)
-    names = [name for name, variant in models.VARIANTS.items() if _identity(variant) == identity]
+    alike = {name: x for name, x in models.VARIANTS.items() if _is(x, identity)}
+    names = [name for name, variant in alike.items() if _has_parts(variant, module)]
+    if not names and len(alike) == 1:  # Its file has been run again since the module was made.
+        names = [*alike]
     if not names:
         raise UserError(
             f"This {_named(identity)} could not be opened again, since none like it is registered; "
@@ -99,6 +102,11 @@ def rebuilt(description: Mapping[str, Any]) -> Any:
         return type(like)(**fields)
     except TypeError as error:
         raise UserError(f"its {description['type']} had other fields ({error}).") from error
+
+
+def own_code(module: Any) -> Any:
+    """What `code_digest` should follow in a backbone, or None if it is all this package's."""
+    return None if is_stock(module) else (type(body_of(module)), objects_of(body_of(module)))
 
 
 def describe_type(module: Any) -> str:
@@ -134,6 +142,12 @@ def _is(module: Any, description: Mapping[str, Any]) -> bool:
     """Whether a module has the type, and at least the objects."""
     kind, objects = _identity(module).values()
     return bool(kind == description["type"] and objects.items() >= description["objects"].items())
+
+
+def _has_parts(variant: Any, module: Any) -> bool:
+    """Whether it has the module's very class and objects. Others may have the same names."""
+    objects = objects_of(module).items()
+    return type(variant) is type(module) and all(getattr(variant, x) == y for x, y in objects)
 
 
 def _named(description: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping
@@ -15,12 +16,15 @@ from orbax.checkpoint import checkpoint_managers
 
 from vit_jax.checkpoints.adapt import with_overrides
 from vit_jax.checkpoints.description import FORMAT_VERSION as FORMAT_VERSION  # Public here too.
-from vit_jax.checkpoints.description import describe, rebuild, require_known_format
+from vit_jax.checkpoints.description import describe, own_code, rebuild, require_known_format
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.weights import Weights
+from vit_jax.code_digest import changed_code, code_of
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.fields import is_stock
 from vit_jax.models.params import abstract_params, param_shapes, shapes_of
+
+_LOG = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
 
@@ -53,6 +57,7 @@ class SavedRun:
         description = describe(weights) | {"run": run}
         if not is_stock(weights.module):
             description["shapes"] = shapes_of(weights.params)
+            description["code"] = code_of(model=own_code(weights.module))
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(weights.params),
             optimizer=ocp.args.StandardSave(optimizer),
@@ -109,6 +114,8 @@ class SavedRun:
         module, preprocessing, labels = rebuild(self._description())
         self._require_arrays(param_shapes(module, preprocessing.size), type(module).__name__)
         params = self._restore("params", abstract_params(module, preprocessing.size))
+        if changed_code(self._description().get("code", {}), code_of(model=own_code(module))):
+            _LOG.warning("The model's code has changed since %s was saved.", self._newest())
         return with_overrides(Weights(module, params, preprocessing, labels), overrides)
 
     def backbone(self) -> dict[str, Any]:
@@ -153,7 +160,8 @@ class SavedRun:
             with _checkpointer() as checkpointer:
                 return checkpointer.restore(newest, wanted)[item]
         except Exception as error:  # Orbax reports unreadable arrays as a bare Exception.
-            raise _damaged(newest, error) from error
+            unless = ", unless the optimizer's code has changed" * (item == "optimizer")
+            raise _damaged(newest, error, unless) from error
 
 
 def locate(folder: Path) -> tuple[Path, int | None]:
@@ -199,5 +207,7 @@ def _cause(error: Exception) -> str:
     return reason[1] if reason else str(error).partition("\n")[0][:160]
 
 
-def _damaged(checkpoint: Path, error: Exception) -> UserError:
-    return UserError(f"{checkpoint} is damaged ({_cause(error)}); remove it to use the one before.")
+def _damaged(checkpoint: Path, error: Exception, unless: str = "") -> UserError:
+    return UserError(
+        f"{checkpoint} is damaged ({_cause(error)}){unless}; remove it to use the one before."
+    )

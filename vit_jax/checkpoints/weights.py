@@ -11,6 +11,7 @@ from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import backbone
+from vit_jax.models.fields import size_fields
 from vit_jax.models.head import split_head
 from vit_jax.models.params import (
     Params,
@@ -93,9 +94,7 @@ def initialised(module: Any, seed: int, changes: Mapping[str, Any]) -> Weights:
     """Fresh weights for a module with some fields changed. Any module takes `image_size`."""
     fields = dict(changes)
     size = fields.pop("image_size", None) or backbone.size_of(module)
-    if backbone.is_resizable(module):
-        fields["image_size"] = size
-    module = models.with_fields(module, **fields)
+    module = models.with_fields(module, **fields | size_fields(module, size))
     size = (size, size) if isinstance(size, int) else size
     authors = dataclasses.replace(backbone.default_preprocessing(module), size=size)
     params = fresh_params(module, seed, authors.size)

@@ -178,7 +178,7 @@ def _numbered(
 
 
 def _pixels(image: Any, name: str, needed_side: int | None = None) -> Pixels:
-    """An array is in grey levels: 8 or 16 bits, or floats from 0 to 1. Alpha is dropped."""
+    """An array has integers from 0 to 255, or floats from 0 to 1. Alpha is dropped."""
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image).expanduser(), needed_side)
     if isinstance(image, bytes | bytearray):
@@ -194,8 +194,7 @@ def _pixels(image: Any, name: str, needed_side: int | None = None) -> Pixels:
             f"The image of {name} must be a path, bytes, a Pillow image or an array of shape "
             f"(height, width, 3), and is a {type(image).__name__} of shape {np.shape(image)}."
         )
-    x = (x >> 8 if x.dtype.kind == "u" and x.itemsize == 2 else x)[..., :3]
-    most = 1 if x.dtype.kind == "f" else 255
+    x, most = x[..., :3], 1 if x.dtype.kind == "f" else 255
     if x.dtype != np.uint8 and not 0 <= x.min() <= x.max() <= most:
         raise UserError(
             f"The image of {name} has {x.dtype} values from {x.min():g} to {x.max():g}; give "

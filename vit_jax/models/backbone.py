@@ -57,7 +57,7 @@ def precision_of(module: nn.Module) -> str:
 
 
 def is_resizable(module: nn.Module) -> bool:
-    """Whether its field `image_size` is ours to set."""
+    """Whether it says how its weights follow its field `image_size`."""
     return hasattr(body_of(module), "position_grids")
 
 

@@ -4,6 +4,7 @@ import collections.abc
 import dataclasses
 import numbers
 import types
+import typing
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import flax.linen as nn
@@ -70,6 +71,15 @@ def with_execution(module: ModuleT, precision: str, **switches: bool) -> ModuleT
     return with_fields(module, **fields)
 
 
+def size_fields(module: nn.Module, size: Any) -> dict[str, Any]:
+    """What to set for images of one side, or of a height and a width, if it has such a field."""
+    fields = fields_of(body_of(module))
+    if "image_size" not in fields:
+        return {}
+    is_one_side = isinstance(fields["image_size"], int) and not isinstance(size, int)
+    return {"image_size": size[0] if is_one_side and size[0] == size[1] else size}
+
+
 def plainly_run(module: ModuleT) -> ModuleT:
     """With no loop or recomputation to hide its layers from a trace."""
     switches = {"remat", "scan_layers"}.intersection(fields_of(body_of(module)))
@@ -107,9 +117,14 @@ def frozen(value: Any) -> Any:
 
 def _kind(annotation: Any, value: Any) -> Any:
     """A field with no usable annotation is of its value's type."""
-    if annotation is Any or isinstance(annotation, str):
-        kind = type(value) if value is not None and is_plain(value) else Any
-        return float if kind is int and "int" not in str(annotation) else kind
+    if isinstance(annotation, str):  # Under `from __future__ import annotations`.
+        holder = types.SimpleNamespace(__annotations__={"field": annotation})
+        try:
+            annotation = typing.get_type_hints(holder, vars(typing))["field"]
+        except NameError:
+            annotation = Any
+    if annotation is Any and value is not None and is_plain(value):
+        return (float if type(value) is int else type(value)) | None
     return annotation
 
 

@@ -1,10 +1,11 @@
 """A module's variables as one tree of float32 arrays.
 
 All that is not learned lies in the branch `batch_stats`: that collection itself and, under `@NAME`,
-any other that the module keeps.
+any other that the module keeps. Names are joined by `/`, so one within a name is spelled `%2F`.
 """
 
 import functools
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,8 @@ from vit_jax.errors import UserError
 from vit_jax.models.backbone import Size, size_of
 from vit_jax.models.fields import is_stock
 
+_LOG = logging.getLogger(__name__)
+
 Params = dict[str, Any]
 Shape = tuple[int, ...]
 
@@ -28,6 +31,7 @@ LOSSES = "losses"  # The collection that training adds to the loss.
 
 def as_variables(params: Params) -> dict[str, Any]:
     """What linen takes."""
+    params = _respelled(params, "%2F", "/")
     state = params.get(STATISTICS, {})
     variables = {name[1:]: x for name, x in state.items() if name.startswith("@")}
     if statistics := {name: x for name, x in state.items() if not name.startswith("@")}:
@@ -37,6 +41,7 @@ def as_variables(params: Params) -> dict[str, Any]:
 
 def from_variables(variables: Mapping[str, Any]) -> Params:
     """The inverse of `as_variables`."""
+    variables = _respelled(variables, "/", "%2F")
     state = {f"@{x}": variables[x] for x in variables if x not in ("params", STATISTICS, LOSSES)}
     state |= variables.get(STATISTICS, {})
     return {**variables.get("params", {}), **({STATISTICS: state} if state else {})}
@@ -84,6 +89,17 @@ def overlaid(params: Params, others: Params) -> Params:
     return nest(flatten(params) | flatten(others)) if params else others
 
 
+def _respelled(tree: Any, old: str, new: str) -> Any:
+    if not isinstance(tree, Mapping):
+        return tree
+    return {name.replace(old, new): _respelled(x, old, new) for name, x in tree.items()}
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _LOG.warning("%s", message)
+
+
 @functools.lru_cache(maxsize=32)
 def _shapes(module: nn.Module, size: Size) -> Mapping[str, Shape]:
     return shapes_of(jax.eval_shape(functools.partial(_init, module, size), jax.random.key(0)))
@@ -95,7 +111,10 @@ def _init(module: nn.Module, size: Size, key: jax.Array) -> Params:
     variables = nn.meta.unbox(module.init(key, images, train=not is_stock(module)))
     if misplaced := [x for x in variables if "loss" in x.lower() and x != LOSSES]:
         raise UserError(f"{name} sows into {misplaced[0]!r}, and training reads only {LOSSES!r}.")
-    sown = [x for x in variables if any(type(y) is tuple for y in flatten(variables[x]).values())]
+    others = {x: flatten(variables[x]) for x in variables if x not in ("params", LOSSES)}
+    sown = [x for x in others if any(type(y) is tuple for y in others[x].values())]
+    for path in (f"{x}/{y}" for x in sown for y in others[x] if "loss" in y.lower()):
+        _warn_once(f"{name} sows {path}, which is not added to the loss; only {LOSSES!r} is.")
     flat = flatten(from_variables({x: variables[x] for x in variables if x not in sown}))
     for path, x in flat.items():
         if not (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)):

@@ -157,16 +157,18 @@ def _linear(apply: Callable[..., Array], transpose: Callable[..., Array]) -> Cal
         return apply(x, _Regions(*rest[:-2]), *rest[-2:])
 
     def forward(x: Array, *rest: Any) -> tuple[Array, tuple[Array, ...]]:
-        return function(x, *rest), rest[:-2]
+        return linear(x, *rest), rest[:-2]
 
     def tangent(regions: tuple[Array, ...], of_x: Array, *rest: Any) -> Array:
-        return function(of_x, *regions, *rest[-2:])
+        return linear(of_x, *regions, *rest[-2:])
 
     def backward(regions: tuple[Array, ...], cotangent: Array, *sizes: int) -> tuple[Array]:
         return (_linear(transpose, apply)(cotangent, *regions, *sizes),)
 
-    function = differentiable(forward, tangent, backward, 1 + len(_Regions._fields), plain)
-    return function
+    linear: Callable[..., Array] = differentiable(
+        forward, tangent, backward, 1 + len(_Regions._fields), plain
+    )
+    return linear
 
 
 _crop = _linear(_gathered, _scattered)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -102,6 +103,27 @@ def require_known(optimizer: str) -> None:
         raise UserError(
             f"config.optimizer must be {' or '.join(names)}, not {optimizer!r}. {NOT_IMPORTED}"
         )
+
+
+def require_usable(name: str, params: Any) -> None:
+    """Refuses a registered optimizer that the loop would run wrongly, or could not save."""
+    if name not in REGISTERED:
+        return
+    make = REGISTERED[name]
+    state = jax.eval_shape(make(0.0).init, params)
+    try:
+        step = jax.make_jaxpr(lambda lr, x, state: make(lr).update(x, state, x))(0.0, params, state)
+    except TypeError as error:
+        raise UserError(f"The optimizer {name} needs more than a gradient: {error}") from error
+    if not any(x is step.jaxpr.invars[0] for line in step.eqns for x in line.invars):
+        raise UserError(
+            f"The optimizer {name} does not read the rate that it is given at each step, so "
+            "base_lr would have no effect. Pass the rate on, without optax.inject_hyperparams."
+        )
+    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(state)):
+        raise UserError(f"The optimizer {name} keeps a random key, which a checkpoint can't hold.")
+    if "ScheduleFree" in str(jax.tree.structure(state)):
+        raise UserError(f"The optimizer {name} is to be scored on other weights than it trains.")
 
 
 def require_effect(rates: Rates, decay_on: str, roles: Mapping[str, Role]) -> None:

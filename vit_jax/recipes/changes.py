@@ -5,7 +5,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from vit_jax.config import effects, sweep
-from vit_jax.config.schema import as_dict, flatten, read_values, with_keys, with_values
+from vit_jax.config.schema import (
+    as_dict,
+    flatten,
+    is_model_field,
+    read_values,
+    with_keys,
+    with_values,
+)
 from vit_jax.config.settings import MODEL_ALIASES, Settings
 from vit_jax.errors import UserError
 
@@ -26,6 +33,10 @@ def settings_for(
     idle = effects.idle_keys(keys, runs)
     if settings.pretrained and "model.model_name" in given and _is_built_in(settings):
         idle["model.model_name"] = "pretrained is set, and brings its own architecture"
+    before = flatten(recipe)
+    for key in (x for x in given if x.startswith("model.") and not is_model_field(x)):
+        if given[key] is None and before.get(key) is None:
+            idle[key] = "None keeps the variant's value for this key"
     for key, reason in idle.items():
         effects.report_idle(key, reason, refuse=is_strict and key in asked)
     return settings
@@ -33,7 +44,7 @@ def settings_for(
 
 def changed(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A given key also takes the place of its other spelling, and of its values in a sweep."""
-    given = {x: os.fspath(y) if isinstance(y, os.PathLike) else y for x, y in given.items()}
+    given = {key: _plain(value) for key, value in given.items()}
     values = with_values(recipe, given)
     for field, nested in MODEL_ALIASES.items():
         if f"model.{nested}" in given:
@@ -41,6 +52,13 @@ def changed(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
                 raise UserError(f"model.{field} and model.{nested} are one setting; give one.")
             values["model"].pop(field, None)
     return values | {"sweep": _pinned(values, given.keys())}
+
+
+def _plain(value: Any) -> Any:
+    """Text for a path, and Python's numbers for NumPy's."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _pinned(values: Mapping[str, Any], given: Collection[str]) -> Any:

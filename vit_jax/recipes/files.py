@@ -1,5 +1,6 @@
 """From a recipe's name to its file and its config."""
 
+import inspect
 import runpy
 from pathlib import Path
 
@@ -36,4 +37,9 @@ def read_recipe(value: str) -> ConfigDict:
     path, colon, argument = locate(value).partition(":")
     if "get_config" not in (names := runpy.run_path(path)):
         raise UserError(f"{path} is not a recipe, for it has no function get_config.")
-    return names["get_config"](*[argument] * bool(colon))
+    arguments = [argument] * bool(colon)
+    try:
+        inspect.signature(names["get_config"]).bind(*arguments)
+    except TypeError as error:
+        raise UserError(f"{value} does not fit that recipe's get_config: {error}.") from error
+    return names["get_config"](*arguments)

@@ -32,14 +32,16 @@ def set_vit_fields(config: ConfigDict, *, pre_logits: bool = False, **fields: An
     `pre_logits` adds that layer, as wide as its input.
     """
     module = get_model(config.model.model_name)
+    # Another's module may mean something else by the same names.
+    known = fields_of(module) if hasattr(module, "head_inputs") else {}
     if pre_logits:
         fields["representation_size"] = getattr(module, "head_inputs", None)
     for name, value in fields.items():
         *sections, key = MODEL_ALIASES.get(name, name).split(".")
-        if name in fields_of(module):
+        if name in known:
             functools.reduce(getattr, sections, config.model)[key] = value
         else:
-            _LOG.info("The recipe's %s is left out, since the model has no such field.", name)
+            _LOG.info("The recipe's %s is left out, since it is a field of ViT's.", name)
 
 
 def google_config(model: str) -> ConfigDict:

@@ -175,6 +175,8 @@ def first_weights(
         same_task = same_task or (is_unnamed and weights.module.num_classes == len(classes))
         if same_task and not settings.reset_head:
             _LOG.info("Kept the head, which has the data's classes.")
+            if settings.model.head_bias_init is not None:
+                _LOG.warning("model.head_bias_init has no effect, because the head is kept.")
         else:
             keep = settings.model.representation_size is not None
             weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)

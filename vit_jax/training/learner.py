@@ -12,7 +12,7 @@ from vit_jax.config.settings import LoraSettings
 from vit_jax.models import lora
 from vit_jax.models.params import Params, flatten, overlaid
 from vit_jax.optim import averaging
-from vit_jax.optim.optimizer import Rates, RateSettings, require_effect
+from vit_jax.optim.optimizer import Rates, RateSettings, require_effect, require_usable
 from vit_jax.optim.schedule import ScheduleSettings, make_schedule
 from vit_jax.optim.trained import divided
 from vit_jax.tasks.bound import Arrays
@@ -105,6 +105,7 @@ def first_state(
         )
     frozen, trained = divided(settings.method, params, programs.roles)
     rates = Rates(*map(np.float32, Rates.of(settings)))
-    require_effect(rates, programs.decay_on, programs.roles(flatten(trained)))
+    require_usable(programs.rule.optimizer, trained)
+    require_effect(rates, programs.rule.weight_decay_on, programs.roles(flatten(trained)))
     state = State(np.int32(0), trained, jax.eval_shape(programs.optimizer.init, trained))
     return state, Given(frozen, rates, np.int32(settings.seed))

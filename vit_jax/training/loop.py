@@ -163,6 +163,7 @@ class Trainer:
             "train_split": self._job.train.split.name,
             "test_split": self._job.test.split.name,
             "fingerprint": self._job.train.split.fingerprint,
+            "test_fingerprint": self._job.test.split.fingerprint,
             "scalars": scalars,
             "tally": dataclasses.asdict(tally),
             "watch": dataclasses.asdict(self._watch),

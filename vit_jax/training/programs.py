@@ -30,7 +30,7 @@ class Programs:
 
     def __init__(self, task: BoundTask, settings: ProgramSettings) -> None:
         self.layout = layout = LAYOUTS[settings.sharding]
-        self.module, self.decay_on = getattr(task, "module", None), settings.weight_decay_on
+        self.module, self.rule = getattr(task, "module", None), settings
         self.size = getattr(getattr(task, "preprocessing", None), "size", None)
         self.roles: Roles = functools.partial(roles_of, module=self.module, size=self.size)
         self.optimizer = update_rule(settings, self.roles)

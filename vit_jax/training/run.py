@@ -10,8 +10,9 @@ from typing import Any
 
 import jax
 
-from vit_jax.checkpoints.description import described
+from vit_jax.checkpoints.description import described, own_code
 from vit_jax.checkpoints.weights import Params, Weights, body_digest
+from vit_jax.code_digest import code_of
 from vit_jax.config import effects
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import ModelSettings, Settings, part_of
@@ -81,12 +82,14 @@ def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> 
     """Refuses a folder whose run had other settings, or another meaning for a name in them."""
     variant, given = start.variant_of(part_of(settings, start.StartSettings)), own.weights
     module, task = body_of(given.module) if given else variant, _task(settings, own)
+    own_task = task if own.task or settings.task else None
     rule = optimizer.REGISTERED.get(settings.optimizer)
     definitions = {
         "model": None if module is None else described(module),
         "start": given and f"weights {body_digest(given.params, with_head=True)[:16]}",
-        "task": text_of(task) if own.task or settings.task else None,
+        "task": own_task and text_of(own_task),
         "optimizer": rule and text_of(rule),
+        "code": code_of(model=module and own_code(module), task=own_task, optimizer=rule),
     }
     return Workdir(folder, settings, definitions)
 
@@ -141,6 +144,12 @@ def make_job(
             raise UserError(
                 f"{workdir.path} holds a different run: the training images or classes of {name} "
                 "have changed since it began; restore them, or choose another --workdir."
+            )
+        scored = workdir.saved.run().get("test_fingerprint", test_split.fingerprint)
+        if workdir.has_results() and scored != test_split.fingerprint:
+            raise UserError(
+                f"The run in {workdir.path} has ended, and was scored on other images than "
+                f"{test_split.name} now has; score them with `vit-jax eval`."
             )
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:

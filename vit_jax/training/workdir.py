@@ -11,6 +11,7 @@ from typing import Any
 
 from vit_jax.checkpoints import saved
 from vit_jax.checkpoints.description import differences
+from vit_jax.code_digest import changed_code
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
@@ -18,6 +19,8 @@ from vit_jax.files import locked, read_json, replacing, write_json
 from vit_jax.training.events import open_events
 from vit_jax.training.metrics import METRICS_FILE, read_metrics
 from vit_jax.visualize.curves import draw_curves, thinned
+
+_LOGGER = logging.getLogger(__name__)
 
 _CONFIG, _LOG = "config.json", "train.log"
 _CURVES, _RESULTS = "curves.png", "results.json"
@@ -40,6 +43,7 @@ class Workdir:
         self.saved = saved.SavedRun(self.path)
         self._config, self._definitions = _recorded(settings), definitions or {}
         self._rows: list[dict[str, float]] = []
+        self._has_warned = False
         if settings.dataset and _same("dataset", settings.dataset, str(path)):
             raise UserError(f"The workdir and the data can't both be {path}.")
         self._refuse_another_run()
@@ -66,10 +70,21 @@ class Workdir:
         for name, now in self._definitions.items():
             if name == "model" and now and before.get(name):
                 changes += differences(before[name], now)
+            elif name == "code":
+                changes += self._edits(before.get(name, {}), now)
             elif name != "model" and before.get(name) != now:
                 old, new = (x or "the usual one" for x in (before.get(name), now))
                 changes.append(f"the {name} was {old} and is now {new}")
         return changes
+
+    def _edits(self, before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+        """An edit may mend what stopped a run, so only a run with a score to report refuses it."""
+        edits = [f"the {name}'s code has changed" for name in changed_code(before, now)]
+        if edits and not self.has_results():
+            if not self._has_warned and self.saved.steps():
+                _LOGGER.warning("Since this run began, %s.", " and ".join(edits))
+            self._has_warned, edits = True, []
+        return edits
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:

@@ -56,6 +56,7 @@ class Model:
       variables: its variables, as in `module.apply(variables, images, train=False)`.
       preprocessing: how its images are resized and normalised.
       labels: each output's name, or None if the weights have none.
+      problem: a classifier's: `single_label`, `multi_label` or `regression`.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -63,6 +64,7 @@ class Model:
         self.variables: dict[str, Params] = as_variables(jax.device_put(weights.params))
         self.preprocessing: Preprocessing = weights.preprocessing
         self.labels: tuple[str, ...] | None = weights.labels
+        self.problem: str = weights.problem
 
     def __repr__(self) -> str:
         params = from_variables(self.variables)
@@ -71,7 +73,7 @@ class Model:
     def to_weights(self) -> Weights:
         """The model as it is now, on the host."""
         params = jax.device_get(from_variables(self.variables))
-        return Weights(self.module, params, self.preprocessing, self.labels)
+        return Weights(self.module, params, self.preprocessing, self.labels, self.problem)
 
     def __call__(self, images: Images) -> Any:
         """Logits for normalised images of any size, or a segmenter's for each of their pixels.

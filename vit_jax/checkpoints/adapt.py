@@ -34,12 +34,8 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
     if not is_resizable(old):
         size = (image_size, image_size) if isinstance(image_size, int) else image_size
         preprocessing = dataclasses.replace(weights.preprocessing, size=size)
-        weights = Weights(
-            models.with_fields(old, **size_fields(old, size)),
-            weights.params,
-            preprocessing,
-            weights.labels,
-        )
+        module = models.with_fields(old, **size_fields(old, size))
+        weights = dataclasses.replace(weights, module=module, preprocessing=preprocessing)
         return _checked(weights, {"image_size": size})
     new = models.with_fields(old, image_size=image_size)
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
@@ -50,7 +46,7 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
             resize = jax.jit(resize_table, static_argnums=(1, 2, 3))
             params[name] = np.asarray(resize(params[name], stored[name], grid, rule))
             _LOG.info("Resized %s from %dx%d to %dx%d (%s).", name, *stored[name], *grid, rule)
-    weights = Weights(new, nest(params), preprocessing, weights.labels)
+    weights = Weights(new, nest(params), preprocessing, weights.labels, weights.problem)
     return weights if is_stock(new) else _checked(weights, {"image_size": new.image_size})
 
 

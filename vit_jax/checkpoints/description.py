@@ -13,7 +13,7 @@ from vit_jax.identity import text_of
 from vit_jax.models.backbone import body_of, has_precision, is_dense
 from vit_jax.models.fields import frozen, is_plain, is_stock, objects_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _FAMILIES: dict[str, Any] = {
     "vit": models.VisionTransformer,
@@ -31,6 +31,7 @@ def describe(weights: Weights) -> dict[str, Any]:
         **described(weights.module),
         "preprocessing": dataclasses.asdict(weights.preprocessing),
         "labels": weights.labels,
+        "problem": weights.problem,
     }
 
 
@@ -38,6 +39,11 @@ def rebuild(description: Mapping[str, Any]) -> tuple[Any, Preprocessing, tuple[s
     """The module, the preprocessing and the class names that `describe` was given."""
     preprocessing, labels = Preprocessing(**description["preprocessing"]), description["labels"]
     return rebuilt(description), preprocessing, labels and tuple(labels)
+
+
+def problem_of(description: Mapping[str, Any]) -> str:
+    """Formats 1 and 2 know only one."""
+    return str(description.get("problem", "single_label"))
 
 
 def require_known_format(description: Mapping[str, Any], path: Path) -> None:

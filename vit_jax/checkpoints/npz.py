@@ -16,7 +16,7 @@ import numpy as np
 
 from vit_jax import models
 from vit_jax.checkpoints import strict
-from vit_jax.checkpoints.description import rebuild, require_known_format
+from vit_jax.checkpoints.description import problem_of, rebuild, require_known_format
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays, Stored
 from vit_jax.checkpoints.weights import Params, Shape, Weights, nest
@@ -111,7 +111,7 @@ def _read_exported(
     params = strict.take_params(
         arrays, module, lambda name, shape: Stored(published_name(name), shape)
     )
-    return Weights(module, params, preprocessing, labels)
+    return Weights(module, params, preprocessing, labels, problem_of(description))
 
 
 def _read_arrays(path: Path) -> tuple[dict[str, np.ndarray], bool]:

@@ -16,7 +16,13 @@ from orbax.checkpoint import checkpoint_managers
 
 from vit_jax.checkpoints.adapt import with_overrides
 from vit_jax.checkpoints.description import FORMAT_VERSION as FORMAT_VERSION  # Public here too.
-from vit_jax.checkpoints.description import describe, own_code, rebuild, require_known_format
+from vit_jax.checkpoints.description import (
+    describe,
+    own_code,
+    problem_of,
+    rebuild,
+    require_known_format,
+)
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.code_digest import changed_code, code_of
@@ -116,7 +122,8 @@ class SavedRun:
         params = self._restore("params", abstract_params(module, preprocessing.size))
         if changed_code(self._description().get("code", {}), code_of(model=own_code(module))):
             _LOG.warning("The model's code has changed since %s was saved.", self._newest())
-        return with_overrides(Weights(module, params, preprocessing, labels), overrides)
+        weights = Weights(module, params, preprocessing, labels, problem_of(self._description()))
+        return with_overrides(weights, overrides)
 
     def backbone(self) -> dict[str, Any]:
         """The description of the model in the newest checkpoint, or of its backbone."""

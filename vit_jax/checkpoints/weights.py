@@ -37,19 +37,27 @@ __all__ += [
 ]
 
 
+PROBLEMS = ("single_label", "multi_label", "regression")
+
+
 @dataclasses.dataclass(frozen=True)
 class Weights:
     """A model's architecture and numerics (`module`), parameters, preprocessing and class names.
 
     BatchNorm's running statistics, if there are any, are the branch `batch_stats` of `params`.
+    `problem` says what a classifier's outputs are: the logits of a softmax (`single_label`), of a
+    sigmoid for each class (`multi_label`), or values in their targets' units (`regression`).
     """
 
     module: Any  # A linen module, as `models.backbone` describes it.
     params: Params = dataclasses.field(repr=False)
     preprocessing: Preprocessing
     labels: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
+    problem: str = "single_label"
 
     def __post_init__(self) -> None:
+        if self.problem not in PROBLEMS:
+            raise UserError(f"The problem is {' or '.join(PROBLEMS)}, not {self.problem!r}.")
         if self.labels is not None and len(self.labels) != self.module.num_classes:
             raise UserError(
                 f"There are {len(self.labels)} label names for {self.module.num_classes} classes."

@@ -13,6 +13,14 @@ from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.console import columns
 
+_OF_THE_DATA = {
+    "class_table": "the file that names the classes of label maps.",
+    "image_column": "the table's column of images.",
+    "label_column": "its column of labels, or several with commas.",
+    "split_column": "its column of splits.",
+    "group_column": "its column of groups, which a hold-out never splits.",
+}
+
 
 def run(arguments: Sequence[str]) -> None:
     """Prints the model's metrics."""
@@ -20,7 +28,7 @@ def run(arguments: Sequence[str]) -> None:
     define_model_flags(values)
     define_data_flags(values)
     flags.DEFINE_string("out", None, "a folder for the details.", flag_values=values)
-    flags.DEFINE_string("image_folder", None, "where a JSON file's images are.", flag_values=values)
+    flags.DEFINE_string("image_folder", None, "where the listed images are.", flag_values=values)
     flags.DEFINE_integer(
         "ignore_label",
         None,
@@ -28,6 +36,8 @@ def run(arguments: Sequence[str]) -> None:
         0,
         flag_values=values,
     )
+    for name, meaning in _OF_THE_DATA.items():
+        flags.DEFINE_string(name, None, meaning, flag_values=values)
     parse(values, arguments, __doc__, required=["model", "dataset"])
 
     from vit_jax.training.evaluation import describe
@@ -46,6 +56,7 @@ def run(arguments: Sequence[str]) -> None:
         image_folder=values.image_folder,
         ignore_label=values.ignore_label,
         out=values.out,
+        keys={name: values[name].value for name in _OF_THE_DATA},
     )
     print(json.dumps(metrics) if values.json else describe(metrics))
     each = [

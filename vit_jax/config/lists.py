@@ -1,8 +1,9 @@
 """Keys that hold several values. A flag can't set a list, so they are text with commas."""
 
+import math
 from typing import Any
 
-from vit_jax.config.settings import FewshotSettings, LoraSettings, Settings
+from vit_jax.config.settings import FewshotSettings, ImageSettings, LoraSettings, Settings
 from vit_jax.errors import UserError
 from vit_jax.released import moved
 
@@ -24,6 +25,19 @@ def seeds(settings: Settings) -> list[int]:
 def decay_epochs(settings: Any) -> list[int]:
     """The epochs after which `decay_type=steps` lowers the rate."""
     return _integers("decay_epochs", settings.decay_epochs or "", 1)
+
+
+def levels(pp: ImageSettings) -> tuple[float, float] | None:
+    """The values that are black and white in a deep image, if `pp.levels` is set."""
+    if not pp.levels:
+        return None
+    try:
+        low, high = map(float, items(pp.levels))
+    except ValueError:
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise UserError(f"pp.levels takes a low and a high value, as in 0,4095, not {pp.levels!r}.")
+    return low, high
 
 
 def shots_and_seeds(fewshot: FewshotSettings) -> tuple[list[int], list[int]]:

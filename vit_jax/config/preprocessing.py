@@ -1,13 +1,21 @@
 """How a set of weights expects its images."""
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
 from vit_jax.errors import UserError
 
 Rgb = tuple[float, float, float]
 
 FILTERS = ("bilinear", "bicubic", "bilinear_aliased", "area")
+BACKGROUNDS = {"white": 255, "grey": 128, "black": 0, "none": None}
+
+
+class Tones(NamedTuple):
+    """What decoding makes of transparency and of more than 8 bits. `Preprocessing` explains."""
+
+    background: int | None = None
+    levels: tuple[float, float] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +30,9 @@ class Preprocessing:
       filter: one of `FILTERS`; `ops.resize` defines them.
       mean: subtracted from pixels that were scaled to [0, 1].
       std: then divides them.
+      background: the grey level that transparent images are laid on. With None, alpha is dropped.
+      levels: the values that are black and white in an image of over 8 bits. With None, they are
+        0 and 65,535, or 0 and 1 for floats.
     """
 
     size: tuple[int, int] = (224, 224)
@@ -30,6 +41,8 @@ class Preprocessing:
     filter: str = "bilinear_aliased"
     mean: Rgb = (0.5, 0.5, 0.5)
     std: Rgb = (0.5, 0.5, 0.5)
+    background: int | None = None
+    levels: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         for name, length in (("size", 2), ("mean", 3), ("std", 3)):
@@ -43,11 +56,22 @@ class Preprocessing:
             raise UserError(f"The resize filter {self.filter!r} is not {' or '.join(FILTERS)}.")
         if not 0 < self.crop_fraction <= 1:
             raise UserError(f"The crop fraction must be in (0, 1], not {self.crop_fraction}.")
+        if self.levels is not None:
+            object.__setattr__(self, "levels", tuple(self.levels))
+            if len(self.levels) != 2 or not self.levels[0] < self.levels[1]:
+                raise UserError(f"The levels must be a low and a high value, not {self.levels}.")
+        if self.background not in (None, *range(256)):
+            raise UserError(f"The background must be from 0 to 255, not {self.background!r}.")
+
+    @property
+    def tones(self) -> Tones:
+        """The part that decoding applies."""
+        return Tones(self.background, self.levels)
 
     def for_whole_images(self, limits: tuple[int, int]) -> Self:
         """A dense model's, with the same normalisation. It resizes as mmcv does."""
         size = (min(limits), max(limits))
-        return type(self)(size, False, 1.0, "bilinear_aliased", self.mean, self.std)
+        return type(self)(size, False, 1.0, "bilinear_aliased", self.mean, self.std, *self.tones)
 
 
 GOOGLE_VIT = Preprocessing()

@@ -18,25 +18,32 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
     "lora.": ("method=lora", lambda run: run.method == "lora"),
     "layer_decay": ("method=full or lora", lambda run: run.method != "linear"),
     "fewshot.": ("fewshot.datasets", lambda run: run.fewshot.datasets),
-    "pp.validation": ("sweep", lambda run: run.sweep),
+    "pp.validation": (
+        "sweep, keep_best or calibrate",
+        lambda run: run.sweep or run.keep_best or run.calibrate,
+    ),
+    "patience": ("keep_best", lambda run: run.keep_best),
     "keep_models": ("sweep, seeds or tasks", lambda run: not run.is_one_run),
+    "image_folder": ("a detector or a table", lambda run: run.head.name != "semantic_fpn"),
     "download": ("tasks", lambda run: run.tasks),
     **dict.fromkeys(
         ("head.", "pp.max_aspect", "pp.min_scale", "pp.jitter", "backbone_lr_scale"),
         ("head.name", lambda run: run.head.name),
     ),
     **dict.fromkeys(
-        ("head.num_classes", "head.ignore_label", "pp.crop_width", "pp.max_scale"),
+        ("head.num_classes", "head.ignore_label", "pp.crop_width", "pp.max_scale", "class_table"),
         ("head.name=semantic_fpn", lambda run: run.head.name == "semantic_fpn"),
     ),
     **dict.fromkeys(
-        ("pp.max_objects", "pp.keep_empty", "image_folder"),
+        ("pp.max_objects", "pp.keep_empty"),
         ("a detector as head.name", lambda run: run.head.name not in (None, "semantic_fpn")),
     ),
     **dict.fromkeys(
         (
             *("aug.", "loss", "label_smoothing", "method", "cache_mb", "fewshot.datasets"),
             *("pp.augment", "pp.resize", "pp.min_area", "pp.squash_eval", "pp.crop_fraction"),
+            *("problem", "image_column", "label_column", "split_column", "group_column"),
+            *("class_balance", "calibrate"),
         ),
         ("a classifier", lambda run: not run.head.name),
     ),
@@ -141,6 +148,7 @@ def _checked(config: Mapping[str, Any]) -> Settings:
             "pp.crop_fraction sets the evaluation crop, and so does pp.resize or pp.squash_eval; "
             "use one of them. pp.crop_fraction=0 turns it off."
         )
+    lists.levels(pp)
     _check_pretraining_keys(settings)
     _check_transfer_keys(settings)
     if settings.head.name and not settings.is_one_run:

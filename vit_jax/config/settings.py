@@ -142,6 +142,8 @@ class ImageSettings:
     crop_fraction: Fraction | None = None
     resize_on_host: bool = False
     validation: str | None = None
+    background: Literal["white", "grey", "black", "none"] | None = None
+    levels: str | None = None
 
     # Dense models.
     max_aspect: Annotated[float, Range(1, 16)] | None = None
@@ -278,6 +280,21 @@ class Settings:
     # One's own.
     task: str | None = None
 
+    # Tables and targets.
+    problem: Literal["single_label", "multi_label", "regression"] | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+    group_column: str | None = None
+    class_table: str | None = None
+    class_balance: Literal["none", "weights", "sampling"] = "none"
+
+    # Choosing and reporting.
+    keep_best: str | None = None
+    patience: Positive | None = None
+    calibrate: bool = False
+    tracker: Literal["wandb", "mlflow"] | None = None
+
     @property
     def is_one_run(self) -> bool:
         """False for a sweep, for several seeds and for VTAB."""
@@ -314,6 +331,7 @@ FREE_ON_RESUME = frozenset(
         "shuffle_buffer",
         "tfds_data_dir",
         "tfds_manual_dir",
+        "tracker",
         "workers",
     }
 )

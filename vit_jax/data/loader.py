@@ -70,10 +70,11 @@ class Loader:
         workers: int | None = None,
         resize_on_host: bool = False,
     ) -> None:
-        self.split, self._preprocessing, self._cache_mb = split, preprocessing, cache_mb
+        self.split = split.in_tones(preprocessing.tones)
+        self._preprocessing, self._cache_mb = preprocessing, cache_mb
         self._host, self._hosts = host, hosts
         self._batches = Reading(host, hosts, workers, _GROUP_SIZE).batches
-        self._small_shape = None if resize_on_host else self._find_small_shape()
+        self._small_shape = None if resize_on_host else self._find_small_shape(split)
 
     def training(
         self,
@@ -120,9 +121,9 @@ class Loader:
         """All of its batches are alike."""
         return self
 
-    def _find_small_shape(self) -> tuple[int, ...] | None:
+    def _find_small_shape(self, split: Split) -> tuple[int, ...] | None:
         """The shape of the split's images, if they seem to share one that is under the model's."""
-        shapes = self.split.sample_shapes()
+        shapes = split.sample_shapes()
         if len(shapes) != 1:
             return None
         (shape,), size = shapes, self._preprocessing.size

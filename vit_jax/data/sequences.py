@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from vit_jax.console import progress_bar
-from vit_jax.data.decode import Pixels, decode_image, read_image
+from vit_jax.data.decode import Pixels
 from vit_jax.data.folders import held_out, split_named
+from vit_jax.data.images import pixels_of
 from vit_jax.data.list_files import MAX_CLASSES
 from vit_jax.data.source import Split, select
 from vit_jax.errors import UserError, abridged
@@ -60,10 +60,13 @@ class SequenceDataset:
         rows = select(spec.lower(), self._rows)
         labels = self._labels[rows]
 
-        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, int]:
+        def read_stored(index: int) -> tuple[Any, str, int]:
             name, place = self._places[rows[index]]
-            image = self._sequences[name][place][0]
-            return _pixels(image, f"{name}[{place}]", needed_side), int(labels[index])
+            return self._sequences[name][place][0], f"{name}[{place}]", int(labels[index])
+
+        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, int]:
+            image, name, label = read_stored(index)
+            return pixels_of(image, name, needed_side), label
 
         digest = hashlib.sha256(b"".join(self._digests[row] for row in rows) + labels.tobytes())
         sizes = np.bincount(labels, minlength=len(self.classes))
@@ -71,6 +74,7 @@ class SequenceDataset:
             Split(spec, len(rows), read, digest.hexdigest(), read_reduced=read),
             class_sizes=tuple(sizes.tolist()),
             read_label=lambda index: int(labels[index]),
+            read_stored=read_stored,
         )
 
     def evaluation_split(self) -> str:
@@ -134,7 +138,7 @@ def _contents(image: Any, name: str) -> bytes:
         return ascii((path.resolve().parts[-2:], path.stat().st_size)).encode()
     if isinstance(image, bytes | bytearray):
         return bytes(image)
-    pixels = _pixels(image, name)
+    pixels = pixels_of(image, name)
     return repr(pixels.shape).encode() + pixels.tobytes()
 
 
@@ -175,30 +179,3 @@ def _numbered(
             f"There is a label {places.max()}, and the data names {len(classes)} classes."
         )
     return classes, places
-
-
-def _pixels(image: Any, name: str, needed_side: int | None = None) -> Pixels:
-    """An array has integers from 0 to 255, or floats from 0 to 1. Alpha is dropped."""
-    if isinstance(image, str | os.PathLike):
-        return read_image(Path(image).expanduser(), needed_side)
-    if isinstance(image, bytes | bytearray):
-        return decode_image(bytes(image), name, needed_side)
-    if isinstance(image, Image.Image) and not image.mode.startswith(("I", "F")):
-        image = ImageOps.exif_transpose(image).convert("RGB")
-    x = np.asarray(image)
-    x = x[..., None] if x.ndim == 2 else x
-    if x.ndim == 3 and x.shape[0] in (1, 3, 4) and x.shape[2] not in (1, 3, 4):
-        x = x.transpose(1, 2, 0)  # As torch has it.
-    if x.ndim != 3 or x.shape[2] not in (1, 3, 4) or not x.size or x.dtype.kind not in "uif":
-        raise UserError(
-            f"The image of {name} must be a path, bytes, a Pillow image or an array of shape "
-            f"(height, width, 3), and is a {type(image).__name__} of shape {np.shape(image)}."
-        )
-    x, most = x[..., :3], 1 if x.dtype.kind == "f" else 255
-    if x.dtype != np.uint8 and not 0 <= x.min() <= x.max() <= most:
-        raise UserError(
-            f"The image of {name} has {x.dtype} values from {x.min():g} to {x.max():g}; give "
-            "integers from 0 to 255 or floats from 0 to 1, not normalised: the run does that."
-        )
-    levels = np.rint(x * 255.0) if most == 1 else x
-    return np.broadcast_to(levels, (*x.shape[:2], 3)).astype(np.uint8, order="C")

@@ -8,12 +8,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
+
+from vit_jax.config.preprocessing import Tones
 from vit_jax.data.decode import Pixels, UnreadableImageError, decode_image
+from vit_jax.data.images import pixels_of
 from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
+# A class's number; or, for many labels and for regression, a float32 value for each class.
+Label = Any
 
 COPY_PREFIX = "images_"
 
@@ -22,7 +28,10 @@ _SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
 
 
 class Address(NamedTuple):
-    """What a user says of a data set. The last three are for dense annotations."""
+    """What a user says of a data set. The fields are config keys, but for the last.
+
+    `model_classes` are those of a model that is to be scored, which may settle a choice of columns.
+    """
 
     name: str
     tfds_data_dir: str | None = None
@@ -30,6 +39,13 @@ class Address(NamedTuple):
     image_folder: str | None = None
     num_classes: int | None = None
     ignore_label: int | None = None
+    class_table: str | None = None
+    problem: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+    group_column: str | None = None
+    model_classes: tuple[str, ...] | None = None
 
     @property
     def path(self) -> Path:
@@ -75,7 +91,7 @@ class Encoded(NamedTuple):
 
     data: bytes
     name: str
-    label: int
+    label: Label
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +107,9 @@ class Split:
       class_sizes: if the source knows it unread, the number of images in each class.
       read_label: if the source knows it unread, an image's class.
       parts: if it is known to be some other splits end to end, those.
+      read_stored: as `read_encoded`, but the image may have any form that `data.images` takes.
+        Only with it does a split follow a model's `Tones`.
+      groups: if some images belong together, such as one patient's, a number for each's group.
     """
 
     name: str
@@ -102,6 +121,8 @@ class Split:
     class_sizes: tuple[int, ...] | None = None
     read_label: Callable[[int], int] | None = None
     parts: tuple["Split", ...] = ()
+    read_stored: Callable[[int], tuple[Any, str, Label]] | None = None
+    groups: np.ndarray | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of_encoded(
@@ -113,7 +134,7 @@ class Split:
             image = read_encoded(index)
             return decode_image(image.data, image.name, needed_side), image.label
 
-        return cls(name, size, read, fingerprint, read, read_encoded)
+        return cls(name, size, read, fingerprint, read, read_encoded, read_stored=read_encoded)
 
     @classmethod
     def joined(cls, name: str, parts: Sequence["Split"]) -> Self:
@@ -128,8 +149,15 @@ class Split:
             part, place = places[index]
             return part.read_reduced(place, side) if part.read_reduced else part.read(place)
 
+        def through(method: str) -> Any:
+            reads = {id(part): getattr(part, method) for part in parts}
+            if not all(reads.values()):
+                return None
+            return lambda index: reads[id(places[index][0])](places[index][1])
+
         fingerprint = "+".join(part.fingerprint for part in parts)
-        return cls(name, len(places), read, fingerprint, read_reduced, parts=tuple(parts))
+        others = {method: through(method) for method in ("read_label", "read_stored")}
+        return cls(name, len(places), read, fingerprint, read_reduced, parts=tuple(parts), **others)
 
     def __post_init__(self) -> None:
         if not self.size:
@@ -159,7 +187,20 @@ class Split:
             self.read_reduced and through(self.read_reduced),
             self.read_encoded and through(self.read_encoded),
             read_label=self.read_label and through(self.read_label),
+            read_stored=self.read_stored and through(self.read_stored),
+            groups=None if self.groups is None else self.groups[list(indices)],
         )
+
+    def in_tones(self, tones: Tones) -> Self:
+        """The same images, as one model sees their transparency and their depth."""
+        if not (read_stored := self.read_stored):
+            return self
+
+        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, Label]:
+            image, name, label = read_stored(index)
+            return pixels_of(image, name, needed_side, tones), label
+
+        return dataclasses.replace(self, read=read, read_reduced=read)
 
     def sample_shapes(self) -> set[tuple[int, ...]]:
         """The shapes of the first few images. It is an error if none of them can be read."""
@@ -171,7 +212,15 @@ class Split:
 
 
 class Dataset(Protocol):
-    """Named splits that share one list of classes."""
+    """Named splits that share one list of classes. In a regression, those are the targets' names.
+
+    It may also have:
+      problem: `single_label`, which is the default, `multi_label` or `regression`.
+      layout: a few words on what was read, for the log.
+      split_names: its splits, each under one name.
+      holds_out: whether its `test` was set aside here. It then has the split `all` too.
+      overlap: from two split strings to the number of images that they share.
+    """
 
     classes: tuple[str, ...]
     # Whether the source fixes the classes' order, rather than leaving it to their names.

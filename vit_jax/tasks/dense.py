@@ -62,7 +62,7 @@ class DensePrediction:
 class DenseSettings(DataSettings, StartSettings):
     """The keys that a dense task reads."""
 
-    image_folder: str | None
+    class_table: str | None
     batch: int
     workers: int | None
 

@@ -48,6 +48,12 @@ class DataSettings:
     tfds_manual_dir: str | None
     pp: ImageSettings
     pretrained_dir: str | None  # It marks upstream's recipes, whose splits are TFDS's.
+    image_folder: str | None
+    problem: str | None
+    image_column: str | None
+    label_column: str | None
+    split_column: str | None
+    group_column: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +120,8 @@ ReadWeights = Callable[[Origin], Weights]
 
 def open_data(settings: DataSettings, given: Any = None) -> Dataset:
     """The classifier's set that the settings name, or the `given` one."""
-    address = Address(settings.dataset or "", settings.tfds_data_dir, settings.tfds_manual_dir)
+    keys = {x: getattr(settings, x) for x in Address._fields if x in DataSettings.__annotations__}
+    address = Address(settings.dataset or "", **keys)
     dataset: Dataset = open_source(address, "classes", given)
     return dataset
 

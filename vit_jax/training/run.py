@@ -16,6 +16,7 @@ from vit_jax.code_digest import code_of
 from vit_jax.config import effects
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import ModelSettings, Settings, part_of
+from vit_jax.data.tone_survey import with_tones
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import UserError, abridged
 from vit_jax.identity import text_of
@@ -154,6 +155,8 @@ def make_job(
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
         weights = task.first_weights(own_settings, data, reuse.weights)
+        preprocessing = with_tones(weights.preprocessing, settings.pp, (train_split, test_split))
+        weights = dataclasses.replace(weights, preprocessing=preprocessing)
     _report_idle_fields(settings.model, weights.module)
     switches = {"remat": settings.remat, "scan_layers": settings.scan_layers}
     module = with_execution(weights.module, settings.precision, **switches)

@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from vit_jax.checkpoints.saved import locate
 from vit_jax.checkpoints.sources import read_weights
@@ -34,22 +36,27 @@ def score(
     image_folder: str | None = None,
     ignore_label: int | None = None,
     out: str | None = None,
+    keys: Mapping[str, str | None] | None = None,
 ) -> dict[str, float]:
     """Returns the metrics of the weights at `source`, on a split of the set called `data`.
 
     `out` gets a detector's results, a confusion matrix, and a classifier's worst mistakes.
-    `ignore_label` takes the place of a segmenter's.
+    `ignore_label` takes the place of a segmenter's. `keys` are other fields of an `Address`.
     """
     weights = in_precision(read_weights(source, {}), precision)
     weights.require_trained_head()
     target = predicts(weights.module)
-    if image_folder and target != "objects":
-        raise UserError(f"--image_folder is for detectors, and {source} is not one.")
+    if image_folder and target == "pixels":
+        raise UserError(f"--image_folder is for detectors and tables, and {source} segments.")
+    keys = {name: value for name, value in (keys or {}).items() if value}
+    if idle := [x for x in keys if target != ("pixels" if x == "class_table" else "classes")]:
+        raise UserError(f"Nothing would read --{idle[0]}, since {source} predicts {target}.")
     if ignore_label is not None and target != "pixels":
         raise UserError(f"--ignore_label is for segmentation, and {source} does not segment.")
     task, folder = _task_of(source, target), Path(out).expanduser() if out else None
     address = Address(data, tfds_data_dir, tfds_manual_dir, image_folder, None, ignore_label)
-    dataset = task.open_for(weights, address)
+    said: dict[str, Any] = {"problem": weights.problem, "model_classes": weights.labels, **keys}
+    dataset = task.open_for(weights, address._replace(**said))
     default = (
         default_splits.for_classifier if target == "classes" else default_splits.for_dense_model
     )

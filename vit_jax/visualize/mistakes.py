@@ -1,6 +1,5 @@
 """What `eval --out` writes of a model's errors: a confusion matrix, and the worst mistakes."""
 
-import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,8 @@ from matplotlib.figure import Figure
 
 from vit_jax.data.decode import Pixels
 from vit_jax.files import replacing
+from vit_jax.names import printable
+from vit_jax.spreadsheets import write_table
 from vit_jax.visualize.sheets import contact_sheet
 
 PICTURED = 30
@@ -33,7 +34,7 @@ def write_confusion(
 ) -> None:
     """confusion.csv and confusion.png. `names` are the columns', of which the rows' come first."""
     rows = ([name, *row.tolist()] for name, row in zip(names, counts, strict=False))
-    _write_csv(folder / "confusion.csv", ["label \\ predicted", *names], rows)
+    write_table(folder / "confusion.csv", ["label \\ predicted", *names], rows)
 
     figure = Figure(figsize=(8.5, 7.5) if len(names) > 12 else (6.5, 5.5), layout="constrained")
     axes = figure.add_subplot(title="Confusion matrix", xlabel="predicted", ylabel="label")
@@ -41,7 +42,7 @@ def write_confusion(
     drawn = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     figure.colorbar(drawn, label="share of the label", shrink=0.8)
     if len(names) <= _MOST_NAMED:
-        short = [name[:_NAME_LENGTH] for name in names]
+        short = [printable(name)[:_NAME_LENGTH] for name in names]
         axes.set_xticks(range(len(short)), short, rotation=90, parse_math=False)
         axes.set_yticks(range(len(counts)), short[: len(counts)], parse_math=False)
     if len(names) <= _MOST_NUMBERED:
@@ -56,7 +57,7 @@ def write_confusion(
 
 def write_mistakes(mistakes: Sequence[Mistake], images: Iterable[Pixels], folder: Path) -> None:
     """mistakes.csv has them all, and mistakes.png those that `images` has the pixels of."""
-    _write_csv(folder / "mistakes.csv", Mistake._fields, mistakes)
+    write_table(folder / "mistakes.csv", Mistake._fields, mistakes)
     tiles = [
         (f"label: {x.label}\n{x.predicted_probability:.0%}: {x.predicted}", pixels)
         for x, pixels in zip(mistakes, images, strict=False)
@@ -66,19 +67,3 @@ def write_mistakes(mistakes: Sequence[Mistake], images: Iterable[Pixels], folder
         return
     with replacing(folder / "mistakes.png") as scratch:
         contact_sheet(tiles, columns=6).save(scratch)
-
-
-def _write_csv(path: Path, heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with (
-        replacing(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
-    ):
-        writer = csv.writer(stream)
-        writer.writerow(map(_as_text, heading))
-        writer.writerows(map(_as_text, row) for row in rows)
-
-
-def _as_text(cell: object) -> object:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vit_jax.data.decode import Pixels
+from vit_jax.names import printable
 
 _SIDE, _GAP, _LINE = 224, 8, 18
 
@@ -19,7 +20,7 @@ def contact_sheet(tiles: Sequence[tuple[str, Pixels]], columns: int) -> Image.Im
     sheet, font = Image.new("RGB", size, "white"), ImageFont.load_default(13)
     for index, ((caption, _), image) in enumerate(zip(tiles, images, strict=True)):
         tile = Image.new("RGB", (_SIDE, height), "white")
-        ImageDraw.Draw(tile).text((0, 1), caption, "black", font)
+        ImageDraw.Draw(tile).text((0, 1), printable(caption), "black", font)
         tile.paste(image, (0, above))
         sheet.paste(tile, (_GAP + index % columns * width, index // columns * height))
     return sheet

@@ -1,6 +1,8 @@
 """Small sets for the dense models: coloured rectangles on grey."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -81,6 +83,57 @@ def edit_json(root, change, split="train2017"):
     change(contents)
     path.write_text(json.dumps(contents))
     return path
+
+
+def as_yolo(split, root, name, polygons=False):
+    """Writes a split of objects, without its crowds, as `images/NAME` and `labels/NAME`."""
+    for kind in ("images", "labels"):
+        (root / kind / name).mkdir(parents=True)
+    for item in split.scenes:
+        image, rows = Path(shutil.copy(item.name, root / "images" / name)), []
+        for found in (x for x in item.objects if not x["iscrowd"]):
+            x, y, w, h = found["bbox"]
+            points = found["segmentation"][0] if polygons else [x + w / 2, y + h / 2, w, h]
+            numbers = (np.reshape(points, (-1, 2)) / item.size[::-1]).ravel().tolist()
+            label = split.category_ids.index(found["category_id"])
+            rows.append(" ".join(map(str, [label, *numbers])) + "\n")
+        if rows:
+            (root / "labels" / name / f"{image.stem}.txt").write_text("".join(rows))
+    return root
+
+
+def voc_xml(size, objects):
+    """From each object's name, its corners as VOC counts them, and whether it is difficult."""
+    text = f"<size><width>{size[1]}</width><height>{size[0]}</height></size>"
+    for name, corners, is_difficult in objects:
+        tags = zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
+        text += f"<object><name>{name}</name><difficult>{int(is_difficult)}</difficult><bndbox>"
+        text += "".join(f"<{tag}>{x}</{tag}>" for tag, x in tags) + "</bndbox></object>"
+    return f"<annotation>{text}</annotation>"
+
+
+def as_voc(split, root, name, corner=float):
+    """Writes a split of objects, without its crowds. Stems start with the split's name."""
+    for kind in ("JPEGImages", "Annotations", "ImageSets/Main"):
+        (root / kind).mkdir(parents=True, exist_ok=True)
+    names, stems = dict(zip(split.category_ids, split.classes, strict=True)), []
+    for item in split.scenes:
+        stems.append(f"{name}{Path(item.name).stem}")
+        shutil.copy(item.name, root / "JPEGImages" / f"{name}{Path(item.name).name}")
+        boxes = [(names[x["category_id"]], *x["bbox"]) for x in item.objects if not x["iscrowd"]]
+        objects = [(n, map(corner, (x + 1, y + 1, x + w, y + h)), 0) for n, x, y, w, h in boxes]
+        (root / "Annotations" / f"{stems[-1]}.xml").write_text(voc_xml(item.size, objects))
+    (root / "ImageSets/Main" / f"{name}.txt").write_text("\n".join(stems))
+    return root
+
+
+def boxes_of(split):
+    """For each image, its objects' class names and boxes."""
+    names = dict(zip(split.category_ids, split.classes, strict=True))
+    return [
+        [(names[x["category_id"]], np.round(x["bbox"], 6).tolist()) for x in item.objects]
+        for item in split.scenes
+    ]
 
 
 def label_folder(root, sizes=((45, 60),) * 6):

@@ -72,7 +72,8 @@ def test_ade20k_needs_no_keys(real_data):
     [
         (np.full((45, 60), 7), r"0\.png has the label 7, but the classes are 0 to 3"),
         (np.zeros((40, 60)), r"0\.png is 60x45 pixels, but its label map is 60x40"),
-        (np.zeros((45, 60, 3)), r"label map .*0\.png: it is RGB PNG"),
+        (np.full((45, 60, 3), (9, 0, 0)), r"0\.png is in colours, .* class_table"),
+        (np.zeros((45, 60, 4)), r"label map .*0\.png: it is partly transparent"),
     ],
 )
 def test_a_wrong_label_map_is_named(maps, pixels, message):

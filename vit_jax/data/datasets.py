@@ -14,8 +14,8 @@ REGISTERED: dict[str, Any] = {}
 # which returns None for what is not its own. Some take seconds to import, so none is until asked.
 LAYOUTS = {
     "classes": ("list_files", "folders", "digits", "tfds_source"),
-    "pixels": ("dense.label_maps",),
-    "objects": ("dense.coco", "dense.coco_tfds"),
+    "pixels": ("dense.voc_maps", "dense.label_maps"),
+    "objects": ("dense.coco", "dense.yolo", "dense.voc", "dense.coco_tfds"),
 }
 
 

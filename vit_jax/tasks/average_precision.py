@@ -87,6 +87,8 @@ class AveragePrecision:
             for annotation in scene.objects:
                 shape = masks.rle_of(annotation, scene) if kind == "mask" else None
                 truths.append(annotation | {"image_id": index, "segmentation": shape})
+                if annotation.get("difficult"):  # pycocotools ignores an area that is in no range.
+                    truths[-1] |= {"iscrowd": 0, "area": -1}
             for entry in entries:
                 is_box, (_, _, width, height) = kind == "box", entry["bbox"]
                 area = width * height if is_box else float(coco_mask.area(entry["segmentation"]))

@@ -95,6 +95,7 @@ class DenseTask(Task):
         folders = settings.tfds_data_dir, settings.tfds_manual_dir, settings.image_folder
         head, pp = settings.head, settings.pp
         address = Address(settings.dataset or "", *folders, head.num_classes, head.ignore_label)
+        address = address._replace(class_table=settings.class_table)
         train, test = checked_splits(open_source(address, self.target, given), pp.train, pp.test)
         return Data(train.classes, train, test)
 
@@ -151,7 +152,7 @@ def loader_for(
 ) -> DenseLoader:
     """This host's."""
     return DenseLoader(
-        split,
+        split.in_tones(weights.preprocessing.tones),
         weights.preprocessing.size,
         stretch=predicts(weights.module) == "pixels",
         examples=examples,

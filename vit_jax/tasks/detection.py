@@ -34,9 +34,14 @@ class Detect(DenseTask):
         objects.slots_for(train, settings.pp.max_objects, "--config.pp.max_objects")
         return data._replace(train=train)
 
+    def has_classes(self, weights: Weights, data: Data) -> bool:
+        """A run that has an output for the data's placeholder category goes on with it."""
+        return bool(weights.labels == data.train.known_as(weights.labels).classes)
+
     def examples(self, settings: DenseSettings, split: Scenes, weights: Weights) -> Examples:
         """With a slot for each object of the fullest image."""
         module, limits = weights.module, weights.preprocessing.size
+        split = split.known_as(weights.labels)
         slots = objects.slots_for(split, module.most_objects, "--config.head.num_queries")
         if module.predicts_masks:
             masks.require_masks(split)
@@ -44,7 +49,7 @@ class Detect(DenseTask):
 
     def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
         """Classes are matched to the model's by name. `folder` gets COCO's results files."""
-        module = weights.module
+        module, split = weights.module, split.known_as(weights.labels)
         counts = [sum(not x["iscrowd"] for x in scene.objects) for scene in split.scenes]
         if not any(counts):
             raise UserError(f"The split {split.name} has no objects to score; choose another.")

@@ -42,7 +42,8 @@ class Segment(DenseTask):
         module, ignored = weights.module, address.ignore_label
         ignored = module.ignore_label if ignored is None else ignored
         address = address._replace(num_classes=module.num_classes, ignore_label=ignored)
-        return super().open_for(weights, address)
+        numbers = tuple(map(str, range(module.num_classes)))
+        return super().open_for(weights, address._replace(model_classes=weights.labels or numbers))
 
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None

@@ -1,27 +1,43 @@
 """COCO's JSON, in its own layout or at any path."""
 
-import filecmp
 import json
+import logging
 import math
-import os
-import re
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vit_jax.data import listing
-from vit_jax.data.decode import MAX_PIXELS, read_file
-from vit_jax.data.dense.source import DenseDataset, Scene, Scenes, digest, named_in, selected
+from vit_jax.data.decode import MAX_PIXELS
+from vit_jax.data.dense import coco_places, headers, masks, places
+from vit_jax.data.dense.source import (
+    DenseDataset,
+    Scene,
+    Scenes,
+    Size,
+    digest,
+    named_in,
+    report_empty,
+    selected,
+)
 from vit_jax.data.source import Address
-from vit_jax.errors import UserError, abridged
+from vit_jax.errors import UserError
 
-_OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
+_LOG = logging.getLogger(__name__)
+
+Annotation = dict[str, Any]
+
+
+class _Image(NamedTuple):
+    """`facts` are for the fingerprint, and include the annotations that are left out."""
+
+    scene: Scene
+    facts: object
 
 
 class _File(NamedTuple):
-    scenes: list[Scene]
+    images: list[_Image]
     categories: dict[int, str]
+    placeholder: str | None
 
 
 class CocoFiles(DenseDataset):
@@ -31,9 +47,15 @@ class CocoFiles(DenseDataset):
     the usual places near the file.
     """
 
+    layout = "COCO"
+
     def __init__(self, path: Path, image_folder: str | None = None) -> None:
-        self.only_file = "train" if path.is_file() else None
-        self._paths = {"train": path} if path.is_file() else _split_files(path)
+        self._paths = {"train": path} if path.is_file() else coco_places.split_files(path)
+        if not self._paths:
+            raise UserError(
+                f"{path} has no annotations/instances_SPLIT.json; name the JSON file as the data."
+            )
+        self.only_file = "train" if path.is_file() else places.only_split(self._paths)
         self._image_folder = Path(image_folder).expanduser() if image_folder else None
         self._read: dict[Path, _File] = {}
 
@@ -46,15 +68,21 @@ class CocoFiles(DenseDataset):
         """Classes are in the order of their ids, which may have gaps."""
         if spec.lower().endswith(".json"):
             files = [self._file(Path(spec).expanduser())]
-            scenes = files[0].scenes
+            images = files[0].images
         else:
             files = [self._file(self._paths[x]) for x in named_in(spec, self._paths).values()]
-            scenes = selected(spec, self._paths, lambda name: self._file(self._paths[name]).scenes)
+            images = selected(spec, self._paths, lambda name: self._file(self._paths[name]).images)
         categories = files[0].categories
         if any(file.categories != categories for file in files):
             raise UserError(f"The parts of {spec} have different categories.")
-        facts = ((x.image_id, [(y["category_id"], y["bbox"]) for y in x.objects]) for x in scenes)
-        return Scenes(spec, scenes, tuple(categories.values()), digest(facts), tuple(categories))
+        return Scenes(
+            spec,
+            [image.scene for image in images],
+            tuple(categories.values()),
+            digest(image.facts for image in images),
+            tuple(categories),
+            placeholder=files[0].placeholder,
+        )
 
     def _file(self, path: Path) -> _File:
         if path not in self._read:
@@ -64,51 +92,27 @@ class CocoFiles(DenseDataset):
                 raise
             except KeyError as error:
                 raise UserError(f"{path} is not in COCO's format: {error} is missing.") from error
-            except (ValueError, TypeError, AttributeError, OverflowError) as error:
+            except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
                 raise UserError(f"{path} is not in COCO's format: {error}.") from error
         return self._read[path]
 
 
 def open_layout(address: Address) -> CocoFiles | None:
-    """A JSON file, or any folder that is not TFDS's."""
-    if address.path.suffix.lower() == ".json" and not address.path.exists():
+    """A JSON file, or a folder that has some in the usual places and is not TFDS's."""
+    path = address.path
+    if path.suffix.lower() == ".json" and not path.exists():
         raise UserError(f"There is no file {address.name}.")
-    return None if address.is_tfds else CocoFiles(address.path, address.image_folder)
-
-
-def _split_files(folder: Path) -> dict[str, Path]:
-    """`annotations/instances_SPLIT.json`, `SPLIT.json` or, as exporters write, `SPLIT/X.json`."""
-    found: dict[str, Path] = {}
-    for place in (folder, *listing.entries(folder)[0]):
-        for path in sorted(place.iterdir()):
-            name = path.name.lower()
-            if not name.endswith(".json") or name.startswith((".", *_OTHER_TASKS)):
-                continue
-            named = place == folder or place.name.lower() == "annotations"
-            split = (
-                name.removesuffix(".json").removeprefix("instances_")
-                if named
-                else place.name.lower()
-            )
-            split = re.sub(r"^.*[\W_](?=train|val|test)", "", split)
-            is_split = name.startswith("instances_") or split.startswith(("train", "val", "test"))
-            if is_split and found.setdefault(split, path) != path:
-                raise UserError(
-                    f"Both {found[split]} and {path} could be the split {split}; name one of them "
-                    "as the data."
-                )
-    if not found:
-        raise UserError(
-            f"{folder} has no annotations/instances_SPLIT.json; name the JSON file as the data."
-        )
-    return found
+    if address.is_tfds or (path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".data")):
+        return None
+    is_coco = path.is_file() or coco_places.split_files(path)
+    return CocoFiles(path, address.image_folder) if is_coco else None
 
 
 def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -> _File:
     categories = dict(
         sorted((int(x["id"]), str(x["name"]).strip()) for x in contents["categories"])
     )
-    objects: dict[Any, list[dict[str, Any]]] = {image["id"]: [] for image in contents["images"]}
+    objects: dict[Any, list[Annotation]] = {image["id"]: [] for image in contents["images"]}
     for kind, distinct in {"categories": len(categories), "images": len(objects)}.items():
         if not distinct or distinct < len(contents[kind]):
             raise ValueError(f"it needs {kind}, each with an id of its own")
@@ -124,24 +128,33 @@ def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) 
         objects[image_id].append(ours)
 
     names = [image["file_name"].replace("\\", "/") for image in contents["images"]]
-    folder = _image_folder(path, names, image_folder)
-    if missing := [name for name in names if not os.path.isfile(folder / name)]:  # noqa: PTH113
-        raise UserError(
-            f"{path} lists images that are not in {folder}: {abridged(missing, 3)}. If they are "
-            "elsewhere, set image_folder."
-        )
-    scenes = []
-    for image, name in zip(contents["images"], names, strict=True):
-        size = (int(image["height"]), int(image["width"]))
-        if min(size) < 1 or math.prod(size) > MAX_PIXELS:
-            raise ValueError(f"{name} has the size {size}; the limit is {MAX_PIXELS:,} pixels")
-        read = partial(read_file, folder / name)
-        scenes.append(Scene(str(folder / name), size, read, image["id"], objects[image["id"]]))
-    return _File(scenes, categories)
+    files, images, empty = coco_places.image_files(path, names, image_folder), [], 0
+    for image, file in zip(contents["images"], files, strict=True):
+        listed = objects[image["id"]]
+        facts = image["id"], [(x["category_id"], x["bbox"]) for x in listed]
+        size = _size(image, file, is_annotated=bool(listed))
+        kept = _not_empty(listed, Scene.of_file(file, size))
+        images.append(_Image(Scene.of_file(file, size, image_id=image["id"], objects=kept), facts))
+        empty += len(listed) - len(kept)
+    report_empty(empty, path)
+    if brushed := sum(map(_is_brushed, contents["annotations"])):
+        _LOG.info("%d of CVAT's masks in %s are marked as crowds, and are objects.", brushed, path)
+    placeholder = categories.pop(0) if _has_placeholder(contents) else None
+    return _File(images, categories, placeholder)
 
 
-def _checked(annotation: Mapping[str, Any], name: str) -> dict[str, Any]:
-    box = [float(x) for x in annotation["bbox"]]
+def _size(image: Mapping[str, Any], file: Path, *, is_annotated: bool) -> Size:
+    """The stated one, unless there is none or nothing was drawn at it."""
+    size = int(image.get("height") or 0), int(image.get("width") or 0)
+    if not (is_annotated and all(size)):
+        size = headers.upright_size(file) or size
+    if min(size) < 1 or math.prod(size) > MAX_PIXELS:
+        raise ValueError(f"{file.name} has the size {size}; the limit is {MAX_PIXELS:,} pixels")
+    return size
+
+
+def _checked(annotation: Mapping[str, Any], name: str) -> Annotation:
+    box = [float(x) for x in annotation.get("bbox") or (0, 0, 0, 0)]
     if len(box) != 4 or not all(map(math.isfinite, box)) or min(box[2:]) < 0:
         raise ValueError(f"{name} has the bbox {box}, which is not x, y, width and height")
     return {
@@ -149,26 +162,39 @@ def _checked(annotation: Mapping[str, Any], name: str) -> dict[str, Any]:
         "category_id": int(annotation["category_id"]),
         "bbox": box,
         "area": float(annotation.get("area") or box[2] * box[3]),
-        "iscrowd": int(annotation.get("iscrowd") or 0),
+        "iscrowd": 0 if _is_brushed(annotation) else int(annotation.get("iscrowd") or 0),
         "segmentation": annotation.get("segmentation"),
     }
 
 
-def _image_folder(path: Path, names: list[str], given: Path | None) -> Path:
-    """The usual place, near the file or in the given folder, with most of the first few images."""
-    split, here = path.stem.removeprefix("instances_"), path.resolve().parent
-    tops = [given] if given else [here, here.parent]
-    places = [top / x for x in (split, f"images/{split}", "images", "") for top in tops]
-    places = sorted(places, key=lambda place: not place.is_dir())  # For the message, if all fail.
-    found = {x: [name for name in names[:16] if (x / name).is_file()] for x in places}
-    best = [x for x in places if len(found[x]) == max(map(len, found.values()))]
-    # Label maps in ADE20K's layout may have their images' names.
-    first, *others = [x for x in best if x.parent.name.lower() != "annotations"] or best
-    for other in others:
-        shared = [name for name in found[first] if name in found[other]]
-        if not all(filecmp.cmp(first / name, other / name, shallow=False) for name in shared):
-            raise UserError(
-                f"Both {first} and {other} have images with the names in {path}, and they differ; "
-                "set image_folder to the right one."
-            )
-    return first
+def _not_empty(objects: list[Annotation], scene: Scene) -> list[Annotation]:
+    """Without those that cover nothing. One with a mask and no box gets the mask's."""
+    kept = []
+    for annotation in objects:
+        sides, shape = annotation["bbox"][2:], annotation["segmentation"]
+        has_shape = bool(shape) and shape != [[]]
+        if has_shape and not any(sides):
+            box, area = masks.extent(masks.rle_of(annotation, scene))
+            kept += [annotation | {"bbox": box, "area": area}] * bool(area)
+        elif has_shape or all(sides):
+            kept.append(annotation)
+    return kept
+
+
+def _is_brushed(annotation: Mapping[str, Any]) -> bool:
+    """CVAT marks every mask as a crowd, and gives every shape the attribute `occluded`."""
+    said = annotation.get("attributes")
+    if not (annotation.get("iscrowd") and isinstance(said, dict) and "occluded" in said):
+        return False
+    is_crowd = any(str(said.get(x)).lower() in ("1", "true") for x in ("iscrowd", "is_crowd"))
+    return isinstance(annotation.get("segmentation"), dict) and not is_crowd
+
+
+def _has_placeholder(contents: Mapping[str, Any]) -> bool:
+    """Roboflow's category 0 is the supercategory of all the others, and has no objects."""
+    first, *others = sorted(contents["categories"], key=lambda x: int(x["id"]))
+    return (
+        (int(first["id"]), first.get("supercategory")) == (0, "none")
+        and {x.get("supercategory") for x in others} == {first["name"]}
+        and all(int(x["category_id"]) for x in contents["annotations"])
+    )

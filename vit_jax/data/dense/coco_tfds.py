@@ -23,6 +23,8 @@ _FEATURES = ("image", "image/id", *(f"objects/{x}" for x in ("bbox", "label", "a
 class TfdsCoco(DenseDataset):
     """Any set with the features of `coco/2017`."""
 
+    layout = "COCO from TFDS"
+
     def __init__(self, name: str, data_dir: str | None, manual_dir: str | None) -> None:
         self._shards = Shards(name, data_dir, manual_dir)
         features = dict(self._shards.info.features.items())
@@ -75,4 +77,9 @@ class TfdsCoco(DenseDataset):
 
 def open_layout(address: Address) -> TfdsCoco:
     """Whatever no other layout has taken."""
+    if not address.is_tfds:
+        raise UserError(
+            f"{address.path} has no annotations/instances_SPLIT.json, no YOLO data.yaml and no VOC "
+            "XML files; name the JSON or the YAML file as the data."
+        )
     return TfdsCoco(*address.for_tfds)

@@ -1,150 +1,158 @@
-"""Images and label maps in ADE20K's layout: `images/SPLIT/X.jpg` and `annotations/SPLIT/X.png`."""
+"""Images, each with a label map: a PNG that gives the class of every pixel."""
 
 import contextlib
 import functools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
-from vit_jax.data import listing
-from vit_jax.data.decode import MAX_PIXELS, read_file
+from vit_jax.data.dense import class_tables, headers, map_coding, map_files, map_places, places
+from vit_jax.data.dense.class_tables import ClassTable, read_table
+from vit_jax.data.dense.map_coding import Coding, coding_of
+from vit_jax.data.dense.map_coding import first_label as first_label  # Public here too.
+from vit_jax.data.dense.map_files import Contents
+from vit_jax.data.dense.map_places import Files
 from vit_jax.data.dense.source import DenseDataset, Scene, Scenes, digest, selected
 from vit_jax.data.source import Address
-from vit_jax.errors import UserError, abridged
-from vit_jax.names import fold
+from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
-_ADE20K_TABLE, _NAMES = "objectinfo150.txt", "classes.txt"
-_NO_CLASS = ("background", "unlabeled", "unlabelled", "void", "ignore", "unknown")
+_MANY_MAPS = 2000
 
 
 class LabelMaps(DenseDataset):
-    """The class count and the ignored label must be given, unless the folder's own files say."""
+    """Reads every map at the start. `model_classes` are those of a model that is to be scored."""
 
-    def __init__(self, folder: Path, num_classes: int | None, ignore_label: int | None) -> None:
-        if not folder.is_dir():
-            raise UserError(f"There is no folder {folder}.")
-        top = _subfolders(folder)
-        if not {"images", "annotations"} <= top.keys():
-            raise UserError(f"{folder} needs the folders images/SPLIT and annotations/SPLIT.")
-        self._images, self._maps = _subfolders(top["images"]), _subfolders(top["annotations"])
-        if not self._maps:
-            raise UserError(f"{top['annotations']} needs a folder for each split, as `training`.")
+    layout = "label maps"
 
-        files = {path.name.lower(): path for path in folder.iterdir()}
-        names: tuple[str, ...] = ()
-        if _NAMES in files:
-            names = _lines(files[_NAMES])
-        elif _ADE20K_TABLE in files:
-            names = tuple(x.split("\t")[-1] for x in _lines(files[_ADE20K_TABLE])[1:])
-            ignore_label = ignore_label or 0
-        if not (names or num_classes) or ignore_label is None:
-            raise UserError(
-                f"{folder} is not ADE20K, so set --config.head.num_classes, and set "
-                "--config.head.ignore_label to the value that marks no class (255 if none does)."
-            )
-        if names and num_classes not in (None, len(names)):
-            raise UserError(
-                f"{folder} names {len(names)} classes, and the model has {num_classes}."
-            )
-        first = first_label(ignore_label)
-        if first and names and fold(names[0]).strip("_ ") in _NO_CLASS:
+    def __init__(
+        self,
+        folder: Path,
+        num_classes: int | None,
+        ignore_label: int | None,
+        class_table: str | None = None,
+        model_classes: Sequence[str] | None = None,
+    ) -> None:
+        self._folder, self._splits = folder, self._splits_in(folder)
+        self.only_file = places.only_split(self._splits)
+        paths = sorted({path for files in self._splits.values() for path in files.maps.values()})
+        if len(paths) > _MANY_MAPS:
+            _LOG.info("Reading the %d label maps, to see what they hold.", len(paths))
+        self._contents = {x.path: x for x in headers.of_each(_if_readable, paths) if x}
+        if paths and not self._contents:
+            map_files.contents_of(paths[0])
+        maps = [*self._contents.values()]
+
+        has_names = not all(map(str.isdecimal, model_classes or ()))
+        table = read_table(Path(class_table).expanduser()) if class_table else None
+        coding = None if table or has_names else self._by_number(maps, num_classes, ignore_label)
+        table = table or (None if coding else self._own_table(maps))
+        self._coding = coding or self._coding_of(maps, table, num_classes, ignore_label)
+        self.classes, self.ignore_label = self._coding.classes, self._coding.ignore_label
+        if has_names and not self._coding.table:
             _LOG.warning(
-                "The label 0 is ignored, so %r is the name of the label 1. If it means the label "
-                "0, remove its line from %s.",
-                *(names[0], _NAMES),
+                "No table names the classes of %s, so its values are taken for the model's class "
+                "numbers. If the model was trained with a class_table, give it here too.",
+                folder,
             )
-        self.classes = names or tuple(str(first + n) for n in range(num_classes or 0))
-        self.ignore_label = ignore_label
+        if model_classes is None:
+            self._require_learnable(maps)
 
     @property
     def split_names(self) -> Collection[str]:
-        """The folders of label maps."""
-        return self._maps.keys()
+        """Those that have label maps."""
+        return self._splits.keys()
 
     def split(self, spec: str) -> Scenes:
-        """Every image must have a label map, and every map an image."""
-        pairs = selected(spec, self.split_names, self._pairs)
-        scenes = []
-        for image, labels in pairs:
-            with _opened(labels) as header:
-                size = (header.height, header.width)
-            read_labels = functools.partial(self._read_labels, labels)
-            read = functools.partial(read_file, image)
-            scenes.append(Scene(str(image), size, read, read_labels=read_labels))
+        """It is an error if any of its maps has a value that is no class."""
+        pairs = selected(spec, self.split_names, lambda name: self._splits[name].pairs())
+        scenes, labels_of = [], self._coding.labels_of
+        for image, path in pairs:
+            contents = self._contents.get(path) or map_files.contents_of(path)
+            read = functools.partial(map_files.read_labels, path, labels_of)
+            held = tuple({*labels_of(contents)})
+            scenes.append(Scene.of_file(image, contents.size, read_labels=read, held=held))
         fingerprint = digest(image.name for image, _ in pairs)
         return Scenes(spec, scenes, self.classes, fingerprint, ignore_label=self.ignore_label)
 
-    def _pairs(self, split: str) -> list[tuple[Path, Path]]:
-        maps = _by_stem(self._maps[split])
-        images = _by_stem(self._images[split]) if split in self._images else {}
-        if alone := [str(maps[stem]) for stem in maps if stem not in images]:
-            raise UserError(f"There is no image for the label map {abridged(alone, 3)}.")
-        if alone := [str(images[stem]) for stem in images if stem not in maps]:
-            raise UserError(f"There is no label map for the image {abridged(alone, 3)}.")
-        return [(images[stem], maps[stem]) for stem in sorted(maps)]
+    def _splits_in(self, folder: Path) -> Mapping[str, Files]:
+        return map_places.splits_in(folder)
 
-    def _read_labels(self, path: Path) -> np.ndarray:
-        with _opened(path) as image:
-            values = np.asarray(image).astype(np.int32)  # A palette's indices, not its colours.
-        first, count = first_label(self.ignore_label), len(self.classes)
-        ignored = values == self.ignore_label
-        if first and count < 255:  # mmsegmentation ignores 255 in ADE20K too.
-            ignored |= values == 255
-        if (wrong := values[~ignored & ((values < first) | (values >= first + count))]).size:
+    def _coding_of(
+        self, maps: list[Contents], table: ClassTable | None, count: int | None, ignored: int | None
+    ) -> Coding:
+        if table and table.path.name.lower() == class_tables.ADE20K:
+            ignored = ignored or 0
+        return coding_of(maps, table, count, ignored)
+
+    def _by_number(
+        self, maps: list[Contents], count: int | None, ignored: int | None
+    ) -> Coding | None:
+        """In ADE20K's layout, the two keys are enough, and come before any tool's table."""
+        if not count or ignored is None or not map_places.is_like_ade20k(self._folder):
+            return None
+        if not self._tables(class_tables.LISTS):
+            with contextlib.suppress(UserError):
+                coding = coding_of(maps, None, count, ignored)
+                for contents in maps:
+                    coding.labels_of(contents)
+                return coding
+        return None
+
+    def _own_table(self, maps: list[Contents]) -> ClassTable | None:
+        """The first that is there or, for maps in colours, the first that has colours."""
+        first, needs_colours = None, map_coding.needs_colours(maps)
+        for name in (*class_tables.LISTS, *class_tables.OF_TOOLS):
+            if not (tables := [*map(read_table, self._tables([name]))]):
+                continue
+            if other := next((x for x in tables if x[1:] != tables[0][1:]), None):
+                raise UserError(
+                    f"{tables[0].path} and {other.path} differ; make the maps and the tables "
+                    "agree, or name the right one with class_table."
+                )
+            if tables[0].colours or not needs_colours:
+                return tables[0]
+            first = first or tables[0]
+        return first
+
+    def _tables(self, names: Sequence[str]) -> list[Path]:
+        """In the set's own folder, or else in those of its maps."""
+        near = sorted({folder for files in self._splits.values() for folder in files.folders})
+        for folders in ([self._folder], near):
+            found = [places.first_of(places.files(x, *names), names) for x in folders]
+            if any(found):
+                return [*filter(None, found)]
+        return []
+
+    def _require_learnable(self, maps: list[Contents]) -> None:
+        coding, ignored = self._coding, self.ignore_label
+        if coding.by == "colour":
+            return
+        if ignored is None:  # A value outside the classes then needs a key.
+            for contents in maps:
+                coding.labels_of(contents)
+        each = {frozenset(getattr(mark, coding.by) for mark in x.marks) for x in maps}
+        if ignored in (0, 255) and (values := frozenset().union(*each)) == {0, 255}:
             raise UserError(
-                f"{path} has the label {wrong[0]}, but the classes are {first} to "
-                f"{first + count - 1} and the ignored label is {self.ignore_label}."
+                f"The label maps in {self._folder} hold only 0 and 255, and ignoring {ignored} "
+                "leaves one class. Leave head.ignore_label unset, and 255 is the foreground."
             )
-        return np.where(ignored, -1, values - first).astype(np.int16)
+        if ignored == 255 and values == {0, 1, 255} and not any(x >= {1, 255} for x in each):
+            _LOG.warning(
+                "Some label maps in %s have 1 and others 255, which is ignored. If both mark the "
+                "foreground, save them all alike.",
+                self._folder,
+            )
 
 
 def open_layout(address: Address) -> LabelMaps:
     """Any folder."""
-    return LabelMaps(address.path, address.num_classes, address.ignore_label)
+    keys = address.num_classes, address.ignore_label, address.class_table, address.model_classes
+    return LabelMaps(address.path, *keys)
 
 
-def first_label(ignore_label: int | None) -> int:
-    """The value that stands for the first class in a label map."""
-    return int(ignore_label == 0)
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            if image.format == "JPEG" or len(image.getbands()) > 1 or image.mode == "F":
-                raise ValueError(f"it is {image.mode} {image.format}, not a grey or palette PNG")
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Can't read the label map {path}: {error}.") from error
-
-
-def _subfolders(folder: Path) -> dict[str, Path]:
-    return {path.name.lower(): path for path in listing.entries(folder)[0]}
-
-
-def _by_stem(folder: Path) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for name in listing.names_under(folder):
-        path = folder / name
-        if (other := found.setdefault(fold(name.rpartition(".")[0]), path)) != path:
-            raise UserError(f"{other} and {path} have one name; remove one of them.")
-    return found
-
-
-def _lines(path: Path) -> tuple[str, ...]:
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as that.") from error
-    lines = tuple(line.strip() for line in text.splitlines() if line.strip())
-    if not lines or len(set(lines)) < len(lines) or "\0" in text:
-        raise UserError(f"{path} must have a different class name on each line, in UTF-8.")
-    return lines
+def _if_readable(path: Path) -> Contents | None:
+    with contextlib.suppress(UserError):  # A split that uses it will say why.
+        return map_files.contents_of(path)
+    return None

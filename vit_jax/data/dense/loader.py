@@ -65,7 +65,7 @@ class DenseLoader:
             cycle, (number, turn) = step // len(turns), turns[step % len(turns)]
             index = streams[number][(cycle * len(groups[number]) + turn) * size + position]
             scene, rng = self.split.scenes[index], np.random.default_rng([seed, step, position])
-            return _row(scene, lambda x: examples.draw(scene, x, shapes[number], pp, rng))
+            return self._row(scene, lambda x: examples.draw(scene, x, shapes[number], pp, rng))
 
         return self._batches(starts_of(steps, size), row)
 
@@ -82,7 +82,7 @@ class DenseLoader:
 
         def row(place: int) -> _Row:
             index, is_new = places[place]
-            example, failure = _row(scenes[index], view)
+            example, failure = self._row(scenes[index], view)
             example |= {"index": np.array(index, np.int32), "mask": example["mask"] & is_new}
             return example, failure * is_new
 
@@ -106,6 +106,13 @@ class DenseLoader:
         scenes = [self.split.scenes[index] for index in groups[max(groups, key=math.prod)]]
         return dataclasses.replace(self, split=dataclasses.replace(self.split, scenes=scenes))
 
+    def _row(self, scene: Scene, make: Callable[[Pixels], Example]) -> _Row:
+        try:
+            pixels, failure = scene.pixels(self.split.tones), ""
+        except UnreadableImageError as error:
+            pixels, failure = np.full((*scene.size, 3), 128, np.uint8), str(error)
+        return make(pixels) | {"mask": np.array(not failure)}, failure
+
     def _batches(self, starts: Sequence[int], row: Callable[[int], _Row]) -> Batches:
         return Reading(self.host, self.hosts, self.workers, group=1).batches(starts, row, _stacked)
 
@@ -114,14 +121,6 @@ def _turns(groups: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
     """A group and a count for each step of a cycle. A group has a step for each of its images."""
     turns = ((number, turn) for number, group in enumerate(groups) for turn in range(len(group)))
     return sorted(turns, key=lambda x: (x[1] + 0.5) / len(groups[x[0]]))
-
-
-def _row(scene: Scene, make: Callable[[Pixels], Example]) -> _Row:
-    try:
-        pixels, failure = scene.pixels(), ""
-    except UnreadableImageError as error:
-        pixels, failure = np.full((*scene.size, 3), 128, np.uint8), str(error)
-    return make(pixels) | {"mask": np.array(not failure)}, failure
 
 
 def _stacked(rows: Sequence[_Row]) -> Batch:

@@ -35,13 +35,18 @@ def decoded(rle: Rle) -> np.ndarray:
     return np.ascontiguousarray(coco_mask.decode(rle))
 
 
+def extent(rle: Rle) -> tuple[list[float], float]:
+    """A mask's box, as x, y, width and height, and its area."""
+    return coco_mask.toBbox(rle).tolist(), float(coco_mask.area(rle))
+
+
 def require_masks(split: Scenes) -> None:
     """Refuses a split in which an object has only a box, or a malformed mask."""
     for scene in split.scenes:
         if not all(annotation.get("segmentation") for annotation in scene.objects):
             raise UserError(
                 f"An object in {scene.name} has no segmentation, which Mask R-CNN needs. Use "
-                "RetinaNet or DETR for boxes alone; TFDS's COCO has no masks."
+                "RetinaNet or DETR for boxes alone; TFDS's COCO has no masks, nor has VOC's XML."
             )
         for annotation in scene.objects:
             _check(annotation, scene)

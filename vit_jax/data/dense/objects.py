@@ -30,7 +30,9 @@ def for_training(split: Scenes, *, keep_empty: bool) -> Scenes:
     """Leaves out the images with no usable object, unless asked to keep them, and says so."""
     counts = [len(usable(scene)) for scene in split.scenes]
     if unused := sum(len(scene.objects) for scene in split.scenes) - sum(counts):
-        _LOG.info("Training leaves out %d crowd(s), or boxes that are tiny or outside.", unused)
+        _LOG.info(
+            "Training leaves out %d crowd(s), or boxes that are difficult, tiny or outside.", unused
+        )
     if keep_empty or all(counts):
         return split
     if not any(counts):

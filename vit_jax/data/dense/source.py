@@ -1,17 +1,22 @@
 """What every source of dense annotations offers."""
 
+import collections
 import dataclasses
+import functools
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from vit_jax.data.decode import Pixels, decode_image
+from vit_jax.config.preprocessing import Tones
+from vit_jax.data.decode import Pixels, decode_image, read_file
+from vit_jax.data.dense import headers
 from vit_jax.data.source import first_examples, select
-from vit_jax.errors import UserError
+from vit_jax.errors import UserError, abridged
 
 _LOG = logging.getLogger(__name__)
 _CHECKED_FIRST = 8
@@ -29,7 +34,10 @@ class Scene:
       name: for messages.
       size: what its annotations were made for.
       objects: COCO's annotations, each with a `bbox`, an `area`, `iscrowd` and a `category_id`.
+        One that is `difficult` counts as a crowd, but is matched as one object.
       read_labels: gives each pixel's class, or -1 where it is ignored.
+      path: the image's file, if it has one whose header is yet to be compared with `size`.
+      held: the values that `read_labels` gives, if they are known.
     """
 
     name: str
@@ -38,23 +46,45 @@ class Scene:
     image_id: int | str = 0
     objects: Sequence[dict[str, Any]] = ()
     read_labels: Callable[[], np.ndarray] | None = None
+    path: Path | None = None
+    held: tuple[int, ...] | None = None
 
-    def pixels(self) -> Pixels:
+    @classmethod
+    def of_file(cls, path: Path, size: Size, is_measured: bool = False, **fields: Any) -> Self:
+        """One whose image is a file. With `is_measured`, the size is from that file."""
+        read = functools.partial(read_file, path)
+        return cls(str(path), size, read, path=None if is_measured else path, **fields)
+
+    def pixels(self, tones: Tones | None = None) -> Pixels:
         """Raises `UnreadableImageError` for a bad file, and `UserError` for one of another size."""
-        pixels = decode_image(self.read_bytes(), self.name)
+        pixels = decode_image(self.read_bytes(), self.name, tones=tones)
         if (size := pixels.shape[:2]) != self.size:
-            turned = " once its EXIF rotation is applied" if size == self.size[::-1] else ""
-            raise UserError(
-                f"{self.name} is {size[1]}x{size[0]} pixels{turned}, but its "
-                f"{'label map is' if self.read_labels else 'annotations are for'} "
-                f"{self.size[1]}x{self.size[0]}."
-            )
+            raise UserError(self.mismatch(size))
         return pixels
+
+    def mismatch(self, size: Sequence[int]) -> str:
+        """The message for an image that turns out to have another size."""
+        is_turned = size == self.size[::-1]
+        return (
+            f"{self.name} is {size[1]}x{size[0]} pixels"
+            f"{' once its EXIF rotation is applied' * is_turned}, but its "
+            f"{'label map is' if self.read_labels else 'annotations are for'} "
+            f"{self.size[1]}x{self.size[0]}."
+        ) + is_turned * (
+            " If it was annotated as it is stored, remove its EXIF rotation; if upright, correct "
+            "the annotated size."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Scenes:
-    """A `Source`. For objects, `category_ids` has the annotations' number for each class."""
+    """A `Source`.
+
+    Attributes:
+      category_ids: for objects, the annotations' number for each class.
+      placeholder: the name of a category 0 that the annotations list, and that is no class.
+      tones: those of the model that reads it.
+    """
 
     name: str
     scenes: Sequence[Scene]
@@ -62,6 +92,8 @@ class Scenes:
     fingerprint: str
     category_ids: tuple[int, ...] = ()
     ignore_label: int | None = None
+    placeholder: str | None = None
+    tones: Tones | None = None
 
     def __post_init__(self) -> None:
         if not self.scenes:
@@ -72,25 +104,64 @@ class Scenes:
         """The number of images."""
         return len(self.scenes)
 
+    @property
+    def class_sizes(self) -> tuple[int, ...] | None:
+        """Each class's objects, crowds aside, or the number of label maps that hold it."""
+        if self.category_ids:
+            objects = (x for scene in self.scenes for x in scene.objects if not x["iscrowd"])
+            counts = collections.Counter(x["category_id"] for x in objects)
+            return tuple(counts[number] for number in self.category_ids)
+        if any(scene.held is None for scene in self.scenes):
+            return None
+        counts = collections.Counter(label for x in self.scenes for label in x.held or ())
+        return tuple(counts[label] for label in range(len(self.classes)))
+
     def read(self, index: int) -> tuple[Pixels, Scene]:
         """An image and its annotations."""
-        return self.scenes[index].pixels(), self.scenes[index]
+        return self.scenes[index].pixels(self.tones), self.scenes[index]
+
+    def read_stored(self, index: int) -> tuple[bytes, str, Scene]:
+        """An image before it is decoded, its name, and its annotations."""
+        scene = self.scenes[index]
+        return scene.read_bytes(), scene.name, scene
+
+    def in_tones(self, tones: Tones) -> Self:
+        """The same images, as one model sees their transparency and their depth."""
+        return dataclasses.replace(self, tones=tones)
+
+    def known_as(self, labels: Sequence[str] | None) -> Self:
+        """With the placeholder as a class, for a model that has an output for it."""
+        if labels != (classes := (self.placeholder or "", *self.classes)) or not self.placeholder:
+            return self
+        ids = (0, *self.category_ids)
+        return dataclasses.replace(self, classes=classes, category_ids=ids, placeholder=None)
 
     def check(self) -> None:
-        """Reads the first few images and label maps."""
-        maps = (x.read_labels() for _, x in first_examples(self, _CHECKED_FIRST) if x.read_labels)
+        """Compares every image's header with its annotations, and reads the first few."""
+        self._check_sizes()
+        first = [scene for _, scene in first_examples(self, _CHECKED_FIRST)]
+        maps = (x.read_labels() for x in first if x.read_labels and x.held is None)
         labels = {label for x in maps for label in np.unique(x).tolist()}
+        labels |= {label for scene in self.scenes for label in scene.held or ()}
         if len(labels) == 2 and -1 in labels:
             _LOG.warning(
-                "The first label maps of %s hold only one class and the ignored label. If that "
-                "label marks a second class, as in black and white masks, number the classes "
-                "0 and 1.",
+                "The label maps of %s hold only one class and the ignored label, which leaves one "
+                "class to score. If that label marks a second class, as in black and white masks, "
+                "ignore another or none.",
                 self.name,
             )
 
+    def _check_sizes(self) -> None:
+        scenes = [scene for scene in self.scenes if scene.path]
+        sizes = headers.of_each(headers.upright_size, [x.path for x in scenes if x.path])
+        pairs = zip(scenes, sizes, strict=True)
+        if wrong := [(scene, size) for scene, size in pairs if size and size != scene.size]:
+            (scene, size), others = wrong[0], abridged([x.name for x, _ in wrong[1:]], 3)
+            raise UserError(scene.mismatch(size) + f" Also amiss: {others}." * bool(others))
+
 
 class DenseDataset(Protocol):
-    """Named splits."""
+    """Named splits. It may also have `layout`: a few words on what was read, for the log."""
 
     @property
     def split_names(self) -> Collection[str]:
@@ -126,6 +197,26 @@ def named_in(spec: str, names: Collection[str]) -> dict[str, str]:
 def selected(spec: str, names: Collection[str], load: Callable[[str], Sequence[T]]) -> list[T]:
     """Applies a split string, and loads only the splits that it names."""
     return select(spec, {typed: load(name) for typed, name in named_in(spec, names).items()})
+
+
+def of_objects(spec: str, scenes: Sequence[Scene], categories: Mapping[int, str]) -> Scenes:
+    """A split whose fingerprint has each image's id, and its objects' classes and boxes."""
+    facts = (
+        (x.image_id, [(y["category_id"], y["bbox"], y["iscrowd"]) for y in x.objects])
+        for x in scenes
+    )
+    return Scenes(spec, scenes, tuple(categories.values()), digest(facts), tuple(categories))
+
+
+def image_id_of(path: Path) -> int | str:
+    """For COCO's results files: the file's stem, as a number if it is one."""
+    return int(path.stem) if path.stem.isdecimal() else path.stem
+
+
+def report_empty(count: int, where: object) -> None:
+    """Says how many annotations were left out."""
+    if count:
+        _LOG.warning("%d empty annotation(s) in %s are left out.", count, where)
 
 
 def digest(parts: Iterable[object]) -> str:

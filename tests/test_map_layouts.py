@@ -1,0 +1,224 @@
+"""Label maps as tools write them give the classes that were drawn."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.scenes import voc_xml
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import ImageSettings
+from vit_jax.data.datasets import open_source
+from vit_jax.data.dense import voc_maps
+from vit_jax.data.dense.examples import Crops
+from vit_jax.data.dense.loader import DenseLoader
+from vit_jax.data.source import Address
+from vit_jax.data.tone_survey import with_tones
+from vit_jax.errors import UserError
+
+NAMES = ("ground", "nut", "bolt")
+COLOURS = np.uint8([(0, 0, 0), (220, 40, 40), (40, 60, 220)])
+# Nine maps of the first class alone, then one without the second, and one with all.
+MAPS = [np.resize(np.uint8(x), (4, 6)) for x in [[0]] * 9 + [[2, 0], [1, 2, 0]]]
+ADE = "images/{split}/{n}.jpg", "annotations/{split}/{n}.png"
+COLOUR_TABLES = {
+    "class_dict.csv": "name,r,g,b\nground,0,0,0\nnut, 220, 40, 40\n\nbolt,40,60,220\n",
+    "labelmap.txt": "# label:color_rgb:parts:actions\nground:0,0,0::\nnut:220,40,40::\n"
+    "bolt:40,60,220::\n",
+    "label_colors.txt": "0 0 0\tground\r\n220 40 40\tnut\r\n40 60 220\tbolt\r\n",
+    "_classes.csv": "\ufeffID;Name;R;G;B\n9;bolt;40;60;220\n0;ground;0;0;0\n4;nut;220;40;40",
+}
+
+
+def with_palette(indices, colours):
+    image = Image.fromarray(np.uint8(indices))
+    image.putpalette(np.uint8(colours).tobytes())
+    return image
+
+
+def packed(labels, colours):
+    """With a palette of its own, as an optimiser writes."""
+    used, indices = np.unique(-labels.astype(int), return_inverse=True)
+    return with_palette(indices, np.uint8(colours)[-used])
+
+
+def write(root, draw=Image.fromarray, paths=ADE, maps=MAPS):
+    for split in ("train", "val"):
+        for n, labels in enumerate(maps):
+            image, label_map = (root / x.format(split=split, n=f"{n:02}") for x in paths)
+            for path, picture in ((image, Image.new("RGB", (6, 4))), (label_map, draw(labels))):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                picture.save(path)
+    return root
+
+
+def opened(root, **keys):
+    return open_source(Address(str(root), **keys), "pixels")
+
+
+def assert_reads(dataset, expected=MAPS, split="val"):
+    found = dataset.split(split)
+    found.check()
+    np.testing.assert_array_equal([scene.read_labels() for scene in found.scenes], expected)
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ("images/{split}/{n}.jpg", "annotations/{split}/{n}_mask.png"),
+        ("Images/{split}/{n}.jpg", "Masks/{split}/{n}.jpg.png"),
+        ("{split}/images/{n}.jpg", "{split}/masks/{n}.png"),
+        ("{split}/{n}.png", "{split}_labels/{n}_L.png"),
+        ("{split}/{n}.jpg", "{split}/{n}_mask.png"),
+    ],
+)
+def test_maps_pair_with_their_images(tmp_path, paths):
+    dataset = opened(write(tmp_path, paths=paths), num_classes=3)
+    assert_reads(dataset)
+    assert dataset.split("val").class_sizes == (11, 1, 2)
+    (tmp_path / paths[1].format(split="val", n="10")).unlink()
+    with pytest.raises(UserError, match=r"no label map for .*10\."):
+        opened(tmp_path, num_classes=3).split("val")
+
+
+def test_roboflows_tables_name_the_classes_and_must_agree(tmp_path):
+    write(tmp_path, paths=("{split}/{n}.jpg", "{split}/{n}_mask.png"))
+    for split in ("train", "val"):
+        text = "Pixel Value, Class\n0, ground\n1, nut\n2, bolt"
+        (tmp_path / split / "_classes.csv").write_text(text)
+    assert opened(tmp_path).classes == NAMES
+    assert_reads(opened(tmp_path))
+    assert opened(tmp_path, ignore_label=0).classes == NAMES[1:]
+    assert_reads(opened(tmp_path, ignore_label=0), np.int16(MAPS) - 1)
+    (tmp_path / "val/_classes.csv").write_text("Pixel Value, Class\n0, ground\n1, bolt\n2, nut")
+    with pytest.raises(UserError, match=r"train/_classes\.csv and .*val/_classes\.csv differ"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: Image.fromarray(x).convert("RGB"),
+        lambda x: Image.fromarray(x).convert("RGBA"),
+        lambda x: Image.fromarray(np.uint16(x)),
+        lambda x: packed(x, [(n, n, n) for n in range(3)]),
+        lambda x: with_palette(x, COLOURS[[0, 1, 1]]),
+    ],
+)
+def test_numbers_however_they_are_stored(tmp_path, draw):
+    assert_reads(opened(write(tmp_path, draw), num_classes=3, ignore_label=255))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: Image.fromarray(x * 255),
+        lambda x: Image.fromarray(x * 255).convert("RGB"),
+        lambda x: Image.fromarray(x > 0) if x[0, 1] else Image.fromarray(x * 255),
+        lambda x: packed(x, [(0, 0, 0), (255, 255, 255)]),
+    ],
+)
+def test_white_is_the_foreground_though_the_first_masks_are_empty(tmp_path, draw):
+    maps = [np.minimum(x, 1) for x in MAPS]
+    dataset = opened(write(tmp_path / "all", draw, maps=maps))
+    assert (dataset.classes, dataset.ignore_label) == (("0", "1"), None)
+    assert_reads(dataset, maps)
+    with pytest.raises(UserError, match="ignoring 255 leaves one class"):
+        opened(tmp_path / "all", num_classes=2, ignore_label=255)
+    for name, part in {"empty": maps[:2], "marked": maps[9:10]}.items():
+        root = write(tmp_path / name, draw, maps=part)
+        assert_reads(opened(root, num_classes=2, model_classes=dataset.classes), part)
+
+
+def test_a_model_that_ignores_white_is_scored_with_a_warning(tmp_path, caplog):
+    write(tmp_path, lambda x: Image.fromarray(np.uint8(x > 0) * 255))
+    dataset = opened(tmp_path, num_classes=2, ignore_label=255, model_classes=("0", "1"))
+    assert_reads(dataset, -np.int16(np.array(MAPS) > 0))
+    assert "leaves one class" in caplog.text
+
+
+@pytest.mark.parametrize("name", COLOUR_TABLES)
+def test_a_table_gives_each_colour_one_class(tmp_path, name):
+    for kind, draw in {
+        "colours": lambda x: Image.fromarray(COLOURS[x]),
+        "palettes": lambda x: packed(x, COLOURS),
+    }.items():
+        root = write(tmp_path / kind, draw)
+        fault = r"09\.png is in colours" if kind == "colours" else r"00\.png and .*09\.png disagree"
+        with pytest.raises(UserError, match=f"{fault}.*class_table"):
+            opened(root, num_classes=3, ignore_label=255).split("val")
+        (table := root / name).write_text(COLOUR_TABLES[name], "utf-8")
+        assert opened(root, num_classes=3, ignore_label=255).classes == NAMES
+        assert_reads(opened(root))
+        assert_reads(opened(root, class_table=str(table.rename(tmp_path / f"my_{name}"))))
+
+
+def test_a_tables_rows_may_be_ignored_or_be_numbers_and_a_stray_colour_is_named(tmp_path):
+    (write(tmp_path) / "class_dict.csv").write_text(COLOUR_TABLES["class_dict.csv"])
+    assert_reads(opened(tmp_path))
+    # A run that these two keys describe keeps its classes.
+    assert opened(tmp_path, num_classes=3, ignore_label=255).classes == ("0", "1", "2")
+    write(tmp_path, lambda x: Image.fromarray(COLOURS[x]))
+    assert opened(tmp_path, ignore_label=1).classes == ("ground", "bolt")
+    assert_reads(opened(tmp_path, ignore_label=1), np.array([0, -1, 1])[MAPS])
+    Image.new("RGB", (6, 4), (1, 2, 3)).save(tmp_path / "annotations/val/10.png")
+    with pytest.raises(UserError, match=r"10\.png has the colour \(1, 2, 3\), which .*class_dict"):
+        opened(tmp_path).split("val")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\n1,2", "must start with the header"),
+        ("name,r,g,b\na,0,0,256", "Line 2 of .* has '256'"),
+        ("name,r,g,b\na,0,0,0\nb,0,0,0", r"two classes the colour \(0, 0, 0\)"),
+    ],
+)
+def test_a_wrong_table_is_named(tmp_path, text, message):
+    (write(tmp_path) / "class_dict.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        opened(tmp_path)
+
+
+def test_a_late_wrong_value_is_refused_at_the_start(tmp_path):
+    with pytest.raises(UserError, match=r"09\.png has the label 2, but the classes are 0 to 1"):
+        opened(write(tmp_path), num_classes=2, ignore_label=255).split("train")
+    with pytest.raises(UserError, match=r"values 0, 1, 2, .*head\.num_classes"):
+        opened(tmp_path)
+
+
+def test_vocs_maps_have_a_void_and_lists(tmp_path):
+    maps, palette = [*MAPS, np.resize(np.uint8([255, 1]), (4, 6))], np.arange(768) % 251
+    paths = "JPEGImages/{split}.{n}.jpg", "SegmentationClass/{split}.{n}.png"
+    root = write(tmp_path / "VOCdevkit/VOC2012", lambda x: with_palette(x, palette), paths, maps)
+    (lists := root / "ImageSets/Segmentation").mkdir(parents=True)
+    (lists / "val.txt").write_text("".join(f"val.{n:02}\n" for n in range(12)))
+    (lists / "test.txt").write_text("unlabelled")
+    dataset = opened(tmp_path)
+    assert (dataset.classes, dataset.ignore_label) == (("0", "1", "2"), 255)
+    assert_reads(dataset, np.int8(np.array(maps)))
+    with pytest.raises(UserError, match=r"test\.txt lists images with no map: unlabelled"):
+        dataset.split("test")
+
+    with_palette(np.full((4, 6), 20), palette).save(root / "SegmentationClass/val.00.png")
+    (root / "Annotations").mkdir()
+    objects = [(name, (1, 1, 2, 2), 0) for name in voc_maps._CLASSES[1:]]
+    (root / "Annotations/val.00.xml").write_text(voc_xml((4, 6), objects))
+    assert opened(root).classes[::10] == ("background", "cow", "tvmonitor")
+
+
+@pytest.mark.parametrize("kind", ["twelve bits", "transparent"])
+def test_dense_images_are_read_in_the_models_tones(tmp_path, kind):
+    write(tmp_path, paths=("images/{split}/{n}.png", ADE[1]))
+    marks = np.resize([0, 1], (4, 6))
+    stored = np.uint16(marks * 4095)
+    if kind == "transparent":
+        stored = np.uint8(np.dstack([0 * marks] * 3 + [255 - marks * 255]))
+    for path in (tmp_path / "images/val").iterdir():
+        Image.fromarray(stored).save(path)
+    split, pp = opened(tmp_path, num_classes=3).split("val"), ImageSettings(flip=False)
+    split = split.in_tones(with_tones(Preprocessing((32, 64)), pp, [split]).tones)
+    np.testing.assert_array_equal(split.read(0)[0][..., 0], marks * 255)
+    loader = DenseLoader(split, (32, 64), stretch=True, examples=Crops((32, 64)))
+    for batches in (loader.training(2, pp, 0, range(1)), loader.evaluation(11)):
+        (batch,) = batches
+        assert batch.arrays["image"].max() > 200

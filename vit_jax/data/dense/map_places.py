@@ -1,0 +1,98 @@
+"""Where images and their label maps lie, and which belongs to which."""
+
+import collections
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from vit_jax.data.dense import places
+from vit_jax.errors import UserError, abridged
+
+_IMAGES = ("images", "image", "imgs", "img", "img_dir")
+_MAPS = ("annotations", "masks", "mask", "labels", "ann_dir")
+
+
+class Files(NamedTuple):
+    """A split's images and maps, by their names within their folders, and the folders to search.
+
+    `fault` says why the split can't be used, if it can't.
+    """
+
+    images: dict[str, Path]
+    maps: dict[str, Path]
+    folders: tuple[Path, ...] = ()
+    fault: str | None = None
+
+    def pairs(self) -> list[tuple[Path, Path]]:
+        """Every image must have a label map, and every map an image."""
+        if self.fault:
+            raise UserError(self.fault)
+        images, maps = places.by_stem(self.images), places.by_stem(self.maps)
+        suffix = suffix_of(images, maps)
+        wanted = {stem + suffix for stem in images}
+        if alone := [str(maps[stem]) for stem in maps if stem not in wanted]:
+            raise UserError(f"There is no image for the label map {abridged(alone, 3)}.")
+        if alone := [str(images[stem]) for stem in images if stem + suffix not in maps]:
+            raise UserError(f"There is no label map for the image {abridged(alone, 3)}.")
+        return [(images[stem], maps[stem + suffix]) for stem in sorted(images)]
+
+
+def splits_in(folder: Path) -> dict[str, Files]:
+    """Those that have label maps."""
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {folder}.")
+    top = places.subfolders(folder)
+    images, maps = places.first_of(top, _IMAGES), places.first_of(top, _MAPS)
+    if images and maps and (found := places.subfolders(maps)):
+        beside = places.subfolders(images)
+        apart = {name: _apart(beside.get(name), path) for name, path in found.items()}
+        is_split = any(map(places.is_split, found))
+        return apart if is_split else places.unsplit(_apart(images, maps)) | apart
+    splits = {}
+    for name, path in top.items():
+        twin = places.first_of(top, (f"{name}{x}" for x in ("_labels", "_masks", "annot")))
+        if places.is_split(name) and (files := _apart(path, twin) if twin else _within(path)):
+            splits[name] = files
+    if not splits and (files := _within(folder, with_splits=False)):
+        splits = places.unsplit(files)
+    if not splits:
+        raise UserError(
+            f"{folder} needs the folders images/SPLIT and annotations/SPLIT, or SPLIT/images and "
+            "SPLIT/masks, or X_mask.png beside each image, or VOC's SegmentationClass."
+        )
+    return splits
+
+
+def is_like_ade20k(folder: Path) -> bool:
+    """Whether it has `images` and `annotations`."""
+    return {"images", "annotations"} <= places.subfolders(folder).keys()
+
+
+def suffix_of(images: dict[str, Path], maps: dict[str, Path]) -> str:
+    """What most maps add to their images' stems, such as `_mask`."""
+    if images.keys() == maps.keys():
+        return ""
+    counts = collections.Counter(
+        stem[cut:]
+        for stem in maps
+        for cut in range(len(stem), 0, -1)
+        if stem[:cut] in images and not stem[cut:].isdigit()
+    )
+    return max(counts, key=lambda suffix: (counts[suffix], -len(suffix)), default="")
+
+
+def _apart(images: Path | None, maps: Path) -> Files:
+    found = places.images_in(images) if images else {}
+    return Files(found, places.images_in(maps), (maps, maps.parent))
+
+
+def _within(folder: Path, *, with_splits: bool = True) -> Files | None:
+    """`images` and `masks` or, as Roboflow writes, `X_mask.png` beside each image."""
+    top = places.subfolders(folder)
+    images, maps = places.first_of(top, _IMAGES), places.first_of(top, _MAPS)
+    if images and maps:
+        return files if (files := _apart(images, maps)).maps else None
+    named = places.images_in(folder) if with_splits or not top else {}
+    found = {x: path for x, path in named.items() if re.search(r"[_-]mask$", places.stem_of(x))}
+    others = {name: path for name, path in named.items() if name not in found}
+    return Files(others, found, (folder,)) if found else None

@@ -1,0 +1,145 @@
+"""Pascal VOC's boxes: an XML file for each image, in `Annotations` or beside the images."""
+
+import logging
+import math
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from vit_jax.data.decode import MAX_PIXELS
+from vit_jax.data.dense import headers, places, voc_places
+from vit_jax.data.dense.source import (
+    DenseDataset,
+    Scene,
+    Scenes,
+    image_id_of,
+    of_objects,
+    report_empty,
+    selected,
+)
+from vit_jax.data.dense.voc_xml import read_sheet
+from vit_jax.data.source import Address
+from vit_jax.errors import UserError, abridged
+
+_LOG = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    """A split: XML files by their stems, the folder of images, and any list of those to take."""
+
+    sheets: dict[str, Path]
+    images: Path
+    listed: Path | None = None
+
+
+class Voc(DenseDataset):
+    """The classes are the names in all the XML files, sorted, and their ids count from 1."""
+
+    layout = "Pascal VOC"
+
+    def __init__(self, parts: dict[str, Part]) -> None:
+        self._parts = parts
+        paths = sorted({path for part in parts.values() for path in part.sheets.values()})
+        self._sheets = {path: read_sheet(path) for path in paths}
+        names = sorted({x["label"] for sheet in self._sheets.values() for x in sheet.objects})
+        if not names:
+            raise UserError(f"None of the XML files in {paths[0].parent} has an object.")
+        self._ids = {name: number for number, name in enumerate(names, 1)}
+        self.only_file = places.only_split(parts)
+
+    @property
+    def split_names(self) -> Collection[str]:
+        """From the lists in `ImageSets/Main`, or from the folders."""
+        return self._parts.keys()
+
+    def split(self, spec: str) -> Scenes:
+        """Difficult objects are neither learned nor scored."""
+        scenes = selected(spec, self.split_names, self._scenes)
+        return of_objects(spec, scenes, {number: name for name, number in self._ids.items()})
+
+    def _scenes(self, split: str) -> list[Scene]:
+        sheets, folder, listed = self._parts[split]
+        named, stems = places.images_in(folder), sorted(sheets)
+        if listed:  # Some lists have their images' endings.
+            stems = [x if x in sheets else places.stem_of(x) for x in voc_places.stems_in(listed)]
+            if missing := [stem for stem in stems if stem not in sheets]:
+                raise UserError(f"{listed} lists images with no XML file: {abridged(missing, 3)}.")
+        images, pairs = places.by_stem(named), {}
+        for stem in stems:
+            image = images.get(stem) or named.get(self._sheets[sheets[stem]].file_name)
+            if not image:
+                raise UserError(
+                    f"There is no image for {sheets[stem]} in {folder}. If they are elsewhere, set "
+                    "image_folder."
+                )
+            if (other := pairs.setdefault(image, sheets[stem])) != sheets[stem]:
+                raise UserError(f"{other} and {sheets[stem]} are both for {image}; remove one.")
+        if not listed and (alone := [str(x) for x in images.values() if x not in pairs]):
+            _LOG.warning(
+                "%d image(s) with no XML are left out: %s.", len(alone), abridged(alone, 3)
+            )
+        scenes = [self._scene(*pair) for pair in pairs.items()]
+        written = sum(len(self._sheets[path].objects) for path in pairs.values())
+        report_empty(written - sum(len(scene.objects) for scene in scenes), split)
+        return scenes
+
+    def _scene(self, image: Path, path: Path) -> Scene:
+        _, size, objects = self._sheets[path]
+        if not (size and objects):
+            size = headers.upright_size(image) or size
+        if not size or math.prod(size) > MAX_PIXELS:
+            raise UserError(f"{path} needs its image's size, of up to {MAX_PIXELS:,} pixels.")
+        kept = [x for x in objects if min(x["bbox"][2:]) > 0]
+        kept = [x | {"category_id": self._ids[x["label"]]} for x in kept]
+        return Scene.of_file(image, size, image_id=image_id_of(image), objects=kept)
+
+
+def open_layout(address: Address) -> Voc | None:
+    """VOC's own folder or one above it, or folders in which XML files lie beside their images."""
+    if address.is_tfds or not address.path.is_dir():
+        return None
+    root = voc_places.root_of(address.path)
+    given = Path(address.image_folder).expanduser() if address.image_folder else None
+    whole = _part_in(root, given)
+    if whole and (lists := voc_places.image_sets(root, "main")):
+        return Voc(places.with_train({x: whole._replace(listed=lists[x]) for x in lists}))
+    parts = {}
+    for name, folder in places.subfolders(root).items():
+        images = given and places.subfolders(given).get(name, given)
+        if places.is_split(name) and (part := _part_in(folder, images)):
+            parts[name] = part
+    if whole and not parts:
+        parts = _by_folder(whole) or places.unsplit(whole)
+    return Voc(parts) if parts else None
+
+
+def _part_in(folder: Path, images: Path | None) -> Part | None:
+    top = places.subfolders(folder)
+    images = images or places.first_of(top, voc_places.IMAGE_FOLDERS) or folder
+    apart = places.first_of(top, ("annotations", "xmls", "labels"))
+    sheets = _sheets_under(apart) if apart else {}
+    for place in (folder, images):
+        sheets = sheets or places.files(place, ".xml")
+    return Part(places.by_stem(sheets), images) if sheets else None
+
+
+def _by_folder(whole: Part) -> dict[str, Part]:
+    """`Annotations/SPLIT`, with the images in `JPEGImages/SPLIT` or all together."""
+    parts: dict[str, Part] = {}
+    folders = places.subfolders(whole.images)
+    for stem, path in whole.sheets.items():
+        split, _, rest = stem.partition("/")
+        if not (rest and places.is_split(split)):
+            return {}
+        parts.setdefault(split, Part({}, folders.get(split, whole.images))).sheets[rest] = path
+    return parts
+
+
+def _sheets_under(folder: Path) -> dict[str, Path]:
+    found = {}
+    for place, below, _ in os.walk(folder):
+        below[:] = [name for name in below if not name.startswith((".", "__MACOSX"))]
+        for path in places.files(Path(place), ".xml").values():
+            found[path.relative_to(folder).as_posix()] = path
+    return found

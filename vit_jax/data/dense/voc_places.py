@@ -1,0 +1,41 @@
+"""Finding Pascal VOC's folders and its lists of images."""
+
+import re
+from pathlib import Path
+
+from vit_jax.data.dense import places
+from vit_jax.errors import UserError, abridged
+from vit_jax.names import fold
+
+IMAGE_FOLDERS = ("jpegimages", "images", "pngimages")
+
+
+def root_of(folder: Path) -> Path:
+    """The folder itself, or the one below it as in `VOCdevkit/VOC2012`."""
+    top = places.subfolders(folder)
+    if top.keys() & {*IMAGE_FOLDERS, "annotations", "segmentationclass"}:
+        return folder
+    below = [path for name, path in top.items() if re.match(r"voc(devkit|trainval|\d{4})", name)]
+    if len(below) > 1:
+        raise UserError(f"{abridged([*map(str, below)])} are sets of their own; name one of them.")
+    return root_of(below[0]) if below and folder.resolve() != below[0].resolve() else folder
+
+
+def image_sets(root: Path, kind: str) -> dict[str, Path]:
+    """The list of each split, in `ImageSets/KIND` or in `ImageSets`."""
+    if not (folder := places.subfolders(root).get("imagesets")):
+        return {}
+    lists = places.files(places.subfolders(folder).get(kind, folder), ".txt")
+    return {name.removesuffix(".txt"): x for name, x in lists.items() if not _is_of_a_class(x)}
+
+
+def stems_in(path: Path) -> list[str]:
+    """The images of a list, by their names without endings."""
+    return [*dict.fromkeys(fold(x.replace("\\", "/")) for x in places.lines_of(path).values())]
+
+
+def _is_of_a_class(path: Path) -> bool:
+    """`cat_train.txt` marks each image with 1, 0 or -1."""
+    return "_" in path.stem and all(
+        re.search(r"\s(-?1|0)$", line) for line in places.lines_of(path).values()
+    )

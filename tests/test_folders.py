@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.samples import COLOURS, colour_folders
+from tests.tabular import opened, write
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.folders import FolderDataset
@@ -154,3 +155,60 @@ def test_small_images_are_shipped_small_unless_a_large_one_is_among_them():
 def test_the_order_and_fingerprint_that_workdirs_store_do_not_change(tmp_path):
     fingerprint = FolderDataset(colour_folders(tmp_path, 12)).split("train").fingerprint
     assert fingerprint == "3b2b4d47a964e4024d78d88d4d9d66a00838e9f8b943b8ab8e7dde4fa672570b"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train_images/0.png test_images/1.png",
+        "xray_train/0.png xray_test/1.png extras/2.png",
+        "train/ant/0.png train/bee/1.png val/images/2.png val/val_annotations.txt",
+        "train/images/0.png train/labels/0.txt valid/images/1.png",
+        "images/train/0.png images/val/1.png labels/train/0.txt",
+        "JPEGImages/0.png SegmentationClass/0.png Annotations/0.xml",
+        "train2017/0.png val2017/1.png annotations/instances.json",
+        "images/training/0.png annotations/training/0.png previews/0.png",
+        "train/data/0.png val/data/1.png",
+        "train/train/ant/0.png test/test/ant/1.png",
+    ],
+)
+def test_folders_that_are_not_classes_are_refused(tmp_path, names):
+    write(tmp_path, {name: 0 if name.endswith("png") else "" for name in names.split()})
+    with pytest.raises(UserError, match=r"can't be classes|not classes|not a class|like a split"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("names", ["mask no_mask", "real_images fake_images", "test1 test2", "0 1"])
+def test_classes_with_such_words_in_their_names(tmp_path, names):
+    write(tmp_path, {f"{name}/0.png": 0 for name in names.split()})
+    assert opened(tmp_path).classes == tuple(sorted(names.split()))
+
+
+def test_a_test_folder_with_no_labels_is_never_scored(tmp_path, caplog):
+    colour_folders(tmp_path / "train", 2)
+    dataset = opened(write(tmp_path, {"test/unknown/0.png": 0}))
+    assert (dataset.classes, dataset.holds_out) == (tuple(COLOURS), True)
+    assert "never scored" in caplog.text
+
+
+@pytest.mark.parametrize("link", ["train/red/link", "train/red/deep/link"])
+@pytest.mark.parametrize("target", ["..", ".", "train", "train/blue", "test", "test/red"])
+def test_a_link_out_of_a_class_is_not_followed(colours, tmp_path, caplog, link, target):
+    root = shutil.copytree(colours, tmp_path / "data")
+    (root / link).parent.mkdir(exist_ok=True)
+    (root / link).symlink_to(root / target)
+    for part in ("", "train"):
+        messy, clean = (FolderDataset(x / part).split("train") for x in (root, colours))
+        assert messy.fingerprint == clean.fingerprint
+    assert "a link out of its class" in caplog.text
+
+
+def test_other_links(colours, tmp_path):
+    root = colour_folders(tmp_path / "data", 1)
+    (root / "red" / "more").symlink_to(colours / "test" / "red")
+    (root / "up").symlink_to(tmp_path)
+    (root / "red" / "itself").symlink_to("itself")
+    assert counts(FolderDataset(root), "all") == {"blue": 1, "green": 1, "red": 8}
+    (root / "scarlet").symlink_to("red")
+    with pytest.raises(UserError, match="one folder, so its images have two classes"):
+        FolderDataset(root)

@@ -5,14 +5,16 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from vit_jax.data import listing
+from vit_jax.data import listing, misreadings
 from vit_jax.data.decode import read_file
 from vit_jax.data.file_index import FileIndex
+from vit_jax.data.folder_names import SPELLINGS, SPLIT_NAMES
+from vit_jax.data.misreadings import ClassFiles as ClassFiles  # Public here too.
 from vit_jax.data.source import Address, Encoded, Split, select
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
@@ -20,15 +22,6 @@ from vit_jax.names import fold
 _LOG = logging.getLogger(__name__)
 
 HELD_OUT_FRACTION = 0.1
-
-_SPELLINGS = {
-    "train": ("train", "training"),
-    "test": ("test", "testing"),
-    "validation": ("validation", "val", "valid"),
-}
-_SPLIT_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
-
-ClassFiles = Mapping[Path, np.ndarray]  # The names under each class folder, as bytes.
 
 
 class FolderDataset:
@@ -41,9 +34,12 @@ class FolderDataset:
     """
 
     ordered = False
+    problem = "single_label"
+    layout = "class folders"
 
     def __init__(self, root: Path) -> None:
-        found = _find_splits(root)
+        found = misreadings.labelled(_find_splits(root))
+        misreadings.check(found)
         names: dict[str, str] = {}
         for classes in found.values():
             for folder in classes:
@@ -111,17 +107,17 @@ def open_layout(address: Address) -> FolderDataset | None:
 
 def split_named(name: str) -> str | None:
     """`train`, `validation` or `test`, if the name is a spelling of one."""
-    return _SPLIT_NAMES.get(fold(name))
+    return SPLIT_NAMES.get(fold(name))
 
 
 def _find_splits(root: Path) -> dict[str, ClassFiles]:
     """A split has a split's name and holds class folders, so `train` can also be a class."""
-    subfolders, _ = listing.entries(root)
+    subfolders, fences = listing.subfolders(root), misreadings.Fences(root)
     splits: dict[str, ClassFiles] = {}
     others = []
     for folder in subfolders:
         name = split_named(folder.name)
-        if name is None or not (classes := _find_classes(folder)):
+        if name is None or not (classes := _find_classes(folder, fences)):
             others.append(folder)
         elif name in splits:
             raise UserError(f"{root} has two folders for the {name} split; keep one.")
@@ -130,16 +126,17 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
     if splits:
         if ignored := [folder.name for folder in others if any(listing.images_under(folder))]:
             _LOG.warning("Ignored in %s, as not a labelled split: %s.", root, abridged(ignored))
-        return {name: splits[name] for name in _SPELLINGS if name in splits}
+        return {name: splits[name] for name in SPELLINGS if name in splits}
 
-    classes = _find_classes(root)
-    if all(fold(folder.name) in _SPLIT_NAMES for folder in classes):
+    classes = _find_classes(root, fences)
+    if all(fold(folder.name) in SPLIT_NAMES for folder in classes):
         raise UserError(
             f"{root} has no class folders with images; "
-            "lay it out as CLASS/image.jpg, or as train/CLASS/image.jpg and test/CLASS/image.jpg."
+            "lay it out as CLASS/image.jpg, or as train/CLASS/image.jpg and test/CLASS/image.jpg, "
+            "or add a table of labels (docs/tables.md)."
         )
     for folder, files in classes.items():
-        named_as_split = _SPLIT_NAMES.keys() & set(re.split(r"[\W_\d]", fold(folder.name)))
+        named_as_split = SPLIT_NAMES.keys() & set(re.split(r"[\W_\d]", fold(folder.name)))
         if named_as_split and all(b"/" in name for name in files):
             raise UserError(
                 f"{folder} looks like a split rather than a class; name the splits train, "
@@ -148,10 +145,10 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
     return {"train": classes}
 
 
-def _find_classes(folder: Path) -> ClassFiles:
+def _find_classes(folder: Path, fences: misreadings.Fences) -> ClassFiles:
     subfolders, loose = listing.entries(folder)
     listed = (
-        (sub, np.array([*map(os.fsencode, listing.names_under(sub))], bytes)) for sub in subfolders
+        (sub, np.array([*map(os.fsencode, fences.names_under(sub))], bytes)) for sub in subfolders
     )
     classes = {sub: files for sub, files in listed if len(files)}
     seen: dict[str, Path] = {}

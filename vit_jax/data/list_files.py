@@ -42,7 +42,10 @@ class ListDataset:
     """Classes are named by their numbers. `train` is `train800` and then `val200`."""
 
     ordered = True
+    problem = "single_label"
+    layout = "VTAB's list files"
     split_names = SPLITS
+    holds_out = False
 
     def __init__(self, folder: Path, num_classes: int | None = None) -> None:
         files = find_lists(folder)

@@ -1,7 +1,7 @@
 """Finding the image files among whatever else a folder holds."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import cv2
@@ -9,18 +9,18 @@ import cv2
 from vit_jax.errors import UserError
 
 # A file with one of these endings counts even if it can't be read, so that it gets reported.
-_SUFFIXES = frozenset(
+SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif", ".bmp"}
     | {".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".jp2", ".heic", ".heif", ".jxl"}
 )
-_WORKDIR_FILES = {"config.json", "metrics.jsonl"}  # A run's curves.png is not data.
+WORKDIR_FILES = {"config.json", "metrics.jsonl"}  # A run's curves.png is not data.
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:
     """A folder's own subfolders and image files, sorted, without the hidden ones."""
-    subfolders, images = _scan(folder)
-    return [folder / name for name in subfolders], [folder / name for name in images]
+    inner, images = scan(folder)
+    return [folder / name for name in inner], [folder / name for name in images]
 
 
 def images_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -28,14 +28,31 @@ def images_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterat
     return (folder / name for name in names_under(folder, parents))
 
 
-def names_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[str]:
+def names_under(
+    folder: Path,
+    parents: frozenset[Path] = frozenset(),
+    is_barred: Callable[[Path], bool] | None = None,
+) -> Iterator[str]:
     """`images_under`, as text relative to the folder. A million `Path`s would take a gigabyte."""
-    if (real := folder.resolve()) in parents:
+    for place, images in walk(folder, parents, is_barred):
+        yield from (place + name for name in images)
+
+
+def walk(
+    folder: Path,
+    parents: frozenset[Path] = frozenset(),
+    is_barred: Callable[[Path], bool] | None = None,
+) -> Iterator[tuple[str, list[str]]]:
+    """Each folder, as "" or "a/b/", and its images. `is_barred` is asked of links to folders."""
+    real = folder.resolve()
+    if any(parent.is_relative_to(real) for parent in parents):
         return
-    subfolders, images = _scan(folder)
-    yield from images
-    for sub in subfolders:
-        yield from (f"{sub}/{name}" for name in names_under(folder / sub, parents | {real}))
+    inner, images = scan(folder)
+    yield "", images
+    for sub in inner:
+        if not (is_barred and (folder / sub).is_symlink() and is_barred(folder / sub)):
+            below = walk(folder / sub, parents | {real}, is_barred)
+            yield from ((f"{sub}/{place}", names) for place, names in below)
 
 
 def expand(files_and_folders: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -51,20 +68,46 @@ def expand(files_and_folders: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return files
 
 
-def _scan(folder: Path) -> tuple[list[str], list[str]]:
+def subfolders(folder: Path) -> list[Path]:
+    """Sorted, without the hidden ones."""
+    return sorted(folder / entry.name for entry in visible(folder) if is_folder(entry))
+
+
+def visible(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """What a folder holds that is not hidden, in any order."""
     try:
-        with os.scandir(folder) as scan:
-            visible = sorted((e.name, e.is_dir()) for e in scan if not e.name.startswith(_HIDDEN))
+        with os.scandir(folder) as found:
+            yield from (entry for entry in found if not entry.name.startswith(_HIDDEN))
     except OSError as error:
         raise UserError(f"Can't list the folder {folder}: {error.strerror}.") from error
-    if {name for name, _ in visible} >= _WORKDIR_FILES:
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that leads only to itself is none."""
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
+
+
+def scan(folder: Path) -> tuple[list[str], list[str]]:
+    """`entries`, as names."""
+    folders: list[str] = []
+    files: list[str] = []
+    for entry in visible(folder):
+        (folders if is_folder(entry) else files).append(entry.name)
+    if all(name in files for name in WORKDIR_FILES):
         return [], []
-    images = [name for name, is_folder in visible if not is_folder and _is_image(folder, name)]
-    return [name for name, is_folder in visible if is_folder], images
+    return sorted(folders), sorted(name for name in files if _is_image(folder, name))
+
+
+def has_image_ending(name: str) -> bool:
+    """In any letter case."""
+    return name[name.rfind(".") :].lower() in SUFFIXES
 
 
 def _is_image(folder: Path, name: str) -> bool:
-    if name[name.rfind(".") :].lower() in _SUFFIXES:
+    if has_image_ending(name):
         return True
     path = folder / name
     return path.is_file() and cv2.haveImageReader(os.fsencode(path))  # type: ignore[arg-type]

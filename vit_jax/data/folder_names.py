@@ -1,0 +1,42 @@
+"""What the name of a folder or a table says of its contents."""
+
+import re
+
+from vit_jax.names import fold
+
+SPELLINGS = {
+    "train": ("train", "training"),
+    "test": ("test", "testing"),
+    "validation": ("validation", "val", "valid"),
+}
+SPLIT_NAMES = {spelling: name for name, spellings in SPELLINGS.items() for spelling in spellings}
+
+IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "jpegimages", "data", "dataset"})
+ANNOTATION_WORDS = frozenset(
+    {"labels", "annotations", "ann", "masks", "gt", "segmentation", "segmentations", "trimaps"}
+    | {"groundtruth", "truth", "trainannot", "valannot", "testannot"}
+)
+_FILLERS = frozenset(
+    {"set", "part", "batch", "files", "photos", "pictures", "frames", "all", "raw", "resized", "v"}
+    | {"jpeg", "jpg", "png", "meta", "metadata", "class", "object", "label", "mask", "ground"}
+    | {"left", "bit", "fine", "splits", "lists", "unlabeled", "unlabelled"}
+)
+
+
+def words(name: str) -> list[str]:
+    """In small letters and without digits: `trainLabels_2` has `train` and `labels`."""
+    return re.findall(r"[^\W\d_]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
+
+
+def split_in(path: str) -> str | None:
+    """The split that the last telling part of a relative path names, as `train_images/a` does."""
+    for part in reversed(path.split("/")):
+        if named := {SPLIT_NAMES[word] for word in words(part) if word in SPLIT_NAMES}:
+            return named.pop() if len(named) == 1 else None
+    return None
+
+
+def is_packaging(name: str) -> bool:
+    """Whether a name, such as `train_images` or `batch2`, tells nothing of what images show."""
+    parts = set(words(name))
+    return bool(parts) and not parts - IMAGE_WORDS - ANNOTATION_WORDS - _FILLERS - {*SPLIT_NAMES}

@@ -13,7 +13,7 @@ REGISTERED: dict[str, Any] = {}
 # For each kind of target, the modules of `data` to try in turn. Each has `open_layout(address)`,
 # which returns None for what is not its own. Some take seconds to import, so none is until asked.
 LAYOUTS = {
-    "classes": ("list_files", "folders", "digits", "tfds_source"),
+    "classes": ("list_files", "tables.layout", "folders", "digits", "tfds_source"),
     "pixels": ("dense.voc_maps", "dense.label_maps"),
     "objects": ("dense.coco", "dense.yolo", "dense.voc", "dense.coco_tfds"),
 }

@@ -1,0 +1,166 @@
+"""Which column holds what. Where more than one might, the user is asked."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import pyarrow.compute as pc
+
+from vit_jax.data.folder_names import SPLIT_NAMES, words
+from vit_jax.data.listing import has_image_ending
+from vit_jax.data.source import Address
+from vit_jax.data.tables import labels
+from vit_jax.data.tables.sheet import Sheet, Text
+from vit_jax.errors import UserError, abridged, suggestion
+from vit_jax.names import fold
+
+_SAMPLE = 200
+
+_IMAGE = re.compile(
+    r"((image|img|file|photo|picture)s?(file)?(id|name|path|index)?s?|paths?|fname)"
+)
+_ID = re.compile(r"id(code)?|name|uid|key")
+_LABEL = re.compile(
+    r"(label|class|target|category|tag)(e?s)?(name|id|index|idx)?s?|categories|cls|diagnosis|dx|y"
+)
+_SPLIT = re.compile(r"(data)?(set|subset|split)|partition|usage|phase")
+_GROUP_WORDS = {"patient", "subject", "participant", "lesion"}
+
+
+class Columns(NamedTuple):
+    """Headings. `is_marked` is whether the labels' were given, or plainly say what they are."""
+
+    image: str
+    labels: tuple[str, ...]
+    split: str | None
+    group: str | None
+    is_marked: bool
+
+
+def image_column(sheet: Sheet, address: Address, are_files: Callable[[Text], bool]) -> str | None:
+    """None if the table is not about images. It is judged on a sample, and checked when read."""
+    if sheet.stored:
+        return sheet.stored.column
+    if address.image_column:
+        return sheet.heading(address.image_column)
+    samples = {
+        name: column[:: len(column) // _SAMPLE + 1] for name, column in sheet.columns.items()
+    }
+    with_endings = [x for x in samples if any(map(has_image_ending, samples[x].to_pylist()))]
+    pool = with_endings or [*samples]
+    found = _called(_IMAGE, pool) or with_endings or _called(_ID, pool)
+    if not found:
+        keys = [x for x in pool if not (_is_counter(x) or _called(_LABEL, [x]))]
+        found = [x for x in keys if len(samples[x].unique()) > len(samples[x]) * 0.9]
+    if len(found) > 1 or not (with_endings or _called(_IMAGE, found)):
+        found = [name for name in found if are_files(samples[name])] or with_endings
+    if len(found) > 1 and len(with_endings) > 1:  # A whole path says more than its last part.
+        whole = [x for x in found if pc.all(pc.match_substring(samples[x], "/")).as_py()]
+        if len(whole) == 1 and all(_ends_with(samples[whole[0]], samples[x]) for x in found):
+            found = whole
+    if len(found) > 1:
+        raise _unclear(sheet, "images", found, "image_column")
+    return found[0] if found else None
+
+
+def choose(sheet: Sheet, image: str, address: Address) -> Columns:
+    """With no labels, if the table has nothing but its images and splits."""
+    split = _given(sheet, address.split_column, "split_column") or _split_column(sheet)
+    group = _given(sheet, address.group_column, "group_column")
+    if text := address.label_column:
+        names = [text] if sheet.heading(text) else text.split(",")
+        chosen = [_given(sheet, name, "label_column") for name in names if name.strip()]
+        return Columns(image, tuple(dict.fromkeys(filter(None, chosen))), split, group, True)
+    rest = [
+        name
+        for name, column in sheet.columns.items()
+        if name not in (image, split, group)
+        and not _is_counter(name)
+        and pc.any(pc.not_equal(column, "")).as_py()
+    ]
+    chosen_labels, is_marked = _label_columns(sheet, rest, address)
+    return Columns(image, tuple(chosen_labels), split, group, is_marked)
+
+
+def likely_groups(sheet: Sheet) -> list[str]:
+    """Columns such as `patient_id`."""
+    ids = [x for x in sheet.columns if {*words(x)} <= _GROUP_WORDS | {"id", "group"}]
+    return [x for x in ids if {*words(x)} - {"id"} and not labels.is_binary(sheet.columns[x])]
+
+
+def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[list[str], bool]:
+    problem, known = address.problem, address.model_classes or ()
+    if known and all(headings := [sheet.heading(name) for name in known]):
+        return [*filter(None, headings)], True
+    if len(rest) > 1:
+        keys = {*likely_groups(sheet), *_called(_IMAGE, rest)}
+        keys |= {x for x in rest if words(x)[-1:] in (["id"], ["uid"]) and not _called(_LABEL, [x])}
+        rest = [x for x in rest if x not in keys or labels.is_binary(sheet.columns[x])] or rest
+    binary = [name for name in rest if labels.is_binary(sheet.columns[name])]
+    marked = _called(_LABEL, rest)
+    if (
+        len(rest) > 1
+        and binary == rest
+        and (len(rest) > 2 or problem == "multi_label" or not marked)
+    ):
+        return rest, not marked or len(rest) > 2
+    if problem == "regression":
+        numbers = [name for name in rest if labels.is_numeric(sheet.columns[name])]
+        marked = [x for x in marked if x in numbers and fold(x) != "y"]
+        if not marked and (numbers == rest or len(numbers) == 1):
+            return numbers, False
+    else:
+        marked = [x for x in rest if x in sheet.class_names or x == "cls"] or marked
+        marked = [x for x in marked if fold(x) != "y" or not sheet.heading("x")]
+    if problem == "multi_label" and len(binary) > 1 and not marked:
+        return binary, False
+    found = marked or rest
+    if len(found) > 1 and known:
+        found = [x for x in found if labels.are_among(sheet, x, known)] or found
+    if len(found) > 1:
+        raise _unclear(sheet, "labels", rest, "label_column", " (several, with commas)")
+    return found, bool(marked)
+
+
+def _split_column(sheet: Sheet) -> str | None:
+    def names_splits(name: str) -> bool:
+        values = pc.utf8_lower(sheet.columns[name].unique())
+        return len(values) < 10 and any(x in SPLIT_NAMES for x in values.to_pylist())
+
+    found = [*filter(names_splits, _called(_SPLIT, [*sheet.columns]))]
+    if len(found) > 1 and not sheet.heading("split"):
+        raise _unclear(sheet, "splits", found, "split_column")
+    return sheet.heading("split") or (found[0] if found else None)
+
+
+def _given(sheet: Sheet, name: str | None, key: str) -> str | None:
+    if name and not sheet.heading(name):
+        raise no_such_column(sheet, name, key)
+    return sheet.heading(name) if name else None
+
+
+def no_such_column(sheet: Sheet, name: str, key: str) -> UserError:
+    """The error for a key that names none."""
+    return UserError(
+        f"{sheet.path} has no column {name!r} for {key}; it has "
+        f"{abridged([*sheet.columns], 12)}.{suggestion(name, sheet.columns)}"
+    )
+
+
+def _called(pattern: re.Pattern[str], names: Sequence[str]) -> list[str]:
+    return [x for x in names if pattern.fullmatch(re.sub(r"[\W_]", "", fold(x)))]
+
+
+def _is_counter(name: str) -> bool:
+    """As pandas heads its index."""
+    return name.startswith(("Unnamed: ", "__index_level_")) or fold(name) == "index"
+
+
+def _ends_with(paths: Text, names: Text) -> bool:
+    return all(map(str.endswith, paths.to_pylist(), names.to_pylist()))
+
+
+def _unclear(sheet: Sheet, what: str, names: Sequence[str], key: str, how: str = "") -> UserError:
+    return UserError(
+        f"In {sheet.path}, the {what} may be in any of {abridged(names, 12)}; set {key}{how}."
+    )

@@ -1,0 +1,75 @@
+"""Whether an address is a table, a list or tar shards, or a folder of them with their images."""
+
+import logging
+from pathlib import Path
+
+from vit_jax.data.folder_names import is_packaging
+from vit_jax.data.source import Address, Dataset
+from vit_jax.data.tables import finding
+from vit_jax.data.tables.finding import NoLabelsError
+from vit_jax.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+
+
+class _OverrulingError(UserError):
+    """A fault in a table that is known to hold the labels."""
+
+
+def open_layout(address: Address) -> Dataset | None:
+    """Class folders with a table among them stay class folders, unless it overrules them."""
+    path = address.path
+    is_table = path.name.lower().endswith((*finding.TABLES, *finding.TARS, ".txt"))
+    if path.is_file() and is_table:
+        if "submission" in path.stem.lower():
+            raise UserError(f"{path} is a form for answers, and its labels are not true ones.")
+        return _read(address, path.parent, [path], [])
+    if is_table and not path.exists():
+        raise UserError(f"There is no file {path}; for several, name their folder.")
+    if address.is_tfds or not path.is_dir() or not (found := finding.label_files(path)):
+        return None
+
+    folders = finding.class_folders(path)
+    tars = [file for file in found if file.name.lower().endswith(finding.TARS)]
+    tables = [file for file in found if file not in tars]
+    failure = None
+    # An archive may lie beside what came out of it, and an index beside shards.
+    for files in filter(None, (tables, tars if len(folders) < 2 else [])):
+        try:
+            return _read(address, path, files, folders)
+        except UserError as error:
+            failure = error if failure is None or isinstance(failure, NoLabelsError) else failure
+    if failure is None or (folders and isinstance(failure, NoLabelsError)):
+        return None
+    is_meant = _is_asked_for(address) or isinstance(failure, _OverrulingError)
+    if is_meant or not _may_be_classes(folders):
+        raise failure
+    _LOG.warning("The folders are taken as the classes, and no table is read. %s", failure)
+    return None
+
+
+def _read(address: Address, root: Path, files: list[Path], folders: list[Path]) -> Dataset | None:
+    from vit_jax.data.tables import assembly, precedence, survey  # Class folders need no Arrow.
+
+    seen = survey.survey(root, files, address)
+    if _is_asked_for(address) or precedence.overrules(seen, folders, _may_be_classes(folders)):
+        try:
+            return assembly.assemble(seen, address)
+        except UserError as error:
+            raise _OverrulingError(str(error)) from error
+    _LOG.warning(
+        "The folders are taken as the classes, and %s is passed over; to take labels and splits "
+        "from it, set label_column=%s.",
+        seen.parts[0].sheet.path,
+        ",".join(seen.columns.labels),
+    )
+    return None
+
+
+def _is_asked_for(address: Address) -> bool:
+    keys = address.image_column, address.label_column, address.split_column, address.group_column
+    return any((*keys, address.image_folder)) or address.problem not in (None, "single_label")
+
+
+def _may_be_classes(folders: list[Path]) -> bool:
+    return not all(is_packaging(folder.name) for folder in folders)

@@ -1,0 +1,62 @@
+"""Every row's label, in few bytes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from vit_jax.data.source import Label
+
+_CHUNK = 4096
+_MOST_BINS, _LEAST_IN_BIN = 10, 20
+
+
+class Targets(NamedTuple):
+    """`values` has for each row a class's number, packed bits, or float32s.
+
+    Attributes:
+      known: whether a row has a label.
+      ordered: whether the file fixes the order of `classes`.
+    """
+
+    problem: str
+    classes: tuple[str, ...]
+    values: np.ndarray
+    known: np.ndarray
+    ordered: bool
+
+    def take(self, rows: np.ndarray) -> "Targets":
+        """Some of the rows."""
+        return self._replace(values=self.values[rows], known=self.known[rows])
+
+    def label(self, row: int) -> Label:
+        """As a task takes it."""
+        if self.problem == "single_label":
+            return int(self.values[row])
+        if self.problem == "multi_label":
+            return np.unpackbits(self.values[row], count=len(self.classes)).astype(np.float32)
+        return self.values[row].copy()
+
+    def sizes(self) -> tuple[int, ...] | None:
+        """How many rows have each class."""
+        if self.problem == "single_label":
+            return tuple(np.bincount(self.values, minlength=len(self.classes)).tolist())
+        if self.problem == "multi_label":
+            return tuple(np.sum([x.sum(axis=0, dtype=int) for x in self._flags()], axis=0).tolist())
+        return None
+
+    def strata(self) -> np.ndarray:
+        """What a slice should have its share of: a class, the rarest one, or a range of values."""
+        if self.problem == "single_label":
+            return self.values
+        if self.problem == "multi_label":
+            rarest = np.argsort(np.array(self.sizes()), kind="stable")
+            ranked = (flags[:, rarest] for flags in self._flags())
+            return np.concatenate([(x.argmax(axis=1) + 1) * x.any(axis=1) for x in ranked])
+        first = self.values[:, 0]
+        bins = np.clip(len(first) // _LEAST_IN_BIN, 1, _MOST_BINS)
+        return np.searchsorted(np.quantile(first, np.arange(1, bins) / bins), first)
+
+    def _flags(self) -> Iterator[np.ndarray]:
+        for start in range(0, len(self.values), _CHUNK):
+            yield np.unpackbits(self.values[start : start + _CHUNK], 1, len(self.classes))

@@ -7,6 +7,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 from tests.samples import params_of
+from tests.tabular import contents, images, opened, write
 from vit_jax.data import prepare as preparing
 from vit_jax.data.datasets import open_dataset
 
@@ -150,3 +151,30 @@ def test_other_work_is_never_written_over(prepare, colours):
     shutil.copytree(TFRECORDS / "swatches" / "1.0.0", prepare.out)
     assert "holds other work" in prepare(colours).refusal()
     assert "within the data" in prepare(colours, f"--out={colours}/out").refusal()
+
+
+def test_odd_class_names_shift_no_label(prepare, tmp_path):
+    names = [" ", " a ", "b\nc", "d\re", "f\udce9", "g"]
+    data = write(tmp_path / "data", {f"{names[x % 6]}/{x}.png": x for x in range(12)})
+    for _ in range(2):
+        assert prepare(data).status == 0
+    assert contents(opened(prepare.out), "train+test") == {x: names[x % 6] for x in range(12)}
+
+
+def test_deep_and_transparent_images_keep_their_bytes(prepare, tmp_path):
+    data = write(tmp_path / "data", images("a/{}.png", range(2)))
+    Image.new("RGBA", (9, 9)).save(data / "a/0.png")
+    Image.new("I;16", (9, 9), 4000).save(data / "a/1.png")
+    assert prepare(data, "--resize=4").status == 0
+    split = opened(prepare.out).split("train+test")
+    assert {split.read_encoded(x).data for x in (0, 1)} == {
+        x.read_bytes() for x in data.glob("a/*")
+    }
+
+
+def test_a_table(prepare, tmp_path):
+    text = "image,a,b\n" + "".join(f"{x}.png,{x % 2},{x // 2}\n" for x in range(4))
+    data = write(tmp_path / "data", {"t.csv": text, **images("{}.png", range(4))})
+    assert "is multi_label" in prepare(data).refusal()
+    assert prepare(data, "--label_column=b").status == 0
+    assert contents(opened(prepare.out), "train+test") == {0: "0", 1: "0", 2: "1", 3: "1"}

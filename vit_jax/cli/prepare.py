@@ -1,7 +1,7 @@
 """vit-jax prepare --dataset=DATA --out=DIR [--resize=SIDE]
 
-Copies class folders or a TFDS set into shards of ArrayRecord, for --config.dataset=DIR or for TFDS.
-If it is interrupted, the same command goes on from there.
+Copies class folders, a table or a TFDS set into shards of ArrayRecord, for --config.dataset=DIR or
+for TFDS. If it is interrupted, the same command goes on from there.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,13 @@ from absl import flags
 
 from vit_jax.cli.arguments import parse
 
+_KEYS = ("image_column", "label_column", "split_column", "group_column", "image_folder", "problem")
+
 
 def run(arguments: Sequence[str]) -> None:
     """Writes the shards."""
     values = flags.FlagValues()
-    flags.DEFINE_string("dataset", None, "class folders, or a TFDS set.", flag_values=values)
+    flags.DEFINE_string("dataset", None, "images with one class each.", flag_values=values)
     flags.DEFINE_string("out", None, "a new or empty folder.", flag_values=values)
     flags.DEFINE_integer("resize", None, "shrink short sides to this.", 1, flag_values=values)
     flags.DEFINE_integer("shard_images", 2048, "images in a shard.", 1, flag_values=values)
@@ -23,6 +25,8 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_bool(
         "skip_unreadable", False, "leave out images that can't be read.", flag_values=values
     )
+    for key in _KEYS:
+        flags.DEFINE_string(key, None, "for a table, as the config key.", flag_values=values)
     parse(values, arguments, __doc__, required=["dataset", "out"])
 
     from vit_jax.data.prepare import prepare
@@ -34,4 +38,5 @@ def run(arguments: Sequence[str]) -> None:
         shard_images=values.shard_images,
         skip_unreadable=values.skip_unreadable,
         tfds_data_dir=values.tfds_data_dir,
+        table_keys={key: values[key].value for key in _KEYS if values[key].value},
     )

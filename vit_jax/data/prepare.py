@@ -6,6 +6,7 @@ digest of the source, and the options, so an interrupted copy is never finished 
 
 import functools
 import io
+import json
 import logging
 import math
 import os
@@ -13,6 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
@@ -21,19 +23,19 @@ from PIL import ExifTags, Image
 from tensorflow_datasets.proto import tf_example_pb2
 
 from vit_jax.console import progress_bar
-from vit_jax.data.datasets import open_dataset
-from vit_jax.data.decode import UnreadableImageError, decode_image
-from vit_jax.data.folders import FolderDataset
-from vit_jax.data.source import Dataset, Encoded, Split, name_of_copies
-from vit_jax.data.tfds_source import TfdsDataset
+from vit_jax.data.datasets import open_source
+from vit_jax.data.decode import UnreadableImageError, decode_image, is_plain
+from vit_jax.data.source import Address, Dataset, Encoded, Split, name_of_copies
+from vit_jax.data.tfds_source import EXACT_NAMES, TfdsDataset
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import locked, replacing
+from vit_jax.files import locked, replacing, write_json
 
 _LOG = logging.getLogger(__name__)
 
 _INFO = "dataset_info.json"
 _METADATA = ("features.json", "label.labels.txt", _INFO)
 _VERSION = "1.0.0"
+_JPEG = b"\xff\xd8"
 _JPEG_QUALITY = 95
 
 
@@ -45,18 +47,27 @@ def prepare(
     shard_images: int = 2048,
     skip_unreadable: bool = False,
     tfds_data_dir: str | None = None,
+    table_keys: Mapping[str, str] | None = None,
 ) -> None:
-    """Copies every labelled split, in its order. `short_side` shrinks the images that exceed it."""
+    """Copies every labelled split, in its order. `short_side` shrinks the images that exceed it.
+
+    `table_keys` are config keys that say how a table is read, such as `label_column`.
+    """
     if out.resolve().is_relative_to(Path(source).expanduser().resolve()):
         raise UserError(f"{out} lies within the data; choose an --out outside it.")
-    dataset = open_dataset(source, tfds_data_dir)
-    if not isinstance(dataset, FolderDataset | TfdsDataset):
-        raise UserError(f"{source} needs no preparing; name class folders or a TFDS set.")
+    keys: dict[str, Any] = {**(table_keys or {})}
+    dataset = open_source(Address(source, tfds_data_dir, **keys), "classes")
+    if not (isinstance(dataset, TfdsDataset) or hasattr(dataset, "paths")):
+        raise UserError(f"{source} needs no preparing; name class folders, a table or a TFDS set.")
+    if keys and not hasattr(dataset, "reads_columns"):
+        raise UserError(f"{source} is no table, so --{min(keys)} would have no effect.")
+    if dataset.problem != "single_label":
+        raise UserError(f"Shards hold one class for each image, and {source} is {dataset.problem}.")
     splits = [dataset.split(name) for name in dataset.split_names]
     name = f"{name_of_copies(dataset.classes, splits)}_{short_side or 0}_{shard_images}"
     found = sorted(path.name for path in out.glob("[!.]*"))
     others = [x for x in found if not x.startswith(f"{name}-")]
-    if others and (others == found or not set(others) <= set(_METADATA)):
+    if others and (others == found or not set(others) <= {*_METADATA, EXACT_NAMES}):
         raise UserError(
             f"{out} holds other work, or a copy of other data or with other options "
             f"({abridged(others, 2)}); choose another --out."
@@ -79,7 +90,7 @@ def _copy_split(
 ) -> list[int]:
     """Writes the shards that are missing, damaged or out of date, and returns each's length."""
     count, lengths = math.ceil(split.size / shard_images), []
-    path_of = dataset.paths(split.name) if isinstance(dataset, FolderDataset) else None
+    path_of = dataset.paths(split.name) if hasattr(dataset, "paths") else None
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar(split.name, count) as advance:
         for shard, first in enumerate(range(0, split.size, shard_images)):
             path = Path(f"{stem}-{split.name}.array_record-{shard:05}-of-{count:05}")
@@ -143,17 +154,21 @@ def _record(split: Split, index: int, *, short_side: int | None, skip: bool) -> 
 
 
 def _plain_file(image: Encoded, short_side: int | None) -> bytes:
-    """An upright JPEG or PNG, which any decoder reads alike. A JPEG that is one keeps its bytes."""
+    """An upright JPEG or PNG, which any decoder reads alike. A JPEG that is one keeps its bytes.
+
+    So does a deep or a transparent image, whose tones are for each run to decide.
+    """
     upright = Image.fromarray(decode_image(image.data, image.name))
-    header = Image.open(io.BytesIO(image.data))
-    lossy, shrinks = header.format in ("JPEG", "MPO"), min(upright.size) > (short_side or math.inf)
+    if not is_plain(image.data, image.name):
+        return image.data
+    lossy, shrinks = image.data.startswith(_JPEG), min(upright.size) > (short_side or math.inf)
     if shrinks:
         width, height = np.rint(np.multiply(upright.size, short_side or 0) / min(upright.size))
         upright = upright.resize((int(width), int(height)), Image.Resampling.BICUBIC)
-    elif (
-        lossy and header.mode != "CMYK" and header.getexif().get(ExifTags.Base.Orientation, 1) == 1
-    ):
-        return image.data
+    elif lossy:
+        header = Image.open(io.BytesIO(image.data))
+        if header.mode != "CMYK" and header.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+            return image.data
     stream = io.BytesIO()
     upright.save(stream, "JPEG" if lossy else "PNG", quality=_JPEG_QUALITY)
     return stream.getvalue()
@@ -162,8 +177,12 @@ def _plain_file(image: Encoded, short_side: int | None) -> bytes:
 def _write_metadata(
     out: Path, name: str, classes: Sequence[str], shards: Mapping[str, list[int]]
 ) -> None:
+    # TFDS keeps a name on each line of UTF-8, strips them, and drops the blank ones.
+    listed = [x if x and x == x.strip() and x.isprintable() else json.dumps(x) for x in classes]
+    if exact := {x: meant for x, meant in zip(listed, classes, strict=True) if x != meant}:
+        write_json(out / EXACT_NAMES, exact)
     features = tfds.features.FeaturesDict(
-        {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=classes)}
+        {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=listed)}
     )
     identity = tfds.core.DatasetIdentity(name, tfds.core.Version(_VERSION), str(out), "")
     info = tfds.core.DatasetInfo(builder=identity, features=features)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow_datasets as tfds
@@ -16,8 +17,11 @@ from tensorflow_datasets.core import example_parser, read_only_builder
 from vit_jax.data.source import Address, Encoded, Split, no_such_split
 from vit_jax.data.tfrecord import TFRecordSource
 from vit_jax.errors import NOT_IMPORTED, MissingExtraError, UserError, suggestion
+from vit_jax.files import read_json
 
 _LOG = logging.getLogger(__name__)
+
+EXACT_NAMES = "class_names.json"  # From `prepare`, if TFDS's own list can't hold them.
 
 _READERS = {"array_record": ArrayRecordDataSource, "tfrecord": TFRecordSource}
 
@@ -66,6 +70,9 @@ class TfdsDataset:
     """A set with an `image` feature, and a `label` or a rule."""
 
     ordered = True
+    problem = "single_label"
+    layout = "TFDS shards"
+    holds_out = False
 
     def __init__(
         self, name: str, data_dir: str | None, manual_dir: str | None, rule: LabelRule | None = None
@@ -82,6 +89,9 @@ class TfdsDataset:
                 f"{', '.join(features)}."
             )
         names = tuple(features[key].names) if named else ()
+        if (exact := Path(self._info.data_dir, EXACT_NAMES)).exists():
+            meant = read_json(exact)
+            names = tuple(meant.get(name, name) for name in names)
         self._rule = rule = rule or LabelRule(key, int, len(names))
         numbers = tuple(map(str, range(rule.num_classes)))
         self.classes = names if len(names) == rule.num_classes else numbers

@@ -176,5 +176,5 @@ def test_a_table(prepare, tmp_path):
     text = "image,a,b\n" + "".join(f"{x}.png,{x % 2},{x // 2}\n" for x in range(4))
     data = write(tmp_path / "data", {"t.csv": text, **images("{}.png", range(4))})
     assert "is multi_label" in prepare(data).refusal()
-    assert prepare(data, "--label_column=b").status == 0
+    assert prepare(write(data, {"t.csv": text.replace(",b", ",label")})).status == 0
     assert contents(opened(prepare.out), "train+test") == {0: "0", 1: "0", 2: "1", 3: "1"}

@@ -264,6 +264,18 @@ def test_labels_that_cut_across_the_folders_overrule_them(tmp_path, folders):
         opened(write(tmp_path, {"labels.csv": CLEAN + "9.png,cat\n"}))
 
 
+def test_numbered_classes_are_not_batches_of_images(tmp_path):
+    text = rows("file_name,author", "{}.png,{}", dict(enumerate("xxyy")))
+    write(tmp_path, {f"class_{x % 2}/{x}.png": x for x in PETS} | {"metadata.csv": text})
+    assert opened(tmp_path).classes == ("class_0", "class_1")
+
+
+def test_a_list_of_classes_does_not_label_numbered_images(tmp_path):
+    write(tmp_path, {"_classes.csv": "Pixel Value, Class\n0, ground\n1, nut\n", **FOUR})
+    with pytest.raises(UserError, match="can't be classes"):
+        opened(tmp_path)
+
+
 def test_plain_lists(tmp_path):
     files = {
         "TRAIN.txt": '\ufeffa b/0.png 1\r\n\r\n"a b\\1.png"\t0\r\n',

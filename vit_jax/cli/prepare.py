@@ -11,8 +11,6 @@ from absl import flags
 
 from vit_jax.cli.arguments import parse
 
-_KEYS = ("image_column", "label_column", "split_column", "group_column", "image_folder", "problem")
-
 
 def run(arguments: Sequence[str]) -> None:
     """Writes the shards."""
@@ -25,8 +23,6 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_bool(
         "skip_unreadable", False, "leave out images that can't be read.", flag_values=values
     )
-    for key in _KEYS:
-        flags.DEFINE_string(key, None, "for a table, as the config key.", flag_values=values)
     parse(values, arguments, __doc__, required=["dataset", "out"])
 
     from vit_jax.data.prepare import prepare
@@ -38,5 +34,4 @@ def run(arguments: Sequence[str]) -> None:
         shard_images=values.shard_images,
         skip_unreadable=values.skip_unreadable,
         tfds_data_dir=values.tfds_data_dir,
-        table_keys={key: values[key].value for key in _KEYS if values[key].value},
     )

@@ -17,10 +17,10 @@ ANNOTATION_WORDS = frozenset(
     | {"groundtruth", "truth", "trainannot", "valannot", "testannot"}
 )
 _FILLERS = frozenset(
-    {"set", "part", "batch", "files", "photos", "pictures", "frames", "all", "raw", "resized", "v"}
-    | {"jpeg", "jpg", "png", "meta", "metadata", "class", "object", "label", "mask", "ground"}
-    | {"left", "bit", "fine", "splits", "lists", "unlabeled", "unlabelled"}
+    {"set", "part", "batch", "files", "photos", "pictures", "frames", "all", "raw", "resized"}
+    | {"jpeg", "jpg", "png", "meta", "metadata", "splits", "lists", "unlabeled", "unlabelled"}
 )
+_KINDS_OF_ANNOTATION = {"class", "object", "ground", "fine"}  # As in SegmentationClass.
 
 
 def words(name: str) -> list[str]:
@@ -39,4 +39,6 @@ def split_in(path: str) -> str | None:
 def is_packaging(name: str) -> bool:
     """Whether a name, such as `train_images` or `batch2`, tells nothing of what images show."""
     parts = set(words(name))
+    if parts & ANNOTATION_WORDS:
+        parts -= _KINDS_OF_ANNOTATION
     return bool(parts) and not parts - IMAGE_WORDS - ANNOTATION_WORDS - _FILLERS - {*SPLIT_NAMES}

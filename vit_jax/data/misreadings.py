@@ -107,7 +107,8 @@ def _refuse_packaging(folders: list[Path]) -> None:
     annotations = [
         x.name
         for x in listing.subfolders(parent)
-        if is_packaging(x.name) and ANNOTATION_WORDS & {*words(x.name)}
+        if fold(x.name) in ("label", "mask", "annotation")
+        or (is_packaging(x.name) and ANNOTATION_WORDS & {*words(x.name)})
     ]
     holders = [name for name in plain if fold(name) not in SPLIT_NAMES]
     if (holders and annotations) or (plain and all(map(is_packaging, names)) and not is_numbered):

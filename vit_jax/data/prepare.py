@@ -23,9 +23,9 @@ from PIL import ExifTags, Image
 from tensorflow_datasets.proto import tf_example_pb2
 
 from vit_jax.console import progress_bar
-from vit_jax.data.datasets import open_source
+from vit_jax.data.datasets import open_dataset
 from vit_jax.data.decode import UnreadableImageError, decode_image, is_plain
-from vit_jax.data.source import Address, Dataset, Encoded, Split, name_of_copies
+from vit_jax.data.source import Dataset, Encoded, Split, name_of_copies
 from vit_jax.data.tfds_source import EXACT_NAMES, TfdsDataset
 from vit_jax.errors import UserError, abridged
 from vit_jax.files import locked, replacing, write_json
@@ -47,20 +47,13 @@ def prepare(
     shard_images: int = 2048,
     skip_unreadable: bool = False,
     tfds_data_dir: str | None = None,
-    table_keys: Mapping[str, str] | None = None,
 ) -> None:
-    """Copies every labelled split, in its order. `short_side` shrinks the images that exceed it.
-
-    `table_keys` are config keys that say how a table is read, such as `label_column`.
-    """
+    """Copies every labelled split, in its order. `short_side` shrinks the images that exceed it."""
     if out.resolve().is_relative_to(Path(source).expanduser().resolve()):
         raise UserError(f"{out} lies within the data; choose an --out outside it.")
-    keys: dict[str, Any] = {**(table_keys or {})}
-    dataset = open_source(Address(source, tfds_data_dir, **keys), "classes")
+    dataset: Any = open_dataset(source, tfds_data_dir)
     if not (isinstance(dataset, TfdsDataset) or hasattr(dataset, "paths")):
         raise UserError(f"{source} needs no preparing; name class folders, a table or a TFDS set.")
-    if keys and not hasattr(dataset, "reads_columns"):
-        raise UserError(f"{source} is no table, so --{min(keys)} would have no effect.")
     if dataset.problem != "single_label":
         raise UserError(f"Shards hold one class for each image, and {source} is {dataset.problem}.")
     splits = [dataset.split(name) for name in dataset.split_names]

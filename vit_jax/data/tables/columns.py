@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from vit_jax.data.folder_names import SPLIT_NAMES, words
+from vit_jax.data.folder_names import SPLIT_NAMES, split_in, words
+from vit_jax.data.list_files import MAX_CLASSES
 from vit_jax.data.listing import has_image_ending
 from vit_jax.data.source import Address
 from vit_jax.data.tables import labels
@@ -52,6 +53,8 @@ def image_column(sheet: Sheet, address: Address, are_files: Callable[[Text], boo
     if not found:
         keys = [x for x in pool if not (_is_counter(x) or _called(_LABEL, [x]))]
         found = [x for x in keys if len(samples[x].unique()) > len(samples[x]) * 0.9]
+    if not (with_endings or _called(_IMAGE, found)) and _lists_classes(sheet):
+        return None
     if len(found) > 1 or not (with_endings or _called(_IMAGE, found)):
         found = [name for name in found if are_files(samples[name])] or with_endings
     if len(found) > 1 and len(with_endings) > 1:  # A whole path says more than its last part.
@@ -90,8 +93,10 @@ def likely_groups(sheet: Sheet) -> list[str]:
 
 def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[list[str], bool]:
     problem, known = address.problem, address.model_classes or ()
-    if known and all(headings := [sheet.heading(name) for name in known]):
-        return [*filter(None, headings)], True
+    headings = [*filter(None, map(sheet.heading, known))]
+    are_flags = all(labels.is_binary(sheet.columns[name]) for name in headings)
+    if known and len(headings) == len(known) and (are_flags or problem == "regression"):
+        return headings, True
     if len(rest) > 1:
         keys = {*likely_groups(sheet), *_called(_IMAGE, rest)}
         keys |= {x for x in rest if words(x)[-1:] in (["id"], ["uid"]) and not _called(_LABEL, [x])}
@@ -149,6 +154,17 @@ def no_such_column(sheet: Sheet, name: str, key: str) -> UserError:
 
 def _called(pattern: re.Pattern[str], names: Sequence[str]) -> list[str]:
     return [x for x in names if pattern.fullmatch(re.sub(r"[\W_]", "", fold(x)))]
+
+
+def _lists_classes(sheet: Sheet) -> bool:
+    """Whether it only gives names to numbers, which some images may be called by too."""
+    if split_in(sheet.path.stem) or len(sheet) > MAX_CLASSES:
+        return False
+    columns = sheet.columns.values()
+    numbers = [pc.all(pc.utf8_is_decimal(column)).as_py() for column in columns]
+    names = [x for x, is_number in zip(columns, numbers, strict=True) if not is_number]
+    is_once = [len(x.unique()) == len(x) and not labels.is_numeric(x) for x in names]
+    return sum(numbers) == 1 and numbers[0] and bool(names) and all(is_once)
 
 
 def _is_counter(name: str) -> bool:

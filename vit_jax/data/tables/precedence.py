@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vit_jax.data.folder_names import is_packaging, words
+from vit_jax.data.folder_names import is_packaging, split_in, words
 from vit_jax.data.tables.files import MISSING
 from vit_jax.data.tables.sheet import distinct
 from vit_jax.data.tables.survey import Survey
@@ -14,7 +14,7 @@ from vit_jax.errors import UserError
 from vit_jax.names import fold
 
 _AGREEMENT = 0.9
-_TABLE_WORDS = {"labels", "metadata", "classes"}
+_TABLE_WORDS = {"label", "labels", "metadata", "classes"}
 
 
 def overrules(seen: Survey, folders: Sequence[Path], may_be_classes: bool) -> bool:
@@ -24,18 +24,24 @@ def overrules(seen: Survey, folders: Sequence[Path], may_be_classes: bool) -> bo
     labels = [distinct(sheet.columns[x]) for x in seen.columns.labels if x in sheet.columns]
     if len(names) < 2:
         return not may_be_classes or any(len(values) > 1 for values, _ in labels)
-    is_named = is_packaging(sheet.path.stem) or _TABLE_WORDS & {*words(sheet.path.stem)}
-    if sheet.stored or (may_be_classes and not (is_named and seen.columns.is_marked)):
+    if sheet.stored:
         return not may_be_classes
     try:
         found = seen.files.find(sheet.columns[image], seen.homes(sheet), split)
     except UserError:
         return not may_be_classes
     rows = np.flatnonzero(found != MISSING)
-    homes = _class_folder_of(seen, folders)[found[rows]]
-    said = {*map(fold, seen.columns.labels if len(labels) > 1 else labels[0][0])}
-    if not may_be_classes and len(np.unique(homes)) < 2:
+    tops, top_of = _class_folder_of(seen, folders)
+    homes = top_of[found[rows]]
+    used = tops[np.unique(homes)].tolist()
+    may_be_classes = may_be_classes and not (used and all(map(is_packaging, used)))
+    if not may_be_classes and len(used) < 2:
         return True
+    stem = sheet.path.stem
+    is_named = is_packaging(stem) or split_in(stem) or _TABLE_WORDS & {*words(stem)}
+    if may_be_classes and not (is_named and seen.columns.is_marked):
+        return False
+    said = {*map(fold, seen.columns.labels if len(labels) > 1 else labels[0][0])}
     if not len(rows) or (len(labels) == 1 and len(said & names) > len(said) / 2):
         return False
     kinds = np.unique([codes[rows] for _, codes in labels], axis=1, return_inverse=True)[1]
@@ -48,9 +54,10 @@ def overrules(seen: Survey, folders: Sequence[Path], may_be_classes: bool) -> bo
     return not (agrees and (may_be_classes or len(usual) == len(names)))
 
 
-def _class_folder_of(seen: Survey, folders: Sequence[Path]) -> np.ndarray:
-    """For each file, a number for the name of the would-be class that it lies in."""
+def _class_folder_of(seen: Survey, folders: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
+    """The names of the would-be classes, and which of them each file lies in."""
     names = {folder.relative_to(seen.root).parts: fold(folder.name) for folder in folders}
     parts = (tuple(folder.split("/")) for folder in seen.files.folders)
     tops = [names.get(x[:1]) or names.get(x[:2], "") for x in parts]
-    return np.unique(tops, return_inverse=True)[1][seen.files.folder_of]
+    kinds, which = np.unique(np.array(tops, str), return_inverse=True)
+    return kinds, which[seen.files.folder_of]

@@ -110,7 +110,7 @@ def test_the_catalogue(command):
 
 
 @pytest.mark.parametrize(
-    "name", ["train", "eval", "predict", "export", "figures", "curves", "models"]
+    "name", ["train", "eval", "predict", "embed", "export", "figures", "curves", "models"]
 )
 def test_help(command, name):
     outcome = command(name, "--help")

@@ -1,11 +1,8 @@
 """A model that is ready to use: `load` published weights, or `create` fresh ones."""
 
 import dataclasses
-import functools
-import itertools
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +12,27 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
-from vit_jax import models
-from vit_jax.checkpoints import adapt, dense_start
+from vit_jax.checkpoints import adapt
 from vit_jax.checkpoints.weights import Weights, fresh_weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.data import image_files
-from vit_jax.data.decode import Pixels, UnreadableImageError, read_image
+from vit_jax.data.decode import Pixels
 from vit_jax.data.dense import canvas, restore
 from vit_jax.data.device import on_canvas, to_model_input
-from vit_jax.data.image_files import PathLike
-from vit_jax.errors import UserError
+from vit_jax.data.image_files import AnyImage, AnyImages, OnUnreadable, PathLike
+from vit_jax.data.predictions import predictions
+from vit_jax.errors import NotFiniteOutputError, UserError
 from vit_jax.models import backbone, inspection
 from vit_jax.models.fields import with_execution
-from vit_jax.models.inference import infer
-from vit_jax.models.params import (
-    Params,
-    as_variables,
-    from_variables,
-    param_shapes,
-    parameter_count,
-    shapes_of,
-)
+from vit_jax.models.inference import embeddings, infer
+from vit_jax.models.params import Params, as_variables, from_variables
+from vit_jax.models.summary import architecture
+from vit_jax.models.summary import summary as summary  # Public here too.
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import wide_sums
 
-Images = Float[Array | np.ndarray, "batch height width 3"]
+Images = Float[Array | np.ndarray, "batch height width channels"]
 
-_LARGEST_BATCH = 32
 MIN_SCORE = 0.3
 
 _attention_weights = jax.jit(inspection.attention_weights, static_argnums=0)
@@ -68,7 +59,7 @@ class Model:
 
     def __repr__(self) -> str:
         params = from_variables(self.variables)
-        return f"<Model: {_architecture(self.module, params, self.preprocessing.size)}>"
+        return f"<Model: {architecture(self.module, params, self.preprocessing.size)}>"
 
     def to_weights(self) -> Weights:
         """The model as it is now, on the host."""
@@ -87,15 +78,16 @@ class Model:
         backbone.require_maps(self.module)
         return infer(self.module, "features", self.variables, images)
 
-    def preprocess(self, files: PathLike | Iterable[PathLike]) -> np.ndarray:
-        """Image files as a classifier takes them: resized, cropped and normalised.
+    def preprocess(self, files: AnyImages) -> np.ndarray:
+        """What `predict` takes, as a classifier reads it: resized, cropped and normalised.
 
         For a dense model, whose `predict` keeps an image's shape, they are at its backbone's size.
         """
         pp = self.preprocessing
         if backbone.is_dense(self.module):
             pp = dataclasses.replace(pp, size=backbone.size_of(self.module))
-        pixels = np.stack([image_files.cropped(pp, path) for path in image_files.paths_of(files)])
+        batches = image_files.batches(pp, image_files.listed(files, at_least_one=True), None)
+        pixels = np.concatenate([batch[: len(names)] for names, batch in batches])
         return np.asarray(to_model_input(jnp.asarray(pixels), None, pp))
 
     def attention(self, images: Images) -> list[Float[np.ndarray, "batch heads queries keys"]]:
@@ -139,54 +131,84 @@ class Model:
         return [restore.on_canvas(*pair, shape) for pair in zip(rows, sizes, strict=True)]
 
     def predict(
-        self, files: PathLike | Iterable[PathLike], top_k: int = 5, min_score: float = MIN_SCORE
+        self, files: AnyImages, top_k: int = 5, min_score: float = MIN_SCORE
     ) -> list[dict[str, Any]]:
-        """Runs on image files, and on the images under folders.
+        """Runs on files, the images under folders, Pillow images, arrays of pixels and bytes.
 
         Returns:
-          For each image, `file` and, from a classifier, `predictions`: the `top_k` likeliest
-          classes, best first, each with its `index`, `label` and `probability`. A detector gives
-          the `detections` that reach `min_score`, and a segmenter a `label_map` and its `classes`;
+          For each image, its `file` or None and, from a classifier, `predictions`: the `top_k`
+          likeliest classes, best first, each with its `index`, `label` and `probability`. In a
+          regression they are all the targets, each with its `value`. A detector gives the
+          `detections` that reach `min_score`, and a segmenter a `label_map` and its `classes`;
           docs/dense.md describes them.
         """
-        return list(self.predict_each(image_files.paths_of(files), top_k, min_score=min_score))
+        return list(self.predict_each(image_files.listed(files), top_k, min_score=min_score))
 
     def predict_each(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[AnyImage],
         top_k: int = 5,
-        on_unreadable: Callable[[UnreadableImageError], None] | None = None,
+        on_unreadable: OnUnreadable | None = None,
         min_score: float = MIN_SCORE,
     ) -> Iterator[dict[str, Any]]:
         """As `predict`, but as results come. With `on_unreadable`, bad images are passed over."""
         if backbone.is_dense(self.module):
-            for path, pixels in image_files.read_each(
-                paths, read_image, on_unreadable, os.cpu_count() or 1
-            ):
-                yield {"file": str(path), **self._dense_result(pixels, min_score)}
+            for file, pixels in image_files.whole(self.preprocessing, paths, on_unreadable):
+                yield {"file": file, **self._dense_result(pixels, min_score)}
             return
         weights = Weights(self.module, self.variables["params"], self.preprocessing)
         weights.require_trained_head()
         if top_k < 1:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
-        # Batches of one size need one compilation, and of even sizes little padding.
-        size = math.ceil(len(paths) / math.ceil(len(paths) / _LARGEST_BATCH)) if paths else 1
-        readable = image_files.read_each(
-            paths,
-            functools.partial(image_files.cropped, self.preprocessing),
-            on_unreadable,
-            _LARGEST_BATCH,
-        )
-        while group := list(itertools.islice(readable, size)):
-            images = np.zeros((size, *self.preprocessing.size, 3), np.uint8)
-            images[: len(group)] = [pixels for _, pixels in group]
-            logits = self(to_model_input(jnp.asarray(images), None, self.preprocessing))
-            for (path, _), row in zip(group, np.asarray(jax.nn.softmax(logits)), strict=False):
-                yield {"file": str(path), "predictions": self._likeliest(row, top_k)}
+        names = self._names
+        for file, outputs in self._rows(self, paths, on_unreadable):
+            yield {"file": file, "predictions": predictions(outputs, self.problem, names, top_k)}
+
+    def embed(self, images: Images | AnyImages) -> Float[Array | np.ndarray, "batch width"]:
+        """The vector that the head reads, or would read.
+
+        A batch of floats is normalised, as for `model(images)`. All else is as for `predict`.
+        """
+        self._require_embedding()
+        if image_files.is_float(images) and np.ndim(images) == 4:  # type: ignore[arg-type]
+            return embeddings(self.module, self.variables, images)
+        given = image_files.listed(images, at_least_one=True)
+        if any(map(image_files.is_float, given)):
+            raise UserError(
+                "Floats may be normalised or not, so embed takes them only normalised and in one "
+                "array of (batch, height, width, channels); model.preprocess(images) makes that."
+            )
+        return np.stack([vector for _, vector in self.embed_each(given)])
+
+    def embed_each(
+        self, paths: Sequence[AnyImage], on_unreadable: OnUnreadable | None = None
+    ) -> Iterator[tuple[str | None, Float[np.ndarray, " width"]]]:
+        """Each image's file and vector, as they come. `on_unreadable` is as for `predict_each`."""
+        self._require_embedding()
+        return self._rows(self.embed, paths, on_unreadable)
 
     @property
     def _names(self) -> Sequence[str]:
         return self.labels or [*map(str, range(self.module.num_classes))]
+
+    def _require_embedding(self) -> None:
+        if backbone.is_dense(self.module):
+            raise UserError(
+                f"A {type(self.module).__name__} has no one vector for an image; embed with a "
+                "classifier's weights, or pool the maps of model.features(images)."
+            )
+
+    def _rows(
+        self,
+        run: Callable[[Images], Any],
+        images: Sequence[AnyImage],
+        on_unreadable: OnUnreadable | None,
+    ) -> Iterator[tuple[str | None, np.ndarray]]:
+        for files, pixels in image_files.batches(self.preprocessing, images, on_unreadable):
+            rows = run(to_model_input(jnp.asarray(pixels), None, self.preprocessing))
+            if not np.isfinite(rows := np.asarray(rows, np.float32)[: len(files)]).all():
+                raise NotFiniteOutputError
+            yield from zip(files, rows, strict=True)
 
     def _dense_result(self, pixels: Pixels, min_score: float) -> dict[str, Any]:
         from vit_jax.data.dense import results  # It needs pycocotools, and `create` does not.
@@ -203,16 +225,6 @@ class Model:
             }
         labels = restore.label_map(outputs["logits"], size, original)
         return {"classes": results.of_label_map(labels, self._names), "label_map": labels}
-
-    def _likeliest(self, probabilities: np.ndarray, top_k: int) -> list[dict[str, Any]]:
-        return [
-            {
-                "index": index,
-                "label": self._names[index],
-                "probability": float(probabilities[index]),
-            }
-            for index in np.argsort(-probabilities, kind="stable")[:top_k].tolist()
-        ]
 
 
 def load(
@@ -233,29 +245,14 @@ def load(
         it is the short side, or that and the longest side.
       precision: `float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it.
       **overrides: what the file can't say: fields of the linen module (such as `num_heads`),
-        `labels` or `preprocessing`. `head`, such as `retinanet`, puts a fresh dense head on the
-        weights' backbone.
+        `labels`, `preprocessing` or `problem`. `head`, such as `retinanet`, puts a fresh dense
+        head on the weights' backbone.
     """
     # The readers bring in Orbax and the hub's client, which `create` does without.
-    from vit_jax.checkpoints.sources import read_weights
+    from vit_jax.checkpoints.loading import read_as_asked
 
     hardware.resolve_precision(precision)
-    labels, preprocessing = overrides.pop("labels", None), overrides.pop("preprocessing", None)
-    if head := overrides.pop("head", None):
-        fields = {x: overrides.pop(x) for x in models.head_fields(head) if x in overrides}
-    weights = read_weights(os.fspath(source), overrides)
-    if head:
-        keep = num_classes in (None, weights.module.num_classes)
-        fields |= {} if num_classes is None else {"num_classes": num_classes}
-        weights = dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=keep)
-    if preprocessing is not None:
-        weights = dataclasses.replace(weights, preprocessing=preprocessing)
-    if image_size is not None:
-        weights = adapt.with_image_size(weights, image_size)
-    if num_classes not in (None, weights.module.num_classes):
-        weights = adapt.with_new_head(weights, num_classes or 0)
-    if labels is not None:
-        weights = dataclasses.replace(weights, labels=tuple(labels))
+    weights = read_as_asked(os.fspath(source), num_classes, image_size, overrides)
     return Model(in_precision(weights, precision))
 
 
@@ -283,23 +280,3 @@ def create(
 def in_precision(weights: Weights, precision: str) -> Weights:
     """The same weights, on a module that computes in `precision`."""
     return dataclasses.replace(weights, module=with_execution(weights.module, precision))
-
-
-def summary(module: Any, *, train: bool, params: Params | None = None) -> str:
-    """A line for the log: the model, and how and where it runs. `params` spare a trace."""
-    kernels = backbone.attention_kernels(module, train=train)
-    devices, hosts = jax.devices(), jax.process_count()
-    return (
-        f"Model: {_architecture(module, params)}. Precision: {backbone.precision_of(module)}. "
-        f"Attention kernel: {' and '.join(kernels) or 'none'}. "
-        f"Devices: {len(devices)} x {devices[0].device_kind}{f', on {hosts} hosts' * (hosts > 1)}."
-    )
-
-
-def _architecture(module: Any, params: Params | None, size: backbone.Size | None = None) -> str:
-    count = parameter_count(shapes_of(params) if params else param_shapes(module))
-    name, sizes = type(module).__name__, f"{count:,} parameters, {module.num_classes} classes"
-    if backbone.is_dense(module):
-        return f"{name} on {type(backbone.body_of(module)).__name__}, {sizes}"
-    size = backbone.size_of(module) if backbone.is_resizable(module) else size
-    return f"{name}, {sizes}" + (f", {size[0]}x{size[1]} px" if size else "")

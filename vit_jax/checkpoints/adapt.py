@@ -13,10 +13,18 @@ from vit_jax.checkpoints import dense_start
 from vit_jax.checkpoints.description import describe_type
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError, abridged
-from vit_jax.models.backbone import body_of, is_dense, is_ours, is_resizable
+from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable
 from vit_jax.models.fields import is_stock, size_fields
 from vit_jax.models.head import split_head
-from vit_jax.models.params import flatten, fresh_params, nest, overlaid, param_shapes, shapes_of
+from vit_jax.models.params import (
+    flatten,
+    fresh_params,
+    input_kernels,
+    nest,
+    overlaid,
+    param_shapes,
+    shapes_of,
+)
 from vit_jax.ops.positions import resize_table
 
 _LOG = logging.getLogger(__name__)
@@ -52,6 +60,7 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
 
 def with_overrides(weights: Weights, fields: Mapping[str, Any]) -> Weights:
     """The same parameters, on a module with other fields."""
+    weights = _with_channels(weights, fields.get("in_channels"))
     module = models.with_fields(weights.module, **fields)
     return _checked(dataclasses.replace(weights, module=module), fields) if fields else weights
 
@@ -61,13 +70,15 @@ def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: 
 
     The weights keep their numerics: they decide each field that the variant leaves at its default.
     """
-    old, variant = weights.module, models.get_model(name)
+    variant = models.get_model(name)
     defaults = {field.name: field.default for field in dataclasses.fields(variant)}
     chosen = {
         x: y
         for x, y in models.fields_of(variant).items()
         if x not in ("num_classes", "image_size") and y != defaults[x]
     } | dict(overrides)
+    weights = _with_channels(weights, chosen.get("in_channels"))
+    old = weights.module
     if not (is_stock(old) and isinstance(variant, type(old))):
         if describe_type(body_of(old)) != describe_type(variant):
             raise UserError(
@@ -120,6 +131,19 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
         _LOG.info("Made a new head for %d classes.", num_classes)
     weights = Weights(module, params, weights.preprocessing)
     return weights if is_ours(module) else _checked(weights, {"num_classes": num_classes})
+
+
+def _with_channels(weights: Weights, channels: int | None) -> Weights:
+    """RGB weights become grey as in timm. No other change of channels has a rule."""
+    old, params = weights.module, flatten(weights.params)
+    if channels != 1 or channels_of(old) != 3:
+        return weights
+    module = models.with_fields(old, in_channels=1)
+    for name in input_kernels(old, None if is_dense(old) else weights.preprocessing.size):
+        if np.ndim(params[name]) == 4:
+            params[name] = np.sum(params[name], axis=2, keepdims=True)
+            _LOG.info("Summed %s over red, green and blue, for grey images.", name)
+    return dataclasses.replace(weights, module=module, params=nest(params))
 
 
 def _checked(weights: Weights, changes: Mapping[str, Any]) -> Weights:

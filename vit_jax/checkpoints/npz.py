@@ -197,6 +197,7 @@ def _architecture(
     if sincos and "position_embedding" not in overrides:
         _LOG.info("The file has no position table, so big_vision's sincos2d is assumed.")
 
+    resnet = _resnet_fields(arrays)
     module = models.VisionTransformer(
         patch_size=(rows, columns),
         hidden_size=strict.usual_size(arrays, r"Transformer/.*[nN]orm.*", -1),
@@ -209,7 +210,8 @@ def _architecture(
         representation_size=(
             strict.outputs_of(arrays, "pre_logits/bias", "pre_logits/kernel", 1) or None
         ),
-        **_resnet_fields(arrays),
+        in_channels=strict.inputs_of(arrays, f"{'conv_root' if resnet else 'embedding'}/kernel", 2),
+        **resnet,
     )
     if not layout.table:
         return models.with_fields(module, image_size=224)

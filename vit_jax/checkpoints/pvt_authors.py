@@ -83,6 +83,7 @@ def architecture(arrays: Arrays) -> dict[str, Any]:
         "linear_attention": version == 2 and "block4.0.attn.sr.weight" in arrays,
         "num_classes": strict.outputs_of(arrays, "head.bias", "head.weight", 0),
         "drop_path_rate": 0.0,
+        "in_channels": strict.inputs_of(arrays, "patch_embed1.proj.weight", 1),
     }
     if version == 1:
         patches = strict.shape_of(arrays, "pos_embed1", 3)[1]

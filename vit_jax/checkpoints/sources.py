@@ -10,6 +10,7 @@ from typing import Any
 
 from vit_jax import models
 from vit_jax.checkpoints import (
+    adapt,
     download,
     labels,
     mmlab,
@@ -52,10 +53,14 @@ def _read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     reader = next((x for x in (*REGISTERED.values(), *_READERS) if x.knows(opened)), None)
     if reader is None:
         raise UserError("its config lacks the key 'model_type', and timm's 'architecture'.")
+    fields = dict(overrides)
+    # The package's readers see a file's own channels in its arrays.
+    channels = fields.pop("in_channels", None) if reader in _READERS else None
     try:
-        return reader.read(opened, overrides)
+        weights = reader.read(opened, fields)
     except KeyError as error:
         raise UserError(f"its config lacks the key {error}.") from error
+    return weights if channels is None else adapt.with_overrides(weights, {"in_channels": channels})
 
 
 @contextlib.contextmanager

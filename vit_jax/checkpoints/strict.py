@@ -92,6 +92,11 @@ def outputs_of(arrays: Arrays, bias: str, kernel: str, axis: int) -> int:
     return shape_of(arrays, kernel, 2)[axis] if kernel in arrays else 0
 
 
+def inputs_of(arrays: Arrays, kernel: str, axis: int) -> int:
+    """The channels that the first convolution reads. `take_params` names one that is lost."""
+    return arrays[kernel].shape[axis] if kernel in arrays and arrays[kernel].ndim == 4 else 3
+
+
 def square_side(key: str, patches: int) -> int:
     """The side of the grid that a position table covers."""
     if patches < 1 or math.isqrt(patches) ** 2 != patches:

@@ -132,6 +132,8 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
     head = names.get("head", "head")
     fields = {rate: 0.0 for rate in ("dropout_rate", "drop_path_rate") if hasattr(module, rate)}
     fields["num_classes"] = strict.outputs_of(arrays, f"{head}.bias", f"{head}.weight", 0)
+    first = names.get("stem_conv", "patch_embed.proj")
+    fields["in_channels"] = strict.inputs_of(arrays, f"{first}.weight", 1)
     module = models.with_fields(module, **(fields | dict(overrides)))
     assert module.image_size is not None
     if (crop_mode := pretrained.get("crop_mode", "center")) not in ("center", "squash"):

@@ -82,6 +82,7 @@ _NAMES = {
     },
 }
 _GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
+_PROBLEMS = {"multi_label_classification": "multi_label", "regression": "regression"}
 _PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
 
 
@@ -119,12 +120,15 @@ def read_transformers(
         "image_size": config["image_size"],
         "gelu": _GELUS[config["hidden_act"]],
         "norm_eps": config["layer_norm_eps"],
+        "in_channels": config.get("num_channels", 3),
     }
     module = models.with_fields(module, **(fields | dict(overrides)))
     assert module.image_size is not None
     params = torch_layout.take_params(arrays, module, names | {"head": "classifier"})
     labels = names_in_order(config.get("id2label")) if num_classes else None
-    return Weights(module, params, _preprocessing(processor, family, module.image_size), labels)
+    preprocessing = _preprocessing(processor, family, module.image_size)
+    problem = _PROBLEMS.get(config.get("problem_type") or "", "single_label")
+    return Weights(module, params, preprocessing, labels, problem)
 
 
 def _vit(config: Mapping[str, Any], arrays: Arrays) -> models.Classifier:
@@ -171,7 +175,7 @@ def _preprocessing(
     usual = GOOGLE_VIT if family == "vit" else PVT_AUTHORS
     mean, std = processor.get("image_mean", usual.mean), processor.get("image_std", usual.std)
     if not processor.get("do_normalize", True):
-        mean, std = (0.0,) * 3, (1.0,) * 3
+        mean, std = 0.0, 1.0
     scale = 255 * processor.get("rescale_factor", 1 / 255)
     if not processor.get("do_rescale", True):
         scale = 255
@@ -188,13 +192,13 @@ def _preprocessing(
         squash=squash,
         crop_fraction=cropped[0] / resized[0],
         filter=_PILLOW_FILTERS.get(resample, f"resample={resample}"),
-        mean=_rgb(mean, scale),
-        std=_rgb(std, scale),
+        mean=_scaled(mean, scale),
+        std=_scaled(std, scale),
     )
 
 
-def _rgb(value: Any, scale: float) -> Any:
-    return [x / scale for x in (value if isinstance(value, list | tuple) else [value] * 3)]
+def _scaled(value: Any, scale: float) -> Any:
+    return [x / scale for x in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _height_and_width(size: Any) -> tuple[int, int]:

@@ -45,6 +45,7 @@ class Weights:
     """A model's architecture and numerics (`module`), parameters, preprocessing and class names.
 
     BatchNorm's running statistics, if there are any, are the branch `batch_stats` of `params`.
+    The preprocessing is fitted to the module's input channels.
     `problem` says what a classifier's outputs are: the logits of a softmax (`single_label`), of a
     sigmoid for each class (`multi_label`), or values in their targets' units (`regression`).
     """
@@ -58,6 +59,8 @@ class Weights:
     def __post_init__(self) -> None:
         if self.problem not in PROBLEMS:
             raise UserError(f"The problem is {' or '.join(PROBLEMS)}, not {self.problem!r}.")
+        fitted = self.preprocessing.with_channels(backbone.channels_of(self.module))
+        object.__setattr__(self, "preprocessing", fitted)
         if self.labels is not None and len(self.labels) != self.module.num_classes:
             raise UserError(
                 f"There are {len(self.labels)} label names for {self.module.num_classes} classes."

@@ -15,6 +15,7 @@ _COMMANDS = {
     "eval": "evaluate",
     "fewshot": "fewshot",
     "predict": "predict",
+    "embed": "embed",
     "export": "export",
     "figures": "figures",
     "curves": "curves",
@@ -27,7 +28,8 @@ Vision Transformers in JAX.
   vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...] [--dry_run]
   vit-jax eval    --model=SOURCE --dataset=DATA [--split=SPLIT] [--json] [--out=DIR]
   vit-jax fewshot --model=SOURCE --dataset=DATA [--shots=1,5,10,25] [--json]
-  vit-jax predict --model=SOURCE [--json] [--out=DIR] [--attention] FILE_OR_FOLDER...
+  vit-jax predict --model=SOURCE [--json|--csv] [--out=DIR] [--attention] FILE_OR_FOLDER...
+  vit-jax embed   --model=SOURCE --out=FILE.npz FILE_OR_FOLDER...
   vit-jax export  --model=SOURCE --format=npz|timm|onnx --out=PATH
   vit-jax figures --model=SOURCE --out=DIR [FILE_OR_FOLDER...]
   vit-jax curves  --out=FILE WORKDIR...

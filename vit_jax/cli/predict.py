@@ -1,12 +1,13 @@
-"""vit-jax predict --model=SOURCE [--json] [--out=DIR] [--attention] FILE_OR_FOLDER...
+"""vit-jax predict --model=SOURCE [--json|--csv] [--out=DIR] [--attention] FILE_OR_FOLDER...
 
-Prints each image's likeliest classes, its objects, or the classes of its pixels. With --json, it
-prints one object a line. --out draws a dense model's boxes, masks and label maps or, with
---attention, where a ViT or a PVT looks.
+Prints each image's likeliest classes, its targets' values, its objects, or the classes of its
+pixels. With --json, it prints one object a line, and with --csv a table. --out draws a dense
+model's boxes, masks and label maps or, with --attention, where a ViT or a PVT looks.
 """
 
 import json
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 from absl import flags
 
 import vit_jax
+from vit_jax.cli import printing
 from vit_jax.cli.arguments import define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.errors import UserError
+from vit_jax.spreadsheets import write_rows
 
 _LOG = logging.getLogger(__name__)
 
@@ -33,9 +36,12 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_string("out", None, "a folder for pictures.", flag_values=values)
     flags.DEFINE_bool("attention", False, "draw attention into --out.", flag_values=values)
     flags.DEFINE_integer("block", -1, "the ViT block whose heads are drawn.", flag_values=values)
+    flags.DEFINE_bool("csv", False, "print a table.", flag_values=values)
     inputs = parse(values, arguments, __doc__, required=["model"], positional=True)
     if not inputs:
         raise UserError("No images are named; give files or folders after the flags.")
+    if values.json and values.csv:
+        raise UserError("--json and --csv are two forms of one output; choose one.")
     if values.attention and not values.out:
         raise UserError("--attention draws pictures; name their folder with --out=DIR.")
     if values["block"].present and not values.attention:
@@ -51,17 +57,28 @@ def run(arguments: Sequence[str]) -> None:
     gallery = Gallery(Path(values.out).expanduser(), paths) if values.out else None
     model = vit_jax.load(values.model, precision=values.precision)
     _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
+    kind = model.problem if predicts(model.module) == "classes" else predicts(model.module)
+    has_every_class = kind == "regression" or (kind == "multi_label" and values.csv)
+    if values["top_k"].present and has_every_class:
+        _LOG.warning("--top_k has no effect, since every output of this model is printed.")
     for flag, output in (("top_k", "classes"), ("min_score", "objects")):
         if values[flag].present and predicts(model.module) != output:
             _LOG.warning("--%s has no effect, since this model does not rank %s.", flag, output)
+    top_k = max(model.module.num_classes, 1) if has_every_class else values.top_k
     draw = _artist(model, values) if gallery else None
     unreadable = len(paths)
-    for result in model.predict_each(paths, values.top_k, _LOG.warning, values.min_score):
+    for result in model.predict_each(paths, top_k, _LOG.warning, values.min_score):
+        if values.csv and unreadable == len(paths):
+            write_rows(sys.stdout, [printing.heading(result, kind)])
         unreadable -= 1
         if gallery and draw:
             gallery.add(result["file"], draw(result))
         result.pop("label_map", None)
-        print(json.dumps(result) if values.json else _as_text(result), flush=True)
+        if values.csv:
+            write_rows(sys.stdout, printing.rows(result, kind))
+        else:
+            print(json.dumps(result) if values.json else printing.as_text(result))
+        sys.stdout.flush()
     if unreadable and not values.skip_unreadable:
         raise UserError(
             f"{unreadable} of the {len(paths)} images could not be read; "
@@ -78,23 +95,10 @@ def _artist(model: "vit_jax.Model", values: flags.FlagValues) -> Artist:
         if values.attention:
             raise UserError("--attention is for classifiers; --out alone draws these results.")
         first = first_label(getattr(model.module, "ignore_label", None))
-        return lambda result: overlays.draw_result(result, first)
+        return lambda result: overlays.draw_result(result, first, model.preprocessing.tones)
     if not values.attention:
         raise UserError("For a classifier, --out holds pictures of attention; add --attention.")
     inspection.transformer_of(model.module)
     return lambda result: {
         ".attention.png": attention.draw_attention(model, result["file"], values.block)
     }
-
-
-def _as_text(result: dict[str, Any]) -> str:
-    lines = [result["file"].encode(errors="backslashreplace").decode()]
-    for kind, share in (
-        ("predictions", "probability"),
-        ("detections", "score"),
-        ("classes", "fraction"),
-    ):
-        for found in result.get(kind, ()):
-            box = f"  {[round(x) for x in found['box']]}" if "box" in found else ""
-            lines.append(f"  {found[share]:6.1%}  {found['label']}{box}")
-    return "\n".join(lines)

@@ -1,6 +1,7 @@
 """How a set of weights expects its images."""
 
 import dataclasses
+import statistics
 from typing import NamedTuple, Self
 
 from vit_jax.errors import UserError
@@ -28,7 +29,7 @@ class Preprocessing:
       squash: resize to the shape of `size`, rather than keep the aspect ratio and crop.
       crop_fraction: the image is resized to `size / crop_fraction`, and its centre is cut out.
       filter: one of `FILTERS`; `ops.resize` defines them.
-      mean: subtracted from pixels that were scaled to [0, 1].
+      mean: subtracted from pixels that were scaled to [0, 1]. A grey model has one number.
       std: then divides them.
       background: the grey level that transparent images are laid on. With None, alpha is dropped.
       levels: the values that are black and white in an image of over 8 bits. With None, they are
@@ -39,14 +40,16 @@ class Preprocessing:
     squash: bool = True
     crop_fraction: float = 1.0
     filter: str = "bilinear_aliased"
-    mean: Rgb = (0.5, 0.5, 0.5)
-    std: Rgb = (0.5, 0.5, 0.5)
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
     background: int | None = None
     levels: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        for name, length in (("size", 2), ("mean", 3), ("std", 3)):
+        channels = max(len(self.mean), len(self.std), 1)
+        for name, length in (("size", 2), ("mean", channels), ("std", channels)):
             value = tuple(getattr(self, name))  # JSON gives lists.
+            value *= channels if name != "size" and len(value) == 1 else 1
             object.__setattr__(self, name, value)
             if len(value) != length:
                 raise UserError(f"The preprocessing's {name} needs {length} numbers, not {value}.")
@@ -67,6 +70,31 @@ class Preprocessing:
     def tones(self) -> Tones:
         """The part that decoding applies."""
         return Tones(self.background, self.levels)
+
+    @property
+    def channels(self) -> int:
+        """Those of the model's input: 3 for RGB, and 1 for grey."""
+        return len(self.mean)
+
+    def with_channels(self, channels: int) -> Self:
+        """For a model with another number of them, each has the average mean and deviation."""
+        if channels == self.channels:
+            return self
+        if self.channels not in (1, 3):
+            raise UserError(
+                f"The preprocessing's mean and std have {self.channels} numbers, and the model "
+                f"has {channels} input channel(s)."
+            )
+        mean, std = ((statistics.mean(x),) * channels for x in (self.mean, self.std))
+        return dataclasses.replace(self, mean=mean, std=std)
+
+    def require_rgb_or_grey(self) -> None:
+        """Refuses a model whose input no image file gives."""
+        if self.channels not in (1, 3):
+            raise UserError(
+                f"Images are read as RGB or as grey, and this model's in_channels is "
+                f"{self.channels}; it runs only on normalised arrays, as in model(images)."
+            )
 
     def for_whole_images(self, limits: tuple[int, int]) -> Self:
         """A dense model's, with the same normalisation. It resizes as mmcv does."""

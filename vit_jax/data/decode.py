@@ -1,29 +1,29 @@
 """From an image file's bytes to upright, 8-bit RGB pixels."""
 
 import contextlib
-import io
 from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps
 
 from vit_jax.config.preprocessing import Tones
-from vit_jax.data.tones import Layers, rendered, warn_if_squeezed
+from vit_jax.data import headers
+from vit_jax.data.headers import MAX_PIXELS
+from vit_jax.data.tones import Layers, rendered, warn, warn_if_squeezed
 from vit_jax.data.tones import Pixels as Pixels  # Public here too.
 from vit_jax.data.tones import UnreadableImageError as UnreadableImageError
 from vit_jax.errors import MissingExtraError
 
-MAX_PIXELS = 80_000_000
-
 _LONGEST_IN_OPENCV = 1_000_000
+_AS_STORED = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH  # Only so is a grey float TIFF read.
+_TAG = ExifTags.Base
 _JPEG_REDUCTIONS = {
     8: cv2.IMREAD_REDUCED_GRAYSCALE_8,  # These flags set the scale alone.
     4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
     2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
 }
-_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
 def read_image(path: Path, needed_side: int | None = None, tones: Tones | None = None) -> Pixels:
@@ -46,60 +46,124 @@ def decode_image(
 
     With `needed_side`, a JPEG is decoded at the smallest scale that leaves both sides that long.
     """
-    layers = decode_layers(data, name, needed_side)
-    if layers.colour.dtype == np.uint16 and not (tones and tones.levels):
-        if tones:
-            warn_if_squeezed(layers.colour, name)
-        # The decoders' own rounding, which weights without `levels` were trained on.
-        eight_bits = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
-        layers = layers._replace(colour=eight_bits)  # type: ignore[arg-type]
+    with _reading(name):
+        header = headers.read_header(data, name)
+        has_levels = bool(tones and tones.levels)
+        # Weights without `levels` were trained on the decoders' own 8 bits, where they give any.
+        if headers.may_be_deep(header, data) and (has_levels or headers.has_no_eight_bits(header)):
+            layers = _deep(header, data, name)
+        else:
+            layers = _eight_bits(header, data, name, needed_side, with_alpha=tones is not None)
+            if tones and headers.is_signed(header):
+                warn(f"{name} has signed values, and weights without pp.levels drop the sign.")
+            elif tones and _is_deep(header, data, name):
+                warn_if_squeezed(layers.colour, name)
     return rendered(layers, name, tones)
 
 
-def decode_layers(data: bytes, name: str, needed_side: int | None = None) -> Layers:
+def decode_layers(data: bytes, name: str) -> Layers:
     """An upright image, in the type that it is stored in."""
-    with _reading(data, name):
-        header = _header(data)
-        alpha = None
-        if header.has_transparency_data:
-            alpha = np.asarray(ImageOps.exif_transpose(header).convert("RGBA").getchannel("A"))
-        # OpenCV can miss the rotation of the first two, and multiplies a TIFF by its alpha.
-        if (
-            header.format in ("WEBP", "AVIF", "HEIF")
-            or (header.format, header.mode) == ("TIFF", "RGBA")
-            or max(header.size) > _LONGEST_IN_OPENCV
-        ):
-            return Layers(np.asarray(ImageOps.exif_transpose(header).convert("RGB")), alpha)
-        flags = cv2.IMREAD_COLOR_RGB | _reduction(header, needed_side)
-        if header.format not in ("JPEG", "MPO"):  # Only so does OpenCV read a grey float TIFF.
-            flags = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
-        colour = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    if colour is None:
-        raise UnreadableImageError(name, "it is cut off or damaged")
-    if flags & cv2.IMREAD_ANYCOLOR:
-        colour = np.dstack([colour] * 3) if colour.ndim == 2 else colour[..., 2::-1].copy()
-    return Layers(colour, alpha)
+    with _reading(name):
+        header = headers.read_header(data, name)
+        return (_deep if headers.may_be_deep(header, data) else _eight_bits)(header, data, name)
+
+
+def pillow_layers(image: Image.Image, name: str) -> Layers:
+    """The same of a Pillow image, which keeps over 8 bits only of grey."""
+    with _reading(name):
+        upright = ImageOps.exif_transpose(image)
+        alpha = _alpha(upright) if upright.has_transparency_data else None
+        if upright.mode.startswith(("I", "F")):
+            return Layers(np.dstack([np.asarray(upright)] * 3), alpha)
+        # Pillow warns if a palette's transparency is dropped in one step.
+        opaque = upright if alpha is None or upright.mode != "P" else upright.convert("RGBA")
+        return Layers(np.asarray(opaque.convert("RGB")), alpha)
 
 
 def is_plain(data: bytes, name: str) -> bool:
     """Whether an image has 8 bits and no transparency, so that all `Tones` leave it alone."""
-    with _reading(data, name):
-        header = _header(data)
-        if header.has_transparency_data:
-            return False
-        if header.format == "PNG":
-            return data[24] <= 8  # Its bit depth. Pillow shows 16-bit colour as 8.
-    return header.format in ("JPEG", "MPO", "WEBP", "HEIF") or (
-        decode_layers(data, name).colour.dtype == np.uint8
-    )
+    with _reading(name):
+        header = headers.read_header(data, name)
+        return not header.has_transparency_data and not _is_deep(header, data, name)
+
+
+def _eight_bits(
+    header: Image.Image,
+    data: bytes,
+    name: str,
+    needed_side: int | None = None,
+    *,
+    with_alpha: bool = True,
+) -> Layers:
+    # OpenCV can miss the rotation of the first two, and multiplies a TIFF by its alpha.
+    if (
+        header.format in ("WEBP", "AVIF", "HEIF")
+        or (header.format, header.mode) == ("TIFF", "RGBA")
+        or max(header.size) > _LONGEST_IN_OPENCV
+    ):
+        return pillow_layers(header, name)
+    with_alpha = with_alpha and header.has_transparency_data
+    if with_alpha and headers.is_upright_png(header, data):  # One pass gives both.
+        both = _decoded(data, name, cv2.IMREAD_UNCHANGED)
+        return Layers(cv2.cvtColor(both, cv2.COLOR_BGRA2RGB), cv2.extractChannel(both, 3))
+    colour = _decoded(data, name, cv2.IMREAD_COLOR_RGB | _reduction(header, needed_side))
+    return _with_alpha(colour, header, name) if with_alpha else Layers(colour)
+
+
+def _deep(header: Image.Image, data: bytes, name: str) -> Layers:
+    if max(header.size) > _LONGEST_IN_OPENCV:
+        return pillow_layers(header, name)
+    tags = headers.tiff_tags(header)
+    colour = _decoded(data, name, _AS_STORED)
+    # OpenCV scrambles the first kind, and narrows the second to 8 bits.
+    in_planes = tags.get(_TAG.PlanarConfiguration) == 2 and tags.get(_TAG.SamplesPerPixel, 1) > 1
+    if in_planes or tags.get(_TAG.SamplesPerPixel) == 2:
+        raise UnreadableImageError(
+            name, "a TIFF of over 8 bits must be grey, or RGB with its channels interleaved"
+        )
+    if tags.get(_TAG.PhotometricInterpretation) == 0 and colour.dtype.kind == "u":  # 0 is white.
+        colour = ~colour
+    colour = np.dstack([colour] * 3) if colour.ndim == 2 else colour[..., 2::-1].copy()
+    return _with_alpha(colour, header, name) if header.has_transparency_data else Layers(colour)
+
+
+def _decoded(data: bytes, name: str, flags: int) -> np.ndarray:
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if pixels is None:
+        raise UnreadableImageError(name, "it is cut off or damaged")
+    return pixels
+
+
+def _with_alpha(colour: np.ndarray, header: Image.Image, name: str) -> Layers:
+    """OpenCV gives no alpha that is upright."""
+    if header.format == "PNG":  # Pillow alone would follow a rotation that is noted in text.
+        header.load()
+        header.info = {x: y for x, y in header.info.items() if x in ("exif", "transparency")}
+    if header.mode in ("LA", "PA") and headers.tiff_tags(header).get(_TAG.PlanarConfiguration) == 2:
+        warn(f"The transparency of {name} is in a plane that can't be read.")
+        return Layers(colour)
+    alpha = _alpha(ImageOps.exif_transpose(header))
+    if alpha.shape != colour.shape[:2]:
+        raise UnreadableImageError(name, "its colours and its transparency differ in size")
+    return Layers(colour, alpha)
+
+
+def _alpha(image: Image.Image) -> np.ndarray:
+    return np.asarray((image if image.mode == "RGBA" else image.convert("RGBA")).getchannel("A"))
+
+
+def _is_deep(header: Image.Image, data: bytes, name: str) -> bool:
+    if header.format in ("PPM", "JPEG2000"):
+        return _decoded(data, name, _AS_STORED).dtype != np.uint8
+    return headers.may_be_deep(header, data)
 
 
 @contextlib.contextmanager
-def _reading(data: bytes, name: str) -> Iterator[None]:
-    if not data:
-        raise UnreadableImageError(name, "the file is empty")
+def _reading(name: str) -> Iterator[None]:
     try:
         yield
+    except UnreadableImageError:
+        raise
     except Image.DecompressionBombError as error:
         cause = f"it has more than the limit of {MAX_PIXELS:,} pixels"
         raise UnreadableImageError(name, cause) from error
@@ -107,38 +171,6 @@ def _reading(data: bytes, name: str) -> Iterator[None]:
         raise UnreadableImageError(name, str(error).rstrip(".")) from error
     except Exception as error:  # Each of Pillow's parsers fails in its own way.
         raise UnreadableImageError(name, "it is damaged, or in no supported format") from error
-
-
-def _header(data: bytes) -> Image.Image:
-    """The image, not yet decoded."""
-    try:
-        header: Image.Image = Image.open(io.BytesIO(data))
-    except UnidentifiedImageError:
-        header = _heif(data) if data[8:12] in _HEIF_BRANDS else _float_tiff(data)
-    _require_small(header.size)
-    return header
-
-
-def _heif(data: bytes) -> Image.Image:
-    try:
-        import pillow_heif
-    except ModuleNotFoundError as error:
-        raise MissingExtraError("HEIC", "heic") from error
-    return pillow_heif.HeifImageFile(io.BytesIO(data))
-
-
-def _float_tiff(data: bytes) -> Image.Image:
-    """Pillow opens none that has colours or 64 bits, so a blank image of its size stands in."""
-    tags = Image.Exif()
-    tags.load(data)
-    size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-    _require_small(size)
-    return Image.new("1", size, None)
-
-
-def _require_small(size: tuple[int, int]) -> None:
-    if size[0] * size[1] > MAX_PIXELS:
-        raise Image.DecompressionBombError
 
 
 def _reduction(header: Image.Image, needed_side: int | None) -> int:

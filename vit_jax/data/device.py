@@ -7,12 +7,14 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.ops.pixels import in_boxes
 from vit_jax.ops.resize import crop_and_resize
 
+_LUMA = (19595, 38470, 7471)  # ITU-R 601 in 16 bits, as in Pillow. float32 holds the sums exactly.
+
 
 def to_model_input(
     images: UInt8[Array, "batch height width 3"],
     boxes: Float[Array, "batch 4"] | None,
     preprocessing: Preprocessing,
-) -> Float[Array, "batch rows columns 3"]:
+) -> Float[Array, "batch rows columns channels"]:
     """Enlarges each image's box, if the host left that undone, and normalises the pixels."""
     return normalise(enlarge(images, boxes, preprocessing), preprocessing)
 
@@ -21,7 +23,7 @@ def on_canvas(
     images: UInt8[Array, "batch height width 3"],
     sizes: Int[Array, "batch 2"],
     preprocessing: Preprocessing,
-) -> Float[Array, "batch height width 3"]:
+) -> Float[Array, "batch height width channels"]:
     """Normalises padded images. The padding is zero afterwards, as in the authors' code."""
     corners = jnp.pad(sizes[:, ::-1], ((0, 0), (2, 0)))
     inside = in_boxes(corners, images.shape[1:3])
@@ -40,5 +42,9 @@ def enlarge(
 
 
 def normalise(levels: Float[Array, "*pixels 3"], preprocessing: Preprocessing) -> Array:
-    """From grey levels to what the model reads."""
+    """From grey levels to what the model reads. A grey model reads their luma."""
+    preprocessing.require_rgb_or_grey()
+    if preprocessing.channels == 1:
+        sums = (levels * jnp.asarray(_LUMA, jnp.float32)).sum(axis=-1, keepdims=True)
+        levels = jnp.floor((sums + 2**15) / 2**16)
     return (levels / 255 - jnp.asarray(preprocessing.mean)) / jnp.asarray(preprocessing.std)

@@ -1,16 +1,19 @@
 """An image in any form that Python has for one: a path, bytes, a Pillow image or an array."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from vit_jax.config.preprocessing import Tones
-from vit_jax.data.decode import Pixels, decode_image, decode_layers, read_file
-from vit_jax.data.tones import Layers, rendered, warn_if_squeezed
+from vit_jax.data.decode import Pixels, decode_image, decode_layers, pillow_layers, read_file
+from vit_jax.data.tones import Layers, rendered, warn
 from vit_jax.errors import UserError
+
+_loading = threading.Lock()  # Pillow reads a file when it must, and two threads may have one image.
 
 
 def pixels_of(
@@ -19,16 +22,19 @@ def pixels_of(
     """`decode_image`, of any form. `name` is for messages, unless the image is a path."""
     if encoded := encoded_of(image, name):
         return decode_image(*encoded, needed_side, tones)
-    layers = _layers_in_memory(image, name)
-    if layers.colour.dtype == np.uint16 and tones and not tones.levels:
-        warn_if_squeezed(layers.colour, name)
-    return rendered(layers, name, tones)
+    return rendered(_layers_in_memory(image, name, tones.levels if tones else None), name, tones)
 
 
 def layers_of(image: Any, name: str) -> Layers:
-    """`decode_layers`, of any form."""
-    encoded = encoded_of(image, name)
-    return decode_layers(*encoded) if encoded else _layers_in_memory(image, name)
+    """`decode_layers`, of any form. An array has 8 bits if that loses nothing."""
+    if encoded := encoded_of(image, name):
+        return decode_layers(*encoded)
+    layers = _layers_in_memory(image, name, None)
+    if not isinstance(image, Image.Image) and np.asarray(image).dtype.kind == "f":
+        stored = _split(_channels_last(image, name))
+        if not np.allclose(stored.colour * 255.0, layers.colour, 0, 0.01):
+            return stored
+    return layers
 
 
 def encoded_of(image: Any, name: str) -> tuple[bytes, str] | None:
@@ -38,31 +44,66 @@ def encoded_of(image: Any, name: str) -> tuple[bytes, str] | None:
     return (bytes(image), name) if isinstance(image, bytes | bytearray | memoryview) else None
 
 
-def _layers_in_memory(image: Any, name: str) -> Layers:
-    """A deep image is a Pillow one or has the type uint16. Other arrays say their range by type."""
-    is_deep = isinstance(image, Image.Image) and image.mode.startswith(("I", "F"))
+def _layers_in_memory(image: Any, name: str, levels: tuple[float, float] | None) -> Layers:
+    """As its file would be read. Without `levels`, values that fit 8 bits are taken as those."""
     if isinstance(image, Image.Image):
-        mode = "RGBA" if image.has_transparency_data else "RGB"
-        image = ImageOps.exif_transpose(image)
-        image = image if is_deep else image.convert(mode)
-    x = np.asarray(image)
-    x = x[..., None] if x.ndim == 2 else x
+        with _loading:
+            layers = pillow_layers(image, name)
+        if levels and image.format and image.mode.startswith("RGB") and layers.colour.max() < 16:
+            warn(f"{name} is nearly black. Pillow drops the low bits of colour; give the file.")
+        is_eight_bits = image.mode == "I" and not levels and _is_within(layers.colour, 255)
+        return layers._replace(colour=layers.colour.astype(np.uint8)) if is_eight_bits else layers
+    colour, alpha = layers = _split(_channels_last(image, name))
+    if colour.dtype == np.uint8:
+        return layers
+    is_float = colour.dtype.kind == "f"
+    if levels and not (is_float and _looks_scaled(colour, levels)):
+        return layers
+    if not levels and _is_within(colour, 1 if is_float else 255):
+        return Layers((np.rint(colour * 255.0) if is_float else colour).astype(np.uint8), alpha)
+    if not is_float and colour.dtype.itemsize == 2:
+        return layers
+    wanted = (
+        f"values from {levels[0]:g} to {levels[1]:g}, or uint8"
+        if levels
+        else "integers from 0 to 255, 16-bit integers or floats from 0 to 1"
+    )
+    raise UserError(
+        f"The image of {name} has {colour.dtype} values from {colour.min():g} to "
+        f"{colour.max():g}; give {wanted}, not normalised: that is done for you."
+    )
+
+
+def _channels_last(image: Any, name: str) -> np.ndarray:
+    try:
+        x = np.asarray(image)
+    except ValueError:  # Lists of several lengths.
+        x = np.asarray(None)
+    shape, x = x.shape, x[..., None] if x.ndim == 2 else x
     if x.ndim == 3 and x.shape[0] in (1, 3, 4) and x.shape[2] not in (1, 3, 4):
         x = x.transpose(1, 2, 0)  # As torch has it.
-    if x.ndim != 3 or x.shape[2] not in (1, 3, 4) or not x.size or x.dtype.kind not in "uif":
+    if x.ndim != 3 or x.shape[2] > 4 or not x.size or x.dtype.kind not in "buif":
         raise UserError(
             f"The image of {name} must be a path, bytes, a Pillow image or an array of shape "
-            f"(height, width, 3), and is a {type(image).__name__} of shape {np.shape(image)}."
+            f"(height, width, 3), and is a {type(image).__name__} of shape {shape}."
         )
-    colour, alpha = np.broadcast_to(x[..., :3], (*x.shape[:2], 3)), None
-    most = 1 if x.dtype.kind == "f" else 65535 if x.dtype == np.uint16 else 255
-    if x.shape[2] == 4:
-        alpha = np.rint(x[..., 3] * (255 / most)).clip(0, 255).astype(np.uint8)
-    if is_deep or most == 65535:
-        return Layers(colour, alpha)
-    if x.dtype != np.uint8 and not 0 <= colour.min() <= colour.max() <= most:
-        raise UserError(
-            f"The image of {name} has {x.dtype} values from {colour.min():g} to {colour.max():g}; "
-            "give integers from 0 to 255 or floats from 0 to 1, not normalised: the run does that."
-        )
-    return Layers((np.rint(colour * 255.0) if most == 1 else colour).astype(np.uint8, "C"), alpha)
+    return x * np.uint8(255) if x.dtype.kind == "b" else x
+
+
+def _split(x: np.ndarray) -> Layers:
+    """A second or a fourth channel is alpha."""
+    colour = np.ascontiguousarray(x[..., :3] if x.shape[2] > 2 else x[..., [0, 0, 0]])
+    if x.shape[2] % 2:
+        return Layers(colour.copy() if np.may_share_memory(colour, x) else colour)
+    opaque = 1 if x.dtype.kind == "f" else 255 if x.max() <= 255 else 65535
+    alpha = np.nan_to_num(np.rint(x[..., -1] * (255 / opaque)))
+    return Layers(colour, alpha.clip(0, 255).astype(np.uint8))
+
+
+def _is_within(values: np.ndarray, most: int) -> bool:
+    return bool(0 <= values.min() <= values.max() <= most)
+
+
+def _looks_scaled(values: np.ndarray, levels: tuple[float, float]) -> bool:
+    """Whether floats are of the size of normalised ones, and the weights' own are much larger."""
+    return bool(levels[1] - levels[0] > 32 and -3 < values.min() < values.max() < 3)

@@ -16,26 +16,35 @@ from vit_jax.config.preprocessing import BACKGROUNDS, Preprocessing
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data import images
 from vit_jax.data.decode import UnreadableImageError, is_plain
+from vit_jax.data.tones import lost_share, sampled, scaled
 
 _LOG = logging.getLogger(__name__)
 
 SURVEYED = 512  # Images of each split, spread evenly through it.
 
-_DARK, _LIGHT = 48, 208
+_GROUNDS = (255, 0, 128)
+_LITTLE = 0.05
 
 
 class _Seen(NamedTuple):
-    """`ink` is the mean level of what stands on a transparent ground."""
+    """One image.
 
-    span: tuple[float, float] | None = None
+    Attributes:
+      spans: if it is deep, its low and high values: without the thousandth at each end, where hot
+        pixels are, and then with them.
+      lost: if it is transparent, the share of its ink that each of `_GROUNDS` would hide.
+    """
+
+    spans: np.ndarray | None = None
     is_float: bool = False
-    ink: float | None = None
+    lost: tuple[float, ...] = ()
 
 
 def with_tones(
     preprocessing: Preprocessing, pp: ImageSettings, splits: Sequence[Any]
 ) -> Preprocessing:
     """As `pp` says, or else as the images need, or else as it was. A split has `read_stored`."""
+    preprocessing.require_rgb_or_grey()
     places = [
         (split.read_stored, index)
         for split in splits
@@ -47,8 +56,8 @@ def with_tones(
     levels = lists.levels(pp) or _levels(seen) or preprocessing.levels
     if pp.background:
         background = BACKGROUNDS[pp.background]
-    elif inks := [x.ink for x in seen if x.ink is not None]:
-        background = _ground_for(inks)
+    elif lost := [x.lost for x in seen if x.lost]:
+        background = _ground_for(lost)
     else:
         background = preprocessing.background
     if levels:
@@ -65,36 +74,47 @@ def _look(read_stored: Any, index: int) -> _Seen:
         if (encoded := images.encoded_of(image, name)) and is_plain(*encoded):
             return _Seen()
         colour, alpha = images.layers_of(image, name)
-        seen = _Seen(is_float=colour.dtype.kind == "f")
-        if colour.dtype != np.uint8 and len(values := colour[np.isfinite(colour)]):
-            low, high = np.quantile(values[:: len(values) // 100_000 + 1], (0.001, 0.999))
-            seen = seen._replace(span=(float(low), float(high)))
-        # A fourth band, such as infrared, is seldom at its ends, and an unset one is all 0.
-        if alpha is not None and alpha.any() and _is_mask(alpha):
-            white = seen.span[1] if seen.span else 255
-            ink = np.average(colour.mean(axis=-1), weights=alpha) * 255 / (white or 1)
-            seen = seen._replace(ink=float(ink))
+        seen = _values_of(colour)
+        if alpha is not None and _is_mask(colour, alpha):
+            pixels = colour if seen.spans is None else scaled(colour, _levels([seen]))[0]
+            lost = tuple(lost_share(pixels, alpha, ground) for ground in _GROUNDS)
+            seen = seen._replace(lost=lost)
         return seen
     return _Seen()
 
 
-def _is_mask(alpha: np.ndarray) -> bool:
-    return bool(alpha.min() == 0 and np.mean((alpha == 0) | (alpha == 255)) > 0.5)
+def _values_of(colour: np.ndarray) -> _Seen:
+    if colour.dtype == np.uint8 or not len(finite := colour[np.isfinite(colour)]):
+        return _Seen()
+    values = sampled(colour)
+    values = np.sort(values[np.isfinite(values)] if np.isfinite(values).any() else finite)
+    hot = 3 * math.ceil(len(values) / 3000) * (len(values) > 100)
+    span, extremes = (values[hot], values[-1 - hot]), (finite.min(), finite.max())
+    return _Seen(np.array([span, extremes], float), colour.dtype.kind == "f")
 
 
-def _ground_for(inks: Sequence[float]) -> int | None:
-    """One on which every image shows."""
-    if max(inks) < _LIGHT:
-        return BACKGROUNDS["white"]
-    return BACKGROUNDS["black" if min(inks) > _DARK else "grey"]
+def _is_mask(colour: np.ndarray, alpha: np.ndarray) -> bool:
+    """A fourth band, such as infrared, is seldom at its ends, and an unset one is all 0."""
+    if alpha.min() == alpha.max():
+        return False
+    is_cut_out = alpha.min() == 0 and np.mean((alpha == 0) | (alpha == 255)) > 0.5
+    return bool(is_cut_out or (colour == colour[0, 0]).all())
+
+
+def _ground_for(lost: Sequence[tuple[float, ...]]) -> int:
+    """The first on which every image shows, or else the one on which the worst shows best."""
+    return _GROUNDS[np.max(lost, axis=0).clip(_LITTLE).argmin()]
 
 
 def _levels(seen: Sequence[_Seen]) -> tuple[float, float] | None:
     """A sensor's own range if the values fill half of it, and otherwise theirs with a margin."""
-    spans = [x.span for x in seen if x.span]
-    if not spans:
+    spans = np.array([x.spans for x in seen if x.spans is not None])
+    if not len(spans):
         return None
-    low, high = min(x[0] for x in spans), max(x[1] for x in spans)
+    usual, extremes = zip(
+        spans.min(axis=(0, 2)).tolist(), spans.max(axis=(0, 2)).tolist(), strict=True
+    )
+    low, high = usual if usual[0] < usual[1] else extremes  # A few spots may be all there is.
     if any(x.is_float for x in seen) and low >= 0 and high <= 1:
         top, share = 1.0, 0.25
     else:
@@ -102,4 +122,4 @@ def _levels(seen: Sequence[_Seen]) -> tuple[float, float] | None:
     if low >= 0 and (high - low >= share * top or high == low):
         return 0.0, top
     margin = (high - low) / 10 or 1.0
-    return float(np.float32(low - margin)), float(np.float32(high + margin))
+    return low - margin, high + margin

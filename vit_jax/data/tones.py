@@ -2,10 +2,14 @@
 
 import itertools
 import logging
-from typing import NamedTuple
+import math
+import threading
+import time
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Num, UInt8
+from PIL import Image
 
 from vit_jax.config.preprocessing import Tones
 from vit_jax.errors import UserError
@@ -15,8 +19,14 @@ _LOG = logging.getLogger(__name__)
 Pixels = UInt8[np.ndarray, "height width 3"]
 
 _MOST_CLIPPED = 0.01  # Of an image's values. A few hot pixels are no reason to refuse it.
-_WARNINGS = 10
-_warned = itertools.count(1)
+_MOST_LOST = 0.25  # Of an image's ink.
+_NEAR = 24  # Grey levels from the ground, within which ink does not show.
+_FEW_LEVELS = 20  # 12 bits in 16 get 16, and hot pixels add some.
+_SAMPLE = 16_384
+_WARNINGS, _QUIET_SECONDS = 10, 600
+
+_warned: dict[str, float] = {}
+_lock = threading.Lock()
 
 
 class UnreadableImageError(UserError):
@@ -37,40 +47,99 @@ def rendered(layers: Layers, name: str, tones: Tones | None) -> Pixels:
     """With `tones`, an image that they would spoil is refused or warned of."""
     pixels, alpha = layers
     if pixels.dtype != np.uint8:
-        pixels = _in_eight_bits(pixels, name, tones)
-    if alpha is None or tones is None:
+        pixels = _checked(pixels, name, tones.levels) if tones else scaled(pixels, None)[0]
+    if alpha is None or tones is None or alpha.min() == 255:
         return pixels
+    if (lost := lost_share(pixels, alpha, tones.background)) > _MOST_LOST:
+        fault = "drop its transparency" if tones.background is None else "lay it on their ground"
+        warn(
+            f"{lost:.0%} of what {name} shows is lost when these weights {fault}; "
+            "pp.background sets the ground in training."
+        )
     if tones.background is None:
-        if alpha.min() < alpha.max() and not np.ptp(pixels, axis=(0, 1)).any():
-            _warn(f"{name} is blank without its transparency, which these weights drop.")
         return pixels
-    cover = alpha[..., None].astype(np.uint16)
-    return ((pixels * cover + tones.background * (255 - cover) + 127) // 255).astype(np.uint8)
+    ground = Image.new("RGB", alpha.shape[::-1], (tones.background,) * 3)
+    ground.paste(Image.fromarray(pixels), mask=Image.fromarray(alpha))
+    return np.asarray(ground)
 
 
-def warn_if_squeezed(values: np.ndarray, name: str) -> None:
-    """For weights that take 16 bits at their full range."""
-    if 0 < (most := int(values.max())) < 4096:
-        _warn(
-            f"{name} has 16-bit values up to {most}, which these weights see as "
-            f"{most // 256 + 1} grey level(s); pp.levels sets the range in training."
+def scaled(values: np.ndarray, levels: tuple[float, float] | None) -> tuple[Pixels, int]:
+    """In 8 bits, and how many values were clipped. NaN, which marks missing data, is black."""
+    low, high = levels or _whole_range(values)
+    with np.errstate(over="ignore"):
+        x = values.astype(np.promote_types(values.dtype, np.float32), "C")
+        x -= low
+        x *= 255 / (high - low)
+    # A little overshoot, as from resampling, loses nothing that matters.
+    clipped = int(np.count_nonzero((x < -16) | (x > 271)))
+    return np.rint(np.fmin(np.fmax(x, 0, out=x), 255, out=x), out=x).astype(np.uint8), clipped
+
+
+def lost_share(pixels: Pixels, alpha: np.ndarray, background: int | None) -> float:
+    """How much of the ink has the ground's colour. With None, that is what lies under the alpha."""
+    colours, cover = sampled(pixels).astype(np.int16), sampled(alpha)
+    if not cover.any():  # A blank page, or an alpha channel that was never filled in.
+        return float(background is not None and not alpha.any() and np.ptp(colours, axis=0).any())
+    ground: Any = background
+    if background is None:
+        if cover.min() == cover.max():
+            return 0.0
+        under = colours[cover == cover.min()]
+        ground = under[len(under) // 2]
+        if _are_near(under, ground).mean() < 0.5:  # A whole picture lies there.
+            return 0.0
+        if cover.min() and np.ptp(colours, axis=0).any():  # It is a fourth band.
+            return 0.0
+    return float(np.average(_are_near(colours, ground), weights=cover))
+
+
+def sampled(image: np.ndarray) -> np.ndarray:
+    """A list of some pixels, spread over every row and column."""
+    flat = image.reshape(-1, *image.shape[2:])
+    step = len(flat) // _SAMPLE + 1
+    return flat[:: next(n for n in itertools.count(step) if math.gcd(n, image.shape[1]) == 1)]
+
+
+def warn_if_squeezed(pixels: Pixels, name: str, stored: np.ndarray | None = None) -> None:
+    """Names a deep image that comes out with few levels, unless it is `stored` with as few."""
+    count = np.count_nonzero(np.bincount(sampled(pixels).ravel()))
+    if count <= _FEW_LEVELS and (stored is None or len(np.unique(sampled(stored))) > 2 * count):
+        warn(
+            f"{name} has over 8 bits, of which these weights see {count} grey level(s); "
+            "pp.levels sets the range in training."
         )
 
 
-def _in_eight_bits(values: np.ndarray, name: str, tones: Tones | None) -> Pixels:
-    whole_range = (0, 1) if values.dtype.kind == "f" else (0, 65535)
-    low, high = (tones and tones.levels) or whole_range
-    levels = (values.astype(np.float32) - np.float32(low)) * np.float32(255 / (high - low))
-    # A little overshoot, as from resampling, loses nothing that matters.
-    if tones and np.mean(~((levels > -16) & (levels < 271))) > _MOST_CLIPPED:
+def warn(message: str) -> None:
+    """Never twice, and only a few in ten minutes, so that a large set does not fill the log."""
+    with _lock:
+        now = time.monotonic()
+        recent = sum(now - then < _QUIET_SECONDS for then in _warned.values())
+        if message in _warned or recent >= _WARNINGS:
+            return
+        _warned[message] = now
+    _LOG.warning("%s%s", message, " No more are named for now." * (recent + 1 == _WARNINGS))
+
+
+def _are_near(colours: np.ndarray, ground: Any) -> np.ndarray:
+    red, green, blue = (abs(colours - ground) <= _NEAR).T
+    return red & green & blue
+
+
+def _checked(values: np.ndarray, name: str, levels: tuple[float, float] | None) -> Pixels:
+    pixels, clipped = scaled(values, levels)
+    if np.isnan(values).all():
+        raise UnreadableImageError(name, "all its values are NaN")
+    if clipped > max(_MOST_CLIPPED * values.size, 3):
+        low, high = levels or _whole_range(values)
         raise UnreadableImageError(
             name,
-            f"its values run from {values.min():g} to {values.max():g}, and the model takes "
-            f"{low:g} to {high:g}, which pp.levels sets in training",
+            f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}, and the model "
+            f"takes {low:g} to {high:g}, which pp.levels sets in training",
         )
-    return np.rint(np.nan_to_num(levels).clip(0, 255)).astype(np.uint8)
+    warn_if_squeezed(pixels, name, values)
+    return pixels
 
 
-def _warn(message: str) -> None:
-    if (count := next(_warned)) <= _WARNINGS:
-        _LOG.warning("%s%s", message, " No more of these are named." * (count == _WARNINGS))
+def _whole_range(values: np.ndarray) -> tuple[float, float]:
+    return (0, 1) if values.dtype.kind == "f" else (0, 65535)

@@ -5,6 +5,7 @@ Each of these members is optional, and buys more:
 
   features(images, train=...), strides    Maps from fine to coarse: the dense heads.
   precision                               A field, "float32" or "bfloat16": the key of that name.
+  in_channels                             A field: 1 for a model that reads grey images.
   remat, scan_layers                      Fields: the keys of those names.
   layer_depths(names)                     Each parameter's depth below the head: `layer_decay`.
   position_grids(size)                    With the fields `image_size` and `position_resize`, the
@@ -68,6 +69,11 @@ def size_of(module: nn.Module, images: Size | None = None) -> Size:
     if is_resizable(module) or is_dense(module):
         return own or USUAL_SIZE
     return images or own or USUAL_SIZE
+
+
+def channels_of(module: nn.Module) -> int:
+    """Those of its images."""
+    return getattr(body_of(module), "in_channels", None) or 3
 
 
 def default_preprocessing(module: nn.Module) -> Preprocessing:

@@ -53,9 +53,11 @@ def check_blocks(module: nn.Module, widths: Sequence[int], heads: Sequence[int])
             raise UserError(f"A width of {width} can't be split among {num_heads} heads.")
 
 
-def check_images(images: Array) -> None:
-    """Refuses anything but a batch of float RGB images with the channels last."""
-    if images.ndim != 4 or images.shape[-1] != 3:
-        raise UserError(f"Expected images of shape (batch, height, width, 3), got {images.shape}.")
+def check_images(images: Array, channels: int | None = None) -> None:
+    """Refuses anything but a batch of float images with the channels last: by default 3 or 1."""
+    if images.ndim != 4 or images.shape[-1] not in ([channels] if channels else [1, 3]):
+        raise UserError(
+            f"Expected images of shape (batch, height, width, {channels or 3}), got {images.shape}."
+        )
     if images.dtype.kind in "biu":
         raise UserError(f"Expected normalised floating-point images, got {images.dtype}.")

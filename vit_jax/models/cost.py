@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax.models.backbone import is_dense, is_ours, is_resizable, size_of
+from vit_jax.models.backbone import channels_of, is_dense, is_ours, is_resizable, size_of
 from vit_jax.models.fields import plainly_run
 from vit_jax.models.layers import Upsample
 from vit_jax.models.params import abstract_params, as_variables
@@ -43,7 +43,7 @@ def multiply_accumulates(
         return output
 
     def run(params: dict[str, Any]) -> Any:
-        images = jnp.zeros((1, *(size or size_of(module)), 3))
+        images = jnp.zeros((1, *(size or size_of(module)), channels_of(module)))
         return plainly_run(module).apply(as_variables(params), images, train=False, method=method)
 
     with nn.intercept_methods(count):

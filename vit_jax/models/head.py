@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
-from vit_jax.models.backbone import Size, is_dense, is_ours, size_of
+from vit_jax.models.backbone import Size, channels_of, is_dense, is_ours, size_of
 from vit_jax.models.fields import with_fields
 from vit_jax.models.layers import Dense
 from vit_jax.models.params import (
@@ -79,7 +79,7 @@ def require_linear_head(module: nn.Module, size: Size) -> None:
             )
 
     if not is_ours(module):
-        jax.eval_shape(check, abstract_params(module, size), _one_image(size))
+        jax.eval_shape(check, abstract_params(module, size), _one_image(module, size))
 
 
 def require_logits(module: Any, size: Size) -> None:
@@ -91,7 +91,7 @@ def require_logits(module: Any, size: Size) -> None:
     output = jax.eval_shape(
         lambda params, images: module.apply(as_variables(params), images, train=False),
         abstract_params(module, size),
-        _one_image(size),
+        _one_image(module, size),
     )
     if getattr(output, "shape", None) != (1, module.num_classes):
         raise UserError(
@@ -100,8 +100,8 @@ def require_logits(module: Any, size: Size) -> None:
         )
 
 
-def _one_image(size: Size) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((1, *size, 3), jnp.float32)
+def _one_image(module: nn.Module, size: Size) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1, *size, channels_of(module)), jnp.float32)
 
 
 def _up_to_head(module: Any, params: Params, images: Images) -> tuple[Array, bool]:

@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
-from vit_jax.models.backbone import body_of, is_dense, is_ours, is_resizable, size_of
+from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable, size_of
 from vit_jax.models.fields import plainly_run
-from vit_jax.models.params import Params, flatten
+from vit_jax.models.params import Params, flatten, input_kernels
 from vit_jax.models.pvt import POOLED_GRID, PyramidVisionTransformer
 from vit_jax.models.shapes import Images
 from vit_jax.models.transformer import Attention
@@ -173,10 +173,13 @@ def blocks_of(module: Transformer, shape: tuple[int, ...]) -> list[Block]:
     return [*itertools.chain(*stages)]
 
 
-def first_filters(module: Network, params: Params) -> Float[np.ndarray, "kh kw 3 filters"] | None:
+def first_filters(module: Network, params: Params) -> Float[np.ndarray, "kh kw c filters"] | None:
     """The kernel of the convolution that reads the pixels, if there is just one."""
-    arrays = _of_body(module, params).items()
-    found = [x for name, x in arrays if name.endswith("kernel") and x.shape[2:-1] == (3,)]
+    arrays = _of_body(module, params)
+    if channels_of(module) == 3:
+        found = [x for key, x in arrays.items() if key.endswith("kernel") and x.shape[2:-1] == (3,)]
+    else:  # A depthwise kernel has the shape of a grey one.
+        found = [arrays[name] for name in input_kernels(body_of(module))]
     found = [x for x in found if x.ndim == 4]
     return np.asarray(found[0]) if len(found) == 1 else None
 

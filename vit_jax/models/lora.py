@@ -14,7 +14,7 @@ import numpy as np
 from vit_jax.config import lists
 from vit_jax.config.settings import LoraSettings
 from vit_jax.errors import UserError
-from vit_jax.models.backbone import Size, size_of
+from vit_jax.models.backbone import Size, channels_of, size_of
 from vit_jax.models.fields import is_stock, plainly_run
 from vit_jax.models.layers import Dense
 from vit_jax.models.params import Params, as_variables, flatten, nest
@@ -99,7 +99,7 @@ def _readers(module: Any, params: Params, size: Size | None) -> set[str] | None:
             found.add("/".join(context.module.path))
         return call(*args, **kwargs)
 
-    images = jax.ShapeDtypeStruct((1, *size_of(module, size), 3), np.float32)
+    images = jax.ShapeDtypeStruct((1, *size_of(module, size), channels_of(module)), np.float32)
     with nn.intercept_methods(note):
         run = plainly_run(module).apply
         jax.eval_shape(lambda *given: run(*given, train=False), as_variables(params), images)

@@ -17,8 +17,8 @@ import numpy as np
 from flax import traverse_util
 
 from vit_jax.errors import UserError
-from vit_jax.models.backbone import Size, size_of
-from vit_jax.models.fields import is_stock
+from vit_jax.models.backbone import Size, channels_of, size_of
+from vit_jax.models.fields import is_stock, with_fields
 
 _LOG = logging.getLogger(__name__)
 
@@ -64,6 +64,13 @@ def abstract_params(module: nn.Module, size: Size | None = None) -> Params:
     return nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes})
 
 
+def input_kernels(module: nn.Module, size: Size | None = None) -> list[str]:
+    """The parameters whose shapes follow the field `in_channels`."""
+    wider = with_fields(module, in_channels=channels_of(module) + 1)
+    ours, theirs = param_shapes(module, size), param_shapes(wider, size)
+    return [name for name in ours if ours[name] != theirs.get(name)]
+
+
 def parameter_count(shapes: Mapping[str, Shape]) -> int:
     """The number of learned values, which leaves out the running statistics."""
     return sum(math.prod(x) for name, x in shapes.items() if not name.startswith(STATISTICS))
@@ -107,7 +114,7 @@ def _shapes(module: nn.Module, size: Size) -> Mapping[str, Shape]:
 
 def _init(module: nn.Module, size: Size, key: jax.Array) -> Params:
     """Another's module may have layers that only training runs, such as an auxiliary head."""
-    name, images = type(module).__name__, jnp.zeros((1, *size, 3))
+    name, images = type(module).__name__, jnp.zeros((1, *size, channels_of(module)))
     variables = nn.meta.unbox(module.init(key, images, train=not is_stock(module)))
     if misplaced := [x for x in variables if "loss" in x.lower() and x != LOSSES]:
         raise UserError(f"{name} sows into {misplaced[0]!r}, and training reads only {LOSSES!r}.")

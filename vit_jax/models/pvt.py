@@ -97,6 +97,7 @@ class PyramidVisionTransformer(nn.Module):
       remat: recompute each block for the gradient, rather than keep its activations.
       scan_layers: compile one block and loop over it. The parameters are the same either way.
       attention_layer, mlp_layer, embedding_layer: the classes of those parts.
+      in_channels: those of the images; 1 is grey.
     """
 
     version: int
@@ -122,6 +123,7 @@ class PyramidVisionTransformer(nn.Module):
     attention_layer: Layer = Attention
     mlp_layer: Layer = Mlp
     embedding_layer: Layer = Conv
+    in_channels: int = 3
 
     default_preprocessing: ClassVar[Preprocessing] = PVT_AUTHORS
 
@@ -130,7 +132,7 @@ class PyramidVisionTransformer(nn.Module):
             if not isinstance(value := getattr(self, field), tuple) or len(value) != 4:
                 raise UserError(f"{field} needs one value for each of PVT's 4 stages, not {value}.")
         checks.check_size(self, "image_size")
-        checks.check_counts(self, "widths", "sr_ratios")
+        checks.check_counts(self, "widths", "sr_ratios", "in_channels")
         checks.check_counts(self, "depths", least=0)
         if any(round(x * y) < 1 for x, y in zip(self.widths, self.mlp_ratios, strict=True)):
             raise UserError(f"mlp_ratios must leave each MLP a width, and are {self.mlp_ratios}.")
@@ -161,7 +163,7 @@ class PyramidVisionTransformer(nn.Module):
     @nn.nowrap
     def _stages(self, x: Images, *, train: bool, class_token: bool) -> list[Map]:
         """Each stage's map. With `class_token`, the last is that token alone, as a 1x1 map."""
-        checks.check_images(x)
+        checks.check_images(x, self.in_channels)
         self.grids(x.shape[1:3])
         if class_token and not self.depths[-1]:
             raise UserError(

@@ -55,6 +55,7 @@ class ResNet(nn.Module):
       num_classes: outputs of the head. With 0 there is no head, and the model returns its input.
       frozen_statistics: normalise by the stored statistics in training too, and leave them be.
       remat: recompute each block for the gradient, rather than keep its activations.
+      in_channels: those of the images; 1 is grey.
     """
 
     depths: tuple[int, ...]
@@ -69,13 +70,14 @@ class ResNet(nn.Module):
     precision: str = "float32"
     remat: bool = False
     scan_layers: bool = False
+    in_channels: int = 3
 
     default_preprocessing: ClassVar[Preprocessing] = PVT_AUTHORS
 
     def __post_init__(self) -> None:
         if not isinstance(self.depths, tuple) or len(self.depths) != 4 or min(self.depths) < 1:
             raise UserError(f"depths needs a count for each of 4 stages, not {self.depths}.")
-        checks.check_counts(self, "groups", "width", "inner_width")
+        checks.check_counts(self, "groups", "width", "inner_width", "in_channels")
         if self.inner_width % self.groups or (self.groups > 1 and not self.bottleneck):
             raise UserError(f"{self.groups} groups need a bottleneck whose width they divide.")
         if self.scan_layers:
@@ -98,7 +100,7 @@ class ResNet(nn.Module):
 
     @nn.nowrap
     def _stages(self, x: Images, train: bool) -> list[Map]:
-        checks.check_images(x)
+        checks.check_images(x, self.in_channels)
         x = PaddedConv(self.width, 7, self.precision, 2, bias_init=None, name="stem_conv")(x)
         x = nn.relu(BatchNorm(train and not self.frozen_statistics, name="stem_norm")(x))
         x, maps = _max_pool(x), []

@@ -2,6 +2,6 @@
 
 from jaxtyping import Array, Float
 
-Images = Float[Array, "batch height width 3"]
+Images = Float[Array, "batch height width channels"]
 Map = Float[Array, "batch rows columns width"]
 Tokens = Float[Array, "batch tokens width"]

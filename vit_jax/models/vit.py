@@ -49,6 +49,7 @@ class VisionTransformer(nn.Module):
       scan_layers: compile one block and loop over it. The parameters are the same either way.
       stem_widths: the convolutions, if any, in front of the patches. Each halves the map.
       attention_layer, mlp_layer, embedding_layer: the classes of those parts.
+      in_channels: those of the images; 1 is grey.
     """
 
     patch_size: tuple[int, int]
@@ -77,6 +78,7 @@ class VisionTransformer(nn.Module):
     attention_layer: Layer = Attention
     mlp_layer: Layer = Mlp
     embedding_layer: Layer = Conv
+    in_channels: int = 3
 
     @nn.compact
     def __call__(self, inputs: Images, *, train: bool) -> Float[Array, "batch classes"]:
@@ -88,7 +90,7 @@ class VisionTransformer(nn.Module):
     @nn.nowrap
     def _embed(self, x: Images) -> Tokens:
         """[x_class; x_p^1 E; ...; x_p^N E]. A hybrid cuts its patches from a ResNet's map."""
-        checks.check_images(x)
+        checks.check_images(x, self.in_channels)
         self.grid(x.shape[1:3])
         if self.resnet_layers is not None:
             x = hybrid.resnet(x, self.resnet_layers, self.resnet_width_factor, self.precision)
@@ -155,7 +157,7 @@ class VisionTransformer(nn.Module):
     def __post_init__(self) -> None:
         checks.check_size(self, "patch_size")
         checks.check_size(self, "image_size")
-        checks.check_counts(self, "hidden_size", "mlp_dim", "stem_widths")
+        checks.check_counts(self, "hidden_size", "mlp_dim", "stem_widths", "in_channels")
         checks.check_counts(self, "num_layers", least=0)
         checks.check_blocks(self, [self.hidden_size], [self.num_heads])
         checks.check_choice(self, "classifier", ("token", "gap", "unpooled", "token_unpooled"))

@@ -4,17 +4,19 @@ import matplotlib
 import numpy as np
 from PIL import Image
 
-from vit_jax.model import Model, PathLike
+from vit_jax.data.image_files import AnyImage
+from vit_jax.model import Model
 from vit_jax.visualize.sheets import contact_sheet
 
 _OPACITY = 0.65
 
 
-def draw_attention(model: Model, file: PathLike, block: int = -1) -> Image.Image:
+def draw_attention(model: Model, file: AnyImage, block: int = -1) -> Image.Image:
     """The input, and a tile for each map. A tile's colours span its own range of values."""
     images, pp = model.preprocess(file), model.preprocessing
     maps = {name: values[0] for name, values in model.attention_maps(images, block).items()}
     pixels = np.round((images[0] * pp.std + pp.mean) * 255).astype(np.uint8)
+    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
     tiles = [("input", pixels)]
     for name, values in maps.items():
         shades = (values - values.min()) / (np.ptp(values) or 1)

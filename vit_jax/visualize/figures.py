@@ -39,7 +39,8 @@ def filters(model: Model) -> Figure:
     figure.suptitle(f"Embedding filters: the first {len(components)} principal components")
     for index, component in enumerate(components, 1):
         axes = figure.add_subplot(*_COMPONENTS, index, xticks=[], yticks=[])
-        axes.imshow(0.5 + 0.5 * component / np.abs(component).max())
+        shades = 0.5 + 0.5 * component / np.abs(component).max()
+        axes.imshow(shades if shades.shape[2] == 3 else shades.mean(axis=2), "gray", vmin=0, vmax=1)
     return figure
 
 
@@ -69,7 +70,7 @@ def position_similarity(model: Model) -> Figure:
 
 
 def attention_distance(
-    model: Model, images: Iterable[Float[np.ndarray, "height width 3"]]
+    model: Model, images: Iterable[Float[np.ndarray, "height width channels"]]
 ) -> Figure:
     """How far each head of each block looks, over some normalised images (ViT's Figure 7)."""
     try:

@@ -2,22 +2,35 @@
 
 import colorsys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from vit_jax.data.decode import Pixels, read_image
+from vit_jax.config.preprocessing import Tones
+from vit_jax.data.decode import Pixels
 from vit_jax.data.dense import masks
+from vit_jax.data.image_files import AnyImage
+from vit_jax.data.images import pixels_of
+from vit_jax.errors import UserError
 
 _OPACITY = 0.5
 _LEGEND_ROWS = 12
 
 
-def draw_result(result: Mapping[str, Any], first_label: int = 0) -> dict[str, Image.Image]:
-    """The pictures of one result of `Model.predict`, under the endings of their files' names."""
-    pixels = read_image(Path(result["file"]))
+def draw_result(
+    result: Mapping[str, Any],
+    first_label: int = 0,
+    tones: Tones | None = None,
+    image: AnyImage | None = None,
+) -> dict[str, Image.Image]:
+    """The pictures of one result of `Model.predict`, under the endings of their files' names.
+
+    `tones` are the model's `preprocessing.tones`. A result that has no file needs its `image`.
+    """
+    if image is None and result["file"] is None:
+        raise UserError("This result is not of a file; pass its image as image=.")
+    pixels = pixels_of(result["file"] if image is None else image, "the result", tones=tones)
     if "detections" in result:
         return {".png": draw_detections(pixels, result["detections"])}
     return {

@@ -1,0 +1,85 @@
+"""vit-jax embed --model=SOURCE --out=FILE.npz FILE_OR_FOLDER...
+
+Writes the vector that the model's head reads for each image: the array `embeddings`, and the name
+of each row's image in `files`.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from absl import flags
+
+import vit_jax
+from vit_jax.cli.arguments import define_model_flags, parse
+from vit_jax.cli.compilation import use_cache
+from vit_jax.console import progress_bar
+from vit_jax.errors import UserError
+from vit_jax.files import replacing
+
+_LOG = logging.getLogger(__name__)
+
+
+def run(arguments: Sequence[str]) -> None:
+    """Writes the whole file, or leaves what was there."""
+    values = flags.FlagValues()
+    define_model_flags(values)
+    delattr(values, "json")
+    # Vectors are kept, and compared with those of other machines and libraries.
+    values.set_default("precision", "float32")
+    flags.DEFINE_string("out", None, "the .npz file to write.", flag_values=values)
+    inputs = parse(values, arguments, __doc__, required=["model", "out"], positional=True)
+    if not inputs:
+        raise UserError("No images are named; give files or folders after the flags.")
+
+    from vit_jax.data.listing import expand
+    from vit_jax.model import summary
+
+    use_cache()
+    paths, out = expand(inputs), Path(values.out).expanduser()
+    with _writing(out, Path(values.model).expanduser()) as stream:
+        model = vit_jax.load(values.model, precision=values.precision)
+        _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
+        files, vectors = _embedded(model, paths, values.skip_unreadable)
+        np.savez(stream, allow_pickle=False, files=np.array(files), embeddings=vectors)
+    _LOG.info("Wrote %s, with embeddings of shape %s.", out, vectors.shape)
+
+
+@contextlib.contextmanager
+def _writing(out: Path, source: Path) -> Iterator[BinaryIO]:
+    """The file is opened first, so that no work is lost to a place that can't be written."""
+    if out.suffix.lower() != ".npz" or out.is_dir():
+        raise UserError(f"--out must name a file that ends in .npz, and {out} is not one.")
+    if out.exists() and source.exists() and out.samefile(source):
+        raise UserError(f"{out} holds the model itself; choose another --out.")
+    with contextlib.ExitStack() as stack:
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            stream = stack.enter_context(stack.enter_context(replacing(out)).open("wb"))
+        except OSError as error:
+            raise UserError(f"Can't write {out}: {error.strerror}.") from error
+        yield stream
+
+
+def _embedded(
+    model: "vit_jax.Model", paths: Sequence[Path], skip: bool
+) -> tuple[list[str], np.ndarray]:
+    def on_unreadable(error: UserError) -> None:
+        if not skip:
+            raise UserError(f"{error} Remove it, or pass --skip_unreadable.") from error
+        _LOG.warning("%s It is left out.", error)
+
+    files: list[str] = []
+    with progress_bar("Embedding", len(paths)) as advance:
+        for file, vector in model.embed_each(paths, on_unreadable):
+            if not files:
+                vectors = np.empty((len(paths), *vector.shape), np.float32)
+            vectors[len(files)] = vector
+            files.append(str(file))
+            advance()
+    if not files:
+        raise UserError(f"None of the {len(paths)} images could be read.")
+    return files, vectors[: len(files)]

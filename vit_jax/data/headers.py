@@ -1,0 +1,82 @@
+"""What an image file says of itself, before it is decoded."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from vit_jax.data.tones import UnreadableImageError
+from vit_jax.errors import MissingExtraError
+
+MAX_PIXELS = 80_000_000
+
+_TAG = ExifTags.Base
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"mif1", b"msf1")
+
+
+def read_header(data: bytes, name: str) -> Image.Image:
+    """The image, not yet decoded."""
+    if not data:
+        raise UnreadableImageError(name, "the file is empty")
+    try:
+        header: Image.Image = Image.open(io.BytesIO(data))
+    except UnidentifiedImageError:
+        header = _heif(data) if data[8:12] in _HEIF_BRANDS else _float_tiff(data)
+    _require_small(header.size)
+    return header
+
+
+def is_upright_png(header: Image.Image, data: bytes) -> bool:
+    """Of 8 bits with an alpha channel, and with no EXIF. Pillow would decode it to find out."""
+    is_png = header.format == "PNG" and header.mode in ("RGBA", "LA") and data[24] == 8
+    return is_png and b"eXIf" not in data and b"Raw profile type exif" not in data
+
+
+def may_be_deep(header: Image.Image, data: bytes) -> bool:
+    """Pillow's mode does not tell, since it shows 16-bit colour as 8."""
+    if header.format == "PNG":
+        return data[24] > 8
+    if tags := tiff_tags(header):
+        return bool(np.max(tags.get(_TAG.BitsPerSample, 1)) > 8) or is_signed(header)
+    return header.format in ("PPM", "JPEG2000")
+
+
+def is_signed(header: Image.Image) -> bool:
+    """Whether it is a TIFF of signed integers."""
+    return bool(np.any(np.equal(tiff_tags(header).get(_TAG.SampleFormat, 1), 2)))
+
+
+def has_no_eight_bits(header: Image.Image) -> bool:
+    """Whether it is a TIFF, such as one of floats, that OpenCV reads only as it is stored."""
+    return not header.format or bool(np.max(tiff_tags(header).get(_TAG.BitsPerSample, 1)) > 16)
+
+
+def tiff_tags(header: Image.Image) -> Mapping[int, Any]:
+    """Another format has none."""
+    return getattr(header, "tag_v2", None) or header.info.get("tiff_tags", {})
+
+
+def _heif(data: bytes) -> Image.Image:
+    try:
+        import pillow_heif
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("HEIC", "heic") from error
+    return pillow_heif.HeifImageFile(io.BytesIO(data))
+
+
+def _float_tiff(data: bytes) -> Image.Image:
+    """Pillow opens none that has colours or 64 bits, so a blank image of its size stands in."""
+    tags = Image.Exif()
+    tags.load(data)
+    size = tags[_TAG.ImageWidth], tags[_TAG.ImageLength]
+    _require_small(size)
+    blank = Image.new("1", size, None)
+    blank.info["tiff_tags"] = dict(tags)
+    return blank
+
+
+def _require_small(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise Image.DecompressionBombError

@@ -187,6 +187,17 @@ def test_yolos_lost_labels_are_not_taken_for_backgrounds_in_silence(yolo, caplog
         opened(yolo).split("val")
 
 
+def test_a_label_file_goes_to_the_image_with_its_exact_name_first(yolo, truth):
+    for old, new in {"0": "A", "4": "a", "5": "b"}.items():
+        (yolo / f"images/val/{old}.png").rename(yolo / f"images/val/{new}.png")
+    for old, new in {"0": "A.txt", "5": "B.TXT"}.items():
+        (yolo / f"labels/val/{old}.txt").rename(yolo / f"labels/val/{new}")
+    if len([*(yolo / "images/val").iterdir()]) < 6:
+        pytest.skip("this file system ignores letter case")
+    split = opened(yolo).split("val")
+    assert boxes_of(split) == boxes_of(truth.subset("", [1, 2, 3, 0, 4, 5]))
+
+
 def test_yolos_fractions_are_of_the_upright_image(yolo, truth):
     turned(yolo / "images/val/5.png")
     assert boxes_of(opened(yolo).split("val")) == boxes_of(truth)
@@ -334,7 +345,9 @@ def test_empty_annotations_are_left_out_and_counted(coco, truth, caplog):
     assert opened(coco).split("val").fingerprint == digest(facts)  # So that a run resumes.
     assert "2 empty annotation(s)" in caplog.text
     edit_json(coco, lambda x: [x["annotations"][n].update(bbox=[]) for n in (0, -1)], "val2017")
+    edit_json(coco, lambda x: x["annotations"].extend([{}, {"category_id": None}]), "val2017")
     split = opened(coco).split("val")
+    assert "4 empty annotation(s)" in caplog.text
     masks.require_masks(split)
     assert boxes_of(split) == boxes_of(truth)
 

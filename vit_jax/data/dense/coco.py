@@ -116,8 +116,13 @@ def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) 
     for kind, distinct in {"categories": len(categories), "images": len(objects)}.items():
         if not distinct or distinct < len(contents[kind]):
             raise ValueError(f"it needs {kind}, each with an id of its own")
+    empty, ids = 0, {*categories, *map(str, categories)}
     for number, annotation in enumerate(contents["annotations"]):
         name = f"annotation {annotation.get('id', number)}"
+        is_listed = annotation.get("image_id") in objects and annotation.get("category_id") in ids
+        if not (is_listed or _has_shape(annotation) or any(annotation.get("bbox") or ())):
+            empty += 1
+            continue
         ours, image_id = _checked(annotation, name), annotation["image_id"]
         if image_id not in objects:
             raise ValueError(f"{name} has the image_id {image_id!r}, which is not listed")
@@ -128,7 +133,7 @@ def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) 
         objects[image_id].append(ours)
 
     names = [image["file_name"].replace("\\", "/") for image in contents["images"]]
-    files, images, empty = coco_places.image_files(path, names, image_folder), [], 0
+    files, images = coco_places.image_files(path, names, image_folder), []
     for image, file in zip(contents["images"], files, strict=True):
         listed = objects[image["id"]]
         facts = image["id"], [(x["category_id"], x["bbox"]) for x in listed]
@@ -171,14 +176,18 @@ def _not_empty(objects: list[Annotation], scene: Scene) -> list[Annotation]:
     """Without those that cover nothing. One with a mask and no box gets the mask's."""
     kept = []
     for annotation in objects:
-        sides, shape = annotation["bbox"][2:], annotation["segmentation"]
-        has_shape = bool(shape) and shape != [[]]
+        sides, has_shape = annotation["bbox"][2:], _has_shape(annotation)
         if has_shape and not any(sides):
             box, area = masks.extent(masks.rle_of(annotation, scene))
             kept += [annotation | {"bbox": box, "area": area}] * bool(area)
         elif has_shape or all(sides):
             kept.append(annotation)
     return kept
+
+
+def _has_shape(annotation: Mapping[str, Any]) -> bool:
+    shape = annotation.get("segmentation")
+    return bool(shape.get("counts") if isinstance(shape, dict) else shape and shape != [[]])
 
 
 def _is_brushed(annotation: Mapping[str, Any]) -> bool:
@@ -196,5 +205,5 @@ def _has_placeholder(contents: Mapping[str, Any]) -> bool:
     return (
         (int(first["id"]), first.get("supercategory")) == (0, "none")
         and {x.get("supercategory") for x in others} == {first["name"]}
-        and all(int(x["category_id"]) for x in contents["annotations"])
+        and not any(x.get("category_id") in (0, "0") for x in contents["annotations"])
     )

@@ -21,8 +21,8 @@ def split_files(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for place in (folder, *listing.entries(folder)[0]):
         named = place == folder or place.name.lower() == "annotations"
-        for name, path in places.files(place, ".json").items():
-            if name.startswith(_OTHER_TASKS):
+        for path in places.all_files(place, ".json"):
+            if (name := path.name.lower()).startswith(_OTHER_TASKS):
                 continue
             own_name = name.removesuffix(".json").removeprefix("instances_")
             split = own_name if named else place.name.lower()

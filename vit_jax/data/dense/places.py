@@ -18,11 +18,16 @@ def subfolders(folder: Path) -> dict[str, Path]:
     return {path.name.lower(): path for path in listing.entries(folder)[0]}
 
 
-def files(folder: Path, *endings: str) -> dict[str, Path]:
-    """Those with one of the endings that are not hidden, by their names in lower case."""
+def all_files(folder: Path, *endings: str) -> list[Path]:
+    """Those with one of the endings that are not hidden, sorted."""
     with os.scandir(folder) as scan:
         names = sorted(x.name for x in scan if x.name.lower().endswith(endings) and not x.is_dir())
-    return {name.lower(): folder / name for name in names if not name.startswith(".")}
+    return [folder / name for name in names if not name.startswith(".")]
+
+
+def files(folder: Path, *endings: str) -> dict[str, Path]:
+    """`all_files`, by their names in lower case."""
+    return {path.name.lower(): path for path in all_files(folder, *endings)}
 
 
 def first_of(found: Mapping[str, T], names: Iterable[str]) -> T | None:

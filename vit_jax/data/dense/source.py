@@ -125,6 +125,14 @@ class Scenes:
         scene = self.scenes[index]
         return scene.read_bytes(), scene.name, scene
 
+    def subset(self, name: str, indices: Sequence[int]) -> Self:
+        """Some of the images, in the order given."""
+        scenes, fingerprint = (
+            [self.scenes[n] for n in indices],
+            digest([self.fingerprint, *indices]),
+        )
+        return dataclasses.replace(self, name=name, scenes=scenes, fingerprint=fingerprint)
+
     def in_tones(self, tones: Tones) -> Self:
         """The same images, as one model sees their transparency and their depth."""
         return dataclasses.replace(self, tones=tones)

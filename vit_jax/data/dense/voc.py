@@ -120,7 +120,7 @@ def _part_in(folder: Path, images: Path | None) -> Part | None:
     apart = places.first_of(top, ("annotations", "xmls", "labels"))
     sheets = _sheets_under(apart) if apart else {}
     for place in (folder, images):
-        sheets = sheets or places.files(place, ".xml")
+        sheets = sheets or {x.name: x for x in places.all_files(place, ".xml")}
     return Part(places.by_stem(sheets), images) if sheets else None
 
 
@@ -140,6 +140,6 @@ def _sheets_under(folder: Path) -> dict[str, Path]:
     found = {}
     for place, below, _ in os.walk(folder):
         below[:] = [name for name in below if not name.startswith((".", "__MACOSX"))]
-        for path in places.files(Path(place), ".xml").values():
+        for path in places.all_files(Path(place), ".xml"):
             found[path.relative_to(folder).as_posix()] = path
     return found

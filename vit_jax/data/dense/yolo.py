@@ -1,6 +1,5 @@
 """YOLO's text files of boxes or polygons, one for each image."""
 
-import functools
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from vit_jax.data.dense.source import (
 from vit_jax.data.dense.yolo_config import Config, config_at, located
 from vit_jax.data.source import Address
 from vit_jax.errors import UserError, abridged
+from vit_jax.names import fold
 
 _LOG = logging.getLogger(__name__)
 
@@ -69,8 +69,13 @@ class Yolo(DenseDataset):
         """The images, and each one's label file."""
         entries = [self._entry(written) for written in self._config.splits[split]]
         images = [*dict.fromkeys(image for entry in entries for image in self._images(entry))]
-        in_folder = functools.cache(_label_files)
-        labels = [in_folder(x.parent).get(places.stem_of(x.name)) for x in images]
+        in_folders = {folder: _label_files(folder) for folder in {x.parent for x in images}}
+        labels = [in_folders[x.parent].get(x.stem) for x in images]
+        taken = {*labels}  # The rest may have an image's name in another letter case.
+        spare = {x: {*files.values()} - taken for x, files in in_folders.items()}
+        folded = {(folder, fold(x.stem)): x for folder in spare for x in spare[folder]}
+        pairs = zip(images, labels, strict=True)
+        labels = [path or folded.get((x.parent, fold(x.stem))) for x, path in pairs]
         if images and not any(labels):
             raise UserError(
                 f"No image of {split} has a label file. That of {images[0]} would be "
@@ -79,7 +84,7 @@ class Yolo(DenseDataset):
         if backgrounds := labels.count(None):
             _LOG.info("%d image(s) of %s have no label file, so no objects.", backgrounds, split)
         if all(map(Path.is_dir, entries)):  # A list may well take only some of a folder.
-            files = {path for x in {x.parent for x in images} for path in in_folder(x).values()}
+            files = {path for paths in spare.values() for path in paths}
             if alone := sorted(str(x) for x in files - {*labels} if x.stem.lower() != "classes"):
                 _LOG.warning("There is no image for the labels in %s.", abridged(alone, 3))
         return images, labels
@@ -114,8 +119,8 @@ def open_layout(address: Address) -> Yolo | None:
 def _label_files(folder: Path) -> dict[str, Path]:
     """For a folder of images: those with `labels` for the last `images`, or else its own."""
     for candidate in (*_twins(folder), folder):
-        if candidate.is_dir() and (found := places.files(candidate, ".txt")):
-            return {places.stem_of(name): path for name, path in found.items()}
+        if candidate.is_dir() and (found := places.all_files(candidate, ".txt")):
+            return {path.stem: path for path in found}
     return {}
 
 

@@ -179,6 +179,14 @@ def test_a_wrong_table_is_named(tmp_path, text, message):
         opened(tmp_path)
 
 
+def test_cvats_table_may_have_no_colours_but_not_malformed_ones(tmp_path):
+    (table := write(tmp_path) / "labelmap.txt").write_text("# label\nground:::\nnut:::\nbolt:::")
+    assert opened(tmp_path).classes == NAMES
+    table.write_text("ground:0;0;0::")
+    with pytest.raises(UserError, match=r"Line 1 of .* is not name:R,G,B::"):
+        opened(tmp_path)
+
+
 def test_a_late_wrong_value_is_refused_at_the_start(tmp_path):
     with pytest.raises(UserError, match=r"09\.png has the label 2, but the classes are 0 to 1"):
         opened(write(tmp_path), num_classes=2, ignore_label=255).split("train")

@@ -89,16 +89,21 @@ def _of_csv(path: Path) -> Iterator[_Row]:
 def _of_lines(path: Path) -> Iterator[_Row]:
     """Nothing, for a plain list."""
     lines = {n: line for n, line in places.lines_of(path).items() if not line.startswith("#")}
+    is_cvats = any(line.count(":") == 3 for line in lines.values())
+    if is_cvats and all(re.fullmatch(r"[^:,]+::.*", line) for line in lines.values()):
+        yield from (_Row(line.partition(":")[0].strip()) for line in lines.values())
+        return
     for form in (
         r"(?P<name>[^:]+):\s*(?P<r>\d+)\s*,\s*(?P<g>\d+)\s*,\s*(?P<b>\d+)\s*(:.*)?",
         r"(?P<r>\d+)\s+(?P<g>\d+)\s+(?P<b>\d+)\s+(?P<name>.+)",
     ):
         found = {number: re.fullmatch(form, line) for number, line in lines.items()}
-        if not any(found.values()):
+        if not (is_cvats or any(found.values())):
             continue
         for number, match in found.items():
             if not match:
-                raise UserError(f"Line {number} of {path} lacks the colour that the others have.")
+                wanted = "name:R,G,B::" if is_cvats else "a name and a colour, as the others are"
+                raise UserError(f"Line {number} of {path} is not {wanted}.")
             colour = tuple(_whole(match[x], 255, number, path) for x in "rgb")
             yield _Row(match["name"].strip(), colour=colour)
         return

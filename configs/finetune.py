@@ -24,6 +24,7 @@ def get_config(method: str = "full") -> ConfigDict:
     config.batch = 64
     config.optimizer = "adamw"
     config.weight_decay = 0.05
+    config.calibrate = True
     config.eval_every = 500
     config.checkpoint_every = 500
     return config

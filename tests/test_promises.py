@@ -99,8 +99,9 @@ def test_a_stored_workdir_loads_and_resumes(command, tmp_path, version):
     assert scores.json()["loss"] == pytest.approx(read_results(stored)["loss"], abs=1e-5)
 
     shutil.rmtree(workdir / "checkpoints" / "8")
-    recipe = {1: "small_data:testing", 2: "small_data_plain:testing"}[version]
+    recipe = "small_data:testing" if version == 1 else "small_data_plain:testing"
     keys += ["ema_decay=0.5"] * (version > 1)
+    keys += ["calibrate", "pp.levels=0,4095", "pp.background=white"] * (version > 2)
     outcome = command(
         f"--config={recipe}", f"--workdir={workdir}", *(f"--config.{key}" for key in keys)
     )

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from rich import progress
 from rich.console import Console
 
+from vit_jax.names import printable
+
 STDERR = Console(stderr=True)
 
 
@@ -17,7 +19,7 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         """Prints one record."""
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        STDERR.out(prefix + record.getMessage(), highlight=False)
+        STDERR.out(prefix + printable(record.getMessage()), highlight=False)
 
 
 @contextlib.contextmanager
@@ -38,6 +40,7 @@ def logging_to_console() -> Iterator[None]:
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
     """A table as plain text."""
+    rows = [[" ".join(printable(cell).splitlines()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -15,7 +15,7 @@ from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable
 from vit_jax.models.fields import is_stock, size_fields
-from vit_jax.models.head import split_head
+from vit_jax.models.head import Scaling, scaled_head, split_head
 from vit_jax.models.params import (
     flatten,
     fresh_params,
@@ -131,6 +131,12 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
         _LOG.info("Made a new head for %d classes.", num_classes)
     weights = Weights(module, params, weights.preprocessing)
     return weights if is_ours(module) else _checked(weights, {"num_classes": num_classes})
+
+
+def with_scaled_head(weights: Weights, scaling: Scaling) -> Weights:
+    """The model whose outputs are those of this one, scaled."""
+    head = scaled_head(weights.module, weights.params, weights.preprocessing.size, scaling)
+    return dataclasses.replace(weights, params=overlaid(weights.params, head))
 
 
 def _with_channels(weights: Weights, channels: int | None) -> Weights:

@@ -14,7 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_managers
 
-from vit_jax.checkpoints.adapt import with_overrides
+from vit_jax.checkpoints.adapt import with_overrides, with_scaled_head
 from vit_jax.checkpoints.description import FORMAT_VERSION as FORMAT_VERSION  # Public here too.
 from vit_jax.checkpoints.description import (
     describe,
@@ -28,11 +28,13 @@ from vit_jax.checkpoints.weights import Weights
 from vit_jax.code_digest import changed_code, code_of
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.fields import is_stock
+from vit_jax.models.head import Scaling
 from vit_jax.models.params import abstract_params, param_shapes, shapes_of
 
 _LOG = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
+BEST = "best"  # The folder, in a workdir, that has the checkpoint which `keep_best` chose.
 
 _KEPT = 2
 _DOOMED = "old.deleted"  # A checkpoint loses its number first, so half of one is never read.
@@ -58,16 +60,20 @@ class SavedRun:
         optimizer: Any,
         run: Mapping[str, Any],
         keep: Collection[int] = (),
+        scaling: Scaling | None = None,
     ) -> None:
-        """Adds a checkpoint, and deletes old ones but `keep`. `run` is the trainer's record."""
-        description = describe(weights) | {"run": run}
+        """Adds a checkpoint, and deletes old ones but `keep`. `run` is the trainer's record.
+
+        `scaling` is applied to the head on loading, so that training can go on with the same bits.
+        """
+        description = describe(weights) | {"run": run, "head_scaling": scaling}
         if not is_stock(weights.module):
             description["shapes"] = shapes_of(weights.params)
             description["code"] = code_of(model=own_code(weights.module))
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(weights.params),
-            optimizer=ocp.args.StandardSave(optimizer),
             description=ocp.args.JsonSave(description),
+            **{} if optimizer is None else {"optimizer": ocp.args.StandardSave(optimizer)},
         )
         try:
             with self._manager(keep) as manager:
@@ -78,6 +84,14 @@ class SavedRun:
                 f"Can't save step {step} in {self._folder} ({_cause(error)}); of earlier "
                 f"checkpoints, {whole}. Make room, and run the same command again."
             ) from error
+
+    def replace(
+        self, step: int, weights: Weights, run: Mapping[str, Any], scaling: Scaling | None
+    ) -> None:
+        """Makes a later model the only checkpoint. It has no optimizer's state."""
+        self.save(step, weights, None, run, scaling=scaling)
+        for older in self.steps()[:-1]:
+            self.delete(older)
 
     def delete(self, step: int) -> None:
         """Removes a checkpoint."""
@@ -117,13 +131,22 @@ class SavedRun:
 
     def weights(self, overrides: Mapping[str, Any]) -> Weights:
         """The model in the newest checkpoint."""
+        weights, scaling = self.weights_in_training(), self.scaling()
+        return with_overrides(with_scaled_head(weights, scaling) if scaling else weights, overrides)
+
+    def scaling(self) -> Scaling | None:
+        """From the outputs of `weights_in_training` to those of `weights`."""
+        stored = self._description().get("head_scaling")
+        return Scaling.of(*stored) if stored else None
+
+    def weights_in_training(self) -> Weights:
+        """What a run goes on from."""
         module, preprocessing, labels = rebuild(self._description())
         self._require_arrays(param_shapes(module, preprocessing.size), type(module).__name__)
         params = self._restore("params", abstract_params(module, preprocessing.size))
         if changed_code(self._description().get("code", {}), code_of(model=own_code(module))):
             _LOG.warning("The model's code has changed since %s was saved.", self._newest())
-        weights = Weights(module, params, preprocessing, labels, problem_of(self._description()))
-        return with_overrides(weights, overrides)
+        return Weights(module, params, preprocessing, labels, problem_of(self._description()))
 
     def backbone(self) -> dict[str, Any]:
         """The description of the model in the newest checkpoint, or of its backbone."""
@@ -177,6 +200,12 @@ def locate(folder: Path) -> tuple[Path, int | None]:
     if real.parent.name == FOLDER and real.name.isdigit() and (real / "params").is_dir():
         return real.parents[1], int(real.name)
     return folder, None
+
+
+def workdir_of(folder: Path) -> Path:
+    """That of a checkpoint's folder, or of `BEST`."""
+    found = locate(folder)[0].resolve()
+    return found.parent if found.name == BEST and not (found / "config.json").exists() else found
 
 
 def knows(opened: Opened) -> bool:

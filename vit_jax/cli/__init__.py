@@ -67,7 +67,7 @@ def run(arguments: Sequence[str]) -> int:
     except StoppedError as stop:
         STDERR.out(f"Stopped by SIGTERM. {stop}", highlight=False)
         return 143
-    except KeyboardInterrupt:
-        STDERR.out("Interrupted.")
+    except KeyboardInterrupt as stop:
+        STDERR.out(f"Interrupted. {stop}".strip(), highlight=False)
         return 130
     return 0

@@ -11,7 +11,7 @@ from absl import flags
 
 from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
-from vit_jax.config.settings import FewshotSettings, ImageSettings
+from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
 from vit_jax.console import columns
 from vit_jax.errors import UserError
 
@@ -42,15 +42,14 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.transfer.fewshot import Probe, ProbeSettings, extractor_for
 
     use_cache()
-    settings = ProbeSettings(
+    settings = Settings(
         dataset=values.dataset,
         tfds_data_dir=values.tfds_data_dir,
         tfds_manual_dir=values.tfds_manual_dir,
         pp=ImageSettings(values.train_split, values.split),
-        pretrained_dir=None,
         fewshot=FewshotSettings(None, values.shots, values.seeds, values.l2),
     )
-    probe = Probe(settings, skip_unreadable=values.skip_unreadable)
+    probe = Probe(part_of(settings, ProbeSettings), skip_unreadable=values.skip_unreadable)
     weights = in_precision(read_weights(values.model, {}), values.precision)
     weights.require_classifier()
     if values.image_size:

@@ -40,7 +40,7 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.transfer import run, vtab_report
 
     if values.dry_run:
-        print(run.plan(settings, values.workdir))
+        print(run.plan(settings, values.workdir, values.sheet and Path(values.sheet).expanduser()))
         return
     results = run.train(settings, values.workdir)
     if settings.tasks:
@@ -94,8 +94,9 @@ def _parse(
     )
     flags.DEFINE_string("workdir", None, "the folder for the run's files.", flag_values=values)
     flags.DEFINE_bool(
-        "dry_run", False, "check and size the run, and write nothing.", flag_values=values
+        "dry_run", False, "check and size the run, and make no workdir.", flag_values=values
     )
+    flags.DEFINE_string("sheet", None, "a PNG file for the dry run's examples.", flag_values=values)
     launch.define_flags(values)
     try:
         parse(values, arguments, __doc__, required=["config"])
@@ -105,6 +106,8 @@ def _parse(
         raise UserError(f"The config file failed: {type(error).__name__}: {error}") from error
     if not (values.workdir or values.dry_run):
         raise UserError(f"--workdir is required: {values['workdir'].help}")
+    if values.sheet and not (values.dry_run and values.sheet.lower().endswith(".png")):
+        raise UserError("--sheet goes with --dry_run, and names a .png file.")
     config = flatten(values.config.to_dict())
     return values, {key: config[key] for key in sorted(keys)} | fields
 

@@ -36,6 +36,13 @@ _IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
         "only pp.augment=inception and resized_crop draw an area",
     ),
     (("pp.resize_on_host",), lambda x: x.head.name, "a dense model's images always are"),
+    (
+        ("label_smoothing", "loss"),
+        lambda x: x.problem == "regression",
+        "a regression has the squared error",
+    ),
+    (("loss",), lambda x: x.problem == "multi_label", "many labels always have the sigmoid"),
+    (("calibrate",), lambda x: x.head.name, "it is for classifiers"),
     (("shuffle_buffer",), lambda _: True, "every source is shuffled whole"),
     (("tfds_data_dir", "tfds_manual_dir"), _is_local, "the data is named by its own path"),
     (("download",), lambda x: x.dataset != "tfds", "the tasks are read from a folder"),

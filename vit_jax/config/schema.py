@@ -43,7 +43,7 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
             *("aug.", "loss", "label_smoothing", "method", "cache_mb", "fewshot.datasets"),
             *("pp.augment", "pp.resize", "pp.min_area", "pp.squash_eval", "pp.crop_fraction"),
             *("problem", "image_column", "label_column", "split_column", "group_column"),
-            *("class_balance", "calibrate"),
+            "class_balance",
         ),
         ("a classifier", lambda run: not run.head.name),
     ),
@@ -182,6 +182,10 @@ def _check_transfer_keys(settings: Settings) -> None:
     lists.seeds(settings)
     lists.lora_parts(settings.lora)
     lists.shots_and_seeds(settings.fewshot)
+    if settings.keep_best and not settings.is_one_run:
+        raise UserError(
+            "sweep, seeds and tasks compare last steps, so they can't go with keep_best."
+        )
     if settings.seeds and settings.seed:
         raise UserError("Both seed and seeds are set; use one of them.")
     if settings.fewshot.datasets and (settings.method == "linear" or not settings.is_one_run):

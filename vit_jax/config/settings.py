@@ -142,8 +142,6 @@ class ImageSettings:
     crop_fraction: Fraction | None = None
     resize_on_host: bool = False
     validation: str | None = None
-    background: Literal["white", "grey", "black", "none"] | None = None
-    levels: str | None = None
 
     # Dense models.
     max_aspect: Annotated[float, Range(1, 16)] | None = None
@@ -153,6 +151,10 @@ class ImageSettings:
     jitter: bool = False
     max_objects: Positive = 100
     keep_empty: bool = False
+
+    # Transparent and deep images.
+    background: Literal["white", "grey", "black", "none"] | None = None
+    levels: str | None = None
 
     @property
     def augmentation(self) -> str:

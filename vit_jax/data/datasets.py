@@ -28,7 +28,7 @@ def open_source(address: Address, target: str, given: Any = None) -> Any:
                 "Sequences of (image, label) serve classifiers; for a dense head, give a folder "
                 "or a vit_jax.data.dense.source.DenseDataset."
             )
-        return SequenceDataset(given)
+        return SequenceDataset(given, address.problem)
     if given is not None:
         return given
     for layout in LAYOUTS[target]:

@@ -6,7 +6,7 @@ hosts and devices. An unreadable image keeps its place in its batch, and is mask
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -19,7 +19,7 @@ from vit_jax.data.batching import Batches, Reading, starts_of
 from vit_jax.data.batching import thread_count as thread_count  # Public here too.
 from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.data.memory import Read, remembering
-from vit_jax.data.source import Source, Split
+from vit_jax.data.source import Label, Source, Split
 from vit_jax.errors import UserError
 
 _GROUP_SIZE = 16  # It spreads the cost of handing work to a thread.
@@ -50,13 +50,14 @@ class Feed(Protocol):
 
 class _Example(NamedTuple):
     image: Pixels | crops.View  # A view has been left for the device to enlarge.
-    label: int
+    label: Label
 
 
 class Loader:
     """Reads one split for one model. Training keeps up to `cache_mb` of decoded images.
 
     Sizes are those of whole batches. A loader reads and yields only the share of `host`.
+    With `chances`, training draws each image by its own, rather than once in an epoch.
     """
 
     def __init__(
@@ -69,11 +70,13 @@ class Loader:
         hosts: int = 1,
         workers: int | None = None,
         resize_on_host: bool = False,
+        chances: np.ndarray | None = None,
     ) -> None:
         self.split = split.in_tones(preprocessing.tones)
         self._preprocessing, self._cache_mb = preprocessing, cache_mb
-        self._host, self._hosts = host, hosts
+        self._host, self._hosts, self._chances = host, hosts, chances
         self._batches = Reading(host, hosts, workers, _GROUP_SIZE).batches
+        self._no_label = _blank_label(split)
         self._small_shape = None if resize_on_host else self._find_small_shape(split)
 
     def training(
@@ -92,9 +95,7 @@ class Loader:
                 read, index, lambda x: crops.training_view(x, self._preprocessing, pp, rng)
             )
 
-        example_at = (
-            _order(self.split.size, size, aug.repeats, seed).random_map(example).__getitem__
-        )
+        example_at = self._order(size, aug.repeats, seed).random_map(example).__getitem__
         with contextlib.closing(
             self._batches(starts_of(steps, size), example_at, self._collate)
         ) as batches:
@@ -103,6 +104,11 @@ class Loader:
                 for name, rows in augment.draw(aug, size, self._preprocessing.size, rng).items():
                     batch.arrays[name] = np.split(rows, self._hosts)[self._host]
                 yield batch
+
+    def drawn(self, size: int, seed: int, steps: range, aug: AugmentSettings) -> Iterable[int]:
+        """The images in `training`'s batches."""
+        order = self._order(size, aug.repeats, seed)
+        return (order[place] for place in range(steps.start * size, steps.stop * size))
 
     def evaluation(self, size: int) -> Batches:
         """Every image once, in order. The last batch is padded."""
@@ -120,6 +126,21 @@ class Loader:
     def largest_batch(self, size: int, pp: ImageSettings) -> Self:
         """All of its batches are alike."""
         return self
+
+    def _order(self, size: int, repeats: int, seed: int) -> Any:
+        """Each place's image. Repeats (Hoffer et al., 2020) lie far apart in one batch."""
+        import grain
+
+        indices = grain.MapDataset.range(self.split.size).seed(seed).shuffle().repeat()
+        if self._chances is not None:
+            ends = np.cumsum(self._chances)[:-1]
+            indices = indices.random_map(
+                lambda _, rng: int(ends.searchsorted(rng.random(), "right"))
+            )
+        if repeats == 1:
+            return indices
+        distinct, places = math.ceil(size / repeats), grain.MapDataset.range(len(indices))
+        return places.map(lambda i: indices[i // size * distinct + i % size % distinct]).seed(seed)
 
     def _find_small_shape(self, split: Split) -> tuple[int, ...] | None:
         """The shape of the split's images, if they seem to share one that is under the model's."""
@@ -158,7 +179,7 @@ class Loader:
             small = None
         arrays: dict[str, Any] = {
             "image": np.zeros((size, *(small or (*self._preprocessing.size, 3))), np.uint8),
-            "label": np.zeros(size, np.int32),
+            "label": np.repeat(self._no_label[None], size, axis=0),
             "mask": np.zeros(size, np.bool_),
         }
         if small:
@@ -174,12 +195,7 @@ class Loader:
         return Batch(arrays, [item for item in group if isinstance(item, str) and item])
 
 
-def _order(images: int, size: int, repeats: int, seed: int) -> Any:
-    """Each place's image. With repeats (Hoffer et al., 2020), copies lie far apart in one batch."""
-    import grain
-
-    indices = grain.MapDataset.range(images).seed(seed).shuffle().repeat()
-    if repeats == 1:
-        return indices
-    distinct, places = math.ceil(size / repeats), grain.MapDataset.range(len(indices))
-    return places.map(lambda i: indices[i // size * distinct + i % size % distinct]).seed(seed)
+def _blank_label(split: Split) -> np.ndarray:
+    """A split whose labels are vectors has `read_label`."""
+    shape = np.shape(split.read_label(0)) if split.read_label else ()
+    return np.zeros(shape, np.float32 if shape else np.int32)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -163,7 +164,7 @@ class Split:
         if not self.size:
             raise UserError(f"The split {self.name!r} has no images.")
 
-    def labels(self) -> list[int]:
+    def labels(self) -> list[Label]:
         """Each image's class, with as little reading as the source allows."""
         indices = range(self.size)
         if self.read_label:
@@ -202,6 +203,12 @@ class Split:
 
         return dataclasses.replace(self, read=read, read_reduced=read)
 
+    def name_of(self, index: int) -> str:
+        """An image's file, or else its place."""
+        read = self.read_stored or self.read_encoded
+        image, name, _ = read(index) if read else (None, f"{self.name}[{index}]", None)
+        return os.fspath(image) if isinstance(image, str | os.PathLike) else name
+
     def sample_shapes(self) -> set[tuple[int, ...]]:
         """The shapes of the first few images. It is an error if none of them can be read."""
         return {pixels.shape for pixels, _ in first_examples(self, _SAMPLE_SIZE)}
@@ -236,7 +243,7 @@ class Dataset(Protocol):
 def checked_splits(dataset: Any, train: str, test: str | None) -> tuple[Any, Any]:
     """The training and the evaluation split of any data set, with a warning if they overlap."""
     splits = dataset.split(train), dataset.split(test or dataset.evaluation_split())
-    if shared := _overlap(dataset, *splits):
+    if shared := overlap(dataset, *splits):
         _LOG.warning("%d of the evaluation images are also training images.", shared)
     for split in splits:
         split.check()
@@ -287,7 +294,13 @@ def no_such_split(spec: str, names: Sequence[str]) -> UserError:
     )
 
 
-def _overlap(dataset: Any, first: Any, second: Any) -> int:
+def problem_of(dataset: Any) -> str:
+    """What a data set's labels are."""
+    return str(getattr(dataset, "problem", "single_label"))
+
+
+def overlap(dataset: Any, first: Any, second: Any) -> int:
+    """The number of images that two of its splits are known to share."""
     if hasattr(dataset, "overlap"):
         return int(dataset.overlap(first.name, second.name))
     ours, theirs = ([scene.name for scene in getattr(x, "scenes", ())] for x in (first, second))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from vit_jax.errors import UserError, abridged
+from vit_jax.errors import StoppedError, UserError, abridged
 
 T = TypeVar("T")
 
@@ -55,22 +56,47 @@ def require_same(facts: Mapping[str, Any], remedy: str) -> None:
 
 
 class _Caught(threading.Event):
-    """A signal handler that only takes note."""
+    """A signal handler that only takes note, until Ctrl-C comes a second time."""
 
-    def __call__(self, *_: object) -> None:
+    is_interrupted = False
+
+    def __call__(self, number: int, *_: object) -> None:
+        if number == signal.SIGINT:
+            if self.is_interrupted:
+                raise KeyboardInterrupt
+            self.is_interrupted = True
+            os.write(2, b"Saving after this step. Ctrl-C again stops at once.\n")
+            if jax.process_count() > 1:
+                signal.raise_signal(signal.SIGTERM)  # JAX then tells the other hosts.
         self.set()
 
 
 @contextlib.contextmanager
 def catching_sigterm() -> Iterator[Callable[[int], bool]]:
-    """Yields a function to call at every step. After a SIGTERM, all hosts get True at one step."""
-    if jax.process_count() > 1:  # JAX has caught the signal since the hosts connected.
-        yield multihost_utils.reached_preemption_sync_point
-        return
+    """Yields a function to call at every step. After a SIGTERM, all hosts get True at one step.
+
+    Ctrl-C does the same, and is raised again once the block has ended or stopped.
+    """
+    is_alone = jax.process_count() == 1  # Otherwise JAX has caught SIGTERM since they connected.
     outer = signal.getsignal(signal.SIGTERM)  # A sweep must hear of one that a trial outlasts.
-    caught = outer if isinstance(outer, _Caught) else _Caught()
+    if isinstance(outer, _Caught):
+        yield lambda _: outer.is_set()
+        return
+    caught, numbers = _Caught(), [signal.SIGTERM] * is_alone
+    numbers += [signal.SIGINT] * (signal.getsignal(signal.SIGINT) is signal.default_int_handler)
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, caught)
-            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
-        yield lambda _: caught.is_set()
+        for number in numbers * (threading.current_thread() is threading.main_thread()):
+            before = signal.signal(number, caught)
+            stack.callback(signal.signal, number, before or signal.SIG_DFL)
+        try:
+            yield (
+                (lambda _: caught.is_set())
+                if is_alone
+                else multihost_utils.reached_preemption_sync_point
+            )
+        except StoppedError as stop:
+            if caught.is_interrupted:
+                raise KeyboardInterrupt(str(stop)) from None
+            raise
+    if caught.is_interrupted:
+        raise KeyboardInterrupt("The run had reached its end, and is whole.")

@@ -5,11 +5,12 @@ In a module of unknown insides, it is the layers whose shapes follow `num_classe
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
@@ -26,6 +27,27 @@ from vit_jax.models.params import (
 )
 from vit_jax.models.shapes import Images
 from vit_jax.ops.matmul import affine
+
+
+class Scaling(NamedTuple):
+    """Outputs are multiplied and then shifted. A tuple has one number, or one for each output."""
+
+    scale: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @classmethod
+    def of(cls, scale: Any, offset: Any) -> Self:
+        """From numbers or arrays."""
+        return cls(*(tuple(np.ravel(x).astype(float).tolist()) for x in (scale, offset)))
+
+    def applied(self, outputs: Any) -> Any:
+        """On the devices or on the host."""
+        return outputs * np.array(self.scale, np.float32) + np.array(self.offset, np.float32)
+
+    def then(self, other: "Scaling") -> Self:
+        """Both, in turn."""
+        scale = np.array(other.scale)
+        return self.of(scale * self.scale, scale * self.offset + other.offset)
 
 
 def head_layers(module: Any, size: Size | None = None) -> tuple[str, ...]:
@@ -66,6 +88,23 @@ def apply_head(
     return affine(
         x, head["kernel"], head.get("bias", jnp.zeros(head["kernel"].shape[1])), "float32"
     )
+
+
+def can_scale_head(module: nn.Module, size: Size) -> bool:
+    """Whether the outputs are those of one dense layer with a bias."""
+    try:
+        require_linear_head(module, size)
+    except UserError:
+        return False
+    return is_ours(module) or f"{head_layers(module, size)[0]}/bias" in param_shapes(module, size)
+
+
+def scaled_head(module: nn.Module, params: Params, size: Size, scaling: Scaling) -> Params:
+    """The parameters of a head that gives the scaled outputs, if `can_scale_head`."""
+    (layer,), flat = head_layers(module, size), flatten(params)
+    kernel, bias = (np.asarray(flat[f"{layer}/{name}"]) for name in ("kernel", "bias"))
+    kernel = kernel * np.array(scaling.scale, np.float32)
+    return nest({f"{layer}/kernel": kernel, f"{layer}/bias": scaling.applied(bias)})
 
 
 def require_linear_head(module: nn.Module, size: Size) -> None:

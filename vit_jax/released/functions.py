@@ -1,8 +1,12 @@
-"""Functions whose modules still exist, and no longer need them."""
+"""Names whose modules still exist, and no longer need them."""
 
 import dataclasses
 
 from vit_jax.config.settings import Settings
+from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.single_label import SingleLabel
+
+HeadOnly, Reviewed = Classification, SingleLabel
 
 _INPUT_KEYS = (
     *("base_lr", "head_lr_scale", "layer_decay", "weight_decay", "weight_decay_by"),

@@ -62,6 +62,14 @@ class Task(abc.ABC):
     def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:
         """The batches, the losses and the scorer."""
 
+    def scoring(
+        self, settings: Any, data: Data, split: Any, weights: Weights, context: Context
+    ) -> tuple[Feed, Callable[[], Scorer]]:
+        """How a run scores another split than `data.test`. It leaves no files."""
+        other = Data.of(data.dataset, data.classes, data.train, split)
+        job = self.job(settings, other, weights, dataclasses.replace(context, folder=None))
+        return job.test, job.scorer
+
     def open_for(self, weights: Weights, address: Address) -> Any:
         """The data set to score some weights on."""
         return open_source(address, self.target)

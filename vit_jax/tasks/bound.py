@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from vit_jax.data.loader import Feed
 from vit_jax.errors import UserError
+from vit_jax.models.head import Scaling
 from vit_jax.models.params import Params
 
 # Arrays with the examples on the first axis. The boolean `mask` says which of them count.
@@ -98,6 +99,23 @@ class Means:
         return {name: sum(host[name] for host in totals) / examples for name in self._sums}
 
 
+class Calibration(NamedTuple):
+    """Once a `scorer` has been given the `feed`'s outputs, `fit` says from it how to scale them."""
+
+    feed: Feed
+    scorer: Callable[[], Scorer]
+    fit: Callable[[Any], Scaling]
+
+
+class Choice(NamedTuple):
+    """How the best step is chosen, and after how many scores that are no better the run ends."""
+
+    metric: str
+    feed: Feed
+    scorer: Callable[[], Scorer]
+    patience: int | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     """What to train on, and for how long.
@@ -107,6 +125,9 @@ class Job:
       probe: more scalars, from the model's parameters on the devices, every `fewshot.every` steps.
       saves_last: false if only the score of the last weights is wanted.
       scorer: makes what turns the task's scores into one evaluation's metrics.
+      score_names: those metrics', if they are known beforehand.
+      scaling: from what the head learns to give to what is scored and handed over.
+      calibration: then scales the last weights' outputs again.
     """
 
     task: BoundTask
@@ -117,3 +138,7 @@ class Job:
     probe: Callable[[Params], dict[str, float]] | None = None
     saves_last: bool = True
     scorer: Callable[[], Scorer] = Means
+    score_names: tuple[str, ...] = ()
+    scaling: Scaling | None = None
+    calibration: Calibration | None = None
+    choice: Choice | None = None

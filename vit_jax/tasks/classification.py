@@ -1,10 +1,9 @@
-"""One label for each image."""
+"""What the losses of all classifiers share. As it stands, it takes one label for each image."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +11,17 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from vit_jax.checkpoints.labels import match_classes
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings
 from vit_jax.data import augment
 from vit_jax.data.device import to_model_input
-from vit_jax.data.loader import Feed, Loader
+from vit_jax.models.head import apply_head
 from vit_jax.models.params import Params
 from vit_jax.released import moved
-from vit_jax.tasks import start
-from vit_jax.tasks.base import Context, Evaluation, Task
-from vit_jax.tasks.bound import Arrays, Job, Losses, Means
-from vit_jax.tasks.features import LoaderSettings, loader_for
+from vit_jax.tasks.bound import Arrays, Losses
 from vit_jax.tasks.forward import Forward
-from vit_jax.tasks.review import Review
 
-__getattr__ = moved(HeadOnly="vit_jax.tasks.linear")
+__getattr__ = moved(HeadOnly="vit_jax.released.functions")
 
 # `accuracy_test` is upstream's name for top-1.
 _CURVES = {"top1": "accuracy_test", "loss": "test_loss"}
@@ -38,10 +31,13 @@ _CURVES = {"top1": "accuracy_test", "loss": "test_loss"}
 class Classification:
     """Cross-entropy, and top-1 and top-5 accuracy.
 
+    A batch may hold the head's inputs as `features`, in place of images.
+
     Attributes:
       outputs: for each of the data's classes, the model's output that stands for it.
       loss: `softmax`, or `sigmoid` summed over the classes. Evaluation always reports the first.
       label_smoothing: the part of each training target that is spread evenly over the classes.
+      class_weights: how much each class counts in the training loss.
     """
 
     module: Any
@@ -50,6 +46,7 @@ class Classification:
     loss: str = "softmax"
     label_smoothing: float = 0.0
     aug: AugmentSettings = dataclasses.field(default_factory=AugmentSettings)
+    class_weights: tuple[float, ...] | None = None
 
     def chance_loss(self, class_sizes: Sequence[int] | None = None) -> float:
         """The least training loss of a model that ignores the image. Sizes default to equal."""
@@ -62,15 +59,14 @@ class Classification:
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
         """Each example's training loss."""
-        model, targets = (
-            Forward(self.module, params, key),
-            self._targets(batch, self.module.num_classes),
-        )
-        logits, targets = self._training_logits(model, batch, targets)
-        if self.loss == "sigmoid":
-            losses = optax.sigmoid_binary_cross_entropy(logits, targets).sum(axis=-1)
+        model = Forward(self.module, params, key)
+        targets = self._targets(batch, self.module.num_classes)
+        if "features" in batch:
+            logits = self._logits(model.params, batch)
         else:
-            losses = optax.softmax_cross_entropy(logits, targets)
+            images, targets = augment.apply(batch, targets, self.aug, self.preprocessing)
+            logits = model(images).astype(jnp.float32)
+        losses = self._losses(logits, targets)
         if model.sown:
             return model.with_sown({"classes": losses}, len(losses))
         return (losses, model.statistics) if model.statistics else losses
@@ -91,84 +87,19 @@ class Classification:
         one_hot = jax.nn.one_hot(self._labels(batch), classes)
         return optax.smooth_labels(one_hot, self.label_smoothing)
 
+    def _losses(self, logits: Array, targets: Array) -> Array:
+        if self.loss == "sigmoid":
+            losses = optax.sigmoid_binary_cross_entropy(logits, targets).sum(axis=-1)
+        else:
+            losses = optax.softmax_cross_entropy(logits, targets)
+        if self.class_weights:
+            losses *= (targets * jnp.asarray(self.class_weights)).sum(axis=-1)
+        return losses
+
     def _logits(self, params: Params, batch: Arrays) -> Array:
+        if "features" in batch:
+            return apply_head(self.module, params, self.preprocessing.size, batch["features"])
         return outputs_for(self.module, self.preprocessing, params, batch)
-
-    def _training_logits(
-        self, model: Forward, batch: Arrays, targets: Array
-    ) -> tuple[Array, Array]:
-        """The targets come back too, since mixing images changes them."""
-        images, targets = augment.apply(batch, targets, self.aug, self.preprocessing)
-        return model(images).astype(jnp.float32), targets
-
-
-class Reviewed(Classification):
-    """Its scores include each image's likeliest class."""
-
-    def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
-        """The usual ones, `predicted` and its `probability`."""
-        logits = self._logits(params, batch)
-        best = {"predicted": logits.argmax(-1), "probability": jax.nn.softmax(logits).max(-1)}
-        return top_scores(logits, self._labels(batch)) | best
-
-
-@dataclasses.dataclass(frozen=True)
-class ClassifySettings(start.DataSettings, start.StartSettings, LoaderSettings):
-    """The keys that classification reads."""
-
-    loss: str
-    label_smoothing: float
-    aug: AugmentSettings
-    cache_mb: int
-
-
-class Classify(Task):
-    """Trains on crops of labelled images."""
-
-    reads: ClassVar[type] = ClassifySettings
-    bound: ClassVar[type[Classification]] = Classification
-
-    def data(self, settings: ClassifySettings, given: Any = None) -> start.Data:
-        """Any layout that has a class for each image."""
-        dataset = start.open_data(settings, given)
-        return start.Data(dataset.classes, *start.choose_splits(dataset, settings))
-
-    def first_weights(
-        self, settings: ClassifySettings, data: start.Data, read: start.ReadWeights
-    ) -> Weights:
-        """With a head for its `outputs`."""
-        return start.first_weights(settings, tuple(self.outputs(data.classes)), read)
-
-    def feeds(
-        self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context
-    ) -> tuple[Feed, Feed]:
-        """Those of training and of evaluation."""
-        train = loader_for(data.train, weights.preprocessing, settings, settings.cache_mb)
-        return train, loader_for(data.test, weights.preprocessing, settings)
-
-    def job(
-        self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context
-    ) -> Job:
-        """A fall back to the loss of guessing is flagged."""
-        model = weights.module, weights.preprocessing, range(len(data.classes))
-        task = self.bound(*model, settings.loss, settings.label_smoothing, settings.aug)
-        feeds = self.feeds(settings, data, weights, context)
-        return Job(task, *feeds, context.total_steps, task.chance_loss(data.train.class_sizes))
-
-    def evaluation(
-        self, weights: Weights, dataset: Any, split: str, out: Path | None
-    ) -> Evaluation:
-        """Classes are matched by name. `out` gets the confusion matrix and the worst mistakes."""
-        images, count = dataset.split(split), weights.module.num_classes
-        outputs = match_classes(dataset.classes, weights.labels, count, ordered=dataset.ordered)
-        model = weights.module, weights.preprocessing, outputs
-        loader = Loader(images, weights.preprocessing)
-        if not out:
-            return Evaluation(Classification(*model), loader, 64, Means())
-        review, names = Review(), weights.labels or [*map(str, range(count))]
-        return Evaluation(
-            Reviewed(*model), loader, 64, review, lambda: review.write(images, outputs, names, out)
-        )
 
 
 def top_scores(

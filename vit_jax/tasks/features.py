@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -133,7 +134,11 @@ class FeatureCache:
 
 
 def loader_for(
-    split: Split, preprocessing: Preprocessing, settings: LoaderSettings, cache_mb: int = 0
+    split: Split,
+    preprocessing: Preprocessing,
+    settings: LoaderSettings,
+    cache_mb: int = 0,
+    chances: np.ndarray | None = None,
 ) -> Loader:
     """Reads this host's share of a split's images."""
     return Loader(
@@ -144,6 +149,7 @@ def loader_for(
         hosts=jax.process_count(),
         workers=settings.workers,
         resize_on_host=settings.pp.resize_on_host,
+        chances=chances,
     )
 
 
@@ -153,20 +159,33 @@ class FeatureFeed:
 
     split: Split
     features_of: Callable[[Split], Features]
+    chances: np.ndarray | None = None
 
     def training(
         self, size: int, pp: ImageSettings, seed: int, steps: range, aug: AugmentSettings
     ) -> Batches:
         """A batch depends only on the seed and the step."""
-        features, count = self.features_of(self.split), self.split.size
+        features = self.features_of(self.split)
+        for indices in self._indices(size, seed, steps):
+            yield self._batch(features, indices)
+
+    def drawn(self, size: int, seed: int, steps: range, aug: AugmentSettings) -> Iterable[int]:
+        """The images in `training`'s batches."""
+        return itertools.chain.from_iterable(self._indices(size, seed, steps))
+
+    def _indices(self, size: int, seed: int, steps: range) -> Iterator[np.ndarray]:
+        count = self.split.size
 
         @functools.lru_cache(maxsize=2)
         def order(epoch: int) -> np.ndarray:
-            return np.random.default_rng([seed, epoch]).permutation(count)
+            rng = np.random.default_rng([seed, epoch])
+            if self.chances is None:
+                return rng.permutation(count)
+            return rng.choice(count, count, p=self.chances)
 
         for step in steps:
             places = range(step * size, (step + 1) * size)
-            yield self._batch(features, np.array([order(i // count)[i % count] for i in places]))
+            yield np.array([order(i // count)[i % count] for i in places])
 
     def evaluation(self, size: int) -> Batches:
         """Every image once, in order. The last batch is padded."""
@@ -177,7 +196,7 @@ class FeatureFeed:
     def largest_batch(self, size: int, pp: ImageSettings) -> Self:
         """Without the features of all the other images."""
         first = self.split.subset("a batch", range(min(size, self.split.size)))
-        return dataclasses.replace(self, split=first)
+        return dataclasses.replace(self, split=first, chances=None)
 
     def _batch(self, features: Features, indices: np.ndarray) -> Batch:
         ours = np.split(indices, jax.process_count())[jax.process_index()]

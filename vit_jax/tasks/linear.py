@@ -4,32 +4,16 @@ import dataclasses
 import logging
 from typing import Any
 
-from jaxtyping import Array
+import numpy as np
 
 from vit_jax.checkpoints.weights import Weights
-from vit_jax.data.loader import Feed
-from vit_jax.models.head import apply_head, require_linear_head
-from vit_jax.models.params import Params
+from vit_jax.data.source import Split
+from vit_jax.models.head import require_linear_head
 from vit_jax.tasks.base import Context
-from vit_jax.tasks.bound import Arrays
-from vit_jax.tasks.classification import Classification, Classify, ClassifySettings
+from vit_jax.tasks.classify import Classify, ClassifySettings
 from vit_jax.tasks.features import FeatureFeed, ReadingSettings
-from vit_jax.tasks.forward import Forward
-from vit_jax.tasks.start import Data
 
 _LOG = logging.getLogger(__name__)
-
-
-class HeadOnly(Classification):
-    """For batches that hold the head's inputs as `features`, in place of images."""
-
-    def _logits(self, params: Params, batch: Arrays) -> Array:
-        return apply_head(self.module, params, self.preprocessing.size, batch["features"])
-
-    def _training_logits(
-        self, model: Forward, batch: Arrays, targets: Array
-    ) -> tuple[Array, Array]:
-        return self._logits(model.params, batch), targets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +25,19 @@ class LinearProbe(Classify):
     """Classification, with the rest of the model as it is in evaluation."""
 
     reads = ProbeSettings
-    bound = HeadOnly
 
-    def feeds(
-        self, settings: Any, data: Data, weights: Weights, context: Context
-    ) -> tuple[Feed, Feed]:
+    def feed(
+        self,
+        settings: Any,
+        split: Split,
+        weights: Weights,
+        context: Context,
+        *,
+        trains: bool = False,
+        chances: np.ndarray | None = None,
+    ) -> FeatureFeed:
         """Batches of features."""
-        require_linear_head(weights.module, weights.preprocessing.size)
-        _LOG.info("Only the head trains, on the features of evaluation crops, with no flips.")
-        features_of = context.features.under(weights, settings)
-        return FeatureFeed(data.train, features_of), FeatureFeed(data.test, features_of)
+        if trains:
+            require_linear_head(weights.module, weights.preprocessing.size)
+            _LOG.info("Only the head trains, on the features of evaluation crops, with no flips.")
+        return FeatureFeed(split, context.features.under(weights, settings), chances)

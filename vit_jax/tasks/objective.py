@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,16 @@ from jaxtyping import Array, Float, Int
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.data import augment
 from vit_jax.data.device import to_model_input
-from vit_jax.data.loader import Loader
+from vit_jax.data.loader import Feed, Loader
+from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
 from vit_jax.models.params import Params
 from vit_jax.tasks.base import Context, Evaluation
-from vit_jax.tasks.bound import Arrays, Job, Losses, Means
-from vit_jax.tasks.classification import Classification, Classify, ClassifySettings, top_scores
+from vit_jax.tasks.bound import Arrays, Job, Losses, Means, Scorer
+from vit_jax.tasks.classification import top_scores
+from vit_jax.tasks.classify import PROBLEMS, Classify, ClassifySettings, balanced
 from vit_jax.tasks.forward import Forward
+from vit_jax.tasks.single_label import SingleLabel
 from vit_jax.tasks.start import Data
 
 _LOG = logging.getLogger(__name__)
@@ -38,7 +41,7 @@ class Examples:
 
     @property
     def labels(self) -> Int[Array, " batch"]:
-        """Each image's class."""
+        """Each image's class or, with many labels and in a regression, its row of `targets`."""
         if self._labels is None:
             raise UserError(
                 "With aug.mixup or aug.cutmix an image has two labels; read batch.targets, or set "
@@ -70,9 +73,34 @@ class Objective(Classify):
         """A classifier's batches. What loss is chance is unknown, so no collapse is flagged."""
         if settings.loss != "softmax":
             _LOG.warning("loss has no effect, because %s has its own.", type(self).__name__)
-        task = self._bound(weights, data.classes)
+        if settings.calibrate:
+            _LOG.info(
+                "The outputs are not calibrated, since %s has its own loss.", type(self).__name__
+            )
+        if settings.class_balance == "weights":
+            raise UserError(
+                f"class_balance=weights would have no effect, because {type(self).__name__} has "
+                "its own loss; use sampling."
+            )
+        task = self._bound(weights, data.classes, problem_of(data.dataset))
         task = dataclasses.replace(task, label_smoothing=settings.label_smoothing, aug=settings.aug)
-        return Job(task, *self.feeds(settings, data, weights, context), context.total_steps)
+        problem = PROBLEMS[problem_of(data.dataset)](task.module, task.preprocessing, task.outputs)
+        _, chances = balanced(problem, data.train, settings.class_balance)
+        train = self.feed(settings, data.train, weights, context, trains=True, chances=chances)
+        test, scorer = self.scoring(settings, data, data.test, weights, context)
+        return Job(task, train, test, context.total_steps, scorer=scorer)
+
+    def scoring(
+        self,
+        settings: ClassifySettings,
+        data: Data,
+        split: Split,
+        weights: Weights,
+        context: Context,
+    ) -> tuple[Feed, Callable[[], Scorer]]:
+        """The means of its own scores, or else a classifier's."""
+        feed, usual = super().scoring(settings, data, split, weights, context)
+        return feed, usual if type(self).scores is Objective.scores else Means
 
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None
@@ -85,19 +113,21 @@ class Objective(Classify):
         if self.outputs(dataset.classes) != weights.labels:
             raise UserError(f"{type(self).__name__} was trained on other classes than the data's.")
         loader = Loader(dataset.split(split), weights.preprocessing)
-        return Evaluation(self._bound(weights, dataset.classes), loader, 64, Means())
+        task = self._bound(weights, dataset.classes, problem_of(dataset))
+        return Evaluation(task, loader, 64, Means())
 
-    def _bound(self, weights: Weights, classes: tuple[str, ...]) -> "_Bound":
-        if self.outputs(classes) != classes and type(self).scores is Objective.scores:
+    def _bound(self, weights: Weights, classes: tuple[str, ...], problem: str) -> "_Bound":
+        classifies = self.outputs(classes) == classes and problem == "single_label"
+        if not classifies and type(self).scores is Objective.scores:
             raise UserError(
-                f"{type(self).__name__}'s outputs are not the data's classes, so it needs a method "
-                "scores(model, batch)."
+                f"{type(self).__name__}'s outputs are not the data's classes, one to an image, "
+                "so it needs a method scores(model, batch)."
             )
         return _Bound(weights.module, weights.preprocessing, range(len(classes)), objective=self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Bound(Classification):
+class _Bound(SingleLabel):
     objective: Objective = dataclasses.field(hash=False)
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
@@ -112,13 +142,19 @@ class _Bound(Classification):
             _LOG.warning("label_smoothing has no effect, because %s reads no batch.targets.", name)
         return model.with_sown(terms, len(images))
 
+    def _targets(self, batch: Arrays, classes: int) -> Array:
+        return batch["label"] if batch["label"].ndim > 1 else super()._targets(batch, classes)
+
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
+        if type(self.objective).scores is Objective.scores:
+            return super().scores(params, batch)
         images = to_model_input(batch["image"], batch.get("box"), self.preprocessing)
         labels = batch["label"]
-        examples = Examples(images, labels, jax.nn.one_hot(labels, len(self.outputs)))
+        targets = labels if labels.ndim > 1 else jax.nn.one_hot(labels, len(self.outputs))
+        examples = Examples(images, labels, targets)
         scores = self.objective.scores(Forward(self.module, params), examples)
         for name, x in scores.items():
-            if jnp.shape(x) != labels.shape or name in ("examples", "skipped"):
+            if jnp.shape(x) != labels.shape[:1] or name in ("examples", "skipped"):
                 raise UserError(
                     f"The score {name!r} needs a value for each of {len(labels)} examples, since "
                     f"some are padding, and a name other than examples and skipped. It has the "

@@ -16,7 +16,7 @@ from vit_jax.config.settings import HeadSettings, ImageSettings, ModelSettings
 from vit_jax.config.upstream import PRESETS
 from vit_jax.data.datasets import open_source
 from vit_jax.data.folders import FolderDataset
-from vit_jax.data.source import Address, Dataset, Split, checked_splits
+from vit_jax.data.source import Address, Dataset, Split, checked_splits, problem_of
 from vit_jax.errors import UserError
 from vit_jax.models.backbone import size_of
 from vit_jax.models.head import require_logits
@@ -34,6 +34,8 @@ _VARIANT_FIELDS = (
     "dropout_rate",
 )
 
+
+TABLE_KEYS = ("image_column", "label_column", "split_column", "group_column", "image_folder")
 
 # What `pretrained` and `dataset` say of the objects that `vit_jax.train` is given.
 GIVEN_MODEL, GIVEN_DATA = "the model given in Python", "the data given in Python"
@@ -70,12 +72,26 @@ class StartSettings:
     seed: int
 
 
-class Data(NamedTuple):
-    """The classes and the two splits of a run."""
-
+class _Splits(NamedTuple):
     classes: tuple[str, ...]
     train: Any
     test: Any
+
+
+class Data(_Splits):
+    """The classes and the two splits of a run. It may also know their data set, and a third."""
+
+    dataset: Any = None
+    validation: Any = None
+
+    @classmethod
+    def of(
+        cls, dataset: Any, classes: tuple[str, ...], train: Any, test: Any, validation: Any = None
+    ) -> Self:
+        """With all five."""
+        data = cls(classes, train, test)
+        data.dataset, data.validation = dataset, validation
+        return data
 
 
 class Origin(NamedTuple):
@@ -123,12 +139,27 @@ def open_data(settings: DataSettings, given: Any = None) -> Dataset:
     keys = {x: getattr(settings, x) for x in Address._fields if x in DataSettings.__annotations__}
     address = Address(settings.dataset or "", **keys)
     dataset: Dataset = open_source(address, "classes", given)
+    require_heeded(address, dataset)
+    if settings.problem not in (None, problem_of(dataset)):
+        raise UserError(
+            f"problem={settings.problem} needs a table of labels, and {settings.dataset} is "
+            f"{problem_of(dataset)}."
+        )
     return dataset
+
+
+def require_heeded(address: Address, dataset: Any) -> None:
+    """Refuses a key for tables, if a classifier's data is none."""
+    given = [key for key in TABLE_KEYS if getattr(address, key)]
+    if given and not getattr(dataset, "reads_columns", False):
+        raise UserError(
+            f"Nothing would read {given[0]}; it needs a table, and {address.name} is none."
+        )
 
 
 def choose_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split]:
     """The training split and the evaluation split."""
-    if len(dataset.classes) < 2:
+    if len(dataset.classes) < 2 and problem_of(dataset) == "single_label":
         raise UserError(f"Training needs two classes or more, and the data has {dataset.classes}.")
     train, test = settings.pp.train, settings.pp.test
     is_preset = any((train, test) == (preset.train, preset.test) for preset in PRESETS.values())
@@ -137,6 +168,8 @@ def choose_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Spli
         train, test = "train", None
     if isinstance(dataset, FolderDataset) and dataset.holds_out:
         _LOG.info("The folder has no evaluation split, so a tenth of each class is `test`.")
+    elif getattr(dataset, "holds_out", False):
+        _LOG.info("The data has no labelled evaluation split, so a tenth of it is `test`.")
     return checked_splits(dataset, train, test)
 
 
@@ -167,7 +200,10 @@ def variant_of(settings: StartSettings) -> Any:
 
 
 def first_weights(
-    settings: StartSettings, classes: Sequence[str], read: ReadWeights = Origin.read
+    settings: StartSettings,
+    classes: Sequence[str],
+    read: ReadWeights = Origin.read,
+    problem: str = "single_label",
 ) -> Weights:
     """A classifier's fresh or published weights, fitted to the run's image size and classes."""
     pp, origin = settings.pp, Origin.of(settings, len(classes))
@@ -180,7 +216,8 @@ def first_weights(
         is_unnamed = origin.name == GIVEN_MODEL and weights.labels is None
         same_task = weights.has_trained_head and weights.labels == tuple(classes)
         same_task = same_task or (is_unnamed and weights.module.num_classes == len(classes))
-        if same_task and not settings.reset_head:
+        # Other problems' heads are scaled by their data, so they start again.
+        if same_task and problem == weights.problem == "single_label" and not settings.reset_head:
             _LOG.info("Kept the head, which has the data's classes.")
             if settings.model.head_bias_init is not None:
                 _LOG.warning("model.head_bias_init has no effect, because the head is kept.")
@@ -192,7 +229,7 @@ def first_weights(
         weights = read(origin)
     require_logits(weights.module, weights.preprocessing.size)
     preprocessing = fitted_preprocessing(weights.preprocessing, pp)
-    return Weights(weights.module, weights.params, preprocessing, tuple(classes))
+    return Weights(weights.module, weights.params, preprocessing, tuple(classes), problem)
 
 
 def fitted_preprocessing(preprocessing: Preprocessing, pp: ImageSettings) -> Preprocessing:

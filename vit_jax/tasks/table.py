@@ -4,7 +4,7 @@ from vit_jax import models
 from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
 from vit_jax.models.variants import require_head
 from vit_jax.tasks.base import Task
-from vit_jax.tasks.classification import Classify
+from vit_jax.tasks.classify import Classify
 from vit_jax.tasks.detection import Detect
 from vit_jax.tasks.linear import LinearProbe
 from vit_jax.tasks.segmentation import Segment

@@ -3,22 +3,26 @@
 import contextlib
 import logging
 from pathlib import Path
+from typing import Any
 
-from vit_jax.checkpoints.saved import SavedRun, locate
+from vit_jax.checkpoints.saved import SavedRun, locate, workdir_of
+from vit_jax.data import contents
 from vit_jax.data.dense.source import DenseDataset, evaluation_split
-from vit_jax.data.folders import FolderDataset
+from vit_jax.data.holdout import SHARES, set_aside
 from vit_jax.data.source import COPY_PREFIX, Dataset, name_of_copies
 from vit_jax.errors import UserError
 from vit_jax.training.workdir import stored_config
 
 _LOG = logging.getLogger(__name__)
 
+_MOST_SHARED = 0.05  # Sets that are made apart still have a few images in common.
+
 
 def for_dense_model(source: str, data: str, dataset: DenseDataset) -> str:
     """One file of annotations is scored whole, unless the model was trained on it."""
     if spec := evaluation_split(dataset):
         return spec
-    config = stored_config(locate(Path(source).expanduser())[0])
+    config = stored_config(workdir_of(Path(source).expanduser()))
     if config and config["dataset"] == str(Path(data).expanduser().resolve()):
         _LOG.info("The model was trained on this data, so the run's own pp.test is scored.")
         return str(config["pp"]["test"])
@@ -28,29 +32,51 @@ def for_dense_model(source: str, data: str, dataset: DenseDataset) -> str:
 
 
 def for_classifier(source: str, data: str, dataset: Dataset) -> str:
-    """A folder with no splits is scored whole, unless the model was trained on it."""
-    if not (isinstance(dataset, FolderDataset) and dataset.holds_out):
+    """Data with no splits is scored whole, unless the model was trained on it."""
+    path = Path(source).expanduser()
+    config, saved = stored_config(workdir_of(path)), SavedRun(*locate(path))
+    run = saved.run() if saved.steps() else {}
+    if not getattr(dataset, "holds_out", False):
         return dataset.evaluation_split()
-    workdir, step = locate(Path(source).expanduser())
-    config, saved = stored_config(workdir), SavedRun(workdir, step)
-    if not (config and saved.steps()):
+    if not run:
         return "all"
-    run = saved.run()
-    with contextlib.suppress(UserError):  # Another folder may lack the run's training split.
-        same = dataset.split(run["train_split"]).fingerprint == run["fingerprint"]
-        copies = name_of_copies(dataset.classes, map(dataset.split, dataset.split_names))
-        if same or run["fingerprint"].startswith(copies):
-            _LOG.info("The model was trained on this folder, so only its hold-out is scored.")
-            return str(run["test_split"])
-    if config["dataset"] == str(Path(data).expanduser().resolve()):
+    if _is_the_runs(dataset, run):
+        _LOG.info("The model was trained on this folder, so only its hold-out is scored.")
+        return str(run["test_split"])
+    shared = contents.share_among(
+        dataset.split("all"), run.get("marks", ()), run.get("train_size", 0)
+    )
+    is_in_place = config and config["dataset"] == str(Path(data).expanduser().resolve())
+    if is_in_place or shared > _MOST_SHARED:
         raise UserError(
             f"{data} has changed since the model was trained on it, so its hold-out may now "
             "include training images; to score it anyway, pass --split=test or --split=all."
         )
-    if run["fingerprint"].startswith(COPY_PREFIX):
+    if shared:
+        _LOG.warning("Some of the images in %s are ones that the model was trained on.", data)
+    elif run["fingerprint"].startswith(COPY_PREFIX):
         _LOG.warning(
             "The model was trained on prepared shards. If they came from %s before it changed, "
             "this score includes training images.",
             data,
         )
+    elif "marks" not in run:
+        _LOG.warning(
+            "The workdir has no record of its images' contents. If %s is its data, moved and "
+            "changed, this score includes training images.",
+            data,
+        )
     return "all"
+
+
+def _is_the_runs(dataset: Any, run: dict[str, Any]) -> bool:
+    """Whether its training split is the run's, or was copied into the run's shards."""
+    name, less, _ = run["train_split"].partition(", less its ")
+    with contextlib.suppress(UserError):  # Other data may lack that split.
+        train = dataset.split(name)
+        parts = [set_aside(train, one_in)[0] for one_in in SHARES] if less else [train]
+        if same := [x for x in parts if x.fingerprint == run["fingerprint"]]:
+            return not contents.has_changed(same[0], run.get("marks", ()))
+        copies = name_of_copies(dataset.classes, map(dataset.split, dataset.split_names))
+        return bool(run["fingerprint"].startswith(copies))
+    return False

@@ -3,21 +3,36 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vit_jax.console import progress_bar
+from vit_jax.console import columns, progress_bar
 from vit_jax.data.loader import Feed
 from vit_jax.devices import hosts, parallel
 from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.errors import UserError
 from vit_jax.models.params import Params
+from vit_jax.spreadsheets import write_table
 from vit_jax.tasks.bound import BoundTask, Means, Scorer
 from vit_jax.training.programs import compiled_scores
 
 _LOG = logging.getLogger(__name__)
+
+_UNSAID = (
+    "examples",
+    "skipped",
+    "train_",
+    "collapsed_",
+    "stopped_",
+    "best/",
+    "best_",
+    "fewshot/",
+    "iou/",
+)
+_MOST_LOGGED = 41  # A heading, and a screen of classes.
 
 
 class Evaluator:
@@ -67,9 +82,17 @@ class Evaluator:
         return {"examples": examples, **metrics, "skipped": self._loader.split.size - examples}
 
 
+def write_classes(table: Sequence[Sequence[Any]], folder: Path | None) -> None:
+    """A scorer's `table`, if it has one: as classes.csv in any folder, and in the log if short."""
+    if table and folder:
+        write_table(folder / "classes.csv", table[0], table[1:])
+    if 0 < len(table) <= _MOST_LOGGED:
+        cells = [[f"{x:.4f}" if isinstance(x, float) else str(x) for x in row] for row in table]
+        _LOG.info("%s", columns(cells))
+
+
 def describe(metrics: dict[str, float]) -> str:
     """An evaluation, or a run's results, as one line of text."""
-    counts = ("examples", "skipped", "train_", "collapsed_", "fewshot/", "iou/")
-    means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(counts)]
+    means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(_UNSAID)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
     return f"{', '.join(means)} on {metrics['examples']} images{skipped}"

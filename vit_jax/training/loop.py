@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,14 +18,17 @@ import numpy as np
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import AugmentSettings, FewshotSettings, ImageSettings, part_of
 from vit_jax.console import progress_bar
+from vit_jax.data import contents
 from vit_jax.devices import hosts, parallel
-from vit_jax.errors import DivergedError, NotFiniteOutputError, StoppedError
+from vit_jax.errors import DivergedError, StoppedError
 from vit_jax.ops import heap
 from vit_jax.tasks.bound import Job
 from vit_jax.training import evaluation
+from vit_jax.training.best import Best
 from vit_jax.training.collapse import CollapseWatch
 from vit_jax.training.learner import Learner, LearnerSettings
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
+from vit_jax.training.outcome import Outcome
 from vit_jax.training.profiler import Profiler
 from vit_jax.training.programs import Programs, ProgramSettings
 from vit_jax.training.workdir import Workdir
@@ -67,24 +69,27 @@ class Trainer:
         learning: LearnerSettings | None = None,
     ) -> None:
         self._settings, self._job, self._workdir = settings, job, workdir
-        self.total_steps = job.total_steps
         programs = programs or Programs(job.task, part_of(settings, ProgramSettings))
-        self._evaluate = evaluation.Evaluator(
-            job.task,
-            job.test,
-            settings.batch_eval or settings.batch,
-            skip_unreadable=True,
-            layout=programs.layout,
-            scores=programs.scores,
-            scorer=job.scorer,
+        self._outcome = Outcome(job, weights, programs, settings.batch_eval or settings.batch)
+        periods = (settings.eval_every, settings.batch)
+        self._best = job.choice and Best(
+            job, self._outcome, programs.layout, workdir.path, *periods
         )
         every = settings.fewshot.every
         self._probe_every = settings.eval_every if every is None else every
-        # Only the devices keep the parameters.
-        self._model = dataclasses.replace(weights, params={})
 
         self._first = max(workdir.saved.steps(), default=0)
         self._record = workdir.saved.run() if self._first else {"tally": {}}
+        self._scaling = workdir.saved.scaling() if self._first else job.scaling
+        self.total_steps = self._first if self._record.get("is_last") else job.total_steps
+        self._splits = {
+            "train_split": job.train.split.name,
+            "test_split": job.test.split.name,
+            "fingerprint": job.train.split.fingerprint,
+            "test_fingerprint": job.test.split.fingerprint,
+            "train_size": job.train.split.size,
+            "marks": self._record.get("marks") or contents.marks_of(job.train.split),
+        }
         self._learner = Learner(
             learning or part_of(settings, LearnerSettings),
             programs,
@@ -97,7 +102,7 @@ class Trainer:
         self._monitor = Monitor(Tally.restored(self._record["tally"]), self._watch.observe)
 
     def run(self) -> None:
-        """Trains, and leaves the results in the workdir. SIGTERM ends it with `StoppedError`."""
+        """Trains, and leaves the results in the workdir. SIGTERM and Ctrl-C save and end it."""
         with contextlib.ExitStack() as stack:
             hosts.on_first(lambda: stack.enter_context(self._workdir.claim(self._first)))
             should_stop = stack.enter_context(hosts.catching_sigterm())
@@ -129,9 +134,10 @@ class Trainer:
                 loss = self._learner.update(step - 1, batch.arrays)
                 stops = should_stop(step) and step < total
                 saves = stops or self._is_due(step, settings.checkpoint_every)
-                saves = saves and (step < total or self._job.saves_last)
+                chooses = self._best and self._is_due(step, self._best.period)
                 periods = (settings.progress_every, settings.eval_every, self._probe_every)
-                reports = saves or step == 1 or any(self._is_due(step, n) for n in periods)
+                reports = step == 1 or any(self._is_due(step, n) for n in periods)
+                reports = bool(reports or saves or chooses)
                 switches = profiler.switches_after(step - self._first)
                 self._monitor.record(
                     step, loss, batch, wait=reports or switches, terms=self._learner.terms
@@ -142,13 +148,28 @@ class Trainer:
                 advance()
                 if reports:
                     scalars = self._monitor.scalars() | {"lr": float(self._learner.lr[step - 1])}
-                    scalars |= self._watch.flags()
+                    scalars |= self._watch.flags() | (self._choose(step) if chooses else {})
+                    stops = stops and step < self.total_steps
+                    if step == self.total_steps:
+                        self._scaling = self._outcome.calibrated(step, self._learner.model())
+                        saves = self._job.saves_last
                     if saves:
                         self._save(step, scalars)
                     if stops:  # The step is reported on resuming, since an evaluation may be due.
                         raise StoppedError(f"Saved step {step}; the same command resumes from it.")
                     self._report(step, scalars)
+                    if step == self.total_steps:
+                        break
                     self._monitor.restart_clock()
+
+    def _choose(self, step: int) -> dict[str, float]:
+        """Scores the validation split, which may make this step the last."""
+        assert self._best
+        scalars = self._best.observe(step, self._learner.model(), self._splits)
+        if step < self.total_steps and self._best.is_out_of_patience(step):
+            _LOG.info("The validation score has stopped improving, so the run ends here.")
+            self.total_steps = step
+        return scalars
 
     def _is_due(self, step: int, period: int) -> bool:
         return step == self.total_steps or (period > 0 and step % period == 0)
@@ -159,20 +180,16 @@ class Trainer:
             raise NotFiniteError(step)
         tally = self._monitor.tally
         self._monitor.note_unreadable(itertools.chain(*hosts.gather(tally.unreadable)))
-        record = {
-            "train_split": self._job.train.split.name,
-            "test_split": self._job.test.split.name,
-            "fingerprint": self._job.train.split.fingerprint,
-            "test_fingerprint": self._job.test.split.fingerprint,
+        record = self._splits | {
+            "is_last": step == self.total_steps,
             "scalars": scalars,
             "tally": dataclasses.asdict(tally),
             "watch": dataclasses.asdict(self._watch),
         }
-        weights, saved = dataclasses.replace(self._model, params=params), self._workdir.saved
+        weights, saved = self._outcome.weights(params), self._workdir.saved
         heap.release_freed_memory()
-        hosts.on_first(
-            lambda: saved.save(step, weights, optimizer, record, self._watch.to_keep(saved.steps()))
-        )
+        keep = self._watch.to_keep(saved.steps())
+        hosts.on_first(lambda: saved.save(step, weights, optimizer, record, keep, self._scaling))
         heap.release_freed_memory()
 
     def _report(self, step: int, scalars: dict[str, float]) -> None:
@@ -192,27 +209,28 @@ class Trainer:
             return
 
         started = time.perf_counter()
-        try:
-            metrics = self._evaluate(self._learner.model())
-        except NotFiniteOutputError:
-            raise NotFiniteError(step) from None
-        if not all(map(math.isfinite, metrics.values())):
-            raise NotFiniteError(step)
+        scoring = self._job.test, self._job.scorer
+        metrics = self._outcome.scores(step, self._learner.model(), self._scaling, *scoring)
         speed = metrics["examples"] / (time.perf_counter() - started) / devices
         _LOG.info("Step %d/%d: %s", step, total, evaluation.describe(metrics))
         if step == total:
-            hosts.on_first(lambda: self._workdir.finish(self._results(metrics | probed)))
+            hosts.on_first(
+                lambda: evaluation.write_classes(self._outcome.table, self._workdir.path)
+            )
+            results = metrics | probed | (self._best.results(step, metrics) if self._best else {})
+            hosts.on_first(lambda: self._workdir.finish(self._results(results)))
         scalars = scalars | self._job.task.scalars(metrics) | {"img_sec_core_test": speed}
         hosts.on_first(lambda: self._workdir.report(step, scalars))
         hosts.on_first(self._workdir.draw)
 
     def _results(self, metrics: dict[str, float]) -> dict[str, Any]:
-        tally = self._monitor.tally
+        tally, is_early = self._monitor.tally, self.total_steps < self._job.total_steps
         if tally.unreadable:
             _LOG.warning("Training skipped %d unreadable image(s).", len(tally.unreadable))
         return {
             **metrics,
             **self._watch.flags(),
+            **({"stopped_at_step": self.total_steps} if is_early else {}),
             "train_images_per_second": tally.images_per_second,
             "train_data_wait_fraction": tally.wait_fraction,
             "train_images_skipped": len(tally.unreadable),

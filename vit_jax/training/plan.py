@@ -1,27 +1,41 @@
-"""A dry run: everything up to the first step, with no state on the devices and nothing written."""
+"""A dry run: everything up to the first step, with no state on the devices and no workdir."""
 
 import contextlib
 from pathlib import Path
 
 import jax
 
+from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import Settings, part_of
+from vit_jax.data.loader import Feed, Loader
+from vit_jax.data.source import problem_of
 from vit_jax.devices import parallel
+from vit_jax.files import cache_folder, replacing
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.params import parameter_count, shapes_of
 from vit_jax.ops import hardware
 from vit_jax.optim.schedule import warmup_steps
+from vit_jax.tasks.features import FeatureFeed
+from vit_jax.tasks.start import Data
+from vit_jax.training import survey
 from vit_jax.training.learner import LearnerSettings, first_state
 from vit_jax.training.programs import Programs, ProgramSettings
-from vit_jax.training.run import check_settings, make_job, open_workdir
+from vit_jax.training.reuse import Reuse
+from vit_jax.training.run import as_it_began, check_settings, make_job, open_data, open_workdir
+from vit_jax.visualize.examples import SHOWN, draw_examples
 
 
-def plan(settings: Settings, folder: str | Path | None = None) -> str:
-    """Checks the config and the data, compiles the step, and describes the run."""
+def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | None = None) -> str:
+    """Checks the config and the data, compiles the step, and describes the run.
+
+    It draws some training images in `sheet`, or else in the cache.
+    """
+    settings = as_it_began(settings, folder)
     workdir = open_workdir(folder, settings) if folder else None
     check_settings(settings)
-    job, weights = make_job(settings, workdir)
+    data = open_data(settings)
+    job, weights = make_job(settings, workdir, data, Reuse(is_dry=True))
     steps, feed = job.total_steps, job.train.largest_batch(settings.batch, settings.pp)
     programs = Programs(job.task, part_of(settings, ProgramSettings))
     learning = part_of(settings, LearnerSettings)
@@ -53,8 +67,29 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
         *(f"  {name}: {_megabytes(size)}" for name, size in parts.items()),
         f"Unreadable images in the first batch: {len(batch.unreadable)}",
         *(f"  {message}" for message in batch.unreadable[:5]),
+        *survey.images_in_two_splits(data),
     ]
+    sheet = sheet or cache_folder() / "examples.png"
+    if _draw(settings, job.train, data, weights, sheet):
+        lines.append(f"Examples, as the model will see them: {sheet}")
     return "\n".join(lines)
+
+
+def _draw(settings: Settings, feed: Feed, data: Data, weights: Weights, path: Path) -> bool:
+    """False for a task whose batches are of its own kind."""
+    if isinstance(feed, FeatureFeed):
+        batches = Loader(feed.split, weights.preprocessing).evaluation(min(SHOWN, feed.split.size))
+    else:
+        batches = feed.training(SHOWN, settings.pp, settings.seed, range(1), settings.aug)
+    with contextlib.closing(batches):
+        batch = next(batches).arrays
+    if "image" not in batch or not batch.keys() & {"label", "labels"}:
+        return False
+    meaning = data.classes, problem_of(data.dataset), settings.aug, weights.preprocessing
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        draw_examples(batch, *meaning).save(scratch, "PNG")
+    return True
 
 
 def _megabytes(size: int) -> str:

@@ -28,8 +28,8 @@ NOTHING = Own()
 class Reuse:
     """Each thing is kept under what it was made from."""
 
-    def __init__(self, own: Own = NOTHING) -> None:
-        self.own, self.feature_cache = own, FeatureCache()
+    def __init__(self, own: Own = NOTHING, *, is_dry: bool = False) -> None:
+        self.own, self.is_dry, self.feature_cache = own, is_dry, FeatureCache()
         read = functools.partial(Origin.read, given=own.weights)
         self.weights: ReadWeights = functools.lru_cache(maxsize=1)(read)
         self._programs: Callable[..., Programs] = functools.lru_cache(maxsize=8)(Programs)

@@ -16,9 +16,12 @@ from vit_jax.code_digest import code_of
 from vit_jax.config import effects
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import ModelSettings, Settings, part_of
+from vit_jax.data import contents
+from vit_jax.data.holdout import set_aside, validation_split
+from vit_jax.data.source import overlap
 from vit_jax.data.tone_survey import with_tones
 from vit_jax.devices import hosts, parallel
-from vit_jax.errors import UserError, abridged
+from vit_jax.errors import UserError
 from vit_jax.identity import text_of
 from vit_jax.model import summary
 from vit_jax.models.backbone import body_of
@@ -28,14 +31,16 @@ from vit_jax.optim import optimizer
 from vit_jax.optim.schedule import ScheduleSettings, drop_steps, warmup_steps
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Task
-from vit_jax.tasks.bound import Job
+from vit_jax.tasks.bound import Choice, Job
 from vit_jax.tasks.table import chosen_task
+from vit_jax.training import survey
+from vit_jax.training.best import require_score
 from vit_jax.training.evaluation import describe
 from vit_jax.training.learner import LearnerSettings
 from vit_jax.training.loop import LoopSettings, Trainer
 from vit_jax.training.programs import ProgramSettings
 from vit_jax.training.reuse import NOTHING, Own, Reuse
-from vit_jax.training.workdir import Workdir
+from vit_jax.training.workdir import Workdir, stored_config
 
 _LOG = logging.getLogger(__name__)
 
@@ -52,6 +57,7 @@ def train(
     """
     if not settings.is_one_run or (settings.fewshot.datasets and not make_probe):
         raise UserError("sweep, seeds, tasks and fewshot.datasets need vit_jax.transfer.run.train.")
+    settings = as_it_began(settings, folder)
     workdir = open_workdir(folder, settings, own)
     check_settings(settings)
     with workdir.logging() if hosts.is_first() else contextlib.nullcontext():
@@ -121,12 +127,9 @@ def make_job(
     name, reuse = settings.dataset, reuse or Reuse()
     task = _task(settings, reuse.own)
     own_settings: Any = part_of(settings, task.reads)
-    classes, train_split, test_split = data = data or task.data(own_settings, reuse.own.data)
-    _LOG.info(
-        "Data: %s, with %d classes (%s); %d images in %s and %d in %s.",
-        *(name, len(classes), abridged(classes, 4)),
-        *(train_split.size, train_split.name, test_split.size, test_split.name),
-    )
+    data = _with_validation(settings, data) if data else open_data(settings, reuse.own)
+    classes, train_split, test_split = data
+    survey.log_data(name, data, every_class=reuse.is_dry)
     total_steps = settings.total_steps or math.ceil(
         (settings.epochs or 0) * train_split.size / settings.batch
     )
@@ -139,14 +142,15 @@ def make_job(
     }
     hosts.require_same(seen, "each needs the same data, and the workdir on shared storage")
     if workdir and steps:
-        weights = workdir.saved.weights({})
-        same_images = workdir.saved.run()["fingerprint"] == train_split.fingerprint
+        weights, run = workdir.saved.weights_in_training(), workdir.saved.run()
+        same_images = run["fingerprint"] == train_split.fingerprint
+        same_images = same_images and not contents.has_changed(train_split, run.get("marks", ()))
         if not same_images or weights.labels != tuple(task.outputs(classes)):
             raise UserError(
                 f"{workdir.path} holds a different run: the training images or classes of {name} "
                 "have changed since it began; restore them, or choose another --workdir."
             )
-        scored = workdir.saved.run().get("test_fingerprint", test_split.fingerprint)
+        scored = run.get("test_fingerprint", test_split.fingerprint)
         if workdir.has_results() and scored != test_split.fingerprint:
             raise UserError(
                 f"The run in {workdir.path} has ended, and was scored on other images than "
@@ -164,7 +168,46 @@ def make_job(
     described(module)  # What can't be saved is refused now.
     _LOG.info("%s", summary(module, train=True, params=weights.params))
     context = Context(total_steps, workdir.path if workdir else None, reuse.feature_cache)
-    return task.job(own_settings, data, weights, context), weights
+    job = task.job(own_settings, data, weights, context)
+    if settings.keep_best:
+        require_score(settings.keep_best, job.score_names or [settings.keep_best])
+        scoring = task.scoring(own_settings, data, data.validation, weights, context)
+        job = dataclasses.replace(
+            job, choice=Choice(settings.keep_best, *scoring, settings.patience)
+        )
+    return job, weights
+
+
+def open_data(settings: Settings, own: Own = NOTHING) -> start.Data:
+    """The splits that the settings name, as their task reads them."""
+    task = _task(settings, own)
+    return _with_validation(settings, task.data(part_of(settings, task.reads), own.data))
+
+
+def as_it_began(settings: Settings, folder: str | Path | None) -> Settings:
+    """A run that began with no calibration ends with none, even if its recipe has since got it."""
+    stored = folder and stored_config(Path(folder).expanduser())
+    if stored and settings.calibrate and not stored.get("calibrate"):
+        _LOG.info("The run began without calibrate, and goes on without it.")
+        return dataclasses.replace(settings, calibrate=False)
+    return settings
+
+
+def _with_validation(settings: Settings, data: start.Data) -> start.Data:
+    """Only `keep_best` is worth taking images from training for."""
+    if data.validation or not (settings.keep_best or settings.calibrate):
+        return data
+    classes, train, test = data
+    if data.dataset is None and settings.pp.validation:
+        raise UserError("pp.validation needs a task whose data comes from Data.of.")
+    validation = data.dataset and validation_split(
+        data.dataset, settings.pp.validation, train, test
+    )
+    if settings.keep_best and not validation:
+        if data.dataset and overlap(data.dataset, train, test):
+            raise UserError(f"{train.name} has images of {test.name}, which would sway the choice.")
+        train, validation = set_aside(train, 10)
+    return start.Data.of(data.dataset, classes, train, test, validation)
 
 
 def _task(settings: Settings, own: Own) -> Task:

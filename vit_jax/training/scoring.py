@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vit_jax.checkpoints.saved import locate
+from vit_jax.checkpoints.saved import workdir_of
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.data.source import Address
 from vit_jax.devices import parallel
@@ -15,9 +15,10 @@ from vit_jax.identity import text_of
 from vit_jax.model import in_precision, summary
 from vit_jax.models.backbone import predicts
 from vit_jax.tasks.base import Task
+from vit_jax.tasks.start import TABLE_KEYS, require_heeded
 from vit_jax.tasks.table import TASKS, USUAL
 from vit_jax.training import default_splits
-from vit_jax.training.evaluation import Evaluator
+from vit_jax.training.evaluation import Evaluator, write_classes
 from vit_jax.training.workdir import stored_config
 
 _LOG = logging.getLogger(__name__)
@@ -56,7 +57,10 @@ def score(
     task, folder = _task_of(source, target), Path(out).expanduser() if out else None
     address = Address(data, tfds_data_dir, tfds_manual_dir, image_folder, None, ignore_label)
     said: dict[str, Any] = {"problem": weights.problem, "model_classes": weights.labels, **keys}
-    dataset = task.open_for(weights, address._replace(**said))
+    said |= {"image_folder": image_folder} if image_folder else {}
+    dataset = task.open_for(weights, address._replace(**_as_in_training(source, data) | said))
+    if target == "classes":
+        require_heeded(address._replace(**said), dataset)
     default = (
         default_splits.for_classifier if target == "classes" else default_splits.for_dense_model
     )
@@ -77,12 +81,21 @@ def score(
     if not all(map(math.isfinite, metrics.values())):
         raise UserError(f"The outputs of {source} are not finite, so it has no score.")
     job.write()
+    write_classes(getattr(job.scorer, "table", []), folder)
     return metrics
+
+
+def _as_in_training(source: str, data: str) -> dict[str, Any]:
+    """The keys that said how to read the data, if it has the name of the run's own."""
+    config = stored_config(workdir_of(Path(source).expanduser())) or {}
+    before, now = Path(config.get("dataset") or ""), Path(data).expanduser().resolve()
+    keys = [x for x in TABLE_KEYS if before == now or x != "image_folder"]
+    return {key: config[key] for key in keys if before.name == now.name and config.get(key)}
 
 
 def _task_of(source: str, target: str) -> Task:
     """The one that a workdir was trained for, if it is registered, and otherwise the usual one."""
-    config = stored_config(locate(Path(source).expanduser())[0]) or {}
+    config = stored_config(workdir_of(Path(source).expanduser())) or {}
     if trained_for := config.get("definitions", {}).get("task"):
         if found := [task for task in TASKS.values() if text_of(task) == trained_for]:
             return found[0]

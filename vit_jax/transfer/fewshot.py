@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config import lists
 from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
-from vit_jax.data.source import Split
+from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
 from vit_jax.tasks import start
 from vit_jax.tasks.features import Extractor, Features, ReadingSettings
@@ -65,6 +65,10 @@ class Probe:
 
     def __init__(self, settings: ProbeSettings, *, skip_unreadable: bool) -> None:
         dataset = start.open_data(settings)
+        if problem_of(dataset) != "single_label":
+            raise UserError(
+                f"The few-shot probe needs one label for each of {settings.dataset}'s images."
+            )
         train, self._test = start.choose_splits(dataset, settings)
         self._shots, seeds = lists.shots_and_seeds(settings.fewshot)
         self._classes, self._l2 = len(dataset.classes), settings.fewshot.l2
@@ -127,7 +131,8 @@ def probes_for_training(settings: Settings) -> MakeProbe | None:
         if name in probes:
             raise UserError(f"Two sets in fewshot.datasets are called {name}; rename one.")
         pp = ImageSettings(splits[0] if splits else "train", splits[1] if splits[1:] else None)
-        own = dataclasses.replace(part_of(settings, ProbeSettings), dataset=data, pp=pp)
+        keys: dict[str, Any] = dict.fromkeys(("problem", *start.TABLE_KEYS))  # Those are the run's.
+        own = dataclasses.replace(part_of(settings, ProbeSettings), dataset=data, pp=pp, **keys)
         probes[name] = Probe(own, skip_unreadable=True)
 
     def make_probe(weights: Weights) -> Callable[[Params], dict[str, float]]:

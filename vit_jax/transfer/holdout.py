@@ -3,6 +3,7 @@
 import dataclasses
 
 from vit_jax.config.settings import Settings, part_of
+from vit_jax.data.holdout import set_aside, validation_split
 from vit_jax.data.source import Dataset
 from vit_jax.errors import UserError
 from vit_jax.tasks import start
@@ -14,23 +15,11 @@ def sweep_splits(dataset: Dataset, settings: Settings) -> Splits:
     whole, test = start.choose_splits(dataset, part_of(settings, start.DataSettings))
     if not hasattr(dataset, "overlap"):
         raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
-    shares = dataset.overlap
-    if settings.sweep and shares(whole.name, test.name):
+    if settings.sweep and dataset.overlap(whole.name, test.name):
         raise UserError(f"{whole.name} has images of {test.name}, which would sway the choice.")
-    name = settings.pp.validation
-    if name:
-        for other in (whole, test):
-            if shares(name, other.name):
-                raise UserError(
-                    f"pp.validation ({name}) has images of {other.name}, so it can't choose a "
-                    "setting fairly; name another split, or leave it unset."
-                )
-    elif "validation" in getattr(dataset, "split_names", ()):
-        name = None if any(shares("validation", x.name) for x in (whole, test)) else "validation"
-    if name:
-        return Splits(whole, dataset.split(name), whole, test)
-
-    border = whole.size - max(whole.size // 5, 1)
-    train = whole.subset(f"{whole.name}, less its last fifth", range(border))
-    validation = whole.subset(f"the last fifth of {whole.name}", range(border, whole.size))
-    return Splits(train, validation, dataclasses.replace(whole, parts=(train, validation)), test)
+    if validation := validation_split(dataset, settings.pp.validation, whole, test):
+        return Splits(whole, validation, whole, test)
+    parts = set_aside(whole, 5)
+    if whole.groups is None:  # They lie end to end, so their features serve for the whole.
+        whole = dataclasses.replace(whole, parts=parts)
+    return Splits(*parts, whole, test)

@@ -16,13 +16,14 @@ from vit_jax.training.reuse import NOTHING, Own
 from vit_jax.transfer import vtab
 from vit_jax.transfer.fewshot import probes_for_training
 from vit_jax.transfer.holdout import sweep_splits
-from vit_jax.transfer.sweep import Sweep, opened
+from vit_jax.transfer.sweep import Sweep, main_score, opened
 
 _LOG = logging.getLogger(__name__)
 
 
 def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[str, Any]:
     """Runs or resumes the work in a folder, and returns the contents of its results.json."""
+    settings = one_run.as_it_began(settings, folder)
     if settings.tasks:
         return vtab.run_vtab(settings, folder, own)
     if settings.is_one_run:
@@ -33,7 +34,9 @@ def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[st
         dataset = start.open_data(part_of(settings, start.DataSettings), own.data)
         splits = sweep_splits(dataset, settings)
         with opened(workdir, sweep) as heading:
-            workdir.finish(sweep.run(dataset.classes, splits, workdir.path) | heading)
+            workdir.finish(
+                sweep.run(dataset.classes, splits, workdir.path, dataset=dataset) | heading
+            )
             results = workdir.results()
             model = workdir.path / f"seed{results['tests'][0]['seed']}"
             if SavedRun(model).steps():
@@ -43,21 +46,24 @@ def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[st
 
 def table(results: dict[str, Any]) -> str:
     """A sweep's results as text."""
-    rows = [("Setting", "Validation top-1", "")]
+    name = main_score(results)
+    title = "top-1" if name == "top1" else name
+    rows = [("Setting", f"Validation {title}", "")]
     for trial in results["trials"]:
-        score = "diverged" if trial["diverged"] else f"{trial['validation_top1']:.4f}"
+        score = "diverged" if trial["diverged"] else f"{trial[f'validation_{name}']:.4f}"
         mark = "selected" if trial["setting"] == results["selected"] else ""
         rows.append((describe(trial["setting"]), score, mark))
-    by_seed = ", ".join(f"{x['top1']:.4f} with seed {x['seed']}" for x in results["tests"])
-    test = f"Test top-1 {results['top1']:.4f} on {results['examples']} images: {by_seed}."
+    by_seed = ", ".join(f"{x[name]:.4f} with seed {x['seed']}" for x in results["tests"])
+    test = f"Test {title} {results[name]:.4f} on {results['examples']} images: {by_seed}."
     return f"{columns(rows)}\n{test}" if results["trials"] else test
 
 
-def plan(settings: Settings, folder: str | Path | None = None) -> str:
+def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | None = None) -> str:
     """A dry run. Of a sweep, it lists the settings and sizes the first."""
+    settings = one_run.as_it_began(settings, folder)
     if settings.is_one_run:
         probes_for_training(settings)
-        return one_plan.plan(settings, folder)
+        return one_plan.plan(settings, folder, sheet)
     if folder:
         one_run.open_workdir(folder, settings)
     sweep = Sweep(settings)
@@ -68,4 +74,4 @@ def plan(settings: Settings, folder: str | Path | None = None) -> str:
         sweep.heading()
         return "\n".join([*lines, f"Tasks: {len(sources)} ready, and {len(failed)} not"])
     sweep_splits(start.open_data(part_of(settings, start.DataSettings)), settings)
-    return "\n".join([*lines, one_plan.plan(sweep.settings_of(sweep.points[0]))])
+    return "\n".join([*lines, one_plan.plan(sweep.settings_of(sweep.points[0]), sheet=sheet)])

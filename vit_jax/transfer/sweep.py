@@ -21,11 +21,12 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.schema import with_keys
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.config.sweep import describe, grid
-from vit_jax.data.source import Split
+from vit_jax.data.source import Split, problem_of
 from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
 from vit_jax.files import read_json, write_json
 from vit_jax.tasks import start
+from vit_jax.tasks.classify import PROBLEMS
 from vit_jax.training.reuse import NOTHING, Own, Reuse
 from vit_jax.training.run import assemble, check_settings, open_workdir
 from vit_jax.training.workdir import Workdir
@@ -84,34 +85,35 @@ class Sweep:
         splits: Splits,
         folder: Path,
         fitted: Callable[[Settings], Settings] = lambda settings: settings,
+        dataset: Any = None,
     ) -> dict[str, Any]:
         """Runs whatever the folder lacks. `fitted` has the last word on each run's settings."""
         self._reuse.forget_features()
         hashes = {x.name: {"images": x.size, "hash": x.fingerprint} for x in splits}
         _require_unchanged(folder / SPLITS_RECORD, hashes)
 
-        trials = self._trials(start.Data(classes, splits.train, splits.validation), folder, fitted)
-        selected = _best(trials) if trials else self.points[0]
+        name = PROBLEMS[problem_of(dataset)].score_names[0]
+        data = start.Data.of(dataset, classes, splits.train, splits.validation)
+        trials = self._trials(data, folder, fitted, name)
+        selected = _best(trials, name) if trials else self.points[0]
         chosen = dataclasses.replace(fitted(self.settings_of(selected)), eval_every=0)
 
-        tests, data = [], start.Data(classes, splits.whole, splits.test)
+        tests, data = [], start.Data.of(dataset, classes, splits.whole, splits.test)
         for seed in [chosen.seed] if "seed" in selected else self.seeds:
             _LOG.info(
                 "Training on %s, with %s.", data.train.name, describe({**selected, "seed": seed})
             )
             settings = dataclasses.replace(chosen, seed=seed)
             results = self._fit(settings, data, folder / f"seed{seed}", keep=self._keeps_models)
-            names = ("examples", "skipped", "top1", "top5", "loss")
-            tests.append(
-                {"seed": seed} | {name: results[name] for name in names if name in results}
-            )
+            names = ("examples", "skipped", *PROBLEMS[problem_of(dataset)].score_names)
+            tests.append({"seed": seed} | {x: results[x] for x in names if x in results})
 
-        scores = [test["top1"] for test in tests]
+        scores = [test[name] for test in tests]
         own = self._reuse.weights(_origin(chosen, len(classes))).preprocessing
         return {
             "examples": tests[0]["examples"],
-            "top1": statistics.fmean(scores),
-            "top1_std": statistics.stdev(scores) if len(scores) > 1 else None,
+            name: statistics.fmean(scores),
+            f"{name}_std": statistics.stdev(scores) if len(scores) > 1 else None,
             "selected": selected,
             "trials": trials,
             "tests": tests,
@@ -120,23 +122,24 @@ class Sweep:
         }
 
     def _trials(
-        self, data: start.Data, folder: Path, fitted: Callable[[Settings], Settings]
+        self, data: start.Data, folder: Path, fitted: Callable[[Settings], Settings], name: str
     ) -> list[dict[str, Any]]:
         """It is never given the test split. One setting alone needs no trial."""
         trials = []
         for number, point in enumerate(self.points if len(self.points) > 1 else [], 1):
             title = f"Trial {number} of {len(self.points)} ({describe(point)})"
             workdir = folder / "trials" / str(number)
-            scores = {"validation_top1": None, "validation_loss": None}
+            scores = {f"validation_{name}": None, "validation_loss": None}
             if not (workdir / _DIVERGED).exists():
                 _LOG.info("%s.", title)
                 try:
-                    results = self._fit(fitted(self.settings_of(point)), data, workdir, keep=False)
-                    scores = {f"validation_{name}": results[name] for name in ("top1", "loss")}
+                    plain = dataclasses.replace(fitted(self.settings_of(point)), calibrate=False)
+                    results = self._fit(plain, data, workdir, keep=False)
+                    scores = {f"validation_{x}": results[x] for x in (name, "loss")}
                 except DivergedError as error:
                     write_json(workdir / _DIVERGED, {"error": str(error)})
             shutil.rmtree(workdir / saved.FOLDER, ignore_errors=True)  # If it diverged.
-            if diverged := scores["validation_top1"] is None:
+            if diverged := scores["validation_loss"] is None:
                 _LOG.warning("%s diverged, so it loses.", title)
             trials.append({"setting": point, **scores, "diverged": diverged})
         return trials
@@ -170,12 +173,18 @@ def opened(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any]]:
         yield heading
 
 
+def main_score(results: Mapping[str, Any]) -> str:
+    """The name of the one that a sweep compares."""
+    firsts = (problem.score_names[0] for problem in PROBLEMS.values())
+    return next((name for name in firsts if name in results), "top1")
+
+
 def _origin(settings: Settings, classes: int) -> start.Origin:
     return start.Origin.of(part_of(settings, start.StartSettings), classes)
 
 
 def _compared(results: dict[str, Any]) -> dict[str, Any]:
-    if not results.keys() >= {"top1", "loss"}:
+    if not results.keys() >= {main_score(results), "loss"}:
         raise UserError("Sweeps and seeds compare the scores top1 and loss, which the task lacks.")
     return results
 
@@ -193,14 +202,16 @@ def _require_unchanged(record: Path, facts: dict[str, Any]) -> None:
         )
 
 
-def _best(trials: list[dict[str, Any]]) -> Point:
-    """Among equal accuracies the lower loss wins, and then the earlier trial."""
+def _best(trials: list[dict[str, Any]], name: str) -> Point:
+    """Among equal scores the lower loss wins, and then the earlier trial."""
     finished = [trial for trial in trials if not trial["diverged"]]
     if not finished:
         raise UserError("Every trial diverged; sweep lower rates in a new workdir.")
-    best = min(finished, key=lambda x: (-x["validation_top1"], x["validation_loss"]))
+    best = min(finished, key=lambda x: (-x[f"validation_{name}"], x["validation_loss"]))
     setting: Point = best["setting"]
-    _LOG.info("Chose %s, with validation top1 %.4f.", describe(setting), best["validation_top1"])
+    _LOG.info(
+        "Chose %s, with validation %s %.4f.", describe(setting), name, best[f"validation_{name}"]
+    )
     return setting
 
 

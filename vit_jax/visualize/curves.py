@@ -9,7 +9,10 @@ _POINTS = 1000
 _DASHES = ("-", "--", ":", "-.")
 _PANELS = {
     "Loss": ("train_loss", "test_loss"),
-    "Score": ("accuracy_test", "top5_test", "miou", "box_ap", "box_ap50", "mask_ap", "mask_ap50"),
+    "Score": (
+        *("accuracy_test", "top5_test", "mean_ap_test", "macro_auroc_test", "r2_test"),
+        *("miou", "box_ap", "box_ap50", "mask_ap", "mask_ap50"),
+    ),
     "Learning rate": ("lr",),
 }
 

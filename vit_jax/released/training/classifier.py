@@ -1,4 +1,4 @@
-"""Now `vit_jax.tasks.classification.Classify`."""
+"""Now `vit_jax.tasks.classify.Classify`."""
 
 from pathlib import Path
 

@@ -1,0 +1,47 @@
+"""The validation split, on which settings, steps and scales are chosen. It is never reported."""
+
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data.source import overlap
+from vit_jax.errors import UserError
+
+SHARES = {5: "fifth", 10: "tenth"}
+
+
+def validation_split(dataset: Any, name: str | None, train: Any, test: Any) -> Any:
+    """The one that `pp.validation` names, or else the set's own if it is free, or else None."""
+    if not name:
+        own = [x for x in getattr(dataset, "split_names", ()) if x.startswith("val")]
+        if len(own) != 1 or own[0] in (train.name, test.name):
+            return None
+        split = dataset.split(own[0])
+        return None if any(overlap(dataset, split, x) for x in (train, test)) else split
+    split = dataset.split(name)
+    for other in (train, test):
+        if name == other.name or overlap(dataset, split, other):
+            raise UserError(
+                f"pp.validation ({name}) has images of {other.name}, so it can't choose a "
+                "setting fairly; name another split, or leave it unset."
+            )
+    return split
+
+
+def set_aside(whole: Any, one_in: int) -> tuple[Any, Any]:
+    """A split less its last part, and that part. A group goes whole to one or the other."""
+    if not hasattr(whole, "subset"):
+        raise UserError("The data has no validation split to choose on; set pp.validation.")
+    aside = np.arange(whole.size) >= whole.size - max(whole.size // one_in, 1)
+    if (groups := getattr(whole, "groups", None)) is not None:
+        names, last = np.unique(groups[::-1], return_index=True)
+        names = names[last.argsort()]
+        sizes = np.bincount(np.unique(groups, return_inverse=True)[1])[last.argsort()]
+        aside = np.isin(groups, names[np.cumsum(sizes) - sizes < aside.sum()][: len(names) - 1])
+    if aside.all() or not aside.any():
+        raise UserError(f"{whole.name} has too few images or groups to set some aside.")
+    part = f"last {SHARES[one_in]}"
+    return (
+        whole.subset(f"{whole.name}, less its {part}", np.flatnonzero(~aside).tolist()),
+        whole.subset(f"the {part} of {whole.name}", np.flatnonzero(aside).tolist()),
+    )

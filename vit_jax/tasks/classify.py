@@ -1,0 +1,164 @@
+"""The run of a classifier, on whichever problem its data poses."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vit_jax.checkpoints.labels import match_classes
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.config.settings import AugmentSettings
+from vit_jax.data.loader import Feed, Loader
+from vit_jax.data.source import Split, problem_of
+from vit_jax.errors import UserError
+from vit_jax.models.head import Scaling, can_scale_head
+from vit_jax.tasks import start
+from vit_jax.tasks.base import Context, Evaluation, Task
+from vit_jax.tasks.bound import Calibration, Job, Scorer
+from vit_jax.tasks.calibration import calibration_split
+from vit_jax.tasks.features import LoaderSettings, loader_for
+from vit_jax.tasks.multi_label import MultiLabel
+from vit_jax.tasks.problem import Outputs, Problem
+from vit_jax.tasks.regression import Regression
+from vit_jax.tasks.single_label import SingleLabel
+
+_LOG = logging.getLogger(__name__)
+
+PROBLEMS: dict[str, type[Problem]] = {
+    "single_label": SingleLabel,
+    "multi_label": MultiLabel,
+    "regression": Regression,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassifySettings(start.DataSettings, start.StartSettings, LoaderSettings):
+    """The keys that classification reads."""
+
+    loss: str
+    label_smoothing: float
+    aug: AugmentSettings
+    cache_mb: int
+    class_balance: str
+    calibrate: bool
+    batch: int
+
+
+class Classify(Task):
+    """Trains on crops of labelled images."""
+
+    reads: ClassVar[type] = ClassifySettings
+
+    def data(self, settings: ClassifySettings, given: Any = None) -> start.Data:
+        """Any layout that has a class, several classes or some values for each image."""
+        dataset = start.open_data(settings, given)
+        return start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, settings))
+
+    def first_weights(
+        self, settings: ClassifySettings, data: start.Data, read: start.ReadWeights
+    ) -> Weights:
+        """With a head for its `outputs`."""
+        outputs = tuple(self.outputs(data.classes))
+        problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
+        return start.first_weights(settings, outputs, read, problem)
+
+    def feed(
+        self,
+        settings: ClassifySettings,
+        split: Split,
+        weights: Weights,
+        context: Context,
+        *,
+        trains: bool = False,
+        chances: np.ndarray | None = None,
+    ) -> Any:
+        """A `Feed` that also has `Loader.drawn`. It draws each image by its `chances`, if any."""
+        cache_mb = settings.cache_mb * trains
+        return loader_for(split, weights.preprocessing, settings, cache_mb, chances)
+
+    def job(
+        self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context
+    ) -> Job:
+        """A fall back to the loss of guessing is flagged."""
+        can_scale = can_scale_head(weights.module, weights.preprocessing.size)
+        task = self._problem(settings, weights).fitted(data.train, can_scale=can_scale)
+        if isinstance(task, Regression) and settings.pp.flip:
+            _LOG.info("Training mirrors images. If that changes the target, set pp.flip=False.")
+        task, chances = balanced(task, data.train, settings.class_balance)
+        train = self.feed(settings, data.train, weights, context, trains=True, chances=chances)
+        test, scorer = self.scoring(settings, data, data.test, weights, context)
+        chance = task.guessing(data.train, is_balanced=settings.class_balance != "none")
+        job = Job(task, train, test, context.total_steps, chance, scorer=scorer)
+        job = dataclasses.replace(job, scaling=task.scaling, score_names=task.score_names)
+        if settings.calibrate and not can_scale:
+            _LOG.warning("calibrate has no effect, because the model ends in no dense layer.")
+        if not (settings.calibrate and can_scale):
+            return job
+
+        steps = range(context.total_steps)
+        drawn = partial(train.drawn, settings.batch, settings.seed, steps, settings.aug)
+        split, doubt = calibration_split(
+            data.train, data.validation, len(steps) * settings.batch, drawn
+        )
+
+        def fit(seen: Outputs) -> Scaling:
+            return task.calibrated(seen.outputs, seen.labels, doubt)
+
+        calibration = Calibration(self.feed(settings, split, weights, context), Outputs, fit)
+        if isinstance(task, SingleLabel):
+            task = dataclasses.replace(task, with_logits=True)
+        return dataclasses.replace(job, task=task, calibration=calibration)
+
+    def scoring(
+        self,
+        settings: ClassifySettings,
+        data: start.Data,
+        split: Split,
+        weights: Weights,
+        context: Context,
+    ) -> tuple[Feed, Callable[[], Scorer]]:
+        """Evaluation crops, and the problem's scores."""
+        scorer = partial(self._problem(settings, weights).scorer, data.classes)
+        return self.feed(settings, split, weights, context), scorer
+
+    def evaluation(
+        self, weights: Weights, dataset: Any, split: str, out: Path | None
+    ) -> Evaluation:
+        """Classes are matched by name. `out` gets the predictions, and any mistakes."""
+        if problem_of(dataset) != weights.problem:
+            raise UserError(
+                f"The model is for {weights.problem}, and the data is {problem_of(dataset)}."
+            )
+        images, count = dataset.split(split), weights.module.num_classes
+        outputs = match_classes(dataset.classes, weights.labels, count, ordered=dataset.ordered)
+        task = PROBLEMS[weights.problem](weights.module, weights.preprocessing, outputs)
+        names, loader = (
+            weights.labels or [*map(str, range(count))],
+            Loader(images, weights.preprocessing),
+        )
+        scorer = task.scorer(names)
+        if not out:
+            return Evaluation(task, loader, 64, scorer)
+        return Evaluation(
+            task, loader, 64, scorer, partial(scorer.write, loader.split, outputs, names, out)
+        )
+
+    def _problem(self, settings: ClassifySettings, weights: Weights) -> Problem:
+        model = weights.module, weights.preprocessing, range(weights.module.num_classes)
+        return PROBLEMS[weights.problem](
+            *model, settings.loss, settings.label_smoothing, settings.aug
+        )
+
+
+def balanced(task: Problem, train: Split, how: str) -> tuple[Problem, np.ndarray | None]:
+    """`class_balance`: the task with its weights, or each image's chance of being drawn."""
+    if how == "none":
+        return task, None
+    weights, chances = task.balancing(np.array(train.labels()))
+    if how == "weights":
+        return dataclasses.replace(task, class_weights=tuple(weights.tolist())), None
+    return task, chances / chances.sum()

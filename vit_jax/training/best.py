@@ -1,0 +1,88 @@
+"""`keep_best` and `patience`: choosing a step by its score on the validation split."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vit_jax.checkpoints.saved import BEST, SavedRun
+from vit_jax.devices import hosts
+from vit_jax.devices.sharding import Layout
+from vit_jax.errors import UserError, abridged
+from vit_jax.models.params import Params
+from vit_jax.tasks.bound import Choice, Job
+from vit_jax.training.evaluation import describe
+from vit_jax.training.outcome import Outcome
+
+_LOG = logging.getLogger(__name__)
+
+_LOWER_IS_BETTER = re.compile("loss|error|mae|mse")
+
+
+def require_score(metric: str, names: Any) -> None:
+    """Refuses a `keep_best` that is not among some names."""
+    if metric not in (scores := [x for x in names if x not in ("examples", "skipped")]):
+        raise UserError(f"keep_best must be one of {abridged(scores, 12)}, not {metric!r}.")
+
+
+class Best:
+    """WORKDIR/best is all its state. After a kill, the steps that run again score no better.
+
+    Attributes:
+      period: the steps between two scores.
+    """
+
+    def __init__(
+        self, job: Job, outcome: Outcome, layout: Layout, workdir: Path, every: int, batch: int
+    ) -> None:
+        assert job.choice
+        self._job, self._outcome, self._layout = job, outcome, layout
+        self._choice: Choice = job.choice
+        self._saved, self._sign = SavedRun(workdir / BEST), 1
+        if _LOWER_IS_BETTER.search(self._choice.metric):
+            self._sign = -1
+        is_within = 0 < every < job.total_steps
+        self.period = every if is_within else math.ceil(job.train.split.size / batch)
+        self._step = max(self._saved.steps(), default=0)
+        kept = self._saved.run() if self._step else {}
+        self._score: float = kept.get("score", -self._sign * math.inf)
+        self._images = [x.split.fingerprint for x in (job.train, self._choice.feed)]
+        if kept.get("chosen_with", self._images) != self._images:
+            raise UserError(
+                f"{workdir} holds a different run: the training or validation images have changed "
+                "since it began; restore them, or choose another --workdir."
+            )
+
+    def observe(self, step: int, params: Params, record: Mapping[str, Any]) -> dict[str, float]:
+        """Scores a step, and saves it with the `record` if it is the best. The first wins a tie."""
+        metric, feed, scorer, _ = self._choice
+        scores = self._outcome.scores(step, params, self._job.scaling, feed, scorer)
+        require_score(metric, scores)
+        is_best = self._sign * scores[metric] > self._sign * self._score and step > self._step
+        _LOG.info("Step %d, in validation: %s%s", step, describe(scores), "; the best" * is_best)
+        if is_best:
+            self._step, self._score = step, scores[metric]
+            scaling = self._outcome.calibrated(step, params)
+            weights = self._outcome.weights(self._layout.fetch(params))
+            run = {**record, "score": self._score, "chosen_with": self._images}
+            hosts.on_first(lambda: self._saved.replace(step, weights, run, scaling))
+        return {f"validation_{metric}": scores[metric]}
+
+    def is_out_of_patience(self, step: int) -> bool:
+        """Whether the run should end at a step that has just been observed."""
+        patience = self._choice.patience
+        return bool(patience) and (step - self._step) // self.period >= (patience or 0)
+
+    def results(self, last_step: int, last: Mapping[str, float]) -> dict[str, float]:
+        """Its step, its validation score, and under `best/` its scores on the reported split."""
+        if self._step != last_step:
+            params = self._layout.place(self._saved.weights({}).params)
+            last = self._outcome.scores(self._step, params, None, self._job.test, self._job.scorer)
+        _LOG.info("The best is step %d, with %s.", self._step, describe(dict(last)))
+        scores = {f"best/{x}": last[x] for x in last if x not in ("examples", "skipped")}
+        return {
+            "best_step": self._step,
+            f"best_validation_{self._choice.metric}": self._score,
+        } | scores

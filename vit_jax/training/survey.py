@@ -1,0 +1,86 @@
+"""Showing a user what was read, so that a misreading is seen before it is trained on."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vit_jax.console import columns
+from vit_jax.data import contents
+from vit_jax.data.source import problem_of
+from vit_jax.errors import abridged
+from vit_jax.names import printable
+from vit_jax.tasks.start import Data
+
+_LOG = logging.getLogger(__name__)
+
+_MOST_LISTED, _MOST_COMPARED = 100, 200_000
+
+
+def log_data(name: str | None, data: Data, *, every_class: bool = False) -> None:
+    """The layout, each split's size, and the count for each class."""
+    classes, train, test = data
+    is_regression = problem_of(data.dataset) == "regression"
+    _LOG.info(
+        "Data: %s, with %d %s (%s); %d images in %s and %d in %s.",
+        *(name, len(classes), "targets" if is_regression else "classes", abridged(classes, 4)),
+        *(train.size, train.name, test.size, test.name),
+    )
+    if layout := getattr(data.dataset, "layout", None):
+        _LOG.info("Layout: %s.", layout)
+    if data.validation:
+        _LOG.info("Validation: %d images in %s.", data.validation.size, data.validation.name)
+    if is_regression:
+        values = np.array(train.labels(), float)
+        facts = zip(classes, values.min(0), values.mean(0), values.max(0), strict=True)
+        rows = [(x, *(f"{y:g}" for y in rest)) for x, *rest in facts]
+        _LOG.info("%s", columns([("Target", "Least", "Mean", "Most"), *rows[:_MOST_LISTED]]))
+        return
+    counts = [(x.name, sizes) for x in _splits(data) if (sizes := _class_sizes(x, classes))]
+    if not counts:
+        return
+    names, sizes = zip(*counts, strict=True)
+    table = [(x, *y) for x, y in zip(classes, zip(*sizes, strict=True), strict=True)]
+    if len(table) > _MOST_LISTED and not every_class:
+        _LOG.info("These are the rarest and the commonest classes; --dry_run lists them all.")
+        table.sort(key=lambda row: row[1])
+        table = table[:5] + table[-5:]
+    _LOG.info("%s", columns([("Class", *names), *([*map(str, row)] for row in table)]))
+
+
+def images_in_two_splits(data: Data) -> list[str]:
+    """Lines that count and name the files which have the same contents, under any names."""
+    splits = [x for x in _splits(data) if getattr(x, "read_stored", None)]
+    if len(splits) < 2:
+        return ["Images in two splits: not checked, since the source gives no files"]
+    first_seen: dict[str, tuple[Any, int]] = {}
+    twins = []
+    for split in splits:
+        indices = contents.spread(split.size, _MOST_COMPARED)
+        for index, digest in zip(indices, contents.digests(split, indices), strict=True):
+            if digest and (twin := first_seen.setdefault(digest, (split, index)))[0] is not split:
+                twins.append(((split, index), twin))
+    partly = any(x.size > _MOST_COMPARED for x in splits)
+    named = (
+        " is also ".join(f"{printable(x.read_stored(n)[1])} ({x.name})" for x, n in pair)
+        for pair in twins[:10]
+    )
+    return [
+        f"Images in two splits: {len(twins)}" + f", among {_MOST_COMPARED:,} of each" * partly,
+        *(f"  {line}" for line in named),
+    ]
+
+
+def _splits(data: Data) -> list[Any]:
+    return [x for x in (data.train, data.validation, data.test) if x]
+
+
+def _class_sizes(split: Any, classes: Sequence[str]) -> Sequence[int] | None:
+    """None if that would take reading the images."""
+    sizes = getattr(split, "class_sizes", None)
+    if sizes is None and getattr(split, "read_label", None):
+        labels = np.array(split.labels())
+        counts = labels.sum(0) if labels.ndim > 1 else np.bincount(labels, minlength=len(classes))
+        sizes = counts.astype(int).tolist()
+    return sizes if sizes and len(sizes) == len(classes) else None

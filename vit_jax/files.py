@@ -13,6 +13,8 @@ import filelock
 
 from vit_jax.errors import UserError
 
+_DEEPEST_JSON = 64
+
 
 def cache_folder() -> Path:
     """Where downloads and compiled programs are kept."""
@@ -47,6 +49,37 @@ def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a path for a scratch folder, whose files all move into `folder`, or none.
+
+    A folder that exists stays itself, since it may be a mount point or a shell's place.
+    """
+    if not folder.is_dir():
+        with replacing(folder) as scratch:
+            yield scratch
+        return
+    scratch = folder / f".{uuid.uuid4().hex}"
+    new, old, names = scratch / "new", scratch / "old", []
+    try:
+        old.mkdir(parents=True)
+        yield new
+        names = [path.name for path in new.iterdir()]
+        for source, target in ((folder, old), (new, folder)):  # Old and new are never mixed.
+            for name in names:
+                if os.path.lexists(source / name):
+                    (source / name).replace(target / name)
+    except BaseException:
+        for name in names:
+            if not (new / name).exists():
+                (folder / name).unlink()
+            if os.path.lexists(old / name):
+                (old / name).replace(folder / name)
+        shutil.rmtree(scratch, ignore_errors=True)  # Not reached if an old file is still in it.
+        raise
+    shutil.rmtree(scratch)
+
+
 def write_json(path: Path, contents: Mapping[str, Any]) -> None:
     """Writes an object, whole or not at all."""
     with replacing(path) as scratch:
@@ -56,6 +89,23 @@ def write_json(path: Path, contents: Mapping[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file."""
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
+        return json_object(path.read_bytes())
+    except ValueError as error:
         raise UserError(f"{path} is not a JSON object ({error}).") from error
+
+
+def json_object(text: bytes) -> dict[str, Any]:
+    """Parses an object that is shallow enough for recursive code, or raises a `ValueError`."""
+    too_deep = ValueError(f"it is nested more than {_DEEPEST_JSON} deep")
+    try:
+        whole = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(whole, dict):
+        raise ValueError(f"it is a {type(whole).__name__}")
+    level: list[Any] = [whole]
+    for _ in range(_DEEPEST_JSON):
+        members = (x for part in level for x in (part.values() if isinstance(part, dict) else part))
+        if not (level := [x for x in members if isinstance(x, dict | list)]):
+            return whole
+    raise too_deep

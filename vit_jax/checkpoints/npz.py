@@ -1,7 +1,6 @@
 """The `.npz` files of Google's vision_transformer and big_vision repositories."""
 
 import dataclasses
-import json
 import logging
 import math
 import re
@@ -22,6 +21,7 @@ from vit_jax.checkpoints.strict import Arrays, Stored
 from vit_jax.checkpoints.weights import Params, Shape, Weights, nest
 from vit_jax.config.preprocessing import BIG_VISION, GOOGLE_VIT
 from vit_jax.errors import DamagedFileError, UserError
+from vit_jax.files import json_object
 
 _LOG = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ def _description(path: Path) -> dict[str, Any] | None:
     if not comment.startswith(COMMENT_PREFIX):
         return None
     try:
-        description = dict(json.loads(comment.removeprefix(COMMENT_PREFIX)))
+        description = json_object(comment.removeprefix(COMMENT_PREFIX))
     except ValueError as error:
         raise DamagedFileError(path, error) from error
     require_known_format(description, path)

@@ -1,7 +1,6 @@
 """The checkpoints in a workdir. docs/training.md describes their format."""
 
 import contextlib
-import json
 import logging
 import re
 import shutil
@@ -27,6 +26,7 @@ from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.code_digest import changed_code, code_of
 from vit_jax.errors import UserError, abridged
+from vit_jax.files import json_object
 from vit_jax.models.fields import is_stock
 from vit_jax.models.head import Scaling
 from vit_jax.models.params import abstract_params, param_shapes, shapes_of
@@ -176,7 +176,7 @@ class SavedRun:
     def _description(self) -> dict[str, Any]:
         newest = self._newest()
         try:
-            description = json.loads((newest / "description" / "metadata").read_bytes())
+            description = json_object((newest / "description" / "metadata").read_bytes())
         except (OSError, ValueError) as error:
             raise _damaged(newest, error) from error
         require_known_format(description, newest)

@@ -1,9 +1,9 @@
 """Reading a run's metrics.jsonl."""
 
-import json
 from pathlib import Path
 
 from vit_jax.errors import UserError
+from vit_jax.files import json_object
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -14,8 +14,8 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
             if line.strip():
-                row = json.loads(line)
+                row = json_object(line)
                 rows.append(row | {"step": int(row["step"])})
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise UserError(f"Line {number} of {path} is damaged; remove it.") from error
     return rows

@@ -15,7 +15,8 @@ from vit_jax.code_digest import changed_code
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import locked, read_json, replacing, write_json
+from vit_jax.files import json_object, locked, read_json, replacing, write_json
+from vit_jax.training import places, tracking
 from vit_jax.training.events import open_events
 from vit_jax.training.metrics import METRICS_FILE, read_metrics
 from vit_jax.visualize.curves import draw_curves, thinned
@@ -24,7 +25,6 @@ _LOGGER = logging.getLogger(__name__)
 
 _CONFIG, _LOG = "config.json", "train.log"
 _CURVES, _RESULTS = "curves.png", "results.json"
-_PATH_KEYS = ("dataset", "pretrained", "pretrained_dir")
 _DEFINITIONS = "definitions"
 
 
@@ -44,7 +44,9 @@ class Workdir:
         self._config, self._definitions = _recorded(settings), definitions or {}
         self._rows: list[dict[str, float]] = []
         self._has_warned = False
-        if settings.dataset and _same("dataset", settings.dataset, str(path)):
+        self._tracker = settings.tracker
+        tracking.require_installed(self._tracker)
+        if settings.dataset and places.resolved(settings.dataset) == self.path.resolve():
             raise UserError(f"The workdir and the data can't both be {path}.")
         self._refuse_another_run()
 
@@ -58,13 +60,13 @@ class Workdir:
             if found := [path.name for name in ours for path in self.path.glob(name)]:
                 raise UserError(f"{self.path} holds other work ({abridged(found)}); {remedy}")
             return
-        if changes := _changes(stored, self._config) or self._redefined(stored):
+        if changes := _changes(stored, self._config, self.path) or self._redefined(stored):
             raise UserError(f"{self.path} holds a different run ({abridged(changes)}); {remedy}")
 
     def _redefined(self, stored: Mapping[str, Any]) -> list[str]:
         """A run that is older than the record of definitions has its model in its checkpoints."""
         before, changes = dict(stored.get(_DEFINITIONS, {})), []
-        from_scratch = not (stored["pretrained"] or stored["pretrained_dir"])
+        from_scratch = not (stored.get("pretrained") or stored.get("pretrained_dir"))
         if _DEFINITIONS not in stored and from_scratch and self.saved.steps():
             before["model"] = self.saved.backbone()
         for name, now in self._definitions.items():
@@ -114,6 +116,9 @@ class Workdir:
                 self._events = functools.cache(
                     lambda: stack.enter_context(open_events(self.path, step))
                 )
+                self._track = stack.enter_context(
+                    tracking.tracked(self._tracker, self.path, self._config, self.path / _RESULTS)
+                )
                 yield
 
     @contextlib.contextmanager
@@ -126,6 +131,7 @@ class Workdir:
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
             write_json(self.path / _CONFIG, self._config | {_DEFINITIONS: self._definitions})
+            places.record(self.path)
             log = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
             log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             self._log.setTarget(log)
@@ -143,12 +149,13 @@ class Workdir:
         return bool(self._rows) and self._rows[-1]["step"] >= step
 
     def report(self, step: int, scalars: Mapping[str, float]) -> None:
-        """Adds a line to the metrics, and the same values to TensorBoard. A step gets only one."""
+        """Adds a line to the metrics, TensorBoard and any tracker. A step gets only one."""
         if self.has_reported(step):
             return
         self._rows.append({"step": step, **scalars})
         with (self.path / METRICS_FILE).open("a") as stream:
             stream.write(json.dumps(self._rows[-1]) + "\n")
+        self._track(self._rows[-1])
         self._rows = thinned(self._rows)
         for name, value in scalars.items():
             self._events().add_scalar(name, value, step)
@@ -174,44 +181,38 @@ class Workdir:
 def stored_config(workdir: Path) -> dict[str, Any] | None:
     """The config of the run in a folder, or None if the folder holds no run of this project's."""
     try:
-        config = json.loads((workdir / _CONFIG).read_bytes())
+        config = json_object((workdir / _CONFIG).read_bytes())
     except (OSError, ValueError):
         return None
-    return config if isinstance(config, dict) and {"pp", "trainer"} <= config.keys() else None
+    is_ours = {"pp", "trainer"} <= config.keys() and isinstance(config.get(_DEFINITIONS, {}), dict)
+    return config if is_ours else None
 
 
 def holds_run(workdir: Path, settings: Settings) -> bool:
     """Whether these settings would resume a run in the folder."""
     stored = stored_config(workdir)
-    return stored is not None and not _changes(stored, _recorded(settings))
+    return stored is not None and not _changes(stored, _recorded(settings), workdir)
 
 
-def _changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+def _changes(stored: Mapping[str, Any], config: Mapping[str, Any], workdir: Path) -> list[str]:
     # A key that is newer than the run had its default.
     before = flatten(_recorded(Settings())) | flatten({**stored, _DEFINITIONS: {}})
     now = flatten(config)
     pairs = {key: (before.get(key, "unset"), now.get(key, "unset")) for key in before | now}
+    same = places.unchanged(before, now, workdir)
+    if bool(before["tasks"]) == bool(now["tasks"]):  # A VTAB run may go on with other tasks.
+        same.add("tasks")
     return [
         f"{key} was {old!r} and is now {new!r}"
         for key, (old, new) in pairs.items()
-        if key not in FREE_ON_RESUME and not _same(key, old, new)
+        if key not in FREE_ON_RESUME and key not in same and old != new
     ]
-
-
-def _same(key: str, before: Any, now: Any) -> bool:
-    """A path is recorded as it was typed if nothing is there, as when the file has since gone.
-
-    A VTAB run may go on with other tasks.
-    """
-    if key in _PATH_KEYS and before and now:
-        return Path(before).expanduser().resolve() == Path(now).expanduser().resolve()
-    return bool(before) == bool(now) if key == "tasks" else bool(before == now)
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:
     """The settings as JSON holds them, with one spelling for each local path."""
     config = json.loads(json.dumps(as_dict(settings)))
-    for key in _PATH_KEYS:
+    for key in places.KEYS:
         if config[key] and (path := Path(config[key]).expanduser()).exists():
             config[key] = str(path.resolve())
     return dict(config)

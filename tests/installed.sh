@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Installs the wheel with the onnx extra into a new environment, which has neither torch nor TensorFlow.
-# Then it runs the main job outside the checkout, and the tests of ONNX. The extra needs an older Orbax
-# than requirements.txt has, so checkpoints are tested with that too.
+# Installs the wheel with the onnx, wandb and mlflow extras into a new environment, which has neither
+# torch nor TensorFlow. Then it runs the main job outside the checkout, and the extras' tests. ONNX needs
+# an older Orbax than requirements.txt has, so checkpoints are tested with that too.
 set -euo pipefail
+unset PYTHONPATH
 root=$(cd "$(dirname "$0")/.." && pwd)
 uv="$root/.venv/bin/uv --quiet"
 scratch=$(mktemp -d)
@@ -15,7 +16,7 @@ $uv build --wheel --out-dir dist source
 $uv venv --python "$root/.venv/bin/python" env
 source env/bin/activate
 grep -v ^orbax "$root/requirements.txt" > versions.txt
-$uv pip install --constraint versions.txt "$(echo dist/*.whl)[onnx]" pytest hypothesis
+$uv pip install --constraint versions.txt "$(echo dist/*.whl)[onnx,wandb,mlflow]" pytest hypothesis
 python -c 'import importlib.util as u; assert not u.find_spec("torch") and not u.find_spec("tensorflow")'
 
 export VIT_JAX_CACHE=$scratch/cache
@@ -26,6 +27,6 @@ vit-jax --config=finetune --workdir=tuned --config.pretrained=demo.npz --config.
 vit-jax predict --model=tuned --attention --out=pictures "$root/docs/attention.jpg"
 test -s pictures/attention.jpg.attention.png
 
-cp -r "$root/tests" .
+cp -r "$root"/{tests,docs} .
 python -m pytest --quiet -W ignore::pytest.PytestUnknownMarkWarning \
-  tests/test_export.py tests/test_own_models.py tests/test_promises.py -k 'onnx or stored or released'
+  tests/test_{export,dense_export,own_models,promises,trackers}.py -k 'onnx or stored or released or real_tracker'

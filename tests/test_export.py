@@ -1,6 +1,9 @@
+import dataclasses
 import json
+import os
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -162,6 +165,47 @@ def test_numerics_that_a_format_lacks_are_named_and_measured(tmp_path, caplog):
     assert said in (tmp_path / "timm" / "config.json").read_text()
 
 
+@pytest.mark.parametrize("format", ["npz", "timm", "onnx"])
+@pytest.mark.parametrize(
+    ("problem", "word"), [("multi_label", "sigmoid"), ("regression", "values")]
+)
+def test_the_problem_and_the_tones_travel_and_are_told(tmp_path, format, problem, word):
+    if format == "onnx":
+        pytest.importorskip("jax2onnx", reason="`make test-install` runs this with the onnx extra")
+    preprocessing = dataclasses.replace(PVT_AUTHORS, background=0, levels=(0, 4095))
+    weights = model_of(tiny_vit(num_layers=1, **SINCOS), preprocessing).to_weights()
+    model, out = vit_jax.Model(dataclasses.replace(weights, problem=problem)), tmp_path / "a.npz"
+    said = " ".join(model.export(out, format))
+    assert word in said and "grey level 0" in said and "4095 white" in said
+    if format == "onnx":
+        import onnxruntime
+
+        metadata = onnxruntime.InferenceSession(out).get_modelmeta().custom_metadata_map
+        stored = json.loads(metadata["problem"]), json.loads(metadata["preprocessing"])
+        assert (stored[0], type(preprocessing)(**stored[1])) == (problem, model.preprocessing)
+        return
+    loaded = vit_jax.load(out, image_size=16)
+    assert (loaded.problem, loaded.preprocessing) == (problem, model.preprocessing)
+
+
+@pytest.mark.parametrize("format", ["npz", "timm", "onnx"])
+def test_a_grey_model_takes_one_channel(tmp_path, format):
+    if format == "onnx":
+        pytest.importorskip("jax2onnx", reason="`make test-install` runs this with the onnx extra")
+    grey = dataclasses.replace(PVT_AUTHORS, mean=(0.5,), std=(0.5,))
+    model, out = model_of(tiny_vit(num_layers=1, in_channels=1), grey), tmp_path / "a.npz"
+    (said,), images = model.export(out, format), random_images(2, 16, 16)[..., :1]
+    assert "one channel" in said
+    if format == "onnx":
+        import onnxruntime
+
+        logits = onnxruntime.InferenceSession(out).run(None, {"images": images})[0]
+    else:
+        assert vit_jax.load(out).preprocessing == model.preprocessing
+        logits = (in_timm(out)[1] if format == "timm" else vit_jax.load(out))(images)
+    np.testing.assert_allclose(logits, model(images), 0, 1e-4)
+
+
 def test_more_names_than_an_npz_holds(tmp_path):
     model = model_of(tiny_vit(), GOOGLE_VIT, labels=("a" * 70_000, "b", "c"))
     (said,) = model.export(tmp_path / "a.npz", "npz")
@@ -177,7 +221,7 @@ def test_more_names_than_an_npz_holds(tmp_path):
         (tiny_vit(**HYBRID), "timm", "hybrids"),
         (tiny_vit(representation_size=4), "timm", "pre_logits"),
         (tiny_resnet(), "timm", "these widths"),
-        (vit_jax.models.with_head(tiny_resnet(), "semantic_fpn"), "onnx", "needs a classifier's"),
+        (vit_jax.models.with_head(tiny_resnet(), "semantic_fpn"), "timm", "use onnx"),
         (tiny_vit(), "torch", "npz, timm, onnx"),
     ],
 )
@@ -206,6 +250,40 @@ def test_nothing_is_replaced_unasked(command, trained, tmp_path):
     assert "is a folder" in export("onnx", tmp_path).refusal()
     assert "name it a.npz" in export("npz", tmp_path / "a").refusal()
     assert "local path" in export("npz", "gs://bucket/a.npz").refusal()
+
+
+def test_a_folder_or_a_link_stays_itself(tmp_path, monkeypatch):
+    folder, link = tmp_path / "folder", tmp_path / "link"
+    (folder / "lost+found").mkdir(parents=True)
+    (folder / ".DS_Store").touch()
+    link.symlink_to(folder)
+    monkeypatch.chdir(folder)
+    for out, labels in ((".", "abc"), (".", "def"), (link, "ghi")):
+        model_of(tiny_vit(), labels=(*labels,)).export(out, "timm", overwrite=labels != "abc")
+        assert vit_jax.load(".").labels == (*labels,)
+    assert link.is_symlink() and len([*Path().iterdir()]) == 4
+
+    (tmp_path / "link.npz").symlink_to("a.npz")
+    model_of(tiny_vit()).export(tmp_path / "link.npz", "npz")
+    assert (tmp_path / "link.npz").is_symlink() and (tmp_path / "a.npz").is_file()
+    os.mkfifo(tmp_path / "pipe.npz")
+    with pytest.raises(UserError, match="a pipe"):
+        model_of(tiny_vit()).export(tmp_path / "pipe.npz", "npz", overwrite=True)
+
+
+@pytest.mark.parametrize("failing", range(5))
+def test_a_failed_replacement_leaves_the_earlier_export(tmp_path, monkeypatch, failing):
+    def replace(source, target, real=Path.replace, moves=iter(range(99))):  # noqa: B008
+        if next(moves) == failing:
+            raise OSError("The disk has gone.")
+        return real(source, target)
+
+    model_of(tiny_vit()).export(tmp_path, "timm")
+    before = {x: x.read_bytes() for x in tmp_path.iterdir()}
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(OSError, match="has gone"):
+        model_of(tiny_vit(num_layers=1)).export(tmp_path, "timm", overwrite=True)
+    assert {x: x.read_bytes() for x in tmp_path.iterdir()} == before
 
 
 @pytest.mark.parametrize(

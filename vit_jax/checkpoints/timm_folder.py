@@ -138,6 +138,8 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
     assert module.image_size is not None
     if (crop_mode := pretrained.get("crop_mode", "center")) not in ("center", "squash"):
         raise UserError(f"its crop_mode, {crop_mode!r}, is not supported.")
+    if not isinstance(ours := config.get("vit_jax", {}), dict):  # What an export adds.
+        raise UserError("in its config.json, vit_jax is not an object.")
     preprocessing = Preprocessing(
         size=module.image_size,
         squash=crop_mode == "squash",
@@ -145,10 +147,12 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
         filter=pretrained["interpolation"],
         mean=pretrained["mean"],
         std=pretrained["std"],
+        background=ours.get("background"),
+        levels=ours.get("levels"),
     )
     params = torch_layout.take_params(arrays, module, names)
     labels = names_in_order(config.get("label_names")) if module.num_classes else None
-    return Weights(module, params, preprocessing, labels)
+    return Weights(module, params, preprocessing, labels, ours.get("problem", "single_label"))
 
 
 def _vit(variant: str, patch: int, size: int, args: dict[str, Any]) -> models.Classifier:

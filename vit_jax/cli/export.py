@@ -1,9 +1,11 @@
-"""vit-jax export --model=SOURCE --format=npz|timm|onnx --out=PATH [--image_size=SIDE] [--overwrite]
+"""vit-jax export --model=SOURCE --format=npz|timm|onnx --out=PATH [--image_size=SIZE] [--overwrite]
 
-Writes a classifier for other programs. Whatever the format can't hold is an error or a warning.
+Writes a model for other programs. Whatever the format can't hold is an error or a warning.
 """
 
+import dataclasses
 import logging
+import re
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +14,7 @@ from absl import flags
 
 import vit_jax
 from vit_jax.cli.arguments import define_source_flag, parse
+from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
@@ -23,14 +26,23 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_string("format", None, "npz, timm or onnx.", flag_values=values)
     flags.DEFINE_string("out", None, "a file, or a folder for timm.", flag_values=values)
     flags.DEFINE_bool("overwrite", False, "replace what is at --out.", flag_values=values)
-    flags.DEFINE_integer("image_size", None, "in place of the weights' own.", 1, flag_values=values)
+    flags.DEFINE_string(
+        "image_size",
+        None,
+        "SIDE or HEIGHTxWIDTH, in place of the weights' own. For a dense model, SIDE is the short "
+        "one, and HEIGHTxWIDTH is the canvas.",
+        flag_values=values,
+    )
     parse(values, arguments, __doc__, required=["model", "format", "out"])
 
     from vit_jax.export import check_destination
 
     format, out = values.format.lower(), Path(values.out).expanduser()
     check_destination(format, out, overwrite=values.overwrite)
-    model = vit_jax.load(values.model, image_size=values.image_size)
+    size = None if values.image_size is None else _size(values.image_size)
+    model = vit_jax.load(values.model, image_size=size)
+    if isinstance(size, tuple):  # Loading puts a dense model's short side first.
+        model.preprocessing = dataclasses.replace(model.preprocessing, size=size)
     # As an exception, SIGTERM lets the unfinished file be removed.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -38,3 +50,9 @@ def run(arguments: Sequence[str]) -> None:
     finally:
         signal.signal(signal.SIGTERM, before)
     _LOG.info("Wrote %s.", out)
+
+
+def _size(text: str) -> int | tuple[int, int]:
+    if not (sides := re.fullmatch(r"\s*([1-9]\d{0,4})(?:[x,]([1-9]\d{0,4}))?\s*", text.lower())):
+        raise UserError(f"--image_size is a positive SIDE or HEIGHTxWIDTH, not {text!r}.")
+    return (int(sides[1]), int(sides[2])) if sides[2] else int(sides[1])

@@ -1,5 +1,6 @@
 """How the model that a format can hold differs from the one that was to be exported."""
 
+import dataclasses
 import functools
 
 import jax
@@ -44,7 +45,7 @@ def with_stored_table(weights: Weights) -> tuple[Weights, list[str]]:
         )
     table = np.pad(table, ((0, 0), (int("cls" in weights.params), 0), (0, 0)))
     params = overlaid(weights.params, {"Transformer": {"posembed_input": {"pos_embedding": table}}})
-    return Weights(module, params, weights.preprocessing, weights.labels), differences
+    return dataclasses.replace(weights, module=module, params=params), differences
 
 
 def changed_numerics(weights: Weights, theirs: models.Classifier, reader: str) -> list[str]:
@@ -54,9 +55,7 @@ def changed_numerics(weights: Weights, theirs: models.Classifier, reader: str) -
     if not changed:
         return []
     images = probe_images(weights, 2)
-    other = Weights(
-        models.with_fields(weights.module, **changed), weights.params, weights.preprocessing
-    )
+    other = dataclasses.replace(weights, module=models.with_fields(weights.module, **changed))
     expected = outputs(weights, images)
     gap = np.abs(outputs(other, images) - expected).max()
     fields = ", and ".join(
@@ -68,9 +67,32 @@ def changed_numerics(weights: Weights, theirs: models.Classifier, reader: str) -
     ]
 
 
-def probe_images(weights: Weights, count: int) -> Float[np.ndarray, "count height width 3"]:
+def left_to_the_reader(weights: Weights) -> list[str]:
+    """What the weights mean, where that is not what other programs take for granted."""
+    pp, told = weights.preprocessing, []
+    if weights.problem == "multi_label":
+        told.append("The model is multi-label: apply a sigmoid to each output, and no softmax.")
+    if weights.problem == "regression":
+        told.append("The model is a regression: its outputs are the values, so apply no softmax.")
+    if pp.background is not None:
+        told.append(
+            f"Lay transparent images on the grey level {pp.background}, of 255; other programs "
+            "drop their transparency."
+        )
+    if pp.levels is not None:
+        told.append(
+            f"Scale images of over 8 bits so that {pp.levels[0]:g} is black and {pp.levels[1]:g} "
+            "white, in 256 levels; other programs clip them, or take the type's whole range."
+        )
+    if len(pp.mean) == 1:
+        told.append("The model takes one channel, so convert images to grey and not to RGB.")
+    return told
+
+
+def probe_images(weights: Weights, count: int) -> Float[np.ndarray, "count height width channels"]:
     """Smooth noise, whose flat patches show an epsilon's effect as a photograph's do."""
-    coarse = np.random.default_rng(0).uniform(-1, 1, (count, 4, 4, 3)).astype(np.float32)
+    shape = (count, 4, 4, len(weights.preprocessing.mean))
+    coarse = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
     return np.asarray(resize(jax.device_put(coarse), weights.preprocessing.size, "bilinear"))
 
 

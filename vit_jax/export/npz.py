@@ -29,7 +29,7 @@ def write(weights: Weights, path: Path) -> list[str]:
     stored, differences = fidelity.with_stored_table(weights)
     reader = "A loader other than vit_jax"
     differences += fidelity.changed_numerics(weights, models.VARIANTS["ViT-B_16"], reader)
-    differences += _unusual_input(weights)
+    differences += _unusual_input(weights) + fidelity.left_to_the_reader(weights)
 
     description = describe(weights)
     if len(_comment(description)) > _LONGEST_COMMENT:
@@ -53,7 +53,7 @@ def _comment(description: dict) -> bytes:
 def _unusual_input(weights: Weights) -> list[str]:
     """Other loaders assume Google's square images and pixels in [-1, 1]."""
     pp, differences = weights.preprocessing, []
-    if (pp.mean, pp.std) != (GOOGLE_VIT.mean, GOOGLE_VIT.std):
+    if {*pp.mean, *pp.std} != {*GOOGLE_VIT.mean, *GOOGLE_VIT.std}:
         differences.append(
             f"Tell other loaders that pixels have the mean {pp.mean} and the deviation {pp.std}; "
             "they assume 0.5 for both."

@@ -26,8 +26,10 @@ def write(weights: Weights, path: Path) -> list[str]:
     stored, differences = fidelity.with_stored_table(weights)
     name, args, names = _architecture(stored.module)
     arrays, pp = state_dict(stored.params, names), weights.preprocessing
+    if len(pp.mean) != 3:
+        args["in_chans"] = len(pp.mean)
     pretrained = {
-        "input_size": [3, *pp.size],
+        "input_size": [len(pp.mean), *pp.size],
         "fixed_input_size": isinstance(stored.module, models.VisionTransformer),
         "interpolation": "bicubic" if pp.filter == "bicubic" else "bilinear",
         "crop_pct": pp.crop_fraction,
@@ -43,6 +45,7 @@ def write(weights: Weights, path: Path) -> list[str]:
         "num_classes": stored.module.num_classes,
         "model_args": args,
         "pretrained_cfg": pretrained,
+        "vit_jax": {"problem": weights.problem, **pp.tones._asdict()},  # timm ignores it.
         **({"label_names": weights.labels} if weights.labels else {}),
     }
     in_timm = layout.read_timm(arrays, config, {})
@@ -52,6 +55,7 @@ def write(weights: Weights, path: Path) -> list[str]:
             f"timm has no {pp.filter} filter, so it will resize images with its antialiased "
             "bilinear one, and their pixels will differ slightly."
         )
+    differences += fidelity.left_to_the_reader(weights)
     pretrained["description"] = " ".join(["Exported by vit_jax.", *differences])
 
     path.mkdir()

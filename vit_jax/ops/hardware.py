@@ -3,9 +3,9 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 
@@ -13,25 +13,39 @@ from vit_jax.errors import UserError
 from vit_jax.ops.heap import release_freed_memory as release_freed_memory  # Public here too.
 
 Arrays = TypeVar("Arrays")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CPU_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
 _CPU_CHUNK_VALUES = 2_000_000
-_PORTABLE = contextvars.ContextVar("portable", default=False)
+_STAND_INS = contextvars.ContextVar[dict[str, Any] | None]("stand_ins", default=None)
 
 
 def platform() -> str:
     """Returns "cpu", "gpu" or "tpu", or "any" inside `portable`."""
-    return "any" if _PORTABLE.get() else jax.default_backend()
+    return jax.default_backend() if _STAND_INS.get() is None else "any"
 
 
 @contextlib.contextmanager
-def portable() -> Iterator[None]:
-    """What is traced inside has plain operations, with no rewrite for this machine's devices."""
-    token = _PORTABLE.set(True)
+def portable(stand_ins: Sequence[Callable[..., Any]] = ()) -> Iterator[None]:
+    """What is traced inside has plain operations, with no rewrite for this machine's devices.
+
+    Each of `stand_ins` is called in the place of the `replaceable` function of its name.
+    """
+    token = _STAND_INS.set({function.__name__: function for function in stand_ins})
     try:
         yield
     finally:
-        _PORTABLE.reset(token)
+        _STAND_INS.reset(token)
+
+
+def replaceable(function: Function) -> Function:
+    """Marks a loop that another runtime has its own way to do."""
+
+    @functools.wraps(function)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (_STAND_INS.get() or {}).get(function.__name__, function)(*args, **kwargs)
+
+    return cast(Function, either)
 
 
 def is_ampere_or_newer() -> bool:
@@ -96,6 +110,7 @@ def stored(x: jax.Array, precision: str) -> jax.Array:
     return materialise(x.astype(precision))
 
 
+@replaceable
 def map_examples(function: Callable[..., Arrays], *batches: Any) -> Arrays:
     """`vmap`, which runs every branch of a `switch`. A CPU does better to take them one by one."""
     if platform() == "cpu":

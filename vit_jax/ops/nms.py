@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from vit_jax.ops import hardware
 from vit_jax.ops.boxes import iou
 
 
+@hardware.replaceable
 def nms(
     boxes: Float[Array, "#groups candidates 4"],
     scores: Float[Array, "groups candidates"],

@@ -39,6 +39,7 @@ def pyramid_level(boxes: Float[Array, "*boxes 4"], levels: int) -> Int[Array, "*
     return jnp.clip(level, 0, levels - 1).astype(int)
 
 
+@hardware.replaceable
 def roi_align(
     maps: Sequence[Float[Array, "batch rows columns channels"]],
     strides: Sequence[int],

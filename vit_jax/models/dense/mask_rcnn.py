@@ -192,6 +192,7 @@ class MaskRCNN(Detector):
         return each.sum(axis=1) / targets.normaliser((labels >= 0).sum(axis=1))
 
 
+@hardware.replaceable
 def _for_objects(
     function: Callable[..., Array], labels: Int[Array, "batch regions"], *arrays: Array
 ) -> Array:

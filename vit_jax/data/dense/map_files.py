@@ -70,7 +70,7 @@ def _contents(image: Image.Image, path: Path) -> Contents:
     if image.mode.startswith("I"):
         values = np.unique(np.asarray(image)).tolist()
     elif counted := image.getcolors(_MOST_COLOURS):
-        values = sorted(value for _, value in counted)  # type: ignore[type-var]
+        values = sorted(value for _, value in counted)
     else:
         raise ValueError(f"it has over {_MOST_COLOURS:,} colours, as a photograph has")
     if image.mode == "RGB":

@@ -65,7 +65,8 @@ class Voc(DenseDataset):
             stems = [x if x in sheets else places.stem_of(x) for x in voc_places.stems_in(listed)]
             if missing := [stem for stem in stems if stem not in sheets]:
                 raise UserError(f"{listed} lists images with no XML file: {abridged(missing, 3)}.")
-        images, pairs = places.by_stem(named), {}
+        images = places.by_stem(named)
+        pairs: dict[Path, Path] = {}
         for stem in stems:
             image = images.get(stem) or named.get(self._sheets[sheets[stem]].file_name)
             if not image:

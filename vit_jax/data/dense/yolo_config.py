@@ -57,7 +57,8 @@ def located(written: str, tops: Sequence[Path]) -> Path | None:
     parts = [part for part in whole.parts if part not in ("/", "..")]
     # A bare `images` may hold every split.
     ends = [Path(*parts[n:]) for n in range(len(parts)) if not n or parts[n:] != ["images"]]
-    tries = (top / end for end in (os.path.expanduser(whole), *ends) for top in tops)  # noqa: PTH111
+    spellings = [Path(os.path.expanduser(whole)), *ends]  # noqa: PTH111 - It never raises.
+    tries = (top / end for end in spellings for top in tops)
     found = next(filter(os.path.exists, tries), None)
     if found and ends and whole.parts[0] == "..":  # Roboflow writes ../train for ./train.
         inside = tops[0] / ends[0]

@@ -96,8 +96,9 @@ class DenseTask(Task):
         head, pp = settings.head, settings.pp
         address = Address(settings.dataset or "", *folders, head.num_classes, head.ignore_label)
         address = address._replace(class_table=settings.class_table)
-        train, test = checked_splits(open_source(address, self.target, given), pp.train, pp.test)
-        return Data(train.classes, train, test)
+        dataset = open_source(address, self.target, given)
+        train, test = checked_splits(dataset, pp.train, pp.test)
+        return Data.of(dataset, train.classes, train, test)
 
     def first_weights(self, settings: DenseSettings, data: Data, read: ReadWeights) -> Weights:
         """Fresh, or from a classifier or a dense model."""

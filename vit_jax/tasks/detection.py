@@ -32,7 +32,7 @@ class Detect(DenseTask):
         data = super().data(settings, given)
         train = objects.for_training(data.train, keep_empty=settings.pp.keep_empty)
         objects.slots_for(train, settings.pp.max_objects, "--config.pp.max_objects")
-        return data._replace(train=train)
+        return Data.of(data.dataset, data.classes, train, data.test)
 
     def has_classes(self, weights: Weights, data: Data) -> bool:
         """A run that has an output for the data's placeholder category goes on with it."""

@@ -19,7 +19,7 @@ from vit_jax.data.tables.columns import likely_groups
 from vit_jax.data.tables.dataset import Images, TableDataset
 from vit_jax.data.tables.files import MISSING
 from vit_jax.data.tables.labels import Cells
-from vit_jax.data.tables.sheet import Text, distinct
+from vit_jax.data.tables.sheet import Text, distinct, taken
 from vit_jax.data.tables.survey import Part, Survey
 from vit_jax.data.tables.targets import Targets
 from vit_jax.errors import UserError, abridged
@@ -64,6 +64,7 @@ def assemble(seen: Survey, address: Address) -> TableDataset:
         raise UserError(f"No row of {seen.parts[0].sheet.path} has a label.")
     _report_unlabelled(seen, rows, targets)
     names, codes = _splits(rows, columns.split, targets.known)
+    pa.default_memory_pool().release_unused()
     if all(part.sheet.stored for part in seen.parts):
         kept = np.flatnonzero(targets.known)
         images = _stored(rows, kept)
@@ -85,6 +86,7 @@ def assemble(seen: Survey, address: Address) -> TableDataset:
         )
         groups = groups.text.take(kept)
         groups = pc.if_else(pc.equal(groups, ""), images.names, groups)
+    pa.default_memory_pool().release_unused()
     dataset = TableDataset(_layout(seen), images, targets.take(kept), splits, groups)
     if dataset.holds_out and not columns.group:
         for name in {*likely_groups(seen.parts[0].sheet)} - {*columns.labels}:
@@ -144,12 +146,13 @@ def _find(
             chosen = ours[codes[start + ours] == code]
             hint = names[code] if seen.columns.split else split
             found[start + chosen] = seen.files.find(
-                sheet.columns[image].take(chosen), seen.homes(sheet), hint
+                taken(sheet.columns[image], chosen), seen.homes(sheet), hint
             )
     missing = known & (found == MISSING)
     rest = f", as are {missing.sum() - 1} more" if missing.sum() > 1 else ""
     advice = "; image_folder says where to look" if missing.sum() == known.sum() else ""
-    rows.images().refuse(missing, f"is missing from {seen.files.root}{rest}{advice}")
+    if missing.any():
+        rows.images().refuse(missing, f"is missing from {seen.files.root}{rest}{advice}")
     return found
 
 

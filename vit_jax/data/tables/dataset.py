@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 from vit_jax.data.folder_names import SPLIT_NAMES
 from vit_jax.data.folders import HELD_OUT_FRACTION, held_out
 from vit_jax.data.source import Encoded, Split, select
-from vit_jax.data.tables.sheet import Text, each
+from vit_jax.data.tables.files import last_parts
+from vit_jax.data.tables.sheet import Text, each, hashes
 from vit_jax.data.tables.targets import Targets
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
@@ -156,9 +157,8 @@ def _digests(paths: Text, targets: Targets) -> np.ndarray:
     ends = pc.min_max(paths).as_py()
     pairs = zip(ends["min"].split("/")[:-1], ends["max"].split("/")[:-1], strict=False)
     common = sum(len(x) + 1 for x, _ in itertools.takewhile(lambda x: x[0] == x[1], pairs))
-    last = pc.split_pattern(paths, "/", max_splits=1, reverse=True)
-    last = last.values.take(last.offsets.to_numpy()[1:] - 1)
-    are_apart = len(last.unique()) == len(paths)
+    own = np.sort(hashes(last_parts(paths)))
+    are_apart = (own[1:] != own[:-1]).all()
     is_single = targets.problem == "single_label"
     folders = [f"/{name}/" for name in targets.classes]
     digests = bytearray()

@@ -11,13 +11,15 @@ import pyarrow.compute as pc
 
 from vit_jax.data import listing
 from vit_jax.data.folder_names import split_in
-from vit_jax.data.tables.sheet import Text, distinct, mask, text_of
+from vit_jax.data.tables.sheet import Text, distinct, hashes, mask, taken, text_of
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import printable
 
 _LOG = logging.getLogger(__name__)
 
 MISSING = -1
+
+_CHUNK = 65536
 
 
 class Files:
@@ -43,15 +45,16 @@ class Files:
 
     def find(self, names: Text, homes: list[Path], split: str | None) -> np.ndarray:
         """Each name's file, or `MISSING`: by its path from one of `homes`, or else by a search."""
-        names = pc.replace_substring(names, "\\", "/")
+        if pc.any(pc.match_substring(names, "\\")).as_py():
+            names = pc.replace_substring(names, "\\", "/")
         found = np.full(len(names), MISSING, np.int32)
         for home in dict.fromkeys(homes):
             if len(left := np.flatnonzero(found == MISSING)):
-                found[left] = self._from(home, names.take(left))
+                found[left] = self._from(home, taken(names, left))
         left = np.flatnonzero((found == MISSING) & mask(pc.not_equal(names, "")))
         if len(left):
             self.walk()
-            found[left] = self._search(names.take(left), split)
+            found[left] = self._search(taken(names, left), split)
         return found
 
     def paths(self, files: np.ndarray) -> Text:
@@ -81,15 +84,16 @@ class Files:
         self.names = pa.concat_arrays([self.names, *listed.values()]) if listed else self.names
 
     def _from(self, home: Path, names: Text) -> np.ndarray:
-        parts = pc.split_pattern(_joined(["./"], 0, names), "/", max_splits=1, reverse=True)
-        written, which = distinct(pc.list_element(parts, 0))
+        written, which = distinct(_folder_parts(names))
         places = [os.path.relpath(home / (x[2:] or "."), self.root) for x in written]
         places = ["" if place == "." else f"{place}/" for place in places]
         new = [x for x in sorted({*places} - {*self.folders}) if os.path.isdir(self.root / x)]  # noqa: PTH112
         self._add({place: _names(listing.scan(self.root / place)[1]) for place in new})
         wanted = set(places)
         pool = np.flatnonzero(np.array([x in wanted for x in self.folders], bool)[self.folder_of])
-        return self._match(_joined(places, which, pc.list_element(parts, 1)), pool, self.paths)
+        if len(pool):
+            names = _joined(places, which, last_parts(names))
+        return self._match(names, pool, self.paths)
 
     def _search(self, names: Text, split: str | None) -> np.ndarray:
         """A split keeps to its own folders, since another's images may have the same names."""
@@ -117,7 +121,7 @@ class Files:
         depths = pc.count_substring(names, "/").to_numpy()
         for depth in np.unique(depths).tolist() if len(pool) else ():
             rows = np.flatnonzero(depths == depth)
-            ours = names.take(rows)
+            ours = taken(names, rows)
             tails = ["/".join(x.split("/")[-depth - 1 :]) for x in self.folders]
 
             def ends(files: np.ndarray, tails: list[str] = tails) -> Text:
@@ -140,25 +144,45 @@ class Files:
             left = np.flatnonzero(found == MISSING)
             if not (len(left) and len(pool)):
                 break
-            ours, keys = names.take(left), keys_of(pool)
-            if bare:
-                keys = pc.list_element(pc.split_pattern(keys, ".", max_splits=1, reverse=True), 0)
-            if loose:
-                ours, keys = (pc.utf8_normalize(pc.utf8_lower(x), "NFD") for x in (ours, keys))
-            encoded = keys.dictionary_encode()
-            codes, kinds = encoded.indices.to_numpy(), encoded.dictionary
-            hits = pc.index_in(ours, kinds).fill_null(MISSING).to_numpy()
-            left, hits = left[hits != MISSING], hits[hits != MISSING]
-            if len(unclear := np.flatnonzero(np.bincount(codes)[hits] > 1)):
-                both = self.paths(pool[codes == hits[unclear[0]]][:2]).to_pylist()
+            chunks = np.array_split(pool, len(pool) // _CHUNK + 1)
+            keys = np.concatenate([_keys(keys_of(x), loose, bare) for x in chunks])
+            order, ours = keys.argsort(kind="stable"), _keys(taken(names, left), loose, False)
+            keys = keys[order]
+            first = keys.searchsorted(ours).clip(max=len(keys) - 1)
+            hits = keys[first] == ours
+            left, first = left[hits], first[hits]
+            if (unclear := np.append(keys[1:] == keys[:-1], False)[first]).any():
+                both = self.paths(pool[order[first[unclear.argmax()] :][:2]]).to_pylist()
                 raise UserError(
-                    f"The image {names[left[unclear[0]]].as_py()!r} may be {' or '.join(both)} in "
-                    f"{self.root}; give its whole path in the table, or set image_folder."
+                    f"The image {names[left[unclear.argmax()]].as_py()!r} may be "
+                    f"{' or '.join(both)} in {self.root}; give its whole path in the table, or set "
+                    "image_folder."
                 )
-            file_of = np.empty(len(kinds), np.int32)
-            file_of[codes] = pool
-            found[left] = file_of[hits]
+            found[left] = pool[order[first]]
         return found
+
+
+def last_parts(paths: Text) -> Text:
+    """The files' own names."""
+    return _each_part(paths, 1)
+
+
+def _folder_parts(paths: Text) -> Text:
+    """After "./", so that a path from the root stays apart from a bare name."""
+    return _each_part(paths, 0)
+
+
+def _each_part(paths: Text, part: int) -> Text:
+    chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths) + 1, _CHUNK))
+    marked = (pc.binary_join_element_wise("./", chunk, "") for chunk in chunks)
+    parts = (pc.split_pattern(chunk, "/", max_splits=1, reverse=True) for chunk in marked)
+    return pa.concat_arrays([pc.list_element(chunk, part) for chunk in parts])
+
+
+def _keys(names: Text, loose: bool, bare: bool) -> np.ndarray:
+    if bare:
+        names = pc.list_element(pc.split_pattern(names, ".", max_splits=1, reverse=True), 0)
+    return hashes(pc.utf8_normalize(pc.utf8_lower(names), "NFD") if loose else names)
 
 
 def _names(names: list[str]) -> Text:
@@ -167,7 +191,5 @@ def _names(names: list[str]) -> Text:
     )
 
 
-def _joined(folders: list[str], which: np.ndarray | int, names: Text) -> Text:
-    starts = _names(folders)
-    chosen = starts[which] if isinstance(which, int) else starts.take(which)
-    return pc.binary_join_element_wise(chosen, names, "")
+def _joined(folders: list[str], which: np.ndarray, names: Text) -> Text:
+    return pc.binary_join_element_wise(_names(folders).take(which), names, "")

@@ -76,6 +76,16 @@ def each(column: Text) -> Iterator[str]:
         yield from column[start : start + 65536].to_pylist()
 
 
+def hashes(column: Text) -> np.ndarray:
+    """64 bits for each cell, valid in this process. Arrow's own tables take 150 bytes for each."""
+    return np.fromiter(map(hash, each(column)), np.int64, len(column))
+
+
+def taken(column: Text, rows: np.ndarray) -> Text:
+    """Some rows, which are in order. All of them are not copied."""
+    return column if len(rows) == len(column) else column.take(rows)
+
+
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Names the file in whatever goes wrong."""

@@ -63,6 +63,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         (CLEAN + "images/0.png,dog\n", "two labels, on line 2 of .* and line 6"),
         (CLEAN + "0.png,a,b\n", "Line 6 of .* has 3 cell"),
         (CLEAN.replace("3.png,dog", "3.png,Dog"), "one class or two"),
+        ("image,label\n0.png,a b\n1.png,a\u00a0b\n", "one class or two"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (CLEAN.replace("label", "image"), "two columns called 'image'"),
         (rows("image,a,b", "{0}.png,{1},{1}", PETS), "any of a, b; set label_column"),
@@ -73,7 +74,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("image,label\n", "lists no images"),
         ("", "is empty"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_table_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):

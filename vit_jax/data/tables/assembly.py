@@ -4,6 +4,7 @@ import bisect
 import itertools
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from vit_jax.data.tables.survey import Part, Survey
 from vit_jax.data.tables.targets import Targets
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
+from vit_jax.ops import heap
 
 _LOG = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ def assemble(seen: Survey, address: Address) -> TableDataset:
         raise UserError(f"No row of {seen.parts[0].sheet.path} has a label.")
     _report_unlabelled(seen, rows, targets)
     names, codes = _splits(rows, columns.split, targets.known)
-    pa.default_memory_pool().release_unused()
+    _give_back_memory()
     if all(part.sheet.stored for part in seen.parts):
         kept = np.flatnonzero(targets.known)
         images = _stored(rows, kept)
@@ -86,15 +88,21 @@ def assemble(seen: Survey, address: Address) -> TableDataset:
         )
         groups = groups.text.take(kept)
         groups = pc.if_else(pc.equal(groups, ""), images.names, groups)
-    pa.default_memory_pool().release_unused()
+    _give_back_memory()
     dataset = TableDataset(_layout(seen), images, targets.take(kept), splits, groups)
     if dataset.holds_out and not columns.group:
         for name in {*likely_groups(seen.parts[0].sheet)} - {*columns.labels}:
             _LOG.warning("The hold-out may split a %s; group_column=%s prevents it.", name, name)
     if others := [name for name in splits if name not in SPELLINGS]:
         _LOG.warning("Only pp.train, pp.test or --split reads the split(s) %s.", abridged(others))
-    pa.default_memory_pool().release_unused()
+    _give_back_memory()
     return dataset
+
+
+def _give_back_memory() -> None:
+    """The allocators would keep what each stage frees, which for a million rows is 100 MB."""
+    pa.default_memory_pool().release_unused()
+    heap.release_freed_memory()
 
 
 def _targets(rows: _Rows, headings: Sequence[str], address: Address) -> Targets:
@@ -118,7 +126,10 @@ def _splits(rows: _Rows, column: str | None, known: np.ndarray) -> tuple[list[st
     """The splits' names, and each row's place among them."""
     cells = rows.cells(column or "split", lambda part: part.split or "train")
     values, codes = distinct(cells.text)
-    meant = [SPLIT_NAMES.get(fold(x), re.sub(r"[^\w-]+", "_", fold(x))) for x in values]
+    meant = [
+        "_".join(re.findall(r"[\w-]+", fold(unicodedata.normalize("NFKC", x)))) for x in values
+    ]
+    meant = [SPLIT_NAMES.get(name, name) for name in meant]
     cells.refuse(np.array([not x for x in meant])[codes] & known, "is blank, in a labelled row")
     names = sorted({*meant})
     places = {name: number for number, name in enumerate(names)}

@@ -61,9 +61,9 @@ def targets_of(
 ) -> Targets:
     """`names` are what the numbers in a single column stand for."""
     if problem == "regression":
-        values = np.stack([*map(_numbers, columns)], axis=1)
-        known = _whole_rows(columns, np.isnan(values), "is blank, unlike the row's other targets")
-        return Targets(problem, tuple(x.name for x in columns), values, known, True)
+        measured = np.stack([*map(_numbers, columns)], axis=1)
+        known = _whole_rows(columns, np.isnan(measured), "is blank, unlike the row's other targets")
+        return Targets(problem, tuple(x.name for x in columns), measured, known, True)
     cells = columns[0]
     is_flag = problem == "multi_label" and not names and is_binary(cells.text)
     if len(columns) > 1 or is_flag:
@@ -153,7 +153,9 @@ def _classes(
         meant = {x: unicodedata.normalize("NFC", x) for x in values}
         classes, seen = tuple(sorted({*meant.values()})), dict[str, str]()
         for value, name in meant.items():
-            if (twin := seen.setdefault(fold(name), name)) != name:
+            if (
+                twin := seen.setdefault(" ".join(fold(name).replace(ITEM, " ").split()), name)
+            ) != name:
                 complaint = f"and {twin!r} may be one class or two; merge or rename them"
                 cells.refuse(rows_with(value), complaint)
     if len(classes) > MAX_CLASSES:
@@ -217,7 +219,7 @@ def _numbers(cells: Cells) -> np.ndarray:
 
 def _whole_rows(columns: Sequence[Cells], blank: np.ndarray, complaint: str) -> np.ndarray:
     """The rows that have labels. It is an error to have only some."""
-    known = ~blank.all(axis=1)
+    known = np.asarray(~blank.all(axis=1))
     for cells, gaps in zip(columns, blank.T, strict=True):
         cells.refuse(gaps & known, complaint)
     return known

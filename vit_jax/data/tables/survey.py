@@ -68,8 +68,8 @@ def survey(root: Path, paths: Sequence[Path], address: Address) -> Survey:
     if not parts:
         others.sort(key=lambda sheet: split_in(sheet.path.name) != "train")
         raise failures[0] if failures else _no_images(root, others, address)
-    for error in failures:
-        _LOG.warning("Passed over: %s", error)
+    for failure in failures:
+        _LOG.warning("Passed over: %s", failure)
     for sheet in others:
         if split_in(str(sheet.path.relative_to(root))):
             _LOG.warning("Passed over %s, which names no images that are there.", sheet.path)
@@ -80,21 +80,22 @@ def _settled(root: Path, parts: list[Part], files: Files, address: Address) -> S
     """The training table decides the columns, since one for testing may lack the labels'."""
     order = {"train": 0, None: 1}
     parts.sort(key=lambda part: order.get(part.split, 2))
-    columns, failures = None, []
+    columns = None
+    failures: list[UserError] = []
     for part in parts:
         if failures and order.get(part.split, 2) > 1:
             break
         try:
             chosen = choosing.choose(part.sheet, part.image, address)
         except UserError as error:
-            failures.append((part, error))
+            failures.append(error)
             continue
         if chosen.labels and (not failures or chosen.is_marked):
             columns = chosen
             break
     if columns is None:
         if failures:
-            raise failures[0][1]
+            raise failures[0]
         what = "an example needs a .cls, .json or .txt" if parts[0].sheet.stored else "add them"
         raise NoLabelsError(f"{parts[0].sheet.path} has images but no labels; {what}.")
     are_roboflows = all(part.sheet.path.name.lower() == "_classes.csv" for part in parts)

@@ -182,6 +182,7 @@ def test_regression(tmp_path):
         ("v", range(100, 130), None, "30 rows have 30 values; set problem=regression"),
         ("v", ["1", "2", "x"], "regression", "'x' on line 4 .* not a number"),
         ("v", ['"1,234"', "2"], "regression", "decimal comma or one for thousands"),
+        ("blur,score", ["0,33", "1,40"], "regression", "any of blur, score; set label_column"),
         ("v", ["1e99", "2"], "regression", "too large"),
         ("a,b", ["1,", "2,3"], "regression", "b '' on line 2"),
         ("a,b", ["1,", "0,1"], None, "b '' on line 2"),

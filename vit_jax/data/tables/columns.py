@@ -112,7 +112,7 @@ def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[lis
     if problem == "regression":
         numbers = [name for name in rest if labels.is_numeric(sheet.columns[name])]
         marked = [x for x in marked if x in numbers and fold(x) != "y"]
-        if not marked and (numbers == rest or len(numbers) == 1):
+        if not marked and ((numbers == rest and not binary) or len(numbers) == 1):
             return numbers, False
     else:
         marked = [x for x in rest if x in sheet.class_names or x == "cls"] or marked

@@ -39,7 +39,11 @@ def open_layout(address: Address) -> Dataset | None:
             return _read(address, path, files, folders)
         except UserError as error:
             failure = error if failure is None or isinstance(failure, NoLabelsError) else failure
-    if failure is None or (folders and isinstance(failure, NoLabelsError)):
+    if failure is None:
+        return None
+    if folders and isinstance(failure, NoLabelsError):
+        if not _may_be_classes(folders):
+            _LOG.warning("%s", failure)
         return None
     is_meant = _is_asked_for(address) or isinstance(failure, _OverrulingError)
     if is_meant or not _may_be_classes(folders):

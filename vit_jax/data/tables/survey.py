@@ -104,7 +104,10 @@ def _settled(root: Path, parts: list[Part], files: Files, address: Address) -> S
         columns = columns._replace(labels=tuple(dict.fromkeys(every)))
 
     labelled = [x for x in parts if any(map(x.sheet.heading, columns.labels))]
-    unlabelled = [part for part in parts if part not in labelled]
+    unlabelled = [x for x in parts if x.split not in {part.split for part in labelled}]
+    for part in parts:
+        if part not in labelled and part not in unlabelled:
+            _LOG.warning("Passed over %s, which has no %s.", part.sheet.path, columns.labels[0])
     if any(part.split == "train" for part in labelled):
         for part in (part for part in labelled if part.split is None):
             _LOG.warning("Passed over %s, as there is a table for each split.", part.sheet.path)

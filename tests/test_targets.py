@@ -86,8 +86,8 @@ def peers_scores(problem, folder):
         for kind in ("label", "predicted")
     )
     if problem == "regression":
-        errors = {"mae": metrics.mean_absolute_error, "rmse": metrics.root_mean_squared_error}
-        errors |= {"r2": metrics.r2_score, "loss": metrics.mean_squared_error}
+        errors = {"r2": metrics.r2_score, "rmse": metrics.root_mean_squared_error}
+        errors |= {"mae": metrics.mean_absolute_error, "loss": metrics.mean_squared_error}
         return {name: score(truth, found) for name, score in errors.items()}
     return {
         "mean_ap": metrics.average_precision_score(truth, found),
@@ -133,6 +133,7 @@ def runs(made_once, trained):
     return {"single_label": trained} | {x: root / f"{x}_run" for x in TARGETS}
 
 
+@pytest.mark.filterwarnings("ignore:y_pred contains classes")
 @pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("problem", ["single_label", *TARGETS])
 def test_each_score_is_scikit_learns(command, runs, tmp_path, problem, devices):
@@ -146,7 +147,7 @@ def test_each_score_is_scikit_learns(command, runs, tmp_path, problem, devices):
     expected = peers_scores(problem, tmp_path / "out")
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-6)
     assert scores["examples"] == len(read_table(tmp_path / "out/predictions.csv")) == 21
-    assert 0 < abs(next(iter(expected.values()))) < 1
+    assert 0 < next(iter(expected.values())) < 1
     table = read_table(tmp_path / "out/classes.csv")
     column, mean = ("r2", "r2") if problem == "regression" else ("f1", "macro_f1")
     assert np.mean([float(x[column]) for x in table]) == pytest.approx(expected[mean])

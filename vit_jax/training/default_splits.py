@@ -22,20 +22,25 @@ def for_dense_model(source: str, data: str, dataset: DenseDataset) -> str:
     """One file of annotations is scored whole, unless the model was trained on it."""
     if spec := evaluation_split(dataset):
         return spec
-    config = stored_config(workdir_of(Path(source).expanduser()))
-    if config and config["dataset"] == str(Path(data).expanduser().resolve()):
+    config, run = _records(source)
+    spec = getattr(dataset, "only_file", None)
+    is_in_place = config and config["dataset"] == str(Path(data).expanduser().resolve())
+    if config and (is_in_place or (spec and _is_the_runs(dataset, run))):
         _LOG.info("The model was trained on this data, so the run's own pp.test is scored.")
         return str(config["pp"]["test"])
-    if spec := getattr(dataset, "only_file", None):
+    if spec:
+        if _shared(dataset.split(spec), run) > _MOST_SHARED:
+            raise UserError(
+                f"{data} has images that the model was trained on; to score them anyway, pass "
+                f"--split={spec}."
+            )
         return str(spec)
     raise UserError("The data has no validation or test split; name one with --split.")
 
 
 def for_classifier(source: str, data: str, dataset: Dataset) -> str:
     """Data with no splits is scored whole, unless the model was trained on it."""
-    path = Path(source).expanduser()
-    config, saved = stored_config(workdir_of(path)), SavedRun(*locate(path))
-    run = saved.run() if saved.steps() else {}
+    config, run = _records(source)
     if not getattr(dataset, "holds_out", False):
         return dataset.evaluation_split()
     if not run:
@@ -43,9 +48,7 @@ def for_classifier(source: str, data: str, dataset: Dataset) -> str:
     if _is_the_runs(dataset, run):
         _LOG.info("The model was trained on this folder, so only its hold-out is scored.")
         return str(run["test_split"])
-    shared = contents.share_among(
-        dataset.split("all"), run.get("marks", ()), run.get("train_size", 0)
-    )
+    shared = _shared(dataset.split("all"), run)
     is_in_place = config and config["dataset"] == str(Path(data).expanduser().resolve())
     if is_in_place or shared > _MOST_SHARED:
         raise UserError(
@@ -69,9 +72,20 @@ def for_classifier(source: str, data: str, dataset: Dataset) -> str:
     return "all"
 
 
+def _records(source: str) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """A workdir's config, and its trainer's record. Other sources have neither."""
+    path = Path(source).expanduser()
+    saved = SavedRun(*locate(path))
+    return stored_config(workdir_of(path)), saved.run() if saved.steps() else {}
+
+
+def _shared(split: Any, run: dict[str, Any]) -> float:
+    return contents.share_among(split, run.get("marks", ()), run.get("train_size", 0))
+
+
 def _is_the_runs(dataset: Any, run: dict[str, Any]) -> bool:
     """Whether its training split is the run's, or was copied into the run's shards."""
-    name, less, _ = run["train_split"].partition(", less its ")
+    name, less, _ = run.get("train_split", "").partition(", less its ")
     with contextlib.suppress(UserError):  # Other data may lack that split.
         train = dataset.split(name)
         parts = [set_aside(train, one_in)[0] for one_in in SHARES] if less else [train]

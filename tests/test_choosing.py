@@ -112,6 +112,19 @@ def test_a_group_is_never_on_both_sides_of_validation():
     assert 20 <= validation.size < 35
 
 
+def test_a_tables_groups_hold_through_slices_and_eval(train, command, tmp_path):
+    data = colour_folders(tmp_path / "data", 20)
+    files = sorted(data.glob("*/*.png"))
+    rows = [f"{x.relative_to(data)},{x.parent.name},{n // 4}\n" for n, x in enumerate(files)]
+    (data / "t.csv").write_text("file,colour,owner\n" + "".join(rows))
+    flags = [f"--config.dataset={data}/t.csv", "--config.group_column=owner"]
+    slices = ["--config.pp.train=train[:50%]", "--config.pp.validation=train[50%:]", *KEEP]
+    assert "has groups that are also in" in train(*flags, *slices).refusal()
+    assert train(*flags).status == 0
+    scores = command("eval", f"--model={train.workdir}", f"--dataset={data}/t.csv", "--json").json()
+    assert scores["examples"] == read_results(train.workdir)["examples"] == 12
+
+
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_saves_and_a_second_stops_at_once(train, trained, monkeypatch, presses):
     report, before = loop.Trainer._report, signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data.source import overlap
+from vit_jax.data.source import overlap, share_groups
 from vit_jax.errors import UserError
 
 SHARES = {5: "fifth", 10: "tenth"}
@@ -24,6 +24,11 @@ def validation_split(dataset: Any, name: str | None, train: Any, test: Any) -> A
             raise UserError(
                 f"pp.validation ({name}) has images of {other.name}, so it can't choose a "
                 "setting fairly; name another split, or leave it unset."
+            )
+        if share_groups(split, other):
+            raise UserError(
+                f"pp.validation ({name}) has groups that are also in {other.name}; leave it unset, "
+                "and whole groups are set aside."
             )
     return split
 

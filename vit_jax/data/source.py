@@ -245,6 +245,8 @@ def checked_splits(dataset: Any, train: str, test: str | None) -> tuple[Any, Any
     splits = dataset.split(train), dataset.split(test or dataset.evaluation_split())
     if shared := overlap(dataset, *splits):
         _LOG.warning("%d of the evaluation images are also training images.", shared)
+    elif "[" in train and share_groups(*splits):
+        _LOG.warning("The slice %s divides some groups, which flatters the score.", train)
     for split in splits:
         split.check()
     return splits
@@ -292,6 +294,12 @@ def no_such_split(spec: str, names: Sequence[str]) -> UserError:
         f"The data has no split {spec!r}; use one of {', '.join(names)}, "
         f"or a slice such as {names[0]}[:90%]."
     )
+
+
+def share_groups(first: Any, second: Any) -> bool:
+    """Whether two splits of one data set have images of the same group."""
+    ours, theirs = (getattr(split, "groups", None) for split in (first, second))
+    return ours is not None and theirs is not None and bool(np.isin(ours, theirs).any())
 
 
 def problem_of(dataset: Any) -> str:

@@ -54,6 +54,10 @@ class Task(abc.ABC):
         """The names of the model's outputs, for data with these classes."""
         return classes
 
+    def has_classes(self, weights: Weights, data: Data) -> bool:
+        """Whether a run's weights can go on with this data."""
+        return weights.labels == tuple(self.outputs(data.classes))
+
     @abc.abstractmethod
     def first_weights(self, settings: Any, data: Data, read: ReadWeights) -> Weights:
         """What a new run starts from. A resumed one does not ask."""

@@ -145,7 +145,7 @@ def make_job(
         weights, run = workdir.saved.weights_in_training(), workdir.saved.run()
         same_images = run["fingerprint"] == train_split.fingerprint
         same_images = same_images and not contents.has_changed(train_split, run.get("marks", ()))
-        if not same_images or weights.labels != tuple(task.outputs(classes)):
+        if not same_images or not task.has_classes(weights, data):
             raise UserError(
                 f"{workdir.path} holds a different run: the training images or classes of {name} "
                 "have changed since it began; restore them, or choose another --workdir."

@@ -89,7 +89,7 @@ def _as_in_training(source: str, data: str) -> dict[str, Any]:
     """The keys that said how to read the data, if it has the name of the run's own."""
     config = stored_config(workdir_of(Path(source).expanduser())) or {}
     before, now = Path(config.get("dataset") or ""), Path(data).expanduser().resolve()
-    keys = [x for x in TABLE_KEYS if before == now or x != "image_folder"]
+    keys = [x for x in (*TABLE_KEYS, "class_table") if before == now or x.endswith("_column")]
     return {key: config[key] for key in keys if before.name == now.name and config.get(key)}
 
 

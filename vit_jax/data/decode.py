@@ -10,13 +10,12 @@ from PIL import ExifTags, Image, ImageOps
 
 from vit_jax.config.preprocessing import Tones
 from vit_jax.data import headers
-from vit_jax.data.headers import MAX_PIXELS
+from vit_jax.data.headers import LONGEST_IN_OPENCV, MAX_PIXELS
 from vit_jax.data.tones import Layers, rendered, warn, warn_if_squeezed
 from vit_jax.data.tones import Pixels as Pixels  # Public here too.
 from vit_jax.data.tones import UnreadableImageError as UnreadableImageError
 from vit_jax.errors import MissingExtraError
 
-_LONGEST_IN_OPENCV = 1_000_000
 _AS_STORED = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH  # Only so is a grey float TIFF read.
 _TAG = ExifTags.Base
 _JPEG_REDUCTIONS = {
@@ -48,12 +47,14 @@ def decode_image(
     """
     with _reading(name):
         header = headers.read_header(data, name)
+        if headers.is_ordinary(header, data):
+            return _decoded(data, name, cv2.IMREAD_COLOR_RGB | _reduction(header, needed_side))
         has_levels = bool(tones and tones.levels)
         # Weights without `levels` were trained on the decoders' own 8 bits, where they give any.
         if headers.may_be_deep(header, data) and (has_levels or headers.has_no_eight_bits(header)):
             layers = _deep(header, data, name)
         else:
-            layers = _eight_bits(header, data, name, needed_side, with_alpha=tones is not None)
+            layers = _eight_bits(header, data, name, with_alpha=tones is not None)
             if tones and headers.is_signed(header):
                 warn(f"{name} has signed values, and weights without pp.levels drop the sign.")
             elif tones and _is_deep(header, data, name):
@@ -87,31 +88,24 @@ def is_plain(data: bytes, name: str) -> bool:
         return not header.has_transparency_data and not _is_deep(header, data, name)
 
 
-def _eight_bits(
-    header: Image.Image,
-    data: bytes,
-    name: str,
-    needed_side: int | None = None,
-    *,
-    with_alpha: bool = True,
-) -> Layers:
+def _eight_bits(header: Image.Image, data: bytes, name: str, *, with_alpha: bool = True) -> Layers:
     # OpenCV can miss the rotation of the first two, and multiplies a TIFF by its alpha.
     if (
         header.format in ("WEBP", "AVIF", "HEIF")
         or (header.format, header.mode) == ("TIFF", "RGBA")
-        or max(header.size) > _LONGEST_IN_OPENCV
+        or max(header.size) > LONGEST_IN_OPENCV
     ):
         return pillow_layers(header, name)
     with_alpha = with_alpha and header.has_transparency_data
     if with_alpha and headers.is_upright_png(header, data):  # One pass gives both.
         both = _decoded(data, name, cv2.IMREAD_UNCHANGED)
         return Layers(cv2.cvtColor(both, cv2.COLOR_BGRA2RGB), cv2.extractChannel(both, 3))
-    colour = _decoded(data, name, cv2.IMREAD_COLOR_RGB | _reduction(header, needed_side))
+    colour = _decoded(data, name, cv2.IMREAD_COLOR_RGB)
     return _with_alpha(colour, header, name) if with_alpha else Layers(colour)
 
 
 def _deep(header: Image.Image, data: bytes, name: str) -> Layers:
-    if max(header.size) > _LONGEST_IN_OPENCV:
+    if max(header.size) > LONGEST_IN_OPENCV:
         return pillow_layers(header, name)
     tags = headers.tiff_tags(header)
     colour = _decoded(data, name, _AS_STORED)

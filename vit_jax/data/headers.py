@@ -11,6 +11,7 @@ from vit_jax.data.tones import UnreadableImageError
 from vit_jax.errors import MissingExtraError
 
 MAX_PIXELS = 80_000_000
+LONGEST_IN_OPENCV = 1_000_000
 
 _TAG = ExifTags.Base
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -26,6 +27,15 @@ def read_header(data: bytes, name: str) -> Image.Image:
         header = _heif(data) if data[8:12] in _HEIF_BRANDS else _float_tiff(data)
     _require_small(header.size)
     return header
+
+
+def is_ordinary(header: Image.Image, data: bytes) -> bool:
+    """Whether it is a JPEG, or an opaque 8-bit PNG that OpenCV reads."""
+    if header.format != "PNG":
+        return header.format in ("JPEG", "MPO")
+    return (
+        data[24] <= 8 and not header.has_transparency_data and max(header.size) <= LONGEST_IN_OPENCV
+    )
 
 
 def is_upright_png(header: Image.Image, data: bytes) -> bool:
@@ -45,7 +55,8 @@ def may_be_deep(header: Image.Image, data: bytes) -> bool:
 
 def is_signed(header: Image.Image) -> bool:
     """Whether it is a TIFF of signed integers."""
-    return bool(np.any(np.equal(tiff_tags(header).get(_TAG.SampleFormat, 1), 2)))
+    kinds = tiff_tags(header).get(_TAG.SampleFormat, 1)
+    return 2 in (kinds if isinstance(kinds, tuple) else [kinds])
 
 
 def has_no_eight_bits(header: Image.Image) -> bool:

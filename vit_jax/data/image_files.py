@@ -1,5 +1,6 @@
 """Reading the images that a user gives for prediction: files, or any form in `data.images`."""
 
+import functools
 import itertools
 import math
 import os
@@ -68,7 +69,7 @@ def batches(
     # Batches of one size need one compilation, and of even sizes little padding.
     size = math.ceil(len(images) / (math.ceil(len(images) / _LARGEST_BATCH) or 1))
     readable = _with_files(
-        images, lambda *image: cropped(preprocessing, *image), on_unreadable, _LARGEST_BATCH
+        images, functools.partial(cropped, preprocessing), on_unreadable, _LARGEST_BATCH
     )
     while group := list(itertools.islice(readable, size)):
         batch = np.zeros((size, *preprocessing.size, 3), np.uint8)
@@ -82,7 +83,8 @@ def whole(
     """Each image's file, and all its pixels."""
     preprocessing.require_rgb_or_grey()
     tones, at_once = preprocessing.tones, os.cpu_count() or 1
-    return _with_files(images, lambda *x: pixels_of(*x, tones=tones), on_unreadable, at_once)
+    read = functools.partial(pixels_of, tones=tones)
+    return _with_files(images, read, on_unreadable, at_once)
 
 
 def read_each(

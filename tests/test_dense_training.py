@@ -156,5 +156,21 @@ def test_a_resnet_classifies_and_keeps_its_statistics(train, monkeypatch):
     assert abs(statistics["stem_norm"]["var"] - 1).min() > 0.1
 
 
+def test_a_segmenter_keeps_its_best_step(command, tmp_path):
+    flags = [
+        *tiny_run("semantic_fpn", label_folder(tmp_path / "data")),
+        f"--workdir={tmp_path}/run",
+    ]
+    assert "one of miou" in command(*flags, "--config.keep_best=top1").refusal()
+    outcome = command(*flags, "--config.keep_best=miou", "--config.eval_every=2")
+    assert "in the last tenth of train" in outcome.err
+    scores = [
+        x["validation_miou"] for x in read_metrics(tmp_path / "run") if "validation_miou" in x
+    ]
+    assert len(scores) == 2
+    assert read_results(tmp_path / "run")["best_validation_miou"] == max(scores)
+    assert vit_jax.load(tmp_path / "run/best").labels == vit_jax.load(tmp_path / "run").labels
+
+
 if __name__ == "__main__":
     train_whole_and_resumed(*sys.argv[1:])

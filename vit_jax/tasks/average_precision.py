@@ -29,6 +29,11 @@ _KINDS = {
 _STATISTICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 
 
+def score_names(*, with_masks: bool) -> tuple[str, ...]:
+    """Those that a detector may get."""
+    return tuple(f"{kind}_{name}" for kind in [*_KINDS][: 1 + with_masks] for name in _STATISTICS)
+
+
 class AveragePrecision:
     """A `Scorer`. With a `folder`, it writes COCO's results files there.
 

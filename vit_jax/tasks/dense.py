@@ -86,6 +86,10 @@ class DenseTask(Task):
     def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
         """Makes the scorer of each evaluation."""
 
+    def score_names(self, weights: Weights) -> tuple[str, ...]:
+        """Those of the scorer's metrics, if they are known beforehand."""
+        return ()
+
     def fields(self, split: Scenes) -> dict[str, Any]:
         """Those of the head that the data decides, beside `num_classes`."""
         return {}
@@ -133,7 +137,8 @@ class DenseTask(Task):
             )
         task = DensePrediction(weights.module, weights.preprocessing)
         test = loader_for(data.test, weights, settings.workers)
-        return Job(task, feed, test, steps, scorer=self.scorer(data.test, weights, context.folder))
+        scorer, names = self.scorer(data.test, weights, context.folder), self.score_names(weights)
+        return Job(task, feed, test, steps, scorer=scorer, score_names=names)
 
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None

@@ -13,7 +13,7 @@ from vit_jax.data.dense.examples import Examples
 from vit_jax.data.dense.source import Scenes
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
-from vit_jax.tasks.average_precision import MOST_SCORED, AveragePrecision
+from vit_jax.tasks.average_precision import MOST_SCORED, AveragePrecision, score_names
 from vit_jax.tasks.bound import Scorer
 from vit_jax.tasks.dense import DenseSettings, DenseTask
 from vit_jax.tasks.start import Data
@@ -46,6 +46,10 @@ class Detect(DenseTask):
         if module.predicts_masks:
             masks.require_masks(split)
         return objects.Objects(limits, split.category_ids, slots, module.predicts_masks)
+
+    def score_names(self, weights: Weights) -> tuple[str, ...]:
+        """COCO's."""
+        return score_names(with_masks=weights.module.predicts_masks)
 
     def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
         """Classes are matched to the model's by name. `folder` gets COCO's results files."""

@@ -32,6 +32,10 @@ class Segment(DenseTask):
         """Crops."""
         return Crops(weights.preprocessing.size)
 
+    def score_names(self, weights: Weights) -> tuple[str, ...]:
+        """Two for the whole, and one for each class."""
+        return ("miou", "pixel_accuracy", *(f"iou/{name}" for name in weights.labels or ()))
+
     def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
         """Label maps know their classes by number."""
         require_same_order(split.classes, weights.labels)

@@ -18,7 +18,7 @@ from vit_jax.training.outcome import Outcome
 
 _LOG = logging.getLogger(__name__)
 
-_LOWER_IS_BETTER = re.compile("loss|error|mae|mse")
+_LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error|mae|r?mse)(_.*)?")
 
 
 def require_score(metric: str, names: Any) -> None:
@@ -41,7 +41,7 @@ class Best:
         self._job, self._outcome, self._layout = job, outcome, layout
         self._choice: Choice = job.choice
         self._saved, self._sign = SavedRun(workdir / BEST), 1
-        if _LOWER_IS_BETTER.search(self._choice.metric):
+        if _LOWER_IS_BETTER.fullmatch(self._choice.metric):
             self._sign = -1
         is_within = 0 < every < job.total_steps
         self.period = every if is_within else math.ceil(job.train.split.size / batch)

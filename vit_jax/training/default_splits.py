@@ -27,15 +27,16 @@ def for_dense_model(source: str, data: str, dataset: DenseDataset) -> str:
     is_in_place = config and config["dataset"] == str(Path(data).expanduser().resolve())
     if config and (is_in_place or (spec and _is_the_runs(dataset, run))):
         _LOG.info("The model was trained on this data, so the run's own pp.test is scored.")
-        return str(config["pp"]["test"])
-    if spec:
-        if _shared(dataset.split(spec), run) > _MOST_SHARED:
-            raise UserError(
-                f"{data} has images that the model was trained on; to score them anyway, pass "
-                f"--split={spec}."
-            )
-        return str(spec)
-    raise UserError("The data has no validation or test split; name one with --split.")
+        spec = config["pp"]["test"]
+    if not spec:
+        raise UserError("The data has no validation or test split; name one with --split.")
+    split = dataset.split(spec)
+    if split.fingerprint != run.get("test_fingerprint") and _shared(split, run) > _MOST_SHARED:
+        raise UserError(
+            f"{spec} of {data} has images that the model was trained on; to score them anyway, "
+            f"pass --split='{spec}'."
+        )
+    return str(spec)
 
 
 def for_classifier(source: str, data: str, dataset: Dataset) -> str:

@@ -27,7 +27,7 @@ Example = tuple[Image.Image, dict[str, Any]]
 
 def pair(files: Sequence[Path], rng: np.random.Generator) -> Example:
     """Two images side by side, and their classes."""
-    chosen = [files[index] for index in rng.integers(len(files), size=2)]
+    chosen = [files[index] for index in rng.integers(len(files), size=2).tolist()]
     pixels = np.hstack([np.asarray(Image.open(path).convert("RGB")) for path in chosen])
     classes, present = sorted({x.parent.name for x in files}), {x.parent.name for x in chosen}
     return Image.fromarray(pixels), {name: int(name in present) for name in classes}

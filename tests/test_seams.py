@@ -21,6 +21,7 @@ CLASSES |= {x.__name__ for head in models.HEADS.values() for x in head.__mro__}
 CLASSES -= {x.__name__ for x in nn.Module.__mro__}
 # These layers' names are also words for other things: a key, a part of a batch, a result.
 HOMONYMS = {"head", "backbone", "key", "query", "value", "out", "classes", "boxes", "mean", "norm"}
+HOMONYMS |= {"cls"}  # WebDataset's ending for a label.
 
 
 def outsiders():

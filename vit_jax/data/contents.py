@@ -72,7 +72,7 @@ def digests(split: Any, indices: Sequence[int]) -> Iterable[str | None]:
         try:
             image, name = split.read_stored(index)[:2]
             encoded = images.encoded_of(image, name)
-            data = encoded[0] if encoded else images.layers_of(image, name).colour.tobytes()
+            data = encoded[0] if encoded else images.layers_of(image, name).as_bytes()
         except UnreadableImageError:
             return None
         return hashlib.sha256(data).hexdigest()[:16] if data else None

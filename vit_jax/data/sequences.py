@@ -15,7 +15,7 @@ import numpy as np
 from vit_jax.console import progress_bar
 from vit_jax.data.decode import Pixels
 from vit_jax.data.folders import held_out, split_named
-from vit_jax.data.images import pixels_of
+from vit_jax.data.images import layers_of, pixels_of
 from vit_jax.data.list_files import MAX_CLASSES
 from vit_jax.data.source import Label, Split, select
 from vit_jax.errors import UserError, abridged
@@ -156,8 +156,7 @@ def _contents(image: Any, name: str) -> bytes:
         return ascii((path.resolve().parts[-2:], path.stat().st_size)).encode()
     if isinstance(image, bytes | bytearray):
         return bytes(image)
-    pixels = pixels_of(image, name)
-    return repr(pixels.shape).encode() + pixels.tobytes()
+    return layers_of(image, name).as_bytes()
 
 
 def _label(label: Any, name: str) -> int | str:

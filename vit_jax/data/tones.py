@@ -42,6 +42,11 @@ class Layers(NamedTuple):
     colour: Num[np.ndarray, "height width 3"]
     alpha: UInt8[np.ndarray, "height width"] | None = None
 
+    def as_bytes(self) -> bytes:
+        """To take a digest of."""
+        alpha = b"" if self.alpha is None else self.alpha.tobytes()
+        return repr(self.colour.shape).encode() + self.colour.tobytes() + alpha
+
 
 def rendered(layers: Layers, name: str, tones: Tones | None) -> Pixels:
     """With `tones`, an image that they would spoil is refused or warned of."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.optimize import linear_sum_assignment
 
 from tests.samples import LABELS, random_images, random_params, tiny_pvt, tiny_resnet, tiny_vit
 from tests.scenes import TINY_HEADS, scene
@@ -62,11 +63,10 @@ def run(session, images, sizes):
 
 
 def partners(given, wanted):
-    """For each wanted object, the row of the nearest given one of its class."""
+    """For each wanted object, the row of its own given one."""
     gaps = abs(wanted["boxes"][:, None] - given["boxes"]).max(axis=-1)
-    order = (gaps + 1e6 * (wanted["labels"][:, None] != given["labels"])).argmin(axis=1)
-    assert sorted(order) == [*range(len(given["boxes"]))]
-    return order
+    gaps += abs(wanted["scores"][:, None] - given["scores"]) * 100
+    return linear_sum_assignment(gaps + 1e3 * (wanted["labels"][:, None] != given["labels"]))[1]
 
 
 @pytest.fixture
@@ -126,7 +126,9 @@ def test_onnxruntime_gives_our_label_maps(onnxruntime, command, tmp_path, photo)
     model.export(tmp_path / "model.onnx", "onnx")
     found = run(onnxruntime.InferenceSession(tmp_path / "model.onnx"), images, SIZES)
     assert np.mean(found["label_map"][0] == np.argmax(model(images[:1])[0], -1)) > 0.9999
-    assert (found["label_map"][1] >= 0).sum() == (found["label_map"][1, :97, :130] >= 0).size
+    padded, whole = found["label_map"][1], np.argmax(model(images[1:2])[0], -1)
+    assert (padded >= 0).sum() == 97 * 130
+    assert np.mean(padded[:97, :130] == whole[:97, :130]) > 0.9999
 
     theirs = as_the_manual_does(2)["label_map"]
     ours = model.predict(photo)[0]["label_map"]

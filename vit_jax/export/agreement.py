@@ -30,23 +30,24 @@ def require_same_labels(found: np.ndarray, expected: np.ndarray) -> None:
         raise _refusal(f"label map has the model's class at only {share:.1%} of the pixels")
 
 
-def require_same_objects(found: Detections, expected: Detections, shaken: Detections) -> None:
-    """`shaken` is the model's result when its weights are moved by a little more than rounding.
+def require_same_objects(found: Detections, expected: Detections, *shaken: Detections) -> None:
+    """`shaken` are the model's results when its weights are moved by a little more than rounding.
 
     What that changes was decided by a tie, and is excused. A few other ties may have gone unseen.
     """
-    require_close(found["scores"][:1], expected["scores"][:1])
-    steady = _among(expected, shaken, 10 * _DETECTION_TOLERANCE)
-    kept = _among(expected, found, _DETECTION_TOLERANCE)[steady]
+    steady = np.all([_among(expected, other) for other in shaken], axis=0)
+    if not steady.any():
+        require_close(found["scores"][:1], expected["scores"][:1])
+    kept = _among(expected, found)[steady]
     if kept.sum() < int(_LEAST_OBJECTS * len(kept) + 0.5):
         raise _refusal(f"detections have only {kept.sum()} of {len(kept)} of the model's")
 
 
-def _among(wanted: Detections, others: Detections, tolerance: float) -> Bool[np.ndarray, " rows"]:
+def _among(wanted: Detections, others: Detections) -> Bool[np.ndarray, " rows"]:
     """The objects that `others` has too, in any order."""
     alike = (wanted["labels"][:, None] == others["labels"]) & (others["labels"] >= 0)
     for name in wanted.keys() - {"labels"}:
-        limit = tolerance * max(np.abs(wanted[name]).max(), 1)
+        limit = _DETECTION_TOLERANCE * max(np.abs(wanted[name]).max(), 1)
         theirs = others[name].reshape(len(others[name]), -1)
         alike &= [np.abs(theirs - row.ravel()).max(axis=1) <= limit for row in wanted[name]]
     return np.asarray(alike.any(axis=1))

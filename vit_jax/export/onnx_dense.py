@@ -99,7 +99,7 @@ def graph(weights: Weights) -> Any:
     )
     found = onnx_graphs.run(model, **batches, **shared)
     if detects:
-        _check_objects(found, expected, predict(_shaken(variables)))
+        _check_objects(found, expected, *(predict(_shaken(variables, seed)) for seed in (0, 1)))
     else:
         _check_pixels(found, expected, sizes)
     model.graph.input.pop()
@@ -119,17 +119,18 @@ def _above(outputs: dict[str, Array], threshold: Array) -> dict[str, Array]:
 
 
 def _probe(weights: Weights) -> tuple[np.ndarray, np.ndarray]:
-    """An image that fills the canvas, and a padded one."""
+    """An image that fills the canvas, and a padded one. Grain keeps neighbours from tying."""
     shape = canvas_of(weights)
     preprocessing = dataclasses.replace(weights.preprocessing, size=shape)
     images = fidelity.probe_images(dataclasses.replace(weights, preprocessing=preprocessing), 2)
+    images = images + 0.3 * np.random.default_rng(0).standard_normal(images.shape, np.float32)
     height, width = shape[0] * 7 // 8, shape[1] * 3 // 4
     images = np.stack([images[0], canvas.padded(images[1, :height, :width], shape)])
     return images, np.array([shape, (height, width)], np.int32)
 
 
-def _shaken(variables: Any) -> Any:
-    rng = np.random.default_rng(0)
+def _shaken(variables: Any, seed: int) -> Any:
+    rng = np.random.default_rng(seed)
     return jax.tree.map(
         lambda x: x * (1 + _SHAKE * rng.standard_normal(np.shape(x), np.float32)), variables
     )

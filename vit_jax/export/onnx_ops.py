@@ -56,7 +56,7 @@ def nms(boxes: Array, scores: Array, threshold: float, count: int) -> tuple[Arra
     rows = max(groups * min(count, candidates), count)
 
     def build(node: Node, boxes: Any, scores: Any) -> Any:
-        limits = np.float32([threshold]), np.float32([np.finfo(np.float32).min])
+        limits = np.array([[threshold], [np.finfo(np.float32).min]], np.float32)
         kept = node("NonMaxSuppression", boxes, scores, _whole(count), *limits)
         padded = node("Concat", kept, np.full((rows, 3), -1, np.int64), axis=0)
         return node("Slice", padded, _whole(0), _whole(rows), _whole(0))
@@ -115,15 +115,16 @@ def _for_objects(function: Callable[..., Array], *arrays: Array) -> Array:
 def label_map(
     logits: Float[Array, "rows columns classes"], size: Int[Array, " 2"], canvas: tuple[int, int]
 ) -> Int[Array, "height width"]:
-    """As `restore.label_map` for an image that keeps its `size`, and -1 on the rest of a canvas."""
+    """Each pixel's likeliest class, from the logits that an image touches. Padding gets -1."""
 
     def build(node: Node, planes: Any, size: Any) -> Any:
         size = node("Cast", size, to=int(onnx_ir.DataType.INT64))
-        ends = node("Div", size, _whole(LOGIT_STRIDE))
+        ends = node("Div", node("Add", size, _whole(LOGIT_STRIDE - 1)), _whole(LOGIT_STRIDE))
         planes = node("Slice", planes, _whole(0, 0), ends, _whole(2, 3))
-        shape = node("Concat", _whole(1, logits.shape[-1]), size, axis=0)
-        planes = node("Resize", planes, None, None, shape, mode="linear")
+        scales = np.array([1, 1, LOGIT_STRIDE, LOGIT_STRIDE], np.float32)
+        planes = node("Resize", planes, None, scales, mode="linear")
         best = node("Squeeze", node("ArgMax", planes, axis=1), _whole(0, 1))
+        best = node("Slice", best, _whole(0, 0), size)
         spare = node("Concat", _whole(0, 0), node("Sub", _whole(*canvas), size), axis=0)
         return node("Pad", best, spare, np.array(-1, np.int64))
 

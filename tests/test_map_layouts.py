@@ -20,6 +20,7 @@ COLOURS = np.uint8([(0, 0, 0), (220, 40, 40), (40, 60, 220)])
 # Nine maps of the first class alone, then one without the second, and one with all.
 MAPS = [np.resize(np.uint8(x), (4, 6)) for x in [[0]] * 9 + [[2, 0], [1, 2, 0]]]
 ADE = "images/{split}/{n}.jpg", "annotations/{split}/{n}.png"
+VOC = "JPEGImages/{split}.{n}.jpg", "SegmentationClass/{split}.{n}.png"
 COLOUR_TABLES = {
     "class_dict.csv": "name,r,g,b\nground,0,0,0\nnut, 220, 40, 40\n\nbolt,40,60,220\n",
     "labelmap.txt": "# label:color_rgb:parts:actions\nground:0,0,0::\nnut:220,40,40::\n"
@@ -69,6 +70,7 @@ def assert_reads(dataset, expected=MAPS, split="val"):
         ("{split}/images/{n}.jpg", "{split}/masks/{n}.png"),
         ("{split}/{n}.png", "{split}_labels/{n}_L.png"),
         ("{split}/{n}.jpg", "{split}/{n}_mask.png"),
+        ("{split}_images/{n}.jpg", "{split}_masks/{n}_mask.png"),
     ],
 )
 def test_maps_pair_with_their_images(tmp_path, paths):
@@ -102,6 +104,8 @@ def test_roboflows_tables_name_the_classes_and_must_agree(tmp_path):
         lambda x: Image.fromarray(np.uint16(x)),
         lambda x: packed(x, [(n, n, n) for n in range(3)]),
         lambda x: with_palette(x, COLOURS[[0, 1, 1]]),
+        lambda x: with_palette(x, [0] * 768),
+        lambda x: with_palette(x, [0] * 3 + [1] * 765),
     ],
 )
 def test_numbers_however_they_are_stored(tmp_path, draw):
@@ -122,8 +126,9 @@ def test_white_is_the_foreground_though_the_first_masks_are_empty(tmp_path, draw
     dataset = opened(write(tmp_path / "all", draw, maps=maps))
     assert (dataset.classes, dataset.ignore_label) == (("0", "1"), None)
     assert_reads(dataset, maps)
-    with pytest.raises(UserError, match="ignoring 255 leaves one class"):
-        opened(tmp_path / "all", num_classes=2, ignore_label=255)
+    for count in (2, None):
+        with pytest.raises(UserError, match="ignoring 255 leaves one class"):
+            opened(tmp_path / "all", num_classes=count, ignore_label=255)
     for name, part in {"empty": maps[:2], "marked": maps[9:10]}.items():
         root = write(tmp_path / name, draw, maps=part)
         assert_reads(opened(root, num_classes=2, model_classes=dataset.classes), part)
@@ -194,10 +199,40 @@ def test_a_late_wrong_value_is_refused_at_the_start(tmp_path):
         opened(tmp_path)
 
 
+def test_masks_are_found_beside_other_annotations(tmp_path):
+    write(tmp_path, paths=("images/{split}/{n}.jpg", "masks/{split}/{n}_mask.png"))
+    (tmp_path / "annotations/val").mkdir(parents=True)
+    (tmp_path / "annotations/val/00.xml").touch()
+    assert_reads(opened(tmp_path, num_classes=3))
+
+
+def test_a_folder_of_masks_is_no_split(tmp_path):
+    write(tmp_path, paths=("{split}/{n}.jpg", "{split}_masks/{n}_mask.png"))
+    assert {*opened(tmp_path, num_classes=3).split_names} == {"train", "val"}
+
+
+@pytest.mark.parametrize("shown", [COLOURS, COLOURS * 0])
+def test_a_palettes_black_padding_is_not_the_black_class(tmp_path, shown):
+    maps, palette = (
+        [MAPS[0], np.resize(np.uint8([255, 1, 2, 0]), (4, 6))],
+        [*shown.flat] + [0] * 759,
+    )
+    write(tmp_path, lambda x: with_palette(x, palette), VOC, maps)
+    (tmp_path / "labelmap.txt").write_text(COLOUR_TABLES["labelmap.txt"])
+    assert_reads(opened(tmp_path), np.int8(np.array(maps * 2)), "train")
+
+
+@pytest.mark.parametrize("paths", [ADE, VOC])
+def test_soft_edges_are_no_classes(tmp_path, paths):
+    write(tmp_path, paths=paths, maps=[MAPS[0], np.resize(np.uint8([0, 40, 200, 255]), (4, 6))])
+    for keys in ({}, {"num_classes": 2, "ignore_label": 255}):
+        with pytest.raises(UserError, match="soft edges"):
+            opened(tmp_path, **keys).split("train")
+
+
 def test_vocs_maps_have_a_void_and_lists(tmp_path):
     maps, palette = [*MAPS, np.resize(np.uint8([255, 1]), (4, 6))], np.arange(768) % 251
-    paths = "JPEGImages/{split}.{n}.jpg", "SegmentationClass/{split}.{n}.png"
-    root = write(tmp_path / "VOCdevkit/VOC2012", lambda x: with_palette(x, palette), paths, maps)
+    root = write(tmp_path / "VOCdevkit/VOC2012", lambda x: with_palette(x, palette), VOC, maps)
     (lists := root / "ImageSets/Segmentation").mkdir(parents=True)
     (lists / "val.txt").write_text("".join(f"val.{n:02}\n" for n in range(12)))
     (lists / "test.txt").write_text("unlabelled")

@@ -97,7 +97,7 @@ def listed(prefix):
         (
             BESIDE,
             {
-                "obj.data": "classes = 3\nvalid = data/valid.txt\nnames = data/obj.names",
+                "obj.data": "classes = 3\nValid = data/valid.txt\nnames = data/obj.names",
                 "obj.names": LINES,
                 "valid.txt": listed("data/obj_valid_data/"),
             },
@@ -184,6 +184,14 @@ def test_yolos_lost_labels_are_not_taken_for_backgrounds_in_silence(yolo, caplog
     assert "no image for the labels in" in caplog.text and "zero.txt" in caplog.text
     (yolo / "labels").rename(yolo / "texts")
     with pytest.raises(UserError, match="No image of val has a label file"):
+        opened(yolo).split("val")
+
+
+def test_a_lost_split_is_not_found_in_anothers_files(yolo):
+    move(yolo, {"images/val": "images", "labels/val": "labels"})
+    (yolo / "data.yaml").write_text(f"val: val.txt\n{NAMES}")
+    (yolo / "val.txt").write_text(listed("./val/images/"))
+    with pytest.raises(UserError, match="lists images that are not there"):
         opened(yolo).split("val")
 
 
@@ -327,7 +335,8 @@ def test_roboflows_placeholder_is_a_class_only_for_a_model_that_has_it(coco, tru
     assert split.known_as(split.classes) is split
     assert split.known_as(("red", *COLOURS)).category_ids == (0, 2, 5, 9)
     edit_json(coco, lambda x: x["annotations"][0].update(category_id=0), "val2017")
-    assert opened(coco).split("val").classes == ("red", *COLOURS)
+    edit_json(coco, add, "train2017")
+    assert {opened(coco).split(x).classes for x in ("train", "val")} == {("red", *COLOURS)}
 
 
 def test_empty_annotations_are_left_out_and_counted(coco, truth, caplog):
@@ -357,6 +366,8 @@ def test_empty_annotations_are_left_out_and_counted(coco, truth, caplog):
     [
         ("val/labels.json", "val/data", "", "val"),
         ("labels.json", "data", "", "train"),
+        ("val/labels.json", "val/data", "/gone/fiftyone/data/", "val"),
+        ("val/boxes.json", "val", "C:\\gone\\", "val"),
         ("annotations/instances_default.json", "images/default", "", "train"),
         ("annotations/instances_Validation.json", "images/Validation", "", "val"),
         ("result.json", "images", "images\\", "train"),

@@ -1,5 +1,7 @@
 """COCO's JSON, in its own layout or at any path."""
 
+import contextlib
+import functools
 import json
 import logging
 import math
@@ -24,6 +26,8 @@ from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
+_MALFORMED = (ValueError, TypeError, AttributeError, OverflowError, RecursionError)
+
 Annotation = dict[str, Any]
 
 
@@ -37,7 +41,7 @@ class _Image(NamedTuple):
 class _File(NamedTuple):
     images: list[_Image]
     categories: dict[int, str]
-    placeholder: str | None
+    placeholder: str | None = None
 
 
 class CocoFiles(DenseDataset):
@@ -87,14 +91,28 @@ class CocoFiles(DenseDataset):
     def _file(self, path: Path) -> _File:
         if path not in self._read:
             try:
-                self._read[path] = _parsed(json.loads(path.read_bytes()), path, self._image_folder)
+                contents = json.loads(path.read_bytes())
+                file = _parsed(contents, path, self._image_folder)
+                if _has_placeholder(contents) and not (_uses_zero(contents) or self._is_zero_used):
+                    file = file._replace(placeholder=file.categories.pop(0))
+                self._read[path] = file
             except UserError:
                 raise
             except KeyError as error:
                 raise UserError(f"{path} is not in COCO's format: {error} is missing.") from error
-            except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            except _MALFORMED as error:
                 raise UserError(f"{path} is not in COCO's format: {error}.") from error
         return self._read[path]
+
+    @functools.cached_property
+    def _is_zero_used(self) -> bool:
+        """A category with an object in any split is a class in them all."""
+        for path in self._paths.values():
+            # A split that uses a wrong file will say why.
+            with contextlib.suppress(OSError, KeyError, *_MALFORMED):
+                if _uses_zero(json.loads(path.read_bytes())):
+                    return True
+        return False
 
 
 def open_layout(address: Address) -> CocoFiles | None:
@@ -144,8 +162,7 @@ def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) 
     report_empty(empty, path)
     if brushed := sum(map(_is_brushed, contents["annotations"])):
         _LOG.info("%d of CVAT's masks in %s are marked as crowds, and are objects.", brushed, path)
-    placeholder = categories.pop(0) if _has_placeholder(contents) else None
-    return _File(images, categories, placeholder)
+    return _File(images, categories)
 
 
 def _size(image: Mapping[str, Any], file: Path, *, is_annotated: bool) -> Size:
@@ -200,10 +217,11 @@ def _is_brushed(annotation: Mapping[str, Any]) -> bool:
 
 
 def _has_placeholder(contents: Mapping[str, Any]) -> bool:
-    """Roboflow's category 0 is the supercategory of all the others, and has no objects."""
+    """Roboflow's category 0 is the supercategory of all the others."""
     first, *others = sorted(contents["categories"], key=lambda x: int(x["id"]))
-    return (
-        (int(first["id"]), first.get("supercategory")) == (0, "none")
-        and {x.get("supercategory") for x in others} == {first["name"]}
-        and not any(x.get("category_id") in (0, "0") for x in contents["annotations"])
-    )
+    is_top = (int(first["id"]), first.get("supercategory")) == (0, "none")
+    return is_top and {x.get("supercategory") for x in others} == {first["name"]}
+
+
+def _uses_zero(contents: Mapping[str, Any]) -> bool:
+    return any(x.get("category_id") in (0, "0") for x in contents["annotations"])

@@ -44,9 +44,9 @@ def image_files(path: Path, names: Sequence[str], given: Path | None) -> list[Pa
     tops = [given] if given else [here, here.parent]
     usual = [top / x for x in (split, f"images/{split}", "images", "") for top in tops]
     tries = [(usual, names), ([tops[0] / "data"], names)]  # The second is FiftyOne's.
-    # Label Studio may write the path at which its server keeps each image.
+    # Label Studio and FiftyOne may write the path at which their own machine keeps each image.
     if len({*(bare := [name.rpartition("/")[2] for name in names])}) == len({*names}):
-        tries.append(([tops[0] / "images", *[tops[0]] * bool(given)], bare))
+        tries.append(([tops[0] / x for x in ("images", "data", "")], bare))
     faults = []
     for folders, spellings in tries:
         folder, missing = _fullest(folders, spellings, path)

@@ -30,13 +30,16 @@ class Coding:
 
     def labels_of(self, contents: Contents) -> list[int]:
         """The class of each mark. It is an error if one has none."""
-        labels = [self._label(mark) for mark in contents.marks]
+        labels = [self._label(mark, contents) for mark in contents.marks]
         if None in labels:
-            raise UserError(f"{contents.path} {self._fault(contents.marks[labels.index(None)])}.")
+            fault = self._fault(contents.marks[labels.index(None)])
+            raise UserError(f"{contents.path} {fault}.{_on_soft_edges([contents])}")
         return labels  # type: ignore[return-value]
 
-    def _label(self, mark: Mark) -> int | None:
+    def _label(self, mark: Mark, contents: Contents) -> int | None:
         is_void = self.by == "colour" and mark.number == self.ignore_label == 255
+        if is_void and contents.shows(mark._replace(number=254)):  # It is the palette's padding.
+            return -1
         return self.labels.get(getattr(mark, self.by), -1 if is_void else None)
 
     def _fault(self, mark: Mark) -> str:
@@ -82,6 +85,8 @@ def coding_of(
     if table and count not in (None, len(classes)):
         raise UserError(f"{table.path} names {len(classes)} classes, and the model has {count}.")
     count, first = count or len(classes), first_label(ignored)
+    if not count and is_black_and_white(maps):
+        count = 2
     values = [x for x in rows if x != ignored] or range(first, first + count)
     labels: dict[Any, int] = {value: label for label, value in enumerate(values)}
 
@@ -89,7 +94,7 @@ def coding_of(
         _LOG.info("%r is a class like any other; head.ignore_label=%d ignores it.", *void[0][::-1])
     if table and table.colours:
         colours = dict(zip(table.colours, table.values, strict=True))
-        is_grey = all(x.kind == "grey" for x in maps)
+        is_grey = all(x.colour == (x.number,) * 3 for x in _marks(maps))
         strays = [x for x in _marks(maps) if x.colour not in colours and x.number != ignored]
         if not (is_grey and strays):  # Otherwise the maps hold the rows' numbers.
             labels = {colour: labels.get(value, -1) for colour, value in colours.items()}
@@ -123,7 +128,13 @@ def _how_many(maps: Sequence[Contents], found: Collection[int | None]) -> str:
         f"The label maps have the values {abridged([*map(str, sorted(x or 0 for x in found))], 12)}"
         ", and no file names their classes. Set --config.head.num_classes or class_table, and set "
         "--config.head.ignore_label to any value that marks no class."
-    )
+    ) + _on_soft_edges(maps)
+
+
+def _on_soft_edges(maps: Sequence[Contents]) -> str:
+    levels = {mark.level for mark in _marks(maps)}
+    may_be = levels > _BLACK_AND_WHITE and any(127 < (x or 0) < 255 for x in levels)
+    return " If black and white masks have soft edges, round them to 0 and 255." * may_be
 
 
 def _reading(
@@ -131,10 +142,12 @@ def _reading(
 ) -> Literal["number", "level"]:
     """A palette is read as indices, unless it is only how a program packed a grey map."""
     levels, clash = {x.level for x in _marks(maps, "palette")}, _clash(maps)
-    if None in levels and clash:
+    # Packing never gives one grey two indices.
+    repeats = any(len({mark.colour for mark in x.marks}) < len(x.marks) for x in maps)
+    if clash and (None in levels or repeats):
         raise UserError(f"The palettes of {clash}, so an index is no class; {_NAME_A_TABLE}.")
     unpacked = {mark.level for mark in _marks(maps, "grey")}
-    if None in levels or not levels:
+    if None in levels or repeats or not levels:
         return "number"
     # Black and white with an ignored 255 are two indices: one class alone would mean nothing.
     are_labels = levels <= known or (len(levels) > 2 and levels <= {*known, ignored})

@@ -80,8 +80,9 @@ def _contents(image: Image.Image, path: Path) -> Contents:
     if image.mode == "1":
         marks = tuple(Mark(n, (255 * n,) * 3) for n in sorted({int(x > 0) for x in values}))
         return Contents(path, size, "palette", marks)
-    if image.mode == "P":
-        palette = bytes(image.getpalette() or ())
+    palette = bytes(image.getpalette() or ())
+    # Indices that are saved with no palette get one that is all black.
+    if image.mode == "P" and (any(palette) or values == [0]):
         marks = tuple(Mark(n, tuple(palette[3 * n : 3 * n + 3]) or (0, 0, 0)) for n in values)
         return Contents(path, size, "palette", marks, palette)
     return Contents(path, size, "grey", tuple(Mark(n, (n,) * 3) for n in values))

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from vit_jax.data import listing
 from vit_jax.data.dense import places
 from vit_jax.errors import UserError, abridged
 
@@ -42,14 +43,15 @@ def splits_in(folder: Path) -> dict[str, Files]:
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}.")
     top = places.subfolders(folder)
-    images, maps = places.first_of(top, _IMAGES), places.first_of(top, _MAPS)
+    images, maps = places.first_of(top, _IMAGES), _maps_among(top)
     if images and maps and (found := places.subfolders(maps)):
         beside = places.subfolders(images)
         apart = {name: _apart(beside.get(name), path) for name, path in found.items()}
         is_split = any(map(places.is_split, found))
         return apart if is_split else places.unsplit(_apart(images, maps)) | apart
     splits = {}
-    for name, path in top.items():
+    for whole_name, path in top.items():
+        name = whole_name.removesuffix("_images")
         twin = places.first_of(top, (f"{name}{x}" for x in ("_labels", "_masks", "annot")))
         if places.is_split(name) and (files := _apart(path, twin) if twin else _within(path)):
             splits[name] = files
@@ -81,6 +83,11 @@ def suffix_of(images: dict[str, Path], maps: dict[str, Path]) -> str:
     return max(counts, key=lambda suffix: (counts[suffix], -len(suffix)), default="")
 
 
+def _maps_among(top: dict[str, Path]) -> Path | None:
+    """`annotations` or `labels` may hold the boxes, beside `masks`."""
+    return next((top[x] for x in _MAPS if x in top and any(listing.names_under(top[x]))), None)
+
+
 def _apart(images: Path | None, maps: Path) -> Files:
     found = places.images_in(images) if images else {}
     return Files(found, places.images_in(maps), (maps, maps.parent))
@@ -89,10 +96,10 @@ def _apart(images: Path | None, maps: Path) -> Files:
 def _within(folder: Path, *, with_splits: bool = True) -> Files | None:
     """`images` and `masks` or, as Roboflow writes, `X_mask.png` beside each image."""
     top = places.subfolders(folder)
-    images, maps = places.first_of(top, _IMAGES), places.first_of(top, _MAPS)
+    images, maps = places.first_of(top, _IMAGES), _maps_among(top)
     if images and maps:
-        return files if (files := _apart(images, maps)).maps else None
+        return _apart(images, maps)
     named = places.images_in(folder) if with_splits or not top else {}
     found = {x: path for x, path in named.items() if re.search(r"[_-]mask$", places.stem_of(x))}
     others = {name: path for name, path in named.items() if name not in found}
-    return Files(others, found, (folder,)) if found else None
+    return Files(others, found, (folder,)) if found and others else None

@@ -51,10 +51,13 @@ class VocMaps(LabelMaps):
         if ignored is None and not is_a_class:
             ignored = _VOID
         if not table and ignored == _VOID and not map_coding.needs_colours(maps):
-            highest = max({x.number or 0 for y in maps for x in y.marks} - {_VOID}, default=0)
+            values = {x.number or 0 for y in maps for x in y.marks} - {_VOID}
+            highest = max(values, default=0)
             if highest + 1 == len(_CLASSES) == (count or len(_CLASSES)) and self._is_voc_itself():
                 table = ClassTable(self._folder, _CLASSES)
-            count = count or highest + 1
+            # Soft edges, or colours that were turned grey, leave gaps or run up to white.
+            if highest < len(_CLASSES) or len(values) == highest + 1 < _VOID:
+                count = count or highest + 1
         return super()._coding_of(maps, table, count, ignored)
 
     def _is_voc_itself(self) -> bool:

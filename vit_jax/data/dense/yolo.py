@@ -92,7 +92,9 @@ class Yolo(DenseDataset):
     def _entry(self, written: str) -> Path:
         if not (path := located(written, self._config.tops)):
             file, top = self._config.file, self._config.tops[0]
-            raise UserError(f"{file} names {written}, which is not in {top}.")
+            raise UserError(
+                f"{file} names {written}, which is not in {top}. Correct or remove that line."
+            )
         return path
 
     def _images(self, entry: Path) -> list[Path]:

@@ -55,8 +55,10 @@ def located(written: str, tops: Sequence[Path]) -> Path | None:
     """A path as it is written or else, as it is often another machine's, by its longest end."""
     whole = PurePosixPath(written.replace("\\", "/"))
     parts = [part for part in whole.parts if part not in ("/", "..")]
-    # A bare `images` may hold every split.
-    ends = [Path(*parts[n:]) for n in range(len(parts)) if not n or parts[n:] != ["images"]]
+    # A bare `images` may hold every split, and an end without its split's name may be another's.
+    last = max((n for n, x in enumerate(parts) if x.lower() in _SPLIT_KEYS), default=-1)
+    starts = range(last + 1 if last >= max(len(parts) - 3, 0) else len(parts))
+    ends = [Path(*parts[n:]) for n in starts if not n or parts[n:] != ["images"]]
     spellings = [Path(os.path.expanduser(whole)), *ends]  # noqa: PTH111 - It never raises.
     tries = (top / end for end in spellings for top in tops)
     found = next(filter(os.path.exists, tries), None)
@@ -122,7 +124,7 @@ def _classes(said: dict[str, Any], path: Path) -> tuple[str, ...]:
 
 def _of_darknet(folder: Path, data_file: Path | None) -> Config | None:
     lines = places.lines_of(data_file).values() if data_file else ()
-    said = {key.strip(): x.strip() for key, _, x in (line.partition("=") for line in lines)}
+    said = {key.strip().lower(): x.strip() for key, _, x in (line.partition("=") for line in lines)}
     named = located(said["names"], [folder]) if "names" in said else None
     if not (files := [named] if named else _name_files(folder)):
         return None

@@ -163,6 +163,7 @@ def test_the_order_and_fingerprint_that_workdirs_store_do_not_change(tmp_path):
         "train_images/0.png test_images/1.png",
         "xray_train/0.png xray_test/1.png extras/2.png",
         "train/ant/0.png train/bee/1.png val/images/2.png val/val_annotations.txt",
+        "train/ant/0.png train/bee/1.png val/pics/2.png val/answers.json",
         "train/images/0.png train/labels/0.txt valid/images/1.png",
         "images/train/0.png images/val/1.png labels/train/0.txt",
         "JPEGImages/0.png SegmentationClass/0.png Annotations/0.xml",
@@ -186,7 +187,7 @@ def test_classes_with_such_words_in_their_names(tmp_path, names):
 
 def test_a_test_folder_with_no_labels_is_never_scored(tmp_path, caplog):
     colour_folders(tmp_path / "train", 2)
-    dataset = opened(write(tmp_path, {"test/unknown/0.png": 0}))
+    dataset = opened(write(tmp_path, {"test/unknown/0.png": 0, "test/README.txt": "Hello"}))
     assert (dataset.classes, dataset.holds_out) == (tuple(COLOURS), True)
     assert "never scored" in caplog.text
 
@@ -201,6 +202,17 @@ def test_a_link_out_of_a_class_is_not_followed(colours, tmp_path, caplog, link, 
         messy, clean = (FolderDataset(x / part).split("train") for x in (root, colours))
         assert messy.fingerprint == clean.fingerprint
     assert "a link out of its class" in caplog.text
+
+
+def test_links_to_single_images(colours, tmp_path, caplog):
+    root = shutil.copytree(colours, tmp_path / "data")
+    (root / "train/red/leak.png").symlink_to("../../test/red/0.png")
+    (root / "train/red/blue.png").symlink_to(root / "train/blue/0.png")
+    (root / "train/red/1.png").rename(root / "train/pooled.png")
+    (root / "train/red/1.png").symlink_to("../pooled.png")
+    messy, clean = (FolderDataset(x).split("train") for x in (root, colours))
+    assert messy.fingerprint == clean.fingerprint
+    assert "Ignored blue.png, leak.png" in caplog.text
 
 
 def test_other_links(colours, tmp_path):

@@ -46,8 +46,12 @@ def table(root, heading, values, **keys):
         rows("path,label", "/kaggle/input/pets/images/{}.png,{}", PETS),
         rows("filename,filepath,label", "{0}.png,./images/{0}.png,{1}", PETS),
         CLEAN + "0.png,cat\n",
+        rows(",label", "{},{}", PETS),
+        rows(",0,1", "{0},{0}.png,{1}", PETS),
+        rows("path,label", "/{}.png,{}", PETS),
+        rows("image,breed,kfold", "{0}.png,{1},{0}", PETS),
     ],
-    ids=range(19),
+    ids=range(23),
 )
 def test_tables_as_people_save_them(tmp_path, text):
     write(tmp_path, {"labels.csv": text, "._labels.csv": b"\xff", "ids.csv": "n,x\n7,a\n", **FOUR})
@@ -187,7 +191,16 @@ def test_regression(tmp_path):
         ("a,b", ["1,", "2,3"], "regression", "b '' on line 2"),
         ("a,b", ["1,", "0,1"], None, "b '' on line 2"),
         ("a,b", ["1,0", "1,1"], "single_label", "line 3 of .* has 2"),
-        ("v", ["0 1 0", "1 0 0"], "multi_label", "flags rather than tags"),
+        ("v", ["0 1 0", "1 0"], "multi_label", "flags, and not as many"),
+        ("v", ["a", "b", "a c b", "d"], None, "'a c b' on line 4 .* looks like tags"),
+        ("v", ["9 0", "7 1 2", "5"], None, "looks like tags"),
+        ("label,site", [",3", ",4"], None, "No row of .* has a label"),
+        ("tags", ["a b", "c d"], None, "looks like tags"),
+        ("a,b,target", ["0,1,1", "1,1,0"], None, "any of a, b, target; set label_column"),
+        ("a,b,is_valid", ["0,1,True", "1,1,False"], None, "set label_column"),
+        ("age,width", ["3,640", "4,480"], "regression", "set label_column"),
+        ("label,note", ['a,"6 wide', "b,x"], None, "Line 2 .* opens a quote"),
+        ("label,split", ["cat,train", "0,test"], None, "none of the classes of train"),
     ],
 )
 def test_labels_that_would_be_misread(tmp_path, heading, values, problem, message):
@@ -248,8 +261,12 @@ def test_the_hold_out_never_splits_a_group(tmp_path, caplog):
         {"quality.csv": rows("file,label", "{}.png,{}", dict(enumerate("xxyy")))},
         {"train.txt": "cat/0.png 0\ndog/1.png 1\n", "test.txt": "cat/2.png 0\n"},
         {"cat/labels.csv": CLEAN, "backup.tar.gz": "x"},
+        {"metadata.csv": rows("file_name,category", "{}.png,{}", dict(enumerate("xxyy")))},
+        {"metadata.csv": rows("file_name,blurry,dark", "{}.png,{},1", dict(enumerate("0011")))},
+        {"labels.csv": rows("image,label", "{}.png,pet", PETS)},
+        {"train.txt": "cat/0.png\ndog/1.png\n"},
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_class_folders_with_a_stray_table_stay_as_they_are(tmp_path, stray):
     clean = opened(write(tmp_path, {f"{name}/{x}.png": x for x, name in PETS.items()}))

@@ -1,7 +1,9 @@
 """Telling class folders from other folders of images, which would train on the wrong thing."""
 
+import functools
 import logging
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,7 @@ _LOG = logging.getLogger(__name__)
 ClassFiles = Mapping[Path, np.ndarray]  # The names under each class folder, as bytes.
 
 _LABEL_FILES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".mat")
+_NOTES = frozenset({"readme", "license", "licence", "notes", "submission"})
 _ADVICE = (
     "A classifier needs a folder for each class, or a table of labels (docs/tables.md); "
     "boxes and label maps need a dense recipe."
@@ -42,9 +45,10 @@ class Fences:
         self._root = root.resolve()
         folders = [*splits, *inner] if inner else tops
         self._others = {x.resolve() for x in (*folders, *beside)} - {self._root}
+        self._classes = {x.resolve() for x in inner or tops if not is_packaging(x.name)}
         self._above = {up for x in (self._root, *self._others) for up in x.parents} | {self._root}
 
-    def names_under(self, folder: Path) -> Iterable[str]:
+    def names_under(self, folder: Path) -> Iterator[str]:
         """A class folder's own images."""
         own = folder.resolve()
 
@@ -57,8 +61,24 @@ class Fences:
 
         if folder.is_symlink() and folder.parent.resolve().is_relative_to(own):
             _LOG.warning("Ignored %s, a link to a folder above it.", folder)
-            return ()
-        return listing.names_under(folder, is_barred=is_barred)
+            return
+
+        @functools.cache
+        def is_other_class(place: str) -> bool:
+            real = Path(os.path.realpath(place))
+            is_a_class = not self._classes.isdisjoint((real, *real.parents))
+            return is_a_class and not real.is_relative_to(own)
+
+        for place, names in listing.walk(folder, is_barred=is_barred):
+            here = folder / place
+            links = (
+                x for x in listing.visible(here) if x.is_symlink() and not listing.is_folder(x)
+            )
+            barred = {x.name for x in links if is_other_class(str((here / os.readlink(x)).parent))}  # noqa: PTH115
+            if barred:
+                message = "Ignored %s in %s, as links to images of another class or split."
+                _LOG.warning(message, abridged(sorted(barred), 3), here)
+            yield from (place + name for name in names if name not in barred)
 
 
 def labelled(splits: Mapping[str, ClassFiles]) -> dict[str, ClassFiles]:
@@ -69,16 +89,18 @@ def labelled(splits: Mapping[str, ClassFiles]) -> dict[str, ClassFiles]:
         folder = next(iter(classes))
         if not trained or len(classes) > 1 or fold(folder.name) in trained:
             continue
-        if not (is_packaging(folder.name) or fold(folder.name) == "unknown"):
-            continue
-        if files := [x for x in sorted(folder.parent.glob("[!.]*")) if x.suffix in _LABEL_FILES]:
+        beside = (
+            x for x in sorted(folder.parent.glob("[!.]*")) if x.suffix.lower() in _LABEL_FILES
+        )
+        if files := [x for x in beside if _NOTES.isdisjoint(words(x.stem))]:
             raise UserError(
                 f"{folder} is not a class, and its labels seem to be in {files[0].name}. Move its "
-                "images into a folder for each class, or list every split's in train.txt and "
-                "val.txt (docs/tables.md)."
+                f"images into a folder for each class, or list them in {name}.txt with the names "
+                "of their classes (docs/tables.md)."
             )
-        _LOG.warning("The images in %s have no labels, so they are never scored.", folder)
-        del kept[name]
+        if is_packaging(folder.name) or fold(folder.name) == "unknown":
+            _LOG.warning("The images in %s have no labels, so they are never scored.", folder)
+            del kept[name]
     return kept
 
 

@@ -81,6 +81,8 @@ def assemble(seen: Survey, address: Address) -> TableDataset:
         images = _in_files(seen.files.root, seen.files.paths(found[kept]))
     splits = {name: np.flatnonzero(codes[kept] == code) for code, name in enumerate(names)}
     splits = {name: splits[name] for name in (*SPELLINGS, *names) if len(splits.get(name, ()))}
+    targets = targets.take(kept)
+    targets.compare(splits)
     groups = None
     if columns.group:  # A row with none stands alone.
         groups = rows.cells(
@@ -89,7 +91,7 @@ def assemble(seen: Survey, address: Address) -> TableDataset:
         groups = groups.text.take(kept)
         groups = pc.if_else(pc.equal(groups, ""), images.names, groups)
     _give_back_memory()
-    dataset = TableDataset(_layout(seen), images, targets.take(kept), splits, groups)
+    dataset = TableDataset(_layout(seen), images, targets, splits, groups)
     if dataset.holds_out and not columns.group:
         for name in {*likely_groups(seen.parts[0].sheet)} - {*columns.labels}:
             _LOG.warning("The hold-out may split a %s; group_column=%s prevents it.", name, name)

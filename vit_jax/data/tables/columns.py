@@ -25,6 +25,8 @@ _LABEL = re.compile(
     r"(label|class|target|category|tag)(e?s)?(name|id|index|idx)?s?|categories|cls|diagnosis|dx|y"
 )
 _SPLIT = re.compile(r"(data)?(set|subset|split)|partition|usage|phase")
+_FOLD = re.compile(r"(k|cv)?folds?")
+_ASIDE = re.compile(r"is(train(ing)?|test|val(id(ation)?)?)|width|height")
 _GROUP_WORDS = {"patient", "subject", "participant", "lesion"}
 
 
@@ -51,7 +53,8 @@ def image_column(sheet: Sheet, address: Address, are_files: Callable[[Text], boo
     pool = with_endings or [*samples]
     found = _called(_IMAGE, pool) or with_endings or _called(_ID, pool)
     if not found:
-        keys = [x for x in pool if not (_is_counter(x) or _called(_LABEL, [x]))]
+        keys = [x for x in pool if not _called(_LABEL, [x])]
+        keys = [x for x in keys if not _is_counter(x)] or keys
         found = [x for x in keys if len(samples[x].unique()) > len(samples[x]) * 0.9]
     if not (with_endings or _called(_IMAGE, found)) and _lists_classes(sheet):
         return None
@@ -82,6 +85,9 @@ def choose(sheet: Sheet, image: str, address: Address) -> Columns:
         and pc.any(pc.not_equal(column, "")).as_py()
     ]
     chosen_labels, is_marked = _label_columns(sheet, rest, address)
+    blank = [x for x in _called(_LABEL, [*sheet.columns]) if x not in (*rest, image, split, group)]
+    if blank and not is_marked:  # No other column stands in for labels that are withheld.
+        chosen_labels = blank[:1]
     return Columns(image, tuple(chosen_labels), split, group, is_marked)
 
 
@@ -98,25 +104,26 @@ def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[lis
     if known and len(headings) == len(known) and (are_flags or problem == "regression"):
         return headings, True
     if len(rest) > 1:
-        keys = {*likely_groups(sheet), *_called(_IMAGE, rest)}
+        keys = {*likely_groups(sheet), *_called(_IMAGE, rest), *_called(_FOLD, rest)}
         keys |= {x for x in rest if words(x)[-1:] in (["id"], ["uid"]) and not _called(_LABEL, [x])}
         rest = [x for x in rest if x not in keys or labels.is_binary(sheet.columns[x])] or rest
     binary = [name for name in rest if labels.is_binary(sheet.columns[name])]
     marked = _called(_LABEL, rest)
-    if (
-        len(rest) > 1
-        and binary == rest
-        and (len(rest) > 2 or problem == "multi_label" or not marked)
-    ):
-        return rest, not marked or len(rest) > 2
+    if len(rest) > 1 and binary == rest:
+        is_plain = problem == "multi_label" or not (marked or _called(_ASIDE, rest))
+        if is_plain or sheet.path.name.lower() == "_classes.csv":
+            return rest, True
+        if len(rest) > 2 and not problem:
+            marked = []
     if problem == "regression":
         numbers = [name for name in rest if labels.is_numeric(sheet.columns[name])]
         marked = [x for x in marked if x in numbers and fold(x) != "y"]
-        if not marked and ((numbers == rest and not binary) or len(numbers) == 1):
+        are_all = numbers == rest and not binary and not _called(_ASIDE, rest)
+        if not marked and (are_all or len(numbers) == 1):
             return numbers, False
     else:
         marked = [x for x in rest if x in sheet.class_names or x == "cls"] or marked
-        marked = [x for x in marked if fold(x) != "y" or not sheet.heading("x")]
+        marked = [x for x in marked if fold(x) != "y" or not any("x" in words(y) for y in rest)]
     if problem == "multi_label" and len(binary) > 1 and not marked:
         return binary, False
     found = marked or rest
@@ -129,10 +136,15 @@ def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[lis
 
 def _split_column(sheet: Sheet) -> str | None:
     def names_splits(name: str) -> bool:
+        pattern = f"(?i)^({'|'.join(SPLIT_NAMES)})$"
+        if not pc.any(pc.match_substring_regex(sheet.columns[name], pattern)).as_py():
+            return False
         values = pc.utf8_lower(sheet.columns[name].unique())
-        return len(values) < 10 and any(x in SPLIT_NAMES for x in values.to_pylist())
+        found = {SPLIT_NAMES.get(x) for x in values.to_pylist() if x} if len(values) < 10 else set()
+        are_all = found > {"train"} and all(found) and not _called(_LABEL, [name])
+        return bool(are_all or (found and _called(_SPLIT, [name])))
 
-    found = [*filter(names_splits, _called(_SPLIT, [*sheet.columns]))]
+    found = [*filter(names_splits, sheet.columns)]
     if len(found) > 1 and not sheet.heading("split"):
         raise _unclear(sheet, "splits", found, "split_column")
     return sheet.heading("split") or (found[0] if found else None)

@@ -30,7 +30,9 @@ def read(path: Path) -> Sheet:
         if not (sample := samples[delimiter]):
             raise UserError(f"{path} is empty.")
         least = max(2, _usual_width(sample)[0] / 2)
-        line, cells = next((x for x in sample if sum(map(bool, x[1])) >= least), sample[0])
+        # pandas leaves the heading of its index blank.
+        full = (x for x in sample if sum(map(bool, x[1])) >= least or x[1][:-1] == [""])
+        line, cells = next(full, sample[0])
         has_header = not any(map(has_image_ending, cells))
         columns = _columns(path, delimiter, line, len(cells))
     headings = cells if has_header else [f"column {number + 1}" for number in range(len(cells))]
@@ -71,21 +73,26 @@ def _columns(path: Path, delimiter: str, first_line: int, width: int) -> list[An
                 ) from error
         raise
     columns = [*map(text_of, table.columns)]
+    if any(pc.any(pc.match_substring_regex(x, "[\r\n]")).as_py() for x in columns):
+        collections.deque(_rows(path, delimiter, strict=True), 0)
     filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in columns))
     return columns if filled.false_count == 0 else [column.filter(filled) for column in columns]
 
 
-def _rows(path: Path, delimiter: str) -> Iterator[_Row]:
+def _rows(path: Path, delimiter: str, *, strict: bool = False) -> Iterator[_Row]:
     """Those that are not blank."""
     with path.open(encoding="utf-8-sig", newline="") as stream:
-        reader, line = csv.reader(stream, delimiter=delimiter), 1
+        reader, line = csv.reader(stream, delimiter=delimiter, strict=strict), 1
         try:
             for cells in reader:
                 if any(stripped := [cell.strip() for cell in cells]):
                     yield line, stripped
                 line = reader.line_num + 1
-        except csv.Error:  # A cell of over 128 KB, which Arrow reads.
-            return
+        except csv.Error as error:  # Or a cell of over 128 KB, which Arrow reads.
+            if strict:
+                raise UserError(
+                    f"Line {line} of {path} opens a quote and leaves it open."
+                ) from error
 
 
 def _usual_width(rows: list[_Row]) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """From what a table calls its images to their files, a column at a time."""
 
+import filecmp
 import logging
 import os
 from collections.abc import Callable
@@ -54,7 +55,8 @@ class Files:
         left = np.flatnonzero((found == MISSING) & mask(pc.not_equal(names, "")))
         if len(left):
             self.walk()
-            found[left] = self._search(taken(names, left), split)
+            ours = pc.replace_substring_regex(taken(names, left), r"^\.?/", "")
+            found[left] = self._search(ours, split)
         return found
 
     def paths(self, files: np.ndarray) -> Text:
@@ -151,13 +153,16 @@ class Files:
             first = keys.searchsorted(ours).clip(max=len(keys) - 1)
             hits = keys[first] == ours
             left, first = left[hits], first[hits]
-            if (unclear := np.append(keys[1:] == keys[:-1], False)[first]).any():
-                both = self.paths(pool[order[first[unclear.argmax()] :][:2]]).to_pylist()
-                raise UserError(
-                    f"The image {names[left[unclear.argmax()]].as_py()!r} may be "
-                    f"{' or '.join(both)} in {self.root}; give its whole path in the table, or set "
-                    "image_folder."
-                )
+            twins = np.flatnonzero(keys[1:] == keys[:-1])
+            twins = twins[np.isin(keys[twins], keys[first])] if len(twins) else twins
+            for twin in twins[order[twins].argsort()]:
+                both = self.paths(pool[order[twin : twin + 2]]).to_pylist()
+                if not _are_copies(*(self.root / path for path in both)):
+                    name = names[left[(keys[first] == keys[twin]).argmax()]].as_py()
+                    raise UserError(
+                        f"The image {name!r} may be {' or '.join(both)} in {self.root}; give its "
+                        "whole path in the table, or set image_folder."
+                    )
             found[left] = pool[order[first]]
         return found
 
@@ -177,6 +182,13 @@ def _each_part(paths: Text, part: int) -> Text:
     marked = (pc.binary_join_element_wise("./", chunk, "") for chunk in chunks)
     parts = (pc.split_pattern(chunk, "/", max_splits=1, reverse=True) for chunk in marked)
     return pa.concat_arrays([pc.list_element(chunk, part) for chunk in parts])
+
+
+def _are_copies(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
+    except OSError:
+        return False
 
 
 def _keys(names: Text, loose: bool, bare: bool) -> np.ndarray:

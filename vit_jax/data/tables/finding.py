@@ -10,9 +10,11 @@ from vit_jax.errors import UserError
 from vit_jax.names import fold
 
 TABLES = (".csv", ".tsv", ".parquet", ".pq")
+LISTS = (".txt", ".jsonl")
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
-_LIST = re.compile(rf"({'|'.join(SPLIT_NAMES)})([_-]?(list|labels))?\.txt")
+_SPLIT = rf"({'|'.join(SPLIT_NAMES)}|trainval)([_-]?(list|labels|annotations))?"
+_LIST = re.compile(rf"{_SPLIT}\.(txt|jsonl)|(metadata|labels)\.jsonl")
 _NEVER_LABELS = {"submission", "submissions", "samplesubmission", "predictions", "mistakes"}
 _DEPTH = 2
 
@@ -36,7 +38,7 @@ def label_files(folder: Path, depth: int = 0) -> list[Path]:
             inner.append(folder / entry.name)
         elif may_be_class and listing.has_image_ending(name):
             return []
-        elif name.endswith(TABLES + TARS) or (name.endswith(".txt") and _LIST.fullmatch(name)):
+        elif name.endswith(TABLES + TARS) or (name.endswith(LISTS) and _LIST.fullmatch(name)):
             files.append(folder / entry.name)
         elif name in listing.WORKDIR_FILES:
             marks.add(name)

@@ -1,5 +1,6 @@
 """From columns of text to classes, sets of classes, or numbers."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,8 @@ from vit_jax.data.tables.sheet import ITEM, Sheet, Text, distinct, mask
 from vit_jax.data.tables.targets import Targets
 from vit_jax.errors import UserError
 from vit_jax.names import fold
+
+_LOG = logging.getLogger(__name__)
 
 _NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
 _WHOLE = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?")
@@ -66,7 +69,7 @@ def targets_of(
         return Targets(problem, tuple(x.name for x in columns), measured, known, True)
     cells = columns[0]
     is_flag = problem == "multi_label" and not names and is_binary(cells.text)
-    if len(columns) > 1 or is_flag:
+    if len(columns) > 1 or (is_flag and len(model_classes or ()) < 2):
         return _from_flags(columns, problem)
     values, codes = distinct(cells.text)
     if any(value.startswith(ITEM) for value in values):
@@ -89,6 +92,8 @@ def _from_flags(columns: Sequence[Cells], problem: str | None) -> Targets:
         values, codes = distinct(cells.text)
         flags[:, number] = np.array([*map(_bit, values)], np.int8)[codes]
         cells.refuse(flags[:, number] > 1, "is not 0 or 1; for numbers, set problem=regression")
+    if not (flags == 0).any():  # They are 1 and -1, as in CelebA.
+        flags[np.stack([mask(pc.starts_with(x.text, "-")) for x in columns], axis=1)] = 0
     known = _whole_rows(columns, flags < 0, "is not 0 or 1, unlike the row's other labels")
     classes = tuple(cells.name for cells in columns)
     if problem != "single_label":
@@ -113,9 +118,15 @@ def _from_tags(
         separator = ITEM  # They are whole names, with any spaces.
     lists = [_split(value, separator) for value in values]
     tags = sorted({tag for x in lists for tag in x})
-    if {*tags} <= {"0", "1"} and not names:
+    if {*map(_whole, tags)} <= {0, 1}:
+        widths = {len(x) for x in lists if x}
+        if len(widths) == 1 and (width := widths.pop()) > 1:  # A flag for each class, in order.
+            flags = [pa.array([x[i] if x else "" for x in lists]).take(codes) for i in range(width)]
+            titles = names if names and len(names) == width else map(str, range(width))
+            columns = [Cells(*x, cells.place) for x in zip(titles, flags, strict=True)]
+            return _from_flags(columns, "multi_label")
         repeats = np.array([len({*x}) < len(x) for x in lists])[codes]
-        cells.refuse(repeats, "is flags rather than tags; give each class a column")
+        cells.refuse(repeats, "is flags, and not as many as other rows have")
     classes, numbers = _classes(
         cells, tags, names, lambda tag: np.array([tag in x for x in lists])[codes]
     )
@@ -141,7 +152,9 @@ def _classes(
     rows_with: Callable[[str], np.ndarray],
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The classes in order, and the number of each value that is a label."""
-    values = sorted(x for x in values if x and _whole(x) != -1)
+    values = sorted(filter(None, values))
+    if names or {*map(_whole, values)} != {-1, 1}:
+        values = [x for x in values if _whole(x) != -1]
     wholes = {x: number for x in values if (number := _whole(x)) is not None}
     if wholes and all(x in wholes or fold(x) in _NO_NUMBER for x in values):
         if names:
@@ -152,6 +165,8 @@ def _classes(
     else:
         meant = {x: unicodedata.normalize("NFC", x) for x in values}
         classes, seen = tuple(sorted({*meant.values()})), dict[str, str]()
+        for name in sorted({"NA", "N/A", "#N/A", "NaN", "nan", "NULL"} & {*classes}):
+            _LOG.warning("%s is taken as a class; if it means no label, leave it blank.", name)
         for value, name in meant.items():
             if (
                 twin := seen.setdefault(" ".join(fold(name).replace(ITEM, " ").split()), name)
@@ -196,7 +211,9 @@ def _require_classes(cells: Cells, values: list[str], codes: np.ndarray) -> None
     for separator in (",", None):
         lists = [_split(value, separator) for value in values]
         are_few = len({tag for x in lists for tag in x}) < len(alone - {""})
-        refuse((len(x) > 1 and (are_few or alone >= {*x}) for x in lists), "tags", "multi_label")
+        are_few |= fold(cells.name) == "tags"
+        known = ([tag in alone or "".join(x).isdecimal() for tag in x] for x in lists)
+        refuse((len(x) > 1 and (are_few or sum(x) > 1) for x in known), "tags", "multi_label")
     if len(values) > max(20, len(codes) / 2):
         what = f"no class, as {len(codes)} rows have {len(values)} values"
         refuse(map(bool, values), what, "regression" if numeric else "multi_label")

@@ -3,11 +3,12 @@
 import logging
 from pathlib import Path
 
-from vit_jax.data.folder_names import is_packaging
+from vit_jax.data.folder_names import IMAGE_WORDS, SPLIT_NAMES, is_packaging, words
 from vit_jax.data.source import Address, Dataset
 from vit_jax.data.tables import finding
 from vit_jax.data.tables.finding import NoLabelsError
 from vit_jax.errors import UserError
+from vit_jax.names import fold
 
 _LOG = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ class _OverrulingError(UserError):
 def open_layout(address: Address) -> Dataset | None:
     """Class folders with a table among them stay class folders, unless it overrules them."""
     path = address.path
-    is_table = path.name.lower().endswith((*finding.TABLES, *finding.TARS, ".txt"))
+    is_table = path.name.lower().endswith((*finding.TABLES, *finding.TARS, *finding.LISTS))
     if path.is_file() and is_table:
         if "submission" in path.stem.lower():
             raise UserError(f"{path} is a form for answers, and its labels are not true ones.")
@@ -41,7 +42,7 @@ def open_layout(address: Address) -> Dataset | None:
             failure = error if failure is None or isinstance(failure, NoLabelsError) else failure
     if failure is None:
         return None
-    if folders and isinstance(failure, NoLabelsError):
+    if isinstance(failure, NoLabelsError) and any(fold(x.name) not in SPLIT_NAMES for x in folders):
         if not _may_be_classes(folders):
             _LOG.warning("%s", failure)
         return None
@@ -58,7 +59,7 @@ def _read(address: Address, root: Path, files: list[Path], folders: list[Path]) 
     seen = survey.survey(root, files, address)
     if _is_asked_for(address) or precedence.overrules(seen, folders, _may_be_classes(folders)):
         try:
-            return assembly.assemble(seen, address)
+            return assembly.assemble(precedence.with_folders(seen, folders, address), address)
         except UserError as error:
             raise _OverrulingError(str(error)) from error
     _LOG.warning(
@@ -76,4 +77,6 @@ def _is_asked_for(address: Address) -> bool:
 
 
 def _may_be_classes(folders: list[Path]) -> bool:
-    return not all(is_packaging(folder.name) for folder in folders)
+    names = {tuple(words(folder.name)) for folder in folders}
+    are_parts = len(names) == 1 and IMAGE_WORDS & {*min(names)}  # As `skin_images_part_2` is.
+    return not (are_parts or all(is_packaging(folder.name) for folder in folders))

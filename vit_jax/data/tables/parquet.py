@@ -84,7 +84,7 @@ def read(path: Path, image_column: str | None, scratch: Scratch) -> Sheet:
     with reading(path), _open(path) as file:
         schema = file.schema_arrow
         holders = [field.name for field in schema if _holds_bytes(field.type)]
-        plain = [field.name for field in schema if _is_plain(field.type)]
+        plain = [field.name for field in schema if _is_plain(field.name, field.type)]
         table = file.read(plain, use_threads=False)
         columns = {name.strip(): _text(table[name]) for name in plain}
         sheet = Sheet(path, columns, lambda row: f"row {row + 1} of {path}", _class_names(schema))
@@ -125,9 +125,9 @@ def _is_list(kind: Any) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def _is_plain(kind: Any) -> bool:
+def _is_plain(name: str, kind: Any) -> bool:
     if _is_list(kind) and pa.types.is_floating(kind.value_type):  # Such as an embedding.
-        return False
+        return fold(name).startswith(("label", "target"))
     kind = kind.value_type if _is_list(kind) else kind
     return not (pa.types.is_nested(kind) or _holds_bytes(kind) or hasattr(kind, "storage_type"))
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from vit_jax.data.folder_names import is_packaging, split_in, words
+from vit_jax.data.folder_names import SPLIT_NAMES, is_packaging, split_in, words
+from vit_jax.data.misreadings import Fences
+from vit_jax.data.source import Address
 from vit_jax.data.tables.files import MISSING
-from vit_jax.data.tables.sheet import distinct
-from vit_jax.data.tables.survey import Survey
+from vit_jax.data.tables.sheet import Sheet, distinct, text_of
+from vit_jax.data.tables.survey import Part, Survey
 from vit_jax.errors import UserError
-from vit_jax.names import fold
+from vit_jax.names import fold, printable
 
 _AGREEMENT = 0.9
 _TABLE_WORDS = {"label", "labels", "metadata", "classes"}
@@ -38,7 +40,9 @@ def overrules(seen: Survey, folders: Sequence[Path], may_be_classes: bool) -> bo
     if not may_be_classes and len(used) < 2:
         return True
     stem = sheet.path.stem
-    is_named = is_packaging(stem) or split_in(stem) or _TABLE_WORDS & {*words(stem)}
+    is_named = bool(is_packaging(stem) or split_in(stem) or _TABLE_WORDS & {*words(stem)})
+    if "metadata" in words(stem):  # It may only describe the images.
+        is_named = len(labels) == 1 and not fold(seen.columns.labels[0]).startswith(("cat", "tag"))
     if may_be_classes and not (is_named and seen.columns.is_marked):
         return False
     said = {*map(fold, seen.columns.labels if len(labels) > 1 else labels[0][0])}
@@ -47,11 +51,35 @@ def overrules(seen: Survey, folders: Sequence[Path], may_be_classes: bool) -> bo
     kinds = np.unique([codes[rows] for _, codes in labels], axis=1, return_inverse=True)[1]
     if len(labels) > 1 and said >= names:  # Flags, of which each image's folder is one.
         return False
+    if may_be_classes and (len(used) < 2 or not kinds.any()):
+        return bool(kinds.any())
     counts = collections.Counter(zip(kinds.ravel().tolist(), homes.tolist(), strict=True))
     usual = {kind: (home, count) for (kind, home), count in reversed(counts.most_common())}
     covers = {home for home, _ in usual.values()} == {*homes.tolist()}
     agrees = covers and sum(count for _, count in usual.values()) >= _AGREEMENT * len(rows)
-    return not (agrees and (may_be_classes or len(usual) == len(names)))
+    is_incidental = len(usual) == len(names) and not seen.columns.is_marked
+    return not (agrees and (may_be_classes or is_incidental))
+
+
+def with_folders(seen: Survey, folders: Sequence[Path], address: Address) -> Survey:
+    """If `train` has class folders and only other splits have tables, both are read."""
+    covered, (label, *more) = {part.split for part in seen.parts}, seen.columns.labels
+    first = seen.parts[0].sheet
+    if more or covered & {"train", None} or address.problem not in (None, "single_label"):
+        return seen
+    splits = {x: SPLIT_NAMES.get(fold(x.parent.name)) for x in folders if x.parent != seen.root}
+    trained = {folder.name for folder in splits if splits[folder] == "train"}
+    said, _ = distinct(first.columns[first.heading(label) or label])
+    if first.stored or address.image_folder or trained.isdisjoint(said):
+        return seen
+    fences, parts = Fences(seen.root), []
+    for folder, split in splits.items():
+        if split not in covered and folder.name in trained:
+            start = folder.relative_to(seen.root)
+            paths = [printable(f"{start}/{name}") for name in fences.names_under(folder)]
+            columns = {"": text_of(paths), label: text_of([printable(folder.name)] * len(paths))}
+            parts.append(Part(Sheet(folder, columns, lambda _, x=folder: str(x)), "", split))  # type: ignore[misc]
+    return seen._replace(parts=seen.parts + parts)
 
 
 def _class_folder_of(seen: Survey, folders: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:

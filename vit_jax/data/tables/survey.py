@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vit_jax.data.folder_names import is_packaging, split_in
+from vit_jax.data.listing import has_image_ending
 from vit_jax.data.source import Address
 from vit_jax.data.tables import columns as choosing
-from vit_jax.data.tables import delimited, finding, lists, parquet, tars
+from vit_jax.data.tables import delimited, finding, lists, parquet, records, tars
 from vit_jax.data.tables.columns import Columns
 from vit_jax.data.tables.files import MISSING, Files
 from vit_jax.data.tables.finding import NoLabelsError
 from vit_jax.data.tables.sheet import Sheet, text_of
 from vit_jax.errors import UserError, abridged
+from vit_jax.names import fold
 
 _LOG = logging.getLogger(__name__)
 
@@ -59,8 +61,16 @@ def survey(root: Path, paths: Sequence[Path], address: Address) -> Survey:
         def are_files(names: object, sheet: Sheet = sheet, split: str | None = split) -> bool:
             return bool((files.find(names, _homes(sheet, root, files), split) != MISSING).any())
 
-        if len(sheet) and (image := choosing.image_column(sheet, address, are_files)):
-            if re.search(r"\d", image) and are_files(text_of([image])):
+        try:
+            image = choosing.image_column(sheet, address, are_files) if len(sheet) else None
+        except UserError as error:
+            if split != "test":
+                raise
+            failures.append(error)
+            continue
+        if image:
+            is_bare = not has_image_ending(sheet.columns[image][0].as_py())
+            if is_bare and re.search(r"\d", image) and are_files(text_of([image])):
                 raise UserError(f"{path} has no header; add a first line such as image,label.")
             parts.append(Part(sheet, image, split))
         else:
@@ -77,29 +87,11 @@ def survey(root: Path, paths: Sequence[Path], address: Address) -> Survey:
 
 
 def _settled(root: Path, parts: list[Part], files: Files, address: Address) -> Survey:
-    """The training table decides the columns, since one for testing may lack the labels'."""
-    order = {"train": 0, None: 1}
-    parts.sort(key=lambda part: order.get(part.split, 2))
-    columns = None
-    failures: list[UserError] = []
-    for part in parts:
-        if failures and order.get(part.split, 2) > 1:
-            break
-        try:
-            chosen = choosing.choose(part.sheet, part.image, address)
-        except UserError as error:
-            failures.append(error)
-            continue
-        if chosen.labels and (not failures or chosen.is_marked):
-            columns = chosen
-            break
-    if columns is None:
-        if failures:
-            raise failures[0]
-        what = "an example needs a .cls, .json or .txt" if parts[0].sheet.stored else "add them"
-        raise NoLabelsError(f"{parts[0].sheet.path} has images but no labels; {what}.")
-    are_roboflows = all(part.sheet.path.name.lower() == "_classes.csv" for part in parts)
-    if are_roboflows and not address.label_column:  # Each may list only its own classes.
+    parts.sort(key=_rank)
+    columns = _columns(parts, address)
+    if (
+        all(map(_is_roboflows, parts)) and not address.label_column
+    ):  # Each may list only its own classes.
         every = (x for part in parts for x in part.sheet.columns if x != part.image)
         columns = columns._replace(labels=tuple(dict.fromkeys(every)))
 
@@ -112,23 +104,73 @@ def _settled(root: Path, parts: list[Part], files: Files, address: Address) -> S
         for part in (part for part in labelled if part.split is None):
             _LOG.warning("Passed over %s, as there is a table for each split.", part.sheet.path)
         labelled = [part for part in labelled if part.split]
-    families: dict[str | None, dict[str, str]] = collections.defaultdict(dict)
-    for part in labelled:
-        family = re.sub(r"-[0-9a-f]{16}\b|\d+", "", str(part.sheet.path.relative_to(root)).lower())
-        families[part.split].setdefault(family, str(part.sheet.path))
-    for split, alike in families.items():
+    _require_one_series(root, labelled)
+    return Survey(root, labelled, unlabelled, columns, files)
+
+
+def _rank(part: Part) -> int:
+    return {"train": 0, None: 1}.get(part.split, 2)
+
+
+def _columns(parts: list[Part], address: Address) -> Columns:
+    """The training table decides, since one for testing may lack the labels."""
+    failures: list[UserError] = []
+    offers: dict[tuple[bool, int, bool], dict[str, tuple[Columns, str]]] = {}
+    for part in sorted(parts, key=lambda x: (_rank(x), -len(x.sheet))):
+        is_settled = offers and min(offers) < (False, _rank(part))
+        if is_settled or (_rank(part) > 1 and failures):
+            break
+        try:
+            chosen = choosing.choose(part.sheet, part.image, address)
+        except UserError as error:
+            failures.append(error)
+            continue
+        if chosen.labels:
+            standing = chosen.labels == (lists.FOLDER,), _rank(part), not chosen.is_marked
+            name = "" if _is_roboflows(part) else repr(sorted(map(fold, chosen.labels)))
+            offers.setdefault(standing, {}).setdefault(name, (chosen, str(part.sheet.path)))
+    if not offers and not failures:
+        what = "an example needs a .cls, .json or .txt" if parts[0].sheet.stored else "add them"
+        raise NoLabelsError(f"{parts[0].sheet.path} has images but no labels; {what}.")
+    best = [*offers[min(offers)].values()] if offers else []
+    if failures and not (best and best[0][0].is_marked):
+        raise failures[0]
+    if len(best) > 1:
+        places = abridged([f"{abridged(x.labels, 2)} of {path}" for x, path in best])
+        raise UserError(f"The labels may be in any of {places}; set label_column.")
+    return best[0][0]
+
+
+def _is_roboflows(part: Part) -> bool:
+    return part.sheet.path.name.lower() == "_classes.csv"
+
+
+def _require_one_series(root: Path, parts: list[Part]) -> None:
+    """A split's tables differ only in their numbers. Shards also share their folder and count."""
+    series: dict[str | None, dict[str, list[Path]]] = collections.defaultdict(dict)
+    for sheet, _, split in parts:
+        path = str(sheet.path.relative_to(root)).lower()
+        numbers = r"(?<!of-)(?<!\d)\d+(?!.*/)" if sheet.stored else r"\d+"
+        name = re.sub(rf"-[0-9a-f]{{16}}\b|{numbers}", "", path)
+        series[split].setdefault(name, []).append(sheet.path)
+    for split, alike in series.items():
         if len(alike) > 1:
             raise UserError(
                 f"The labels{f' of {split}' if split else ''} may be in any of "
-                f"{abridged([*alike.values()])}; set dataset to one, or move the others."
+                f"{abridged([str(x[0]) for x in alike.values()])}; set dataset to one, or move "
+                "the others."
             )
-    return Survey(root, labelled, unlabelled, columns, files)
+        [paths] = alike.values()
+        if (count := re.search(r"-of-(\d+)", paths[0].name)) and int(count[1]) > len(paths):
+            _LOG.warning("Only %d of the shards of %s are read.", len(paths), paths[0])
 
 
 def _read(path: Path, root: Path, address: Address, scratch: parquet.Scratch) -> Sheet:
     name = path.name.lower()
     if name.endswith((".csv", ".tsv")):
         return delimited.read(path)
+    if name.endswith(".jsonl"):
+        return records.read(path)
     if name.endswith(finding.TABLES):
         return parquet.read(path, address.image_column, scratch)
     sheet = lists.read(path) if name.endswith(".txt") else tars.read(path, address.image_column)
@@ -149,11 +191,6 @@ def _image_folder(root: Path, address: Address) -> Path:
 
 def _homes(sheet: Sheet, root: Path, files: Files) -> list[Path]:
     return [sheet.path.parent, root] if files.root == root else [files.root]
-
-
-def _starts(folder: str) -> list[str]:
-    parts = folder.split("/")
-    return ["/".join(parts[:depth]) + "/" for depth in (1, 2)]
 
 
 def _no_images(root: Path, sheets: Sequence[Sheet], address: Address) -> UserError:

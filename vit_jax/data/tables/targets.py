@@ -1,11 +1,15 @@
 """Every row's label, in few bytes."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from vit_jax.data.source import Label
+from vit_jax.errors import UserError
+
+_LOG = logging.getLogger(__name__)
 
 _CHUNK = 4096
 _MOST_BINS, _LEAST_IN_BIN = 10, 20
@@ -56,6 +60,24 @@ class Targets(NamedTuple):
         first = self.values[:, 0]
         bins = np.clip(len(first) // _LEAST_IN_BIN, 1, _MOST_BINS)
         return np.searchsorted(np.quantile(first, np.arange(1, bins) / bins), first)
+
+    def compare(self, splits: Mapping[str, np.ndarray]) -> None:
+        """Another split may have placeholders for labels, or numbers where `train` has names."""
+        if self.problem != "single_label" or "train" not in splits:
+            return
+        used = {x: {self.classes[i] for i in np.unique(self.values[splits[x]])} for x in splits}
+        for name, classes in used.items():
+            if classes.isdisjoint(used["train"]):
+                message = f"The {name} split has none of the classes of train"
+                if all(map(str.isdecimal, classes)) != all(map(str.isdecimal, used["train"])):
+                    raise UserError(
+                        f"{message}: one has {min(classes)}, and one {min(used['train'])}."
+                    )
+                _LOG.warning("%s.", message)
+            elif len(classes) == 1 < len(used["train"]):
+                _LOG.warning(
+                    "All of the %s split is %s, which may be a placeholder.", name, *classes
+                )
 
     def _flags(self) -> Iterator[np.ndarray]:
         for start in range(0, len(self.values), _CHUNK):

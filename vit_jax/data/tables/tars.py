@@ -2,14 +2,14 @@
 
 import json
 import tarfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vit_jax.data.listing import has_image_ending
-from vit_jax.data.tables.sheet import ITEM, Sheet, Stored, reading, text_of
+from vit_jax.data.tables import records
+from vit_jax.data.tables.sheet import Sheet, Stored, reading
 from vit_jax.errors import UserError
 from vit_jax.names import printable
 
@@ -37,8 +37,7 @@ def read(path: Path, image_ending: str | None) -> Sheet:
         raise UserError(
             f"{path} is cut off, damaged or compressed ({error}); shards must be plain tars."
         ) from error
-    headings = dict.fromkeys([_IMAGE, *(name for row in rows for name in row)])
-    columns = {name: text_of([row.get(name, "") for row in rows]) for name in headings}
+    columns = records.columns(rows, _IMAGE)
     places, names = np.array(spans, np.int64), columns[_IMAGE]
 
     def read_image(row: int) -> bytes:
@@ -90,15 +89,7 @@ def _fields(tar: Any, files: _Example, path: Path) -> dict[str, str]:
             continue
         try:
             text = tar.extractfile(member).read(_LONGEST_LABEL).decode("utf-8-sig")
-            fields.update(_cells(kind, json.loads(text) if kind == "json" else text))
+            fields.update(records.cells(kind, json.loads(text) if kind == "json" else text))
         except (ValueError, RecursionError) as error:
             raise UserError(f"Can't read {member.name} in {path}: {error}.") from error
     return fields
-
-
-def _cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    for key, cell in value.items() if isinstance(value, dict) else [(name, value)]:
-        if isinstance(cell, list):
-            yield key, printable(ITEM + ITEM.join(map(str, cell)))
-        elif cell is not None and not isinstance(cell, dict):
-            yield key, printable(str(cell))

@@ -1,0 +1,42 @@
+"""Rows that are JSON objects, as in Hugging Face's `metadata.jsonl` or a tar's examples."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data.tables.sheet import ITEM, Sheet, Text, reading, text_of
+from vit_jax.errors import UserError
+from vit_jax.names import printable
+
+
+def read(path: Path) -> Sheet:
+    """An object on each line."""
+    rows, numbers = [], []
+    with reading(path), path.open(encoding="utf-8-sig") as stream:
+        for number, line in enumerate(stream, 1):
+            if line.strip():
+                try:
+                    rows.append(dict(cells("value", json.loads(line))))
+                except (ValueError, RecursionError) as error:
+                    raise UserError(f"Line {number} of {path} is not JSON: {error}.") from error
+                numbers.append(number)
+    lines = np.array(numbers)
+    return Sheet(path, columns(rows), lambda row: f"line {lines[row]} of {path}")
+
+
+def cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """An object's fields, or else one cell called `name`. Objects within it are passed over."""
+    for key, cell in value.items() if isinstance(value, dict) else [(name, value)]:
+        if isinstance(cell, list):
+            yield key, printable(ITEM + ITEM.join(map(str, cell)))
+        elif cell is not None and not isinstance(cell, dict):
+            yield key, printable(str(cell))
+
+
+def columns(rows: Sequence[Mapping[str, str]], *first: str) -> dict[str, Text]:
+    """One for each field that any row has."""
+    headings = dict.fromkeys(first) | dict.fromkeys(name for row in rows for name in row)
+    return {name: text_of([row.get(name, "") for row in rows]) for name in headings}

@@ -12,8 +12,11 @@ import vit_jax
 from tests.samples import colour_folders, params_of, read_metrics, read_results
 from tests.test_targets import split_of
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.data.holdout import set_aside
+from vit_jax.data import contents
+from vit_jax.data.folders import FolderDataset
+from vit_jax.data.holdout import set_aside, validation_split
 from vit_jax.training import loop
+from vit_jax.visualize import examples
 
 KEEP = ["--config.keep_best=loss", "--config.eval_every=2"]
 
@@ -97,11 +100,51 @@ def test_with_no_validation_split_a_part_of_training_is_set_aside(train, command
         (["keep_best=top1", "pp.test=train[:50%]"], "sway the choice"),
         (["patience=2"], "needs keep_best"),
         (["keep_best=top1", "seeds=0,1"], "keep_best"),
+        (["sweep=label_column=a,b"], "can't be swept"),
     ],
 )
 def test_an_unfair_or_unknown_choice_is_refused_at_once(train, flags, cause):
     assert cause in train(*(f"--config.{x}" for x in flags)).refusal()
     assert not train.workdir.exists()
+
+
+def test_a_run_that_begins_again_forgets_the_best_of_its_first_try(train, data):
+    flags = [misleading(data), *KEEP]
+    swap(data / "val/red", data / "val/blue")
+    assert train(*flags).status == 0
+    swap(data / "val/red", data / "val/blue")
+    assert "validation images have changed" in train(*flags).refusal()
+    shutil.rmtree(train.workdir / "checkpoints")  # As if it was killed before it saved.
+    (train.workdir / "results.json").unlink()
+    assert train(*flags).status == 0
+    results, rows = read_results(train.workdir), read_metrics(train.workdir)
+    assert results["best_validation_loss"] == min(x.get("validation_loss", 99) for x in rows)
+    assert SavedRun(train.workdir / "best").steps() == [results["best_step"]]
+
+
+def test_another_run_called_best_is_left_alone(train, trained):
+    shutil.copytree(trained, train.workdir / "best")
+    assert "holds another run" in train(*KEEP).refusal()
+    assert SavedRun(train.workdir / "best").steps() == SavedRun(trained).steps()
+
+
+def test_a_validation_split_that_copies_the_reported_one_is_flagged(data, caplog):
+    for seed, is_copy in ((2, False), (1, True)):
+        shutil.rmtree(data / "val", ignore_errors=True)
+        dataset = FolderDataset(colour_folders(data / "val", 7, seed=seed).parent)
+        validation_split(dataset, None, dataset.split("train"), dataset.split("test"))
+        assert ("is a copy of test" in caplog.text) == is_copy
+
+
+def test_two_swapped_classes_of_many_are_seen_when_a_part_is_set_aside(tmp_path):
+    colour_folders(tmp_path, 12, colours={x: (30 * n + 20,) * 3 for n, x in enumerate("abcdef")})
+    train, validation = set_aside(FolderDataset(tmp_path).split("train"), 10)
+    for split in (train, validation):
+        assert split.class_sizes == tuple(np.bincount(split.labels(), minlength=6))
+    marks = contents.marks_of(train)
+    assert not contents.has_changed(train, marks)
+    swap(tmp_path / "a", tmp_path / "b")
+    assert contents.has_changed(train, marks)
 
 
 def test_a_group_is_never_on_both_sides_of_validation():
@@ -176,6 +219,16 @@ def test_the_dry_run_shows_the_counts_the_examples_and_shared_images(train, data
     shares = [(sheet[..., x] - np.delete(sheet, x, -1).max(-1) > 100).mean() for x in range(3)]
     assert min(shares) > 0.1
     assert not train.workdir.exists()
+
+
+def test_the_sheet_shows_each_objects_mask():
+    masks = np.zeros((2, 16, 16), bool)
+    masks[0, 4:8, 3:12] = masks[1] = True  # The second slot is padding.
+    example = {"image": np.zeros((16, 16, 3), np.uint8), "labels": np.array([1, -1])}
+    example |= {"boxes": np.array([[0.0, 0, 15, 15]] * 2), "masks": np.packbits(masks, axis=-1)}
+    caption, pixels = examples._scene(example, ["ant", "bee"])
+    assert caption == "bee"
+    np.testing.assert_array_equal(pixels.any(-1)[1:-1, 1:-1], masks[0, 1:-1, 1:-1])
 
 
 def test_a_class_name_that_is_not_utf8_is_shown_with_escapes(train, command, data, tmp_path):

@@ -291,6 +291,41 @@ def test_calibration_finds_the_honest_outputs_again(kind):
     )
 
 
+def test_a_regression_is_not_bent_to_two_images():
+    outputs, labels = np.array([[1.0], [1.01]]), np.array([[0.5], [1.5]])
+    assert task_of(Regression, 1).calibrated(outputs, labels, 0.25) == Scaling.of(1, 0)
+
+
+def test_a_target_that_float32_cannot_hold_is_flagged(caplog):
+    labels = np.float32([[n, 1.7e9 + 10 * n] for n in range(20)])
+    task_of(Regression, 2).fitted(split_of(labels), can_scale=True)
+    assert "Target number 2 is constant, or" in caplog.text
+
+
+def test_the_outputs_of_hosts_are_joined_even_if_one_has_none():
+    scorer, rows = task_of(Regression, 1).scorer(["age"]), [[1.0], [2.0], [4.0]]
+    totals = [[rows[:1], rows[:1]], [[], []], [rows[1:], [[2.0], [1.0]]]]
+    assert scorer.metrics(totals, 3)["mae"] == 1
+
+
+def test_eval_reads_an_objectives_table_as_its_run_did(command, tmp_path):
+    class Priced(vit_jax.Objective):
+        def outputs(self, classes):
+            return ("guess",)
+
+        def losses(self, model, batch, key):
+            return {"size": (model(batch.images)[:, 0] - 1) ** 2}
+
+        def scores(self, model, batch):
+            return {"price": batch.labels[:, 0]}
+
+    vit_jax.register("priced", Priced())
+    flags = [*write_table(tmp_path, "regression"), "--config.task=priced", "--config.total_steps=2"]
+    assert command(*TINY_RUN, *flags, f"--workdir={tmp_path}/run").status == 0
+    again = command("eval", f"--model={tmp_path}/run", f"--dataset={tmp_path}/labels.csv", "--json")
+    assert again.json()["price"] == read_results(tmp_path / "run")["price"] > 2e5
+
+
 def test_calibration_keeps_clear_of_the_images_and_groups_that_were_drawn():
     train = split_of(np.arange(1000), groups=np.arange(1000) // 10)
     split, doubt = calibration_split(train, None, 60, lambda: range(5, 600, 10))

@@ -60,6 +60,16 @@ def share_among(split: Any, marks: Sequence[Mark], marked_size: int) -> float:
     return len(found) * marked_size / len(marks) / split.size
 
 
+def are_copies(first: Any, second: Any) -> bool:
+    """Whether two splits are the same images. Large ones must be in the same order too."""
+    if first.size != second.size or not all(
+        getattr(x, "read_stored", None) for x in (first, second)
+    ):
+        return False
+    ours, theirs = ({*digests(x, spread(x.size, _SPREAD))} - {None} for x in (first, second))
+    return bool(ours) and ours == theirs
+
+
 def spread(size: int, most: int) -> list[int]:
     """Up to `most` indices, evenly through a split."""
     return list(np.linspace(0, size - 1, min(size, most), dtype=int).tolist())

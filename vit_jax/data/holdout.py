@@ -1,23 +1,41 @@
 """The validation split, on which settings, steps and scales are chosen. It is never reported."""
 
+import dataclasses
+import logging
 from typing import Any
 
 import numpy as np
 
+from vit_jax.data import contents
 from vit_jax.data.source import overlap, share_groups
 from vit_jax.errors import UserError
+
+_LOG = logging.getLogger(__name__)
 
 SHARES = {5: "fifth", 10: "tenth"}
 
 
 def validation_split(dataset: Any, name: str | None, train: Any, test: Any) -> Any:
     """The one that `pp.validation` names, or else the set's own if it is free, or else None."""
-    if not name:
-        own = [x for x in getattr(dataset, "split_names", ()) if x.startswith("val")]
-        if len(own) != 1 or own[0] in (train.name, test.name):
-            return None
-        split = dataset.split(own[0])
-        return None if any(overlap(dataset, split, x) for x in (train, test)) else split
+    split = _named(dataset, name, train, test) if name else _own(dataset, train, test)
+    if split and contents.are_copies(split, test):
+        _LOG.warning(
+            "%s is a copy of %s, so what is chosen on it flatters the score; remove one of them.",
+            *(split.name, test.name),
+        )
+    return split
+
+
+def _own(dataset: Any, train: Any, test: Any) -> Any:
+    names = [x for x in getattr(dataset, "split_names", ()) if x.startswith("val")]
+    names = ["validation"] if "validation" in names else names
+    if len(names) != 1 or names[0] in (train.name, test.name):
+        return None
+    split = dataset.split(names[0])
+    return None if any(overlap(dataset, split, x) for x in (train, test)) else split
+
+
+def _named(dataset: Any, name: str, train: Any, test: Any) -> Any:
     split = dataset.split(name)
     for other in (train, test):
         if name == other.name or overlap(dataset, split, other):
@@ -46,7 +64,13 @@ def set_aside(whole: Any, one_in: int) -> tuple[Any, Any]:
     if aside.all() or not aside.any():
         raise UserError(f"{whole.name} has too few images or groups to set some aside.")
     part = f"last {SHARES[one_in]}"
-    return (
-        whole.subset(f"{whole.name}, less its {part}", np.flatnonzero(~aside).tolist()),
-        whole.subset(f"the {part} of {whole.name}", np.flatnonzero(aside).tolist()),
-    )
+    rest = whole.subset(f"{whole.name}, less its {part}", np.flatnonzero(~aside).tolist())
+    taken = whole.subset(f"the {part} of {whole.name}", np.flatnonzero(aside).tolist())
+    if (sizes := getattr(whole, "class_sizes", None)) and getattr(whole, "read_label", None):
+        labels = np.array(taken.labels())
+        counts = labels.sum(0) if labels.ndim > 1 else np.bincount(labels, minlength=len(sizes))
+        rest, taken = (
+            dataclasses.replace(split, class_sizes=tuple(map(int, x)))
+            for split, x in ((rest, np.array(sizes) - counts), (taken, counts))
+        )
+    return rest, taken

@@ -23,10 +23,10 @@ def is_first() -> bool:
 
 
 def gather(value: Any) -> list[Any]:
-    """Every host's value, which must be fit for JSON."""
+    """Every host's value, which must be fit for JSON. Arrays in it may come back as lists."""
     if jax.process_count() == 1:
         return [value]
-    text = json.dumps(value).encode()
+    text = json.dumps(value, default=np.ndarray.tolist).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
     padded = text.ljust(2 ** max(longest.bit_length(), 8))  # Each length is a compilation.
     rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))

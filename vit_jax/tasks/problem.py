@@ -77,13 +77,13 @@ class Outputs(Scorer):
 
     def totals(self) -> list[Any]:
         """This host's outputs and labels."""
-        return [x.tolist() for x in self._own()[1:]]
+        return self._own()[1:]
 
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
         """`of` every host's."""
-        self.outputs, self.labels = (
-            np.array([row for host in part for row in host]) for part in zip(*totals, strict=True)
-        )
+        outputs, labels = map(np.concatenate, zip(*(x for x in totals if len(x[0])), strict=True))
+        self.outputs = outputs.astype(float)
+        self.labels = labels.astype(float if labels.ndim > 1 else int)
         if not np.isfinite(self.outputs).all():
             raise NotFiniteOutputError
         return self.of(self.shown(self.outputs), self.labels)

@@ -10,12 +10,14 @@ import numpy as np
 from jaxtyping import Array
 
 from vit_jax.data.source import Split
-from vit_jax.errors import UserError
+from vit_jax.errors import UserError, abridged
 from vit_jax.models.head import Scaling
 from vit_jax.tasks.bound import Arrays
 from vit_jax.tasks.problem import Outputs, Problem
 
 _LOG = logging.getLogger(__name__)
+
+_FEWEST_FOR_A_LINE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Regression(Problem):
             return self
         values = np.array(train.labels(), float)
         deviations = values.std(axis=0)
+        if len(flat := np.flatnonzero(deviations <= 1e-6 * np.abs(values).max(axis=0))):
+            _LOG.warning(
+                "Target number %s is constant, or varies only in its seventh digit, which float32 "
+                "loses; leave it out, or subtract a constant from it.",
+                abridged([str(x + 1) for x in flat]),
+            )
         scaling = Scaling.of(np.where(deviations, deviations, 1), values.mean(axis=0))
         return dataclasses.replace(self, scaling=scaling)
 
@@ -46,6 +54,9 @@ class Regression(Problem):
 
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
         """For each target, the line of least squares, which never turns the order round."""
+        if len(labels) < _FEWEST_FOR_A_LINE:
+            _LOG.warning("%d images are too few to calibrate a regression on.", len(labels))
+            return Scaling.of(1, 0)
         centred, variances = outputs - outputs.mean(axis=0), outputs.var(axis=0)
         slopes = (centred * (labels - labels.mean(axis=0))).mean(axis=0)
         slopes = np.divide(slopes, variances, np.ones_like(slopes), where=variances > 0)

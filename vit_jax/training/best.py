@@ -4,10 +4,10 @@ import logging
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints.saved import BEST, SavedRun
+from vit_jax.data import contents
 from vit_jax.devices import hosts
 from vit_jax.devices.sharding import Layout
 from vit_jax.errors import UserError, abridged
@@ -15,6 +15,7 @@ from vit_jax.models.params import Params
 from vit_jax.tasks.bound import Choice, Job
 from vit_jax.training.evaluation import describe
 from vit_jax.training.outcome import Outcome
+from vit_jax.training.workdir import Workdir, stored_config
 
 _LOG = logging.getLogger(__name__)
 
@@ -35,25 +36,41 @@ class Best:
     """
 
     def __init__(
-        self, job: Job, outcome: Outcome, layout: Layout, workdir: Path, every: int, batch: int
+        self, job: Job, outcome: Outcome, layout: Layout, workdir: Workdir, every: int, batch: int
     ) -> None:
         assert job.choice
         self._job, self._outcome, self._layout = job, outcome, layout
         self._choice: Choice = job.choice
-        self._saved, self._sign = SavedRun(workdir / BEST), 1
+        self._saved, self._sign = SavedRun(workdir.path / BEST), 1
         if _LOWER_IS_BETTER.fullmatch(self._choice.metric):
             self._sign = -1
         is_within = 0 < every < job.total_steps
         self.period = every if is_within else math.ceil(job.train.split.size / batch)
-        self._step = max(self._saved.steps(), default=0)
+        if self.period >= job.total_steps:
+            _LOG.warning("keep_best has only the last step to choose; set a lower eval_every.")
+        if stored_config(workdir.path / BEST):
+            raise UserError(f"{workdir.path / BEST} holds another run; choose another --workdir.")
+        self._step = max(self._saved.steps(), default=0) if workdir.saved.steps() else 0
         kept = self._saved.run() if self._step else {}
         self._score: float = kept.get("score", -self._sign * math.inf)
-        self._images = [x.split.fingerprint for x in (job.train, self._choice.feed)]
-        if kept.get("chosen_with", self._images) != self._images:
+        split = self._choice.feed.split
+        self._images: dict[str, Any] = {
+            "chosen_with": [job.train.split.fingerprint, split.fingerprint],
+            "validation_marks": kept.get("validation_marks") or contents.marks_of(split),
+        }
+        if kept and (
+            kept["chosen_with"] != self._images["chosen_with"]
+            or contents.has_changed(split, self._images["validation_marks"])
+        ):
             raise UserError(
-                f"{workdir} holds a different run: the training or validation images have changed "
-                "since it began; restore them, or choose another --workdir."
+                f"{workdir.path} holds a different run: the validation images have changed since "
+                "it began; restore them, or choose another --workdir."
             )
+
+    def forget(self) -> None:
+        """For a run that begins again, perhaps on mended data: deletes an earlier try's best."""
+        for step in self._saved.steps():
+            self._saved.delete(step)
 
     def observe(self, step: int, params: Params, record: Mapping[str, Any]) -> dict[str, float]:
         """Scores a step, and saves it with the `record` if it is the best. The first wins a tie."""
@@ -66,7 +83,7 @@ class Best:
             self._step, self._score = step, scores[metric]
             scaling = self._outcome.calibrated(step, params)
             weights = self._outcome.weights(self._layout.fetch(params))
-            run = {**record, "score": self._score, "chosen_with": self._images}
+            run = {**record, **self._images, "score": self._score}
             hosts.on_first(lambda: self._saved.replace(step, weights, run, scaling))
         return {f"validation_{metric}": scores[metric]}
 

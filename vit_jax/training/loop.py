@@ -72,9 +72,7 @@ class Trainer:
         programs = programs or Programs(job.task, part_of(settings, ProgramSettings))
         self._outcome = Outcome(job, weights, programs, settings.batch_eval or settings.batch)
         periods = (settings.eval_every, settings.batch)
-        self._best = job.choice and Best(
-            job, self._outcome, programs.layout, workdir.path, *periods
-        )
+        self._best = job.choice and Best(job, self._outcome, programs.layout, workdir, *periods)
         every = settings.fewshot.every
         self._probe_every = settings.eval_every if every is None else every
 
@@ -105,6 +103,8 @@ class Trainer:
         """Trains, and leaves the results in the workdir. SIGTERM and Ctrl-C save and end it."""
         with contextlib.ExitStack() as stack:
             hosts.on_first(lambda: stack.enter_context(self._workdir.claim(self._first)))
+            if self._best and not self._first:
+                hosts.on_first(self._best.forget)
             should_stop = stack.enter_context(hosts.catching_sigterm())
             try:
                 if self._first and not hosts.on_first(lambda: self._is_reported(self._first)):

@@ -57,6 +57,8 @@ def score(
     task, folder = _task_of(source, target), Path(out).expanduser() if out else None
     address = Address(data, tfds_data_dir, tfds_manual_dir, image_folder, None, ignore_label)
     said: dict[str, Any] = {"problem": weights.problem, "model_classes": weights.labels, **keys}
+    if task is not USUAL[target] and weights.problem == "single_label":
+        said["problem"] = _config_of(source).get("problem")  # Its outputs may not be the data's.
     said |= {"image_folder": image_folder} if image_folder else {}
     dataset = task.open_for(weights, address._replace(**_as_in_training(source, data) | said))
     if target == "classes":
@@ -85,9 +87,13 @@ def score(
     return metrics
 
 
+def _config_of(source: str) -> dict[str, Any]:
+    return stored_config(workdir_of(Path(source).expanduser())) or {}
+
+
 def _as_in_training(source: str, data: str) -> dict[str, Any]:
     """The keys that said how to read the data, if it has the name of the run's own."""
-    config = stored_config(workdir_of(Path(source).expanduser())) or {}
+    config = _config_of(source)
     before, now = Path(config.get("dataset") or ""), Path(data).expanduser().resolve()
     keys = [x for x in (*TABLE_KEYS, "class_table") if before == now or x.endswith("_column")]
     return {key: config[key] for key in keys if before.name == now.name and config.get(key)}
@@ -95,8 +101,7 @@ def _as_in_training(source: str, data: str) -> dict[str, Any]:
 
 def _task_of(source: str, target: str) -> Task:
     """The one that a workdir was trained for, if it is registered, and otherwise the usual one."""
-    config = stored_config(workdir_of(Path(source).expanduser())) or {}
-    if trained_for := config.get("definitions", {}).get("task"):
+    if trained_for := _config_of(source).get("definitions", {}).get("task"):
         if found := [task for task in TASKS.values() if text_of(task) == trained_for]:
             return found[0]
         _LOG.warning(

@@ -17,7 +17,9 @@ def sweep_splits(dataset: Dataset, settings: Settings) -> Splits:
         raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
     if settings.sweep and dataset.overlap(whole.name, test.name):
         raise UserError(f"{whole.name} has images of {test.name}, which would sway the choice.")
-    if validation := validation_split(dataset, settings.pp.validation, whole, test):
+    name = settings.pp.validation
+    has_one = name or "validation" in getattr(dataset, "split_names", ())
+    if has_one and (validation := validation_split(dataset, name, whole, test)):
         return Splits(whole, validation, whole, test)
     parts = set_aside(whole, 5)
     if whole.groups is None:  # They lie end to end, so their features serve for the whole.

@@ -46,14 +46,17 @@ def _caption(label: np.ndarray, classes: Sequence[str], problem: str) -> str:
 
 
 def _scene(example: Mapping[str, np.ndarray], classes: Sequence[str]) -> tuple[str, Pixels]:
-    """With its boxes or its label map, in a colour for each class."""
+    """With its boxes and masks, or its label map, in a colour for each class."""
     pixels, labels = example["image"].copy(), example["labels"]
     colours = np.random.default_rng(0).integers(64, 256, (len(classes), 3))
     if "boxes" in example:
-        for box, label in zip(example["boxes"][labels >= 0], labels[labels >= 0], strict=True):
-            x1, y1, x2, y2 = box.round().astype(int).tolist()
-            width = max(pixels.shape) // 200 + 1
-            cv2.rectangle(pixels, (x1, y1), (x2, y2), colours[label].tolist(), width)
+        for slot in np.flatnonzero(labels >= 0):
+            colour = colours[labels[slot]]
+            if "masks" in example:
+                inside = np.unpackbits(example["masks"][slot], axis=-1).astype(bool)
+                pixels[inside] = (pixels[inside] + colour) // 2
+            x1, y1, x2, y2 = example["boxes"][slot].round().astype(int).tolist()
+            cv2.rectangle(pixels, (x1, y1), (x2, y2), colour.tolist(), max(pixels.shape) // 200 + 1)
     else:
         pixels[labels >= 0] = (pixels[labels >= 0] + colours[labels[labels >= 0]]) // 2
     return abridged([classes[x] for x in np.unique(labels[labels >= 0])], 4), pixels

@@ -22,6 +22,7 @@ from tests.samples import (
     read_results,
     tiny_vit,
 )
+from tests.test_hosts import two_hosts
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data.loader import Loader
@@ -167,6 +168,20 @@ def test_a_run_learns_and_its_model_gives_what_was_scored(command, runs, problem
         price, tiny = np.asarray(model(model.preprocess(data / row["file"])))[0]
         assert price == pytest.approx(float(row["price"]), abs=2e4)
         assert tiny == pytest.approx(float(row["tiny"]), abs=4e-5)
+
+
+@pytest.mark.slow
+def test_two_hosts_choose_calibrate_and_score_as_eval_does(command, backbone, tmp_path):
+    keys = [f"pretrained={backbone}", "keep_best=mean_ap", "sharding=fsdp", "precision=float32"]
+    flags = [*PROBE, *write_table(tmp_path, "multi_label"), *(f"--config.{x}" for x in keys)]
+    for host in two_hosts(*flags, f"--workdir={tmp_path}/run"):
+        finish(host)
+    flags = [f"--dataset={tmp_path}/labels.csv", "--json", "--precision=float32"]
+    results = read_results(tmp_path / "run")
+    for model, prefix in (("run", ""), ("run/best", "best/")):
+        again = command("eval", f"--model={tmp_path / model}", *flags).json()
+        for name in MultiLabel.score_names:
+            assert again[name] == pytest.approx(results[prefix + name], abs=1e-4)
 
 
 def test_a_regression_resumes_bit_for_bit(command, runs, tmp_path):

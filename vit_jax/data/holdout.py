@@ -66,11 +66,11 @@ def set_aside(whole: Any, one_in: int) -> tuple[Any, Any]:
     part = f"last {SHARES[one_in]}"
     rest = whole.subset(f"{whole.name}, less its {part}", np.flatnonzero(~aside).tolist())
     taken = whole.subset(f"the {part} of {whole.name}", np.flatnonzero(aside).tolist())
-    if (sizes := getattr(whole, "class_sizes", None)) and getattr(whole, "read_label", None):
+    if (every := getattr(whole, "class_sizes", None)) and getattr(whole, "read_label", None):
         labels = np.array(taken.labels())
-        counts = labels.sum(0) if labels.ndim > 1 else np.bincount(labels, minlength=len(sizes))
+        counts = labels.sum(0) if labels.ndim > 1 else np.bincount(labels, minlength=len(every))
         rest, taken = (
             dataclasses.replace(split, class_sizes=tuple(map(int, x)))
-            for split, x in ((rest, np.array(sizes) - counts), (taken, counts))
+            for split, x in ((rest, np.array(every) - counts), (taken, counts))
         )
     return rest, taken

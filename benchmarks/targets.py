@@ -36,7 +36,7 @@ def pair(files: Sequence[Path], rng: np.random.Generator) -> Example:
 def rotated(files: Sequence[Path], rng: np.random.Generator) -> Example:
     """A disc is cut out, so that no corner gives the angle away."""
     degrees = rng.uniform(-_MOST_DEGREES, _MOST_DEGREES)
-    image = Image.open(files[rng.integers(len(files))]).convert("RGB").resize((64, 64))
+    image = Image.open(files[int(rng.integers(len(files)))]).convert("RGB").resize((64, 64))
     disc = Image.new("1", image.size)
     ImageDraw.Draw(disc).ellipse((2, 2, 61, 61), fill=1)
     turned = image.rotate(degrees, Image.Resampling.BICUBIC)

@@ -237,6 +237,20 @@ def test_order_hold_out_and_fingerprint(tmp_path, heading, pair, problem):
     assert swapped.split("all").fingerprint != moved.split("all").fingerprint
 
 
+def test_test_targets_have_no_say_in_the_training_order(tmp_path):
+    names = [f"{n}.png" for n in range(120)]
+    write(tmp_path, images("{}.png", range(120)))
+
+    def training_order(shift):
+        lines = [
+            f"{x},train,{n}.5" if n < 80 else f"{x},test,{shift + n}.5" for n, x in enumerate(names)
+        ]
+        (tmp_path / "t.csv").write_text("\n".join(["file,split,size", *lines]))
+        return opened(tmp_path / "t.csv", problem="regression").split("train").fingerprint
+
+    assert training_order(0) == training_order(-1000)
+
+
 def test_the_hold_out_never_splits_a_group(tmp_path, caplog):
     table(tmp_path, "label,patient", [f"{'ab'[x >= 80]},p{x // 4}" for x in range(120)])
     assert "group_column=patient" in caplog.text

@@ -37,8 +37,8 @@ Vision Transformers in JAX.
   vit-jax models  [PATTERN]
 
 SOURCE is a name from `vit-jax models`, hf://OWNER/NAME, a gs:// or https:// address, a file or
-folder of weights, or a workdir. DATA is a folder of class folders or a TFDS name; for dense
-models it is in the layout of COCO or ADE20K.
+folder of weights, or a workdir. DATA is class folders, a table, lists, tar shards or a TFDS name;
+for dense models it is COCO, YOLO or VOC annotations, or label maps.
 Every command takes --import=FILE_OR_MODULE, for what that registers: your own model, task or data.
 `vit-jax COMMAND --help` lists a command's flags."""
 

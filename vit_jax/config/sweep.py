@@ -16,7 +16,8 @@ MAX_TRIALS = 1000
 # Trials must share their data, so that their scores compare.
 _FIXED = (
     *("dataset", "pp.train", "pp.validation", "pp.test", "tfds_", "download", "tasks"),
-    *("sweep", "seeds", "keep_models", "fewshot."),
+    *("sweep", "seeds", "keep_models", "fewshot.", "calibrate", "tracker", "problem"),
+    *("image_column", "label_column", "split_column", "group_column", "image_folder"),
 )
 _OUTRANKED_BY = {"epochs": "total_steps", "warmup_epochs": "warmup_steps", "seed": "seeds"}
 # A value ends at a comma, unless that is in brackets or quotes.

@@ -9,6 +9,7 @@ from vit_jax.data.source import Split
 
 _LOG = logging.getLogger(__name__)
 
+FEWEST_OF_VALIDATION = 32
 _OF_VALIDATION, _OF_TRAINING, _FEWEST_UNSEEN = 4096, 512, 128
 # A model may know its training images by heart, so being right on them proves less.
 _DOUBT_OF_SEEN = 0.02

@@ -19,7 +19,7 @@ from vit_jax.models.head import Scaling, can_scale_head
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Evaluation, Task
 from vit_jax.tasks.bound import Calibration, Job, Scorer
-from vit_jax.tasks.calibration import calibration_split
+from vit_jax.tasks.calibration import FEWEST_OF_VALIDATION, calibration_split
 from vit_jax.tasks.features import LoaderSettings, loader_for
 from vit_jax.tasks.multi_label import MultiLabel
 from vit_jax.tasks.problem import Outputs, Problem
@@ -101,9 +101,9 @@ class Classify(Task):
 
         steps = range(context.total_steps)
         drawn = partial(train.drawn, settings.batch, settings.seed, steps, settings.aug)
-        split, doubt = calibration_split(
-            data.train, data.validation, len(steps) * settings.batch, drawn
-        )
+        is_enough = data.validation and data.validation.size >= FEWEST_OF_VALIDATION
+        validation = data.validation if is_enough or settings.pp.validation else None
+        split, doubt = calibration_split(data.train, validation, len(steps) * settings.batch, drawn)
 
         def fit(seen: Outputs) -> Scaling:
             return task.calibrated(seen.outputs, seen.labels, doubt)

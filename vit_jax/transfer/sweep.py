@@ -35,8 +35,6 @@ _LOG = logging.getLogger(__name__)
 
 SPLITS_RECORD = "splits.json"
 _DIVERGED = "diverged.json"
-# The data is opened once, and trials are never calibrated.
-_UNHEEDED = ("problem", *start.TABLE_KEYS, "calibrate")
 
 Point = Mapping[str, Any]
 
@@ -57,8 +55,6 @@ class Sweep:
         if jax.process_count() > 1:
             raise UserError("Sweeps, seeds and VTAB run on one host, with all of its devices.")
         self.points, self.seeds = grid(settings), lists.seeds(settings)
-        if key := next((x for x in self.points[0] if x in _UNHEEDED), None):
-            raise UserError(f"{key} can't be swept, since all the trials must share it.")
         self._keeps_models, self._reuse = settings.keep_models, Reuse(own)
         self._base = dataclasses.replace(
             settings, sweep=None, seeds=None, tasks=None, seed=self.seeds[0]

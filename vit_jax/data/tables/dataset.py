@@ -49,7 +49,9 @@ class TableDataset:
         self._images, self._targets = images, targets
         self._digests = _digests(images.names, targets)
         self._groups = None if groups is None else _numbered(groups)
-        self._strata = targets.strata()
+        self._strata = np.zeros(len(targets.values), np.int32)
+        for rows in splits.values():  # So that the test labels have no say in the training order.
+            self._strata[rows] = targets.take(rows).strata()
         splits = {name: self._shuffled(rows) for name, rows in splits.items()}
         self.holds_out = "train" in splits and not {"test", "validation"} & {*splits}
         if groups is not None:

@@ -1,4 +1,4 @@
-"""Fine-tunes on two made-up targets: the classes in a pair of images, and an image's rotation.
+"""Trains ViT-B/16 on two made-up targets: the classes in a pair of images, and an image's rotation.
 
 python -m benchmarks.targets --dataset=CIFAR10_FOLDER
 """
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from absl import app, flags
-from PIL import Image, ImageDraw
+from absl import app, flags, logging
+from PIL import Image
 
 import vit_jax
 from benchmarks.case import PRETRAINED
@@ -20,7 +20,7 @@ _DATASET = flags.DEFINE_string("dataset", None, "Holds train/ and test/.", requi
 _ONLY = flags.DEFINE_enum("only", None, ["multi_label", "regression"], "One of the two.")
 
 _SIZES = {"train": 1600, "test": 400}
-_MOST_DEGREES = 45
+_MOST_DEGREES = 30
 
 Example = tuple[Image.Image, dict[str, Any]]
 
@@ -34,13 +34,10 @@ def pair(files: Sequence[Path], rng: np.random.Generator) -> Example:
 
 
 def rotated(files: Sequence[Path], rng: np.random.Generator) -> Example:
-    """A disc is cut out, so that no corner gives the angle away."""
+    """An image that has been turned, with black corners, and the angle."""
     degrees = rng.uniform(-_MOST_DEGREES, _MOST_DEGREES)
     image = Image.open(files[int(rng.integers(len(files)))]).convert("RGB").resize((64, 64))
-    disc = Image.new("1", image.size)
-    ImageDraw.Draw(disc).ellipse((2, 2, 61, 61), fill=1)
-    turned = image.rotate(degrees, Image.Resampling.BICUBIC)
-    return Image.composite(turned, Image.new("RGB", image.size), disc), {"degrees": degrees}
+    return image.rotate(degrees, Image.Resampling.BICUBIC), {"degrees": degrees}
 
 
 def write_set(folder: Path, make: Callable[..., Example]) -> None:
@@ -56,17 +53,23 @@ def write_set(folder: Path, make: Callable[..., Example]) -> None:
 
 
 def main(_: list[str]) -> None:
-    """Prints each run's scores."""
-    common = {"pretrained": f"hf://{PRETRAINED}", "batch": 16, "total_steps": 80, "pp.crop": 96}
-    common |= {"pp.flip": False, "pp.augment": "none"}
-    for problem, make in (("multi_label", pair), ("regression", rotated)):
+    """Prints each run's scores. A pair keeps its shape, and no flip or crop changes an angle."""
+    logging.set_verbosity(logging.WARNING)
+    as_it_is = {"pp.flip": False, "pp.augment": "none"}
+    runs: dict[str, tuple[Any, ...]] = {
+        "multi_label": (pair, (128, 256), "finetune:linear", {}),
+        "regression": (rotated, 96, "finetune", {"batch": 16, "total_steps": 80, **as_it_is}),
+    }
+    for problem, (make, size, recipe, keys) in runs.items():
         if _ONLY.value not in (None, problem):
             continue
         with tempfile.TemporaryDirectory() as scratch:
             write_set(Path(scratch), make)
-            keys = {"dataset": f"{scratch}/labels.csv", "problem": problem}
-            results = vit_jax.train("finetune", Path(scratch, "run"), common | keys)
-        print(problem, {x: round(y, 4) for x, y in results.items() if not x.startswith("train_")})
+            keys |= {"dataset": f"{scratch}/labels.csv", "problem": problem}
+            model = vit_jax.load(f"hf://{PRETRAINED}", image_size=size)
+            results = vit_jax.train(recipe, Path(scratch, "run"), keys, model)
+        scores = {x: round(y, 4) for x, y in results.items() if not x.startswith("train_")}
+        print(problem, scores, flush=True)
 
 
 if __name__ == "__main__":

@@ -347,13 +347,18 @@ def test_calibration_keeps_clear_of_the_images_and_groups_that_were_drawn():
     assert (sorted(split.labels()), doubt) == ([*range(600, 1000)], 1 / 402)
 
 
-def test_calibration_changes_the_probabilities_alone(train, backbone, colours, command, tmp_path):
+def test_calibration_changes_the_probabilities_alone(
+    train, backbone, colours, command, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("vit_jax.tasks.calibration._OF_TRAINING", 40)
+
     def fit(name, *flags):
         shutil.rmtree(train.workdir, ignore_errors=True)
         assert train(f"--config.pretrained={backbone}", *flags, recipe=PROBE).status == 0
         return train.workdir.rename(tmp_path / name)
 
     plain, tuned = fit("plain", "--noconfig.calibrate"), fit("tuned")
+    assert (tuned / "train.log").read_text().count("Computing the features") == 2
     before, after = read_results(plain), read_results(tuned)
     assert after["top1"] == before["top1"] == 1
     assert after["calibration_error"] < 0.05 < 0.2 < before["calibration_error"]

@@ -111,6 +111,7 @@ class Split:
       read_stored: as `read_encoded`, but the image may have any form that `data.images` takes.
         Only with it does a split follow a model's `Tones`.
       groups: if some images belong together, such as one patient's, a number for each's group.
+      within: if it is a `subset`, the split that it is of, and the indices there.
     """
 
     name: str
@@ -124,6 +125,7 @@ class Split:
     parts: tuple["Split", ...] = ()
     read_stored: Callable[[int], tuple[Any, str, Label]] | None = None
     groups: np.ndarray | None = dataclasses.field(default=None, compare=False)
+    within: tuple["Split", Sequence[int]] | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of_encoded(
@@ -190,6 +192,7 @@ class Split:
             read_label=self.read_label and through(self.read_label),
             read_stored=self.read_stored and through(self.read_stored),
             groups=None if self.groups is None else self.groups[list(indices)],
+            within=(self, indices),
         )
 
     def in_tones(self, tones: Tones) -> Self:

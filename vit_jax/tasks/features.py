@@ -115,11 +115,19 @@ class FeatureCache:
         batch = settings.batch_eval or settings.batch
         reading = ReadingSettings(settings.workers, pp, batch, None, settings.sharding)
 
+        def key_of(split: Split) -> tuple[Any, ...]:
+            # Two splits of class folders share a fingerprint if their files have the same names.
+            return (*model, pp, split.name, split.fingerprint)
+
+        def is_known(split: Split) -> bool:
+            return all(key_of(part) in self._features for part in split.parts or [split])
+
         def features_of(split: Split) -> Features:
             if split.parts:
                 return Features.joined([*map(features_of, split.parts)])
-            # Two splits of class folders share a fingerprint if their files have the same names.
-            key = (*model, pp, split.name, split.fingerprint)
+            if split.within and is_known(split.within[0]):
+                return Features(*(x[[*split.within[1]]] for x in features_of(split.within[0])))
+            key = key_of(split)
             if key not in self._features:
                 _LOG.info("Computing the features of the %d images in %s.", split.size, split.name)
                 extract = self._extractors(module, preprocessing, reading)

@@ -13,7 +13,7 @@ from vit_jax.checkpoints import dense_start
 from vit_jax.checkpoints.description import describe_type
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError, abridged
-from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable
+from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable, size_of
 from vit_jax.models.fields import is_stock, size_fields
 from vit_jax.models.head import Scaling, scaled_head, split_head
 from vit_jax.models.params import (
@@ -25,7 +25,7 @@ from vit_jax.models.params import (
     param_shapes,
     shapes_of,
 )
-from vit_jax.ops.positions import resize_table
+from vit_jax.ops.positions import resize_patches, resize_table
 
 _LOG = logging.getLogger(__name__)
 
@@ -47,20 +47,14 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
         return _checked(weights, {"image_size": size})
     new = models.with_fields(old, image_size=image_size)
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
-    params, stored = flatten(weights.params), old.position_grids(old.image_size)
-    for name, grid in new.position_grids(new.image_size).items():
-        if grid != stored[name]:
-            rule = old.position_resize
-            resize = jax.jit(resize_table, static_argnums=(1, 2, 3))
-            params[name] = np.asarray(resize(params[name], stored[name], grid, rule))
-            _LOG.info("Resized %s from %dx%d to %dx%d (%s).", name, *stored[name], *grid, rule)
+    params = _with_tables(flatten(weights.params), old, new)
     weights = Weights(new, nest(params), preprocessing, weights.labels, weights.problem)
     return weights if is_stock(new) else _checked(weights, {"image_size": new.image_size})
 
 
 def with_overrides(weights: Weights, fields: Mapping[str, Any]) -> Weights:
     """The same parameters, on a module with other fields."""
-    weights = _with_channels(weights, fields.get("in_channels"))
+    weights = _with_inputs(weights, fields)
     module = models.with_fields(weights.module, **fields)
     return _checked(dataclasses.replace(weights, module=module), fields) if fields else weights
 
@@ -78,6 +72,7 @@ def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: 
         if x not in ("num_classes", "image_size") and y != defaults[x]
     } | dict(overrides)
     weights = _with_channels(weights, chosen.get("in_channels"))
+    weights = _with_patches(weights, overrides.get("patch_size"))
     old = weights.module
     if not (is_stock(old) and isinstance(variant, type(old))):
         if describe_type(body_of(old)) != describe_type(variant):
@@ -139,17 +134,51 @@ def with_scaled_head(weights: Weights, scaling: Scaling) -> Weights:
     return dataclasses.replace(weights, params=overlaid(weights.params, head))
 
 
+def _with_tables(params: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
+    """Flat parameters, with their position tables fitted to another module's grids."""
+    stored, rule = old.position_grids(old.image_size), getattr(old, "position_resize", None)
+    for name, grid in new.position_grids(new.image_size).items():
+        if grid != stored[name]:
+            resize = jax.jit(resize_table, static_argnums=(1, 2, 3))
+            params[name] = np.asarray(resize(params[name], stored[name], grid, rule))
+            _LOG.info("Resized %s from %dx%d to %dx%d (%s).", name, *stored[name], *grid, rule)
+    return params
+
+
+def _with_inputs(weights: Weights, fields: Mapping[str, Any]) -> Weights:
+    weights = _with_channels(weights, fields.get("in_channels"))
+    return _with_patches(weights, fields.get("patch_size"))
+
+
 def _with_channels(weights: Weights, channels: int | None) -> Weights:
-    """RGB weights become grey as in timm. No other change of channels has a rule."""
+    """RGB weights take any other number of channels as in timm. No others have a rule."""
     old, params = weights.module, flatten(weights.params)
-    if channels != 1 or channels_of(old) != 3:
+    if channels is None or channels == 3 or channels_of(old) != 3:
         return weights
-    module = models.with_fields(old, in_channels=1)
+    module = models.with_fields(old, in_channels=channels)
     for name in input_kernels(old, None if is_dense(old) else weights.preprocessing.size):
-        if np.ndim(params[name]) == 4:
+        if np.ndim(params[name]) == 4 and channels == 1:
             params[name] = np.sum(params[name], axis=2, keepdims=True)
             _LOG.info("Summed %s over red, green and blue, for grey images.", name)
+        elif np.ndim(params[name]) == 4:
+            params[name] = np.take(params[name], np.arange(channels) % 3, axis=2) * (3 / channels)
+            _LOG.info("Repeated %s's red, green and blue over %d channels.", name, channels)
     return dataclasses.replace(weights, module=module, params=nest(params))
+
+
+def _with_patches(weights: Weights, size: Any) -> Weights:
+    """A ViT for the same images in other patches, as in FlexiViT and timm."""
+    old, params = weights.module, flatten(weights.params)
+    if size is None or not (isinstance(old, models.VisionTransformer) and is_stock(old)):
+        return weights
+    new = models.with_fields(old, patch_size=size)
+    if new.patch_size == old.patch_size:
+        return weights
+    rule = old.position_resize.replace("corners", "aliased")  # Pixels are areas, and not points.
+    params["embedding/kernel"] = resize_patches(params["embedding/kernel"], new.patch_size, rule)
+    _LOG.info("Resized the patches from %dx%d to %dx%d.", *old.patch_size, *new.patch_size)
+    sized = (models.with_fields(x, image_size=size_of(x)) for x in (old, new))
+    return dataclasses.replace(weights, module=new, params=nest(_with_tables(params, *sized)))
 
 
 def _checked(weights: Weights, changes: Mapping[str, Any]) -> Weights:

@@ -17,6 +17,7 @@ from vit_jax.models.params import STATISTICS
 
 # From our name for a layer to a file's. `{block}` counts from 0, `{stage}` from 1 and `{level}`
 # is the stage counted from 0. A name that ends in `[i/n]` is part i of n fused layers.
+# A single parameter may have a name of its own.
 Names = Mapping[str, str]
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
@@ -24,10 +25,20 @@ _LEAVES |= {"mean": "running_mean", "var": "running_var"}
 
 
 def block_names(
-    ours: str, theirs: str, *, norms: tuple[str, str], attention: Names, mlp: Names
+    ours: str,
+    theirs: str,
+    *,
+    norms: tuple[str, str],
+    attention: Names,
+    mlp: Names,
+    scales: tuple[str, ...] = (),
 ) -> dict[str, str]:
-    """The names inside an encoder block, which is called `ours` here and `theirs` in the file."""
+    """The names inside an encoder block, which is called `ours` here and `theirs` in the file.
+
+    `scales` are the whole names of LayerScale's arrays.
+    """
     inner = {"LayerNorm_0": norms[0], "LayerNorm_1": norms[1]}
+    inner |= {f"LayerScale_{index}/gamma": stored for index, stored in enumerate(scales)}
     for name, stored in attention.items():
         scope = "" if name.startswith("reduction") else "MultiHeadDotProductAttention_0/"
         inner[scope + name] = stored
@@ -37,15 +48,14 @@ def block_names(
 
 def take_params(arrays: Arrays, module: models.Classifier, names: Names) -> Params:
     """Loads a state dict strictly."""
-    rename = functools.partial(renamed, names=names)
-    return strict.take_params(arrays, module, functools.partial(locate, rename=rename))
+    return strict.take_params(arrays, module, lambda *ours: _stored(_named(*ours, names)))
 
 
 def state_dict(params: Params, names: Names) -> dict[str, np.ndarray]:
     """The inverse of `take_params`."""
     parts: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
     for name, array in flatten(params).items():
-        place = _place(name, array.shape, functools.partial(renamed, names=names))
+        place = _named(name, array.shape, names)
         ours = np.reshape(array, [place.shape[axis] for axis in place.axes])
         parts[place.key][place.part] = ours.transpose(np.argsort(place.axes))
     return {
@@ -56,10 +66,7 @@ def state_dict(params: Params, names: Names) -> dict[str, np.ndarray]:
 
 def locate(name: str, shape: Shape, rename: Callable[[str], str]) -> Stored:
     """Where torch keeps a parameter. `rename` gives the file's name for one of our layers."""
-    key, (outputs, *inputs), axes, part, parts = _place(name, shape, rename)
-    return Stored(
-        key, (parts * outputs, *inputs), lambda array: np.split(array, parts)[part].transpose(axes)
-    )
+    return _stored(_place(name, shape, rename))
 
 
 class _Place(NamedTuple):
@@ -70,6 +77,19 @@ class _Place(NamedTuple):
     axes: Shape
     part: int = 0
     parts: int = 1
+
+
+def _stored(place: _Place) -> Stored:
+    key, (outputs, *inputs), axes, part, parts = place
+    return Stored(
+        key, (parts * outputs, *inputs), lambda array: np.split(array, parts)[part].transpose(axes)
+    )
+
+
+def _named(name: str, shape: Shape, names: Names) -> _Place:
+    if name.endswith("/bias") and (own := renamed(name, names)) != name:
+        return _Place(own, (math.prod(shape),), (0,))
+    return _place(name, shape, functools.partial(renamed, names=names))
 
 
 def _place(name: str, shape: Shape, rename: Callable[[str], str]) -> _Place:

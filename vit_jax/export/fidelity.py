@@ -16,7 +16,7 @@ from vit_jax.models.params import as_variables
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import resize
 
-_NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps")
+_NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps", "resnet_numerics")
 
 
 def require_stock(weights: Weights, format: str) -> None:
@@ -31,7 +31,7 @@ def require_stock(weights: Weights, format: str) -> None:
 def with_stored_table(weights: Weights) -> tuple[Weights, list[str]]:
     """Other programs' ViTs always have a learned table, so a fixed one or none is written out."""
     old = weights.module
-    if getattr(old, "position_embedding", "learned") == "learned":
+    if getattr(old, "position_embedding", "learned") in ("learned", "rotary"):
         return weights, []
     module = models.with_fields(old, position_embedding="learned")
     (grid,) = module.position_grids(module.image_size).values()
@@ -43,7 +43,8 @@ def with_stored_table(weights: Weights) -> tuple[Weights, list[str]]:
             "The sincos2d positions are stored as a table, so other programs give the same "
             f"logits only at {module.image_size[0]}x{module.image_size[1]} px."
         )
-    table = np.pad(table, ((0, 0), (int("cls" in weights.params), 0), (0, 0)))
+    slots = sum(module.prefix_tokens.values()) if module.prefix_positions else 0
+    table = np.pad(table, ((0, 0), (slots, 0), (0, 0)))
     params = overlaid(weights.params, {"Transformer": {"posembed_input": {"pos_embedding": table}}})
     return dataclasses.replace(weights, module=module, params=params), differences
 

@@ -1,5 +1,6 @@
 """Google's `.npz` layout, which upstream, timm and most ports of ViT read."""
 
+import dataclasses
 import json
 import zipfile
 from pathlib import Path
@@ -15,6 +16,19 @@ from vit_jax.errors import UserError
 from vit_jax.export import fidelity
 
 _LONGEST_COMMENT = 2**16 - 1
+# The fields that the layout holds at any value, or that get a warning. Others need their defaults.
+_FREE = {
+    *("patch_size", "hidden_size", "num_layers", "mlp_dim", "num_heads", "num_classes"),
+    *("representation_size", "resnet_layers", "resnet_width_factor", "resnet_numerics"),
+    *("image_size", "in_channels", "position_resize", "norm_eps", "head_bias_init"),
+    *("dropout_rate", "attention_dropout_rate", "drop_path_rate"),
+    *("precision", "remat", "scan_layers"),
+}
+_CHOICES = {
+    "classifier": ("token", "gap", "unpooled", "token_unpooled"),
+    "position_embedding": ("learned", "sincos2d", "none"),
+    "gelu": ("tanh", "exact"),
+}
 
 
 def write(weights: Weights, path: Path) -> list[str]:
@@ -25,6 +39,10 @@ def write(weights: Weights, path: Path) -> list[str]:
         raise UserError(
             "Google's npz layout holds ViT and its ResNet hybrids, and not PVT, ResNet or a "
             "convolutional stem; use the onnx format, or timm for PVTv2 and ResNet."
+        )
+    if others := _beyond_the_layout(module):
+        raise UserError(
+            f"Google's npz layout can't hold a ViT with {', '.join(others)}; use timm or onnx."
         )
     stored, differences = fidelity.with_stored_table(weights)
     reader = "A loader other than vit_jax"
@@ -44,6 +62,13 @@ def write(weights: Weights, path: Path) -> list[str]:
     with zipfile.ZipFile(path, "a") as archive:
         archive.comment = _comment(description)
     return differences
+
+
+def _beyond_the_layout(module: models.VisionTransformer) -> list[str]:
+    held: dict[str, tuple] = {x.name: (x.default,) for x in dataclasses.fields(module)} | _CHOICES
+    held["class_token"] = (None, module.classifier.startswith("token"))
+    fields = models.fields_of(module).items()
+    return [f"{name}={x}" for name, x in fields if name not in _FREE and x not in held[name]]
 
 
 def _comment(description: dict) -> bytes:

@@ -45,7 +45,7 @@ def check_rates(module: nn.Module, *fields: str) -> None:
 
 def check_blocks(module: nn.Module, widths: Sequence[int], heads: Sequence[int]) -> None:
     """Refuses settings that an encoder block can't honour."""
-    check_choice(module, "gelu", ("tanh", "exact"))
+    check_choice(module, "gelu", ("tanh", "exact", "quick"))
     check_choice(module, "precision", ("float32", "bfloat16"))
     check_rates(module, "dropout_rate", "attention_dropout_rate", "drop_path_rate")
     for width, num_heads in zip(widths, heads, strict=True):

@@ -25,8 +25,9 @@ def multiply_accumulates(
     Mask R-CNN's two heads, whose work depends on what the image holds, are left out.
     """
     # Our classifiers' own call skips most of the last block, which papers count.
-    method = "features" if is_ours(module) and not is_dense(module) else "__call__"
-    readout = ("pre_logits", "head") if method == "features" else ()
+    skips = is_ours(module) and not is_dense(module) and "pooling" not in params
+    method = "features" if skips else "__call__"
+    readout = ("projection", "pre_logits", "head") if method == "features" else ()
     counts = [params[name]["kernel"].size for name in readout if name in params]
 
     def count(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

@@ -5,9 +5,17 @@ from collections.abc import Collection
 
 _BLOCK = re.compile(r"(?:Transformer/encoderblock_|stage(\d)_block)(\d+)/")
 _STAGE = re.compile(r"stage(\d)_(embedding|positions|norm)")
-_TOP = ("head/", "pre_logits/", "norm/", "stage4_norm/", "Transformer/encoder_norm/")
+_TOP: tuple[str, ...] = (
+    "head/",
+    "pre_logits/",
+    "norm/",
+    "stage4_norm/",
+    "Transformer/encoder_norm/",
+)
+_TOP += ("pooling/", "pooled_norm/", "projection/")
 _BOTTOM = re.compile(
-    r"cls$|(embedding|Transformer/posembed_input|stem|stem_conv|stem_norm|(conv|gn)_root|block\d)/"
+    r"(cls|dist|registers)$|(embedding(_norm)?|Transformer/(posembed_input|pre_norm))/"
+    r"|(stem|stem_conv|stem_norm|(conv|gn)_root|block\d)/"
 )
 
 

@@ -1,13 +1,20 @@
 """The ResNet in front of a hybrid ViT, with GroupNorm and standardised convolutions."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
+import jax.numpy as jnp
 
 from vit_jax.models.shapes import Map
 from vit_jax.ops.convolution import convolve
 
-_group_norm = functools.partial(nn.GroupNorm, num_groups=32, epsilon=1e-6)
+# timm's port has torch's epsilon in its norms, and adds its filters' under the root.
+GROUP_NORM_EPS = {"google": 1e-6, "timm": 1e-5}
+
+
+def _group_norm(numerics: str, **fields: Any) -> nn.Module:
+    return nn.GroupNorm(num_groups=32, epsilon=GROUP_NORM_EPS[numerics], **fields)
 
 
 class StandardisedConv(nn.Module):
@@ -17,12 +24,17 @@ class StandardisedConv(nn.Module):
     window: int
     stride: int
     precision: str
+    numerics: str = "google"
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
         shape = (self.window, self.window, x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        kernel = (kernel - kernel.mean((0, 1, 2))) / (kernel.std((0, 1, 2)) + 1e-5)
+        centred = kernel - kernel.mean((0, 1, 2))
+        if self.numerics == "timm":
+            kernel = centred / jnp.sqrt(kernel.var((0, 1, 2)) + 1e-8)
+        else:
+            kernel = centred / (kernel.std((0, 1, 2)) + 1e-5)
         return convolve(x, kernel, (self.stride, self.stride), "SAME", self.precision)
 
 
@@ -32,17 +44,19 @@ class Bottleneck(nn.Module):
     width: int
     stride: int
     precision: str
+    numerics: str = "google"
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
-        conv = functools.partial(StandardisedConv, precision=self.precision)
+        conv = functools.partial(StandardisedConv, precision=self.precision, numerics=self.numerics)
+        norm = functools.partial(_group_norm, self.numerics)
         outputs = 4 * self.width
-        y = nn.relu(_group_norm(name="gn1")(conv(self.width, 1, 1, name="conv1")(x)))
-        y = nn.relu(_group_norm(name="gn2")(conv(self.width, 3, self.stride, name="conv2")(y)))
+        y = nn.relu(norm(name="gn1")(conv(self.width, 1, 1, name="conv1")(x)))
+        y = nn.relu(norm(name="gn2")(conv(self.width, 3, self.stride, name="conv2")(y)))
         y = conv(outputs, 1, 1, name="conv3")(y)
-        y = _group_norm(name="gn3", scale_init=nn.initializers.zeros)(y)
+        y = norm(name="gn3", scale_init=nn.initializers.zeros)(y)
         if x.shape[-1] != outputs or self.stride != 1:
-            x = _group_norm(name="gn_proj")(conv(outputs, 1, self.stride, name="conv_proj")(x))
+            x = norm(name="gn_proj")(conv(outputs, 1, self.stride, name="conv_proj")(x))
         return nn.relu(x + y)
 
 
@@ -53,24 +67,27 @@ class ResNetStage(nn.Module):
     width: int
     stride: int
     precision: str
+    numerics: str = "google"
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
         for unit in range(1, self.num_units + 1):
             stride = self.stride if unit == 1 else 1
-            x = Bottleneck(self.width, stride, self.precision, name=f"unit{unit}")(x)
+            x = Bottleneck(self.width, stride, self.precision, self.numerics, name=f"unit{unit}")(x)
         return x
 
 
-def resnet(x: Map, layers: tuple[int, ...], width_factor: float, precision: str) -> Map:
+def resnet(
+    x: Map, layers: tuple[int, ...], width_factor: float, precision: str, numerics: str = "google"
+) -> Map:
     """Runs the stem and the stages. Their parameters belong to the calling module."""
     width = int(64 * width_factor)
-    x = StandardisedConv(width, 7, 2, precision, name="conv_root")(x)
-    x = nn.relu(_group_norm(name="gn_root")(x))
+    x = StandardisedConv(width, 7, 2, precision, numerics, name="conv_root")(x)
+    x = nn.relu(_group_norm(numerics, name="gn_root")(x))
     x = nn.max_pool(x, window_shape=(3, 3), strides=(2, 2), padding="SAME")
     for index, num_units in enumerate(layers):
-        stride = 2 if index else 1
-        x = ResNetStage(num_units, width * 2**index, stride, precision, name=f"block{index + 1}")(x)
+        stride, name = 2 if index else 1, f"block{index + 1}"
+        x = ResNetStage(num_units, width * 2**index, stride, precision, numerics, name=name)(x)
     return x
 
 

@@ -17,6 +17,7 @@ from vit_jax.errors import UserError
 from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable, size_of
 from vit_jax.models.fields import plainly_run
 from vit_jax.models.params import Params, flatten, input_kernels
+from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.pvt import POOLED_GRID, PyramidVisionTransformer
 from vit_jax.models.shapes import Images
 from vit_jax.models.transformer import Attention
@@ -27,7 +28,7 @@ from vit_jax.ops.positions import Grid, sincos_table
 
 Transformer = VisionTransformer | PyramidVisionTransformer
 Variables = dict[str, Any]
-# A class token, where there is one, is the first query and the first key.
+# A class token and any others in front of the patches are the first queries and keys.
 Probabilities = Float[Array, "batch heads queries keys"]
 
 
@@ -74,32 +75,42 @@ def transformer_of(module: Network) -> Transformer:
         raise UserError(f"A {type(body).__name__} has no attention{known}; ViT and PVT have.")
     if body.attention_layer is not Attention:
         raise UserError("The weights of another attention_layer can't be recomputed, to be drawn.")
+    if getattr(body, "differential", False):
+        raise UserError("Differential attention has negative weights, which can't be drawn.")
     return body
 
 
 def attention_weights(module: Network, variables: Variables, images: Images) -> list[Probabilities]:
     """softmax(q k^T / sqrt(d)) of each block in turn."""
+    return _all_weights(module, variables, images)[0]
+
+
+def _all_weights(
+    module: Network, variables: Variables, images: Images
+) -> tuple[list[Probabilities], list[Probabilities]]:
+    """Those of the blocks, and those of the attention pooling if it is run."""
     body = transformer_of(module)
-    projections: dict[str, list[Array]] = {"query": [], "key": []}
+    blocks: list[Probabilities] = []
+    pooling: list[Probabilities] = []
 
     def record(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        layer = context.module
-        if context.method_name != "__call__":
+        layer, method = context.module, context.method_name
+        if not isinstance(layer, Attention):
             return call(*args, **kwargs)
-        if isinstance(layer, Attention) and getattr(layer.parent, "class_token_only", False):
+        if method == "__call__" and getattr(layer.parent, "class_token_only", False):
             return call(args[1], args[1], **kwargs)[:, :1]  # The other queries are wanted too.
         output = call(*args, **kwargs)
-        if layer.name in projections:
-            projections[layer.name].append(output)
+        if method == "compared":
+            query, key = output
+            logits = contract("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key, "float32")
+            found = pooling if isinstance(layer.parent, AttentionPooling) else blocks
+            found.append(jax.nn.softmax(logits))
         return output
 
     with nn.intercept_methods(record):
         plain = plainly_run(module)
         plain.apply(variables, images, train=False, method=None if body is module else "features")
-    return [
-        jax.nn.softmax(contract("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key, "float32"))
-        for query, key in zip(*projections.values(), strict=True)
-    ]
+    return blocks, pooling
 
 
 def attention_maps(
@@ -107,13 +118,13 @@ def attention_maps(
 ) -> dict[str, Float[Array, "batch height width"]]:
     """Maps in the images' own pixels. docs/pictures.md says what each shows."""
     body, shape = transformer_of(module), images.shape[1:3]
-    weights, blocks = attention_weights(module, variables, images), blocks_of(body, shape)
+    (weights, pooling), blocks = _all_weights(module, variables, images), blocks_of(body, shape)
     if isinstance(body, VisionTransformer):
         if not -len(weights) <= block < len(weights):
             raise UserError(f"The model's blocks are 0 to {len(weights) - 1}, not {block}.")
         cells = blocks[0].keys
-        readout = _readout(weights[0], cells)
-        heads = jnp.einsum("q,bhqk->hbk", readout, weights[block], precision="highest")
+        readout = _vit_readout(body, weights[0], pooling)
+        heads = jnp.einsum("bq,bhqk->hbk", readout, weights[block], precision="highest")
         maps = {"rollout": rollout(weights, readout)}
         maps |= {f"head {index}": head for index, head in enumerate(heads)}
         return OrderedDict((name, cells.spread(x, shape)) for name, x in maps.items())
@@ -131,10 +142,10 @@ def attention_maps(
 
 
 def rollout(
-    weights: list[Probabilities], readout: Float[np.ndarray, " tokens"]
+    weights: list[Probabilities], readout: Float[Array | np.ndarray, "*batch tokens"]
 ) -> Float[Array, "batch tokens"]:
     """readout^T A_L ... A_1, where A = (I + the heads' mean) / 2 (Abnar and Zuidema, 2020)."""
-    flow = jnp.broadcast_to(readout, (len(weights[0]), len(readout)))
+    flow = jnp.broadcast_to(readout, (len(weights[0]), readout.shape[-1]))
     for layer in reversed(weights):
         flow = (flow + contract("bq,bqk->bk", flow, layer.mean(axis=1), "float32")) / 2
     return flow
@@ -195,6 +206,20 @@ def position_tables(module: Network, params: Params) -> dict[Grid, Float[Array, 
 
 def _of_body(module: Network, params: Params) -> dict[str, Any]:
     return flatten(params["backbone"] if is_dense(module) else params)
+
+
+def _vit_readout(
+    vit: VisionTransformer, weights: Probabilities, pooling: list[Probabilities]
+) -> Float[Array, "batch tokens"]:
+    """Each token's share in what the head reads."""
+    batch, _, count, _ = weights.shape
+    if vit.classifier.startswith("token"):
+        read = np.arange(count) <= vit.distillation_token
+    else:
+        read = np.arange(count) >= (0 if vit.pool_prefix else sum(vit.prefix_tokens.values()))
+    if pooling:
+        return jnp.pad(pooling[0].mean(axis=(1, 2)), ((0, 0), (count - read.sum(), 0)))
+    return jnp.broadcast_to(read / read.sum(), (batch, count))
 
 
 def _readout(weights: Probabilities, queries: Cells) -> Float[np.ndarray, " queries"]:

@@ -46,6 +46,7 @@ class Dense(nn.Module):
     kernel_init: Initializer = nn.initializers.lecun_normal()
     bias_init: Initializer = nn.initializers.zeros
     input_axes: int = 1
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -56,9 +57,12 @@ class Dense(nn.Module):
             return self.kernel_init(key, flat).reshape(shape)
 
         kernel = parameter(self, "kernel", kernel_init, (*inputs, *self.features))
-        bias = parameter(self, "bias", self.bias_init, self.features)
         x = x.reshape(-1, flat[0])
-        y = affine(x, kernel.reshape(flat), bias.reshape(-1), self.precision)
+        if self.use_bias:
+            bias = parameter(self, "bias", self.bias_init, self.features)
+            y = affine(x, kernel.reshape(flat), bias.reshape(-1), self.precision)
+        else:
+            y = matmul(x, kernel.reshape(flat), self.precision)
         if self.has_variable("params", "lora"):
             lora = self.variables["params"]["lora"]
             narrow = lora["scale"] * matmul(x, lora["down"]["kernel"], self.precision)
@@ -67,7 +71,7 @@ class Dense(nn.Module):
 
 
 class Conv(nn.Module):
-    """A convolution with a bias and `padding` zeros on every side."""
+    """A convolution with `padding` zeros on every side."""
 
     features: int
     window: tuple[int, int]
@@ -75,14 +79,17 @@ class Conv(nn.Module):
     precision: str
     padding: int = 0
     kernel_init: Initializer = nn.initializers.lecun_normal()
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
         kernel = parameter(
             self, "kernel", self.kernel_init, (*self.window, x.shape[-1], self.features)
         )
-        bias = parameter(self, "bias", nn.initializers.zeros, (self.features,))
-        return convolution.convolve(x, kernel, self.stride, self.padding, self.precision) + bias
+        y = convolution.convolve(x, kernel, self.stride, self.padding, self.precision)
+        if not self.use_bias:
+            return y
+        return y + parameter(self, "bias", nn.initializers.zeros, (self.features,))
 
 
 class PaddedConv(nn.Module):
@@ -161,6 +168,30 @@ class LayerNorm(nn.Module):
         return layer_norm(x, scale, bias, self.eps)
 
 
+class RmsNorm(nn.Module):
+    """Divides the last axis by its root mean square (Zhang and Sennrich, 2019)."""
+
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:])
+        return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.eps) * scale
+
+
+NORMS = {"layer": LayerNorm, "rms": RmsNorm}
+
+
+class LayerScale(nn.Module):
+    """A learned factor for each channel of a residual branch (Touvron et al., 2021)."""
+
+    initial: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return x * parameter(self, "gamma", nn.initializers.constant(self.initial), x.shape[-1:])
+
+
 class DropPath(nn.Module):
     """Stochastic depth (Huang et al., 2016). Unlike `nn.Dropout`, it takes a rate from a scan."""
 
@@ -175,21 +206,26 @@ class DropPath(nn.Module):
 
 
 class PositionEmbedding(nn.Module):
-    """Adds a learned table, which is stored for one grid and resized to any other."""
+    """Adds a learned table, which is stored for one grid and resized to any other.
+
+    `class_slot` counts its rows in front of the grid's. Tokens that have no row get nothing.
+    """
 
     stored_grid: Grid
     resize_rule: str
 
     @nn.compact
-    def __call__(self, x: Tokens, grid: Grid, *, class_slot: bool) -> Tokens:
+    def __call__(self, x: Tokens, grid: Grid, *, class_slot: int) -> Tokens:
         shape = (1, class_slot + math.prod(self.stored_grid), x.shape[-1])
         table = parameter(self, "pos_embedding", nn.initializers.normal(0.02), shape)
         table = positions.resize_table(table, self.stored_grid, grid, self.resize_rule)
+        if (lacking := x.shape[1] - table.shape[1]) > 0:
+            table = jnp.pad(table, ((0, 0), (lacking, 0), (0, 0)))
         return x + table[:, -x.shape[1] :]  # The class slot is unused if `x` has no class token.
 
 
-def prepend(token: Float[Array, "1 1 width"], x: Tokens) -> Float[Array, "batch tokens+1 width"]:
-    """Puts one token in front of every sequence."""
+def prepend(token: Float[Array, "1 new width"], x: Tokens) -> Float[Array, "batch more width"]:
+    """Puts the same tokens in front of every sequence."""
     return jnp.concatenate([jnp.broadcast_to(token, (x.shape[0], *token.shape[1:])), x], axis=1)
 
 

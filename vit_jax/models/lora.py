@@ -23,7 +23,7 @@ from vit_jax.ops.matmul import matmul
 _DOWN, _UP, _SCALE = "/lora/down/kernel", "/lora/up/kernel", "/lora/scale"
 # The layers that each name in `lora.targets` stands for.
 _LAYERS: dict[str, tuple[str, ...]] = {x: (x,) for x in lists.LORA_TARGETS}
-_LAYERS["mlp"] = ("Dense_0", "Dense_1")
+_LAYERS["mlp"] = ("Dense_0", "Dense_gate", "Dense_1")
 
 
 def lora_targets(lora: LoraSettings) -> set[str]:
@@ -45,7 +45,7 @@ def with_adapters(
         layer, _, leaf = name.rpartition("/")
         is_read = readers is None or layer in readers
         if leaf == "kernel" and layer.rpartition("/")[2] in targets and is_read:
-            outputs = flat[f"{layer}/bias"].size
+            outputs = _outputs(flat, layer)
             inputs = flat[name].size // outputs
             down = rng.uniform(-1, 1, (inputs, rank)) / math.sqrt(inputs)
             flat[layer + _DOWN] = down.astype(np.float32)
@@ -82,6 +82,13 @@ def adapted_layers(params: Params) -> Params:
     flat = flatten(params)
     names = (layer + part for layer in _layers(flat) for part in ("/kernel", _DOWN, _UP, _SCALE))
     return nest({name: flat[name] for name in names})
+
+
+def _outputs(flat: Params, layer: str) -> int:
+    """With no bias to tell, all of a kernel's axes but the first are outputs, except in `out`."""
+    if f"{layer}/bias" in flat:
+        return int(flat[f"{layer}/bias"].size)
+    return math.prod(flat[f"{layer}/kernel"].shape[-1 if layer.endswith("/out") else 1 :])
 
 
 def _layers(flat: Params) -> list[str]:

@@ -5,7 +5,7 @@ The idea is that of Xiao et al. (arXiv 2106.14881) and Hassani et al. (arXiv 210
 
 import flax.linen as nn
 
-from vit_jax.models.layers import Conv, LayerNorm
+from vit_jax.models.layers import BatchNorm, Conv, LayerNorm
 from vit_jax.models.shapes import Map
 from vit_jax.ops.activations import gelu
 
@@ -23,6 +23,22 @@ class ConvStem(nn.Module):
         for index, width in enumerate(self.widths):
             x = Conv(width, (3, 3), (1, 1), self.precision, padding=1, name=f"conv{index}")(x)
             x = gelu(LayerNorm(self.norm_eps, name=f"norm{index}")(_pooled(x)), self.gelu)
+        return x
+
+
+class StridedStem(nn.Module):
+    """MobileCLIP's. For each width: a convolution as wide as its stride, a BatchNorm and a GELU."""
+
+    widths: tuple[int, ...]
+    strides: tuple[int, ...]
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: Map, train: bool) -> Map:
+        for index, (width, stride) in enumerate(zip(self.widths, self.strides, strict=True)):
+            window = (stride, stride)
+            x = Conv(width, window, window, self.precision, use_bias=False, name=f"conv{index}")(x)
+            x = gelu(BatchNorm(train, name=f"norm{index}")(x), "exact")
         return x
 
 

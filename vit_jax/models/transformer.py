@@ -11,12 +11,12 @@ import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Bool, Float
 
-from vit_jax.models.layers import Dense, DropPath, LayerNorm
+from vit_jax.models.layers import NORMS, Dense, DropPath, LayerScale
 from vit_jax.models.shapes import Tokens
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.attention import attention
 from vit_jax.ops.chunks import in_cache
-from vit_jax.ops.positions import Grid
+from vit_jax.ops.positions import Grid, rotate
 
 # Builds a layer, from tokens to tokens, inside the module that calls it.
 LayerFactory = Callable[[], Callable[[Array], Array]]
@@ -26,7 +26,11 @@ Layer = Callable[..., nn.Module]
 
 @dataclasses.dataclass(frozen=True)
 class BlockOptions:
-    """What a run of blocks has in common. Any class token comes before the `grid`'s tokens."""
+    """What a run of blocks has in common. Any other tokens come before the `grid`'s.
+
+    `VisionTransformer` describes the options after that. `depth` counts the blocks before this one,
+    and is set only for differential attention.
+    """
 
     precision: str
     gelu: str
@@ -38,6 +42,22 @@ class BlockOptions:
     remat: bool = False
     scan_layers: bool = False
     grid: Grid | None = None
+    block: str = "pre_norm"
+    norm: str = "layer"
+    layer_scale: float | None = None
+    swiglu: bool = False
+    qk_norm: bool = False
+    attention_norm: bool = False
+    mlp_norm: bool = False
+    qkv_bias: bool = True
+    key_bias: bool = True
+    proj_bias: bool = True
+    rotary_base: float | None = None
+    depth: int | Array | None = None
+
+    def norm_layer(self, name: str) -> nn.Module:
+        """A new norm, inside the module that asks for it."""
+        return NORMS[self.norm](self.norm_eps, name=name)
 
 
 class Attention(nn.Module):
@@ -62,15 +82,32 @@ class Attention(nn.Module):
     ) -> Tokens:
         options, width = self.options, x.shape[-1]
         dense = functools.partial(
-            Dense, precision=options.precision, kernel_init=options.kernel_init
+            Dense,
+            precision=options.precision,
+            kernel_init=options.kernel_init,
+            use_bias=options.qkv_bias,
         )
         heads = (self.num_heads, width // self.num_heads)
         query = dense(heads, name="query")(x)
-        key = dense(heads, name="key")(context)
+        key = dense(heads, use_bias=options.qkv_bias and options.key_bias, name="key")(context)
         value = dense(heads, name="value")(context if values is None else values)
         mask = {} if visible is None else {"visible": visible}
-        attended = self.attend(query, key, value, train=train, **mask)
-        return dense((width,), input_axes=2, name="out")(attended)
+        attended = self.attend(*self.compared(query, key), value, train=train, **mask)
+        if options.attention_norm:
+            attended = options.norm_layer("norm")(attended.reshape(x.shape)).reshape(query.shape)
+        return dense((width,), input_axes=2, use_bias=options.proj_bias, name="out")(attended)
+
+    def compared(self, query: Array, key: Array) -> tuple[Array, Array]:
+        """The queries and keys as they are multiplied: perhaps normalised, and perhaps rotated."""
+        options, tokens = self.options, key.shape[1]
+        if options.qk_norm:
+            query = options.norm_layer("query_norm")(query)
+            key = options.norm_layer("key_norm")(key)
+        if options.rotary_base and options.grid:
+            query, key = (
+                rotate(x, options.grid, tokens, options.rotary_base) for x in (query, key)
+            )
+        return query, key
 
     @nn.nowrap
     def attend(
@@ -89,7 +126,10 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
-    """Two dense layers with a GELU between them, and optionally a `mixing` layer before it."""
+    """Two dense layers with a GELU between them, and optionally a `mixing` layer before it.
+
+    SwiGLU (Shazeer, 2020) multiplies by the SiLU of a third layer, in the GELU's place.
+    """
 
     hidden_size: int
     options: BlockOptions
@@ -103,17 +143,23 @@ class Mlp(nn.Module):
             precision=options.precision,
             kernel_init=options.kernel_init,
             bias_init=options.mlp_bias_init,
+            use_bias=options.proj_bias,
         )
         hidden = dense((self.hidden_size,), name="Dense_0")(x)
         if self.mixing:
             hidden = self.mixing()(hidden)
-        hidden = gelu(hidden, options.gelu, options.precision)
+        if options.swiglu:
+            hidden *= nn.silu(dense((self.hidden_size,), name="Dense_gate")(x))
+        else:
+            hidden = gelu(hidden, options.gelu, options.precision)
         hidden = nn.Dropout(options.dropout_rate)(hidden, not train)
+        if options.mlp_norm:
+            hidden = options.norm_layer("norm")(hidden)
         return dense((x.shape[-1],), name="Dense_1")(hidden)
 
 
 class EncoderBlock(nn.Module):
-    """A pre-norm Transformer block.
+    """A Transformer block. It is pre-norm, unless its options give another order.
 
     Attributes:
       reduction: PVT's spatial reduction, which shortens the sequence that gives keys and values.
@@ -143,15 +189,33 @@ class EncoderBlock(nn.Module):
         # The name seeds the masks, so a resumed run depends on it.
         drop_path = functools.partial(DropPath(self.drop_path_rate, name="Dropout_1"), train=train)
 
-        y = LayerNorm(options.norm_eps, name="LayerNorm_0")(x)
-        context = self.reduction()(y) if self.reduction else y
-        if self.class_token_only:
-            x, y = x[:, :1], y[:, :1]
-        x = x + drop_path(dropout(attend(y, context, train=train)))  # ViT Eq. 2
+        def norm(branch: int, y: Tokens) -> Tokens:
+            return options.norm_layer(f"LayerNorm_{branch}")(y)
 
-        y = LayerNorm(options.norm_eps, name="LayerNorm_1")(x)
-        y = in_cache(mlp, y, y.shape[1] * self.mlp_dim if self.mixing else 0, train=train)
-        return x + drop_path(dropout(y))  # ViT Eq. 3
+        def msa(y: Tokens) -> Tokens:
+            context = self.reduction()(y) if self.reduction else y
+            return dropout(attend(wanted(y), context, train=train))
+
+        def ffn(y: Tokens) -> Tokens:
+            values = y.shape[1] * self.mlp_dim if self.mixing else 0
+            return dropout(in_cache(mlp, y, values, train=train))
+
+        def residual(branch: int, y: Tokens) -> Tokens:
+            if options.layer_scale is not None:
+                y = LayerScale(options.layer_scale, name=f"LayerScale_{branch}")(y)
+            return drop_path(y)
+
+        def wanted(y: Tokens) -> Tokens:
+            return y[:, :1] if self.class_token_only else y
+
+        if options.block == "post_norm":  # Swin V2, arXiv 2111.09883
+            x = wanted(x) + residual(0, norm(0, msa(x)))
+            return x + residual(1, norm(1, ffn(x)))
+        y = norm(0, x)
+        if options.block == "parallel":  # ViT-22B, arXiv 2302.05442
+            return wanted(x) + residual(0, msa(y) + ffn(wanted(y)))
+        x = wanted(x) + residual(0, msa(y))  # ViT Eq. 2
+        return x + residual(1, ffn(norm(1, x)))  # ViT Eq. 3
 
 
 def drop_path_rates(last_rate: float, num_blocks: int) -> list[float]:

@@ -1,5 +1,7 @@
 """The Vision Transformer (Dosovitskiy et al., 2021, arXiv 2010.11929)."""
 
+import dataclasses
+import math
 from collections.abc import Collection
 
 import flax.linen as nn
@@ -7,20 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
-from vit_jax.models import checks, hybrid
+from vit_jax.models import checks, hybrid, vit_checks
 from vit_jax.models.depths import known_depths
-from vit_jax.models.layers import (
-    Conv,
-    Dense,
-    LayerNorm,
-    PositionEmbedding,
-    prepend,
-    to_map,
-    to_tokens,
-)
+from vit_jax.models.differential import DifferentialAttention
+from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
+from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.stack import apply_blocks
-from vit_jax.models.stem import ConvStem
+from vit_jax.models.stem import ConvStem, StridedStem
 from vit_jax.models.transformer import (
     Attention,
     BlockOptions,
@@ -37,9 +33,10 @@ class VisionTransformer(nn.Module):
 
     Attributes:
       num_classes: outputs of the head. With 0 there is no head, and the model returns its input.
-      classifier: the head reads the class `token` or the mean of the patches (`gap`). `unpooled`
-        and `token_unpooled` apply it to every token, without and with a class token.
-      position_embedding: `learned`, `sincos2d` or `none`.
+      classifier: the head reads the class `token`, the mean of the patches (`gap`) or their pooling
+        by attention (`map`). `unpooled` and `token_unpooled` apply it to every token, without and
+        with a class token.
+      position_embedding: `learned`, `sincos2d`, `rotary` or `none`.
       representation_size: width of the tanh layer before the head, `pre_logits`, if there is one.
       resnet_layers: units in each stage of a hybrid's ResNet; `()` is its stem alone.
       image_size: the size that the learned table is stored for. None takes it from the input.
@@ -50,6 +47,26 @@ class VisionTransformer(nn.Module):
       stem_widths: the convolutions, if any, in front of the patches. Each halves the map.
       attention_layer, mlp_layer, embedding_layer: the classes of those parts.
       in_channels: those of the images; 1 is grey.
+
+    Later papers' changes, which are all off by default:
+      class_token: whether there is one. With None, there is if the classifier reads it.
+      distillation_token: DeiT's. Its two heads are one layer, on the two tokens side by side.
+      registers: more learned tokens. With those two, they are the prefix to the patches.
+      prefix_positions, pool_prefix: whether the learned table, and the pooling, cover the prefix.
+      patch_norm, pre_norm: a norm on the patches' tokens; one just before the blocks.
+      final_norm: on all the `tokens`, on the `pooled` one, or `none`.
+      projection_size: the width of CLIP's linear map before the head, if there is one.
+      block: `pre_norm`; `post_norm`, at each branch's end; or `parallel` branches with one norm.
+      norm: `layer` or `rms`.
+      layer_scale: the first value of a learned factor on each branch, if there is one.
+      swiglu: gate the MLP's `mlp_dim` hidden units, in place of the GELU.
+      qk_norm, attention_norm, mlp_norm: norms on queries and keys; before each branch's last layer.
+      qkv_bias, key_bias, proj_bias, patch_bias: whether those layers have biases. The keys' needs
+        the first two, and `proj` is the other dense layers of a block.
+      differential: each head is the difference of two attention maps.
+      rotary_base: the rotary periods run from 1 towards it.
+      stem_strides: if given, the stem has these strides and BatchNorm, and no pooling.
+      resnet_numerics: the epsilons of a hybrid's ResNet: `google` or `timm`.
     """
 
     patch_size: tuple[int, int]
@@ -79,67 +96,104 @@ class VisionTransformer(nn.Module):
     mlp_layer: Layer = Mlp
     embedding_layer: Layer = Conv
     in_channels: int = 3
+    class_token: bool | None = None
+    distillation_token: bool = False
+    registers: int = 0
+    prefix_positions: bool = True
+    pool_prefix: bool = False
+    patch_norm: bool = False
+    pre_norm: bool = False
+    final_norm: str = "tokens"
+    projection_size: int | None = None
+    block: str = "pre_norm"
+    norm: str = "layer"
+    layer_scale: float | None = None
+    swiglu: bool = False
+    qk_norm: bool = False
+    attention_norm: bool = False
+    mlp_norm: bool = False
+    qkv_bias: bool = True
+    key_bias: bool = True
+    proj_bias: bool = True
+    patch_bias: bool = True
+    differential: bool = False
+    rotary_base: float = 100.0
+    stem_strides: tuple[int, ...] = ()
+    resnet_numerics: str = "google"
 
     @nn.compact
     def __call__(self, inputs: Images, *, train: bool) -> Float[Array, "batch classes"]:
         """Returns logits. Training with dropout or stochastic depth needs a `dropout` key."""
-        x = self._embed(inputs)  # Eq. 1
-        x = self._encode(x, inputs, train, class_token_only=self.classifier == "token")  # Eq. 2-4
-        return self._classify(x)
+        reads_one = self.classifier == "token" and not self.distillation_token
+        x = self._embed(inputs, train)  # Eq. 1
+        x = self._encode(x, inputs, train, class_token_only=reads_one)  # Eq. 2-4
+        return self._classify(self._pool(x))
 
     @nn.nowrap
-    def _embed(self, x: Images) -> Tokens:
+    def _embed(self, x: Images, train: bool = False) -> Tokens:
         """[x_class; x_p^1 E; ...; x_p^N E]. A hybrid cuts its patches from a ResNet's map."""
         checks.check_images(x, self.in_channels)
         self.grid(x.shape[1:3])
-        if self.resnet_layers is not None:
-            x = hybrid.resnet(x, self.resnet_layers, self.resnet_width_factor, self.precision)
+        patch, width, precision = self.patch_size, self.hidden_size, self.precision
+        if (layers := self.resnet_layers) is not None:
+            x = hybrid.resnet(x, layers, self.resnet_width_factor, precision, self.resnet_numerics)
+        elif self.stem_strides:
+            x = StridedStem(self.stem_widths, self.stem_strides, precision, name="stem")(x, train)
         elif self.stem_widths:
-            x = ConvStem(self.stem_widths, self.gelu, self.norm_eps, self.precision, name="stem")(x)
-        patch, width = self.patch_size, self.hidden_size
-        x = self.embedding_layer(width, patch, patch, self.precision, name="embedding")(x)
+            x = ConvStem(self.stem_widths, self.gelu, self.norm_eps, precision, name="stem")(x)
+        bias = {} if self.patch_bias else {"use_bias": False}
+        x = self.embedding_layer(width, patch, patch, precision, name="embedding", **bias)(x)
         x, _ = to_tokens(x)
-        if self.classifier in ("token", "token_unpooled"):
-            x = prepend(self.param("cls", nn.initializers.zeros, (1, 1, width)), x)
+        if self.patch_norm:
+            x = self._options().norm_layer("embedding_norm")(x)
+        for name, count in reversed(self.prefix_tokens.items()):
+            # Equal registers with no positions would stay equal.
+            init = nn.initializers.normal(0.02) if name == "registers" else nn.initializers.zeros
+            x = prepend(self.param(name, init, (1, count, width)), x)
         return x
 
     @nn.nowrap
     def _encode(self, x: Tokens, images: Images, train: bool, *, class_token_only: bool) -> Tokens:
         """The `Encoder` below."""
         grid = self.grid(images.shape[1:3])
-        options = BlockOptions(
-            self.precision,
-            self.gelu,
-            self.norm_eps,
-            self.dropout_rate,
-            self.attention_dropout_rate,
-            kernel_init=nn.initializers.xavier_uniform(),
-            mlp_bias_init=nn.initializers.normal(1e-6),
-            remat=self.remat,
-            scan_layers=self.scan_layers,
-            grid=grid,
-        )
         return Encoder(
             self.num_layers,
             self.num_heads,
             self.mlp_dim,
-            options,
+            self._options(grid),
             self.drop_path_rate,
             self.position_embedding,
             self.grid(self.image_size) if self.image_size else grid,
             self.position_resize,
-            self.attention_layer,
+            DifferentialAttention if self.differential else self.attention_layer,
             self.mlp_layer,
+            self.prefix_positions,
+            self.pre_norm,
+            self.final_norm == "tokens",
             name="Transformer",
         )(x, grid, train=train, class_token_only=class_token_only)
 
     @nn.nowrap
-    def _classify(self, x: Tokens) -> Float[Array, "batch classes"]:
-        """The head, on y = LN(z_L^0) or on the mean token."""
-        if self.classifier == "token":
+    def _pool(self, x: Tokens) -> Float[Array, "batch width"]:
+        """y = LN(z_L^0), or what takes its place."""
+        pooled = x if self.pool_prefix else x[:, sum(self.prefix_tokens.values()) :]
+        if self.distillation_token:  # With no head, timm gives their mean.
+            x = x[:, :2].reshape(len(x), -1) if self.num_classes else x[:, :2].mean(axis=1)
+        elif self.classifier == "token":
             x = x[:, 0]
         elif self.classifier == "gap":
-            x = x.mean(axis=1)
+            x = pooled.mean(axis=1)
+        elif self.classifier == "map":
+            x = AttentionPooling(self.num_heads, self.mlp_dim, self._options(), name="pooling")(
+                pooled
+            )
+        return self._options().norm_layer("pooled_norm")(x) if self.final_norm == "pooled" else x
+
+    @nn.nowrap
+    def _classify(self, x: Float[Array, "batch width"]) -> Float[Array, "batch classes"]:
+        """The head, and any layers in front of it."""
+        if self.projection_size:
+            x = Dense((self.projection_size,), self.precision, use_bias=False, name="projection")(x)
         if self.representation_size:
             x = jnp.tanh(Dense((self.representation_size,), self.precision, name="pre_logits")(x))
         if not self.num_classes:
@@ -149,31 +203,32 @@ class VisionTransformer(nn.Module):
 
     @nn.compact
     def features(self, inputs: Images, *, train: bool) -> list[Map]:
-        """Returns one map: the patches' tokens after the closing norm."""
+        """Returns one map: the patches' tokens, after the closing norm if that is on the tokens."""
         rows, columns = self.grid(inputs.shape[1:3])
-        x = self._encode(self._embed(inputs), inputs, train, class_token_only=False)
+        x = self._encode(self._embed(inputs, train), inputs, train, class_token_only=False)
         return [to_map(x[:, -rows * columns :], (rows, columns))]
 
     def __post_init__(self) -> None:
-        checks.check_size(self, "patch_size")
-        checks.check_size(self, "image_size")
-        checks.check_counts(self, "hidden_size", "mlp_dim", "stem_widths", "in_channels")
-        checks.check_counts(self, "num_layers", least=0)
-        checks.check_blocks(self, [self.hidden_size], [self.num_heads])
-        checks.check_choice(self, "classifier", ("token", "gap", "unpooled", "token_unpooled"))
-        checks.check_choice(self, "position_embedding", ("learned", "sincos2d", "none"))
-        if self.position_embedding == "sincos2d" and self.hidden_size % 4:
-            raise UserError(f"sincos2d needs a width that 4 divides, not {self.hidden_size}.")
-        if self.resnet_layers is not None and self.resnet_width_factor % 0.5:
-            raise UserError("A hybrid's width factor must be a multiple of 0.5, for its GroupNorm.")
-        if self.resnet_layers is not None and self.stem_widths:
-            raise UserError("A hybrid's ResNet is its stem, so it takes no stem_widths.")
+        vit_checks.check(self)
         super().__post_init__()
+
+    @nn.nowrap
+    def _options(self, grid: Grid | None = None) -> BlockOptions:
+        """Most are the fields of the same names."""
+        names = {x.name for x in dataclasses.fields(BlockOptions)} & _FIELDS - {"rotary_base"}
+        return BlockOptions(
+            **{name: getattr(self, name) for name in names},
+            kernel_init=nn.initializers.xavier_uniform(),
+            mlp_bias_init=nn.initializers.normal(1e-6),
+            grid=grid,
+            rotary_base=self.rotary_base if self.position_embedding == "rotary" else None,
+            depth=0 if self.differential else None,
+        )
 
     @nn.nowrap
     def grid(self, size: tuple[int, ...]) -> Grid:
         """The ResNet rounds sizes up, and the stem and the patch embedding round them down."""
-        up, down = hybrid.resnet_stride(self.resnet_layers), 2 ** len(self.stem_widths)
+        up, down = hybrid.resnet_stride(self.resnet_layers), self._stem_stride
         rows, columns = (-(-size[axis] // up) // down // self.patch_size[axis] for axis in (0, 1))
         if rows < 1 or columns < 1:
             raise UserError(
@@ -196,27 +251,37 @@ class VisionTransformer(nn.Module):
     @property
     def idle_fields(self) -> dict[str, str]:
         """Those that the others leave with no effect."""
-        return checks.idle(
-            resnet_width_factor=(self.resnet_layers is None, "the model is not a hybrid"),
-            position_resize=(self.position_embedding != "learned", "no table is learned"),
-            drop_path_rate=(self.num_layers < 2, "it rises from 0 in the first block"),
-        )
+        return vit_checks.idle_fields(self)
+
+    @property
+    def prefix_tokens(self) -> dict[str, int]:
+        """The tokens in front of the patches, in order: each parameter's name, and their number."""
+        has_class = self.class_token or self.classifier.startswith("token")
+        counts = {"cls": has_class, "dist": self.distillation_token, "registers": self.registers}
+        return {name: int(count) for name, count in counts.items() if count}
+
+    @property
+    def _stem_stride(self) -> int:
+        return math.prod(self.stem_strides or [2] * len(self.stem_widths))
 
     @property
     def strides(self) -> tuple[int, ...]:
         """Input rows for each row of the maps that `features` returns."""
-        stem = hybrid.resnet_stride(self.resnet_layers) * 2 ** len(self.stem_widths)
-        return (stem * self.patch_size[0],)
+        return (hybrid.resnet_stride(self.resnet_layers) * self._stem_stride * self.patch_size[0],)
 
     @property
     def head_inputs(self) -> int:
         """The width of what the classification head reads."""
-        return self.representation_size or self.hidden_size
+        pooled = self.hidden_size * (2 if self.distillation_token else 1)
+        return self.representation_size or self.projection_size or pooled
 
     @property
     def head_sizes(self) -> set[int]:
         """The widths of the attention heads."""
         return {self.hidden_size // self.num_heads}
+
+
+_FIELDS = {field.name for field in dataclasses.fields(VisionTransformer)}
 
 
 class Encoder(nn.Module):
@@ -232,22 +297,27 @@ class Encoder(nn.Module):
     position_resize: str
     attention_layer: Layer = Attention
     mlp_layer: Layer = Mlp
+    prefix_positions: bool = True
+    pre_norm: bool = False
+    closing_norm: bool = True
 
     @nn.compact
     def __call__(self, x: Tokens, grid: Grid, *, train: bool, class_token_only: bool) -> Tokens:
-        class_slot = x.shape[1] > grid[0] * grid[1]
+        options, prefix = self.options, x.shape[1] - grid[0] * grid[1]
         if self.position_embedding == "learned":  # Eq. 1: + E_pos
             add = PositionEmbedding(self.stored_grid, self.position_resize, name="posembed_input")
-            x = add(x, grid, class_slot=class_slot)
+            x = add(x, grid, class_slot=prefix if self.prefix_positions else 0)
         elif self.position_embedding == "sincos2d":
-            x += jnp.pad(sincos_table(grid, x.shape[-1]), ((0, 0), (int(class_slot), 0), (0, 0)))
-        x = nn.Dropout(self.options.dropout_rate)(x, not train)
+            x += jnp.pad(sincos_table(grid, x.shape[-1]), ((0, 0), (prefix, 0), (0, 0)))
+        x = nn.Dropout(options.dropout_rate)(x, not train)
+        if self.pre_norm:
+            x = options.norm_layer("pre_norm")(x)
 
         blocks = [
             EncoderBlock(
                 self.num_heads,
                 self.mlp_dim,
-                self.options,
+                options if options.depth is None else dataclasses.replace(options, depth=index),
                 drop_path_rate=rate,
                 class_token_only=class_token_only and index == self.num_layers - 1,
                 attention_layer=self.attention_layer,
@@ -257,4 +327,4 @@ class Encoder(nn.Module):
             for index, rate in enumerate(drop_path_rates(self.drop_path_rate, self.num_layers))
         ]
         x = apply_blocks(blocks, x, train=train)  # Eq. 2 and 3
-        return LayerNorm(self.options.norm_eps, name="encoder_norm")(x)  # Eq. 4
+        return options.norm_layer("encoder_norm")(x) if self.closing_norm else x  # Eq. 4

@@ -1,4 +1,4 @@
-"""The two forms of GELU. Weights give wrong outputs with the form that they did not train on."""
+"""The forms of GELU. Weights give wrong outputs with the form that they did not train on."""
 
 import math
 
@@ -10,11 +10,13 @@ from vit_jax.ops import hardware
 from vit_jax.ops.derivatives import differentiable
 
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_QUICK_SLOPE = 1.702
 
 
 def gelu(x: Array, form: str, precision: str = "float32") -> Array:
     """x Phi(x), with the "exact" normal distribution function or its "tanh" approximation.
 
+    CLIP's "quick" form takes sigmoid(1.702 x) for Phi.
     For a gradient, `x` is rounded to `precision` and kept.
     """
     return _gelu(x, form, precision)
@@ -23,6 +25,8 @@ def gelu(x: Array, form: str, precision: str = "float32") -> Array:
 def _phi(x: Array, form: str) -> Array:
     if form == "tanh":
         return 0.5 * (1 + jnp.tanh(_SLOPE * (x + _CUBIC * x**3)))
+    if form == "quick":
+        return jax.nn.sigmoid(_QUICK_SLOPE * x)
     return 0.5 * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
@@ -41,6 +45,8 @@ def _times_slope(saved: tuple[Array], change: Array, form: str, precision: str) 
     phi = _phi(x, form)
     if form == "tanh":
         density = 2 * phi * (1 - phi) * _SLOPE * (1 + 3 * _CUBIC * x**2)
+    elif form == "quick":
+        density = _QUICK_SLOPE * phi * (1 - phi)
     else:
         density = jnp.exp(-0.5 * x**2) / math.sqrt(2 * math.pi)
     return change * (phi + x * density)

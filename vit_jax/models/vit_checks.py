@@ -1,0 +1,78 @@
+"""Which of ViT's fields go together, and which the others leave with no effect."""
+
+from typing import Any
+
+from vit_jax.errors import UserError
+from vit_jax.models import checks
+from vit_jax.models.hybrid import GROUP_NORM_EPS
+from vit_jax.models.layers import NORMS
+from vit_jax.models.transformer import Attention
+
+_CHOICES = {
+    "classifier": ("token", "gap", "map", "unpooled", "token_unpooled"),
+    "position_embedding": ("learned", "sincos2d", "rotary", "none"),
+    "block": ("pre_norm", "post_norm", "parallel"),
+    "norm": (*NORMS,),
+    "final_norm": ("tokens", "pooled", "none"),
+    "resnet_numerics": (*GROUP_NORM_EPS,),
+}
+
+
+def check(vit: Any) -> None:
+    """Refuses fields that make no model."""
+    checks.check_size(vit, "patch_size")
+    checks.check_size(vit, "image_size")
+    checks.check_counts(vit, "hidden_size", "mlp_dim", "stem_widths", "stem_strides", "in_channels")
+    checks.check_counts(vit, "num_layers", "registers", least=0)
+    checks.check_blocks(vit, [vit.hidden_size], [vit.num_heads])
+    for field, choices in _CHOICES.items():
+        checks.check_choice(vit, field, choices)
+    head_size, is_hybrid = vit.hidden_size // vit.num_heads, vit.resnet_layers is not None
+    if vit.position_embedding == "sincos2d" and vit.hidden_size % 4:
+        raise UserError(f"sincos2d needs a width that 4 divides, not {vit.hidden_size}.")
+    if vit.position_embedding == "rotary" and head_size % 4:
+        raise UserError(f"Rotary positions need heads of a width that 4 divides, not {head_size}.")
+    if vit.rotary_base <= 0:
+        raise UserError(f"rotary_base must be positive, not {vit.rotary_base}.")
+    if vit.projection_size is not None:
+        checks.check_counts(vit, "projection_size")
+    if is_hybrid and vit.resnet_width_factor % 0.5:
+        raise UserError("A hybrid's width factor must be a multiple of 0.5, for its GroupNorm.")
+    if is_hybrid and vit.stem_widths:
+        raise UserError("A hybrid's ResNet is its stem, so it takes no stem_widths.")
+    if vit.stem_strides and len(vit.stem_strides) != len(vit.stem_widths):
+        raise UserError(f"stem_strides needs one stride for each of {vit.stem_widths}.")
+    if vit.classifier.startswith("token") and vit.class_token is False:
+        raise UserError(f"classifier={vit.classifier} needs the class token.")
+    between = vit.representation_size or vit.projection_size or vit.final_norm == "pooled"
+    if vit.distillation_token and (vit.classifier != "token" or between):
+        raise UserError(
+            "With a distillation token the head reads two tokens, so it needs classifier=token, "
+            "and no pre_logits, projection or pooled norm."
+        )
+    is_plain = vit.attention_layer is Attention and not vit.qk_norm
+    if vit.differential and (head_size % 2 or not is_plain):
+        raise UserError(
+            "Differential attention needs heads of an even width, and no qk_norm or other "
+            "attention_layer."
+        )
+
+
+def idle_fields(vit: Any) -> dict[str, str]:
+    """Each with the reason."""
+    no_resnet = (vit.resnet_layers is None, "the model is not a hybrid")
+    no_table, pools = vit.position_embedding != "learned", vit.classifier in ("gap", "map")
+    has_gelu = (
+        not vit.swiglu or vit.classifier == "map" or (vit.stem_widths and not vit.stem_strides)
+    )
+    return checks.idle(
+        resnet_width_factor=no_resnet,
+        resnet_numerics=no_resnet,
+        position_resize=(no_table, "no table is learned"),
+        prefix_positions=(no_table or not vit.prefix_tokens, "no table has rows for such tokens"),
+        pool_prefix=(not (pools and vit.prefix_tokens), "no such tokens could be pooled"),
+        rotary_base=(vit.position_embedding != "rotary", "the positions are not rotary"),
+        key_bias=(not vit.qkv_bias, "qkv_bias is off"),
+        gelu=(not has_gelu, "SwiGLU takes its place"),
+        drop_path_rate=(vit.num_layers < 2, "it rises from 0 in the first block"),
+    )

@@ -87,7 +87,7 @@ def test_transformers_preprocessing():
 
 
 @pytest.mark.parametrize(
-    "args", [{"global_pool": "avg"}, {"no_embed_class": True}, {"act_layer": "quick_gelu"}]
+    "args", [{"global_pool": "max"}, {"dynamic_img_pad": True}, {"act_layer": "relu"}]
 )
 def test_timm_options_that_would_change_the_output_are_refused(tmp_path, args):
     timm_folder(tmp_path, "vit_tiny_patch16_224", **VIT, **args)

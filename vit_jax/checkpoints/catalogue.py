@@ -32,8 +32,8 @@ BEST_AUGREG = {model: f"{model}-i21k-300ep-lr_0.001-{run}" for model, (run, _) i
 _PLAIN = ("ViT-B_16", "ViT-B_32", "ViT-L_16", "ViT-L_32")
 _IMAGENET_21K = (*_PLAIN, "ViT-B_8", "ViT-H_14", "R26+ViT-B_32", "R50+ViT-B_16", "R50+ViT-L_32")
 _FINE_TUNED = {
-    **dict.fromkeys((*_PLAIN, "R50+ViT-B_16"), 384),
-    **dict.fromkeys(("ViT-B_8", "ViT-B_16-224", "ViT-L_16-224"), 224),
+    **dict.fromkeys((*_PLAIN, "ViT-B_8", "R50+ViT-B_16"), 384),
+    **dict.fromkeys(("ViT-B_16-224", "ViT-L_16-224"), 224),
 }
 _PVT = (
     *(f"pvt_{size}" for size in ("tiny", "small", "medium", "large")),

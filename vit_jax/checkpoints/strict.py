@@ -71,6 +71,12 @@ def shape_of(arrays: Arrays, key: str, ndim: int) -> Shape:
     return arrays[key].shape
 
 
+def require_shape(arrays: Arrays, key: str, shape: Shape) -> None:
+    """For an array that a reader converts before `take_params` sees it."""
+    if shape_of(arrays, key, len(shape)) != shape:
+        _refuse({"misshapen": [f"{key} (is {arrays[key].shape}, should be {shape})"]})
+
+
 def usual_size(arrays: Arrays, pattern: str, axis: int) -> int:
     """The commonest length of an axis among arrays whose names match; a bad one is outvoted."""
     matching = (array for key, array in arrays.items() if re.fullmatch(pattern, key))

@@ -1,19 +1,20 @@
-"""Folders that timm wrote: plain ViT and DeiT, PVTv2, ResNet and ResNeXt."""
+"""Folders that timm wrote: its ViTs and their hybrids, PVTv2, ResNet and ResNeXt."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from vit_jax import models
-from vit_jax.checkpoints import pvt_authors, strict, torch_layout
+from vit_jax.checkpoints import adapt, pvt_authors, strict, timm_layout, timm_vit, torch_layout
 from vit_jax.checkpoints.labels import names_in_order
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
+from vit_jax.checkpoints.timm_architectures import Arguments, arguments_of, is_vit
+from vit_jax.checkpoints.timm_hub import is_timm_name as is_timm_name
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 
-_VIT = r"(?:vit|deit)_(tiny|small|base|large|huge)_patch(\d+)_(\d+)"
 VIT_SIZES = {
     "tiny": "ViT-Ti_16",
     "small": "ViT-S_16",
@@ -26,24 +27,7 @@ PYRAMIDS = (
     *(f"pvt_v2_{size}" for size in ("b0", "b1", "b2", "b2_li", "b3", "b4", "b5")),
     *("resnet18", "resnet50", "resnet101", "resnext101_32x4d", "resnext101_64x4d"),
 )
-VIT_NAMES = {
-    "embedding": "patch_embed.proj",
-    "cls": "cls_token",
-    "Transformer/posembed_input/pos_embedding": "pos_embed",
-    "Transformer/encoder_norm": "norm",
-    **torch_layout.block_names(
-        "Transformer/encoderblock_{block}",
-        "blocks.{block}",
-        norms=("norm1", "norm2"),
-        attention={
-            "query": "attn.qkv[0/3]",
-            "key": "attn.qkv[1/3]",
-            "value": "attn.qkv[2/3]",
-            "out": "attn.proj",
-        },
-        mlp={"Dense_0": "mlp.fc1", "Dense_1": "mlp.fc2"},
-    ),
-}
+VIT_NAMES = timm_layout.VIT_NAMES
 PVT_NAMES = {
     "stage1_embedding": "patch_embed.proj",
     "stage1_embedding_norm": "patch_embed.norm",
@@ -74,13 +58,7 @@ RESNET_NAMES = {
 }
 
 # From timm's `model_args` to our fields.
-VIT_ARGS = {
-    "img_size": "image_size",
-    "patch_size": "patch_size",
-    "embed_dim": "hidden_size",
-    "depth": "num_layers",
-    "num_heads": "num_heads",
-}
+VIT_ARGS = timm_vit.SIZES
 PVT_ARGS = {
     "depths": "depths",
     "embed_dims": "widths",
@@ -90,7 +68,10 @@ PVT_ARGS = {
     "linear": "linear_attention",
 }
 # Arguments that leave a trained model's output alone, or that the arrays' shapes reveal.
-_HARMLESS_ARGS = r"num_classes|in_chans|qkv_bias|weight_init|dynamic_img_size|.*drop.*rate"
+_HARMLESS_ARGS = (
+    r"num_classes|in_chans|.*drop.*rate|weight_init|fix_init|head_init_scale|zero_init_last"
+    r"|rope_(shift|jitter|rescale)_coords"
+)
 
 
 def knows(opened: Opened) -> bool:
@@ -103,84 +84,112 @@ def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     return read_timm(opened.arrays, opened.config or {}, overrides)
 
 
+def require_supported(config: Mapping[str, Any]) -> None:
+    """Refuses, from config.json alone, a model that `read_timm` would refuse with any arrays."""
+    module, _ = architecture_of(config)
+    preprocessing_of(config, module.image_size)
+
+
 def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Weights:
     """Builds the architecture that config.json names, and loads the arrays strictly."""
-    architecture, pretrained = config["architecture"], config.get("pretrained_cfg", config)
-    args = {
-        name: value
-        for name, value in config.get("model_args", {}).items()
-        if not re.fullmatch(_HARMLESS_ARGS, name)
-    }
-    if "global_pool" in config:
-        args["global_pool"] = config["global_pool"]
-
-    size = pretrained.get("input_size", [])[1:]
-    if vit := re.fullmatch(_VIT, architecture):
-        module, names = _vit(VIT_SIZES[vit[1]], int(vit[2]), int(vit[3]), args), VIT_NAMES
-    elif architecture in PYRAMIDS and architecture.startswith("pvt_v2"):
-        module, names = _pyramid(architecture, size, args, PVT_ARGS), PVT_NAMES
-    elif architecture in PYRAMIDS:
-        module, names = _pyramid(architecture, size, args, {"layers": "depths"}), RESNET_NAMES
-    else:
-        raise UserError(
-            f"timm's {architecture} is not supported; its plain ViT, DeiT, PVTv2 and the ResNets "
-            "of docs/weights.md are, and hybrids load from Google's .npz files."
-        )
-    if args:
-        raise UserError(f"its config.json asks for {args}, which these models can't reproduce.")
-
-    head = names.get("head", "head")
+    module, names = architecture_of(config)
+    head, first = names.get("head", "head"), timm_layout.first_convolution(names)
     fields = {rate: 0.0 for rate in ("dropout_rate", "drop_path_rate") if hasattr(module, rate)}
     fields["num_classes"] = strict.outputs_of(arrays, f"{head}.bias", f"{head}.weight", 0)
-    first = names.get("stem_conv", "patch_embed.proj")
     fields["in_channels"] = strict.inputs_of(arrays, f"{first}.weight", 1)
-    module = models.with_fields(module, **(fields | dict(overrides)))
-    assert module.image_size is not None
-    if (crop_mode := pretrained.get("crop_mode", "center")) not in ("center", "squash"):
+    later = {name: x for name, x in overrides.items() if name == "patch_size"}
+    fields |= {name: x for name, x in overrides.items() if name not in later}
+    module = models.with_fields(module, **fields)
+    preprocessing = preprocessing_of(config, module.image_size)
+    if isinstance(module, models.VisionTransformer):
+        arrays = timm_layout.unfused(arrays, module)
+    params = torch_layout.take_params(arrays, module, names)
+    labels = labels_of(config) if module.num_classes else None
+    problem = _object(config, "vit_jax").get("problem", "single_label")
+    weights = Weights(module, params, preprocessing, labels, problem)
+    # A ViT that takes any size may be meant for another than its table's.
+    pretrained = _pretrained(config)
+    if not pretrained.get("fixed_input_size", True) and "image_size" not in overrides:
+        size = tuple(pretrained.get("input_size", ())[1:]) or module.image_size
+        weights = weights if size == module.image_size else adapt.with_image_size(weights, size)
+    return adapt.with_overrides(weights, later)
+
+
+def architecture_of(config: Mapping[str, Any]) -> tuple[Any, torch_layout.Names]:
+    """The module, but for its classes and channels, and timm's names for its layers."""
+    name, pretrained = str(config["architecture"]), _pretrained(config)
+    if not (is_vit(name) or name in PYRAMIDS):
+        raise UserError(f"timm's {name} is not supported; docs/timm.md lists those that are.")
+    if offset := pretrained.get("label_offset"):
+        raise timm_vit.unsupported({"label_offset": offset})
+    given = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
+    given |= _object(config, "model_args")
+    given = {x: y for x, y in given.items() if not re.fullmatch(_HARMLESS_ARGS, x)}
+    try:
+        if not is_vit(name):
+            return _pyramid(name, given, pretrained)
+        args = timm_vit.with_arguments(_with_pretrained(name, pretrained), given)
+        module = timm_vit.module_of(args)
+    except (TypeError, ArithmeticError) as error:
+        raise UserError(f"its config's arguments, {given}, make no model ({error}).") from error
+    return module, timm_layout.names_of(module, args)
+
+
+def preprocessing_of(config: Mapping[str, Any], size: tuple[int, int]) -> Preprocessing:
+    """timm's evaluation transform, and what an export adds to it."""
+    pretrained, ours = _pretrained(config), _object(config, "vit_jax")
+    if (crop_mode := pretrained.get("crop_mode") or "center") not in ("center", "squash"):
         raise UserError(f"its crop_mode, {crop_mode!r}, is not supported.")
-    if not isinstance(ours := config.get("vit_jax", {}), dict):  # What an export adds.
-        raise UserError("in its config.json, vit_jax is not an object.")
-    preprocessing = Preprocessing(
-        size=module.image_size,
+    if lacking := [x for x in ("interpolation", "mean", "std") if not pretrained.get(x)]:
+        raise UserError(f"its config lacks the key {lacking[0]!r}.")
+    return Preprocessing(
+        size=size,
         squash=crop_mode == "squash",
-        crop_fraction=pretrained.get("crop_pct", 0.875),
+        crop_fraction=pretrained.get("crop_pct") or 0.875,
         filter=pretrained["interpolation"],
         mean=pretrained["mean"],
         std=pretrained["std"],
         background=ours.get("background"),
         levels=ours.get("levels"),
     )
-    params = torch_layout.take_params(arrays, module, names)
-    labels = names_in_order(config.get("label_names")) if module.num_classes else None
-    return Weights(module, params, preprocessing, labels, ours.get("problem", "single_label"))
 
 
-def _vit(variant: str, patch: int, size: int, args: dict[str, Any]) -> models.Classifier:
-    """Removes from `args` those that it honours."""
-    fields = {"patch_size": patch, "image_size": size} | _pop_fields(args, VIT_ARGS)
-    fields["gelu"] = "tanh" if _pop_matching(args, {"act_layer": "gelu_tanh"}) else "exact"
-    module: Any = models.get_model(variant, position_resize="bicubic", **fields)
-    pooling = {"global_pool": "token", "class_token": True}
-    classifier = "token"
-    if args.get("class_token") is False and args.get("fc_norm") is False:
-        # Otherwise timm takes the mean before the closing norm, or leaves a class token out of it.
-        pooling, classifier = {"global_pool": "avg", "class_token": False, "fc_norm": False}, "gap"
-    _pop_matching(args, pooling)
-    mlp_dim = int(module.hidden_size * args.pop("mlp_ratio", 4))
-    return models.with_fields(module, mlp_dim=mlp_dim, classifier=classifier)
+def labels_of(config: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """The class names, under timm's key or its older one."""
+    places = [(x, key) for key in ("label_names", "labels") for x in (config, _pretrained(config))]
+    return names_in_order(next((x[key] for x, key in places if x.get(key)), None))
+
+
+def _pretrained(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An older config is flat."""
+    return _object(config, "pretrained_cfg") if "pretrained_cfg" in config else config
+
+
+def _object(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    if not isinstance(found := {} if config.get(key) is None else config[key], Mapping):
+        raise UserError(f"in its config.json, {key} is not an object.")
+    return found
+
+
+def _with_pretrained(name: str, pretrained: Mapping[str, Any]) -> Arguments:
+    """`pretrained_cfg` gives the size and the pooling, where the architecture leaves them open."""
+    args = {"global_pool": pretrained["global_pool"]} if pretrained.get("global_pool") else {}
+    if side := re.search(r"_(\d{3})(_miil)?$", name):
+        args["img_size"] = int(side[1])
+    if pretrained.get("fixed_input_size", True) and pretrained.get("input_size"):
+        args["img_size"] = pretrained["input_size"][1:]
+    return args | arguments_of(name)
 
 
 def _pyramid(
-    variant: str, size: list[int], args: dict[str, Any], fields: Mapping[str, str]
-) -> models.Classifier:
-    """Removes from `args` those that it honours."""
-    _pop_matching(args, {"global_pool": "avg"})
-    return models.get_model(variant, image_size=size, **_pop_fields(args, fields))
-
-
-def _pop_fields(args: dict[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:
-    return {field: args.pop(name) for name, field in fields.items() if name in args}
-
-
-def _pop_matching(args: dict[str, Any], supported: Mapping[str, Any]) -> list[Any]:
-    return [args.pop(name) for name, value in supported.items() if args.get(name) == value]
+    name: str, given: Arguments, pretrained: Mapping[str, Any]
+) -> tuple[Any, torch_layout.Names]:
+    is_pvt = name.startswith("pvt")
+    fields, fixed = (PVT_ARGS, [("qkv_bias", True)]) if is_pvt else ({"layers": "depths"}, [])
+    given = {"global_pool": pretrained.get("global_pool") or "avg"} | given
+    known = [("global_pool", "avg"), *fixed]
+    if others := {x: y for x, y in given.items() if x not in fields and (x, y) not in known}:
+        raise timm_vit.unsupported(others)
+    chosen = {ours: given[theirs] for theirs, ours in fields.items() if theirs in given}
+    module = models.get_model(name, image_size=pretrained.get("input_size", [])[1:], **chosen)
+    return module, PVT_NAMES if is_pvt else RESNET_NAMES

@@ -48,7 +48,12 @@ def block_names(
 
 def take_params(arrays: Arrays, module: models.Classifier, names: Names) -> Params:
     """Loads a state dict strictly."""
-    return strict.take_params(arrays, module, lambda *ours: _stored(_named(*ours, names)))
+    return strict.take_params(arrays, module, functools.partial(stored_as, names=names))
+
+
+def stored_as(name: str, shape: Shape, names: Names) -> Stored:
+    """Where a file with these names keeps a parameter."""
+    return _stored(_named(name, shape, names))
 
 
 def state_dict(params: Params, names: Names) -> dict[str, np.ndarray]:

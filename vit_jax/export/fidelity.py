@@ -16,7 +16,7 @@ from vit_jax.models.params import as_variables
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import resize
 
-_NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps", "resnet_numerics")
+NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps", "resnet_numerics")
 
 
 def require_stock(weights: Weights, format: str) -> None:
@@ -52,7 +52,9 @@ def with_stored_table(weights: Weights) -> tuple[Weights, list[str]]:
 def changed_numerics(weights: Weights, theirs: models.Classifier, reader: str) -> list[str]:
     """Names the numerics in which the `reader`'s module differs, and measures their effect."""
     ours = models.fields_of(weights.module)
-    changed = {x: getattr(theirs, x) for x in _NUMERICS if getattr(theirs, x, None) != ours.get(x)}
+    changed = {x: getattr(theirs, x) for x in NUMERICS if getattr(theirs, x, None) != ours.get(x)}
+    idle = getattr(weights.module, "idle_fields", {})
+    changed = {name: x for name, x in changed.items() if name not in idle}
     if not changed:
         return []
     images = probe_images(weights, 2)

@@ -1,6 +1,5 @@
 """A folder for `timm.create_model("local-dir:FOLDER", pretrained=True)`."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +7,12 @@ import safetensors.numpy
 
 from vit_jax import models
 from vit_jax.checkpoints import timm_folder as layout
+from vit_jax.checkpoints import timm_layout
+from vit_jax.checkpoints.timm_vit import ratio
 from vit_jax.checkpoints.torch_layout import Names, state_dict
 from vit_jax.checkpoints.weights import Weights
-from vit_jax.errors import UserError
-from vit_jax.export import fidelity
+from vit_jax.export import fidelity, timm_vit
+from vit_jax.export.timm_vit import lacks
 from vit_jax.files import write_json
 
 FILES = ("config.json", "model.safetensors")
@@ -23,9 +24,12 @@ _Architecture = tuple[str, dict[str, Any], Names]
 def write(weights: Weights, path: Path) -> list[str]:
     """What timm can't reproduce is also written into config.json, as the `description`."""
     fidelity.require_stock(weights, "timm")
-    stored, differences = fidelity.with_stored_table(weights)
+    stored, differences = fidelity.with_stored_table(timm_vit.with_one_head(weights))
     name, args, names = _architecture(stored.module)
     arrays, pp = state_dict(stored.params, names), weights.preprocessing
+    head = names.get("head", "head")
+    if isinstance(stored.module, models.VisionTransformer):
+        arrays = timm_layout.fused(arrays, stored.module)
     if len(pp.mean) != 3:
         args["in_chans"] = len(pp.mean)
     pretrained = {
@@ -37,8 +41,8 @@ def write(weights: Weights, path: Path) -> list[str]:
         "mean": pp.mean,
         "std": pp.std,
         "num_classes": stored.module.num_classes,
-        "first_conv": names.get("stem_conv", "patch_embed.proj"),
-        "classifier": names.get("head", "head"),
+        "first_conv": timm_layout.first_convolution(names),
+        "classifier": [head, "head_dist"] if "dist_token" in arrays else head,
     }
     config: dict[str, Any] = {
         "architecture": name,
@@ -66,40 +70,17 @@ def write(weights: Weights, path: Path) -> list[str]:
 
 def _architecture(module: models.Classifier) -> _Architecture:
     if isinstance(module, models.VisionTransformer):
-        return _vit(module)
+        name, args = timm_vit.architecture(module)
+        return name, args, layout.architecture_of({"architecture": name, "model_args": args})[1]
     if isinstance(module, models.ResNet):
         name = _closest(module, "resne", ("bottleneck", "groups", "width", "inner_width"))
         return name, {"layers": module.depths}, layout.RESNET_NAMES
     if module.version == 1:
-        raise _lacks("PVT v1", "onnx")
+        raise lacks("PVT v1", "onnx")
     args = {theirs: getattr(module, ours) for theirs, ours in layout.PVT_ARGS.items()}
     pairs = zip(module.widths, module.mlp_ratios, strict=True)
-    args["mlp_ratios"] = [_ratio(round(width * ratio), width) for width, ratio in pairs]
+    args["mlp_ratios"] = [ratio(round(width * times), width) for width, times in pairs]
     return _closest(module, "pvt_v2", ()), args, layout.PVT_NAMES
-
-
-def _vit(module: models.VisionTransformer) -> _Architecture:
-    if module.stem_widths:
-        raise _lacks("this convolutional stem", "onnx")
-    if module.resnet_layers is not None:
-        raise _lacks("hybrids with Google's numerics", "npz or onnx")
-    if module.representation_size:
-        raise _lacks("a pre_logits layer", "npz or onnx")
-    if module.classifier.endswith("unpooled"):
-        raise _lacks("a head on every token", "npz or onnx")
-    args = {theirs: getattr(module, ours) for theirs, ours in layout.VIT_ARGS.items()}
-    args["mlp_ratio"] = _ratio(module.mlp_dim, module.hidden_size)
-    if module.gelu == "tanh":
-        args["act_layer"] = "gelu_tanh"
-    if module.classifier == "gap":
-        args |= {"global_pool": "avg", "class_token": False, "fc_norm": False}
-    # Under another rule than timm's, other sizes had better be refused than give other logits.
-    sides = zip(args["img_size"], module.patch_size, strict=True)
-    if module.position_resize == "bicubic" and not any(side % patch for side, patch in sides):
-        args["dynamic_img_size"] = True
-    widths = {models.get_model(ours).hidden_size: size for size, ours in layout.VIT_SIZES.items()}
-    size = widths.get(module.hidden_size, "base")
-    return f"vit_{size}_patch{14 if size == 'huge' else 16}_224", args, layout.VIT_NAMES
 
 
 def _closest(module: models.Classifier, prefix: str, fixed: tuple[str, ...]) -> str:
@@ -111,15 +92,5 @@ def _closest(module: models.Classifier, prefix: str, fixed: tuple[str, ...]) -> 
         if name in layout.PYRAMIDS and name.startswith(prefix)
     }
     if not (usable := [name for name in shared if shared[name] >= set(fixed)]):
-        raise _lacks("a ResNet of these widths", "onnx")
+        raise lacks("a ResNet of these widths", "onnx")
     return max(usable, key=lambda name: len(shared[name]))
-
-
-def _ratio(hidden: int, width: int) -> float:
-    """timm rounds `ratio * width` down."""
-    ratio = hidden / width
-    return ratio if int(ratio * width) == hidden else math.nextafter(ratio, math.inf)
-
-
-def _lacks(what: str, others: str) -> UserError:
-    return UserError(f"The timm format can't hold {what}; use {others}.")

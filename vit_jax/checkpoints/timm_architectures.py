@@ -1,0 +1,139 @@
+"""timm's names for ViTs, and the arguments that each stands for.
+
+timm_models.txt lists the names. A name gives its size, and `_RULES` add the rest.
+"""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+Arguments = dict[str, Any]
+
+# Width, depth, heads and the MLP's ratio, by a word of the name.
+_SIZES = {
+    "tiny": (192, 12, 3, 4),
+    "small": (384, 12, 6, 4),
+    "base": (768, 12, 12, 4),
+    "large": (1024, 24, 16, 4),
+    "huge": (1280, 32, 16, 4),
+    "giant": (1408, 40, 16, 48 / 11),
+    "gigantic": (1664, 48, 16, 64 / 13),
+    "giantopt": (1536, 40, 16, 4),
+    "xsmall": (256, 10, 4, 4),
+    "wee": (256, 14, 4, 5),
+    "dwee": (256, 14, 4, 5),
+    "pwee": (256, 16, 4, 5),
+    "dpwee": (256, 16, 4, 5),
+    "little": (320, 14, 5, 5.6),
+    "dlittle": (320, 14, 5, 5.6),
+    "medium": (512, 12, 8, 4),
+    "mediumd": (512, 20, 8, 4),
+    "betwixt": (640, 12, 10, 4),
+    "so150m": (896, 18, 14, 2.572),
+    "so150m2": (832, 21, 13, 34 / 13),
+    "so400m": (1152, 27, 16, 3.7362),
+    "intern300m": (1024, 24, 16, 4),
+    "1b": (2048, 24, 16, 2.75),
+    "3b": (3072, 24, 24, 2.6667),
+    "7b": (4096, 40, 32, 2),
+    "vit2": (64, 8, 2, 3),
+    "vit3": (96, 9, 3, 2),
+    "vit": (64, 6, 2, 3),
+}
+_MEAN = {"class_token": False, "global_pool": "avg"}
+_RMS = ("rmsnorm", 1e-5)
+# Each rule whose pattern is in the name applies, in turn. Classes go by their names, and a norm
+# with an epsilon of its own is a pair. `stem`, `resize` and `eva` are no arguments of timm's, and
+# stand for what its functions fix.
+_RULES: dict[str, Arguments] = {
+    "deit3": {"no_embed_class": True, "init_values": 1e-6},
+    "distilled": {"distilled": True},
+    "flexivit": {"no_embed_class": True, "resize": "bilinear_aliased"},
+    "clip": {"pre_norm": True, "norm_layer": ("layernorm", 1e-5)},
+    "plus_clip": {"embed_dim": 896, "num_heads": 14},
+    "quickgelu": {"act_layer": "quick_gelu"},
+    "siglip": {"class_token": False, "global_pool": "map"},
+    r"(patch32|(so400m|giantopt)_patch16)_siglip|large_patch16_siglip.*512": {
+        "act_layer": "gelu_tanh"
+    },
+    "gap": _MEAN | {"fc_norm": False},
+    "medium_patch16_gap": {"qkv_bias": False, "init_values": 1e-6},
+    r"(?<!so150m)_patch16_reg._gap": {"fc_norm": None, "no_embed_class": True, "init_values": 1e-5},
+    "so150m2": {"no_embed_class": False, "qkv_bias": False},
+    "_d(wee|little)": {"attn_layer": "diff"},
+    "_pwee": {"block_fn": "ParallelScalingBlock"},
+    "_dpwee": {"block_fn": "DiffParallelScalingBlock"},
+    "rpn": _MEAN | {"qkv_bias": False, "init_values": 1e-5, "block_fn": "ResPostBlock"},
+    "miil": {"qkv_bias": False},
+    "dinov2": {"init_values": 1e-5},
+    "tipsv2": {"init_values": 1.0},
+    "reg._(dinov2|tipsv2)": {"no_embed_class": True},
+    "giant_.*(dinov2|tipsv2|radio)": {"embed_dim": 1536, "num_heads": 24, "mlp_ratio": 4},
+    "giant_.*(dinov2|tipsv2)": {
+        "mlp_ratio": 5.33334,
+        "mlp_layer": "SwiGLUPacked",
+        "act_layer": "silu",
+    },
+    "radio": {"img_size": 512, "no_embed_class": True, "final_norm": False},
+    "radio_v3": {"reg_tokens": 7, "resize": "bilinear_aliased"},
+    "radio_v4": {"reg_tokens": 9, "resize": "bilinear_aliased"},
+    "(base|large).*radio_v3": {"init_values": 1e-5},
+    "(base|huge).*radio_v3": {"resize": "bilinear_corners"},
+    "intern300m": {"init_values": 0.1, "final_norm": False, "dynamic_img_size": True},
+    "^(eva|beit3)": {"global_pool": "avg"},
+    "beit3": {"scale_attn_norm": True, "scale_mlp_norm": True, "norm_layer": ("layernorm", 1e-5)},
+    "^aimv2": _MEAN | {"fc_norm": False, "qkv_bias": False, "proj_bias": False},
+    "aimv2": {
+        "norm_layer": _RMS,
+        "embed_norm_layer": _RMS,
+        "mlp_layer": "SwiGLU",
+        "act_layer": "silu",
+    },
+    "aimv2_large": {"num_heads": 8, "mlp_ratio": 2.75},
+    "aimv2_huge": {"embed_dim": 1536, "depth": 24, "num_heads": 12, "mlp_ratio": 2.6667},
+    "test_vit2?$": {"dynamic_img_size": True},
+    "test_vit[23]": _MEAN | {"reg_tokens": 1, "init_values": 1e-5},
+    "test_vit3": {"global_pool": "map", "pool_include_prefix": True},
+    "_r_s16_p8": {"stem": (), "patch_size": 8},
+    "r26_s32": {"stem": (2, 2, 2, 2), "patch_size": 1},
+    "r50_s16": {"stem": (3, 4, 9), "patch_size": 1},
+    "r50_s32": {"stem": (3, 4, 6, 3), "patch_size": 1},
+    "mci": {"stem": "mci", "patch_size": 1, "no_embed_class": True},
+    "dinov3": {"eva": True, "num_reg_tokens": 4, "qkv_bias": False, "init_values": 1e-5},
+    "_dinov3": {"norm_layer": ("layernorm", 1e-5), "use_fc_norm": False, "dynamic_img_size": True},
+    "dinov3_qkvb": {"qkv_bias": True},
+    "plus_patch16_dinov3": {"swiglu_mlp": True, "swiglu_align_to": 8},
+    "huge_plus": {"num_heads": 20},
+    "7b": {"swiglu_mlp": True, "swiglu_align_to": 64},
+}
+# These need no published weights.
+PLAIN = r"(?:vit|deit)_(?:tiny|small|base|large|huge)_patch\d+_\d+"
+
+
+@functools.cache
+def default_tags() -> dict[str, str]:
+    """From each architecture to the weights that its name alone means."""
+    lines = Path(__file__).with_name("timm_models.txt").read_text("utf-8").splitlines()
+    return dict(line.split(".") for line in lines if not line.startswith("#"))
+
+
+def is_vit(architecture: str) -> bool:
+    """Whether `arguments_of` knows it."""
+    listed = architecture in default_tags() and not architecture.startswith("pvt")
+    return listed or bool(re.fullmatch(PLAIN, architecture))
+
+
+def arguments_of(architecture: str) -> Arguments:
+    """Those that timm's function of this name hands to its class."""
+    size = _SIZES[architecture.split("_")[1]]
+    arguments: Arguments = dict(
+        zip(("embed_dim", "depth", "num_heads", "mlp_ratio"), size, strict=True)
+    )
+    for name, pattern in (("patch_size", r"patch(\d+)"), ("reg_tokens", r"reg(\d+)")):
+        if found := re.search(pattern, architecture):
+            arguments[name] = int(found[1])
+    for pattern, more in _RULES.items():
+        if re.search(pattern, architecture):
+            arguments |= more
+    return arguments

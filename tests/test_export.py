@@ -120,6 +120,15 @@ def test_timm_gets_the_logits_labels_and_preprocessing(tmp_path, module):
     assert (tuple(config["std"]), config["interpolation"]) == (PVT_AUTHORS.std, "bicubic")
 
 
+@pytest.mark.parametrize("num_classes", [0, 3])
+def test_timm_gets_clips_epsilon_and_projection(tmp_path, num_classes):
+    clip = {"pre_norm": True, "patch_bias": False, "norm_eps": 1e-5, "projection_size": 5}
+    module = tiny_vit(num_layers=1, num_classes=num_classes, **clip)
+    model, images = model_of(module, labels=None), random_images(2, 16, 16)
+    assert model.export(tmp_path, "timm") == []
+    np.testing.assert_allclose(in_timm(tmp_path)[1](images), model(images), 0, 1e-4)
+
+
 def test_timm_reads_the_npz(tmp_path):
     timm = pytest.importorskip("timm", reason="`make reference` installs timm")
     model, images = model_of(tiny_vit(), GOOGLE_VIT), random_images(2, 16, 16)
@@ -220,6 +229,7 @@ def test_more_names_than_an_npz_holds(tmp_path):
         (tiny_pvt("pvt_tiny"), "timm", "PVT v1"),
         (tiny_vit(**HYBRID), "timm", "hybrids"),
         (tiny_vit(representation_size=4), "timm", "pre_logits"),
+        (tiny_vit(patch_bias=False), "timm", "patch_bias=False"),
         (tiny_resnet(), "timm", "these widths"),
         (vit_jax.models.with_head(tiny_resnet(), "semantic_fpn"), "timm", "use onnx"),
         (tiny_vit(), "torch", "npz, timm, onnx"),

@@ -113,7 +113,7 @@ def test_a_twin_loads_and_exports(tmp_path, name):
 
 @pytest.mark.parametrize("name", NAMES if EVERY else ["vit_small_patch14_reg4_dinov2"])
 def test_the_full_size_model_is_timms(name):
-    """Its arrays' shapes, and what a twin's arguments would hide: the heads, patches and size."""
+    """Its arrays' shapes, and what a twin's arguments hide or its logits barely show."""
     with torch.device("meta"):
         peer = timm.create_model(name, num_classes=3)
     config = {"architecture": name, "pretrained_cfg": peer.pretrained_cfg}
@@ -126,6 +126,10 @@ def test_the_full_size_model_is_timms(name):
         block = peer.blocks[0]
         assert module.num_heads == getattr(block, "attn", block).num_heads
         assert module.num_layers == len(peer.blocks)
+        assert module.norm_eps == getattr(block, "norm1", getattr(block, "in_norm", None)).eps
+        activation = type(block.mlp.act if hasattr(block, "mlp") else block.mlp_act).__name__
+        forms = {"GELU": "exact", "GELUTanh": "tanh", "QuickGELU": "quick", "SiLU": "swiglu"}
+        assert forms[activation] == ("swiglu" if module.swiglu else module.gelu)
         assert module.image_size == tuple(peer.patch_embed.img_size)
         empty = {key: np.broadcast_to(np.float32(0), shape) for key, shape in theirs.items()}
         theirs = {key: x.shape for key, x in timm_layout.unfused(empty, module).items()}

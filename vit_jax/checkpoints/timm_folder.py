@@ -130,7 +130,9 @@ def architecture_of(config: Mapping[str, Any]) -> tuple[Any, torch_layout.Names]
             return _pyramid(name, given, pretrained)
         args = timm_vit.with_arguments(_with_pretrained(name, pretrained), given)
         module = timm_vit.module_of(args)
-    except (TypeError, ArithmeticError) as error:
+    except UserError:
+        raise
+    except (TypeError, ValueError, ArithmeticError) as error:
         raise UserError(f"its config's arguments, {given}, make no model ({error}).") from error
     return module, timm_layout.names_of(module, args)
 

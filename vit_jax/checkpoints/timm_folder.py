@@ -100,18 +100,17 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
     later = {name: x for name, x in overrides.items() if name == "patch_size"}
     fields |= {name: x for name, x in overrides.items() if name not in later}
     module = models.with_fields(module, **fields)
-    preprocessing = preprocessing_of(config, module.image_size)
+    pretrained, size = _pretrained(config), module.image_size
+    # A ViT that takes any size may be meant for another than its table's.
+    if not pretrained.get("fixed_input_size", True) and "image_size" not in overrides:
+        size = pretrained.get("input_size", ())[1:] or size
+    preprocessing = preprocessing_of(config, size)
     if isinstance(module, models.VisionTransformer):
         arrays = timm_layout.unfused(arrays, module)
     params = torch_layout.take_params(arrays, module, names)
     labels = labels_of(config) if module.num_classes else None
     problem = _object(config, "vit_jax").get("problem", "single_label")
     weights = Weights(module, params, preprocessing, labels, problem)
-    # A ViT that takes any size may be meant for another than its table's.
-    pretrained = _pretrained(config)
-    if not pretrained.get("fixed_input_size", True) and "image_size" not in overrides:
-        size = tuple(pretrained.get("input_size", ())[1:]) or module.image_size
-        weights = weights if size == module.image_size else adapt.with_image_size(weights, size)
     return adapt.with_overrides(weights, later)
 
 

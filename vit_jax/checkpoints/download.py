@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-import huggingface_hub
 import requests
 from etils import epath
 from rich import progress
 
+from vit_jax.checkpoints.hub import fetch_repository as fetch_repository  # Public here too.
 from vit_jax.console import STDERR
 from vit_jax.errors import UserError
 from vit_jax.files import cache_folder, replacing
@@ -52,24 +52,6 @@ def fetch_file(address: str) -> Path:
         with replacing(path) as scratch, scratch.open("wb") as stream:
             shutil.copyfileobj(download, stream, _CHUNK)
     return path
-
-
-def fetch_repository(address: str) -> Path:
-    """Returns the local folder of `hf://OWNER/NAME[@REVISION]`, with one copy of its weights."""
-    repository, _, revision = address.removeprefix("hf://").strip("/").partition("@")
-
-    def snapshot(*patterns: str) -> Path:
-        folder = huggingface_hub.snapshot_download(
-            repository, revision=revision or None, allow_patterns=list(patterns)
-        )
-        return Path(str(folder))
-
-    try:
-        folder = snapshot("*config.json", "model*.safetensors")
-        return folder if any(folder.glob("*.safetensors")) else snapshot("pytorch_model*.bin")
-    except Exception as error:  # The client's errors have no common base.
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"the hub did not serve it ({cause}); check the name.") from error
 
 
 def _download(address: str, target: IO[bytes]) -> None:

@@ -22,7 +22,7 @@ def read_as_asked(
     problem = overrides.pop("problem", None)
     if head := overrides.pop("head", None):
         fields = {x: overrides.pop(x) for x in models.head_fields(head) if x in overrides}
-    weights = read_weights(source, overrides)
+    weights = read_weights(source, overrides, preprocessing)
     if head:
         keep = num_classes in (None, weights.module.num_classes)
         fields |= {} if num_classes is None else {"num_classes": num_classes}

@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from vit_jax.checkpoints.unwrap import unwrap
 from vit_jax.errors import DamagedFileError, UserError
 
 _DTYPES = {
@@ -27,12 +28,12 @@ _DTYPES = {
     "BoolStorage": np.bool_,
 }
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_WRAPPERS = ("model", "state_dict")
 _PARSE_ERRORS = (
     pickle.UnpicklingError,
     zipfile.BadZipFile,
     zlib.error,
     struct.error,
+    AttributeError,
     EOFError,
     LookupError,
     TypeError,
@@ -49,13 +50,17 @@ class _Tensor(NamedTuple):
 
     def view(self, data: bytes) -> np.ndarray:
         """NumPy checks that the view stays within `data`."""
+        if not isinstance(self.dtype, np.dtype):
+            raise pickle.UnpicklingError("a tensor has an unsupported type")
         size = self.dtype.itemsize
         strides = [stride * size for stride in self.strides]
         return np.ndarray(self.shape, self.dtype, data, self.offset * size, strides)
 
 
 class _Inert(dict[Any, Any]):
-    """Stands in for every other class or function, such as a run's `argparse.Namespace`."""
+    """Stands in for every other class or function, and for whatever calling one would give."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -63,7 +68,17 @@ class _Inert(dict[Any, Any]):
     def _discard(self, value: Any) -> None:
         pass
 
-    __setstate__ = append = extend = _discard
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Inert":
+        return _Inert()
+
+    __setstate__ = append = extend = add = _discard
+
+
+class _Namespace(_Inert):
+    """A run's `argparse.Namespace`, as a dictionary."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -75,17 +90,18 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and name in _DTYPES:
             return np.dtype(_DTYPES[name])
         known: dict[str, Any] = {
+            "argparse.Namespace": _Namespace,
             "collections.OrderedDict": collections.OrderedDict,
             "torch._utils._rebuild_tensor_v2": lambda storage, *view: _Tensor(*storage, *view[:3]),
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
         }
         return known.get(f"{module}.{name}", _Inert)
 
     def persistent_load(self, pid: Any) -> tuple[str, np.dtype]:
         _, dtype, key, *_ = pid
-        if not isinstance(dtype, np.dtype):
-            raise pickle.UnpicklingError("a tensor has an unsupported type")
-        self.dtypes[key] = dtype
+        if isinstance(dtype, np.dtype):  # Another type is a fault only in the model's own arrays.
+            self.dtypes[key] = dtype
         return key, dtype
 
 
@@ -96,29 +112,28 @@ def read_state_dict(path: Path) -> dict[str, np.ndarray]:
 
 def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The model's arrays, and the `meta` that mmcv saves beside them."""
+    arrays, notes = read_with_notes(path)
+    return arrays, notes["meta"] if isinstance(notes.get("meta"), dict) else {}
+
+
+def read_with_notes(
+    path: Path, part: str | None = None
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays that `unwrap` finds, and what the run noted of itself: `meta`, `arch`, `args`."""
     try:
         with path.open("rb") as stream:
             zipped = stream.read(2) == b"PK"
             stream.seek(0)
             saved, storage = _open_zip(stream) if zipped else _open_legacy(stream)
-            tensors = _model_tensors(saved)
+            tensors = unwrap(saved, _Tensor, part) if isinstance(saved, dict) else {}
             arrays = {key: tensor.view(storage(tensor.storage)) for key, tensor in tensors.items()}
+    except UserError:
+        raise
     except _PARSE_ERRORS as error:
         raise DamagedFileError(path, error) from error
     if not arrays:
         raise UserError(f"{path.name} holds no state dict; save `model.state_dict()` instead.")
-    return arrays, saved["meta"] if isinstance(saved.get("meta"), dict) else {}
-
-
-def _model_tensors(saved: Any) -> dict[str, _Tensor]:
-    if not isinstance(saved, dict):
-        return {}
-    state = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), dict)), saved)
-    return {
-        key.removeprefix("module."): value  # Distributed training adds the prefix.
-        for key, value in state.items()
-        if isinstance(value, _Tensor)
-    }
+    return arrays, {key: saved[key] for key in ("meta", "arch", "args") if key in saved}
 
 
 def _open_zip(stream: IO[bytes]) -> tuple[Any, Callable[[str], bytes]]:

@@ -37,8 +37,8 @@ NAMES = {
 
 
 def knows(opened: Opened) -> bool:
-    """Any file with no config is tried as one, which `read_pvt` refuses if it is not."""
-    return opened.is_file and (is_authors_layout(opened.arrays) or opened.config is None)
+    """By its arrays' names."""
+    return opened.is_file and is_authors_layout(opened.arrays)
 
 
 def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:

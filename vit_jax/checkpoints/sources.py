@@ -1,9 +1,12 @@
 """From a name, an address or a path to weights, through the reader that the format needs."""
 
+import ast
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,35 +14,69 @@ from typing import Any
 from vit_jax import models
 from vit_jax.checkpoints import (
     adapt,
+    bare,
     download,
+    hub,
     labels,
     mmlab,
     npz,
+    peft_adapter,
     pvt_authors,
     saved,
     timm_folder,
     transformers_folder,
+    unwrap,
 )
 from vit_jax.checkpoints.catalogue import CATALOGUE
 from vit_jax.checkpoints.opened import Opened, Reader
 from vit_jax.checkpoints.weights import Params, Weights
+from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import DamagedFileError, UserError, abridged, suggestion
 from vit_jax.models.backbone import is_dense
 
 _LOG = logging.getLogger(__name__)
 
+_SUFFIX = re.compile(r"(.+)#([\w.]+)(?:=([^#/]+))?")
+_NO_TYPE = "its config lacks the key 'model_type', and timm's 'architecture'."
+
 REGISTERED: dict[str, Reader] = {}  # These are asked first.
-_READERS: tuple[Reader, ...] = (saved, npz, mmlab, pvt_authors, timm_folder, transformers_folder)
+_READERS: tuple[Reader, ...] = (
+    saved,
+    npz,
+    mmlab,
+    pvt_authors,
+    timm_folder,
+    transformers_folder,
+    bare,
+)
 
 
-def read_weights(source: str, overrides: Mapping[str, Any]) -> Weights:
-    """Loads weights as they were saved. `overrides` are module fields that a file can't state."""
-    with _opened(source) as path:
-        weights = _read(Opened(path), overrides)
-    classifies = not is_dense(weights.module)
-    if classifies and weights.labels is None and weights.module.num_classes == 1000:
+def read_weights(
+    source: str, overrides: Mapping[str, Any], preprocessing: Preprocessing | None = None
+) -> Weights:
+    """Loads weights as they were saved. `overrides` are module fields that a file can't state.
+
+    A source may end in `#PART`, which `unwrap` explains, and in more fields as `#FIELD=VALUE`.
+    Given the `preprocessing` that the caller will use, a reader does not refuse the file's own.
+    """
+    name, part, fields = _split(source)
+    with _opened(name, preprocessing) as path, contextlib.ExitStack() as stack:
+        opened = Opened(path, part, preprocessing)
+        if peft_adapter.is_adapter(opened):
+            base = stack.enter_context(_opened(peft_adapter.base_of(opened), preprocessing))
+            opened = peft_adapter.Adapted(opened, base)
+        weights = _read(opened, fields | dict(overrides))
+    return weights if is_dense(weights.module) else _with_meaning(weights)
+
+
+def _with_meaning(weights: Weights) -> Weights:
+    """What the number of a classifier's outputs says of them."""
+    if weights.labels is None and weights.module.num_classes == 1000:
         _LOG.info("The weights name no classes, so their 1,000 are taken to be ImageNet's.")
-        weights = dataclasses.replace(weights, labels=tuple(labels.imagenet().values()))
+        return dataclasses.replace(weights, labels=tuple(labels.imagenet().values()))
+    if weights.module.num_classes == 1 and weights.problem == "single_label":
+        _LOG.info("The one output is taken to be a sigmoid's logit; problem= says otherwise.")
+        return dataclasses.replace(weights, problem="multi_label")
     return weights
 
 
@@ -52,7 +89,9 @@ def read_npz_tree(path: str | os.PathLike[str]) -> Params:
 def _read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     reader = next((x for x in (*REGISTERED.values(), *_READERS) if x.knows(opened)), None)
     if reader is None:
-        raise UserError("its config lacks the key 'model_type', and timm's 'architecture'.")
+        raise UserError(_unknown(opened))
+    if opened.part and reader in (saved, npz):
+        raise UserError(f"#{opened.part} is for the checkpoints that torch writes; leave it out.")
     fields = dict(overrides)
     # The package's readers see a file's own channels in its arrays.
     channels = fields.pop("in_channels", None) if reader in _READERS else None
@@ -63,15 +102,51 @@ def _read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     return weights if channels is None else adapt.with_overrides(weights, {"in_channels": channels})
 
 
+def _split(source: str) -> tuple[str, str | None, dict[str, Any]]:
+    """The source itself, and the part and the fields that follow it. A path may have a # too."""
+    part, fields = None, {}
+    while (found := _SUFFIX.fullmatch(source)) and not Path(source).expanduser().exists():
+        source, key, value = found.groups()
+        if value is not None:
+            fields[key] = _literal(value)
+        elif part:
+            raise UserError(f"A source takes one part, and this has #{key} and #{part}.")
+        else:
+            part = key
+    return source, part, fields
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _require_supported(preprocessing: Preprocessing | None, folder: Path) -> None:
+    """From its configs alone. A registered reader may know any model."""
+    opened = Opened(folder, None, preprocessing)
+    if (adapter := opened.json(peft_adapter.CONFIG)) is not None:
+        peft_adapter.require_supported(adapter)
+    if REGISTERED or opened.config is None:
+        return
+    if transformers_folder.knows(opened) and not timm_folder.knows(opened):
+        transformers_folder.require_readable(opened)
+    elif not timm_folder.knows(opened):
+        raise UserError(_NO_TYPE)
+
+
 @contextlib.contextmanager
-def _opened(source: str) -> Iterator[Path]:
+def _opened(source: str, preprocessing: Preprocessing | None = None) -> Iterator[Path]:
     """Yields a source's path on this machine, and names the source in any error."""
     local = Path(source).expanduser()
     address = CATALOGUE[source].address if source in CATALOGUE and not local.exists() else source
     downloads = address.startswith(("gs://", "https://", "http://"))
     try:
         if address.startswith("hf://"):
-            yield download.fetch_repository(address)
+            yield hub.fetch_repository(
+                address, functools.partial(_require_supported, preprocessing)
+            )
         elif downloads:
             yield download.fetch_file(address)
         elif source and local.exists():
@@ -82,6 +157,16 @@ def _opened(source: str) -> Iterator[Path]:
         if downloads and isinstance(error, DamagedFileError):
             download.cache_path(address).unlink()
         raise UserError(f"Can't load {source}: {error}") from error
+
+
+def _unknown(opened: Opened) -> str:
+    if not opened.is_file:
+        return _NO_TYPE
+    return (
+        f"its arrays, such as {next(iter(opened.arrays), 'none')}, are not those of a known ViT, "
+        "PVT or ResNet; for a transformers model, give the folder with its config.json."
+        + unwrap.hint(opened.arrays)
+    )
 
 
 def _not_found(source: str) -> str:

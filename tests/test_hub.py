@@ -1,0 +1,109 @@
+"""The hub's real client, against a stand-in for the hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import threading
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+import vit_jax
+from tests.write_peer_fixtures import FOLDER
+from vit_jax.checkpoints import hub as client
+from vit_jax.errors import UserError
+
+COMMIT = "a" * 40
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves `hub.files` as me/vit. `hub.fault` answers each address that has `hub.faulty`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            served.requests.append(self.path)
+            status, code = served.fault if served.faulty in self.path else (200, "")
+            if status is None:
+                return finished.wait()
+            listing = {"id": "me/vit", "siblings": [{"rfilename": x} for x in served.files]}
+            content = served.files.get(self.path.rpartition("/")[2], json.dumps(listing).encode())
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content if self.command == "GET" else b"")
+
+        def do_HEAD(self):
+            self.do_GET()
+
+        def log_message(self, *args):
+            pass
+
+    finished = threading.Event()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
+        served.files = {x.name: x.read_bytes() for x in (FOLDER / "transformers_vit").iterdir()}
+        served.files["pytorch_model.bin"] = b"a second copy"
+        served.requests, served.faulty, served.fault = [], "", (200, "")
+        url = f"http://127.0.0.1:{served.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("no_proxy", "*")
+        huggingface_hub.close_session()
+        threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
+        yield served
+        finished.set()
+        served.shutdown()
+    huggingface_hub.close_session()
+
+
+def test_one_copy_is_fetched_and_then_serves_offline(hub, monkeypatch):
+    assert vit_jax.load("hf://me/vit").labels == ("no", "yes")
+    assert not any(path.endswith((".bin", ".npz")) for path in hub.requests)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert vit_jax.load("hf://me/vit").preprocessing.size == (32, 32)
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
+        vit_jax.load("hf://me/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "named"),
+    [
+        ("config.json", {"model_type": "llama"}, "llama"),
+        ("config.json", {"architecture": "convnext_tiny"}, "convnext_tiny"),
+        ("config.json", {}, "model_type"),
+        ("preprocessor_config.json", {"do_resize": False}, "do_resize"),
+        ("adapter_config.json", {"peft_type": "LOHA"}, "LOHA"),
+    ],
+)
+def test_a_model_is_refused_before_its_weights_download(hub, name, config, named):
+    hub.files[name] = json.dumps(config).encode()
+    with pytest.raises(UserError, match=named):
+        vit_jax.load("hf://me/vit")
+    assert not any(path.endswith((".safetensors", ".bin")) for path in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "fault", "reason"),
+    [
+        ("/resolve/", (403, "GatedRepo"), "gated"),
+        ("/api/", (404, "RepoNotFound"), "not found on the hub; check the name"),
+        ("/api/", (404, "RevisionNotFound"), "revision was not found"),
+        ("/api/", (503, ""), "answered 503"),
+        ("/api/", (None, ""), "offline.*Timeout"),
+    ],
+)
+def test_an_error_keeps_its_reason(hub, monkeypatch, faulty, fault, reason):
+    hub.faulty, hub.fault = faulty, fault
+    if fault[0] is None:
+        monkeypatch.setattr(client, "_TIMEOUT_SECONDS", 0.1)
+    with pytest.raises(UserError, match=reason):
+        vit_jax.load("hf://me/vit@v1")

@@ -1,0 +1,25 @@
+"""What the readers of transformers' models all ask of a config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vit_jax.errors import UserError
+
+_GELUS = {
+    **dict.fromkeys(("gelu", "gelu_python"), "exact"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"), "tanh"),
+    "quick_gelu": "quick",
+}
+
+
+def gelu_of(activation: str) -> str:
+    """Our name for a `hidden_act`."""
+    if activation not in _GELUS:
+        raise UserError(f"its activation, {activation!r}, is not a form of GELU.")
+    return _GELUS[activation]
+
+
+def require_values(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+    """Each of these keys must be unset, or have the one value that our model reproduces."""
+    if odd := {x: config[x] for x, y in fixed.items() if config.get(x) not in (None, y)}:
+        raise UserError(f"its config.json asks for {odd}, which these models can't reproduce.")

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import vit_jax
 from tests.twins import assert_close, images_of, nchw, peer, randomised
-from tests.write_peer_fixtures import FOLDER
+from tests.write_peer_fixtures import FOLDER, RESNET_WIDTH
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import flatten
@@ -112,7 +112,7 @@ def test_a_part_is_asked_for_where_there_is_doubt(tmp_path):
         vit_jax.load(path)
     assert found(path, "right") == OTHER
     with pytest.raises(UserError, match="no part called middle"):
-        vit_jax.load(f"{path}#middle")
+        vit_jax.load(f"{path}#left.middle")
     path = saved(path, {"model": state(OTHER, "body.") | {"top.weight": ONE}})
     with pytest.raises(UserError, match="#body"):
         vit_jax.load(path)
@@ -127,7 +127,7 @@ def test_a_folder_with_a_config_and_a_checkpoint(tmp_path):
     shutil.copy(source / "config.json", folder)
     saved(folder / "best.pth.tar", {"model": load_file(source / "model.safetensors")})
     (folder / "._best.pth.tar").write_bytes(b"stray")
-    np.testing.assert_equal(vit_jax.load(folder).variables, vit_jax.load(source).variables)
+    np.testing.assert_equal(*(flatten(read_weights(str(x), {}).params) for x in (folder, source)))
     shutil.copy(folder / "best.pth.tar", folder / "last.pth.tar")
     with pytest.raises(UserError, match=r"name one of best\.pth\.tar, last"):
         vit_jax.load(folder)
@@ -172,8 +172,9 @@ def test_a_bare_vit_of_torchvision(tmp_path):
 
 @pytest.mark.parametrize("case", ["timm_resnet_basic", "timm_resnet_bottleneck", "timm_pvt_v2"])
 def test_a_bare_pyramid(tmp_path, case):
-    expected = read_weights(str(FOLDER / case), {})
-    untold = {x: getattr(expected.module, x) for x in ("num_heads", "sr_ratios") if "pvt" in case}
+    narrow = {"width": RESNET_WIDTH, "inner_width": RESNET_WIDTH} if "resnet" in case else {}
+    expected = read_weights(str(FOLDER / case), narrow)
+    untold = {x: getattr(expected.module, x) for x in ("num_heads", "sr_ratios") if not narrow}
     weights = read_weights(shutil.copy(FOLDER / case / "model.safetensors", tmp_path), untold)
     assert weights.module == expected.module
     np.testing.assert_equal(flatten(weights.params), flatten(expected.params))

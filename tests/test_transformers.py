@@ -116,7 +116,7 @@ def test_detr_on_a_padded_batch(tmp_path, backbone):
         ("ViT", {"size": 40, "crop_pct": 0.5, "do_normalize": False}),
         ("ViT", {"size": [24, 40], "do_rescale": False, "image_mean": 100, "image_std": 50}),
         ("ViT", {"size": {"shortest_edge": 40}, "do_center_crop": True, "crop_size": 32}),
-        ("Pvt", {"size": 32, "resample": None, "do_normalize": None, "rescale_factor": 0.01}),
+        ("Pvt", {"size": 32, "do_normalize": None, "rescale_factor": 0.01}),
         ("Bit", {"size": 40, "crop_size": 32, "do_convert_rgb": False}),
         ("CLIP", {"use_square_size": True}),
         ("ConvNext", {"size": 32, "crop_pct": 0.79}),

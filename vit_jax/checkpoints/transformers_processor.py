@@ -51,7 +51,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     **dict.fromkeys(("pvt", "pvt_v2"), ("Pvt", {})),
     "detr": ("Detr", {}),
 }
-_PILLOW_FILTERS = {None: "bilinear", 2: "bilinear", 3: "bicubic"}
+_PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
 _LARGEST_CROPPED = 383  # Above it, ConvNeXt's processor squashes.
 
 

@@ -6,8 +6,10 @@ import json
 import threading
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import save_file
 
 import vit_jax
 from tests.write_peer_fixtures import FOLDER
@@ -72,6 +74,21 @@ def test_one_copy_is_fetched_and_then_serves_offline(hub, monkeypatch):
     assert vit_jax.load("hf://me/vit").preprocessing.size == (32, 32)
     with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
         vit_jax.load("hf://me/other")
+
+
+def test_a_timm_name_is_fetched_from_timms_repository(hub):
+    hub.files = {x.name: x.read_bytes() for x in (FOLDER / "timm_vit").iterdir()}
+    assert vit_jax.load("vit_base_patch16_clip_quickgelu_224.openai").module.gelu == "quick"
+    assert "/timm/vit_base_patch16_clip_224.openai/resolve/main/config.json" in hub.requests
+
+
+def test_an_adapter_fetches_the_base_that_it_names(hub, tmp_path):
+    config = {"peft_type": "LORA", "base_model_name_or_path": "me/vit", "revision": "v1"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    bias = {"base_model.model.classifier.bias": np.array([3, 4], np.float32)}
+    save_file(bias, tmp_path / "adapter_model.safetensors")
+    assert vit_jax.load(tmp_path).variables["params"]["head"]["bias"].tolist() == [3, 4]
+    assert "/me/vit/resolve/v1/config.json" in hub.requests
 
 
 @pytest.mark.parametrize(

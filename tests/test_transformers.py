@@ -207,3 +207,8 @@ def test_dinov2s_classifier_is_refused_and_its_backbone_loads(tmp_path):
         vit_jax.load(tmp_path)
     images = images_of(32, 32)
     assert_close(vit_jax.load(f"{tmp_path}#dinov2")(images), output_of(theirs.dinov2, images))
+
+
+def test_another_patch_size(folder):
+    kernel = vit_jax.load(folder, patch_size=4).variables["params"]["embedding"]["kernel"]
+    assert kernel.shape == (4, 4, 3, 16)

@@ -24,6 +24,7 @@ from vit_jax.checkpoints import (
     pvt_authors,
     saved,
     timm_folder,
+    timm_hub,
     transformers_folder,
     unwrap,
 )
@@ -61,6 +62,7 @@ def read_weights(
     """
     name, part, fields = _split(source)
     with _opened(name, preprocessing) as path, contextlib.ExitStack() as stack:
+        fields = _address(name)[1] | fields
         opened = Opened(path, part, preprocessing)
         if peft_adapter.is_adapter(opened):
             base = stack.enter_context(_opened(peft_adapter.base_of(opened), preprocessing))
@@ -130,9 +132,11 @@ def _require_supported(preprocessing: Preprocessing | None, folder: Path) -> Non
         peft_adapter.require_supported(adapter)
     if REGISTERED or opened.config is None:
         return
-    if transformers_folder.knows(opened) and not timm_folder.knows(opened):
+    if timm_folder.knows(opened):
+        timm_folder.require_supported(opened.config)
+    elif transformers_folder.knows(opened):
         transformers_folder.require_readable(opened)
-    elif not timm_folder.knows(opened):
+    else:
         raise UserError(_NO_TYPE)
 
 
@@ -140,9 +144,10 @@ def _require_supported(preprocessing: Preprocessing | None, folder: Path) -> Non
 def _opened(source: str, preprocessing: Preprocessing | None = None) -> Iterator[Path]:
     """Yields a source's path on this machine, and names the source in any error."""
     local = Path(source).expanduser()
-    address = CATALOGUE[source].address if source in CATALOGUE and not local.exists() else source
-    downloads = address.startswith(("gs://", "https://", "http://"))
+    downloads = False
     try:
+        address, _ = _address(source)
+        downloads = address.startswith(("gs://", "https://", "http://"))
         if address.startswith("hf://"):
             yield hub.fetch_repository(
                 address, functools.partial(_require_supported, preprocessing)
@@ -157,6 +162,15 @@ def _opened(source: str, preprocessing: Preprocessing | None = None) -> Iterator
         if downloads and isinstance(error, DamagedFileError):
             download.cache_path(address).unlink()
         raise UserError(f"Can't load {source}: {error}") from error
+
+
+def _address(source: str) -> tuple[str, dict[str, Any]]:
+    """Where a published name's weights are, and the fields that the name sets."""
+    if source in CATALOGUE and not Path(source).exists():
+        return CATALOGUE[source].address, {}
+    if timm_hub.is_timm_name(source) and not Path(source).exists():
+        return timm_hub.resolve(source)
+    return source, {}
 
 
 def _unknown(opened: Opened) -> str:

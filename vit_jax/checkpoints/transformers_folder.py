@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vit_jax.checkpoints import (
+    adapt,
     transformers_detr,
     transformers_names,
     transformers_pvt,
@@ -59,15 +60,18 @@ def read_transformers(
     A given `preprocessing` takes the place of the processor's.
     """
     family, name = _family_of(config), config["model_type"]
-    module, params = family.read(transformers_names.canonical(arrays, name), config, overrides)
+    later = {x: y for x, y in overrides.items() if x == "patch_size"}  # It resizes the kernel.
+    fields = {x: y for x, y in overrides.items() if x not in later}
+    module, params = family.read(transformers_names.canonical(arrays, name), config, fields)
     size = None if is_dense(module) else module.image_size
-    return Weights(
+    weights = Weights(
         module,
         params,
         preprocessing or preprocessing_of(processor, name, size),
         names_in_order(config.get("id2label")) if module.num_classes else None,
         _PROBLEMS.get(config.get("problem_type") or "", "single_label"),
     )
+    return adapt.with_overrides(weights, later)
 
 
 def _family_of(config: Mapping[str, Any]) -> Any:

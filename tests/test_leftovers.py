@@ -269,7 +269,7 @@ def test_files_as_users_have_them(real_data, caplog, command):
     folder = root / "hf-multi-label"
     assert models["timm-grey-input"].preprocess([folder / "a.png"]).shape == (1, 32, 32, 1)
     assert len(models["timm-grey-input"].predict([folder / "a.png"])[0]["predictions"]) == 3
-    (answer,) = command(
+    answer = command(
         "predict", f"--model={folder}", "--json", "--precision=float32", folder / "a.png"
     ).json()
     chances = {x["label"]: x["probability"] for x in answer["predictions"]}

@@ -11,7 +11,7 @@ from vit_jax.checkpoints.transformers_config import require_values
 from vit_jax.checkpoints.weights import Params, Shape
 from vit_jax.errors import UserError
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     **{"d_model": 256, "num_queries": 100, "encoder_layers": 6, "decoder_layers": 6},
     **{"encoder_ffn_dim": 2048, "encoder_attention_heads": 8},
     **{"decoder_ffn_dim": 2048, "decoder_attention_heads": 8},

@@ -9,7 +9,7 @@ from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.transformers_config import gelu_of, require_values
 from vit_jax.checkpoints.weights import Params
 
-_SHARED = {
+_SHARED: dict[str, Any] = {
     **{"image_size": 224, "num_channels": 3, "hidden_act": "gelu", "layer_norm_eps": 1e-6},
     **{"depths": [2, 2, 2, 2], "num_attention_heads": [1, 2, 5, 8], "mlp_ratios": [8, 8, 4, 4]},
 }

@@ -19,6 +19,8 @@ _FAMILIES: dict[str, Any] = {
     "vit": models.VisionTransformer,
     "pvt": models.PyramidVisionTransformer,
     "resnet": models.ResNet,
+    "tnt": models.TransformerInTransformer,
+    "t2t": models.TokensToTokenViT,
 }
 _REGISTERED = "registered"
 _OF_THE_RUN = ("remat", "scan_layers")

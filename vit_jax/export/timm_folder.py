@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from vit_jax import models
 from vit_jax.checkpoints import timm_folder as layout
-from vit_jax.checkpoints import timm_layout
+from vit_jax.checkpoints import timm_layout, tnt
 from vit_jax.checkpoints.timm_vit import ratio
 from vit_jax.checkpoints.torch_layout import Names, state_dict
 from vit_jax.checkpoints.weights import Weights
@@ -28,20 +28,22 @@ def write(weights: Weights, path: Path) -> list[str]:
     name, args, names = _architecture(stored.module)
     arrays, pp = state_dict(stored.params, names), weights.preprocessing
     head = names.get("head", "head")
-    if isinstance(stored.module, models.VisionTransformer):
+    if is_vit := isinstance(stored.module, models.VisionTransformer):
         arrays = timm_layout.fused(arrays, stored.module)
+    if is_tnt := isinstance(stored.module, models.TransformerInTransformer):
+        arrays = tnt.state_dict(stored.params, stored.module)
     if len(pp.mean) != 3:
         args["in_chans"] = len(pp.mean)
     pretrained = {
         "input_size": [len(pp.mean), *pp.size],
-        "fixed_input_size": isinstance(stored.module, models.VisionTransformer),
+        "fixed_input_size": is_vit or is_tnt,
         "interpolation": "bicubic" if pp.filter == "bicubic" else "bilinear",
         "crop_pct": pp.crop_fraction,
         "crop_mode": "squash" if pp.squash else "center",
         "mean": pp.mean,
         "std": pp.std,
         "num_classes": stored.module.num_classes,
-        "first_conv": timm_layout.first_convolution(names),
+        "first_conv": names.get("words/conv") or timm_layout.first_convolution(names),
         "classifier": [head, "head_dist"] if "dist_token" in arrays else head,
     }
     config: dict[str, Any] = {
@@ -52,7 +54,7 @@ def write(weights: Weights, path: Path) -> list[str]:
         "vit_jax": {"problem": weights.problem, **pp.tones._asdict()},  # timm ignores it.
         **({"label_names": weights.labels} if weights.labels else {}),
     }
-    in_timm = layout.read_timm(arrays, config, {})
+    in_timm = (tnt if is_tnt else layout).read_timm(arrays, config, {})
     differences += fidelity.changed_numerics(weights, in_timm.module, "timm")
     if pp.filter != in_timm.preprocessing.filter:
         differences.append(
@@ -75,6 +77,10 @@ def _architecture(module: models.Classifier) -> _Architecture:
     if isinstance(module, models.ResNet):
         name = _closest(module, "resne", ("bottleneck", "groups", "width", "inner_width"))
         return name, {"layers": module.depths}, layout.RESNET_NAMES
+    if isinstance(module, models.TransformerInTransformer):
+        return *tnt.timm_architecture(module), tnt.NAMES
+    if isinstance(module, models.TokensToTokenViT):
+        raise lacks("T2T-ViT", "onnx")
     if module.version == 1:
         raise lacks("PVT v1", "onnx")
     args = {theirs: getattr(module, ours) for theirs, ours in layout.PVT_ARGS.items()}

@@ -5,6 +5,8 @@ from vit_jax.models.fields import fields_of, with_fields
 from vit_jax.models.layers import Conv, Dense, LayerNorm, to_map, to_tokens
 from vit_jax.models.pvt import PyramidVisionTransformer
 from vit_jax.models.resnet import ResNet
+from vit_jax.models.t2t import TokensToTokenViT
+from vit_jax.models.tnt import TransformerInTransformer
 from vit_jax.models.transformer import Attention, Mlp
 from vit_jax.models.variants import (
     VARIANTS,
@@ -31,6 +33,8 @@ __all__ = [
     "PyramidVisionTransformer",
     "ResNet",
     "SemanticFPN",
+    "TokensToTokenViT",
+    "TransformerInTransformer",
     "VisionTransformer",
     "fields_of",
     "get_model",

@@ -10,9 +10,11 @@ from vit_jax.models.dense import HEADS, DenseModel
 from vit_jax.models.fields import fields_of, with_fields
 from vit_jax.models.pvt import PyramidVisionTransformer as PVT
 from vit_jax.models.resnet import ResNet
+from vit_jax.models.t2t import TokensToTokenViT as T2T
+from vit_jax.models.tnt import TransformerInTransformer as TNT
 from vit_jax.models.vit import VisionTransformer as ViT
 
-Classifier = ViT | PVT | ResNet
+Classifier = ViT | PVT | ResNet | TNT | T2T
 Network = Classifier | DenseModel
 NetworkT = TypeVar("NetworkT", bound=Network)
 
@@ -65,6 +67,18 @@ VARIANTS: dict[str, Any] = {
     "ViT-Micro_2": ViT((2, 2), 64, 3, 128, 4, **_POOLED),
     "ViT-Mini_4": ViT((4, 4), 128, 4, 256, 4, **_POOLED),
     "ViT-Mini_conv": ViT((1, 1), 192, 4, 384, 4, stem_widths=(64, 128, 192), **_POOLED),
+    # The PVT paper's other Transformers.
+    "tnt_s": TNT(*_S, inner_size=24, drop_path_rate=0.1),
+    "tnt_b": TNT(640, 12, 2560, 10, inner_size=40, drop_path_rate=0.1),
+    "t2t_vit_7": T2T(256, 7, 512, 4, drop_path_rate=0.1),
+    "t2t_vit_10": T2T(256, 10, 512, 4, drop_path_rate=0.1),
+    "t2t_vit_12": T2T(256, 12, 512, 4, drop_path_rate=0.1),
+    "t2t_vit_14": T2T(384, 14, 1152, 6, drop_path_rate=0.1),
+    "t2t_vit_19": T2T(448, 19, 1344, 7, drop_path_rate=0.1),
+    "t2t_vit_24": T2T(512, 24, 1536, 8, drop_path_rate=0.1),
+    "t2t_vit_t_14": T2T(384, 14, 1152, 6, "transformer", drop_path_rate=0.1),
+    "t2t_vit_t_19": T2T(448, 19, 1344, 7, "transformer", drop_path_rate=0.1),
+    "t2t_vit_t_24": T2T(512, 24, 1536, 8, "transformer", drop_path_rate=0.1),
 }
 BUILT_IN = frozenset(VARIANTS)  # `register` adds the rest.
 VIT_NAMES = tuple(name for name, module in VARIANTS.items() if isinstance(module, ViT))

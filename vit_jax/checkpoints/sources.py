@@ -136,7 +136,9 @@ def _require_supported(preprocessing: Preprocessing | None, folder: Path) -> Non
         peft_adapter.require_supported(adapter)
     if REGISTERED or opened.config is None:
         return
-    if timm_folder.knows(opened):
+    if tnt.knows(opened):
+        tnt.from_config(opened.config)
+    elif timm_folder.knows(opened):
         timm_folder.require_supported(opened.config)
     elif transformers_folder.knows(opened):
         transformers_folder.require_readable(opened)

@@ -12,6 +12,7 @@ from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.transformers_processor import preprocessing_of
 from vit_jax.checkpoints.weights import flatten
 from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.data.dense import canvas
 from vit_jax.data.image_files import batches
 from vit_jax.errors import UserError
 
@@ -125,12 +126,23 @@ def test_detr_on_a_padded_batch(tmp_path, backbone):
 def test_a_processor(kind, settings):
     theirs = getattr(transformers, f"{kind}ImageProcessorPil").from_dict(settings)
     pp = preprocessing_of(settings | {"image_processor_type": f"{kind}ImageProcessor"}, "vit", None)
-    pixels = np.random.default_rng(0).integers(256, size=(60, 90, 4), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(256, size=(60, 91, 4), dtype=np.uint8)
     pixels[..., 3] = 255 * (pixels[..., 3] > 99)
     image = Image.fromarray(pixels if theirs.do_convert_rgb else pixels[..., :3])
     (_, batch), *_ = batches(pp, [image], None)
     expected = theirs(image)["pixel_values"][0].transpose(1, 2, 0)
     assert_close((batch[0] / 255 - pp.mean) / pp.std, expected)
+
+
+@pytest.mark.parametrize("shape", [(50, 77), (301, 200), (40, 131), (64, 70), (90, 90)])
+def test_detrs_processor(shape):
+    settings = {"size": {"shortest_edge": 64, "longest_edge": 107}}
+    pp = preprocessing_of(settings, "detr", None)
+    pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+    view = canvas.for_evaluation(pixels, pp.size, stretch=False, like=pp)
+    ours = view["image"][: view["size"][0], : view["size"][1]]
+    expected = transformers.DetrImageProcessorPil(**settings)(pixels)["pixel_values"][0]
+    assert_close((ours / 255 - pp.mean) / pp.std, expected.transpose(1, 2, 0))
 
 
 @pytest.fixture

@@ -214,7 +214,8 @@ class Model:
         from vit_jax.data.dense import results  # It needs pycocotools, and `create` does not.
 
         detects, original = backbone.predicts(self.module) == "objects", pixels.shape[:2]
-        view = canvas.for_evaluation(pixels, self.preprocessing.size, stretch=not detects)
+        pp = self.preprocessing
+        view = canvas.for_evaluation(pixels, pp.size, stretch=not detects, like=pp)
         size, sizes = view["size"].tolist(), jnp.asarray(view["size"][None])
         images = on_canvas(jnp.asarray(view["image"][None]), sizes, self.preprocessing)
         outputs = infer(self.module, "predict", self.variables, images, sizes)

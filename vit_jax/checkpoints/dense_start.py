@@ -60,7 +60,8 @@ def with_limits(weights: Weights, short: int | None, aspect: float | None = None
     short = short or old_short
     limits = (short, round(short * (aspect or old_long / old_short)))
     return dataclasses.replace(
-        weights, preprocessing=weights.preprocessing.for_whole_images(limits)
+        weights,
+        preprocessing=dataclasses.replace(weights.preprocessing, size=(min(limits), max(limits))),
     )
 
 

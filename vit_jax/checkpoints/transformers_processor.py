@@ -82,6 +82,7 @@ def preprocessing_of(
             mean=_in_our_units(settings, "image_mean", 0.0),
             std=_in_our_units(settings, "image_std", 1.0),
             background=255 if settings.get("do_convert_rgb") else None,
+            round_down=True,
         )
     except (TypeError, ZeroDivisionError, IndexError) as error:
         raise UserError(f"its image processor has a malformed size or number ({error}).") from error

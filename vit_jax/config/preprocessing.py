@@ -34,6 +34,8 @@ class Preprocessing:
       background: the grey level that transparent images are laid on. With None, alpha is dropped.
       levels: the values that are black and white in an image of over 8 bits. With None, they are
         0 and 65,535, or 0 and 1 for floats.
+      round_down: as transformers does, round down a centre crop's offset and a dense model's long
+        side. Otherwise they go to the nearest pixel.
     """
 
     size: tuple[int, int] = (224, 224)
@@ -44,6 +46,7 @@ class Preprocessing:
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     background: int | None = None
     levels: tuple[float, float] | None = None
+    round_down: bool = False
 
     def __post_init__(self) -> None:
         channels = max(len(self.mean), len(self.std), 1)

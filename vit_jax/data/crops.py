@@ -37,12 +37,13 @@ class View(NamedTuple):
 
 
 def evaluation_view(pixels: Pixels, preprocessing: Preprocessing) -> View:
-    """The centre crop, with torchvision's rounding of the resized size and the offset."""
+    """The centre crop, with torchvision's rounding of the resized size."""
     (height, width), size = pixels.shape[:2], preprocessing.size
     rows, columns = (math.floor(n / preprocessing.crop_fraction + 1e-6) for n in size)
     if not preprocessing.squash:
         rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
-    top, left = round((rows - size[0]) / 2), round((columns - size[1]) / 2)
+    whole = math.floor if preprocessing.round_down else round
+    top, left = whole((rows - size[0]) / 2), whole((columns - size[1]) / 2)
     return _view_of_resized(pixels, (rows, columns), top, left, size)
 
 
@@ -87,13 +88,14 @@ def render(view: View, preprocessing: Preprocessing) -> Pixels:
         # OpenCV is four times as fast as Pillow, and a crop that only grows needs no antialiasing.
         if view.crop_first and min(y_scale, x_scale) >= 1:
             return cv2.resize(part, (columns, rows), interpolation=_OPENCV[preprocessing.filter])
-        return _resized(part, preprocessing.size, preprocessing.filter)
+        return resized_whole(part, preprocessing.size, preprocessing.filter)
     top, left = round(y1 * y_scale), round(x1 * x_scale)
-    resized = _resized(view.pixels, whole, preprocessing.filter)
+    resized = resized_whole(view.pixels, whole, preprocessing.filter)
     return np.ascontiguousarray(resized[top : top + rows, left : left + columns])
 
 
-def _resized(pixels: Pixels, size: Size, name: str) -> Pixels:
+def resized_whole(pixels: Pixels, size: Size, name: str) -> Pixels:
+    """With one of `preprocessing.FILTERS`."""
     if name in _PILLOW:
         return np.asarray(Image.fromarray(pixels).resize(size[::-1], _PILLOW[name]))
     return cv2.resize(pixels, size[::-1], interpolation=_OPENCV[name])

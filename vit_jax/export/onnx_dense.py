@@ -25,7 +25,7 @@ _FIRST_OUTPUTS = ("boxes", "scores", "labels", "label_map")
 
 _PREPARE = (
     "Resize an image, keeping its shape, to the largest size that fits the canvas and whose short "
-    "and long sides are within preprocessing.size; the filter is bilinear, with no antialiasing. "
+    "and long sides are within preprocessing.size; the filter is preprocessing.filter. "
     "{}Divide by 255, subtract preprocessing.mean and divide by preprocessing.std. Put it at the "
     "top left of a canvas of zeros, and its height and width in `sizes`."
 )

@@ -166,4 +166,5 @@ def loader_for(
         host=jax.process_index(),
         hosts=jax.process_count(),
         workers=workers,
+        like=weights.preprocessing,
     )

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 import cv2
 import numpy as np
 
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.data.crops import resized_whole
 from vit_jax.data.decode import Pixels
 from vit_jax.data.dense.source import Size
 
@@ -26,6 +28,16 @@ def fitted(size: Size, limits: tuple[float, float]) -> Size:
     """The largest size of the same shape whose short and long sides are within the limits."""
     scale = min(limits[0] / min(size), limits[1] / max(size))
     return max(int(size[0] * scale + 0.5), 1), max(int(size[1] * scale + 0.5), 1)
+
+
+def _rounded_down(size: Size, limits: Size) -> Size:
+    """`fitted`, as transformers computes it: the long side follows from the short one."""
+    short, long = sorted(size)
+    side: float = limits[1] * short / long if long / short * limits[0] > limits[1] else limits[0]
+    if round(side) == short and long <= limits[1]:
+        return size
+    short, long = max(round(side), 1), int(side * long / short)
+    return (short, long) if size[0] <= size[1] else (long, short)
 
 
 def canvas_for(size: Size, limits: Size) -> Size:
@@ -57,14 +69,19 @@ def padded(x: np.ndarray, shape: tuple[int, ...], fill: int = 0) -> np.ndarray:
     return result
 
 
-def for_evaluation(pixels: Pixels, limits: Size, *, stretch: bool) -> dict[str, np.ndarray]:
+def for_evaluation(
+    pixels: Pixels, limits: Size, *, stretch: bool, like: Preprocessing | None = None
+) -> dict[str, np.ndarray]:
     """The `image` on its canvas, and its `size` there.
 
     With `stretch`, as in the authors' segmentation, each side then grows to a multiple of 32.
+    `like` gives the filter and the rounding, if they are not mmcv's.
     """
     original = (pixels.shape[0], pixels.shape[1])
     size = fitted(original, limits)
-    pixels = resized(pixels, size)
+    if like and like.round_down:
+        size = _rounded_down(original, limits)
+    pixels = resized_whole(pixels, size, like.filter) if like else resized(pixels, size)
     if stretch:
         size = (rounded_up(size[0]), rounded_up(size[1]))
         pixels = resized(pixels, size)

@@ -13,6 +13,7 @@ from typing import Self
 import grain
 import numpy as np
 
+from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data.batch import Batch
 from vit_jax.data.batching import Batches, Reading, starts_of
@@ -31,7 +32,7 @@ class DenseLoader:
 
     Attributes:
       limits: the short side and the longest side of the model's images.
-      stretch: that of `canvas.for_evaluation`.
+      stretch, like: those of `canvas.for_evaluation`.
       examples: needed for training.
       devices: on all the hosts. Evaluation's batches are a multiple of it.
     """
@@ -44,6 +45,7 @@ class DenseLoader:
     host: int = 0
     hosts: int = 1
     workers: int | None = None
+    like: Preprocessing | None = None
 
     def training(
         self,
@@ -78,7 +80,9 @@ class DenseLoader:
             padded = range(math.ceil(len(group) / rows) * rows)
             places += [(group[min(n, len(group) - 1)], n < len(group)) for n in padded]
             starts += range(starts[-1] + rows, len(places) + 1, rows)
-        view = functools.partial(canvas.for_evaluation, limits=self.limits, stretch=self.stretch)
+        view = functools.partial(
+            canvas.for_evaluation, limits=self.limits, stretch=self.stretch, like=self.like
+        )
 
         def row(place: int) -> _Row:
             index, is_new = places[place]

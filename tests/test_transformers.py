@@ -61,6 +61,7 @@ def assert_in_memory_names_load(model, folder):
         ("SiglipModel", {}),
         pytest.param("ViTForImageClassification", {"qkv_bias": False}, marks=slow),
         pytest.param("DeiTForImageClassification", {}, marks=slow),
+        pytest.param("Dinov2WithRegistersForImageClassification", {}, marks=slow),
         pytest.param("DeiTModel", {"hidden_act": "gelu_new"}, marks=slow),
         pytest.param("Dinov2WithRegistersModel", {"num_register_tokens": 0}, marks=slow),
         pytest.param("CLIPVisionModel", {}, marks=slow),
@@ -212,12 +213,11 @@ def test_a_model_is_refused_from_its_config(folder, settings, named):
         vit_jax.load(folder)
 
 
-def test_dinov2s_classifier_is_refused_and_its_backbone_loads(tmp_path):
+def test_dinov2s_classifier_and_its_backbone_alone(tmp_path):
     theirs = twin("Dinov2ForImageClassification", mlp_ratio=2)
     theirs.save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="#dinov2"):
-        vit_jax.load(tmp_path)
     images = images_of(32, 32)
+    assert_close(vit_jax.load(tmp_path)(images), output_of(theirs, images))
     assert_close(vit_jax.load(f"{tmp_path}#dinov2")(images), output_of(theirs.dinov2, images))
 
 

@@ -14,7 +14,7 @@ from vit_jax.checkpoints import strict, torch_layout
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.transformers_config import gelu_of, require_values
 from vit_jax.checkpoints.weights import Params
-from vit_jax.errors import UserError, abridged
+from vit_jax.errors import abridged
 
 _LOG = logging.getLogger(__name__)
 
@@ -100,15 +100,11 @@ def _deit(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_layou
 
 
 def _dinov2(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_layout.Names]:
-    if "classifier.weight" in arrays:
-        raise UserError(
-            "its head reads the class token beside the patches' mean, which these models can't "
-            f"reproduce; for the backbone alone, end the source with #{config['model_type']}."
-        )
     hidden, gated = int(config["hidden_size"] * config["mlp_ratio"]), config["use_swiglu_ffn"]
     fields = {
         "mlp_dim": (int(hidden * 2 / 3) + 7) // 8 * 8 if gated else hidden,
         "swiglu": gated,
+        "classifier": "token_gap" if "classifier.weight" in arrays else "token",
         "layer_scale": float(config.get("layerscale_value", 1.0)),
     }
     if config["model_type"] == "dinov2_with_registers":

@@ -35,7 +35,7 @@ class VisionTransformer(nn.Module):
       num_classes: outputs of the head. With 0 there is no head, and the model returns its input.
       classifier: the head reads the class `token`, the mean of the patches (`gap`) or their pooling
         by attention (`map`). `unpooled` and `token_unpooled` apply it to every token, without and
-        with a class token.
+        with a class token. `token_gap` reads the token and the mean side by side, as in DINOv2.
       position_embedding: `learned`, `sincos2d`, `rotary` or `none`.
       representation_size: width of the tanh layer before the head, `pre_logits`, if there is one.
       resnet_layers: units in each stage of a hybrid's ResNet; `()` is its stem alone.
@@ -183,6 +183,8 @@ class VisionTransformer(nn.Module):
             x = x[:, 0]
         elif self.classifier == "gap":
             x = pooled.mean(axis=1)
+        elif self.classifier == "token_gap":
+            x = jnp.concatenate([x[:, 0], pooled.mean(axis=1)], axis=-1)
         elif self.classifier == "map":
             x = AttentionPooling(self.num_heads, self.mlp_dim, self._options(), name="pooling")(
                 pooled
@@ -272,7 +274,9 @@ class VisionTransformer(nn.Module):
     @property
     def head_inputs(self) -> int:
         """The width of what the classification head reads."""
-        pooled = self.hidden_size * (2 if self.distillation_token else 1)
+        pooled = self.hidden_size * (
+            2 if self.distillation_token or self.classifier == "token_gap" else 1
+        )
         return self.representation_size or self.projection_size or pooled
 
     @property

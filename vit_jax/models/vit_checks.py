@@ -9,7 +9,7 @@ from vit_jax.models.layers import NORMS
 from vit_jax.models.transformer import Attention
 
 _CHOICES = {
-    "classifier": ("token", "gap", "map", "unpooled", "token_unpooled"),
+    "classifier": ("token", "gap", "token_gap", "map", "unpooled", "token_unpooled"),
     "position_embedding": ("learned", "sincos2d", "rotary", "none"),
     "block": ("pre_norm", "post_norm", "parallel"),
     "norm": (*NORMS,),
@@ -61,7 +61,10 @@ def check(vit: Any) -> None:
 def idle_fields(vit: Any) -> dict[str, str]:
     """Each with the reason."""
     no_resnet = (vit.resnet_layers is None, "the model is not a hybrid")
-    no_table, pools = vit.position_embedding != "learned", vit.classifier in ("gap", "map")
+    no_table, pools = (
+        vit.position_embedding != "learned",
+        vit.classifier in ("gap", "token_gap", "map"),
+    )
     has_gelu = (
         not vit.swiglu or vit.classifier == "map" or (vit.stem_widths and not vit.stem_strides)
     )

@@ -224,3 +224,12 @@ def test_dinov2s_classifier_and_its_backbone_alone(tmp_path):
 def test_another_patch_size(folder):
     kernel = vit_jax.load(folder, patch_size=4).variables["params"]["embedding"]["kernel"]
     assert kernel.shape == (4, 4, 3, 16)
+
+
+def test_an_export_keeps_the_processors_size(folder):
+    edit(folder / "preprocessor_config.json", size=24)
+    vit_jax.load(folder).export(folder / "timm", "timm")
+    assert vit_jax.load(folder / "timm").preprocessing.size == (24, 24)
+    theirs = peer("timm").create_model(f"local-dir:{folder / 'timm'}", pretrained=True).eval()
+    images = images_of(24, 24)
+    assert_close(vit_jax.load(folder, norm_eps=1e-6)(images), theirs(nchw(images)).detach())

@@ -6,8 +6,8 @@ from typing import Any
 import safetensors.numpy
 
 from vit_jax import models
+from vit_jax.checkpoints import adapt, timm_layout, tnt
 from vit_jax.checkpoints import timm_folder as layout
-from vit_jax.checkpoints import timm_layout, tnt
 from vit_jax.checkpoints.timm_vit import ratio
 from vit_jax.checkpoints.torch_layout import Names, state_dict
 from vit_jax.checkpoints.weights import Weights
@@ -24,6 +24,8 @@ _Architecture = tuple[str, dict[str, Any], Names]
 def write(weights: Weights, path: Path) -> list[str]:
     """What timm can't reproduce is also written into config.json, as the `description`."""
     fidelity.require_stock(weights, "timm")
+    if getattr(weights.module, "image_size", None) not in (None, weights.preprocessing.size):
+        weights = adapt.with_image_size(weights, weights.preprocessing.size)  # timm has one size.
     stored, differences = fidelity.with_stored_table(timm_vit.with_one_head(weights))
     name, args, names = _architecture(stored.module)
     arrays, pp = state_dict(stored.params, names), weights.preprocessing

@@ -20,9 +20,11 @@ from tests.samples import (
 from tests.scenes import TINY_HEADS, label_folder, tiny_run
 from vit_jax import models
 from vit_jax.checkpoints import adapt
+from vit_jax.checkpoints.catalogue import CATALOGUE
 from vit_jax.checkpoints.description import described, rebuilt
 from vit_jax.errors import UserError
 from vit_jax.model import Model
+from vit_jax.models import inspection
 from vit_jax.models.params import abstract_params, as_variables, flatten, param_shapes
 from vit_jax.models.roles import roles_of
 from vit_jax.models.t2t import sinusoids
@@ -153,6 +155,20 @@ def test_recipes(recipe, batch, rate, decay):
     settings = settings_of(f"--config={recipe}")
     assert (settings.batch, settings.base_lr, settings.weight_decay) == (batch, rate, decay)
     assert settings.model.model_name.startswith(recipe[:3])
+
+
+@each_kind
+def test_a_dense_recipe_starts_from_published_weights(name):
+    assert settings_of(f"--config=detr:{name}").pretrained in CATALOGUE
+
+
+@each_kind
+def test_what_can_be_drawn(name):
+    model = model_of(tiny(name))
+    tables = inspection.position_tables(model.module, model.variables["params"])
+    assert [*tables] == ([(2, 2)] if name == "tnt_s" else [])
+    with pytest.raises(UserError, match="no attention that can be drawn"):
+        model.attention(random_images(1, 32, 32))
 
 
 @pytest.mark.slow

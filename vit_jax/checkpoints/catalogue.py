@@ -43,6 +43,10 @@ _RESNETS = (
     *(f"resnet{depth}.a1_in1k" for depth in (18, 50, 101)),
     *(f"resnext101_{groups}x4d.gluon_in1k" for groups in (32, 64)),
 )
+_T2T_RELEASE = "https://github.com/yitu-opensource/T2T-ViT/releases/download/main"
+# For each depth, the accuracy that its file is named after.
+_T2T = {7: 71.7, 10: 75.2, 12: 76.5, 14: 81.5, 19: 81.9, 24: 82.3}
+_T2T_TRANSFORMER = {14: 81.7, 19: 82.4, 24: 82.6}
 _BOTH = "ImageNet-21k, then 1k"
 
 
@@ -69,6 +73,12 @@ def _entries() -> dict[str, Entry]:
         entries[name] = Entry(f"gs://{name}.npz", "ImageNet-1k")
     for model in _PVT:
         entries[model] = Entry(f"{_PVT_RELEASE}/{model}.pth", "ImageNet-1k")
+    for model in ("tnt_s", "tnt_b"):
+        entries[model] = Entry(f"hf://timm/{model}_patch16_224.in1k", "ImageNet-1k")
+    for ours, theirs, scores in (("vit", "ViT", _T2T), ("vit_t", "ViTt", _T2T_TRANSFORMER)):
+        for depth, top1 in scores.items():
+            address = f"{_T2T_RELEASE}/{top1}_T2T_{theirs}_{depth}.pth.tar"
+            entries[f"t2t_{ours}_{depth}"] = Entry(address, "ImageNet-1k")
     for model in _RESNETS:
         entries[model.partition(".")[0]] = Entry(f"hf://timm/{model}", "ImageNet-1k")
     for name, trained_on in (("224", _BOTH), ("224-in21k", "ImageNet-21k")):

@@ -71,7 +71,7 @@ def transformer_of(module: Network) -> Transformer:
     """The module itself or its backbone, if that has attention."""
     body = body_of(module)
     if not isinstance(body, Transformer):
-        known = "" if is_ours(body) else " that can be drawn"
+        known = "" if is_ours(body) and not hasattr(body, "head_sizes") else " that can be drawn"
         raise UserError(f"A {type(body).__name__} has no attention{known}; ViT and PVT have.")
     if body.attention_layer is not Attention:
         raise UserError("The weights of another attention_layer can't be recomputed, to be drawn.")
@@ -201,7 +201,8 @@ def position_tables(module: Network, params: Params) -> dict[Grid, Float[Array, 
     if isinstance(body, VisionTransformer) and body.position_embedding == "sincos2d":
         return {body.grid(size): sincos_table(body.grid(size), body.hidden_size)}
     grids = body.position_grids(size) if is_resizable(body) else {}
-    return {grid: _of_body(module, params)[name] for name, grid in grids.items()}
+    arrays = _of_body(module, params)  # T2T-ViT's fixed table is not among them.
+    return {grid: arrays[name] for name, grid in grids.items() if name in arrays}
 
 
 def _of_body(module: Network, params: Params) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def coco_config(head: str, backbone: str, base_lr: float) -> ConfigDict:
 
 def _published_weights(backbone: str) -> str:
     """Their name in the catalogue. Only AugReg has the small ViTs."""
-    if backbone.startswith(("pvt", "resne")):
+    if backbone.startswith(("pvt", "resne", "tnt", "t2t")):
         return backbone
     if backbone.endswith(("Ti_16", "S_16", "S_32")):
         return f"augreg/{backbone.replace('ViT-', '').replace('+', '_')}"

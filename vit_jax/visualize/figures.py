@@ -48,7 +48,7 @@ def position_similarity(model: Model) -> Figure:
     """For a spread of patches, the cosine between its position and all others (ViT's Figure 7)."""
     tables = inspection.position_tables(model.module, model.variables["params"])
     if not tables:
-        raise NoSuchFigureError("This model has no position embedding.")
+        raise NoSuchFigureError("This model has no position embedding to draw.")
 
     side = math.ceil(math.sqrt(len(tables)))
     figure = Figure(figsize=(3.5 * side + 3, 3.5 * side + 2.2), layout="constrained")

@@ -128,7 +128,8 @@ def _parallel_blocks(module: models.VisionTransformer) -> list[str]:
 
 
 def _stem_names(module: models.VisionTransformer) -> dict[str, str]:
-    names, layers = {}, module.resnet_layers
+    names: dict[str, str] = {}
+    layers = module.resnet_layers
     for index, _ in enumerate(module.stem_strides):
         names |= {f"stem/conv{index}": f"{index}.conv", f"stem/norm{index}": f"{index}.bn"}
         names["embedding"] = f"{index + 1}.conv"

@@ -32,14 +32,14 @@ _SHARED: Arguments = {
     **{"mlp_ratio": 4, "qkv_bias": True, "qk_norm": False, "class_token": True},
     **{"init_values": None, "norm_layer": None, "no_embed_class": False, "dynamic_img_size": False},
 }
-_VIT = _SHARED | {
+_VIT: Arguments = _SHARED | {
     **dict.fromkeys(("scale_attn_norm", "scale_mlp_norm", "pre_norm", "distilled"), False),
     **dict.fromkeys(("fc_norm", "act_layer", "embed_norm_layer"), None),
     **{"global_pool": "token", "pool_include_prefix": False, "final_norm": True},
     **{"proj_bias": True, "reg_tokens": 0, "pos_embed": "learn"},
     **{"block_fn": "Block", "mlp_layer": "Mlp", "attn_layer": "attn"},
 }
-_EVA = _SHARED | {
+_EVA: Arguments = _SHARED | {
     **{"global_pool": "avg", "num_reg_tokens": 0, "use_fc_norm": None, "rope_temperature": 100},
     **{"swiglu_mlp": False, "swiglu_align_to": 0},
 }

@@ -134,8 +134,8 @@ def attention_maps(
     last = {place.stage: (x.mean(axis=1), place) for x, place in zip(weights, blocks, strict=True)}
     overall, centre = {}, {}
     for stage, (x, (_, queries, keys)) in last.items():
-        readout, (rows, columns) = _readout(x[:, None], queries), queries.grid
-        overall[f"stage {stage}"] = keys.spread((readout[:, None] * x).sum(axis=1), shape)
+        shares, (rows, columns) = _readout(x[:, None], queries), queries.grid
+        overall[f"stage {stage}"] = keys.spread((shares[:, None] * x).sum(axis=1), shape)
         middle = x[:, rows // 2 * columns + columns // 2 - queries.tokens]
         centre[f"stage {stage}, from the centre"] = keys.spread(middle, shape)
     return OrderedDict(overall | centre)

@@ -229,6 +229,7 @@ def test_more_names_than_an_npz_holds(tmp_path):
         (tiny_pvt("pvt_tiny"), "timm", "PVT v1"),
         (tiny_vit(**HYBRID), "timm", "hybrids"),
         (tiny_vit(representation_size=4), "timm", "pre_logits"),
+        (tiny_vit(classifier="token_gap"), "timm", "classifier=token_gap"),
         (tiny_vit(patch_bias=False), "timm", "patch_bias=False"),
         (tiny_resnet(), "timm", "these widths"),
         (vit_jax.models.with_head(tiny_resnet(), "semantic_fpn"), "timm", "use onnx"),

@@ -123,6 +123,15 @@ def test_attention_maps_leave_out_the_prefix(kind):
     assert 0 < maps["rollout"][0, ::4, ::4].sum() < 1  # The prefix has the rest.
 
 
+def test_a_map_follows_both_the_token_and_the_mean():
+    def head_0(classifier):
+        weights = tiny(classifier=classifier, class_token=True, num_layers=1)
+        draw = jax.jit(functools.partial(inspection.attention_maps, weights.module))
+        return draw({"params": weights.params}, random_images(1, *SIZE))["head 0"]
+
+    np.testing.assert_allclose(head_0("token_gap"), (head_0("token") + head_0("gap")) / 2, 0, 1e-6)
+
+
 def test_attention_pooling_is_counted():
     both = (tiny(classifier="map"), tiny(classifier="gap"))
     costs = [multiply_accumulates(x.module, x.params) for x in both]

@@ -10,7 +10,6 @@ from vit_jax.checkpoints.labels import names_in_order
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.timm_architectures import Arguments, arguments_of, is_vit
-from vit_jax.checkpoints.timm_hub import is_timm_name as is_timm_name
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError

@@ -93,7 +93,7 @@ def _meaning(module: models.VisionTransformer) -> dict[str, Any]:
     """The fields that decide its outputs."""
     fields = models.fields_of(module) | {
         "prefix_tokens": module.prefix_tokens,
-        "classifier": module.classifier.removeprefix("token_"),
+        "classifier": module.classifier.replace("token_unpooled", "unpooled"),
         "layer_scale": module.layer_scale is not None,
     }
     idle = module.idle_fields

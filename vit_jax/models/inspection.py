@@ -214,13 +214,13 @@ def _vit_readout(
 ) -> Float[Array, "batch tokens"]:
     """Each token's share in what the head reads."""
     batch, _, count, _ = weights.shape
-    if vit.classifier.startswith("token"):
-        read = np.arange(count) <= vit.distillation_token
-    else:
-        read = np.arange(count) >= (0 if vit.pool_prefix else sum(vit.prefix_tokens.values()))
+    tokens = np.arange(count) <= vit.distillation_token
+    pooled = np.arange(count) >= (0 if vit.pool_prefix else sum(vit.prefix_tokens.values()))
     if pooling:
-        return jnp.pad(pooling[0].mean(axis=(1, 2)), ((0, 0), (count - read.sum(), 0)))
-    return jnp.broadcast_to(read / read.sum(), (batch, count))
+        return jnp.pad(pooling[0].mean(axis=(1, 2)), ((0, 0), (count - pooled.sum(), 0)))
+    read = [tokens] if vit.classifier.startswith("token") else [pooled]
+    read += [pooled] if vit.classifier == "token_gap" else []
+    return jnp.broadcast_to(np.mean([x / x.sum() for x in read], axis=0), (batch, count))
 
 
 def _readout(weights: Probabilities, queries: Cells) -> Float[np.ndarray, " queries"]:

@@ -186,9 +186,8 @@ class VisionTransformer(nn.Module):
         elif self.classifier == "token_gap":
             x = jnp.concatenate([x[:, 0], pooled.mean(axis=1)], axis=-1)
         elif self.classifier == "map":
-            x = AttentionPooling(self.num_heads, self.mlp_dim, self._options(), name="pooling")(
-                pooled
-            )
+            pool = AttentionPooling(self.num_heads, self.mlp_dim, self._options(), name="pooling")
+            x = pool(pooled)
         return self._options().norm_layer("pooled_norm")(x) if self.final_norm == "pooled" else x
 
     @nn.nowrap
@@ -274,10 +273,8 @@ class VisionTransformer(nn.Module):
     @property
     def head_inputs(self) -> int:
         """The width of what the classification head reads."""
-        pooled = self.hidden_size * (
-            2 if self.distillation_token or self.classifier == "token_gap" else 1
-        )
-        return self.representation_size or self.projection_size or pooled
+        vectors = 2 if self.distillation_token or self.classifier == "token_gap" else 1
+        return self.representation_size or self.projection_size or vectors * self.hidden_size
 
     @property
     def head_sizes(self) -> set[int]:

@@ -61,13 +61,10 @@ def check(vit: Any) -> None:
 def idle_fields(vit: Any) -> dict[str, str]:
     """Each with the reason."""
     no_resnet = (vit.resnet_layers is None, "the model is not a hybrid")
-    no_table, pools = (
-        vit.position_embedding != "learned",
-        vit.classifier in ("gap", "token_gap", "map"),
-    )
-    has_gelu = (
-        not vit.swiglu or vit.classifier == "map" or (vit.stem_widths and not vit.stem_strides)
-    )
+    no_table = vit.position_embedding != "learned"
+    pools = vit.classifier in ("gap", "token_gap", "map")
+    stem_has_gelu = vit.stem_widths and not vit.stem_strides
+    has_gelu = not vit.swiglu or vit.classifier == "map" or stem_has_gelu
     return checks.idle(
         resnet_width_factor=no_resnet,
         resnet_numerics=no_resnet,

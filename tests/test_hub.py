@@ -98,7 +98,6 @@ def test_an_adapter_fetches_the_base_that_it_names(hub, tmp_path):
         ("config.json", {"architecture": "convnext_tiny"}, "convnext_tiny"),
         ("config.json", {"architecture": "tnt_s_patch16_224", "global_pool": "max"}, "this TNT"),
         ("config.json", {}, "model_type"),
-        ("preprocessor_config.json", {"do_resize": False}, "do_resize"),
         ("adapter_config.json", {"peft_type": "LOHA"}, "LOHA"),
     ],
 )

@@ -65,7 +65,16 @@ BOTH = {
         "state_dict": state(AVERAGE, "model.") | {"criterion.weight": ONE},
         "current_model_state": state(RAW, "model."),
     },
-    "mmengine.pth": {"meta": {}, "state_dict": state(AVERAGE), "ema_state_dict": state(RAW)},
+    "mmengine.pth": {
+        "meta": {},
+        "state_dict": state(AVERAGE),
+        "ema_state_dict": state(RAW, "module.") | {"steps": ONE},
+    },
+    "own_meta.pth": {"meta": {}, "state_dict": state(RAW), "ema_state_dict": state(AVERAGE)},
+    "other_word.pth": {"model": state(RAW), "EMA_weights": state(AVERAGE), "schema": state(OTHER)},
+    "other_words.pth": {"vit_b": state(RAW), "swa_model": state(AVERAGE, "module.")},
+    "inside.safetensors": state(RAW, "module.") | state(AVERAGE, "ema.module."),
+    "own_names.safetensors": state(RAW, "encoder.") | state(AVERAGE, "encoder_ema."),
     "side_by_side.ckpt": {"state_dict": state(RAW, "model.") | state(AVERAGE, "model_ema.module.")},
     "flat.safetensors": state(RAW, "online_model.") | state(AVERAGE, "ema_model.") | {"step": ONE},
     "dino.pth": {
@@ -119,6 +128,51 @@ def test_a_part_is_asked_for_where_there_is_doubt(tmp_path):
     assert found(path, "body") == found(path, "model.body") == OTHER
     with pytest.raises(UserError, match="only averaged"):
         found(saved(path, {"state_dict_ema": state(AVERAGE)}), "raw")
+
+
+def test_a_teacher_that_classifies_is_not_taken_for_an_average(tmp_path):
+    tree = state(RAW, "student.") | state(OTHER, "teacher.") | {"teacher.head.weight": ONE}
+    for path in (
+        saved(tmp_path / "w.safetensors", tree),
+        saved(tmp_path / "w.pt", {"student": state(RAW), "teacher": {"head.weight": ONE}}),
+    ):
+        with pytest.raises(UserError, match=r"\(student, teacher\)"):
+            found(path)
+        assert found(path, "student") == RAW
+    assert found(saved(path, {"model": state(RAW), "teacher": state(OTHER)})) == RAW
+
+
+def test_an_average_that_cannot_be_read_is_warned_of(tmp_path, caplog):
+    tree = {"state_dict": state(RAW), "callbacks": {"EMACallback": state(AVERAGE)}}
+    assert found(saved(tmp_path / "w.ckpt", tree)) == RAW
+    assert "EMACallback may be an average" in caplog.text
+    tree = {"model": state(RAW), "ema_params": [peer("torch").ones(2)]}
+    assert found(saved(tmp_path / "w.pt", tree)) == RAW
+    assert "ema_params may be an average" in caplog.text
+    assert found(saved(tmp_path / "w.pt", {"model": state(RAW), "ema": {"decay": ONE}})) == RAW
+    assert "ema may be an average" in caplog.text
+
+
+def test_odd_values_in_timms_config(tmp_path):
+    folder = shutil.copytree(FOLDER / "timm_vit", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["pretrained_cfg"] |= {"input_size": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = read_weights(str(folder), {})
+    assert weights.preprocessing.size == weights.module.image_size
+    config["pretrained_cfg"] |= {"mean": 0.5}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="mean is not a list"):
+        read_weights(str(folder), {})
+
+
+def test_googles_file_takes_another_patch_size(tmp_path):
+    source = read_weights(str(FOLDER / "timm_vit"), {})
+    np.savez(tmp_path / "w.npz", **flatten(source.params))
+    ours = read_weights(f"{tmp_path}/w.npz#patch_size=4#position_resize=bicubic", {})
+    expected = read_weights(str(FOLDER / "timm_vit"), {"patch_size": 4})
+    assert ours.module.patch_size == (4, 4) != source.module.patch_size
+    np.testing.assert_equal(flatten(ours.params), flatten(expected.params))
 
 
 def test_a_folder_with_a_config_and_a_checkpoint(tmp_path):

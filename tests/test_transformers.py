@@ -161,16 +161,19 @@ def edit(path, **settings):
     [
         {"do_resize": False},
         {"resample": 1},
+        {"resample": [2]},
         {"size": {"shortest_edge": 32}},
         {"size": {"max_height": 32, "max_width": 32}},
         {"crop_size": 300, "do_center_crop": True},
         {"pad_size": 300, "do_pad": True},
     ],
 )
-def test_a_processor_that_cannot_be_reproduced_is_refused(folder, settings):
+def test_a_processor_that_cannot_be_reproduced_refuses_images(folder, settings):
     edit(folder / "preprocessor_config.json", **settings)
+    model = vit_jax.load(folder, image_size=24)
+    assert model.preprocessing.size == (24, 24)
     with pytest.raises(UserError, match=next(iter(settings))):
-        vit_jax.load(folder)
+        model.preprocess([np.zeros((32, 32, 3), np.uint8)])
     own = Preprocessing((32, 32))
     assert vit_jax.load(folder, preprocessing=own).preprocessing == own
 
@@ -184,7 +187,29 @@ def test_the_processors_file_is_the_one_that_transformers_reads(folder):
     assert vit_jax.load(folder).preprocessing.size == (40, 40)
     edit(folder / "processor_config.json", image_processor={"image_processor_type": "Mine"})
     with pytest.raises(UserError, match="the class Mine"):
-        vit_jax.load(folder)
+        vit_jax.load(folder).predict([np.zeros((32, 32, 3), np.uint8)])
+
+
+def test_a_model_with_such_a_processor_runs_on_arrays(folder):
+    expected = vit_jax.load(folder)(images_of(32, 32))
+    edit(folder / "preprocessor_config.json", do_resize=False, image_mean=0.25)
+    model = vit_jax.load(folder)
+    assert_close(model(images_of(32, 32)), expected)
+    assert model.preprocessing.mean == (0.25,) * 3
+
+
+def test_the_wrapper_of_timms_models_keeps_its_problem_and_classes(tmp_path):
+    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
+    config = transformers.TimmWrapperConfig(
+        architecture="vit_tiny_patch16_224",
+        model_args=sizes,
+        pretrained_cfg={"interpolation": "bicubic", "mean": [0.5] * 3, "std": [0.5] * 3},
+        id2label={0: "nut", 1: "bolt"},
+        problem_type="multi_label_classification",
+    )
+    transformers.TimmWrapperForImageClassification(config).save_pretrained(tmp_path)
+    weights = read_weights(str(tmp_path), {})
+    assert (weights.problem, weights.labels) == ("multi_label", ("nut", "bolt"))
 
 
 def test_one_logit_gets_a_sigmoid_unless_it_is_a_regression(folder):

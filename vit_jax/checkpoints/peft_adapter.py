@@ -31,6 +31,7 @@ _HARMLESS = {
     *("auto_mapping", "peft_version", "megatron_core", "qalora_group_size", "eva_config"),
     *("fan_in_fan_out", "runtime_config"),  # peft turns the first off for a linear layer.
 }
+_NAMES = ("id2label", "label_names", "labels")
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|magnitude_vector)(?:\.default)?(?:\.(weight|bias))?")
 
@@ -122,14 +123,14 @@ class Adapted(Opened):
         """The base's class names and problem can't be those of a head of another size."""
         heads = ("classifier.weight", "head.weight", "fc.weight")
         head = next((self._changes[name] for name in heads if name in self._changes), None)
-        names = config.get("id2label") or config.get("label_names")
+        names = next((config[key] for key in _NAMES if config.get(key)), None)
         if head is None or not names:
             return config
         if len(head) == len(names):
             _LOG.info("The adapter has its own head, which is taken to have the base's classes.")
             return config
         _LOG.warning("The adapter's head has %d classes, and it does not name them.", len(head))
-        stale = ("id2label", "label_names", "problem_type")
+        stale = (*_NAMES, "problem_type")
         return {key: value for key, value in config.items() if key not in stale}
 
 

@@ -100,12 +100,14 @@ def _read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
         raise UserError(f"#{opened.part} is for the checkpoints that torch writes; leave it out.")
     fields = dict(overrides)
     # The package's readers see a file's own channels in its arrays.
-    channels = fields.pop("in_channels", None) if reader in _READERS else None
+    later = {"in_channels": fields.pop("in_channels", None)} if reader in _READERS else {}
+    later |= {"patch_size": fields.pop("patch_size", None)} if reader is npz else {}
     try:
         weights = reader.read(opened, fields)
     except KeyError as error:
         raise UserError(f"its config lacks the key {error}.") from error
-    return weights if channels is None else adapt.with_overrides(weights, {"in_channels": channels})
+    later = {name: value for name, value in later.items() if value is not None}
+    return adapt.with_overrides(weights, later) if later else weights
 
 
 def _split(source: str) -> tuple[str, str | None, dict[str, Any]]:

@@ -10,6 +10,7 @@ from vit_jax.checkpoints.labels import names_in_order
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.timm_architectures import Arguments, arguments_of, is_vit
+from vit_jax.checkpoints.transformers_config import problem_of
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
@@ -102,13 +103,14 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
     pretrained, size = _pretrained(config), module.image_size
     # A ViT that takes any size may be meant for another than its table's.
     if not pretrained.get("fixed_input_size", True) and "image_size" not in overrides:
-        size = pretrained.get("input_size", ())[1:] or size
+        size = (pretrained.get("input_size") or ())[1:] or size
     preprocessing = preprocessing_of(config, size)
     if isinstance(module, models.VisionTransformer):
         arrays = timm_layout.unfused(arrays, module)
     params = torch_layout.take_params(arrays, module, names)
     labels = labels_of(config) if module.num_classes else None
-    problem = _object(config, "vit_jax").get("problem", "single_label")
+    # transformers' wrapper of timm's models writes this config, with its own key for the problem.
+    problem = _object(config, "vit_jax").get("problem", problem_of(config))
     weights = Weights(module, params, preprocessing, labels, problem)
     return adapt.with_overrides(weights, later)
 
@@ -142,6 +144,8 @@ def preprocessing_of(config: Mapping[str, Any], size: tuple[int, int]) -> Prepro
         raise UserError(f"its crop_mode, {crop_mode!r}, is not supported.")
     if lacking := [x for x in ("interpolation", "mean", "std") if not pretrained.get(x)]:
         raise UserError(f"its config lacks the key {lacking[0]!r}.")
+    if odd := [x for x in ("mean", "std") if not isinstance(pretrained[x], list | tuple)]:
+        raise UserError(f"in its config.json, {odd[0]} is not a list.")
     return Preprocessing(
         size=size,
         squash=crop_mode == "squash",
@@ -155,8 +159,9 @@ def preprocessing_of(config: Mapping[str, Any], size: tuple[int, int]) -> Prepro
 
 
 def labels_of(config: Mapping[str, Any]) -> tuple[str, ...] | None:
-    """The class names, under timm's key or its older one."""
-    places = [(x, key) for key in ("label_names", "labels") for x in (config, _pretrained(config))]
+    """The class names, under timm's key, its older one or transformers'."""
+    keys = ("label_names", "labels", "id2label")
+    places = [(x, key) for key in keys for x in (config, _pretrained(config))]
     return names_in_order(next((x[key] for x, key in places if x.get(key)), None))
 
 
@@ -191,5 +196,5 @@ def _pyramid(
     if others := {x: y for x, y in given.items() if x not in fields and (x, y) not in known}:
         raise timm_vit.unsupported(others)
     chosen = {ours: given[theirs] for theirs, ours in fields.items() if theirs in given}
-    module = models.get_model(name, image_size=pretrained.get("input_size", [])[1:], **chosen)
+    module = models.get_model(name, image_size=(pretrained.get("input_size") or [])[1:], **chosen)
     return module, PVT_NAMES if is_pvt else RESNET_NAMES

@@ -10,6 +10,7 @@ _GELUS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"), "tanh"),
     "quick_gelu": "quick",
 }
+_PROBLEMS = {"multi_label_classification": "multi_label", "regression": "regression"}
 
 
 def gelu_of(activation: str) -> str:
@@ -17,6 +18,11 @@ def gelu_of(activation: str) -> str:
     if activation not in _GELUS:
         raise UserError(f"its activation, {activation!r}, is not a form of GELU.")
     return _GELUS[activation]
+
+
+def problem_of(config: Mapping[str, Any]) -> str:
+    """Our name for its `problem_type`."""
+    return _PROBLEMS.get(str(config.get("problem_type")), "single_label")
 
 
 def require_values(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from vit_jax.checkpoints import (
 from vit_jax.checkpoints.labels import names_in_order
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
+from vit_jax.checkpoints.transformers_config import problem_of
 from vit_jax.checkpoints.transformers_processor import preprocessing_of, processor_of
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
@@ -25,7 +26,6 @@ _FAMILIES: dict[str, Any] = {
     **dict.fromkeys(("pvt", "pvt_v2"), transformers_pvt),
     "detr": transformers_detr,
 }
-_PROBLEMS = {"multi_label_classification": "multi_label", "regression": "regression"}
 
 
 def knows(opened: Opened) -> bool:
@@ -44,7 +44,7 @@ def require_readable(opened: Opened) -> None:
     """Refuses what the configs alone show to be unsupported."""
     config, processor = opened.config or {}, processor_of(opened)
     _family_of(config)
-    if processor is not None and opened.preprocessing is None:
+    if processor is not None and opened.preprocessing is None and config["model_type"] == "detr":
         preprocessing_of(processor, config["model_type"], None)
 
 
@@ -69,7 +69,7 @@ def read_transformers(
         params,
         preprocessing or preprocessing_of(processor, name, size),
         names_in_order(config.get("id2label")) if module.num_classes else None,
-        _PROBLEMS.get(config.get("problem_type") or "", "single_label"),
+        problem_of(config),
     )
     return adapt.with_overrides(weights, later)
 

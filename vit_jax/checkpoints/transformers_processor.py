@@ -55,6 +55,27 @@ _PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
 _LARGEST_CROPPED = 383  # Above it, ConvNeXt's processor squashes.
 
 
+class _IrreproducibleError(UserError):
+    """The processor is sound, and no `Preprocessing` does what it does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForArraysOnly(Preprocessing):
+    """Has a processor's normalisation, and refuses images. What is stored is a `Preprocessing`."""
+
+    reason: dataclasses.InitVar[str] = ""
+
+    def __post_init__(self, reason: str) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "reason", reason)  # `dataclasses.replace` hands it on.
+
+    def require_rgb_or_grey(self) -> None:
+        """Whatever reads images asks this first."""
+        if reason := vars(self)["reason"]:
+            raise UserError(f"This model can't read images: {reason}")
+        super().require_rgb_or_grey()
+
+
 def processor_of(opened: Opened) -> Mapping[str, Any] | None:
     """The settings, from the file that transformers would take them from."""
     nested = (opened.json("processor_config.json") or {}).get("image_processor")
@@ -64,7 +85,29 @@ def processor_of(opened: Opened) -> Mapping[str, Any] | None:
 def preprocessing_of(
     processor: Mapping[str, Any] | None, family: str, size: Size | None
 ) -> Preprocessing:
-    """`family` is the model's type. With no processor, its images have the model's own `size`."""
+    """`family` is the model's type. With no processor, its images have the model's own `size`.
+
+    A classifier whose processor can't be reproduced still runs on arrays of that size.
+    """
+    try:
+        return _reproduced(processor, family, size)
+    except _IrreproducibleError as error:
+        if size is None or processor is None:
+            raise
+        numbers = {x: y for x, y in processor.items() if re.search("rescale|normalize|mean|std", x)}
+        plain = _reproduced(numbers, family, size)
+        _LOG.warning(
+            "The model runs on arrays and refuses images, and an export of it squashes them: %s",
+            error,
+        )
+        return _ForArraysOnly(
+            size, True, 1.0, plain.filter, plain.mean, plain.std, reason=str(error)
+        )
+
+
+def _reproduced(
+    processor: Mapping[str, Any] | None, family: str, size: Size | None
+) -> Preprocessing:
     usual, published = _FAMILIES[family]
     kind = _class_of(processor or {}, usual)
     settings = _SHARED | _CLASSES[kind] | dict(published if processor is None else processor)
@@ -72,7 +115,7 @@ def preprocessing_of(
         raise _refusal("do_resize=false")
     if settings.get("do_pad", kind == "Detr") and settings.get("pad_size"):
         raise _refusal(f"pad_size={settings['pad_size']}")
-    if settings["resample"] not in _PILLOW_FILTERS:
+    if settings["resample"] not in [*_PILLOW_FILTERS]:
         raise _refusal(f"resample={settings['resample']}")
     try:
         geometry = _limits(settings) if kind == "Detr" else _crop(settings, kind)
@@ -158,7 +201,7 @@ def _in_our_units(settings: Mapping[str, Any], key: str, neutral: float) -> tupl
 
 
 def _refusal(what: str) -> UserError:
-    return UserError(
+    return _IrreproducibleError(
         f"its image processor has {what}, which can't be reproduced; change that in its config, or "
         "give vit_jax.load a preprocessing=."
     )

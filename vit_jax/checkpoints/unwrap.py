@@ -24,6 +24,8 @@ _TRAINED = (
     *("state_dict", "model", "model_state_dict", "model_state", "module", "net", "network"),
     *("weights", "params", "online_model", "student"),
 )
+_AVERAGE_WORD = re.compile(r"(?i:(?<![a-z])(ema|swa|averaged)(?![a-z]))|(?<![A-Z])EMA(?![A-Z]{2})")
+_CLASSIFIER = re.compile(r"(.*\.)?(heads?|fc|classifier)\.weight")
 # What else a run keeps arrays for: its optimizer, its loss, its counters and DINO's projections.
 _TRAINING_ONLY = re.compile(
     r"(.*_)?(optim\w*|opt|scheduler\w*|scaler|criterion|loss\w*|rng\w*|callbacks|loops|metrics?)"
@@ -39,6 +41,7 @@ _LANDMARKS = {
     *("embeddings", "vit", "deit", "dinov2", "dinov2_with_registers", "pvt", "pvt_v2"),
     *("vision_model", "class_labels_classifier", "neck", "bbox_head", "decode_head"),
 }
+_TOP = "the top level"
 _DEEPEST = 4  # A pickle's dictionaries may hold themselves.
 
 
@@ -70,17 +73,18 @@ class _Search:
     def in_dictionaries(self, state: Mapping[Any, Any], leaf: type) -> Mapping[Any, Any]:
         for _ in range(_DEEPEST):
             keys = [x for x, y in state.items() if isinstance(x, str) and _holds(y, leaf)]
-            unread = [x for x in _AVERAGED if x not in keys and isinstance(state.get(x), dict)]
-            if unread and not self.is_raw:
-                _LOG.warning("The file's %s is no state dict, and is passed over.", unread[0])
+            if not self.is_raw and (unread := _unread_averages(state, leaf)):
+                _LOG.warning("The file's %s may be an average, and is passed over.", unread[0])
             others = [x for x in keys if not _TRAINING_ONLY.fullmatch(x)]
-            key = self._named(keys) or self._usual(keys, _swapped(state, leaf))
+            key = self._named(keys) or self._usual(
+                {x: _names(state[x], leaf) for x in others}, _swapped(state, leaf)
+            )
             if key is None and (not others or _has_layers(state, leaf)):
                 break
             if key is None and len(others) > 1:
                 raise UserError(_ambiguous(others))
             key = key or others[0]
-            if left := [x for x in others if x not in (key, *_AVERAGED, *_TRAINED)]:
+            if left := [x for x in others if x not in (key, *_TRAINED) and not _is_average(x)]:
                 self.notes.append(f"Took the file's {key}, and left out its {abridged(left)}.")
             state = state[key]
         return state
@@ -95,10 +99,18 @@ class _Search:
                 dropped.append("head")
             tops = [x for x in tops if x not in dropped]
             key = named = self._named(tops)
+            copies = {top: [x for x in arrays if x.startswith(f"{top}.")] for top in tops}
+            averages = {x: y for x, y in copies.items() if y and _is_average(x)}
             if key is None and len(tops) > 1 and _LANDMARKS.intersection(tops):
-                return {x: y for x, y in arrays.items() if x.partition(".")[0] in tops}
-            if key is None and set(tops) <= {*_AVERAGED, *_TRAINED}:
-                key = self._usual(tops, {})
+                # The model is at the top, and may hold its own average.
+                key = self._usual(averages | {_TOP: []}, {})
+                if key in (None, _TOP):
+                    kept = [x for x in tops if x not in averages]
+                    return {x: y for x, y in arrays.items() if x.partition(".")[0] in kept}
+            if key is None and (
+                set(tops) <= {*averages, *_TRAINED} or (averages and len(tops) == 2)
+            ):
+                key = self._usual(copies, {})
             if key is None and len(tops) != 1:
                 break
             key = key or tops[0]
@@ -115,9 +127,23 @@ class _Search:
         self.seen += [key for key in keys if key not in self.seen]
         return self.wanted.pop(0) if self.wanted and self.wanted[0] in keys else None
 
-    def _usual(self, keys: Collection[str], swapped: Mapping[str, str]) -> str | None:
-        averaged = next((x for x in _AVERAGED if x in keys), None)
-        trained = next((x for x in _TRAINED if x in keys), None)
+    def _usual(self, copies: Mapping[str, list[str]], swapped: Mapping[str, str]) -> str | None:
+        """`copies` has the names of the arrays under each key."""
+        layered = [x for x, names in copies.items() if any("." in name for name in names)]
+        averages = [x for x in _AVERAGED if x in layered] or [*filter(_is_average, layered)]
+        rest = [x for x in copies if not _is_average(x)]
+        averaged = averages[0] if averages else None
+        only = rest[0] if averaged and len(rest) == 1 else None
+        trained = next((x for x in _TRAINED if x in copies), only)
+        # A teacher may be another model, which was distilled into this one.
+        if averaged == "teacher" and trained in ("state_dict", "model"):
+            self.notes.append(f"Took the file's {trained}, and left out its teacher.")
+            return trained
+        taught = averaged == "teacher" and any(map(_CLASSIFIER.fullmatch, copies["teacher"]))
+        if not self.is_raw and trained and taught:
+            raise UserError(_ambiguous([trained, "teacher"]))
+        if not self.is_raw and len(averages) > 1 and averaged not in _AVERAGED:
+            raise UserError(_ambiguous(averages))
         averaged, trained = next(iter(swapped.items()), (averaged, trained))
         if averaged and self.is_raw and not trained:
             raise UserError(f"it has only averaged weights, in {averaged}; leave out #{RAW}.")
@@ -140,8 +166,36 @@ def hint(arrays: Collection[str]) -> str:
 
 def _swapped(state: Mapping[Any, Any], leaf: type) -> dict[str, str]:
     """Lightning and mmengine put the average in `state_dict`, and the raw weights elsewhere."""
-    raw = "ema_state_dict" if "meta" in state else "current_model_state"
+    average = state.get("ema_state_dict")
+    is_mmengine = "meta" in state and isinstance(average, dict) and "steps" in average
+    raw = "ema_state_dict" if is_mmengine else "current_model_state"
     return {"state_dict": raw} if "state_dict" in state and _holds(state.get(raw), leaf) else {}
+
+
+def _is_average(key: str) -> bool:
+    return key in _AVERAGED or bool(_AVERAGE_WORD.search(key) and not _TRAINING_ONLY.fullmatch(key))
+
+
+def _unread_averages(state: Mapping[Any, Any], leaf: type) -> list[str]:
+    """Those that are no state dict, such as a list of arrays, or that a callback keeps."""
+    averages = {x: y for x, y in state.items() if isinstance(x, str) and _is_average(x)}
+    found = [
+        x
+        for x, y in averages.items()
+        if isinstance(y, dict) and "." not in "".join(_names(y, leaf))
+    ]
+    found += [x for x, y in averages.items() if isinstance(y, list) and leaf in map(type, y)]
+    callbacks = state["callbacks"] if isinstance(state.get("callbacks"), dict) else {}
+    kept = [x for x, y in callbacks.items() if _is_average(str(x)) and _holds(y, leaf)]
+    return found + [f"callback {x}" for x in kept]
+
+
+def _names(state: Any, leaf: type, depth: int = _DEEPEST) -> list[str]:
+    """Of its arrays, at any level."""
+    if not isinstance(state, dict) or not depth:
+        return []
+    inner = [name for x in state.values() for name in _names(x, leaf, depth - 1)]
+    return [name for name, x in state.items() if _is_named(name, x, leaf)] + inner
 
 
 def _is_projection(arrays: Collection[str]) -> bool:

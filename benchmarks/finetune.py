@@ -31,6 +31,7 @@ def main(_: list[str]) -> None:
         "batch": case.FINETUNE_BATCH,
         "total_steps": case.FINETUNE_STEPS,
         "warmup_steps": case.FINETUNE_WARMUP,
+        "calibrate": False,  # The peer does not.
     }
     arguments = ["--config=finetune", *(f"--config.{key}={value}" for key, value in keys.items())]
     with tempfile.TemporaryDirectory() as scratch:

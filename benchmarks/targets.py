@@ -1,4 +1,4 @@
-"""Trains ViT-B/16 on two made-up targets: the classes in a pair of images, and an image's rotation.
+"""Fine-tunes ViT-B/16 on two made-up targets: the classes in a pair of images, and a rotation.
 
 python -m benchmarks.targets --dataset=CIFAR10_FOLDER
 """
@@ -55,19 +55,18 @@ def write_set(folder: Path, make: Callable[..., Example]) -> None:
 def main(_: list[str]) -> None:
     """Prints each run's scores. A pair keeps its shape, and no flip or crop changes an angle."""
     logging.set_verbosity(logging.WARNING)
-    as_it_is = {"pp.flip": False, "pp.augment": "none"}
-    runs: dict[str, tuple[Any, ...]] = {
-        "multi_label": (pair, (128, 256), "finetune:linear", {}),
-        "regression": (rotated, 96, "finetune", {"batch": 16, "total_steps": 80, **as_it_is}),
-    }
-    for problem, (make, size, recipe, keys) in runs.items():
+    common = {"batch": 16, "total_steps": 80, "pp.flip": False, "pp.augment": "none"}
+    for problem, make, size in (
+        ("multi_label", pair, (128, 256)),
+        ("regression", rotated, (96, 96)),
+    ):
         if _ONLY.value not in (None, problem):
             continue
         with tempfile.TemporaryDirectory() as scratch:
             write_set(Path(scratch), make)
-            keys |= {"dataset": f"{scratch}/labels.csv", "problem": problem}
+            keys = common | {"dataset": f"{scratch}/labels.csv", "problem": problem}
             model = vit_jax.load(f"hf://{PRETRAINED}", image_size=size)
-            results = vit_jax.train(recipe, Path(scratch, "run"), keys, model)
+            results = vit_jax.train("finetune", Path(scratch, "run"), keys, model)
         scores = {x: round(y, 4) for x, y in results.items() if not x.startswith("train_")}
         print(problem, scores, flush=True)
 

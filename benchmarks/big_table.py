@@ -1,6 +1,6 @@
 """Times training on a large table up to its first step, and takes its peak memory.
 
-python -m benchmarks.big_table --rows=1000000 --folder=/tmp/big_table
+python -m benchmarks.big_table --rows=1000000 --folder=FOLDER
 """
 
 import os

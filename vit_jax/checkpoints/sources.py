@@ -72,11 +72,12 @@ def read_weights(
             base = stack.enter_context(_opened(peft_adapter.base_of(opened), preprocessing))
             opened = peft_adapter.Adapted(opened, base)
         weights = _read(opened, fields | dict(overrides))
-    return weights if is_dense(weights.module) else _with_meaning(weights)
+        is_workdir = saved.knows(opened)
+    return weights if is_dense(weights.module) or is_workdir else _with_meaning(weights)
 
 
 def _with_meaning(weights: Weights) -> Weights:
-    """What the number of a classifier's outputs says of them."""
+    """What the number of a classifier's outputs says of them. A workdir records it."""
     if weights.labels is None and weights.module.num_classes == 1000:
         _LOG.info("The weights name no classes, so their 1,000 are taken to be ImageNet's.")
         return dataclasses.replace(weights, labels=tuple(labels.imagenet().values()))

@@ -84,7 +84,13 @@ def _transpose(cotangent: Any, *operands: Any, linear: _Linear) -> list[Array | 
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, linear: _Linear) -> Any:
-    return jax.jvp(linear.push, tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
+    """Only by the operands that move: JAX 0.12 can't transpose a barrier that also holds zeros."""
+    moved = {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+    def push(changed: dict[int, Array]) -> Array:
+        return linear.push(*(changed.get(n, x) for n, x in enumerate(operands)))
+
+    return jax.jvp(push, ({n: operands[n] for n in moved},), (moved,))
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], *, linear: _Linear) -> tuple[Array, int]:

@@ -14,7 +14,7 @@ import numpy as np
 from vit_jax.config import lists
 from vit_jax.config.preprocessing import BACKGROUNDS, Preprocessing
 from vit_jax.config.settings import ImageSettings
-from vit_jax.data import images
+from vit_jax.data import contents, images
 from vit_jax.data.decode import UnreadableImageError, is_plain
 from vit_jax.data.tones import lost_share, sampled, scaled
 
@@ -49,7 +49,7 @@ def with_tones(
         (split.read_stored, index)
         for split in splits
         if getattr(split, "read_stored", None)
-        for index in np.linspace(0, split.size - 1, min(split.size, SURVEYED), dtype=int).tolist()
+        for index in contents.spread(split.size, SURVEYED)
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         seen = [*pool.map(lambda place: _look(*place), places)]

@@ -13,6 +13,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from tests import compiler
+from tests.bucket import bucket  # noqa: F401 - A fixture. Its import keeps every client on loopback.
 from tests.registry import _forget, own  # noqa: F401 - They are fixtures.
 from tests.samples import TINY_RUN, colour_folders, google_arrays, save_npz, tiny_vit
 from vit_jax import cli

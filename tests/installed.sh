@@ -16,7 +16,8 @@ $uv build --wheel --out-dir dist source
 $uv venv --python "$root/.venv/bin/python" env
 source env/bin/activate
 grep -v ^orbax "$root/requirements.txt" > versions.txt
-$uv pip install --constraint versions.txt "$(echo dist/*.whl)[onnx,wandb,mlflow]" pytest hypothesis
+$uv pip install --constraint versions.txt "$(echo dist/*.whl)[onnx,wandb,mlflow]" pytest hypothesis \
+  gcp-storage-emulator
 python -c 'import importlib.util as u; assert not u.find_spec("torch") and not u.find_spec("tensorflow")'
 
 export VIT_JAX_CACHE=$scratch/cache

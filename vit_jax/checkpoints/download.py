@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import shutil
 import tempfile
 import urllib.parse
@@ -24,7 +25,9 @@ _CHUNK = 1 << 20
 _TIMEOUT_SECONDS = 60
 # These are public, so HTTPS reads them with no Google credentials.
 _PUBLIC_BUCKETS = ("gs://vit_models/", "gs://big_vision/")
-_PUBLIC_ENDPOINT = "https://storage.googleapis.com/"
+_PUBLIC_ENDPOINT = (
+    os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
+) + "/"
 
 
 def cache_path(address: str) -> Path:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import socket
 
 import numpy as np
@@ -21,6 +22,17 @@ from vit_jax import cli
 from vit_jax.checkpoints.saved import SavedRun
 
 STEPS = 100
+# A host that only joins the others, and then does what follows.
+JOINED = """
+import signal, sys, time
+from absl import flags
+from vit_jax.cli import launch
+from vit_jax.devices import hosts
+launch.define_flags(values := flags.FlagValues())
+values(sys.argv)
+launch.connect(values)
+hosts.gather(0)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +51,11 @@ def alone(flags, tmp_path_factory):
     return workdir
 
 
-def two_hosts(*arguments, second=()):
+def two_hosts(*arguments, second=(), devices=(2, 2), **how):
     with socket.create_server(("127.0.0.1", 0)) as server:
         joining = [f"--coordinator=127.0.0.1:{server.getsockname()[1]}", "--num_processes=2"]
     return [
-        launch(*arguments, *joining, f"--process_id={host}", *own, devices=2)
+        launch(*arguments, *joining, f"--process_id={host}", *own, devices=devices[host], **how)
         for host, own in enumerate([(), second])
     ]
 
@@ -88,6 +100,46 @@ def test_sigterm_to_one_host_stops_both_and_any_layout_goes_on(flags, alone, tmp
 
 
 @pytest.mark.slow
+def test_a_sigterm_before_the_first_step_of_a_resumed_run_is_kept():
+    program = """
+if not hosts.is_first():
+    signal.raise_signal(signal.SIGTERM)
+time.sleep(2)  # Meanwhile the hosts agree to stop at the step after 0.
+with hosts.catching_sigterm() as should_stop:
+    for step in range(5001, 5100):
+        if should_stop(step):
+            print("Stopped at", step)
+            break
+        hosts.gather(time.sleep(0.05))
+"""
+    hosts = two_hosts(python=["-c", JOINED + program])
+    assert len({re.search(r"Stopped at (\d+)", finish(host))[1] for host in hosts}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_host_ends_the_other_in_the_stated_time(frozen):
+    """Unlike one that is killed, it closes no connection."""
+    program = "print('Joined', flush=True)\nwhile True: hosts.gather(time.sleep(0.2))"
+    hosts = two_hosts("--host_timeout=6", python=["-c", JOINED + program])
+    try:
+        assert all("Joined\n" in host.stdout for host in hosts)
+        hosts[frozen].send_signal(signal.SIGSTOP)
+        output = hosts[1 - frozen].communicate(timeout=6 + 30)[0]
+        assert hosts[1 - frozen].returncode and "heartbeat" in output.lower(), output
+    finally:
+        for host in hosts:
+            host.kill()
+            host.wait()
+
+
+@pytest.mark.slow
+def test_hosts_with_unequal_devices_are_refused():
+    for host in two_hosts(python=["-c", JOINED], devices=(2, 1)):
+        assert "process 0 has 2, process 1 has 1" in finish(host, status=1)
+
+
+@pytest.mark.slow
 def test_hosts_with_different_commands_are_refused(flags, tmp_path):
     for host in two_hosts(*flags, f"--workdir={tmp_path}/run", second=["--config.seed=1"]):
         assert "Error: The hosts differ in seed" in finish(host, status=1)
@@ -100,6 +152,8 @@ def test_hosts_with_different_commands_are_refused(flags, tmp_path):
         (["--coordinator=127.0.0.1:1"], "--num_processes and --process_id"),
         (["--coordinator=127.0.0.1", "--num_processes=2", "--process_id=0"], "HOST:PORT"),
         (["--coordinator=127.0.0.1:1", "--num_processes=2", "--process_id=2"], "from 0 to 1"),
+        (["--host_timeout=10"], "goes with --coordinator"),
+        (["--expect_devices=32"], "--expect_devices is 32, but the run has 1 x cpu"),
     ],
 )
 def test_mistakes_in_joining(train, arguments, message):

@@ -1,5 +1,6 @@
 """Agreeing among the processes of one run. Each must call these at the same points."""
 
+import collections
 import contextlib
 import json
 import os
@@ -20,6 +21,19 @@ T = TypeVar("T")
 def is_first() -> bool:
     """Whether this is the host that writes."""
     return jax.process_index() == 0
+
+
+def require_joined() -> None:
+    """Refuses hosts that can't work as one. It sends no message, so it may come before any."""
+    counts = collections.Counter(device.process_index for device in jax.devices())
+    if len(counts) > 1 and not jax.distributed.is_initialized():  # A pod's chips find each other.
+        raise UserError(
+            f"This is one of {len(counts)} hosts, which can't save or stop together until they are "
+            "joined; give each --detect_cluster, or in Python call jax.distributed.initialize()."
+        )
+    if len(set(counts.values())) > 1:
+        each = abridged([f"process {host} has {n}" for host, n in sorted(counts.items())], 16)
+        raise UserError(f"The hosts differ in the number of devices: {each}.")
 
 
 def gather(value: Any) -> list[Any]:
@@ -50,6 +64,7 @@ def on_first(action: Callable[[], T]) -> T:
 
 def require_same(facts: Mapping[str, Any], remedy: str) -> None:
     """Refuses hosts that disagree, since their sums would be wrong with no other sign."""
+    require_joined()
     first, *others = gather(facts)
     if differing := [name for name in facts if any(x[name] != first[name] for x in others)]:
         raise UserError(f"The hosts differ in {abridged(differing)}; {remedy}.")
@@ -71,6 +86,22 @@ class _Caught(threading.Event):
         self.set()
 
 
+class _Notice:
+    """Whether the hosts have come to the step at which they agreed to stop.
+
+    JAX answers yes for one number only: the next after the highest that any host had asked about
+    when the signal came. For a run that is still starting that is 1, wherever it resumes, so no
+    number is passed over.
+    """
+
+    asked, has_come = 0, False
+
+    def __call__(self, step: int) -> bool:
+        numbers, self.asked = range(self.asked + 1, step + 1), step
+        self.has_come |= any(map(multihost_utils.reached_preemption_sync_point, numbers))
+        return self.has_come
+
+
 @contextlib.contextmanager
 def catching_sigterm() -> Iterator[Callable[[int], bool]]:
     """Yields a function to call at every step. After a SIGTERM, all hosts get True at one step.
@@ -89,11 +120,7 @@ def catching_sigterm() -> Iterator[Callable[[int], bool]]:
             before = signal.signal(number, caught)
             stack.callback(signal.signal, number, before or signal.SIG_DFL)
         try:
-            yield (
-                (lambda _: caught.is_set())
-                if is_alone
-                else multihost_utils.reached_preemption_sync_point
-            )
+            yield (lambda _: caught.is_set()) if is_alone else _Notice()
         except StoppedError as stop:
             if caught.is_interrupted:
                 raise KeyboardInterrupt(str(stop)) from None

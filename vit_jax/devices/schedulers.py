@@ -1,0 +1,52 @@
+"""What Slurm's `srun` and Open MPI's `mpirun` tell a process in its environment."""
+
+import logging
+import os
+import re
+
+from vit_jax.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+
+
+def task_count() -> int:
+    """The processes that were started together with this one, on all the nodes."""
+    return int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def own_gpus() -> list[int] | None:
+    """JAX's `local_device_ids`: an equal share of the node's GPUs. Empty is all that it sees.
+
+    None leaves the choice to JAX, which gives a task one GPU even if it is alone on its node.
+    """
+    place = _place_on_node()
+    if place is None or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    (index, tasks), listed = place, os.environ.get("CUDA_VISIBLE_DEVICES")
+    if tasks == 1:
+        return []
+    if not listed:
+        return None
+    visible = len(listed.split(","))
+    if visible == 1 or os.environ.get("SLURM_GPUS_PER_TASK"):  # Each was handed its own.
+        return []
+    each, spare = divmod(visible, tasks)
+    if not each:
+        raise UserError(f"{tasks} tasks can't share this node's {visible} GPUs; start fewer.")
+    if spare:
+        _LOG.warning("%d tasks leave %d of this node's %d GPUs idle.", tasks, spare, visible)
+    return [*range(index * each, (index + 1) * each)]
+
+
+def _place_on_node() -> tuple[int, int] | None:
+    """This task's number on its node, and how many are there."""
+    given = os.environ
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in given:
+        return int(given["OMPI_COMM_WORLD_LOCAL_RANK"]), int(given["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    # "2(x3),1" is two tasks on each of three nodes, and one on the fourth.
+    layout = given.get("SLURM_STEP_TASKS_PER_NODE") or given.get("SLURM_TASKS_PER_NODE")
+    if not layout or "SLURM_LOCALID" not in given:
+        return None
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", layout)
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return int(given["SLURM_LOCALID"]), counts[int(given.get("SLURM_NODEID", 0))]

@@ -220,3 +220,23 @@ def test_the_accelerators_batched_form_gives_the_same_images(monkeypatch):
     one_by_one = augmented(aug, pixels)[0]
     monkeypatch.setattr(hardware, "platform", lambda: "gpu")
     assert (abs(augmented(aug, pixels)[0] - one_by_one) > 0.01).mean() < 0.001
+
+
+def test_on_an_accelerator_an_operation_takes_only_the_images_that_drew_it(monkeypatch):
+    seen, images = [], noise(37, 8).astype(np.float32)
+    drawn = randaugment.draw(AugmentSettings("big_vision"), 37, np.random.default_rng(0))
+    drawn["operations"][:] = OPERATIONS.index("Identity")
+    drawn["operations"][[0, 5, 6, 36], 0] = drawn["operations"][5, 1] = OPERATIONS.index("Color")
+
+    def counted(image, *_, **__):
+        jax.debug.callback(seen.append, image)
+        return image + 1
+
+    for name in ("warp", "autocontrast", "equalize", "color", "contrast", "sharpness"):
+        monkeypatch.setattr(randaugment.pixels, name, counted)
+    monkeypatch.setattr(hardware, "platform", lambda: "gpu")
+    run = jax.jit(functools.partial(randaugment.apply_to_batch, "big_vision", PVT_AUTHORS))
+    changes = np.asarray(run(images, *drawn.values())) - images
+    jax.effects_barrier()
+    assert (np.bincount([0, 5, 5, 6, 36]) == changes.T).all()
+    assert len(seen) == 9  # Groups of three: two in the first layer, and one in the second.

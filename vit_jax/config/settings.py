@@ -297,6 +297,9 @@ class Settings:
     calibrate: bool = False
     tracker: Literal["wandb", "mlflow"] | None = None
 
+    # Kernels.
+    fused_attention: bool = True
+
     @property
     def is_one_run(self) -> bool:
         """False for a sweep, for several seeds and for VTAB."""
@@ -319,6 +322,7 @@ FREE_ON_RESUME = frozenset(
         "download",
         "eval_every",
         *(f"fewshot.{field.name}" for field in dataclasses.fields(FewshotSettings)),
+        "fused_attention",
         "image_folder",
         "keep_models",
         "pp.full_decode",

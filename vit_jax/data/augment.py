@@ -4,7 +4,6 @@ The host draws a few numbers for each image, and the device does the work. So th
 depend on how a batch is divided among hosts, devices and micro-batches.
 """
 
-import functools
 import math
 from collections.abc import Mapping
 
@@ -47,9 +46,8 @@ def apply(
     """The model's inputs and their targets, from a batch that has what `draw` returned."""
     images = device.enlarge(batch["image"], batch.get("box"), preprocessing)
     if aug.randaugment != "none":
-        one = functools.partial(randaugment.apply, aug.randaugment, preprocessing)
         drawn = (batch[name] for name in ("operations", "strengths", "centres"))
-        images = hardware.map_examples(one, images, *drawn)
+        images = randaugment.apply_to_batch(aug.randaugment, preprocessing, images, *drawn)
     images = device.normalise(images, preprocessing)
     if aug.erase:
         images = hardware.map_examples(_erase, images, batch["erased"], batch["noise_seed"])

@@ -4,6 +4,9 @@ An operation has a strength: its magnitude over 10, with a random sign. The form
 a strength means, and in how operations are drawn.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +14,9 @@ from jaxtyping import Array, Float, Int
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings
-from vit_jax.ops import pixels
+from vit_jax.ops import hardware, pixels
 from vit_jax.ops.pixels import Image
+from vit_jax.ops.switch import switch_in_groups
 
 _WARPS = ("Rotate", "ShearX", "ShearY", "TranslateX", "TranslateY")
 OPERATIONS = (
@@ -50,42 +54,75 @@ def apply(
     centres: Float[Array, "layers 2"],
 ) -> Image:
     """Applies one image's operations in turn."""
-    timm = form == "timm"
-    fill = np.round(np.array(preprocessing.mean, np.float32) * 255) if timm else np.float32(128)
-    size = image.shape[:2]
 
     def layer(x: Image, drawn: tuple[Array, Array, Array]) -> tuple[Image, None]:
-        operation, strength, centre = drawn
-
-        def level(most: int) -> Array:
-            return jnp.floor(most * abs(strength) + 1e-4)
-
-        # timm's grow stronger with the magnitude. In big_vision's, some grow weaker.
-        bits = 4 - level(4) if timm else jnp.clip(level(4), 1, 8)
-        threshold = 256 - level(256) if timm else level(256)
-        factor = 1 + 0.9 * strength if timm else 0.1 + 1.8 * abs(strength)
-        # big_vision's 100 and 40 are pixels at 224 px, and here scale with the image.
-        shift, half_side = 0.45 if timm else 100 / 224, level(40) * min(size) // 224
-
-        branches = [
-            lambda: pixels.warp(x, _matrices(strength, shift, size)[operation], fill, bicubic=timm),
-            lambda: pixels.autocontrast(x),
-            lambda: pixels.equalize(x),
-            lambda: 255 - x,
-            lambda: pixels.posterize(x, bits),
-            lambda: pixels.solarize(x, threshold),
-            lambda: pixels.solarize_add(x, level(110)),
-            lambda: pixels.color(x, factor),
-            lambda: pixels.contrast(x, factor),
-            lambda: pixels.brightness(x, factor),
-            lambda: pixels.sharpness(x, factor),
-            lambda: jnp.where(_square(centre, half_side, size), fill, x),
-            lambda: x,
-        ]
-        # The warps share the first branch, since an accelerator runs every branch.
-        return jax.lax.switch(jnp.maximum(operation - len(_WARPS) + 1, 0), branches), None
+        return jax.lax.switch(_branch_of(drawn[0]), _branches(form, preprocessing, x, *drawn)), None
 
     return jax.lax.scan(layer, image, (operations, strengths, centres))[0]
+
+
+def apply_to_batch(
+    form: str,
+    preprocessing: Preprocessing,
+    images: Float[Array, "batch height width 3"],
+    *drawn: Array,
+) -> Float[Array, "batch height width 3"]:
+    """`apply`, for each image. An accelerator takes together those that drew one operation."""
+    if hardware.platform() == "cpu":
+        return hardware.map_examples(functools.partial(apply, form, preprocessing), images, *drawn)
+
+    def branch(number: int, *example: Array) -> Image:
+        return _branches(form, preprocessing, *example)[number]()
+
+    def layer(x: Array, drawn: list[Array]) -> tuple[Array, None]:
+        return switch_in_groups(_branch_of(drawn[0]), branches, x, *drawn), None
+
+    # Identity is the last, and needs none.
+    branches = [functools.partial(branch, n) for n in range(len(OPERATIONS) - len(_WARPS))]
+    return jax.lax.scan(layer, images, [x.swapaxes(0, 1) for x in drawn])[0]
+
+
+def _branch_of(operation: Array) -> Array:
+    """The warps share the first."""
+    return jnp.maximum(operation - len(_WARPS) + 1, 0)
+
+
+def _branches(
+    form: str,
+    preprocessing: Preprocessing,
+    x: Image,
+    operation: Array,
+    strength: Array,
+    centre: Array,
+) -> list[Callable[[], Image]]:
+    timm, size = form == "timm", x.shape[:2]
+    fill = np.round(np.array(preprocessing.mean, np.float32) * 255) if timm else np.float32(128)
+
+    def level(most: int) -> Array:
+        return jnp.floor(most * abs(strength) + 1e-4)
+
+    # timm's grow stronger with the magnitude. In big_vision's, some grow weaker.
+    bits = 4 - level(4) if timm else jnp.clip(level(4), 1, 8)
+    threshold = 256 - level(256) if timm else level(256)
+    factor = 1 + 0.9 * strength if timm else 0.1 + 1.8 * abs(strength)
+    # big_vision's 100 and 40 are pixels at 224 px, and here scale with the image.
+    shift, half_side = 0.45 if timm else 100 / 224, level(40) * min(size) // 224
+
+    return [
+        lambda: pixels.warp(x, _matrices(strength, shift, size)[operation], fill, bicubic=timm),
+        lambda: pixels.autocontrast(x),
+        lambda: pixels.equalize(x),
+        lambda: 255 - x,
+        lambda: pixels.posterize(x, bits),
+        lambda: pixels.solarize(x, threshold),
+        lambda: pixels.solarize_add(x, level(110)),
+        lambda: pixels.color(x, factor),
+        lambda: pixels.contrast(x, factor),
+        lambda: pixels.brightness(x, factor),
+        lambda: pixels.sharpness(x, factor),
+        lambda: jnp.where(_square(centre, half_side, size), fill, x),
+        lambda: x,
+    ]
 
 
 def _matrices(strength: Array, shift: float, size: tuple[int, ...]) -> Float[Array, "5 2 3"]:

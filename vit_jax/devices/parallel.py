@@ -12,8 +12,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vit_jax.data.batch import Batch
+from vit_jax.devices import kernel_check
 from vit_jax.errors import UserError
-from vit_jax.ops import hardware, heap
+from vit_jax.ops import attention, hardware, heap
 from vit_jax.ops.devices import AXIS as AXIS  # Public here too.
 
 _LOG = logging.getLogger(__name__)
@@ -39,9 +40,11 @@ def compiled(pmapped: Any, precision: str, title: str) -> Callable[..., Any]:
     """Runs a pmapped function of a state and a batch with the hardware's compiler options.
 
     Each new shape of batch is compiled first, and the compiler's memory is returned before it runs.
+    Fused attention is checked at each shape that it is traced for.
     """
+    checking = attention.fusing_only(kernel_check.is_sound)
     if jax.process_count() > 1:  # There, a pmap that is compiled ahead refuses a host's arrays.
-        return pmapped
+        return checking(pmapped)
     programs: dict[tuple[Any, ...], Any] = {}
 
     def run(state: Any, batch: Any, *rest: Any) -> Any:
@@ -53,7 +56,7 @@ def compiled(pmapped: Any, precision: str, title: str) -> Callable[..., Any]:
             _LOG.info("Prepared the %s step in %.1f s.", title, time.perf_counter() - started)
         return programs[shapes](state, batch, *rest)
 
-    return run
+    return checking(run)
 
 
 def replicate(tree: Any) -> Any:

@@ -1,7 +1,9 @@
 """Scaled dot-product attention: softmax(q k^T / sqrt(d)) v (ViT Eq. 6-7, PVT Eq. 4)."""
 
-from collections.abc import Callable
-from typing import Literal
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +13,39 @@ from vit_jax.ops import hardware
 from vit_jax.ops.matmul import contract
 
 
+class Shape(NamedTuple):
+    """The sizes of one call."""
+
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    head_size: int
+
+    def __str__(self) -> str:
+        return f"{self.queries} queries, {self.keys} keys and heads of {self.head_size}"
+
+
+# Inside `with fused_attention(False):`, nothing is traced with cuDNN's kernel.
+fused_attention = jax.make_user_context(True)
+_IS_SOUND = contextvars.ContextVar[Callable[[Shape], bool]]("is_sound", default=lambda _: True)
+
+
+@contextlib.contextmanager
+def fusing_only(is_sound: Callable[[Shape], bool]) -> Iterator[None]:
+    """What is traced inside has the fused kernel only at the shapes that `is_sound` accepts."""
+    token = _IS_SOUND.set(is_sound)
+    try:
+        yield
+    finally:
+        _IS_SOUND.reset(token)
+
+
 def kernel_name(head_size: int, precision: str, *, drops_weights: bool = False) -> str:
     """Returns "cudnn" where its fused kernel applies, and "xla" elsewhere."""
     fits = precision == "bfloat16" and head_size % 8 == 0 and head_size <= 128
-    return "cudnn" if fits and not drops_weights and hardware.is_ampere_or_newer() else "xla"
+    is_wanted = fused_attention.value and not drops_weights
+    return "cudnn" if fits and is_wanted and hardware.is_ampere_or_newer() else "xla"
 
 
 def attention(
@@ -26,9 +57,10 @@ def attention(
     visible: Bool[Array, "batch keys"] | None = None,
 ) -> Float[Array, "batch queries heads d"]:
     """Attends with a float32 softmax. `dropout`, if given, is applied to the attention weights."""
-    batch, _, heads, head_size = query.shape
+    batch, queries, heads, head_size = query.shape
+    shape = Shape(batch, queries, key.shape[1], heads, head_size)
     kernel = kernel_name(head_size, precision, drops_weights=dropout is not None)
-    if kernel == "cudnn" and visible is None:
+    if kernel == "cudnn" and visible is None and _IS_SOUND.get()(shape):
         operands = (x.astype(jnp.bfloat16) for x in (query, key, value))
         return padded_attention(*operands, implementation="cudnn").astype(jnp.float32)
 
@@ -55,13 +87,15 @@ def padded_attention(
 ) -> Float[Array, "batch queries heads d"]:
     """JAX's attention on even lengths, the only ones that cuDNN's backward pass accepts.
 
-    An added key is masked out. An added query is computed and then dropped.
+    An added key is masked out. An added query is computed and then dropped. At 64 keys modulo
+    128, cuDNN is reported to give NaN gradients on an H100 unless it is told the lengths
+    (NVIDIA/cudnn-frontend pull request 628).
     """
     batch, queries, keys = query.shape[0], query.shape[1], key.shape[1]
     query, key, value = (
         jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (query, key, value)
     )
-    lengths = jnp.full(batch, keys, jnp.int32) if keys % 2 else None
+    lengths = jnp.full(batch, keys, jnp.int32) if keys % 2 or keys % 128 == 64 else None
     attended = jax.nn.dot_product_attention(
         query, key, value, key_value_seq_lengths=lengths, implementation=implementation
     )

@@ -20,6 +20,7 @@ from vit_jax.ops.matmul import contract
 
 _TILE = 8
 _FINEST_SIDE = 56
+_BITMAPS_AT_ONCE = 8
 _NEAR_SAMPLES = 6  # Samples are over half a cell apart, so no more can reach one cell.
 
 
@@ -75,7 +76,8 @@ def crop_bitmaps(
 ) -> Float[Array, "boxes size size"]:
     """RoIAlign of packed bitmaps at full size: the share of each bin that an object covers."""
 
-    def crop(index: Array, box: Array) -> Array:
+    def crop(example: tuple[Array, Array]) -> Array:
+        index, box = example
         bitmap, start, extent = jnp.unpackbits(bitmaps[index], -1), box[:2] - 0.5, box[2:] - box[:2]
         columns, rows = (
             _weights(start[axis], extent[axis], size, jnp.arange(length), length)
@@ -85,7 +87,9 @@ def crop_bitmaps(
             "iw,jw->ij", contract("ih,hw->iw", rows, bitmap, "float32"), columns, "float32"
         )
 
-    return hardware.map_examples(crop, which, boxes)
+    # Each box unpacks a whole bitmap into floats, 4.3 MB at COCO's size, so only a few go at once.
+    at_once = None if hardware.platform() == "cpu" else _BITMAPS_AT_ONCE
+    return jax.lax.map(crop, (which, boxes), batch_size=at_once)
 
 
 def _weights(

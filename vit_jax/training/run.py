@@ -27,6 +27,7 @@ from vit_jax.model import summary
 from vit_jax.models.backbone import body_of
 from vit_jax.models.fields import with_execution
 from vit_jax.ops import hardware
+from vit_jax.ops.attention import fused_attention
 from vit_jax.optim import optimizer
 from vit_jax.optim.schedule import ScheduleSettings, drop_steps, warmup_steps
 from vit_jax.tasks import start
@@ -60,7 +61,8 @@ def train(
     settings = as_it_began(settings, folder)
     workdir = open_workdir(folder, settings, own)
     check_settings(settings)
-    with workdir.logging() if hosts.is_first() else contextlib.nullcontext():
+    log = workdir.logging() if hosts.is_first() else contextlib.nullcontext()
+    with log, fused_attention(settings.fused_attention):
         assemble(settings, workdir, Reuse(own), make_probe=make_probe).run()
         results = hosts.on_first(workdir.results)
         _LOG.info("The run has ended, with %s.", describe(results))

@@ -9,6 +9,7 @@ from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.config.sweep import describe
 from vit_jax.console import columns
+from vit_jax.ops.attention import fused_attention
 from vit_jax.tasks import start
 from vit_jax.training import plan as one_plan
 from vit_jax.training import run as one_run
@@ -23,7 +24,11 @@ _LOG = logging.getLogger(__name__)
 
 def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[str, Any]:
     """Runs or resumes the work in a folder, and returns the contents of its results.json."""
-    settings = one_run.as_it_began(settings, folder)
+    with fused_attention(settings.fused_attention):
+        return _train(one_run.as_it_began(settings, folder), folder, own)
+
+
+def _train(settings: Settings, folder: str | Path, own: Own) -> dict[str, Any]:
     if settings.tasks:
         return vtab.run_vtab(settings, folder, own)
     if settings.is_one_run:
@@ -60,7 +65,11 @@ def table(results: dict[str, Any]) -> str:
 
 def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | None = None) -> str:
     """A dry run. Of a sweep, it lists the settings and sizes the first."""
-    settings = one_run.as_it_began(settings, folder)
+    with fused_attention(settings.fused_attention):
+        return _plan(one_run.as_it_began(settings, folder), folder, sheet)
+
+
+def _plan(settings: Settings, folder: str | Path | None, sheet: Path | None) -> str:
     if settings.is_one_run:
         probes_for_training(settings)
         return one_plan.plan(settings, folder, sheet)

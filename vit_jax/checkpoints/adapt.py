@@ -17,8 +17,8 @@ from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_
 from vit_jax.models.fields import is_stock, size_fields
 from vit_jax.models.head import Scaling, scaled_head, split_head
 from vit_jax.models.params import (
+    drawn_params,
     flatten,
-    fresh_params,
     input_kernels,
     nest,
     overlaid,
@@ -91,7 +91,7 @@ def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: 
         _LOG.warning("%s has no place for the weights' %s.", name, abridged(unused, 3))
     if new := [x for x in shapes if x not in stored]:
         _LOG.info("Made %s's %s, which the weights lack.", name, abridged(new, 3))
-        stored = flatten(fresh_params(module, seed, weights.preprocessing.size)) | stored
+        stored = flatten(drawn_params(module, seed, weights.preprocessing.size)) | stored
     return dataclasses.replace(weights, module=module, params=nest({x: stored[x] for x in shapes}))
 
 
@@ -116,7 +116,7 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
         module = models.with_fields(module, representation_size=None)
     module = models.with_fields(module, num_classes=num_classes)
     if not is_ours(module):
-        params = overlaid(fresh_params(module, 0, size), params)
+        params = overlaid(drawn_params(module, 0, size), params)
     elif num_classes:
         params["head"] = {
             "kernel": np.zeros((module.head_inputs, num_classes), np.float32),

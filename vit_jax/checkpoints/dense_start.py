@@ -49,7 +49,7 @@ def with_dense_head(
         _LOG.info("Left out %s.", _layers(sorted(unused), 2))
     if new:
         _LOG.info("Made %s new ones, in %s.", f"{trees.parameter_count(new):,}", _layers(new, 2))
-        kept = trees.flatten(trees.fresh_params(module, seed)) | kept
+        kept = trees.flatten(trees.drawn_params(module, seed)) | kept
     labels = weights.labels if keep_classes and type(old) is type(module) else None
     return Weights(module, trees.nest(kept), preprocessing, labels)
 

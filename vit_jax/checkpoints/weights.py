@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from vit_jax import models
@@ -16,6 +17,7 @@ from vit_jax.models.head import split_head
 from vit_jax.models.params import (
     Params,
     Shape,
+    drawn_params,
     flatten,
     fresh_params,
     nest,
@@ -27,6 +29,7 @@ from vit_jax.models.params import (
 
 __all__ = ["Params", "Shape", "Weights", "body_digest", "fresh_weights", "initialised"]
 __all__ += [
+    "drawn_params",
     "flatten",
     "fresh_params",
     "nest",
@@ -98,17 +101,18 @@ class Weights:
 
 def fresh_weights(name: str, seed: int, **fields: Any) -> Weights:
     """A named variant, initialised as by its authors, with their preprocessing."""
-    return initialised(models.get_model(name, head=fields.pop("head", None)), seed, fields)
+    weights = initialised(models.get_model(name, head=fields.pop("head", None)), seed, fields)
+    return dataclasses.replace(weights, params=jax.device_put(weights.params))
 
 
 def initialised(module: Any, seed: int, changes: Mapping[str, Any]) -> Weights:
-    """Fresh weights for a module with some fields changed. Any module takes `image_size`."""
+    """Fresh weights on the host, with some fields changed. Any module takes `image_size`."""
     fields = dict(changes)
     size = fields.pop("image_size", None) or backbone.size_of(module)
     module = models.with_fields(module, **fields | size_fields(module, size))
     size = (size, size) if isinstance(size, int) else size
     authors = dataclasses.replace(backbone.default_preprocessing(module), size=size)
-    params = fresh_params(module, seed, authors.size)
+    params = drawn_params(module, seed, authors.size)
     if backbone.is_dense(module):
         authors = authors.for_whole_images(module.published_size)
     return Weights(module, params, authors)

@@ -240,7 +240,7 @@ class Settings:
     eval_every: Count = 100
     progress_every: Count = 10
     checkpoint_every: Count = 1_000
-    sharding: Literal["pmap", "fsdp"] = "pmap"
+    sharding: Literal["pmap", "fsdp", "hsdp"] = "pmap"
     trainer: Literal["train"] = "train"
     model_type: Literal["ViT"] = "ViT"
 

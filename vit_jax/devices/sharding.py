@@ -3,6 +3,7 @@
 Either way a batch has a leading device axis, and each device computes on its own share of it.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -15,13 +16,18 @@ from jaxtyping import Array
 
 from vit_jax.devices import parallel
 from vit_jax.models.params import Params
+from vit_jax.ops import gathering
 from vit_jax.ops.devices import AXIS
 
 Arrays = Mapping[str, Array]
 # From the parameters that one device holds to all of them.
 Whole = Callable[[Params], Params]
-# One device's part of the losses and the gradient, from its parameters, the step and its examples.
-OwnGradient = Callable[[Whole, Params, Array, Arrays], tuple[Any, Params]]
+# One device's part of the losses and the gradient, from a `Whole`, its parameters, the step, its
+# examples and any fixed states.
+OwnGradient = Callable[..., tuple[Any, Params]]
+
+_RUNS, _WITHIN = "runs", "within_run"
+_SHARES = PartitionSpec(AXIS)
 
 
 class Layout(Protocol):
@@ -43,12 +49,15 @@ class Layout(Protocol):
         """Compiles a function whose first argument and whose result are states."""
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays
+        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, *fixed: Any
     ) -> tuple[Any, Params]:
-        """Within `on_state`: the loss and the gradient, summed over the devices."""
+        """Within `on_state`: the loss and the gradient, summed over the devices.
 
-    def on_shares(self, function: Callable[[Params, Arrays], Arrays]) -> Any:
-        """Compiles a function of the whole parameters and one device's examples."""
+        `fixed` are states that get no gradient, and `gradient` is given them whole.
+        """
+
+    def on_shares(self, function: Callable[..., Arrays]) -> Any:
+        """Compiles a function of the whole parameters, one device's examples and any states."""
 
 
 class _Replicated:
@@ -71,20 +80,28 @@ class _Replicated:
         return jax.pmap(function, AXIS, donate_argnums=0 if donate else ())
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays
+        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, *fixed: Any
     ) -> tuple[Any, Params]:
-        return jax.lax.psum(gradient(lambda params: params, params, step, batch), AXIS)
+        return jax.lax.psum(gradient(lambda params: params, params, step, batch, *fixed), AXIS)
 
-    def on_shares(self, function: Callable[[Params, Arrays], Arrays]) -> Any:
+    def on_shares(self, function: Callable[..., Arrays]) -> Any:
         return jax.pmap(function, AXIS)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Split:
-    """Fully sharded data parallelism: a matrix is gathered for use, and its gradient scattered."""
+    """Fully sharded data parallelism. Each run of so many `devices` holds one copy of the state.
+
+    A matrix is gathered within its run, as `ops.gathering` describes. Its gradient is scattered
+    there, and then summed over the runs, once in a step.
+    """
+
+    devices: Callable[[], int]
 
     def place(self, state: Any) -> Any:
         def split(x: np.ndarray) -> jax.Array:
-            return jax.make_array_from_callback(x.shape, _sharding(x), lambda at: np.array(x[at]))
+            sharding = self._sharding(x)
+            return jax.make_array_from_callback(x.shape, sharding, lambda at: np.array(x[at]))
 
         return jax.tree.map(lambda x: split(np.asarray(x)), state)
 
@@ -93,78 +110,103 @@ class _Split:
 
     def abstract(self, state: Any) -> Any:
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding(x)), state
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding(x)), state
         )
 
     def fed(self, batch: Arrays) -> Arrays:
-        return multihost_utils.host_local_array_to_global_array(batch, _mesh(), PartitionSpec(AXIS))
+        return multihost_utils.host_local_array_to_global_array(batch, _line(), _SHARES)
 
     def on_state(self, function: Callable[..., Any], *, donate: bool = False) -> Any:
         def constrained(*arguments: Any) -> Any:
             result = function(*arguments)
-            return jax.lax.with_sharding_constraint(result, jax.tree.map(_sharding, result))
+            return jax.lax.with_sharding_constraint(result, jax.tree.map(self._sharding, result))
 
         return jax.jit(constrained, donate_argnums=0 if donate else ())
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays
+        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, *fixed: Any
     ) -> tuple[Any, Params]:
-        specs, unsplit = jax.tree.map(_spec, params), PartitionSpec()
+        specs = self._specs(params, AXIS)
 
-        def on_device(params: Params, step: Array, batch: Arrays) -> tuple[Any, Params]:
-            loss, parts = gradient(functools.partial(_gathered, specs), params, step, _own(batch))
-            # The gradient of gathering has already summed those that are split.
+        def on_device(batch: Arrays, own: Params, step: Array, *others: Any) -> tuple[Any, Params]:
+            whole = functools.partial(self._whole, specs)
+            others = self._whole(self._specs(fixed, AXIS), others)
+            loss, parts = gradient(whole, own, step, batch, *others)
+            # The gradient of gathering has already summed those that are split, within their run.
             parts = jax.tree.map(lambda x, s: x if s else jax.lax.psum(x, AXIS), parts, specs)
             return jax.lax.psum(loss, AXIS), parts
 
-        inputs = (specs, unsplit, PartitionSpec(AXIS))
-        return _mapped(on_device, inputs, (unsplit, specs))(params, step, batch)
+        def over_runs(parts: Params) -> Params:
+            return jax.tree.map(lambda x, s: jax.lax.psum(x, _RUNS) if s else x, parts, specs)
 
-    def on_shares(self, function: Callable[[Params, Arrays], Arrays]) -> Any:
-        def on_all(params: Params, batch: Arrays) -> Arrays:
-            specs, shares = jax.tree.map(_spec, params), PartitionSpec(AXIS)
+        loss, parts = self._on_each(
+            on_device, (PartitionSpec(), specs), batch, params, step, *fixed
+        )
+        inputs, outputs = self._specs(params, (_RUNS, _WITHIN)), self._specs(params, _WITHIN)
+        return loss, _mapped(over_runs, self._grid(), (inputs,), outputs)(parts)
 
-            def on_device(params: Params, batch: Arrays) -> Arrays:
-                results = function(_gathered(specs, params), _own(batch))
-                return {name: x[None] for name, x in results.items()}
+    def on_shares(self, function: Callable[..., Arrays]) -> Any:
+        def on_all(params: Params, batch: Arrays, *fixed: Any) -> Arrays:
+            specs = self._specs((params, *fixed), AXIS)
 
-            return _mapped(on_device, (specs, shares), shares)(params, batch)
+            def on_device(batch: Arrays, *states: Any) -> Arrays:
+                params, *others = self._whole(specs, states)
+                return {name: x[None] for name, x in function(params, batch, *others).items()}
+
+            return self._on_each(on_device, _SHARES, batch, params, *fixed)
 
         return jax.jit(on_all)
 
+    def _on_each(self, function: Callable[..., Any], outputs: Any, batch: Any, *states: Any) -> Any:
+        """Calls a function on each device, with its examples and its slices of some states.
 
-LAYOUTS: dict[str, Layout] = {"pmap": _Replicated(), "fsdp": _Split()}
+        A model sums over the one axis of a line of all the devices. To lie on that line, the runs'
+        copies of an array are taken to be end to end, which moves nothing.
+        """
+
+        def on_device(batch: Arrays, *states: Any) -> Any:
+            with gathering.remembering():
+                return function({name: x[0] for name, x in batch.items()}, *states)
+
+        stored, joined, lined = (self._specs(states, x) for x in (_WITHIN, (_RUNS, _WITHIN), AXIS))
+        states = _mapped(lambda *x: x, self._grid(), stored, joined)(*states)
+        return _mapped(on_device, _line(), (_SHARES, *lined), outputs)(batch, *states)
+
+    def _whole(self, specs: Any, own: Any) -> Any:
+        def as_slice(x: Array, spec: PartitionSpec) -> Any:
+            return gathering.Slice(x, len(spec) - 1, self.devices()) if spec else x
+
+        return gathering.whole(jax.tree.map(as_slice, own, specs))
+
+    def _specs(self, state: Any, over: str | tuple[str, ...]) -> Any:
+        """Splits each array's longest axis that the devices divide. Vectors are not worth it."""
+
+        def spec(shape: tuple[int, ...]) -> PartitionSpec:
+            even = [axis for axis, n in enumerate(shape) if n % self.devices() == 0]
+            if len(shape) < 2 or not even:
+                return PartitionSpec()
+            return PartitionSpec(*[None] * max(even, key=shape.__getitem__), over)
+
+        return jax.tree.map(lambda x: spec(np.shape(x)), state)
+
+    def _sharding(self, x: Any) -> NamedSharding:
+        return NamedSharding(self._grid(), self._specs(x, _WITHIN))
+
+    def _grid(self) -> Mesh:
+        return Mesh(_line().devices.reshape(-1, self.devices()), (_RUNS, _WITHIN))
 
 
-def _mesh() -> Mesh:
+LAYOUTS: dict[str, Layout] = {
+    "pmap": _Replicated(),
+    "fsdp": _Split(jax.device_count),
+    "hsdp": _Split(jax.local_device_count),
+}
+
+
+def _line() -> Mesh:
     """Each host's devices are together, and in the order of the hosts' shares."""
     return Mesh(np.array(sorted(jax.devices(), key=lambda d: d.process_index)), (AXIS,))
 
 
-def _spec(x: Any) -> PartitionSpec:
-    """Splits the longest axis that the devices divide. Vectors are not worth it."""
-    even = [axis for axis, n in enumerate(x.shape) if n % jax.device_count() == 0]
-    if len(x.shape) < 2 or not even:
-        return PartitionSpec()
-    return PartitionSpec(*[None] * max(even, key=lambda axis: x.shape[axis]), AXIS)
-
-
-def _sharding(x: Any) -> NamedSharding:
-    return NamedSharding(_mesh(), _spec(x))
-
-
-def _mapped(function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
-    return jax.shard_map(
-        function, mesh=_mesh(), in_specs=inputs, out_specs=outputs, check_vma=False
-    )
-
-
-def _gathered(specs: Any, params: Params) -> Params:
-    def whole(x: Array, spec: PartitionSpec) -> Array:
-        return jax.lax.all_gather(x, AXIS, axis=len(spec) - 1, tiled=True) if spec else x
-
-    return jax.tree.map(whole, params, specs)
-
-
-def _own(batch: Arrays) -> Arrays:
-    return {name: x[0] for name, x in batch.items()}
+def _mapped(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -4,6 +4,7 @@ All that is not learned lies in the branch `batch_stats`: that collection itself
 any other that the module keeps. Names are joined by `/`, so one within a name is spelled `%2F`.
 """
 
+import collections
 import functools
 import logging
 import math
@@ -27,6 +28,7 @@ Shape = tuple[int, ...]
 
 STATISTICS = "batch_stats"
 LOSSES = "losses"  # The collection that training adds to the loss.
+_VALUES_IN_A_LOT = 100_000_000
 
 
 def as_variables(params: Params) -> dict[str, Any]:
@@ -49,8 +51,24 @@ def from_variables(variables: Mapping[str, Any]) -> Params:
 
 def fresh_params(module: nn.Module, seed: int, size: Size | None = None) -> Params:
     """A module's parameters, as its authors initialise them, for images of some size."""
-    init = functools.partial(_init, module, size_of(module, size))
-    return dict(jax.jit(init)(jax.random.key(seed)))
+    params: Params = jax.device_put(drawn_params(module, seed, size))
+    return params
+
+
+def drawn_params(module: nn.Module, seed: int, size: Size | None = None) -> Params:
+    """`fresh_params`, on the host. They are drawn in lots, since a device may not hold all."""
+    init = jax.jit(functools.partial(_init, module, size_of(module, size)))
+    key, lots, values = jax.random.key(seed), collections.defaultdict(list), 0
+    for name, x in flatten(init.eval_shape(key)).items():
+        lots[values // _VALUES_IN_A_LOT].append(name)
+        values += x.size
+
+    def draw(names: list[str], key: jax.Array) -> Params:
+        every = flatten(init(key))
+        return {name: every[name] for name in names}
+
+    drawn = (jax.device_get(jax.jit(functools.partial(draw, x))(key)) for x in lots.values())
+    return nest({name: x for lot in drawn for name, x in lot.items()})
 
 
 def param_shapes(module: nn.Module, size: Size | None = None) -> Mapping[str, Shape]:

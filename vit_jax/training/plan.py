@@ -9,7 +9,7 @@ from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.data.loader import Feed, Loader
 from vit_jax.data.source import problem_of
-from vit_jax.devices import parallel
+from vit_jax.devices import hosts, parallel
 from vit_jax.files import cache_folder, replacing
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.cost import multiply_accumulates
@@ -46,7 +46,7 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
     lowered = programs.traceable_update.lower(state, programs.layout.fed(batch.arrays), given)
     memory = lowered.compile(hardware.compiler_options(settings.precision)).memory_analysis()
 
-    share = sum(x.nbytes for x in batch.arrays.values()) // jax.device_count()
+    share = sum(x.nbytes for x in batch.arrays.values()) // jax.local_device_count()
     parts = {
         "weights and optimizer state": memory.argument_size_in_bytes - share,
         "activations, gradients and other temporaries": memory.temp_size_in_bytes,
@@ -70,7 +70,7 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
         *survey.images_in_two_splits(data),
     ]
     sheet = sheet or cache_folder() / "examples.png"
-    if _draw(settings, job.train, data, weights, sheet):
+    if hosts.is_first() and _draw(settings, job.train, data, weights, sheet):
         lines.append(f"Examples, as the model will see them: {sheet}")
     return "\n".join(lines)
 
@@ -80,7 +80,8 @@ def _draw(settings: Settings, feed: Feed, data: Data, weights: Weights, path: Pa
     if isinstance(feed, FeatureFeed):
         batches = Loader(feed.split, weights.preprocessing).evaluation(min(SHOWN, feed.split.size))
     else:
-        batches = feed.training(SHOWN, settings.pp, settings.seed, range(1), settings.aug)
+        size = SHOWN * jax.process_count()  # The feed gives this host's share.
+        batches = feed.training(size, settings.pp, settings.seed, range(1), settings.aug)
     with contextlib.closing(batches):
         batch = next(batches).arrays
     if "image" not in batch or not batch.keys() & {"label", "labels"}:

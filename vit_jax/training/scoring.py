@@ -9,7 +9,7 @@ from typing import Any
 from vit_jax.checkpoints.saved import workdir_of
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.data.source import Address
-from vit_jax.devices import parallel
+from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
 from vit_jax.model import in_precision, summary
@@ -71,15 +71,17 @@ def score(
     _LOG.info("Data: %s, with %d images in %s.", data, job.feed.split.size, job.feed.split.name)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
+    layout = LAYOUTS[_config_of(source).get("sharding", "pmap")]  # The model may need it, to fit.
     evaluate = Evaluator(
         job.task,
         job.feed,
         batch or job.batch,
         skip_unreadable=skip_unreadable,
         precision=precision,
+        layout=layout,
         scorer=lambda: job.scorer,
     )
-    metrics = evaluate(parallel.replicate(weights.params))
+    metrics = evaluate(layout.place(weights.params))
     if not all(map(math.isfinite, metrics.values())):
         raise UserError(f"The outputs of {source} are not finite, so it has no score.")
     job.write()

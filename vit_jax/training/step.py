@@ -58,7 +58,7 @@ def make_update(
     """
 
     def own_gradient(
-        frozen: Params, seed: Any, whole: Whole, params: Params, step: Array, batch: Arrays
+        whole: Whole, params: Params, step: Array, batch: Arrays, frozen: Params, seed: Any
     ) -> tuple[Arrays, Params]:
         examples = jnp.maximum(jax.lax.psum(batch["mask"].sum(), AXIS), 1)
         key = jax.random.fold_in(jax.random.key(seed), step)
@@ -76,18 +76,18 @@ def make_update(
             (_, (losses, statistics)), gradient = share_of_loss(params, part, key)
             if statistics and STATISTICS in params:
                 shares = jax.lax.axis_size(AXIS) * max(accum_steps, 1)
-                gradient[STATISTICS] = jax.tree.map(
-                    lambda new, old: (new - old) / shares, statistics, params[STATISTICS]
+                before, to_own = jax.vjp(
+                    lambda own: whole(params | {STATISTICS: own})[STATISTICS], params[STATISTICS]
                 )
+                drift = jax.tree.map(lambda new, old: (new - old) / shares, statistics, before)
+                (gradient[STATISTICS],) = to_own(drift)
             return losses, gradient
 
         return _accumulate(share, params, batch, key, accum_steps)
 
     def update(state: State, batch: Arrays, given: Given | None = None) -> tuple[State, Any]:
-        own = functools.partial(
-            own_gradient, *((given.frozen, given.seed) if given else ({}, seed))
-        )
-        losses, gradient = layout.summed(own, state.params, state.step, batch)
+        fixed = (given.frozen, given.seed) if given else ({}, seed)
+        losses, gradient = layout.summed(own_gradient, state.params, state.step, batch, *fixed)
         drift = {name: x for name, x in gradient.items() if name == STATISTICS}
         gradient = gradient | jax.tree.map(jnp.zeros_like, drift)
         changes: Any

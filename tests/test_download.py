@@ -71,12 +71,3 @@ def test_a_catalogue_name_is_fetched_from_its_public_bucket(server, monkeypatch)
     monkeypatch.setattr(download, "_PUBLIC_ENDPOINT", f"{server.url}/")
     server.files["/vit_models/imagenet21k/R50%2BViT-B_16.npz"] = server.files["/b/w.npz"]
     assert vit_jax.load("imagenet21k/R50+ViT-B_16").module.num_classes == 4
-
-
-def test_a_private_bucket_is_read_through_epath(server, tmp_path, monkeypatch):
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "w.npz").write_bytes(server.files["/b/w.npz"])
-    local = download.epath.Path
-    stand_in = type("epath", (), {"Path": lambda x: local(x.replace("gs:/", str(tmp_path)))})
-    monkeypatch.setattr(download, "epath", stand_in)
-    assert vit_jax.load("gs://mine/w.npz").module.num_classes == 4

@@ -260,7 +260,7 @@ def test_nothing_is_replaced_unasked(command, trained, tmp_path):
     assert "holds other files" in export("timm", trained, "--overwrite").refusal()
     assert "is a folder" in export("onnx", tmp_path).refusal()
     assert "name it a.npz" in export("npz", tmp_path / "a").refusal()
-    assert "local path" in export("npz", "gs://bucket/a.npz").refusal()
+    assert "local path" in export("npz", "hf://me/a.npz").refusal()
 
 
 def test_a_folder_or_a_link_stays_itself(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import functools
 import io
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any, NoReturn, Self
 
 from etils.epath import gpath, stat_utils
@@ -18,6 +19,7 @@ from etils.epath import gpath, stat_utils
 from vit_jax.errors import MissingExtraError
 
 _REQUESTS_AT_ONCE = 16
+_CHUNK_BYTES = 32 << 20
 
 
 @functools.cache
@@ -29,6 +31,10 @@ def _client() -> Any:
     # It logs a traceback for each error that it also raises.
     logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
     return GCSFileSystem(use_listings_cache=False)
+
+
+class BucketError(OSError):
+    """A request was refused or got no answer, so nothing is known of what it asked for."""
 
 
 class BucketPath(gpath.PosixGPath):
@@ -43,12 +49,16 @@ class BucketPath(gpath.PosixGPath):
             raise FileNotFoundError(f"{self} or its bucket does not exist.") from error
         except Exception as error:  # Those of gcsfs, aiohttp and google-auth share no base.
             cause = " ".join(str(error).split()) or type(error).__name__
-            raise OSError(f"The request for {self} failed ({cause}).") from error
+            raise BucketError(f"The request for {self} failed ({cause}).") from error
+
+    def facts(self) -> dict[str, Any]:
+        """What the bucket says of the object, such as its `size`, `mtime` and `crc32c`."""
+        with self._asking() as client:
+            return client.info(str(self))
 
     def stat(self) -> stat_utils.StatResult:
         """A folder is any name that objects are under."""
-        with self._asking() as client:
-            facts = client.info(str(self))
+        facts = self.facts()
         written = int(facts["mtime"].timestamp()) if "mtime" in facts else 0
         return stat_utils.StatResult(facts["type"] == "directory", facts["size"], written)
 
@@ -85,6 +95,11 @@ class BucketPath(gpath.PosixGPath):
             if fnmatch.fnmatchcase(path.name, first):
                 yield from path.glob(rest) if rest else [path]
 
+    def rglob(self, pattern: str) -> Iterator[Self]:
+        """The files at any depth whose own names match."""
+        paths = (self / name for name in self.objects())
+        return (path for path in paths if fnmatch.fnmatchcase(path.name, pattern))
+
     def objects(self) -> dict[str, dict[str, Any]]:
         """What the bucket says of each object under this folder, by its name from here."""
         found: dict[str, dict[str, Any]] = {}
@@ -116,6 +131,11 @@ class BucketPath(gpath.PosixGPath):
         with self._asking() as client:
             return client.cat_file(str(self), start, start + length)
 
+    def chunks(self) -> Iterator[bytes]:
+        """All of the object, a part at a time."""
+        for start in range(0, self.stat().length, _CHUNK_BYTES):
+            yield self.read_range(start, _CHUNK_BYTES)
+
     def write_bytes(self, data: bytes) -> int:
         """The object appears whole or not at all."""
         with self._asking() as client:
@@ -126,6 +146,11 @@ class BucketPath(gpath.PosixGPath):
         """UTF-8, by default."""
         self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
         return len(data)
+
+    def upload(self, file: Path) -> None:
+        """A local file of any size. The object appears whole or not at all."""
+        with self._asking() as client:
+            client.put_file(str(file), str(self))
 
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
         """A folder comes with its first file."""

@@ -1,17 +1,20 @@
 """The cache's place, having a folder to oneself, and writing all of a file or none of it."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from vit_jax.bucket_path import BucketPath
 from vit_jax.errors import UserError
+from vit_jax.lease import Lease
+from vit_jax.storage import Location, write_whole
 
 _DEEPEST_JSON = 64
 
@@ -22,23 +25,34 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, refusal: str) -> Iterator[None]:
-    """Holds a folder's lock, which the system frees however the process ends."""
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(refusal) from None
-    with lock:
-        yield
+def locked(folder: Location, refusal: str) -> Iterator[Lease]:
+    """Holds a folder's lock, which is freed however the process ends.
+
+    `flock` answers at once, but Lustre may lack it, and a mounted bucket's stays on one machine.
+    """
+    with contextlib.ExitStack() as stack:
+        if not isinstance(folder, BucketPath):
+            file = stack.enter_context((folder / ".lock").open("a"))
+            with contextlib.suppress(OSError):
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UserError(refusal) from None
+        yield stack.enter_context(Lease(folder, refusal))
 
 
 @contextlib.contextmanager
-def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` if the block ends without an error.
+def replacing(path: Location, scratch_name: str | None = None) -> Iterator[Path]:
+    """Yields a local scratch path, which takes the place of `path` unless the block fails.
 
-    It may become a folder, if `path` is absent or an empty folder.
+    It may become a folder, if `path` is local, and absent or an empty folder.
     Under a lock, a fixed `scratch_name` lets the next writer reuse what a killed one left.
     """
+    if isinstance(path, BucketPath):
+        with tempfile.TemporaryDirectory(prefix="vit_jax-") as staging:
+            yield (scratch := Path(staging, f"new{path.suffix}"))
+            path.upload(scratch)
+        return
     scratch = path.with_name(scratch_name or f".{uuid.uuid4().hex}{path.suffix}")
     try:
         yield scratch
@@ -50,11 +64,20 @@ def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def filling(folder: Path) -> Iterator[Path]:
+def filling(folder: Location) -> Iterator[Path]:
     """Yields a path for a scratch folder, whose files all move into `folder`, or none.
 
     A folder that exists stays itself, since it may be a mount point or a shell's place.
+    A bucket can't undo an upload, so a failure there leaves some of the new files and no old one.
     """
+    if isinstance(folder, BucketPath):
+        with tempfile.TemporaryDirectory(prefix="vit_jax-") as staging:
+            yield (new := Path(staging, "new"))
+            for file in new.iterdir():
+                (folder / file.name).unlink(missing_ok=True)
+            for file in new.iterdir():
+                (folder / file.name).upload(file)
+        return
     if not folder.is_dir():
         with replacing(folder) as scratch:
             yield scratch
@@ -80,13 +103,12 @@ def filling(folder: Path) -> Iterator[Path]:
     shutil.rmtree(scratch)
 
 
-def write_json(path: Path, contents: Mapping[str, Any]) -> None:
+def write_json(path: Location, contents: Mapping[str, Any]) -> None:
     """Writes an object, whole or not at all."""
-    with replacing(path) as scratch:
-        scratch.write_text(json.dumps(contents, indent=2) + "\n")
+    write_whole(path, f"{json.dumps(contents, indent=2)}\n".encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     """The object in a file."""
     try:
         return json_object(path.read_bytes())

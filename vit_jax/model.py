@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,6 +29,7 @@ from vit_jax.models.summary import architecture
 from vit_jax.models.summary import summary as summary  # Public here too.
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import wide_sums
+from vit_jax.storage import locate
 
 Images = Float[Array | np.ndarray, "batch height width channels"]
 
@@ -106,7 +106,7 @@ class Model:
         """Writes `npz`, `timm` or `onnx`. Returns and logs what the format could not hold."""
         from vit_jax.export import export
 
-        return export(self.to_weights(), format, Path(path).expanduser(), overwrite=overwrite)
+        return export(self.to_weights(), format, locate(path), overwrite=overwrite)
 
     def detect(self, images: Images, sizes: ArrayLike | None = None) -> list[dict[str, np.ndarray]]:
         """Finds objects in normalised images. `sizes` has each one's height and width, if padded.

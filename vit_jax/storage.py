@@ -5,10 +5,13 @@ A `Location` has `/`, `name`, `parent`, `exists`, `is_dir`, `is_file`, `iterdir`
 one through `pathlib.Path` or `os`, which would take gs://a for a local folder.
 """
 
+import contextlib
 import os
 import re
 import shutil
+import tempfile
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -34,9 +37,14 @@ def locate(address: str | os.PathLike[str]) -> Location:
     text = os.fspath(address)
     if _BUCKET.fullmatch(text) and ".." not in text.split("/"):
         return BucketPath(text)
-    if re.match(r"\w+://|gs:/", text):
+    if re.match(r"\w\w+:/", text):
         raise UserError(f"{text} is neither a local path nor an address like gs://BUCKET/FOLDER.")
     return Path(text).expanduser()
+
+
+def as_path(name: str) -> Location:
+    """The same for a name that may be no path at all, such as a model's or a data set's."""
+    return locate(name) if is_bucket(name) else Path(name).expanduser()
 
 
 def write_whole(path: Location, contents: bytes) -> None:
@@ -64,9 +72,28 @@ def read_range(path: Location, start: int, length: int) -> bytes:
         return stream.read(length)
 
 
+@contextlib.contextmanager
+def fetched(path: Location) -> Iterator[Path]:
+    """For a library that reads only local files: the file itself, or a temporary copy."""
+    if not isinstance(path, BucketPath):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(prefix="vit_jax-", suffix=path.suffix) as copy:
+        copy.writelines(path.chunks())
+        copy.flush()
+        yield Path(copy.name)
+
+
 def size(path: Location) -> int:
     """A file's length in bytes."""
     return path.stat().length if isinstance(path, BucketPath) else path.stat().st_size
+
+
+def modified(path: Location) -> float:
+    """When a file was last written, in seconds on the clock of whatever stores it."""
+    if isinstance(path, BucketPath):
+        return float(path.facts()["mtime"].timestamp())
+    return path.stat().st_mtime
 
 
 def files_under(folder: Location) -> dict[str, int]:

@@ -1,22 +1,25 @@
 """Fetching weights into a cache, which holds only whole files."""
 
+import base64
 import hashlib
 import logging
 import os
 import shutil
 import tempfile
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO
 
+import google_crc32c
 import requests
-from etils import epath
 from rich import progress
 
+from vit_jax import storage
+from vit_jax.bucket_path import BucketPath
 from vit_jax.checkpoints.hub import fetch_repository as fetch_repository  # Public here too.
 from vit_jax.console import STDERR
-from vit_jax.errors import UserError
+from vit_jax.errors import MissingExtraError, UserError
 from vit_jax.files import cache_folder, replacing
 
 _LOG = logging.getLogger(__name__)
@@ -38,10 +41,30 @@ def cache_path(address: str) -> Path:
     )
 
 
+def is_folder(address: str) -> bool:
+    """Whether it names a folder in a bucket. A published or a cached file needs no request."""
+    is_known_file = not _is_private(address) or cache_path(address).is_file()
+    return not is_known_file and storage.locate(address).is_dir()
+
+
 def fetch_file(address: str) -> Path:
     """Returns the cached copy of an `http(s)://` or `gs://` file, downloading it if need be."""
-    path = cache_path(address)
-    if path.exists():
+    return _fetch(address, cache_path(address))
+
+
+def fetch_files(folder: str, names: Collection[str]) -> Path:
+    """Returns a cached folder with these files of a bucket's folder, and no others."""
+    copy = cache_folder() / "folders" / cache_path(folder).name
+    for name in names:
+        _fetch(f"{folder}/{name}", copy / name)
+    for path in copy.glob("[!.]*"):
+        if path.name not in names:
+            path.unlink(missing_ok=True)
+    return copy
+
+
+def _fetch(address: str, path: Path) -> Path:
+    if path.exists() and _is_current(address, path):
         return path
     _LOG.info("Downloading %s", address)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,14 +80,39 @@ def fetch_file(address: str) -> Path:
     return path
 
 
+def _is_private(address: str) -> bool:
+    return storage.is_bucket(address) and not address.startswith(_PUBLIC_BUCKETS)
+
+
+def _is_current(address: str, path: Path) -> bool:
+    """Published files never change, but a user's own may be exported again."""
+    if not _is_private(address):
+        return True
+    try:
+        with path.open("rb") as stream:
+            return _has_contents_of(BucketPath(address), stream)
+    except (OSError, MissingExtraError) as error:
+        _LOG.warning("Using an earlier download of %s, which can't be checked. %s", address, error)
+        return True
+
+
+def _has_contents_of(source: BucketPath, stream: IO[bytes]) -> bool:
+    checksum = google_crc32c.Checksum()
+    stream.seek(0)
+    while chunk := stream.read(_CHUNK):
+        checksum.update(chunk)
+    return bool(source.facts().get("crc32c") == base64.b64encode(checksum.digest()).decode())
+
+
 def _download(address: str, target: IO[bytes]) -> None:
-    if address.startswith(_PUBLIC_BUCKETS):
-        address = _PUBLIC_ENDPOINT + urllib.parse.quote(address.removeprefix("gs://"))
-    if address.startswith("gs://"):
-        source = epath.Path(address)
-        with source.open("rb") as stream:
-            _copy(iter(lambda: stream.read(_CHUNK), b""), target, source.stat().length)
+    if _is_private(address):
+        source = BucketPath(address)
+        _copy(source.chunks(), target, storage.size(source))
+        if not _has_contents_of(source, target):
+            raise OSError("the file changed meanwhile, or was damaged on its way")
         return
+    if storage.is_bucket(address):
+        address = _PUBLIC_ENDPOINT + urllib.parse.quote(address.removeprefix("gs://"))
     with requests.get(address, stream=True, timeout=_TIMEOUT_SECONDS) as response:
         response.raise_for_status()
         size = int(response.headers.get("Content-Length", 0)) or None

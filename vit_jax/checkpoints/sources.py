@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vit_jax import models
+from vit_jax import models, storage
 from vit_jax.checkpoints import (
     adapt,
     bare,
@@ -31,11 +31,12 @@ from vit_jax.checkpoints import (
     unwrap,
 )
 from vit_jax.checkpoints.catalogue import CATALOGUE
-from vit_jax.checkpoints.opened import Opened, Reader
+from vit_jax.checkpoints.opened import Opened, Reader, model_files
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import DamagedFileError, UserError, abridged, suggestion
 from vit_jax.models.backbone import is_dense
+from vit_jax.storage import Location
 
 _LOG = logging.getLogger(__name__)
 
@@ -85,6 +86,11 @@ def _with_meaning(weights: Weights) -> Weights:
         _LOG.info("The one output is taken to be a sigmoid's logit; problem= says otherwise.")
         return dataclasses.replace(weights, problem="multi_label")
     return weights
+
+
+def place_of(source: str) -> Location:
+    """Where to look for the records of a source that may be a workdir."""
+    return storage.locate(source) if download.is_folder(source) else Path(source).expanduser()
 
 
 def read_npz_tree(path: str | os.PathLike[str]) -> Params:
@@ -150,14 +156,17 @@ def _require_supported(preprocessing: Preprocessing | None, folder: Path) -> Non
 
 
 @contextlib.contextmanager
-def _opened(source: str, preprocessing: Preprocessing | None = None) -> Iterator[Path]:
-    """Yields a source's path on this machine, and names the source in any error."""
+def _opened(source: str, preprocessing: Preprocessing | None = None) -> Iterator[Location]:
+    """Yields a source's path, local unless it is a workdir's, and names the source in any error."""
     local = Path(source).expanduser()
     downloads = False
     try:
         address, _ = _address(source)
-        downloads = address.startswith(("gs://", "https://", "http://"))
-        if address.startswith("hf://"):
+        is_folder = download.is_folder(address)
+        downloads = address.startswith(("gs://", "https://", "http://")) and not is_folder
+        if is_folder:
+            yield _fetch_folder(storage.locate(address))
+        elif address.startswith("hf://"):
             yield hub.fetch_repository(
                 address, functools.partial(_require_supported, preprocessing)
             )
@@ -171,6 +180,16 @@ def _opened(source: str, preprocessing: Preprocessing | None = None) -> Iterator
         if downloads and isinstance(error, DamagedFileError):
             download.cache_path(address).unlink()
         raise UserError(f"Can't load {source}: {error}") from error
+
+
+def _fetch_folder(folder: Location) -> Location:
+    """A workdir is read in place, since it changes and most of it is the optimizer's state."""
+    if saved.knows(Opened(folder)):
+        return folder
+    names = [path.name for path in folder.iterdir()]
+    arrays = model_files(names) + [x for x in names if x.startswith("adapter_model.")]
+    configs = [name for name in names if name.endswith(".json")]
+    return download.fetch_files(str(folder), arrays + configs) if arrays else folder
 
 
 def _address(source: str) -> tuple[str, dict[str, Any]]:

@@ -6,13 +6,14 @@ Draws the losses, scores and learning rates of several runs on the same axes.
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import PurePath
 
 from absl import flags
 
 from vit_jax.cli.arguments import parse
 from vit_jax.errors import UserError
 from vit_jax.files import replacing
+from vit_jax.storage import Location, locate
 from vit_jax.training.metrics import METRICS_FILE, read_metrics
 from vit_jax.visualize.curves import draw_runs, thinned
 
@@ -26,15 +27,16 @@ def run(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     flags.DEFINE_string("out", None, "a .png, .svg or .pdf file.", flag_values=values)
     folders = parse(values, arguments, __doc__, required=["out"], positional=True)
-    out = Path(values.out).expanduser()
+    out = locate(values.out)
     if not folders:
         raise UserError("No runs are named; give their workdirs after the flags.")
     if out.suffix.lower() not in _ENDINGS:
         raise UserError(f"--out must end in {' or '.join(_ENDINGS)}, and is {out}.")
 
-    files = [file.resolve() for folder in folders for file in _metrics_under(Path(folder))]
-    top = os.path.commonpath([file.parents[1] for file in files])
-    runs = {str(file.parent.relative_to(top)): thinned(read_metrics(file)) for file in files}
+    files = [file.resolve() for folder in folders for file in _metrics_under(locate(folder))]
+    places = {file: PurePath(*file.parent.parts) for file in files}  # gs://a is then /gs/a.
+    top = os.path.commonpath([place.parent for place in places.values()])
+    runs = {str(places[file].relative_to(top)): thinned(read_metrics(file)) for file in files}
     if empty := [name for name, rows in runs.items() if not rows]:
         _LOG.warning("No step has been reported yet by %s.", ", ".join(empty))
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +45,7 @@ def run(arguments: Sequence[str]) -> None:
     _LOG.info("Wrote %s.", out)
 
 
-def _metrics_under(folder: Path) -> list[Path]:
+def _metrics_under(folder: Location) -> list[Location]:
     if not (files := sorted(folder.rglob(METRICS_FILE))):
         raise UserError(f"There is no run in {folder}, for it holds no {METRICS_FILE}.")
     return files

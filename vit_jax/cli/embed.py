@@ -19,6 +19,7 @@ from vit_jax.cli.compilation import use_cache
 from vit_jax.console import progress_bar
 from vit_jax.errors import UserError
 from vit_jax.files import replacing
+from vit_jax.storage import Location, as_path, is_bucket, locate
 
 _LOG = logging.getLogger(__name__)
 
@@ -39,8 +40,8 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.model import summary
 
     use_cache()
-    paths, out = expand(inputs), Path(values.out).expanduser()
-    with _writing(out, Path(values.model).expanduser()) as stream:
+    paths, out = expand(inputs), locate(values.out)
+    with _writing(out, as_path(values.model)) as stream:
         model = vit_jax.load(values.model, precision=values.precision)
         _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
         files, vectors = _embedded(model, paths, values.skip_unreadable)
@@ -49,11 +50,12 @@ def run(arguments: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def _writing(out: Path, source: Path) -> Iterator[BinaryIO]:
+def _writing(out: Location, source: Location) -> Iterator[BinaryIO]:
     """The file is opened first, so that no work is lost to a place that can't be written."""
     if out.suffix.lower() != ".npz" or out.is_dir():
         raise UserError(f"--out must name a file that ends in .npz, and {out} is not one.")
-    if out.exists() and source.exists() and out.samefile(source):
+    is_local = not (is_bucket(out) or is_bucket(source))
+    if out == source or (is_local and out.exists() and source.exists() and out.samefile(source)):
         raise UserError(f"{out} holds the model itself; choose another --out.")
     with contextlib.ExitStack() as stack:
         try:

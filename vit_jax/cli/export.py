@@ -8,13 +8,13 @@ import logging
 import re
 import signal
 from collections.abc import Sequence
-from pathlib import Path
 
 from absl import flags
 
 import vit_jax
 from vit_jax.cli.arguments import define_source_flag, parse
 from vit_jax.errors import UserError
+from vit_jax.storage import locate
 
 _LOG = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> None:
 
     from vit_jax.export import check_destination
 
-    format, out = values.format.lower(), Path(values.out).expanduser()
+    format, out = values.format.lower(), locate(values.out)
     check_destination(format, out, overwrite=values.overwrite)
     size = None if values.image_size is None else _size(values.image_size)
     model = vit_jax.load(values.model, image_size=size)

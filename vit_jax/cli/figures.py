@@ -6,7 +6,6 @@ on the images that are named, attention_distance.png.
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from absl import flags
 
@@ -14,6 +13,7 @@ import vit_jax
 from vit_jax.cli.arguments import define_source_flag, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.files import replacing
+from vit_jax.storage import locate
 
 _LOG = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.visualize import figures
 
     use_cache()
-    paths, out = expand(inputs), Path(values.out).expanduser()
+    paths, out = expand(inputs), locate(values.out)
     model = vit_jax.load(values.model)
     spread = paths[:: -(-len(paths) // _MOST_IMAGES) or 1]
     images = (model.preprocess(path)[0] for path in spread)

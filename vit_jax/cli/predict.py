@@ -9,7 +9,6 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -20,6 +19,7 @@ from vit_jax.cli.arguments import define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.errors import UserError
 from vit_jax.spreadsheets import write_rows
+from vit_jax.storage import locate
 
 _LOG = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
 
     use_cache()
     paths = expand(inputs)
-    gallery = Gallery(Path(values.out).expanduser(), paths) if values.out else None
+    gallery = Gallery(locate(values.out), paths) if values.out else None
     model = vit_jax.load(values.model, precision=values.precision)
     _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
     kind = model.problem if predicts(model.module) == "classes" else predicts(model.module)

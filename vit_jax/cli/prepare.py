@@ -5,11 +5,11 @@ for TFDS. If it is interrupted, the same command goes on from there.
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from absl import flags
 
 from vit_jax.cli.arguments import parse
+from vit_jax.storage import locate
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -29,7 +29,7 @@ def run(arguments: Sequence[str]) -> None:
 
     prepare(
         values.dataset,
-        Path(values.out).expanduser(),
+        locate(values.out),
         short_side=values.resize,
         shard_images=values.shard_images,
         skip_unreadable=values.skip_unreadable,

@@ -6,7 +6,6 @@ docs/config.md lists the keys.
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -19,6 +18,7 @@ from vit_jax.config.schema import flatten, is_model_field, kind_of, parsed, read
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError, abridged
 from vit_jax.recipes import changes, files
+from vit_jax.storage import locate
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -40,7 +40,7 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.transfer import run, vtab_report
 
     if values.dry_run:
-        print(run.plan(settings, values.workdir, values.sheet and Path(values.sheet).expanduser()))
+        print(run.plan(settings, values.workdir, values.sheet and locate(values.sheet)))
         return
     results = run.train(settings, values.workdir)
     if settings.tasks:
@@ -64,7 +64,7 @@ def _as_it_began(settings: Settings, arguments: Sequence[str], workdir: str) -> 
 
     values, given = _parse(arguments, "small_data_plain")
     plain = read_values(changes.changed(values.config.to_dict(), given))
-    return plain if holds_run(Path(workdir).expanduser(), plain) else settings
+    return plain if holds_run(locate(workdir), plain) else settings
 
 
 def _config_file(values: flags.FlagValues) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import BUILT_IN_OPTIMIZERS, Settings
 from vit_jax.errors import UserError
+from vit_jax.storage import is_bucket
 
 _LOG = logging.getLogger(__name__)
 
@@ -16,7 +17,9 @@ _BY_EPOCH = ("cosine_by_epoch", "steps")
 
 
 def _is_local(run: Settings) -> bool:
-    return not (run.fewshot.datasets or run.tasks) and Path(run.dataset or "").expanduser().exists()
+    name = run.dataset or ""
+    is_path = is_bucket(name) or Path(name).expanduser().exists()
+    return is_path and not (run.fewshot.datasets or run.tasks)
 
 
 def _has_warmup_epochs(run: Settings) -> bool:

@@ -4,11 +4,14 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
+from vit_jax import storage
 from vit_jax.data.sequences import SequenceDataset
 from vit_jax.data.source import Address, Dataset
 from vit_jax.errors import UserError
 
 REGISTERED: dict[str, Any] = {}
+
+_INFO = "dataset_info.json"
 
 # For each kind of target, the modules of `data` to try in turn. Each has `open_layout(address)`,
 # which returns None for what is not its own. Some take seconds to import, so none is until asked.
@@ -31,11 +34,28 @@ def open_source(address: Address, target: str, given: Any = None) -> Any:
         return SequenceDataset(given, address.problem)
     if given is not None:
         return given
+    if storage.is_bucket(address.name):
+        address = address._replace(name=_prepared_in_bucket(address.name, target))
     for layout in LAYOUTS[target]:
         found = importlib.import_module(f"vit_jax.data.{layout}").open_layout(address)
         if found is not None:
             return found
     raise UserError(f"No layout with {target} reads {address.name}.")
+
+
+def _prepared_in_bucket(name: str, target: str) -> str:
+    """The other layouts read a file for each image, and look at every one before they start."""
+    folder = storage.locate(name)
+    if target != "classes" and not (target == "objects" and (folder / _INFO).exists()):
+        raise UserError(f"A dense model can't read {name} from a bucket; copy it to a disk.")
+    if (folder / _INFO).exists():
+        return str(folder)
+    if any(folder.glob("*.array_record-*")):
+        raise UserError(f"{name} is half prepared; run the same `vit-jax prepare` again.")
+    raise UserError(
+        f"{name} has no {_INFO}. Data in a bucket must be a TFDS set, or the shards that "
+        "`vit-jax prepare --out=gs://...` writes."
+    )
 
 
 def open_dataset(

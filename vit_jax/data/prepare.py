@@ -22,6 +22,7 @@ from array_record.python.array_record_module import ArrayRecordReader, ArrayReco
 from PIL import ExifTags, Image
 from tensorflow_datasets.proto import tf_example_pb2
 
+from vit_jax import storage
 from vit_jax.console import progress_bar
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.decode import UnreadableImageError, decode_image, is_plain
@@ -29,6 +30,7 @@ from vit_jax.data.source import Dataset, Encoded, Split, name_of_copies
 from vit_jax.data.tfds_source import EXACT_NAMES, TfdsDataset
 from vit_jax.errors import UserError, abridged
 from vit_jax.files import locked, replacing, write_json
+from vit_jax.storage import Location
 
 _LOG = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ _JPEG_QUALITY = 95
 
 def prepare(
     source: str,
-    out: Path,
+    out: Location,
     *,
     short_side: int | None = None,
     shard_images: int = 2048,
@@ -49,7 +51,7 @@ def prepare(
     tfds_data_dir: str | None = None,
 ) -> None:
     """Copies every labelled split, in its order. `short_side` shrinks the images that exceed it."""
-    if out.resolve().is_relative_to(Path(source).expanduser().resolve()):
+    if storage.as_path(source).resolve() in (out.resolve(), *out.resolve().parents):
         raise UserError(f"{out} lies within the data; choose an --out outside it.")
     dataset: Any = open_dataset(source, tfds_data_dir)
     if not (isinstance(dataset, TfdsDataset) or hasattr(dataset, "paths")):
@@ -77,7 +79,7 @@ def prepare(
 def _copy_split(
     dataset: Dataset,
     split: Split,
-    stem: Path,
+    stem: Location,
     shard_images: int,
     record: Callable[[Split, int], bytes | None],
 ) -> list[int]:
@@ -86,7 +88,7 @@ def _copy_split(
     path_of = dataset.paths(split.name) if hasattr(dataset, "paths") else None
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar(split.name, count) as advance:
         for shard, first in enumerate(range(0, split.size, shard_images)):
-            path = Path(f"{stem}-{split.name}.array_record-{shard:05}-of-{count:05}")
+            path = stem.parent / f"{stem.name}-{split.name}.array_record-{shard:05}-of-{count:05}"
             indices = range(first, min(first + shard_images, split.size))
             length = _usable_length(path, map(path_of, indices) if path_of else ())
             if length is None:
@@ -102,21 +104,22 @@ def _copy_split(
     return lengths
 
 
-def _usable_length(shard: Path, sources: Iterable[Path]) -> int | None:
+def _usable_length(shard: Location, sources: Iterable[Path]) -> int | None:
     """The number of images in a shard, if it reads whole and is newer than their files."""
     if not shard.exists():
         return None
-    written = shard.stat().st_mtime_ns
+    written = storage.modified(shard)
     try:
         # A file that is copied into place may keep an old mtime, but never its ctime.
-        if any(source.stat().st_ctime_ns > written for source in sources):
+        if any(source.stat().st_ctime > written for source in sources):
             return None
-        return len(ArrayRecordReader(str(shard)).read_all()) or None
+        with storage.fetched(shard) as local:
+            return len(ArrayRecordReader(str(local)).read_all()) or None
     except (OSError, RuntimeError):
         return None
 
 
-def _write_shard(path: Path, records: Iterable[bytes | None]) -> int:
+def _write_shard(path: Location, records: Iterable[bytes | None]) -> int:
     with replacing(path, scratch_name=".shard") as scratch:
         # One record in a group, for random access. The images are compressed already.
         writer, written = ArrayRecordWriter(str(scratch), "group_size:1,uncompressed"), 0
@@ -168,7 +171,7 @@ def _plain_file(image: Encoded, short_side: int | None) -> bytes:
 
 
 def _write_metadata(
-    out: Path, name: str, classes: Sequence[str], shards: Mapping[str, list[int]]
+    out: Location, name: str, classes: Sequence[str], shards: Mapping[str, list[int]]
 ) -> None:
     # TFDS keeps a name on each line of UTF-8, strips them, and drops the blank ones.
     listed = [x if x and x == x.strip() and x.isprintable() else json.dumps(x) for x in classes]
@@ -182,7 +185,7 @@ def _write_metadata(
     info.set_file_format("array_record")
     splits = [tfds.core.SplitInfo(split, lengths, num_bytes=0) for split, lengths in shards.items()]
     info.set_splits(tfds.core.SplitDict(splits))
-    with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         info.write_to_directory(scratch)
         for file in _METADATA:
-            Path(scratch, file).replace(out / file)
+            storage.write_whole(out / file, Path(scratch, file).read_bytes())

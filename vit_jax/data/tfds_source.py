@@ -5,7 +5,6 @@ import itertools
 import logging
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow_datasets as tfds
@@ -18,6 +17,7 @@ from vit_jax.data.source import Address, Encoded, Split, no_such_split
 from vit_jax.data.tfrecord import TFRecordSource
 from vit_jax.errors import NOT_IMPORTED, MissingExtraError, UserError, suggestion
 from vit_jax.files import read_json
+from vit_jax.storage import as_path
 
 _LOG = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class TfdsDataset:
                 f"{', '.join(features)}."
             )
         names = tuple(features[key].names) if named else ()
-        if (exact := Path(self._info.data_dir, EXACT_NAMES)).exists():
+        if (exact := as_path(self._info.data_dir) / EXACT_NAMES).exists():
             meant = read_json(exact)
             names = tuple(meant.get(name, name) for name in names)
         self._rule = rule = rule or LabelRule(key, int, len(names))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError
@@ -10,6 +9,7 @@ from vit_jax.export import npz, onnx, timm_folder
 from vit_jax.files import filling, replacing
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.fields import plainly_run, with_execution
+from vit_jax.storage import Location
 
 _LOG = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ FORMATS = {"npz": npz.write, "timm": timm_folder.write, "onnx": onnx.write}
 _LITTER = ("lost+found", "thumbs.db", "desktop.ini")  # Systems make these, and hidden files.
 
 
-def export(weights: Weights, format: str, path: Path, *, overwrite: bool = False) -> list[str]:
+def export(weights: Weights, format: str, path: Location, *, overwrite: bool = False) -> list[str]:
     """Writes all of `path` or none of it. Returns and logs what the format could not hold."""
     check_destination(format, path, overwrite=overwrite)
     if format != "onnx" and is_dense(weights.module):
@@ -37,12 +37,10 @@ def export(weights: Weights, format: str, path: Path, *, overwrite: bool = False
     return differences
 
 
-def check_destination(format: str, path: Path, *, overwrite: bool) -> None:
+def check_destination(format: str, path: Location, *, overwrite: bool) -> None:
     """Refuses an unknown format, and a place where something would be lost."""
     if format not in FORMATS:
         raise UserError(f"The format is {', '.join(FORMATS)}, not {format!r}.")
-    if path.parts and path.parts[0].endswith(":"):  # What remains of gs:// or hf://.
-        raise UserError(f"An export goes to a local path, not to {path}.")
     if format == "npz" and path.suffix.lower() != ".npz":
         raise UserError(f"Loaders know an npz file by its ending; name it {path.name}.npz.")
     if not path.exists():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints.saved import SavedRun, locate, workdir_of
+from vit_jax.checkpoints.sources import place_of
 from vit_jax.data import contents
 from vit_jax.data.dense.source import DenseDataset, evaluation_split
 from vit_jax.data.holdout import SHARES, set_aside
@@ -75,7 +76,7 @@ def for_classifier(source: str, data: str, dataset: Dataset) -> str:
 
 def _records(source: str) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """A workdir's config, and its trainer's record. Other sources have neither."""
-    path = Path(source).expanduser()
+    path = place_of(source)
     saved = SavedRun(*locate(path))
     return stored_config(workdir_of(path)), saved.run() if saved.steps() else {}
 

@@ -1,14 +1,13 @@
 """Reading a run's metrics.jsonl."""
 
-from pathlib import Path
-
 from vit_jax.errors import UserError
 from vit_jax.files import json_object
+from vit_jax.storage import Location
 
 METRICS_FILE = "metrics.jsonl"
 
 
-def read_metrics(path: Path) -> list[dict[str, float]]:
+def read_metrics(path: Location) -> list[dict[str, float]]:
     """Each whole line. What follows the last line end is nothing, or was cut short by a kill."""
     rows = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):

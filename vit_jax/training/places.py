@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.files import read_json, write_json
+from vit_jax.storage import Location, as_path, is_bucket
 
 _RECORD = ".place.json"
 # A resume compares the data's fingerprints and classes. It never reads the first weights again.
@@ -14,17 +15,17 @@ _DATA = ("dataset", "class_table", *_SPLITS)
 KEYS = ("dataset", "class_table", "pretrained", "pretrained_dir")  # Recorded in one spelling.
 
 
-def resolved(path: str) -> Path:
+def resolved(path: str) -> Location:
     """One spelling for a path. It is recorded as it was typed if nothing is there."""
-    return Path(path).expanduser().resolve()
+    return as_path(path).resolve()
 
 
-def record(workdir: Path) -> None:
+def record(workdir: Location) -> None:
     """Notes where a workdir is, once its config has the paths as they are."""
     write_json(workdir / _RECORD, {"workdir": str(workdir.resolve())})
 
 
-def unchanged(before: Mapping[str, Any], now: Mapping[str, Any], workdir: Path) -> set[str]:
+def unchanged(before: Mapping[str, Any], now: Mapping[str, Any], workdir: Location) -> set[str]:
     """The keys whose paths are the same, or have moved with the workdir.
 
     Data may also move alone. But while the old data is still there, another folder is taken to be
@@ -33,7 +34,11 @@ def unchanged(before: Mapping[str, Any], now: Mapping[str, Any], workdir: Path) 
     both = [x for x in (*KEYS, *_SPLITS) if before[x] and now[x] and isinstance(before[x], str)]
     paths = {key: (resolved(before[key]), resolved(now[key])) for key in both}
     same = {key for key, (old, new) in paths.items() if old == new}
-    local = {key: paths[key] for key in paths.keys() - same if Path(before[key]).is_absolute()}
+    others = {key: paths[key] for key in paths.keys() - same if as_path(before[key]).is_absolute()}
+    local = {key: x for key, x in others.items() if not any(map(is_bucket, (*x, workdir)))}
+    for key in (others.keys() - local.keys()) & {*_DATA}:  # Nothing follows a workdir to a bucket.
+        if not others[key][0].exists() and others[key][1].exists():
+            same.add(key)
     origins = {key: _origin(old, new, workdir.resolve()) for key, (old, new) in local.items()}
     note = workdir / _RECORD
     was_at = read_json(note).get("workdir") if local and note.exists() else None

@@ -30,6 +30,7 @@ from vit_jax.ops import hardware
 from vit_jax.ops.attention import fused_attention
 from vit_jax.optim import optimizer
 from vit_jax.optim.schedule import ScheduleSettings, drop_steps, warmup_steps
+from vit_jax.storage import locate
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Task
 from vit_jax.tasks.bound import Choice, Job
@@ -188,7 +189,7 @@ def open_data(settings: Settings, own: Own = NOTHING) -> start.Data:
 
 def as_it_began(settings: Settings, folder: str | Path | None) -> Settings:
     """A run that began with no calibration ends with none, even if its recipe has since got it."""
-    stored = folder and stored_config(Path(folder).expanduser())
+    stored = folder and stored_config(locate(folder))
     if stored and settings.calibrate and not stored.get("calibrate"):
         _LOG.info("The run began without calibrate, and goes on without it.")
         return dataclasses.replace(settings, calibrate=False)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints.saved import workdir_of
-from vit_jax.checkpoints.sources import read_weights
+from vit_jax.checkpoints.sources import place_of, read_weights
 from vit_jax.data.source import Address
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
 from vit_jax.model import in_precision, summary
 from vit_jax.models.backbone import predicts
+from vit_jax.storage import locate
 from vit_jax.tasks.base import Task
 from vit_jax.tasks.start import TABLE_KEYS, require_heeded
 from vit_jax.tasks.table import TASKS, USUAL
@@ -54,7 +55,7 @@ def score(
         raise UserError(f"Nothing would read --{idle[0]}, since {source} predicts {target}.")
     if ignore_label is not None and target != "pixels":
         raise UserError(f"--ignore_label is for segmentation, and {source} does not segment.")
-    task, folder = _task_of(source, target), Path(out).expanduser() if out else None
+    task, folder = _task_of(source, target), locate(out) if out else None
     address = Address(data, tfds_data_dir, tfds_manual_dir, image_folder, None, ignore_label)
     said: dict[str, Any] = {"problem": weights.problem, "model_classes": weights.labels, **keys}
     if task is not USUAL[target] and weights.problem == "single_label":
@@ -90,7 +91,7 @@ def score(
 
 
 def _config_of(source: str) -> dict[str, Any]:
-    return stored_config(workdir_of(Path(source).expanduser())) or {}
+    return stored_config(workdir_of(place_of(source))) or {}
 
 
 def _as_in_training(source: str, data: str) -> dict[str, Any]:

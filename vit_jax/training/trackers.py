@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from vit_jax.config.schema import flatten
+from vit_jax.files import cache_folder
+from vit_jax.storage import is_bucket
 
 Ending = Literal["finished", "stopped", "failed"]
 
@@ -32,7 +34,7 @@ class Tracker(Protocol):
 
 
 class WandbRun:
-    """Its files are in the workdir, unless WANDB_DIR names a place."""
+    """Its files are in WANDB_DIR, or else in the workdir or, for a bucket, the cache."""
 
     def __init__(self, folder: Path, config: Mapping[str, Any], id: str | None) -> None:
         import wandb
@@ -44,7 +46,7 @@ class WandbRun:
             reinit="create_new",  # The caller may have a run of its own.
             project=os.environ.get("WANDB_PROJECT") or _PROJECT,
             name=os.environ.get("WANDB_NAME") or _name(folder),
-            dir=os.environ.get("WANDB_DIR") or folder,
+            dir=os.environ.get("WANDB_DIR") or (cache_folder() if is_bucket(folder) else folder),
             settings={"console": "off"},  # It would wrap the progress bar's stream.
         )
         self._run.config.update(dict(config), allow_val_change=True)

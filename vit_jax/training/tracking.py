@@ -9,6 +9,7 @@ from typing import Any
 
 from vit_jax.errors import MissingExtraError, StoppedError
 from vit_jax.files import read_json, write_json
+from vit_jax.storage import Location
 from vit_jax.training.metrics import METRICS_FILE, read_metrics
 from vit_jax.training.trackers import TRACKERS, Ending, Tracker
 
@@ -23,15 +24,27 @@ def require_installed(name: str | None) -> None:
         raise MissingExtraError(f"tracker={name}", name)
 
 
+def record_name(name: str) -> str:
+    """The workdir's file on a tracker's run."""
+    return f"{name}_run.json"
+
+
 @contextlib.contextmanager
 def tracked(
-    name: str | None, folder: Path, config: Mapping[str, Any], results: Path
+    name: str | None,
+    folder: Location,
+    config: Mapping[str, Any],
+    results: Location,
+    local: Path | None = None,
 ) -> Iterator[Callable[[Row], None]]:
-    """Yields a function for each new line of the metrics. How the block ends, the run does."""
+    """Yields a function for each new line of the metrics. How the block ends, the run does.
+
+    `local` is where the metrics and the tracker's record are written, if not in `folder` itself.
+    """
     if name is None:
         yield lambda _: None
         return
-    copy = _Copy(name, folder, results)
+    copy = _Copy(name, folder, results, local or folder)
     copy.open(config)
     ending: Ending = "failed"
     try:
@@ -47,9 +60,9 @@ def tracked(
 class _Copy:
     """Its record in the workdir has the tracker's run, and how much of the workdir that has."""
 
-    def __init__(self, name: str, folder: Path, results: Path) -> None:
+    def __init__(self, name: str, folder: Location, results: Location, local: Path) -> None:
         self._name, self._folder, self._results = name, folder, results
-        self._path = folder / f"{name}_run.json"
+        self._path, self._metrics = local / record_name(name), local / METRICS_FILE
         self._record: dict[str, Any] = {"id": None, "step": 0, "has_results": False}
         self._run: Tracker | None = None
         self._is_behind = False
@@ -87,7 +100,7 @@ class _Copy:
             self._note(has_results=ending == "finished")
 
     def _catch_up(self, run: Tracker) -> None:
-        for row in read_metrics(self._folder / METRICS_FILE):
+        for row in read_metrics(self._metrics):
             self._send(run, row)
 
     def _send(self, run: Tracker, row: Row) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from vit_jax import storage
+from vit_jax.bucket_path import BucketError
 from vit_jax.checkpoints import saved
 from vit_jax.checkpoints.description import differences
 from vit_jax.code_digest import changed_code
@@ -16,9 +18,12 @@ from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
 from vit_jax.files import json_object, locked, read_json, replacing, write_json
+from vit_jax.lease import Lease
+from vit_jax.storage import Location
 from vit_jax.training import places, tracking
 from vit_jax.training.events import open_events
 from vit_jax.training.metrics import METRICS_FILE, read_metrics
+from vit_jax.training.mirror import Mirror, mirrored
 from vit_jax.visualize.curves import draw_curves, thinned
 
 _LOGGER = logging.getLogger(__name__)
@@ -35,15 +40,14 @@ class Workdir:
     """
 
     def __init__(
-        self, path: str | Path, settings: Settings, definitions: Mapping[str, Any] | None = None
+        self, path: str | Location, settings: Settings, definitions: Mapping[str, Any] | None = None
     ) -> None:
-        if "://" in str(path):
-            raise UserError(f"The workdir must be a local or mounted folder, not {path}.")
-        self.path = Path(path).expanduser()
+        self.path = storage.locate(path)
         self.saved = saved.SavedRun(self.path)
         self._config, self._definitions = _recorded(settings), definitions or {}
         self._rows: list[dict[str, float]] = []
         self._has_warned = False
+        self._held: tuple[Lease, Mirror] | None = None
         self._tracker = settings.tracker
         tracking.require_installed(self._tracker)
         if settings.dataset and places.resolved(settings.dataset) == self.path.resolve():
@@ -96,6 +100,7 @@ class Workdir:
         level = logger.level
         logger.addHandler(self._log)
         logger.setLevel(logging.INFO)
+        self._with_the_log = contextlib.ExitStack()
         try:
             yield
         except UserError as error:
@@ -104,8 +109,7 @@ class Workdir:
         finally:
             logger.setLevel(level)
             logger.removeHandler(self._log)
-            if self._log.target:
-                self._log.target.close()
+            self._with_the_log.close()
 
     @contextlib.contextmanager
     def claim(self, step: int) -> Iterator[None]:
@@ -114,35 +118,51 @@ class Workdir:
             self._open_metrics(step)
             with contextlib.ExitStack() as stack:  # The first step need not wait for the import.
                 self._events = functools.cache(
-                    lambda: stack.enter_context(open_events(self.path, step))
+                    lambda: stack.enter_context(open_events(self._local, step))
                 )
+                results = self.path / _RESULTS
                 self._track = stack.enter_context(
-                    tracking.tracked(self._tracker, self.path, self._config, self.path / _RESULTS)
+                    tracking.tracked(self._tracker, self.path, self._config, results, self._local)
                 )
+                self.flush()
                 yield
 
     @contextlib.contextmanager
     def hold(self, step: int = 0) -> Iterator[None]:
         """Locks the folder, and writes the config and the log. A sweep needs no more."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with locked(self.path, f"Another process is training in {self.path}."):
+        with locked(self.path, f"Another process is training in {self.path}.") as lease:
             # Reading the data and the weights takes time, in which another run may have come.
             self._refuse_another_run()
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
             write_json(self.path / _CONFIG, self._config | {_DEFINITIONS: self._definitions})
             places.record(self.path)
-            log = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
+            growing = _LOG, METRICS_FILE, tracking.record_name("*")
+            mirror = self._with_the_log.enter_context(mirrored(self.path, growing, lease.require))
+            self._local, self._held = mirror.local, (lease, mirror)
+            log = logging.FileHandler(self._local / _LOG, "a", "utf-8", errors="backslashreplace")
+            self._with_the_log.callback(log.close)
             log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             self._log.setTarget(log)
             yield
+            self.flush()
+
+    def flush(self) -> None:
+        """Must come before each checkpoint, so that no metrics before it are lost to a kill.
+
+        It raises if another process has taken the folder over. Only the holder's does anything.
+        """
+        if self._held:
+            lease, mirror = self._held
+            lease.require()
+            mirror.flush()
 
     def _open_metrics(self, step: int) -> None:
-        metrics = self.path / METRICS_FILE
+        metrics = self._local / METRICS_FILE
         rows = read_metrics(metrics) if metrics.exists() else []
         self._rows = [row for row in rows if row["step"] <= step]
-        with replacing(metrics) as scratch:
-            scratch.write_text("".join(json.dumps(row) + "\n" for row in self._rows))
+        storage.write_whole(metrics, "".join(json.dumps(x) + "\n" for x in self._rows).encode())
 
     def has_reported(self, step: int) -> bool:
         """Whether the metrics have a line for this step."""
@@ -152,8 +172,10 @@ class Workdir:
         """Adds a line to the metrics, TensorBoard and any tracker. A step gets only one."""
         if self.has_reported(step):
             return
+        assert self._held
+        self._held[0].require(ask=False)
         self._rows.append({"step": step, **scalars})
-        with (self.path / METRICS_FILE).open("a") as stream:
+        with (self._local / METRICS_FILE).open("a") as stream:
             stream.write(json.dumps(self._rows[-1]) + "\n")
         self._track(self._rows[-1])
         self._rows = thinned(self._rows)
@@ -167,34 +189,39 @@ class Workdir:
 
     def has_results(self) -> bool:
         """Whether the run has ended."""
+        self.flush()
         return (self.path / _RESULTS).exists()
 
     def results(self) -> dict[str, Any]:
         """The results of a run that has ended."""
+        self.flush()
         return read_json(self.path / _RESULTS)
 
     def finish(self, results: Mapping[str, Any]) -> None:
         """Writes the results, which mark the run as ended."""
+        self.flush()
         write_json(self.path / _RESULTS, results)
 
 
-def stored_config(workdir: Path) -> dict[str, Any] | None:
+def stored_config(workdir: Location) -> dict[str, Any] | None:
     """The config of the run in a folder, or None if the folder holds no run of this project's."""
     try:
         config = json_object((workdir / _CONFIG).read_bytes())
+    except BucketError:
+        raise
     except (OSError, ValueError):
         return None
     is_ours = {"pp", "trainer"} <= config.keys() and isinstance(config.get(_DEFINITIONS, {}), dict)
     return config if is_ours else None
 
 
-def holds_run(workdir: Path, settings: Settings) -> bool:
+def holds_run(workdir: Location, settings: Settings) -> bool:
     """Whether these settings would resume a run in the folder."""
     stored = stored_config(workdir)
     return stored is not None and not _changes(stored, _recorded(settings), workdir)
 
 
-def _changes(stored: Mapping[str, Any], config: Mapping[str, Any], workdir: Path) -> list[str]:
+def _changes(stored: Mapping[str, Any], config: Mapping[str, Any], workdir: Location) -> list[str]:
     # A key that is newer than the run had its default.
     before = flatten(_recorded(Settings())) | flatten({**stored, _DEFINITIONS: {}})
     now = flatten(config)

@@ -15,6 +15,7 @@ from vit_jax.config import lists
 from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
+from vit_jax.storage import as_path
 from vit_jax.tasks import start
 from vit_jax.tasks.features import Extractor, Features, ReadingSettings
 from vit_jax.training.run import MakeProbe
@@ -126,7 +127,7 @@ def probes_for_training(settings: Settings) -> MakeProbe | None:
     probes: dict[str, Probe] = {}
     for item in lists.items(settings.fewshot.datasets or ""):
         data, *splits = [item] if Path(item).expanduser().exists() else item.split("@", 2)
-        path = Path(data).expanduser()
+        path = as_path(data)
         name = path.resolve().name if path.is_dir() else data.partition(":")[0].replace("/", "_")
         if name in probes:
             raise UserError(f"Two sets in fewshot.datasets are called {name}; rename one.")

@@ -6,14 +6,13 @@ Every trial is an ordinary run in a folder of its own, and those folders are all
 import contextlib
 import dataclasses
 import logging
-import shutil
 import statistics
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
+from vit_jax import storage
 from vit_jax.checkpoints import saved
 from vit_jax.checkpoints.weights import body_digest
 from vit_jax.config import lists
@@ -25,6 +24,7 @@ from vit_jax.data.source import Split, problem_of
 from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
 from vit_jax.files import read_json, write_json
+from vit_jax.storage import Location
 from vit_jax.tasks import start
 from vit_jax.tasks.classify import PROBLEMS
 from vit_jax.training.reuse import NOTHING, Own, Reuse
@@ -83,7 +83,7 @@ class Sweep:
         self,
         classes: tuple[str, ...],
         splits: Splits,
-        folder: Path,
+        folder: Location,
         fitted: Callable[[Settings], Settings] = lambda settings: settings,
         dataset: Any = None,
     ) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class Sweep:
         }
 
     def _trials(
-        self, data: start.Data, folder: Path, fitted: Callable[[Settings], Settings], name: str
+        self, data: start.Data, folder: Location, fitted: Callable[[Settings], Settings], name: str
     ) -> list[dict[str, Any]]:
         """It is never given the test split. One setting alone needs no trial."""
         trials = []
@@ -138,14 +138,14 @@ class Sweep:
                     scores = {f"validation_{x}": results[x] for x in (name, "loss")}
                 except DivergedError as error:
                     write_json(workdir / _DIVERGED, {"error": str(error)})
-            shutil.rmtree(workdir / saved.FOLDER, ignore_errors=True)  # If it diverged.
+            storage.remove(workdir / saved.FOLDER)  # If it diverged.
             if diverged := scores["validation_loss"] is None:
                 _LOG.warning("%s diverged, so it loses.", title)
             trials.append({"setting": point, **scores, "diverged": diverged})
         return trials
 
     def _fit(
-        self, settings: Settings, data: start.Data, folder: Path, *, keep: bool
+        self, settings: Settings, data: start.Data, folder: Location, *, keep: bool
     ) -> dict[str, Any]:
         """The results of one run, which is taken to its end if it has not got there."""
         pp = dataclasses.replace(settings.pp, train=data.train.name, test=data.test.name)
@@ -189,7 +189,7 @@ def _compared(results: dict[str, Any]) -> dict[str, Any]:
     return results
 
 
-def _require_unchanged(record: Path, facts: dict[str, Any]) -> None:
+def _require_unchanged(record: Location, facts: dict[str, Any]) -> None:
     """Notes what a folder's runs are made from, or refuses if that differs from the note."""
     if not record.exists():
         record.parent.mkdir(parents=True, exist_ok=True)

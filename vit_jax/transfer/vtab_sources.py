@@ -7,6 +7,7 @@ from vit_jax.config.settings import Settings
 from vit_jax.data.list_files import SPLITS, ListDataset, find_lists
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError
+from vit_jax.storage import is_bucket
 from vit_jax.transfer.vtab_tasks import VtabTask, find_task
 
 TFDS = "tfds"
@@ -33,6 +34,11 @@ class Source(NamedTuple):
 
 def check_root(settings: Settings) -> None:
     """Refuses a `dataset` that can hold no task."""
+    if is_bucket(settings.dataset or ""):
+        raise UserError(
+            f"VTAB can't read list files in a bucket; copy {settings.dataset} to a disk, or use "
+            f"--config.dataset={TFDS} with --config.tfds_data_dir."
+        )
     if settings.dataset != TFDS and not Path(settings.dataset or "").expanduser().is_dir():
         raise UserError(
             f"There is no folder {settings.dataset}; for VTAB, --config.dataset is the folder that "

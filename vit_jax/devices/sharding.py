@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from vit_jax.devices import parallel
@@ -49,15 +49,15 @@ class Layout(Protocol):
         """Compiles a function whose first argument and whose result are states."""
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, *fixed: Any
+        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
     ) -> tuple[Any, Params]:
         """Within `on_state`: the loss and the gradient, summed over the devices.
 
-        `fixed` are states that get no gradient, and `gradient` is given them whole.
+        `fixed` is a tuple of states that get no gradient. `gradient` is given them whole.
         """
 
-    def on_shares(self, function: Callable[..., Arrays]) -> Any:
-        """Compiles a function of the whole parameters, one device's examples and any states."""
+    def on_shares(self, function: Callable[[Params, Arrays], Arrays]) -> Any:
+        """Compiles a function of the whole parameters and one device's examples."""
 
 
 class _Replicated:
@@ -80,11 +80,11 @@ class _Replicated:
         return jax.pmap(function, AXIS, donate_argnums=0 if donate else ())
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, *fixed: Any
+        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
     ) -> tuple[Any, Params]:
         return jax.lax.psum(gradient(lambda params: params, params, step, batch, *fixed), AXIS)
 
-    def on_shares(self, function: Callable[..., Arrays]) -> Any:
+    def on_shares(self, function: Callable[[Params, Arrays], Arrays]) -> Any:
         return jax.pmap(function, AXIS)
 
 
@@ -114,7 +114,8 @@ class _Split:
         )
 
     def fed(self, batch: Arrays) -> Arrays:
-        return multihost_utils.host_local_array_to_global_array(batch, _line(), _SHARES)
+        shares = PartitionSpec((_RUNS, _WITHIN))
+        return multihost_utils.host_local_array_to_global_array(batch, self._grid(), shares)
 
     def on_state(self, function: Callable[..., Any], *, donate: bool = False) -> Any:
         def constrained(*arguments: Any) -> Any:
@@ -124,7 +125,7 @@ class _Split:
         return jax.jit(constrained, donate_argnums=0 if donate else ())
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, *fixed: Any
+        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
     ) -> tuple[Any, Params]:
         specs = self._specs(params, AXIS)
 
@@ -145,15 +146,13 @@ class _Split:
         inputs, outputs = self._specs(params, (_RUNS, _WITHIN)), self._specs(params, _WITHIN)
         return loss, _mapped(over_runs, self._grid(), (inputs,), outputs)(parts)
 
-    def on_shares(self, function: Callable[..., Arrays]) -> Any:
-        def on_all(params: Params, batch: Arrays, *fixed: Any) -> Arrays:
-            specs = self._specs((params, *fixed), AXIS)
+    def on_shares(self, function: Callable[[Params, Arrays], Arrays]) -> Any:
+        def on_all(params: Params, batch: Arrays) -> Arrays:
+            def on_device(batch: Arrays, own: Params) -> Arrays:
+                results = function(self._whole(self._specs(params, AXIS), own), batch)
+                return {name: x[None] for name, x in results.items()}
 
-            def on_device(batch: Arrays, *states: Any) -> Arrays:
-                params, *others = self._whole(specs, states)
-                return {name: x[None] for name, x in function(params, batch, *others).items()}
-
-            return self._on_each(on_device, _SHARES, batch, params, *fixed)
+            return self._on_each(on_device, _SHARES, batch, params)
 
         return jax.jit(on_all)
 
@@ -161,7 +160,8 @@ class _Split:
         """Calls a function on each device, with its examples and its slices of some states.
 
         A model sums over the one axis of a line of all the devices. To lie on that line, the runs'
-        copies of an array are taken to be end to end, which moves nothing.
+        copies of an array are taken to be end to end, which moves nothing. The line is abstract,
+        because a program with cuDNN's attention may have only one mesh of real devices.
         """
 
         def on_device(batch: Arrays, *states: Any) -> Any:
@@ -170,7 +170,8 @@ class _Split:
 
         stored, joined, lined = (self._specs(states, x) for x in (_WITHIN, (_RUNS, _WITHIN), AXIS))
         states = _mapped(lambda *x: x, self._grid(), stored, joined)(*states)
-        return _mapped(on_device, _line(), (_SHARES, *lined), outputs)(batch, *states)
+        line = AbstractMesh((jax.device_count(),), (AXIS,), (AxisType.Auto,))
+        return _mapped(on_device, line, (_SHARES, *lined), outputs)(batch, *states)
 
     def _whole(self, specs: Any, own: Any) -> Any:
         def as_slice(x: Array, spec: PartitionSpec) -> Any:
@@ -193,7 +194,9 @@ class _Split:
         return NamedSharding(self._grid(), self._specs(x, _WITHIN))
 
     def _grid(self) -> Mesh:
-        return Mesh(_line().devices.reshape(-1, self.devices()), (_RUNS, _WITHIN))
+        """Each host's devices are together, and in the order of the hosts' shares."""
+        devices = np.array(sorted(jax.devices(), key=lambda device: device.process_index))
+        return Mesh(devices.reshape(-1, self.devices()), (_RUNS, _WITHIN))
 
 
 LAYOUTS: dict[str, Layout] = {
@@ -203,10 +206,5 @@ LAYOUTS: dict[str, Layout] = {
 }
 
 
-def _line() -> Mesh:
-    """Each host's devices are together, and in the order of the hosts' shares."""
-    return Mesh(np.array(sorted(jax.devices(), key=lambda d: d.process_index)), (AXIS,))
-
-
-def _mapped(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
+def _mapped(function: Callable[..., Any], mesh: Any, inputs: Any, outputs: Any) -> Any:
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

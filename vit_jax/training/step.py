@@ -87,7 +87,7 @@ def make_update(
 
     def update(state: State, batch: Arrays, given: Given | None = None) -> tuple[State, Any]:
         fixed = (given.frozen, given.seed) if given else ({}, seed)
-        losses, gradient = layout.summed(own_gradient, state.params, state.step, batch, *fixed)
+        losses, gradient = layout.summed(own_gradient, state.params, state.step, batch, fixed)
         drift = {name: x for name, x in gradient.items() if name == STATISTICS}
         gradient = gradient | jax.tree.map(jnp.zeros_like, drift)
         changes: Any

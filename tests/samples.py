@@ -133,6 +133,12 @@ def params_of(workdir):
     return flatten(SavedRun(workdir).weights({}).params)
 
 
+def flip(path, bit):
+    contents = bytearray(path.read_bytes())
+    contents[bit // 8] ^= 1 << bit % 8
+    path.write_bytes(contents)
+
+
 def settings_of(*arguments):
     return read_config(parse_config([*arguments, "--workdir=unused"])[0])
 

@@ -1,6 +1,5 @@
 import logging
 import pickle
-import shutil
 import zipfile
 
 import ml_dtypes
@@ -177,16 +176,3 @@ def test_the_best_augreg_run(tmp_path):
     (tmp_path / "index.csv").write_text(rows.replace(",", ";"))
     with pytest.raises(UserError, match="first line names the columns"):
         augreg_filename("Ti_16", str(tmp_path))
-
-
-def test_a_damaged_or_newer_workdir(trained, tmp_path):
-    workdir = shutil.copytree(trained, tmp_path / "run")
-    assert vit_jax.load(workdir).labels == ("blue", "green", "red")
-    newest = workdir / "checkpoints" / "12"
-    for path in (newest / "params").rglob("d/*"):
-        path.write_bytes(path.read_bytes()[:10])
-    with pytest.raises(UserError, match="12 is damaged"):
-        vit_jax.load(workdir)
-    (newest / "description" / "metadata").write_text('{"format_version": 99}')
-    with pytest.raises(UserError, match="upgrade"):
-        vit_jax.load(workdir)

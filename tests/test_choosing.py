@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import vit_jax
-from tests.samples import colour_folders, params_of, read_metrics, read_results
+from tests.samples import colour_folders, flip, params_of, read_metrics, read_results
 from tests.test_targets import split_of
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.data import contents
@@ -56,6 +56,9 @@ def test_the_best_step_is_chosen_on_validation_whatever_the_test_labels(train, d
     assert on_validation == pytest.approx(results["best_validation_loss"], abs=1e-5)
 
     chosen = params_of(best)
+    flip(*best.glob("checkpoints/*/params-0-0.bin"), 5)
+    for outcome in (command(*flags), train(f"--config.dataset={data}", *KEEP)):
+        assert f"best/checkpoints/{results['best_step']} is damaged" in outcome.refusal()
     shutil.rmtree(train.workdir)
     swap(data / "test/red", data / "test/green")
     assert train(f"--config.dataset={data}", *KEEP).status == 0

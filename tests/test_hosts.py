@@ -80,6 +80,12 @@ def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
     assert "Step" not in second
     assert (tmp_path / "train.log").read_text().count("Step 1/") == 1
     assert len(list(tmp_path.glob("events.*"))) == 1
+    assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["100", "50"]
+    *halves, whole = (
+        sum(path.stat().st_size for path in workdir.glob(f"checkpoints/100/*-{host}-*.bin"))
+        for workdir, host in [(tmp_path, 0), (tmp_path, 1), (alone, 0)]
+    )
+    assert sum(halves) == whole and max(halves) < 0.6 * whole
     assert_same_run(tmp_path, alone)
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 import time
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.samples import (
     AUGMENTED,
     TINY_RUN,
     finish,
+    flip,
     launch,
     params_of,
     read_metrics,
@@ -23,6 +25,7 @@ from tests.samples import (
     tiny_vit,
     wait_until,
 )
+from vit_jax.checkpoints import checksummed
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.data.datasets import open_dataset
 from vit_jax.tasks.classification import Classification
@@ -51,7 +54,8 @@ def test_kills_a_move_and_other_workers_change_no_bit(colours, tmp_path):
     workdir, rng, in_a_save = tmp_path / "first", random.Random(0), 0
 
     def half_saved():
-        return set(workdir.glob("checkpoints/*tmp*"))
+        begun = (int(path.name) for path in workdir.glob("checkpoints/*"))
+        return max(begun, default=0) > max(SavedRun(workdir).steps(), default=0)
 
     def is_reached(step):
         return max(SavedRun(workdir).steps(), default=0) >= step
@@ -62,7 +66,8 @@ def test_kills_a_move_and_other_workers_change_no_bit(colours, tmp_path):
         wait_until(lambda step=newest + 5: is_reached(step), process)
         if kill % 2:
             wait_until(half_saved, process)
-        time.sleep(rng.uniform(0, 0.01 if kill % 2 else 0.3))
+        else:
+            time.sleep(rng.uniform(0, 0.3))
         process.kill()
         finish(process, -signal.SIGKILL)
         in_a_save += bool(half_saved())
@@ -93,6 +98,44 @@ def test_sigterm_saves_and_exits(train, trained, monkeypatch):
     assert_identical(train.workdir, trained)
 
 
+def test_steps_go_on_while_a_save_is_written_and_change_none_of_it(train, trained, monkeypatch):
+    record, write, is_later = Monitor.record, checksummed.write, threading.Event()
+
+    def note(self, step, *arguments, **options):
+        record(self, step, *arguments, **options)
+        if step == 11:
+            assert SavedRun(train.workdir).steps() == [4]
+            is_later.set()
+
+    def slow(folder, *arguments):
+        assert folder.name != "8" or is_later.wait(60)
+        assert not (train.workdir / "results.json").exists()
+        write(folder, *arguments)
+
+    monkeypatch.setattr(Monitor, "record", note)
+    monkeypatch.setattr(checksummed, "write", slow)
+    assert train().status == 0
+    ours, theirs = (sorted(x.glob("checkpoints/8/*.bin")) for x in (train.workdir, trained))
+    assert len(ours) == 2
+    assert [x.read_bytes() for x in ours] == [x.read_bytes() for x in theirs]
+
+
+def test_a_resume_names_a_damaged_checkpoint_and_goes_back(train, trained):
+    folder = shutil.copytree(trained, train.workdir) / "checkpoints"
+    flip(folder / "12/optimizer-0-0.bin", 77)
+    flip(folder / "8/index-0.json", 77)
+    refusal = train().refusal()
+    assert "12 is damaged (optimizer-0-0.bin" in refusal and "8 is damaged (index-0" in refusal
+    assert SavedRun(train.workdir).steps() == [8, 12]
+
+    flip(folder / "8/index-0.json", 77)
+    outcome = train()
+    assert f"{folder / '12'} is damaged" in outcome.err
+    assert "Resuming after step 8" in outcome.err
+    assert_identical(train.workdir, trained)
+    assert "is damaged" not in train().err
+
+
 def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(train, trained, colours):
     program = """
 import resource
@@ -111,7 +154,8 @@ main()
     assert "Traceback" not in output
     assert "Can't save step 8" in output
     assert "(File too large)" in output
-    assert SavedRun(train.workdir).steps() == [4]
+    assert [path.name for path in train.workdir.glob("checkpoints/*")] == ["4"]
+    assert not (train.workdir / "results.json").exists()
     assert "Resuming after step 4" in train().err
     assert_identical(train.workdir, trained)
 

@@ -99,14 +99,12 @@ def test_a_moved_project_resumes_unless_its_data_has_changed(command, colours, t
 
 
 @pytest.mark.parametrize("depth", [500, 100_000])
-@pytest.mark.parametrize(
-    "name", ["config.json", "results.json", "metrics.jsonl", "checkpoints/12/description/metadata"]
-)
+@pytest.mark.parametrize("name", ["config.json", "results.json", "metrics.jsonl"])
 def test_deep_json_in_a_workdir_is_named(train, trained, name, depth):
     path = shutil.copytree(trained, train.workdir) / name
     deep = '{"a":' * depth + "1" + "}" * depth
     path.write_text(f'{{"step": 1, "pp": {deep}, "trainer": "train"}}\n')
-    assert name.partition("/")[0] in train().refusal()
+    assert name in train().refusal()
 
 
 def test_deep_json_with_weights_is_named(command, tmp_path):

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from vit_jax import models
@@ -12,8 +11,9 @@ from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
 from vit_jax.models.backbone import body_of, has_precision, is_dense
 from vit_jax.models.fields import frozen, is_plain, is_stock, objects_of
+from vit_jax.storage import Location
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _FAMILIES: dict[str, Any] = {
     "vit": models.VisionTransformer,
@@ -48,7 +48,7 @@ def problem_of(description: Mapping[str, Any]) -> str:
     return str(description.get("problem", "single_label"))
 
 
-def require_known_format(description: Mapping[str, Any], path: Path) -> None:
+def require_known_format(description: Mapping[str, Any], path: Location) -> None:
     """Refuses what a later release wrote."""
     if description["format_version"] > FORMAT_VERSION:
         raise UserError(

@@ -2,18 +2,13 @@
 
 import contextlib
 import logging
-import re
-import shutil
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-import orbax.checkpoint as ocp
-from orbax.checkpoint import checkpoint_managers
-
+from vit_jax import storage
+from vit_jax.checkpoints import checksummed
 from vit_jax.checkpoints.adapt import with_overrides, with_scaled_head
+from vit_jax.checkpoints.checksummed import ALONE, Checksummed, DamageError, Writer
 from vit_jax.checkpoints.description import FORMAT_VERSION as FORMAT_VERSION  # Public here too.
 from vit_jax.checkpoints.description import (
     describe,
@@ -23,35 +18,41 @@ from vit_jax.checkpoints.description import (
     require_known_format,
 )
 from vit_jax.checkpoints.opened import Opened
+from vit_jax.checkpoints.orbax_folder import OrbaxFolder
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.code_digest import changed_code, code_of
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import json_object
 from vit_jax.models.fields import is_stock
 from vit_jax.models.head import Scaling
 from vit_jax.models.params import abstract_params, param_shapes, shapes_of
+from vit_jax.storage import Location
 
 _LOG = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
 BEST = "best"  # The folder, in a workdir, that has the checkpoint which `keep_best` chose.
 
-_KEPT = 2
-_DOOMED = "old.deleted"  # A checkpoint loses its number first, so half of one is never read.
+Checkpoint = Checksummed | OrbaxFolder
 
 
 class SavedRun:
-    """The numbered checkpoints of one run. Orbax numbers a folder only once it is whole.
+    """The numbered checkpoints of one run. One that is not yet whole does not count.
 
-    With `step`, that checkpoint is read in place of the newest.
+    With `step`, that checkpoint is read in place of the newest. A save leaves the newest `kept`.
     """
 
-    def __init__(self, workdir: Path, step: int | None = None) -> None:
-        self._folder, self._step = workdir.resolve() / FOLDER, step
+    def __init__(self, workdir: Location, step: int | None = None, kept: int = 2) -> None:
+        self.folder, self._step, self._kept = workdir.resolve() / FOLDER, step, kept
+        self._damaged: set[int] = set()
 
     def steps(self) -> list[int]:
         """The saved steps, oldest first."""
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdigit())
+        return [step for step in self._numbers() if self.has(step)]
+
+    def has(self, step: int) -> bool:
+        """Whether that step's checkpoint is whole, and not known to be damaged."""
+        names = _names(self.folder / str(step))
+        return step not in self._damaged and not checksummed.is_unfinished(names)
 
     def save(
         self,
@@ -61,148 +62,180 @@ class SavedRun:
         run: Mapping[str, Any],
         keep: Collection[int] = (),
         scaling: Scaling | None = None,
+        writer: Writer = ALONE,
     ) -> None:
         """Adds a checkpoint, and deletes old ones but `keep`. `run` is the trainer's record.
 
         `scaling` is applied to the head on loading, so that training can go on with the same bits.
+        A `writer` that is not `ALONE` gives its own `Share`s, once the first host has run `tidy`.
         """
         description = describe(weights) | {"run": run, "head_scaling": scaling}
         if not is_stock(weights.module):
             description["shapes"] = shapes_of(weights.params)
             description["code"] = code_of(model=own_code(weights.module))
-        items = ocp.args.Composite(
-            params=ocp.args.StandardSave(weights.params),
-            description=ocp.args.JsonSave(description),
-            **{} if optimizer is None else {"optimizer": ocp.args.StandardSave(optimizer)},
-        )
+        items = {"params": weights.params} | ({} if optimizer is None else {"optimizer": optimizer})
+        if self.has(step):
+            raise UserError(f"{self.folder} already has a checkpoint of step {step}.")
+        steps = self.steps()
         try:
-            with self._manager(keep) as manager:
-                manager.save(step, args=items, force=True)
-        except Exception as error:  # Each of Orbax's layers fails in its own way.
-            whole = f"that of step {self.steps()[-1]} is whole" if self.steps() else "there is none"
+            if writer is ALONE:
+                self.tidy()
+            checksummed.write(self.folder / str(step), items, description, writer)
+        except OSError as error:
+            whole = f"that of step {steps[-1]} is whole" if steps else "there is none"
             raise UserError(
-                f"Can't save step {step} in {self._folder} ({_cause(error)}); of earlier "
+                f"Can't save step {step} in {self.folder} ({error.strerror or error}); of earlier "
                 f"checkpoints, {whole}. Make room, and run the same command again."
             ) from error
+        self._damaged.discard(step)
+        if writer.host == 0:
+            self.prune(keep)
 
-    def replace(
-        self, step: int, weights: Weights, run: Mapping[str, Any], scaling: Scaling | None
-    ) -> None:
-        """Makes a later model the only checkpoint. It has no optimizer's state."""
-        self.save(step, weights, None, run, scaling=scaling)
-        for older in self.steps()[:-1]:
-            self.delete(older)
+    def prune(self, keep: Collection[int] = ()) -> None:
+        """Deletes old checkpoints but `keep`. Only whole ones count as newer."""
+        try:
+            for step in set(self.steps()[: -self._kept]) - set(keep):
+                self.delete(step)
+        except OSError as error:
+            _LOG.warning("Can't delete an old checkpoint in %s (%s).", self.folder, error)
 
     def delete(self, step: int) -> None:
-        """Removes a checkpoint."""
-        with self._manager() as manager:
-            manager.delete(step)
+        """Removes a checkpoint. It loses its markers first, so half of one is never read."""
+        folder = self.folder / str(step)
+        for marker in checksummed.markers(_names(folder)):
+            storage.remove(folder / marker[0])
+        storage.remove(folder)
 
-    @contextlib.contextmanager
-    def _manager(self, keep: Collection[int] = ()) -> Iterator[ocp.CheckpointManager]:
-        kept = [checkpoint_managers.LatestN(_KEPT), checkpoint_managers.CustomSteps([*keep])]
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=checkpoint_managers.AnyPreservationPolicy(kept),
-            todelete_subdir=_DOOMED,
-            create=False,  # With one host of several, Orbax leaves that to us.
-            enable_async_checkpointing=False,
-            save_root_metadata=False,
-            multiprocessing_options=_alone(),
-        )
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._remove_leftovers()
-        try:
-            with ocp.CheckpointManager(
-                self._folder, options=options, item_handlers=_handlers()
-            ) as manager:
-                yield manager
-        finally:
-            self._remove_leftovers()
+    def tidy(self) -> None:
+        """Removes what a failed or killed save left, and what `skip_damaged` passed over.
 
-    def _remove_leftovers(self) -> None:
-        """Removes old checkpoints, and what a failed or killed save left."""
-        for pattern in ("*.orbax-checkpoint-tmp*", "*.deleted"):
-            for path in self._folder.glob(pattern):
-                shutil.rmtree(path, ignore_errors=True)
+        No host may be saving meanwhile.
+        """
+        for name in _names(self.folder):
+            if ".orbax-checkpoint-tmp" in name or name.endswith(".deleted"):  # Formats 1 to 3.
+                storage.remove(self.folder / name)
+        for step in self._numbers():
+            if not self.has(step):
+                _LOG.info("Removing %s, which is not whole.", self.folder / str(step))
+                self.delete(step)
+
+    def skip_damaged(self) -> None:
+        """Checks all of the newest checkpoint, and goes back until one is sound. None is lost."""
+        faults = {}
+        for step in reversed(self.steps()):
+            checkpoint = self._open(step)
+            try:
+                require_known_format(checkpoint.description(), checkpoint.folder)
+                checkpoint.verify()
+            except DamageError as error:
+                faults[step] = f"{checkpoint.folder} is damaged ({error})"
+                continue
+            for fault in faults.values():
+                _LOG.warning("%s, so the run goes back to step %d.", fault, step)
+            self._damaged |= faults.keys()
+            return
+        if faults:
+            raise UserError(
+                f"{' and '.join(faults.values())}, and there is no other; restore a copy, or "
+                f"remove {self.folder} to do without."
+            )
 
     def run(self) -> dict[str, Any]:
         """The trainer's record in the newest checkpoint."""
-        return dict(self._description()["run"])
+        with self._reading() as (_, description):
+            return dict(description["run"])
 
     def weights(self, overrides: Mapping[str, Any]) -> Weights:
         """The model in the newest checkpoint."""
-        weights, scaling = self.weights_in_training(), self.scaling()
+        with self._reading() as (checkpoint, description):
+            weights, scaling = _weights(checkpoint, description), _scaling(description)
         return with_overrides(with_scaled_head(weights, scaling) if scaling else weights, overrides)
 
     def scaling(self) -> Scaling | None:
         """From the outputs of `weights_in_training` to those of `weights`."""
-        stored = self._description().get("head_scaling")
-        return Scaling.of(*stored) if stored else None
+        with self._reading() as (_, description):
+            return _scaling(description)
 
     def weights_in_training(self) -> Weights:
         """What a run goes on from."""
-        module, preprocessing, labels = rebuild(self._description())
-        self._require_arrays(param_shapes(module, preprocessing.size), type(module).__name__)
-        params = self._restore("params", abstract_params(module, preprocessing.size))
-        if changed_code(self._description().get("code", {}), code_of(model=own_code(module))):
-            _LOG.warning("The model's code has changed since %s was saved.", self._newest())
-        return Weights(module, params, preprocessing, labels, problem_of(self._description()))
+        with self._reading() as (checkpoint, description):
+            return _weights(checkpoint, description)
 
     def backbone(self) -> dict[str, Any]:
         """The description of the model in the newest checkpoint, or of its backbone."""
-        description = self._description()
-        backbone = description["module"].get("backbone")
+        with self._reading() as (_, description):
+            backbone = description["module"].get("backbone")
         return backbone if isinstance(backbone, dict) else description
-
-    def _require_arrays(self, shapes: Mapping[str, Any], name: str) -> None:
-        """The description of a user's class has the shapes, since its code may have changed."""
-        stored = {x: tuple(y) for x, y in self._description().get("shapes", shapes).items()}
-        if wrong := [x for x in {**stored, **shapes} if stored.get(x) != shapes.get(x)]:
-            raise UserError(
-                f"{name}'s code has changed since {self._newest()} was saved, in the parameters "
-                f"{abridged(wrong, 3)}; undo that, or train it in a new workdir."
-            )
 
     def optimizer(self, like: Any) -> Any:
         """The optimizer's state in the newest checkpoint, in the structure of `like`."""
-        return self._restore("optimizer", like)
+        with self._reading(", unless the optimizer's code has changed") as (checkpoint, _):
+            return checkpoint.restore("optimizer", like)
 
-    def _newest(self) -> Path:
-        steps = self.steps()
-        if not steps:
+    def _numbers(self) -> list[int]:
+        return sorted(int(name) for name in _names(self.folder) if name.isdecimal())
+
+    def _open(self, step: int) -> Checkpoint:
+        folder = self.folder / str(step)
+        if checksummed.is_unfinished(names := _names(folder)):
+            raise UserError(f"{folder} is not whole: it is being saved, or its save was cut off.")
+        return Checksummed(folder, names) if checksummed.markers(names) else OrbaxFolder(folder)
+
+    @contextlib.contextmanager
+    def _reading(self, unless: str = "") -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
+        """Yields the newest checkpoint and its description, and names any damage in it."""
+        if not (steps := [self._step] if self._step else self.steps()):
             raise UserError("its run has not saved a checkpoint yet.")
-        return self._folder / str(self._step or steps[-1])
-
-    def _description(self) -> dict[str, Any]:
-        newest = self._newest()
+        checkpoint = self._open(steps[-1])
         try:
-            description = json_object((newest / "description" / "metadata").read_bytes())
-        except (OSError, ValueError) as error:
-            raise _damaged(newest, error) from error
-        require_known_format(description, newest)
-        return dict(description)
-
-    def _restore(self, item: str, like: Any) -> Any:
-        newest = self._newest()
-        on_host = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
-        wanted = ocp.args.Composite(**{item: ocp.args.StandardRestore(on_host)})
-        try:
-            with _checkpointer() as checkpointer:
-                return checkpointer.restore(newest, wanted)[item]
-        except Exception as error:  # Orbax reports unreadable arrays as a bare Exception.
-            unless = ", unless the optimizer's code has changed" * (item == "optimizer")
-            raise _damaged(newest, error, unless) from error
+            description = checkpoint.description()
+            require_known_format(description, checkpoint.folder)
+            yield checkpoint, description
+        except DamageError as error:
+            remedy = "remove it to use the one before" if steps[:-1] else "restore it from a copy"
+            raise UserError(
+                f"{checkpoint.folder} is damaged ({error}){unless}; {remedy}."
+            ) from error
 
 
-def locate(folder: Path) -> tuple[Path, int | None]:
+def _names(folder: Location) -> list[str]:
+    """Another process may have deleted the folder since it was listed."""
+    try:
+        return [path.name for path in folder.iterdir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _weights(checkpoint: Checkpoint, description: Mapping[str, Any]) -> Weights:
+    module, preprocessing, labels = rebuild(description)
+    shapes = param_shapes(module, preprocessing.size)
+    # The description of a user's class has the shapes, since its code may have changed.
+    stored = {x: tuple(y) for x, y in description.get("shapes", shapes).items()}
+    if wrong := [x for x in {**stored, **shapes} if stored.get(x) != shapes.get(x)]:
+        raise UserError(
+            f"{type(module).__name__}'s code has changed since {checkpoint.folder} was saved, in "
+            f"the parameters {abridged(wrong, 3)}; undo that, or train it in a new workdir."
+        )
+    params = checkpoint.restore("params", abstract_params(module, preprocessing.size))
+    if changed_code(description.get("code", {}), code_of(model=own_code(module))):
+        _LOG.warning("The model's code has changed since %s was saved.", checkpoint.folder)
+    return Weights(module, params, preprocessing, labels, problem_of(description))
+
+
+def _scaling(description: Mapping[str, Any]) -> Scaling | None:
+    stored = description.get("head_scaling")
+    return Scaling.of(*stored) if stored else None
+
+
+def locate(folder: Location) -> tuple[Location, int | None]:
     """The workdir and the step of one checkpoint's folder. Any other is taken as a workdir."""
     real = folder.resolve()
-    if real.parent.name == FOLDER and real.name.isdigit() and (real / "params").is_dir():
-        return real.parents[1], int(real.name)
+    if real.parent.name == FOLDER and real.name.isdecimal() and (real / "description").is_dir():
+        return real.parent.parent, int(real.name)
     return folder, None
 
 
-def workdir_of(folder: Path) -> Path:
+def workdir_of(folder: Location) -> Location:
     """That of a checkpoint's folder, or of `BEST`."""
     found = locate(folder)[0].resolve()
     return found.parent if found.name == BEST and not (found / "config.json").exists() else found
@@ -216,34 +249,3 @@ def knows(opened: Opened) -> bool:
 def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     """The model in that checkpoint, or in the newest."""
     return SavedRun(*locate(opened.path)).weights(overrides)
-
-
-def _alone() -> ocp.options.MultiprocessingOptions:
-    """Orbax would otherwise wait for every host to do the same."""
-    host = jax.process_index()
-    return ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-
-
-def _handlers() -> dict[str, Any]:
-    arrays = ocp.StandardCheckpointHandler(multiprocessing_options=_alone())
-    text = ocp.JsonCheckpointHandler(multiprocessing_options=_alone())
-    return {"params": arrays, "optimizer": arrays, "description": text}
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    """For reading. A manager would look into every checkpoint, and so stop at a damaged one."""
-    options = ocp.CompositeOptions(multiprocessing_options=_alone())
-    handler = ocp.CompositeCheckpointHandler(composite_options=options, **_handlers())
-    return ocp.Checkpointer(handler, multiprocessing_options=_alone())
-
-
-def _cause(error: Exception) -> str:
-    """The system's reason, which TensorStore puts deep in a long message."""
-    reason = re.search(r": ([^:\[\]]+) \[os_error_code", str(error))
-    return reason[1] if reason else str(error).partition("\n")[0][:160]
-
-
-def _damaged(checkpoint: Path, error: Exception, unless: str = "") -> UserError:
-    return UserError(
-        f"{checkpoint} is damaged ({_cause(error)}){unless}; remove it to use the one before."
-    )

@@ -8,13 +8,13 @@ from typing import Any
 
 from vit_jax.checkpoints.saved import BEST, SavedRun
 from vit_jax.data import contents
-from vit_jax.devices import hosts
 from vit_jax.devices.sharding import Layout
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.params import Params
 from vit_jax.tasks.bound import Choice, Job
 from vit_jax.training.evaluation import describe
 from vit_jax.training.outcome import Outcome
+from vit_jax.training.saver import Saver
 from vit_jax.training.workdir import Workdir, stored_config
 
 _LOG = logging.getLogger(__name__)
@@ -36,12 +36,19 @@ class Best:
     """
 
     def __init__(
-        self, job: Job, outcome: Outcome, layout: Layout, workdir: Workdir, every: int, batch: int
+        self,
+        job: Job,
+        outcome: Outcome,
+        layout: Layout,
+        saver: Saver,
+        workdir: Workdir,
+        every: int,
+        batch: int,
     ) -> None:
         assert job.choice
-        self._job, self._outcome, self._layout = job, outcome, layout
+        self._job, self._outcome, self._layout, self._saver = job, outcome, layout, saver
         self._choice: Choice = job.choice
-        self._saved, self._sign = SavedRun(workdir.path / BEST), 1
+        self._saved, self._sign = SavedRun(workdir.path / BEST, kept=1), 1
         if _LOWER_IS_BETTER.fullmatch(self._choice.metric):
             self._sign = -1
         is_within = 0 < every < job.total_steps
@@ -50,7 +57,10 @@ class Best:
             _LOG.warning("keep_best has only the last step to choose; set a lower eval_every.")
         if stored_config(workdir.path / BEST):
             raise UserError(f"{workdir.path / BEST} holds another run; choose another --workdir.")
-        self._step = max(self._saved.steps(), default=0) if workdir.saved.steps() else 0
+        self._step = 0
+        if workdir.saved.steps():
+            self._saved.skip_damaged()
+            self._step = max(self._saved.steps(), default=0)
         kept = self._saved.run() if self._step else {}
         self._score: float = kept.get("score", -self._sign * math.inf)
         split = self._choice.feed.split
@@ -67,9 +77,10 @@ class Best:
                 "it began; restore them, or choose another --workdir."
             )
 
-    def forget(self) -> None:
-        """For a run that begins again, perhaps on mended data: deletes an earlier try's best."""
-        for step in self._saved.steps():
+    def tidy(self) -> None:
+        """Leaves only the best so far. A run that begins again, say on mended data, has none."""
+        self._saved.tidy()
+        for step in set(self._saved.steps()) - {self._step}:
             self._saved.delete(step)
 
     def observe(self, step: int, params: Params, record: Mapping[str, Any]) -> dict[str, float]:
@@ -82,9 +93,8 @@ class Best:
         if is_best:
             self._step, self._score = step, scores[metric]
             scaling = self._outcome.calibrated(step, params)
-            weights = self._outcome.weights(self._layout.fetch(params))
             run = {**record, **self._images, "score": self._score}
-            hosts.on_first(lambda: self._saved.replace(step, weights, run, scaling))
+            self._saver.save(self._saved, step, self._outcome.weights(params), None, run, scaling)
         return {f"validation_{metric}": scores[metric]}
 
     def is_out_of_patience(self, step: int) -> bool:

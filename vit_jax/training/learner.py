@@ -84,10 +84,13 @@ class Learner:
         return self._programs.merged(params) if self._adapts else params
 
     def checkpoint(self) -> tuple[Params, Any]:
-        """On the host: `model`, and whatever else resuming needs."""
+        """`to_save`, whole on the host."""
+        return self._layout.fetch(self.to_save())
+
+    def to_save(self) -> tuple[Params, Any]:
+        """On the devices until the next update: `model`, and whatever else resuming needs."""
         trained, optimizer = averaging.swapped(*self._state[1:])
-        rest = self._beside_model(overlaid(self._given.frozen, trained), optimizer)
-        return self._layout.fetch((self.model(), rest))
+        return self.model(), self._beside_model(overlaid(self._given.frozen, trained), optimizer)
 
     def _beside_model(self, params: Params, optimizer: Any) -> Any:
         if self._adapts:  # Subtracting the adapters again would not give the same bits.

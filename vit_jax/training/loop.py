@@ -1,6 +1,6 @@
 """The training loop. It serves any task, on all the devices of all the hosts.
 
-Every host takes the same path through it, and the first alone touches the workdir.
+Every host takes the same path through it and saves its own shares. The first writes all the rest.
 """
 
 import contextlib
@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import AugmentSettings, FewshotSettings, ImageSettings, part_of
@@ -21,7 +20,6 @@ from vit_jax.console import progress_bar
 from vit_jax.data import contents
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import DivergedError, StoppedError
-from vit_jax.ops import heap
 from vit_jax.tasks.bound import Job
 from vit_jax.training import evaluation
 from vit_jax.training.best import Best
@@ -31,6 +29,7 @@ from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
 from vit_jax.training.outcome import Outcome
 from vit_jax.training.profiler import Profiler
 from vit_jax.training.programs import Programs, ProgramSettings
+from vit_jax.training.saver import Saver
 from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
@@ -71,8 +70,10 @@ class Trainer:
         self._settings, self._job, self._workdir = settings, job, workdir
         programs = programs or Programs(job.task, part_of(settings, ProgramSettings))
         self._outcome = Outcome(job, weights, programs, settings.batch_eval or settings.batch)
-        periods = (settings.eval_every, settings.batch)
-        self._best = job.choice and Best(job, self._outcome, programs.layout, workdir, *periods)
+        self._saver, periods = Saver(programs.layout), (settings.eval_every, settings.batch)
+        self._best = job.choice and Best(
+            job, self._outcome, programs.layout, self._saver, workdir, *periods
+        )
         every = settings.fewshot.every
         self._probe_every = settings.eval_every if every is None else every
 
@@ -103,14 +104,18 @@ class Trainer:
         """Trains, and leaves the results in the workdir. SIGTERM and Ctrl-C save and end it."""
         with contextlib.ExitStack() as stack:
             hosts.on_first(lambda: stack.enter_context(self._workdir.claim(self._first)))
-            if self._best and not self._first:
-                hosts.on_first(self._best.forget)
+            hosts.on_first(self._workdir.saved.tidy)
+            if self._best:
+                hosts.on_first(self._best.tidy)
             should_stop = stack.enter_context(hosts.catching_sigterm())
+            stack.enter_context(self._saver)
             try:
                 if self._first and not hosts.on_first(lambda: self._is_reported(self._first)):
                     self._report(self._first, self._record["scalars"])
                 self._take_steps(should_stop)
             except NotFiniteError as error:
+                with contextlib.suppress(NotFiniteError):
+                    self._saver.wait()
                 raise DivergedError(hosts.on_first(partial(self._diverged, error.step))) from None
 
     def _is_reported(self, step: int) -> bool:
@@ -147,6 +152,7 @@ class Trainer:
                     self._monitor.restart_clock()
                 advance()
                 if reports:
+                    self._saver.check()
                     scalars = self._monitor.scalars() | {"lr": float(self._learner.lr[step - 1])}
                     scalars |= self._watch.flags() | (self._choose(step) if chooses else {})
                     stops = stops and step < self.total_steps
@@ -156,6 +162,7 @@ class Trainer:
                     if saves:
                         self._save(step, scalars)
                     if stops:  # The step is reported on resuming, since an evaluation may be due.
+                        self._saver.wait()
                         raise StoppedError(f"Saved step {step}; the same command resumes from it.")
                     self._report(step, scalars)
                     if step == self.total_steps:
@@ -175,9 +182,6 @@ class Trainer:
         return step == self.total_steps or (period > 0 and step % period == 0)
 
     def _save(self, step: int, scalars: dict[str, float]) -> None:
-        params, optimizer = self._learner.checkpoint()
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves((params, optimizer))):
-            raise NotFiniteError(step)
         tally = self._monitor.tally
         self._monitor.note_unreadable(itertools.chain(*hosts.gather(tally.unreadable)))
         record = self._splits | {
@@ -186,11 +190,9 @@ class Trainer:
             "tally": dataclasses.asdict(tally),
             "watch": dataclasses.asdict(self._watch),
         }
-        weights, saved = self._outcome.weights(params), self._workdir.saved
-        heap.release_freed_memory()
-        keep = self._watch.to_keep(saved.steps())
-        hosts.on_first(lambda: saved.save(step, weights, optimizer, record, keep, self._scaling))
-        heap.release_freed_memory()
+        params, optimizer = self._learner.to_save()
+        weights, keep = self._outcome.weights(params), dataclasses.replace(self._watch).to_keep
+        self._saver.save(self._workdir.saved, step, weights, optimizer, record, self._scaling, keep)
 
     def _report(self, step: int, scalars: dict[str, float]) -> None:
         """Logs a step, and evaluates if that is due. Saving comes first, so a kill loses little."""
@@ -214,6 +216,7 @@ class Trainer:
         speed = metrics["examples"] / (time.perf_counter() - started) / devices
         _LOG.info("Step %d/%d: %s", step, total, evaluation.describe(metrics))
         if step == total:
+            self._saver.wait()  # Results say that the run has ended, so its model must be whole.
             hosts.on_first(
                 lambda: evaluation.write_classes(self._outcome.table, self._workdir.path)
             )

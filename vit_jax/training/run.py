@@ -138,6 +138,8 @@ def make_job(
     )
     _log_schedule(part_of(settings, ScheduleSettings), total_steps)
 
+    if workdir:
+        workdir.saved.skip_damaged()
     steps = workdir.saved.steps() if workdir else []
     seen = {
         "the data": [classes, train_split.fingerprint, test_split.fingerprint],

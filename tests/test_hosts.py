@@ -146,6 +146,36 @@ def test_hosts_with_unequal_devices_are_refused():
 
 
 @pytest.mark.slow
+def test_one_hosts_failed_save_and_a_folder_that_is_not_shared_end_both(tmp_path):
+    program = """
+import dataclasses, pathlib, sys, jax
+from tests.samples import model_of, tiny_vit
+from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.devices.sharding import LAYOUTS
+from vit_jax.errors import UserError
+from vit_jax.training.saver import Saver
+folder, (address, _, host) = pathlib.Path(sys.argv[1]), (x.split("=")[1] for x in sys.argv[2:])
+jax.distributed.initialize(address, 2, int(host), cluster_detection_method="deactivate")
+weights, layout = model_of(tiny_vit(num_layers=1)).to_weights(), LAYOUTS["fsdp"]
+weights = dataclasses.replace(weights, params=layout.place(weights.params))
+with Saver(layout) as saver:
+    for name, step in [("shared", 1), ("shared", 2), (host, 1)]:
+        try:
+            saver.save(SavedRun(folder / name, kept=1), step, weights, None, {}, None)
+            while step == 2:
+                saver.check()
+            saver.wait()
+        except UserError as error:
+            print(error)
+"""
+    (tmp_path / "shared/checkpoints/2/params-1-0.bin").mkdir(parents=True)
+    for output in map(finish, two_hosts(program, tmp_path, python=["-c"])):
+        assert re.search(r"Can't save step 2 .*\(Is a directory\).* step 1 is whole", output)
+        assert "choose a --workdir that they share" in output
+    assert [path.name for path in tmp_path.glob("shared/checkpoints/*")] == ["1"]
+
+
+@pytest.mark.slow
 def test_hosts_with_different_commands_are_refused(flags, tmp_path):
     for host in two_hosts(*flags, f"--workdir={tmp_path}/run", second=["--config.seed=1"]):
         assert "Error: The hosts differ in seed" in finish(host, status=1)

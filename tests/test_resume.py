@@ -33,6 +33,12 @@ from vit_jax.training.collapse import CollapseWatch
 from vit_jax.training.monitor import Monitor
 
 KILLS = int(os.environ.get("VIT_JAX_KILLS", "3"))
+ON_A_SLOW_DISK = """
+import os, time
+from vit_jax.main import main
+os.fsync = lambda _: time.sleep(0.03)
+main()
+"""
 
 
 def assert_identical(workdir, unbroken):
@@ -61,13 +67,13 @@ def test_kills_a_move_and_other_workers_change_no_bit(colours, tmp_path):
         return max(SavedRun(workdir).steps(), default=0) >= step
 
     for kill in range(KILLS):
-        process = launch(*flags, f"--workdir={workdir}", f"--config.workers={1 + kill % 3}")
+        own = [f"--workdir={workdir}", f"--config.workers={1 + kill % 3}"]
+        process = launch(ON_A_SLOW_DISK, *flags, *own, python=["-c"])
         newest = max(SavedRun(workdir).steps(), default=0)
         wait_until(lambda step=newest + 5: is_reached(step), process)
         if kill % 2:
             wait_until(half_saved, process)
-        else:
-            time.sleep(rng.uniform(0, 0.3))
+        time.sleep(rng.uniform(0, 0.05 if kill % 2 else 0.3))
         process.kill()
         finish(process, -signal.SIGKILL)
         in_a_save += bool(half_saved())

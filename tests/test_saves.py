@@ -195,3 +195,17 @@ def test_no_save_follows_one_that_is_not_finite(tmp_path, weights, layout):
         saver.save(last, 3, placed, layout.place(STATE), {}, None)
     assert (best.steps(), last.steps()) == ([], [1])
     np.testing.assert_equal(contents(last), (weights.params, STATE, {}))
+
+
+def test_a_process_that_has_lost_its_workdir_neither_writes_nor_deletes(tmp_path, weights):
+    def refuse():
+        raise UserError("Taken over.")
+
+    saved, layout = SavedRun(tmp_path), LAYOUTS["pmap"]
+    save_half(saved, 5, weights, 0, "the new holder's")
+    files = storage.files_under(tmp_path)
+    placed = dataclasses.replace(weights, params=layout.place(weights.params))
+    with Saver(layout, refuse) as saver, pytest.raises(UserError, match="Taken over"):
+        saver.save(saved, 1, placed, None, {}, None)
+        saver.wait()
+    assert storage.files_under(tmp_path) == files

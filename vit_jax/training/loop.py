@@ -70,7 +70,8 @@ class Trainer:
         self._settings, self._job, self._workdir = settings, job, workdir
         programs = programs or Programs(job.task, part_of(settings, ProgramSettings))
         self._outcome = Outcome(job, weights, programs, settings.batch_eval or settings.batch)
-        self._saver, periods = Saver(programs.layout), (settings.eval_every, settings.batch)
+        self._saver = Saver(programs.layout, before=workdir.flush)
+        periods = (settings.eval_every, settings.batch)
         self._best = job.choice and Best(
             job, self._outcome, programs.layout, self._saver, workdir, *periods
         )

@@ -36,10 +36,11 @@ class Saver:
 
     Saves are written in order, and none after one has failed. So a checkpoint is whole only if all
     before it were. Leaving the `with` block waits for this host's writes, whatever has happened.
+    `before` runs in the background ahead of each write, and may forbid it by raising.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, before: Callable[[], None] = lambda: None) -> None:
+        self._layout, self._before = layout, before
         self._pending: dict[SavedRun, _Save] = {}
 
     def __enter__(self) -> Self:
@@ -75,6 +76,7 @@ class Saver:
             for share in jax.tree.leaves((params, optimizer)):
                 if not all(np.isfinite(piece.values).all() for piece in share.pieces):
                     raise NotFiniteError(step)
+            self._before()
             saved.save(step, weights, optimizer, run, keep(saved.steps()), scaling, self._writer)
 
         self._pending[saved] = _Save(step, keep, self._thread.submit(write))
@@ -98,11 +100,18 @@ class Saver:
             try:
                 _require_written(saved, save)
             except (UserError, NotFiniteError):
-                hosts.on_first(lambda: _tidy(pending))
+                hosts.on_first(lambda: self._tidy(pending))
                 raise
         for saved, save in pending.items() if hosts.is_first() else ():
             # Its own write may have ended before another host's made the checkpoint whole.
             self._thread.submit(lambda x, keep: x.prune(keep(x.steps())), saved, save.keep)
+
+    def _tidy(self, runs: Iterable[SavedRun]) -> None:
+        """Gives back the room that a failed save took. Its own error is the one to report."""
+        with contextlib.suppress(OSError, UserError):
+            self._before()
+            for saved in runs:
+                saved.tidy()
 
 
 def _require_written(saved: SavedRun, save: _Save) -> None:
@@ -120,10 +129,3 @@ def _require_written(saved: SavedRun, save: _Save) -> None:
             f"Every host has saved step {save.step}, but the first can't see all their files in "
             f"{saved.folder}; choose a --workdir that they share, such as a gs:// address."
         )
-
-
-def _tidy(runs: Iterable[SavedRun]) -> None:
-    """Gives back the room that a failed save took. Its own error is the one to report."""
-    for saved in runs:
-        with contextlib.suppress(OSError):
-            saved.tidy()

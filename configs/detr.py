@@ -6,15 +6,13 @@ Published: PVT's paper gives a box AP of 34.7 for `pvt_small` and 32.3 for `resn
 
 from ml_collections import ConfigDict
 
-from vit_jax.recipes.dense import dense_config
+from vit_jax.recipes.dense import detector_config
 
 
 def get_config(backbone: str = "pvt_small") -> ConfigDict:
     """Returns the recipe for a named variant."""
-    config = dense_config("detr", backbone)
-    config.dataset = "coco/2017"
-    config.pp.update(crop=800, min_scale=0.8)
-    config.update(batch=16, epochs=50.0, eval_every=7330, grad_norm_clip=0.1)
+    config = detector_config("detr", backbone)
+    config.pp.min_scale = 0.8
+    config.update(epochs=50.0, decay_epochs="33", grad_norm_clip=0.1)
     config.update(base_lr=1e-4, backbone_lr_scale=0.1, warmup_steps=0)
-    config.update(decay_type="steps", decay_epochs="33")
     return config

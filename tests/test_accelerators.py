@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo
 
+from tests.accelerators import HOST_CALLS, standing_in_for
 from tests.samples import params_of, random_params, tiny_pvt, tiny_vit
-from tests.scenes import TINY_HEADS
-from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, Settings
 from vit_jax.data import augment
@@ -21,10 +19,8 @@ from vit_jax.ops import attention, hardware
 from vit_jax.ops.roi_align import crop_bitmaps
 from vit_jax.optim.optimizer import make_optimizer, make_schedule
 from vit_jax.tasks.classification import Classification
-from vit_jax.tasks.dense import DensePrediction
 from vit_jax.training.step import State, make_update
 
-HOST_CALLS = r"callback|stablehlo\.(send|recv|infeed|outfeed)"
 MODULES = {
     "197 tokens": tiny_vit(patch_size=16, image_size=224, num_layers=2, dropout_rate=0.1),
     "49 keys": tiny_pvt("pvt_v2_b0", image_size=224),
@@ -32,19 +28,9 @@ MODULES = {
 
 
 @pytest.fixture(params=["cuda", "tpu"])
-def platform(request, monkeypatch):
-    """Stands in for an H100 with cuDNN 9, or for a TPU."""
-    cuda = request.param == "cuda"
-    monkeypatch.setattr(hardware, "platform", lambda: "gpu" if cuda else "tpu")
-    monkeypatch.setattr(hardware, "is_ampere_or_newer", lambda: cuda)
-    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda _: True)
-    monkeypatch.setattr(
-        fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda name: name == "9.0"
-    )
-    jax.clear_caches()
-    yield request.param
-    jax.clear_caches()
+def platform(request):
+    with standing_in_for(request.param):
+        yield request.param
 
 
 def lowered(task, batch, platform, sharding="pmap"):
@@ -81,23 +67,6 @@ def test_the_step_lowers_with_no_call_to_the_host(platform, name, sharding, aug)
     )
     assert not re.search(HOST_CALLS, program)
     assert ("stablehlo.convolution" in program) == (name == "49 keys")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("head", TINY_HEADS)
-def test_a_dense_step_lowers_with_no_call_to_the_host(platform, head):
-    module = models.with_head(tiny_vit(num_layers=1, patch_size=16, precision="bfloat16"), head)
-    task = DensePrediction(models.with_fields(module, **TINY_HEADS[head]), Preprocessing())
-    batch = {
-        "image": np.zeros((2, 64, 96, 3), np.uint8),
-        "size": np.full((2, 2), 64, np.int32),
-        "mask": np.ones(2, np.bool_),
-        "labels": np.zeros((2, 64, 96) if head == "semantic_fpn" else (2, 3), np.int32),
-        "boxes": np.zeros((2, 3, 4), np.float32),
-        "masks": np.zeros((2, 3, 64, 12), np.uint8),
-    }
-    program = lowered(task, batch, platform)
-    assert "stablehlo.dot_general" in program and not re.search(HOST_CALLS, program)
 
 
 @pytest.mark.parametrize("platform", ["cuda"], indirect=True)

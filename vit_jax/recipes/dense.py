@@ -19,16 +19,22 @@ def dense_config(head: str, backbone: str) -> ConfigDict:
     return config
 
 
-def coco_config(head: str, backbone: str, base_lr: float) -> ConfigDict:
-    """The 1x schedule: 12 epochs at batch 16, with a tenth of the rate after 8 and after 11."""
+def detector_config(head: str, backbone: str) -> ConfigDict:
+    """On COCO at 800 px. The authors' larger PVTs have no stochastic depth under a detector."""
     config = dense_config(head, backbone)
-    config.pp.crop = 800
     config.dataset = None if head == "mask_rcnn" else "coco/2017"  # TFDS's COCO has no masks.
-    config.update(batch=16, epochs=12.0, base_lr=base_lr, eval_every=7330)
-    config.update(warmup_steps=500, start_lr=base_lr / 1000)
-    config.update(decay_type="steps", decay_epochs="8,11")
+    config.pp.crop = 800
+    config.update(batch=16, eval_every=7330, decay_type="steps")
     if backbone in ("pvt_medium", "pvt_large"):
         config.model.drop_path_rate = 0.0
+    return config
+
+
+def coco_config(head: str, backbone: str, base_lr: float) -> ConfigDict:
+    """The 1x schedule: 12 epochs at batch 16, with a tenth of the rate after 8 and after 11."""
+    config = detector_config(head, backbone)
+    config.update(epochs=12.0, base_lr=base_lr, decay_epochs="8,11")
+    config.update(warmup_steps=500, start_lr=base_lr / 1000)
     if backbone in ("pvt_v2_b4", "pvt_v2_b5") or (head, backbone) == ("mask_rcnn", "pvt_large"):
         config.update(batch=8, base_lr=base_lr / 1.4, start_lr=base_lr / 1400)
     return config

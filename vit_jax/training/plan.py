@@ -2,11 +2,13 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import Settings, part_of
+from vit_jax.data.batch import Batch
 from vit_jax.data.loader import Feed, Loader
 from vit_jax.data.source import problem_of
 from vit_jax.devices import hosts, parallel
@@ -15,7 +17,8 @@ from vit_jax.models.backbone import is_dense
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.params import parameter_count, shapes_of
 from vit_jax.ops import hardware
-from vit_jax.optim.schedule import warmup_steps
+from vit_jax.optim.schedule import ScheduleSettings, warmup_steps
+from vit_jax.tasks.bound import Job
 from vit_jax.tasks.features import FeatureFeed
 from vit_jax.tasks.start import Data
 from vit_jax.training import survey
@@ -36,15 +39,9 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
     check_settings(settings)
     data = open_data(settings)
     job, weights = make_job(settings, workdir, data, Reuse(is_dry=True))
-    steps, feed = job.total_steps, job.train.largest_batch(settings.batch, settings.pp)
-    programs = Programs(job.task, part_of(settings, ProgramSettings))
-    learning = part_of(settings, LearnerSettings)
-    batches = feed.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
-    with contextlib.closing(batches):
-        (batch,) = parallel.on_devices(batches, prefetch=0)
-    state, given = programs.layout.abstract(first_state(learning, programs, weights.params))
-    lowered = programs.traceable_update.lower(state, programs.layout.fed(batch.arrays), given)
-    memory = lowered.compile(hardware.compiler_options(settings.precision)).memory_analysis()
+    steps, (update, arguments, batch) = job.total_steps, first_step(settings, job, weights)
+    program = update.lower(*arguments).compile(hardware.compiler_options(settings.precision))
+    memory = program.memory_analysis()
 
     share = sum(x.nbytes for x in batch.arrays.values()) // jax.local_device_count()
     parts = {
@@ -62,7 +59,7 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
         f"Parameters: {parameters:,}",
         f"Multiply-accumulates for an image: {arithmetic:,}",
         f"Steps: {steps:,} of {settings.batch:,} images ({epochs:.1f} epochs), "
-        f"with {warmup_steps(learning, steps):,} of warm-up",
+        f"with {warmup_steps(part_of(settings, ScheduleSettings), steps):,} of warm-up",
         f"Memory for each of {jax.device_count()} device(s): {_megabytes(sum(parts.values()))}",
         *(f"  {name}: {_megabytes(size)}" for name, size in parts.items()),
         f"Unreadable images in the first batch: {len(batch.unreadable)}",
@@ -73,6 +70,18 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
     if hosts.is_first() and _draw(settings, job.train, data, weights, sheet):
         lines.append(f"Examples, as the model will see them: {sheet}")
     return "\n".join(lines)
+
+
+def first_step(settings: Settings, job: Job, weights: Weights) -> tuple[Any, Any, Batch]:
+    """The update, arguments to lower it with, and the batch among them, which is the largest."""
+    feed = job.train.largest_batch(settings.batch, settings.pp)
+    programs = Programs(job.task, part_of(settings, ProgramSettings))
+    learning = part_of(settings, LearnerSettings)
+    batches = feed.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
+    with contextlib.closing(batches):
+        (batch,) = parallel.on_devices(batches, prefetch=0)
+    state, given = programs.layout.abstract(first_state(learning, programs, weights.params))
+    return programs.traceable_update, (state, programs.layout.fed(batch.arrays), given), batch
 
 
 def _draw(settings: Settings, feed: Feed, data: Data, weights: Weights, path: Path) -> bool:

@@ -19,10 +19,11 @@ from tests.samples import (
     tiny_resnet,
 )
 from tests.scenes import TINY_HEADS, coco_folder, edit_json, label_folder, tiny_run
+from tests.test_hosts import two_hosts
 from vit_jax import cli, models
 from vit_jax.errors import UserError
 
-FILES = {"retinanet": ["boxes"], "mask_rcnn": ["boxes", "masks"], "detr": ["boxes"]}
+FILES = {"mask_rcnn": ["boxes", "masks"], "detr": ["boxes"]}
 SMALL_PATCHES = "--config.model.patches.size=(4, 4)"
 
 
@@ -31,6 +32,19 @@ def two_annotated_of_sixteen(contents):
     empty = contents["images"][3]
     contents["images"] += [empty | {"id": number} for number in range(100, 111)]
     contents["annotations"] = [x for x in contents["annotations"] if x["image_id"] in (10, 20)]
+
+
+def sparse_objects(folder):
+    data = coco_folder(folder, [(45, 60)] * 5, (1, 2, 2, 0, 1))
+    edit_json(data, two_annotated_of_sixteen)
+    return data
+
+
+def assert_same_detections(kind, *folders):
+    ours, theirs = (json.loads((x / f"coco_{kind}.json").read_text()) for x in folders)
+    assert len(ours) == 25
+    for a, b in zip(ours, theirs, strict=True):
+        assert a == b | {x: pytest.approx(b[x], abs=1e-3) for x in ("bbox", "score") if x in b}
 
 
 def train_whole_and_resumed(folder, *flags):
@@ -43,14 +57,13 @@ def train_whole_and_resumed(folder, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", TINY_HEADS)
+@pytest.mark.parametrize("head", [x for x in TINY_HEADS if x != "retinanet"])  # It is below.
 def test_each_head_on_four_devices(command, tmp_path, head):
     if head == "semantic_fpn":
         data = label_folder(tmp_path / "data")
         flags = [*tiny_run(head, data), "--config.optimizer=sgd", "--config.base_lr=0.05"]
     else:
-        data = coco_folder(tmp_path / "data", [(45, 60)] * 5, (1, 2, 2, 0, 1))
-        edit_json(data, two_annotated_of_sixteen)
+        data = sparse_objects(tmp_path / "data")
         flags = [*tiny_run(head, data), "--config.pp.keep_empty"]
     flags += ["--config.sharding=fsdp"] * (head == "detr")
     script = ("-m", "tests.test_dense_training")
@@ -66,16 +79,31 @@ def test_each_head_on_four_devices(command, tmp_path, head):
     ).json()
     assert alone == pytest.approx({name: read_results(whole)[name] for name in alone}, abs=1e-4)
     for kind in FILES.get(head, []):
-        one, four = (json.loads((x / f"coco_{kind}.json").read_text()) for x in (tmp_path, whole))
-        assert len(one) == 25
-        for a, b in zip(one, four, strict=True):
-            assert a == b | {x: pytest.approx(b[x], abs=1e-3) for x in ("bbox", "score") if x in b}
+        assert_same_detections(kind, tmp_path, whole)
 
     if head == "semantic_fpn":  # Only shared statistics make one image a device equal to four.
         expected = params_of(whole)
         assert command(*flags, f"--workdir={tmp_path}/one").status == 0
         for name, array in params_of(tmp_path / "one").items():
             np.testing.assert_allclose(array, expected[name], atol=1e-4, err_msg=name)
+
+
+@pytest.mark.slow
+def test_a_detector_split_within_each_of_two_hosts_ends_as_on_one_device(command, tmp_path):
+    flags = tiny_run("retinanet", sparse_objects(tmp_path / "data"))
+    flags += flags_of(pp__keep_empty=True, optimizer="sgd", base_lr=0.01)
+    one, two = tmp_path / "one", tmp_path / "two"
+    for host in two_hosts(*flags, f"--workdir={two}", "--config.sharding=hsdp"):
+        finish(host)
+    assert command(*flags, f"--workdir={one}").status == 0
+    losses = [[row["train_loss"] for row in read_metrics(x)] for x in (one, two)]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+    assert len({*losses[0]}) == 4
+    expected = params_of(one)
+    for name, array in params_of(two).items():
+        np.testing.assert_allclose(array, expected[name], atol=1e-5, err_msg=name)
+    assert_same_detections("boxes", one, two)
+    assert read_results(two)["examples"] == 5
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from vit_jax.config.settings import Settings, part_of
 from vit_jax.data.batch import Batch
 from vit_jax.data.loader import Feed, Loader
 from vit_jax.data.source import problem_of
-from vit_jax.devices import hosts, parallel
+from vit_jax.devices import parallel
 from vit_jax.files import cache_folder, replacing
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.cost import multiply_accumulates
@@ -43,7 +43,7 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
     program = update.lower(*arguments).compile(hardware.compiler_options(settings.precision))
     memory = program.memory_analysis()
 
-    share = sum(x.nbytes for x in batch.arrays.values()) // jax.local_device_count()
+    share = sum(x.nbytes for x in batch.arrays.values()) // jax.device_count()
     parts = {
         "weights and optimizer state": memory.argument_size_in_bytes - share,
         "activations, gradients and other temporaries": memory.temp_size_in_bytes,
@@ -67,7 +67,7 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
         *survey.images_in_two_splits(data),
     ]
     sheet = sheet or cache_folder() / "examples.png"
-    if hosts.is_first() and _draw(settings, job.train, data, weights, sheet):
+    if _draw(settings, job.train, data, weights, sheet):
         lines.append(f"Examples, as the model will see them: {sheet}")
     return "\n".join(lines)
 
@@ -89,8 +89,7 @@ def _draw(settings: Settings, feed: Feed, data: Data, weights: Weights, path: Pa
     if isinstance(feed, FeatureFeed):
         batches = Loader(feed.split, weights.preprocessing).evaluation(min(SHOWN, feed.split.size))
     else:
-        size = SHOWN * jax.process_count()  # The feed gives this host's share.
-        batches = feed.training(size, settings.pp, settings.seed, range(1), settings.aug)
+        batches = feed.training(SHOWN, settings.pp, settings.seed, range(1), settings.aug)
     with contextlib.closing(batches):
         batch = next(batches).arrays
     if "image" not in batch or not batch.keys() & {"label", "labels"}:

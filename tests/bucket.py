@@ -102,7 +102,7 @@ def _environment(host):
 
 
 assert not {"fsspec", "google.auth"} & sys.modules.keys(), "They read the environment on import."
-logging.getLogger("gcp_storage_emulator").setLevel(logging.ERROR)
+logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)
 _STORAGE, _LOCK = _Storage(use_memory_fs=True), threading.Lock()
 _BUCKETS, _NUMBERS = {}, itertools.count()
 _SERVER = _Server(("127.0.0.1", 0), lambda *request: _Handler(_STORAGE, *request))

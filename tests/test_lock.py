@@ -5,13 +5,18 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from tests.samples import params_of, read_metrics
 from vit_jax import lease, storage
 from vit_jax.errors import UserError
 from vit_jax.files import locked
@@ -86,3 +91,32 @@ def test_one_that_expired_long_ago_costs_no_wait(tmp_path, caplog):
     os.utime(tmp_path / ".lock-1", (0, time.time() - 61))
     with locked(tmp_path, "taken"):
         assert "waiting" not in caplog.text
+
+
+def test_a_run_needs_no_flock_and_outlives_a_rename_that_is_cut_off(
+    train, trained, command, tmp_path, monkeypatch
+):
+    """As in a mounted bucket, a file is moved by a copy and a deletion, and a folder not at all."""
+    cut_off = {"metrics.jsonl"}
+
+    def move(source, target):
+        Path(target).write_bytes(Path(source).read_bytes())
+        if Path(target).name in cut_off:
+            cut_off.clear()
+            raise KeyboardInterrupt
+        Path(source).unlink()
+
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    shutil.rmtree(shutil.copytree(trained, train.workdir) / "checkpoints" / "12")
+    (train.workdir / "results.json").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr("vit_jax.files.fcntl", SimpleNamespace(**vars(fcntl) | {"flock": flock}))
+        for name in ("rename", "replace"):
+            patch.setattr(os, name, move)
+        assert [train().status, train().status] == [130, 0]
+        export = (f"--model={train.workdir}", "--format=timm", f"--out={tmp_path}/timm")
+        assert command("export", *export).status == 0
+    np.testing.assert_equal(params_of(train.workdir), params_of(trained))
+    assert [row["step"] for row in read_metrics(train.workdir)] == [1, 2, 4, 6, 8, 10, 12]

@@ -67,7 +67,7 @@ def replacing(path: Location, scratch_name: str | None = None) -> Iterator[Path]
 def filling(folder: Location) -> Iterator[Path]:
     """Yields a path for a scratch folder, whose files all move into `folder`, or none.
 
-    A folder that exists stays itself, since it may be a mount point or a shell's place.
+    No folder is renamed: it may be a mount point, a shell's place, or in a mounted bucket.
     A bucket can't undo an upload, so a failure there leaves some of the new files and no old one.
     """
     if isinstance(folder, BucketPath):
@@ -78,10 +78,7 @@ def filling(folder: Location) -> Iterator[Path]:
             for file in new.iterdir():
                 (folder / file.name).upload(file)
         return
-    if not folder.is_dir():
-        with replacing(folder) as scratch:
-            yield scratch
-        return
+    is_new = not folder.is_dir()
     scratch = folder / f".{uuid.uuid4().hex}"
     new, old, names = scratch / "new", scratch / "old", []
     try:
@@ -99,6 +96,9 @@ def filling(folder: Location) -> Iterator[Path]:
             if os.path.lexists(old / name):
                 (old / name).replace(folder / name)
         shutil.rmtree(scratch, ignore_errors=True)  # Not reached if an old file is still in it.
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
         raise
     shutil.rmtree(scratch)
 

@@ -43,8 +43,8 @@ class Lease:
         self._renew()
         self._renewing.start()
         try:
-            found = set(self._folder.glob(f"{_PREFIX}*")) - {self._path}
-            for other in sorted(found):
+            found: list[Location] = list(self._folder.glob(f"{_PREFIX}*"))
+            for other in (path for path in found if path != self._path):
                 if not other.suffix and other.with_suffix(_BROKEN) not in found:
                     with contextlib.suppress(FileNotFoundError):  # Its owner has left.
                         self._outlast(other)

@@ -46,6 +46,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _metrics_under(folder: Location) -> list[Location]:
-    if not (files := sorted(folder.rglob(METRICS_FILE))):
+    files: list[Location] = sorted(folder.rglob(METRICS_FILE), key=lambda file: file.parts)
+    if not files:
         raise UserError(f"There is no run in {folder}, for it holds no {METRICS_FILE}.")
     return files

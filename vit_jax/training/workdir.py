@@ -189,12 +189,10 @@ class Workdir:
 
     def has_results(self) -> bool:
         """Whether the run has ended."""
-        self.flush()
         return (self.path / _RESULTS).exists()
 
     def results(self) -> dict[str, Any]:
         """The results of a run that has ended."""
-        self.flush()
         return read_json(self.path / _RESULTS)
 
     def finish(self, results: Mapping[str, Any]) -> None:

@@ -20,6 +20,8 @@ def get_config(method: str = "full") -> ConfigDict:
     config = default_config()
     config.method = method
     config.base_lr, config.head_lr_scale, config.epochs = _METHODS[method]
+    if method == "full":
+        config.backbone_lr_scale = None  # What suits the weights.
     config.pp.min_area = 0.7
     config.batch = 64
     config.optimizer = "adamw"

@@ -77,6 +77,7 @@ _IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
     (
         (
             *("remat", "cache_mb", "model.drop_path_rate", "model.frozen_statistics"),
+            "backbone_lr_scale",
             *(f"model.{place}{rate}" for rate in _NOISE for place in ("", "transformer.")),
         ),
         lambda x: x.method == "linear",

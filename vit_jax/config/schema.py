@@ -27,7 +27,7 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
     "image_folder": ("a detector or a table", lambda run: run.head.name != "semantic_fpn"),
     "download": ("tasks", lambda run: run.tasks),
     **dict.fromkeys(
-        ("head.", "pp.max_aspect", "pp.min_scale", "pp.jitter", "backbone_lr_scale"),
+        ("head.", "pp.max_aspect", "pp.min_scale", "pp.jitter"),
         ("head.name", lambda run: run.head.name),
     ),
     **dict.fromkeys(

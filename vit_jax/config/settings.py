@@ -276,7 +276,7 @@ class Settings:
     # Dense prediction.
     head: HeadSettings = HeadSettings()
     image_folder: str | None = None
-    backbone_lr_scale: Amount = 1.0
+    backbone_lr_scale: Amount | None = 1.0
     decay_epochs: str | None = None
 
     # One's own.

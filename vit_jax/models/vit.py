@@ -255,6 +255,11 @@ class VisionTransformer(nn.Module):
         return vit_checks.idle_fields(self)
 
     @property
+    def fine_tuning_scale(self) -> float:
+        """At the usual rate DINOv2, which has LayerScale, loses much of what it knows."""
+        return 1.0 if self.layer_scale is None else 0.1
+
+    @property
     def prefix_tokens(self) -> dict[str, int]:
         """The tokens in front of the patches, in order: each parameter's name, and their number."""
         has_class = self.class_token or self.classifier.startswith("token")

@@ -48,7 +48,7 @@ class RateSettings:
     weight_decay_by: str
     head_lr_scale: float
     layer_decay: float
-    backbone_lr_scale: float
+    backbone_lr_scale: float | None
 
 
 class Rates(NamedTuple):
@@ -66,8 +66,8 @@ class Rates(NamedTuple):
         decay = settings.weight_decay
         if settings.weight_decay_by == "schedule":  # The last stage multiplies by the whole rate.
             decay /= settings.base_lr
-        scales = (settings.head_lr_scale, settings.layer_decay, settings.backbone_lr_scale)
-        return cls(settings.base_lr, decay, *scales)
+        backbone = 1.0 if settings.backbone_lr_scale is None else settings.backbone_lr_scale
+        return cls(settings.base_lr, decay, settings.head_lr_scale, settings.layer_decay, backbone)
 
 
 def make_optimizer(
@@ -197,8 +197,9 @@ def _scale_by_layer(rates: Rates, roles: Roles) -> optax.GradientTransformation:
         def scaled(role: Role, change: Any) -> Any:
             if role.part == "backbone":
                 return change * rates.backbone_lr_scale * decay(role.depth)
-            others = {"head": rates.head_lr_scale, "statistics": 0.0}
-            return change * (others[role.part] if role.part in others else decay(role.depth))
+            if role.part == "body":
+                return change * (rates.backbone_lr_scale * decay(role.depth))
+            return change * {"head": rates.head_lr_scale, "statistics": 0.0}[role.part]
 
         return map_roles(scaled, roles, changes), state
 

@@ -43,15 +43,25 @@ def settings_for(
 
 
 def changed(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A given key also takes the place of its other spelling, and of its values in a sweep."""
+    """A given key also takes the place of its other spelling, and of its values in a sweep.
+
+    A rate that is given or swept is meant as it stands, so the weights have no say in it.
+    """
     given = {key: _plain(value) for key, value in given.items()}
     values = with_values(recipe, given)
+    swept = sweep.swept_keys(text) if isinstance(text := values.get("sweep"), str) else ()
+    if "base_lr" in (*given, *swept) and "backbone_lr_scale" not in given:
+        values["backbone_lr_scale"] = _or_one(values.get("backbone_lr_scale"))
     for field, nested in MODEL_ALIASES.items():
         if f"model.{nested}" in given:
             if f"model.{field}" in given:
                 raise UserError(f"model.{field} and model.{nested} are one setting; give one.")
             values["model"].pop(field, None)
     return values | {"sweep": _pinned(values, given.keys())}
+
+
+def _or_one(scale: float | None) -> float:
+    return 1.0 if scale is None else scale
 
 
 def _plain(value: Any) -> Any:

@@ -85,6 +85,7 @@ def assemble(
     job = dataclasses.replace(job, probe=make_probe and make_probe(weights), saves_last=saves_last)
     programs = reuse.programs(job.task, part_of(settings, ProgramSettings))
     loop, learning = part_of(settings, LoopSettings), part_of(settings, LearnerSettings)
+    learning = dataclasses.replace(learning, backbone_lr_scale=_backbone_scale(settings, weights))
     return Trainer(loop, job, weights, workdir, programs, learning)
 
 
@@ -190,12 +191,27 @@ def open_data(settings: Settings, own: Own = NOTHING) -> start.Data:
 
 
 def as_it_began(settings: Settings, folder: str | Path | None) -> Settings:
-    """A run that began with no calibration ends with none, even if its recipe has since got it."""
+    """A run goes on without what its recipe has since got: calibration, or the weights' rate."""
     stored = folder and stored_config(locate(folder))
     if stored and settings.calibrate and not stored.get("calibrate"):
         _LOG.info("The run began without calibrate, and goes on without it.")
-        return dataclasses.replace(settings, calibrate=False)
+        settings = dataclasses.replace(settings, calibrate=False)
+    if stored and settings.backbone_lr_scale is None and stored.get("backbone_lr_scale", 1) == 1:
+        settings = dataclasses.replace(settings, backbone_lr_scale=1.0)
     return settings
+
+
+def _backbone_scale(settings: Settings, weights: Weights) -> float:
+    """Left unset, it is what trained weights of their kind bear."""
+    if settings.backbone_lr_scale is not None:
+        return settings.backbone_lr_scale
+    is_tuned = settings.method == "full" and (settings.pretrained or settings.pretrained_dir)
+    scale = getattr(body_of(weights.module), "fine_tuning_scale", 1.0) if is_tuned else 1.0
+    if scale != 1:
+        _LOG.info(
+            "Below the head, these weights take %g of the rate; backbone_lr_scale sets that.", scale
+        )
+    return scale
 
 
 def _with_validation(settings: Settings, data: start.Data) -> start.Data:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 
 class Cost(NamedTuple):
-    """Wall time, and peak resident memory."""
+    """Wall time, peak resident memory, and the time of all the cores together."""
 
     seconds: float
     megabytes: float
+    processor_seconds: float
 
 
 def training(arguments: Sequence[str], workdir: Path) -> list[str]:
@@ -37,4 +38,5 @@ def cost(arguments: Sequence[str], environment: Mapping[str, str], until: str = 
         _, status, usage = os.wait4(process.pid, 0)
     if until not in "".join(log) or (status and not until):
         sys.exit(f"{' '.join(command)} failed:\n{''.join(log)}")
-    return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return Cost(seconds, megabytes, usage.ru_utime + usage.ru_stime)

@@ -66,7 +66,7 @@ def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
             return models.HEADS, _BUILT_IN_HEADS
         raise UserError(f"Register an instance, such as {thing.__name__}(...), and not its class.")
     if isinstance(thing, base.Task):
-        return table.TASKS, ()
+        return table.TASKS, table.BUILT_IN
     if is_data(thing):
         return datasets.REGISTERED, ("digits", "tfds")
     if isinstance(thing, Reader):

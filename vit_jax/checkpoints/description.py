@@ -11,6 +11,7 @@ from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
 from vit_jax.models.backbone import body_of, has_precision, is_dense
 from vit_jax.models.fields import frozen, is_plain, is_stock, objects_of
+from vit_jax.models.mae import MaskedAutoencoder, autoencoder_of, encoder_of
 from vit_jax.storage import Location
 
 FORMAT_VERSION = 4
@@ -22,7 +23,7 @@ _FAMILIES: dict[str, Any] = {
     "tnt": models.TransformerInTransformer,
     "t2t": models.TokensToTokenViT,
 }
-_REGISTERED = "registered"
+_REGISTERED, _MAE = "registered", "mae"
 _OF_THE_RUN = ("remat", "scan_layers")
 
 
@@ -67,6 +68,9 @@ def described(module: Any) -> dict[str, Any]:
     fields = {name: x for name, x in every.items() if is_plain(x) and name not in _OF_THE_RUN}
     if "precision" in fields and has_precision(module):
         fields["precision"] = "float32"
+    if kind is MaskedAutoencoder:
+        own = {x: fields[x] for x in fields if x not in models.fields_of(encoder_of(module))}
+        return {"family": _MAE, "module": {"backbone": described(encoder_of(module)), **own}}
     if is_dense(module):
         family = next((name for name, head in models.HEADS.items() if head is kind), None)
         if family is None or objects_of(module).keys() - {"backbone"}:
@@ -92,6 +96,8 @@ def rebuilt(description: Mapping[str, Any]) -> Any:
     family, fields = description["family"], {x: frozen(y) for x, y in description["module"].items()}
     if family in _FAMILIES:
         return _FAMILIES[family](**fields)
+    if family == _MAE:
+        return autoencoder_of(rebuilt(fields.pop("backbone")), **fields)
     if family in models.HEADS:
         return models.HEADS[family](**fields | {"backbone": rebuilt(fields["backbone"])})
     if family != _REGISTERED:

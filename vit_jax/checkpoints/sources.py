@@ -15,6 +15,7 @@ from vit_jax import models, storage
 from vit_jax.checkpoints import (
     adapt,
     bare,
+    decoders,
     download,
     hub,
     labels,
@@ -58,12 +59,17 @@ _READERS: tuple[Reader, ...] = (
 
 
 def read_weights(
-    source: str, overrides: Mapping[str, Any], preprocessing: Preprocessing | None = None
+    source: str,
+    overrides: Mapping[str, Any],
+    preprocessing: Preprocessing | None = None,
+    *,
+    with_decoder: bool = False,
 ) -> Weights:
     """Loads weights as they were saved. `overrides` are module fields that a file can't state.
 
     A source may end in `#PART`, which `unwrap` explains, and in more fields as `#FIELD=VALUE`.
     Given the `preprocessing` that the caller will use, a reader does not refuse the file's own.
+    A masked autoencoder is read as its encoder alone, unless it is wanted `with_decoder`.
     """
     name, part, fields = _split(source)
     with _opened(name, preprocessing) as path, contextlib.ExitStack() as stack:
@@ -72,8 +78,15 @@ def read_weights(
         if peft_adapter.is_adapter(opened):
             base = stack.enter_context(_opened(peft_adapter.base_of(opened), preprocessing))
             opened = peft_adapter.Adapted(opened, base)
-        weights = _read(opened, fields | dict(overrides))
-        is_workdir = saved.knows(opened)
+        fields, is_workdir = fields | dict(overrides), saved.knows(opened)
+        if is_workdir and not opened.part:
+            weights = _read(opened, {})
+            weights = weights if with_decoder else decoders.without_decoder(weights)
+            weights = adapt.with_overrides(weights, fields)
+        else:
+            weights = _read(opened, fields)
+            if with_decoder and not npz.knows(opened):
+                weights = decoders.with_published(weights, opened)
     return weights if is_dense(weights.module) or is_workdir else _with_meaning(weights)
 
 

@@ -35,7 +35,13 @@ def take_params(
     arrays: Arrays, module: models.Network, locate: Callable[[str, Shape], Stored]
 ) -> Params:
     """Returns the module's parameters in float32. Errors use the file's own array names."""
-    shapes = param_shapes(module)
+    return take_shapes(arrays, param_shapes(module), locate)
+
+
+def take_shapes(
+    arrays: Arrays, shapes: Mapping[str, Shape], locate: Callable[[str, Shape], Stored]
+) -> Params:
+    """`take_params`, for any parameters."""
     plan = {name: locate(name, shape) for name, shape in shapes.items()}
     expected = {stored.key: stored.shape for stored in plan.values()}
     faults = {

@@ -12,7 +12,7 @@ from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import backbone
-from vit_jax.models.fields import size_fields
+from vit_jax.models.fields import is_plain, size_fields
 from vit_jax.models.head import split_head
 from vit_jax.models.params import (
     Params,
@@ -116,6 +116,20 @@ def initialised(module: Any, seed: int, changes: Mapping[str, Any]) -> Weights:
     if backbone.is_dense(module):
         authors = authors.for_whole_images(module.published_size)
     return Weights(module, params, authors)
+
+
+def digest_of(weights: Weights) -> str:
+    """A SHA-256 of what decides a model's outputs. A field that is at its default adds nothing."""
+    chosen = [
+        (field.name, getattr(part, field.name))
+        for part in (weights.module, weights.preprocessing)
+        for field in dataclasses.fields(part)
+        if field.name not in ("precision", "parent", "name")
+        and is_plain(getattr(part, field.name))
+        and getattr(part, field.name) != field.default
+    ]
+    facts = body_digest(weights.params, with_head=True), sorted(chosen), weights.labels
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def body_digest(params: Params, *, with_head: bool = False) -> str:

@@ -46,6 +46,12 @@ _IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
     ),
     (("loss",), lambda x: x.problem == "multi_label", "many labels always have the sigmoid"),
     (("calibrate",), lambda x: x.head.name, "it is for classifiers"),
+    (("adam_b2",), lambda x: x.optimizer not in ("adamw", "muon"), "the optimizer is not Adam"),
+    (
+        ("leaks",),
+        lambda x: not (x.task or x.teacher or x.pretrained or x.unlabelled),
+        "no images are trained on without labels",
+    ),
     (("shuffle_buffer",), lambda _: True, "every source is shuffled whole"),
     (("tfds_data_dir", "tfds_manual_dir"), _is_local, "the data is named by its own path"),
     (("download",), lambda x: x.dataset != "tfds", "the tasks are read from a folder"),

@@ -47,6 +47,23 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
         ),
         ("a classifier", lambda run: not run.head.name),
     ),
+    "mae.": ("the recipe mae", lambda run: run.task == "mae"),
+    **dict.fromkeys(("distillation.", "unlabelled"), ("teacher", lambda run: run.teacher)),
+    "distillation.temperature": ("soft targets", lambda run: run.distillation.targets == "soft"),
+    "pp.unlabelled": ("unlabelled", lambda run: run.unlabelled),
+}
+# The keys that a task has no use for.
+_UNREAD = {
+    "mae": (
+        "aug.",
+        "loss",
+        "label_smoothing",
+        "method",
+        "class_balance",
+        "calibrate",
+        "reset_head",
+    ),
+    "distil": ("loss", "class_balance"),
 }
 # A module's fields that the run sets, and the key that decides each.
 _OF_THE_RUN = {"num_classes": "the data", "image_size": "pp.crop"}
@@ -208,6 +225,10 @@ def require_read(settings: Settings, runs: Sequence[Settings], swept: Iterable[s
         for start, (needed, reads) in _READERS.items():
             if key.startswith(start) and not any(map(reads, runs)):
                 raise UserError(f"Nothing would read {key}; it needs {needed}.")
+        if all(key.startswith(_UNREAD.get(run.task_name or "", ())) for run in runs):
+            raise UserError(
+                f"Nothing would read {key}; the task {runs[0].task_name} has no use for it."
+            )
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -156,6 +156,8 @@ class ImageSettings:
     background: Literal["white", "grey", "black", "none"] | None = None
     levels: str | None = None
 
+    unlabelled: str | None = None
+
     @property
     def augmentation(self) -> str:
         """`augment`, or what it stands for when it is unset."""
@@ -198,6 +200,30 @@ class FewshotSettings:
     seeds: str = "0,1,2"
     l2: Annotated[float, Range(1e-6)] = 1024.0
     every: Count | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class MaeSettings:
+    """`mae`. The keys are its module's fields, and None keeps a field's value."""
+
+    mask_ratio: Fraction | None = None
+    normalised_targets: bool | None = None
+    decoder_width: Positive | None = None
+    decoder_layers: Positive | None = None
+
+    def overrides(self) -> dict[str, object]:
+        """The fields that are set."""
+        return {name: x for name, x in dataclasses.asdict(self).items() if x is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class DistillationSettings:
+    """`distillation`: what a student takes from its `teacher`."""
+
+    targets: Literal["soft", "hard"] = "soft"
+    temperature: Annotated[float, Range(0.01)] = 1.0
+    weight: Fraction = 0.5
+    once: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -300,6 +326,19 @@ class Settings:
     # Kernels.
     fused_attention: bool = True
 
+    # Few labels.
+    mae: MaeSettings = MaeSettings()
+    teacher: str | None = None
+    distillation: DistillationSettings = DistillationSettings()
+    unlabelled: str | None = None
+    leaks: Literal["refuse", "drop", "allow"] = "refuse"
+    adam_b2: Annotated[float, Range(0, 0.999999)] = 0.999
+
+    @property
+    def task_name(self) -> str | None:
+        """`task`, or the one that another key implies."""
+        return self.task or ("distil" if self.teacher else None)
+
     @property
     def is_one_run(self) -> bool:
         """False for a sweep, for several seeds and for VTAB."""
@@ -335,6 +374,7 @@ FREE_ON_RESUME = frozenset(
         "scan_layers",
         "sharding",
         "shuffle_buffer",
+        "teacher",  # Its weights are compared instead.
         "tfds_data_dir",
         "tfds_manual_dir",
         "tracker",

@@ -19,6 +19,7 @@ _FIXED = (
     *("sweep", "seeds", "keep_models", "fewshot.", "calibrate", "tracker", "problem"),
     *("image_column", "label_column", "split_column", "group_column", "image_folder"),
     "fused_attention",
+    *("mae.mask_ratio", "mae.normalised_targets"),  # They change what the score means.
 )
 _OUTRANKED_BY = {"epochs": "total_steps", "warmup_epochs": "warmup_steps", "seed": "seeds"}
 # A value ends at a comma, unless that is in brackets or quotes.

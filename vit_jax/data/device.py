@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.ops.pixels import in_boxes
-from vit_jax.ops.resize import crop_and_resize
+from vit_jax.ops.resize import crop_and_resize, resize
 
 _LUMA = (19595, 38470, 7471)  # ITU-R 601 in 16 bits, as in Pillow. float32 holds the sums exactly.
 
@@ -39,6 +39,14 @@ def enlarge(
     if boxes is None:
         return images.astype(jnp.float32)
     return crop_and_resize(images, boxes, preprocessing.size, preprocessing.filter)
+
+
+def converted(images: Array, given: Preprocessing, wanted: Preprocessing) -> Array:
+    """From RGB images that are normalised for one model to the same view for another."""
+    if (given.size, given.mean, given.std) == (wanted.size, wanted.mean, wanted.std):
+        return images
+    levels = 255 * (images * jnp.asarray(given.std) + jnp.asarray(given.mean))
+    return normalise(resize(levels, wanted.size, wanted.filter), wanted)
 
 
 def normalise(levels: Float[Array, "*pixels 3"], preprocessing: Preprocessing) -> Array:

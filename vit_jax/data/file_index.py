@@ -25,9 +25,9 @@ class FileIndex:
         self._starts = [0]
         self._digests = bytearray()
 
-    def add(self, folder: Path, names: np.ndarray, label: int) -> np.ndarray:
-        """Adds one class folder's files, and returns their rows in shuffled order."""
-        keys = (fold(f"{folder.name}/{os.fsdecode(name)}") for name in names.tolist())
+    def add(self, folder: Path, names: np.ndarray, label: int, *, named: bool = True) -> np.ndarray:
+        """Adds a folder's files, and returns their rows shuffled. A class's is `named` for it."""
+        keys = (fold(f"{folder.name * named}/{os.fsdecode(name)}") for name in names.tolist())
         digests = b"".join(
             hashlib.sha256(k.encode(errors="surrogateescape")).digest() for k in keys
         )

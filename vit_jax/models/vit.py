@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from vit_jax.errors import UserError
 from vit_jax.models import checks, hybrid, vit_checks
@@ -153,7 +153,15 @@ class VisionTransformer(nn.Module):
         return x
 
     @nn.nowrap
-    def _encode(self, x: Tokens, images: Images, train: bool, *, class_token_only: bool) -> Tokens:
+    def _encode(
+        self,
+        x: Tokens,
+        images: Images,
+        train: bool,
+        *,
+        class_token_only: bool,
+        kept: Array | None = None,
+    ) -> Tokens:
         """The `Encoder` below."""
         grid = self.grid(images.shape[1:3])
         return Encoder(
@@ -171,7 +179,7 @@ class VisionTransformer(nn.Module):
             self.pre_norm,
             self.final_norm == "tokens",
             name="Transformer",
-        )(x, grid, train=train, class_token_only=class_token_only)
+        )(x, grid, train=train, class_token_only=class_token_only, kept=kept)
 
     @nn.nowrap
     def _pool(self, x: Tokens) -> Float[Array, "batch width"]:
@@ -208,6 +216,12 @@ class VisionTransformer(nn.Module):
         rows, columns = self.grid(inputs.shape[1:3])
         x = self._encode(self._embed(inputs, train), inputs, train, class_token_only=False)
         return [to_map(x[:, -rows * columns :], (rows, columns))]
+
+    @nn.compact
+    def token_logits(self, inputs: Images, *, train: bool) -> Float[Array, "2 batch classes"]:
+        """Those of DeiT's class token and of its distillation token. The model gives their mean."""
+        x = self._encode(self._embed(inputs, train), inputs, train, class_token_only=False)
+        return self._classify(2 * jnp.eye(2).repeat(self.hidden_size, 1)[:, None] * self._pool(x))
 
     def __post_init__(self) -> None:
         vit_checks.check(self)
@@ -291,7 +305,7 @@ _FIELDS = {field.name for field in dataclasses.fields(VisionTransformer)}
 
 
 class Encoder(nn.Module):
-    """Adds the positions, then applies the blocks and the closing norm."""
+    """Adds the positions, and applies the blocks and the closing norm to all `kept` patches."""
 
     num_layers: int
     num_heads: int
@@ -308,13 +322,23 @@ class Encoder(nn.Module):
     closing_norm: bool = True
 
     @nn.compact
-    def __call__(self, x: Tokens, grid: Grid, *, train: bool, class_token_only: bool) -> Tokens:
+    def __call__(
+        self,
+        x: Tokens,
+        grid: Grid,
+        *,
+        train: bool,
+        class_token_only: bool,
+        kept: Array | None = None,
+    ) -> Tokens:
         options, prefix = self.options, x.shape[1] - grid[0] * grid[1]
         if self.position_embedding == "learned":  # Eq. 1: + E_pos
             add = PositionEmbedding(self.stored_grid, self.position_resize, name="posembed_input")
             x = add(x, grid, class_slot=prefix if self.prefix_positions else 0)
         elif self.position_embedding == "sincos2d":
             x += jnp.pad(sincos_table(grid, x.shape[-1]), ((0, 0), (prefix, 0), (0, 0)))
+        if kept is not None:
+            x = some_patches(x, kept, prefix)
         x = nn.Dropout(options.dropout_rate)(x, not train)
         if self.pre_norm:
             x = options.norm_layer("pre_norm")(x)
@@ -334,3 +358,9 @@ class Encoder(nn.Module):
         ]
         x = apply_blocks(blocks, x, train=train)  # Eq. 2 and 3
         return options.norm_layer("encoder_norm")(x) if self.closing_norm else x  # Eq. 4
+
+
+def some_patches(x: Tokens, kept: Int[Array, "batch some"], prefix: int) -> Tokens:
+    """The prefix, and then each image's `kept` patches. One row of `x` may serve them all."""
+    front = jnp.broadcast_to(jnp.arange(prefix), (len(kept), prefix))
+    return jnp.take_along_axis(x, jnp.hstack([front, prefix + kept])[..., None], axis=1)

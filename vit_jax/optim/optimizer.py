@@ -37,6 +37,7 @@ class RuleSettings:
     weight_decay_on: str
     ema_decay: float
     precision: str
+    adam_b2: float = dataclasses.field(default=0.999, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +178,7 @@ def _moments(settings: RuleSettings, roles: Roles) -> optax.GradientTransformati
     dtype = jnp.dtype(settings.optim_dtype)
     if settings.optimizer == "sgd":
         return optax.trace(0.9, accumulator_dtype=dtype)
-    adam = optax.scale_by_adam(mu_dtype=dtype)
+    adam = optax.scale_by_adam(b2=settings.adam_b2, mu_dtype=dtype)
     if settings.optimizer == "adamw":
         return adam
 

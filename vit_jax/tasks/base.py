@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.data.datasets import open_source
 from vit_jax.data.loader import Feed
@@ -17,11 +18,12 @@ from vit_jax.tasks.start import Data, ReadWeights
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What a job may need of its run. A dry run has no `folder`."""
+    """What a job may need of its run. A dry run may have no `folder`."""
 
     total_steps: int
     folder: Path | None
     features: FeatureCache
+    is_dry: bool = False
 
 
 class Evaluation(NamedTuple):
@@ -35,7 +37,7 @@ class Evaluation(NamedTuple):
 
 
 class Task(abc.ABC):
-    """`training.run.make_job` calls `data`, `first_weights` and `job`, in turn.
+    """`training.run.make_job` calls `data`, `training_data`, `first_weights` and `job`, in turn.
 
     Attributes:
       reads: a dataclass whose fields are the config keys that it takes, as `settings`.
@@ -49,6 +51,18 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def data(self, settings: Any, given: Any = None) -> Data:
         """Opens the data set that the settings name, or the `given` one, and chooses its splits."""
+
+    def training_data(self, settings: Any, data: Data) -> Data:
+        """The last word on what is trained on, once any validation split is set aside."""
+        return data
+
+    def definitions(self, settings: Any) -> dict[str, str]:
+        """What some names in the settings stand for. A run can't go on once that has changed."""
+        return {}
+
+    def compared(self, data: Data) -> tuple[str, ...]:
+        """The scores that a sweep reports. It chooses by the first."""
+        return ("top1", "loss")
 
     def outputs(self, classes: tuple[str, ...]) -> tuple[str, ...]:
         """The names of the model's outputs, for data with these classes."""
@@ -73,6 +87,12 @@ class Task(abc.ABC):
         other = Data.of(data.dataset, data.classes, data.train, split)
         job = self.job(settings, other, weights, dataclasses.replace(context, folder=None))
         return job.test, job.scorer
+
+    def weights_to_score(self, source: str) -> Weights:
+        """Those that `evaluation` takes."""
+        weights = read_weights(source, {})
+        weights.require_trained_head()
+        return weights
 
     def open_for(self, weights: Weights, address: Address) -> Any:
         """The data set to score some weights on."""

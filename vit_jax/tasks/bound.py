@@ -128,6 +128,7 @@ class Job:
       score_names: those metrics', if they are known beforehand.
       scaling: from what the head learns to give to what is scored and handed over.
       calibration: then scales the last weights' outputs again.
+      constants: more branches of the `params` that `losses` gets. They are not trained or saved.
     """
 
     task: BoundTask
@@ -142,3 +143,4 @@ class Job:
     scaling: Scaling | None = None
     calibration: Calibration | None = None
     choice: Choice | None = None
+    constants: Params = dataclasses.field(default_factory=dict, repr=False)

@@ -58,6 +58,10 @@ class Classify(Task):
         dataset = start.open_data(settings, given)
         return start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, settings))
 
+    def compared(self, data: start.Data) -> tuple[str, ...]:
+        """The problem's."""
+        return PROBLEMS[problem_of(data.dataset)].score_names
+
     def first_weights(
         self, settings: ClassifySettings, data: start.Data, read: start.ReadWeights
     ) -> Weights:

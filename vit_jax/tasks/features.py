@@ -63,14 +63,18 @@ class Features(NamedTuple):
 
 
 class Extractor:
-    """Runs a model up to its head, on evaluation crops. It compiles once for any parameters."""
+    """Runs a model, by default up to its head, on evaluation crops. It compiles once."""
 
     def __init__(
-        self, module: Any, preprocessing: Preprocessing, settings: ReadingSettings
+        self,
+        module: Any,
+        preprocessing: Preprocessing,
+        settings: ReadingSettings,
+        run: Callable[[Any, Params, jax.Array], jax.Array] = embed,
     ) -> None:
         def features(params: Params, batch: Arrays) -> Arrays:
             images = to_model_input(batch["image"], batch.get("box"), preprocessing)
-            return {"features": embed(module, params, images)}
+            return {"features": run(module, params, images)}
 
         self.layout = LAYOUTS[settings.sharding]
         on_shares = self.layout.on_shares(features)

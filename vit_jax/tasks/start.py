@@ -79,10 +79,14 @@ class _Splits(NamedTuple):
 
 
 class Data(_Splits):
-    """The classes and the two splits of a run. It may also know their data set, and a third."""
+    """The classes and the two splits of a run. It may also know their data set, and a third.
+
+    `unlabelled` has the digests of the images that are trained on without their labels.
+    """
 
     dataset: Any = None
     validation: Any = None
+    unlabelled: Any = None
 
     @classmethod
     def of(
@@ -91,6 +95,12 @@ class Data(_Splits):
         """With all five."""
         data = cls(classes, train, test)
         data.dataset, data.validation = dataset, validation
+        return data
+
+    def training_on(self, train: Any, unlabelled: Any) -> Self:
+        """With another training split."""
+        data = self.of(self.dataset, self.classes, train, self.test, self.validation)
+        data.unlabelled = unlabelled
         return data
 
 
@@ -104,6 +114,7 @@ class Origin(NamedTuple):
     fields: tuple[tuple[str, Any], ...]
     seed: int | None = None
     into: tuple[str, int] | None = None
+    with_decoder: bool = False
 
     @classmethod
     def of(cls, settings: StartSettings, num_classes: int) -> Self:
@@ -128,16 +139,25 @@ class Origin(NamedTuple):
         if self.into:
             name, seed = self.into
             return adapt.in_variant(read_weights(self.name, {}), name, fields, seed)
-        return read_weights(self.name, fields)
+        return read_weights(self.name, fields, with_decoder=self.with_decoder)
+
+    def with_fields(self, **fields: Any) -> Self:
+        """With these fields too."""
+        return self._replace(fields=tuple((dict(self.fields) | fields).items()))
 
 
 ReadWeights = Callable[[Origin], Weights]
 
 
+def address_of(settings: DataSettings) -> Address:
+    """That of the set which the settings name."""
+    keys = {x: getattr(settings, x) for x in Address._fields if x in DataSettings.__annotations__}
+    return Address(settings.dataset or "", **keys)
+
+
 def open_data(settings: DataSettings, given: Any = None) -> Dataset:
     """The classifier's set that the settings name, or the `given` one."""
-    keys = {x: getattr(settings, x) for x in Address._fields if x in DataSettings.__annotations__}
-    address = Address(settings.dataset or "", **keys)
+    address = address_of(settings)
     dataset: Dataset = open_source(address, "classes", given)
     require_heeded(address, dataset)
     if settings.problem not in (None, problem_of(dataset)):

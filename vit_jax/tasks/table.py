@@ -6,10 +6,14 @@ from vit_jax.models.variants import require_head
 from vit_jax.tasks.base import Task
 from vit_jax.tasks.classify import Classify
 from vit_jax.tasks.detection import Detect
+from vit_jax.tasks.distil import Distil
 from vit_jax.tasks.linear import LinearProbe
+from vit_jax.tasks.mae import Mae
 from vit_jax.tasks.segmentation import Segment
 
-TASKS: dict[str, Task] = {}  # What the key `task` names. `register` adds to it.
+# What the key `task` names. `register` adds to it.
+TASKS: dict[str, Task] = {"mae": Mae(), "distil": Distil()}
+BUILT_IN = frozenset(TASKS)
 # With no name, the task follows from what the model predicts.
 USUAL: dict[str, Task] = {"classes": Classify(), "pixels": Segment(), "objects": Detect()}
 _LINEAR = LinearProbe()

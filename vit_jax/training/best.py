@@ -22,6 +22,11 @@ _LOG = logging.getLogger(__name__)
 _LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error|mae|r?mse)(_.*)?")
 
 
+def is_better_lower(metric: str) -> bool:
+    """By its name."""
+    return bool(_LOWER_IS_BETTER.fullmatch(metric))
+
+
 def require_score(metric: str, names: Any) -> None:
     """Refuses a `keep_best` that is not among some names."""
     if metric not in (scores := [x for x in names if x not in ("examples", "skipped")]):

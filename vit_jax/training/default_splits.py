@@ -91,8 +91,10 @@ def _is_the_runs(dataset: Any, run: dict[str, Any]) -> bool:
     with contextlib.suppress(UserError):  # Other data may lack that split.
         train = dataset.split(name)
         parts = [set_aside(train, one_in)[0] for one_in in SHARES] if less else [train]
-        if same := [x for x in parts if x.fingerprint == run["fingerprint"]]:
-            return not contents.has_changed(same[0], run.get("marks", ()))
+        # Unlabelled images may have come after them.
+        if same := [x for x in parts if f"{run['fingerprint']}+".startswith(f"{x.fingerprint}+")]:
+            marks = [mark for mark in run.get("marks", ()) if mark[0] < same[0].size]
+            return not contents.has_changed(same[0], marks)
         copies = name_of_copies(dataset.classes, map(dataset.split, dataset.split_names))
         return bool(run["fingerprint"].startswith(copies))
     return False

@@ -33,6 +33,7 @@ class Learner:
     """Starts from a model's parameters after `step` updates.
 
     Past step 0, `restore` reads the rest of that `checkpoint`, in the structure that it is given.
+    Only an update sees the `constants`.
 
     Attributes:
       lr: the rate of each update.
@@ -47,8 +48,10 @@ class Learner:
         total_steps: int,
         step: int = 0,
         restore: Callable[[Any], Any] | None = None,
+        constants: Params | None = None,
     ) -> None:
         self._programs, self._layout = programs, programs.layout
+        self._constants = self._layout.place(constants or {})
         self._adapts = settings.method == "lora"
         self.terms: dict[str, Array] = {}
         self.lr = np.asarray(
@@ -73,9 +76,8 @@ class Learner:
     def update(self, index: int, batch: Arrays) -> Array:
         """Makes the update of that number, counted from 0, and returns its loss."""
         rates = self._given.rates._replace(lr=self._layout.place(self.lr[index]))
-        self._state, self.terms = self._programs.update(
-            self._state, self._layout.fed(batch), self._given._replace(rates=rates)
-        )
+        given = self._given._replace(frozen=self._given.frozen | self._constants, rates=rates)
+        self._state, self.terms = self._programs.update(self._state, self._layout.fed(batch), given)
         return self.terms.pop(TOTAL)
 
     def model(self) -> Params:

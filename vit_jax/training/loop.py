@@ -97,6 +97,7 @@ class Trainer:
             job.total_steps,
             self._first,
             workdir.saved.optimizer,
+            job.constants,
         )
         self._watch = CollapseWatch(**self._record.get("watch", {"chance": job.chance_loss}))
         self._monitor = Monitor(Tally.restored(self._record["tally"]), self._watch.observe)

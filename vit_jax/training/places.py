@@ -11,8 +11,9 @@ from vit_jax.storage import Location, as_path, is_bucket
 _RECORD = ".place.json"
 # A resume compares the data's fingerprints and classes. It never reads the first weights again.
 _SPLITS = ("pp.train", "pp.test", "pp.validation")  # COCO's may be named by their files.
-_DATA = ("dataset", "class_table", *_SPLITS)
-KEYS = ("dataset", "class_table", "pretrained", "pretrained_dir")  # Recorded in one spelling.
+_DATA = ("dataset", "class_table", "unlabelled", *_SPLITS)
+# These are recorded in one spelling.
+KEYS = ("dataset", "class_table", "unlabelled", "pretrained", "pretrained_dir")
 
 
 def resolved(path: str) -> Location:

@@ -80,7 +80,9 @@ def first_step(settings: Settings, job: Job, weights: Weights) -> tuple[Any, Any
     batches = feed.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
     with contextlib.closing(batches):
         (batch,) = parallel.on_devices(batches, prefetch=0)
-    state, given = programs.layout.abstract(first_state(learning, programs, weights.params))
+    state, given = first_state(learning, programs, weights.params)
+    given = given._replace(frozen=given.frozen | job.constants)
+    state, given = programs.layout.abstract((state, given))
     return programs.traceable_update, (state, programs.layout.fed(batch.arrays), given), batch
 
 

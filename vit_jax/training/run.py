@@ -35,7 +35,7 @@ from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Task
 from vit_jax.tasks.bound import Choice, Job
 from vit_jax.tasks.table import chosen_task
-from vit_jax.training import survey
+from vit_jax.training import provenance, survey
 from vit_jax.training.best import require_score
 from vit_jax.training.evaluation import describe
 from vit_jax.training.learner import LearnerSettings
@@ -92,7 +92,7 @@ def assemble(
 def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> Workdir:
     """Refuses a folder whose run had other settings, or another meaning for a name in them."""
     variant, given = start.variant_of(part_of(settings, start.StartSettings)), own.weights
-    module, task = body_of(given.module) if given else variant, _task(settings, own)
+    module, task = body_of(given.module) if given else variant, task_of(settings, own)
     own_task = task if own.task or settings.task else None
     rule = optimizer.REGISTERED.get(settings.optimizer)
     definitions = {
@@ -101,6 +101,7 @@ def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> 
         "task": own_task and text_of(own_task),
         "optimizer": rule and text_of(rule),
         "code": code_of(model=module and own_code(module), task=own_task, optimizer=rule),
+        **task.definitions(part_of(settings, task.reads)),
     }
     return Workdir(folder, settings, definitions)
 
@@ -129,11 +130,12 @@ def make_job(
     `data` takes the place of the set and the splits that the settings name.
     """
     name, reuse = settings.dataset, reuse or Reuse()
-    task = _task(settings, reuse.own)
+    task = task_of(settings, reuse.own)
     own_settings: Any = part_of(settings, task.reads)
     data = _with_validation(settings, data) if data else open_data(settings, reuse.own)
-    classes, train_split, test_split = data
     survey.log_data(name, data, every_class=reuse.is_dry)
+    data = task.training_data(own_settings, data)
+    classes, train_split, test_split = data
     total_steps = settings.total_steps or math.ceil(
         (settings.epochs or 0) * train_split.size / settings.batch
     )
@@ -164,6 +166,8 @@ def make_job(
             )
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
+        if (record := _seen_unlabelled(settings, data)) and workdir:
+            workdir.attach(provenance.RECORD, record)
         weights = task.first_weights(own_settings, data, reuse.weights)
         preprocessing = with_tones(weights.preprocessing, settings.pp, (train_split, test_split))
         weights = dataclasses.replace(weights, preprocessing=preprocessing)
@@ -173,7 +177,8 @@ def make_job(
     weights = dataclasses.replace(weights, module=module)
     described(module)  # What can't be saved is refused now.
     _LOG.info("%s", summary(module, train=True, params=weights.params))
-    context = Context(total_steps, workdir.path if workdir else None, reuse.feature_cache)
+    folder = workdir.path if workdir else None
+    context = Context(total_steps, folder, reuse.feature_cache, reuse.is_dry)
     job = task.job(own_settings, data, weights, context)
     if settings.keep_best:
         require_score(settings.keep_best, job.score_names or [settings.keep_best])
@@ -186,8 +191,28 @@ def make_job(
 
 def open_data(settings: Settings, own: Own = NOTHING) -> start.Data:
     """The splits that the settings name, as their task reads them."""
-    task = _task(settings, own)
-    return _with_validation(settings, task.data(part_of(settings, task.reads), own.data))
+    return _with_validation(settings, named_data(settings, own))
+
+
+def named_data(settings: Settings, own: Own = NOTHING) -> start.Data:
+    """`open_data`, before any images are set aside."""
+    task = task_of(settings, own)
+    return task.data(part_of(settings, task.reads), own.data)
+
+
+def require_no_leak(settings: Settings, data: start.Data, own: Own = NOTHING) -> None:
+    """What a run on this data would refuse, for a sweep to ask before its trials."""
+    task = task_of(settings, own)
+    _seen_unlabelled(settings, task.training_data(part_of(settings, task.reads), data))
+
+
+def _seen_unlabelled(settings: Settings, data: start.Data) -> bytes | None:
+    """The run's record of them. Those that its sources saw must not be scored either."""
+    sources = {x: provenance.seen_by(x) for x in (settings.pretrained, settings.teacher) if x}
+    remedy = None if settings.leaks == "allow" else "score other images, or set leaks=allow"
+    for source, seen in sources.items() if data.test is not data.validation else ():
+        provenance.require_unseen(source, seen, data.test, remedy)
+    return provenance.record_of([data.unlabelled, *sources.values()])
 
 
 def as_it_began(settings: Settings, folder: str | Path | None) -> Settings:
@@ -231,8 +256,12 @@ def _with_validation(settings: Settings, data: start.Data) -> start.Data:
     return start.Data.of(data.dataset, classes, train, test, validation)
 
 
-def _task(settings: Settings, own: Own) -> Task:
-    return chosen_task(own.task or settings.task, settings.head.name, settings.method)
+def task_of(settings: Settings, own: Own = NOTHING) -> Task:
+    """The one that is given or named, or else the usual one."""
+    task = chosen_task(own.task or settings.task_name, settings.head.name, settings.method)
+    if settings.teacher and "teacher" not in (x.name for x in dataclasses.fields(task.reads)):
+        raise UserError(f"Nothing would read teacher; {type(task).__name__} has its own loss.")
+    return task
 
 
 def _report_idle_fields(model: ModelSettings, module: Any) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints.saved import workdir_of
-from vit_jax.checkpoints.sources import place_of, read_weights
+from vit_jax.checkpoints.sources import place_of
 from vit_jax.data.source import Address
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import NOT_IMPORTED, UserError
@@ -18,7 +18,7 @@ from vit_jax.storage import locate
 from vit_jax.tasks.base import Task
 from vit_jax.tasks.start import TABLE_KEYS, require_heeded
 from vit_jax.tasks.table import TASKS, USUAL
-from vit_jax.training import default_splits
+from vit_jax.training import default_splits, provenance
 from vit_jax.training.evaluation import Evaluator, write_classes
 from vit_jax.training.workdir import stored_config
 
@@ -45,8 +45,8 @@ def score(
     `out` gets a detector's results, a confusion matrix, and a classifier's worst mistakes.
     `ignore_label` takes the place of a segmenter's. `keys` are other fields of an `Address`.
     """
-    weights = in_precision(read_weights(source, {}), precision)
-    weights.require_trained_head()
+    own_task = _task_of(source)
+    weights = in_precision((own_task or USUAL["classes"]).weights_to_score(source), precision)
     target = predicts(weights.module)
     if image_folder and target == "pixels":
         raise UserError(f"--image_folder is for detectors and tables, and {source} segments.")
@@ -55,7 +55,7 @@ def score(
         raise UserError(f"Nothing would read --{idle[0]}, since {source} predicts {target}.")
     if ignore_label is not None and target != "pixels":
         raise UserError(f"--ignore_label is for segmentation, and {source} does not segment.")
-    task, folder = _task_of(source, target), locate(out) if out else None
+    task, folder = own_task or USUAL[target], locate(out) if out else None
     address = Address(data, tfds_data_dir, tfds_manual_dir, image_folder, None, ignore_label)
     said: dict[str, Any] = {"problem": weights.problem, "model_classes": weights.labels, **keys}
     if task is not USUAL[target] and weights.problem == "single_label":
@@ -68,6 +68,8 @@ def score(
         default_splits.for_classifier if target == "classes" else default_splits.for_dense_model
     )
     job = task.evaluation(weights, dataset, split or default(source, data, dataset), folder)
+    remedy = None if split else f"to score them anyway, pass --split='{job.feed.split.name}'"
+    provenance.require_unseen(source, provenance.seen_by(source), job.feed.split, remedy)
     _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
     _LOG.info("Data: %s, with %d images in %s.", data, job.feed.split.size, job.feed.split.name)
     if folder:
@@ -102,8 +104,8 @@ def _as_in_training(source: str, data: str) -> dict[str, Any]:
     return {key: config[key] for key in keys if before.name == now.name and config.get(key)}
 
 
-def _task_of(source: str, target: str) -> Task:
-    """The one that a workdir was trained for, if it is registered, and otherwise the usual one."""
+def _task_of(source: str) -> Task | None:
+    """The one that a workdir was trained for, if it has a name."""
     if trained_for := _config_of(source).get("definitions", {}).get("task"):
         if found := [task for task in TASKS.values() if text_of(task) == trained_for]:
             return found[0]
@@ -112,4 +114,4 @@ def _task_of(source: str, target: str) -> Task:
             "scores. %s",
             *(trained_for, NOT_IMPORTED),
         )
-    return USUAL[target]
+    return None

@@ -22,15 +22,17 @@ def log_data(name: str | None, data: Data, *, every_class: bool = False) -> None
     """The layout, each split's size, and the count for each class."""
     classes, train, test = data
     is_regression = problem_of(data.dataset) == "regression"
+    targets = f"{len(classes)} {'targets' if is_regression else 'classes'} ({abridged(classes, 4)})"
     _LOG.info(
-        "Data: %s, with %d %s (%s); %d images in %s and %d in %s.",
-        *(name, len(classes), "targets" if is_regression else "classes", abridged(classes, 4)),
-        *(train.size, train.name, test.size, test.name),
+        "Data: %s, with %s; %d images in %s and %d in %s.",
+        *(name, targets if classes else "no labels", train.size, train.name, test.size, test.name),
     )
     if layout := getattr(data.dataset, "layout", None):
         _LOG.info("Layout: %s.", layout)
     if data.validation:
         _LOG.info("Validation: %d images in %s.", data.validation.size, data.validation.name)
+    if not classes:
+        return
     if is_regression:
         values = np.array(train.labels(), float)
         facts = zip(classes, values.min(0), values.mean(0), values.max(0), strict=True)

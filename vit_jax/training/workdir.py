@@ -48,6 +48,7 @@ class Workdir:
         self._rows: list[dict[str, float]] = []
         self._has_warned = False
         self._held: tuple[Lease, Mirror] | None = None
+        self._attached: dict[str, bytes] = {}
         self._tracker = settings.tracker
         tracking.require_installed(self._tracker)
         if settings.dataset and places.resolved(settings.dataset) == self.path.resolve():
@@ -73,11 +74,12 @@ class Workdir:
         from_scratch = not (stored.get("pretrained") or stored.get("pretrained_dir"))
         if _DEFINITIONS not in stored and from_scratch and self.saved.steps():
             before["model"] = self.saved.backbone()
-        for name, now in self._definitions.items():
+        dropped = dict.fromkeys(before if self._definitions else ())
+        for name, now in (dropped | dict(self._definitions)).items():
             if name == "model" and now and before.get(name):
                 changes += differences(before[name], now)
             elif name == "code":
-                changes += self._edits(before.get(name, {}), now)
+                changes += self._edits(before.get(name, {}), now or {})
             elif name != "model" and before.get(name) != now:
                 old, new = (x or "the usual one" for x in (before.get(name), now))
                 changes.append(f"the {name} was {old} and is now {new}")
@@ -91,6 +93,10 @@ class Workdir:
                 _LOGGER.warning("Since this run began, %s.", " and ".join(edits))
             self._has_warned, edits = True, []
         return edits
+
+    def attach(self, name: str, contents: bytes) -> None:
+        """Adds a file, which is written with the config."""
+        self._attached[name] = contents
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
@@ -138,6 +144,8 @@ class Workdir:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
             write_json(self.path / _CONFIG, self._config | {_DEFINITIONS: self._definitions})
             places.record(self.path)
+            for name, contents in self._attached.items():
+                storage.write_whole(self.path / name, contents)
             growing = _LOG, METRICS_FILE, tracking.record_name("*")
             mirror = self._with_the_log.enter_context(mirrored(self.path, growing, lease.require))
             self._local, self._held = mirror.local, (lease, mirror)

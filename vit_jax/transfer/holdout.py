@@ -10,9 +10,13 @@ from vit_jax.tasks import start
 from vit_jax.transfer.sweep import Splits
 
 
-def sweep_splits(dataset: Dataset, settings: Settings) -> Splits:
-    """Validates on `pp.validation`, the set's own if it is free, or the last fifth of training."""
-    whole, test = start.choose_splits(dataset, part_of(settings, start.DataSettings))
+def sweep_splits(dataset: Dataset, settings: Settings, data: start.Data | None = None) -> Splits:
+    """Validates on `pp.validation`, the set's own if it is free, or the last fifth of training.
+
+    `data` has the training and the test split, if a task has chosen them.
+    """
+    keys = part_of(settings, start.DataSettings)
+    whole, test = data[1:] if data else start.choose_splits(dataset, keys)
     if not hasattr(dataset, "overlap"):
         raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
     if settings.sweep and dataset.overlap(whole.name, test.name):

@@ -17,7 +17,7 @@ from vit_jax.training.reuse import NOTHING, Own
 from vit_jax.transfer import vtab
 from vit_jax.transfer.fewshot import probes_for_training
 from vit_jax.transfer.holdout import sweep_splits
-from vit_jax.transfer.sweep import Sweep, main_score, opened
+from vit_jax.transfer.sweep import Splits, Sweep, main_score, opened
 
 _LOG = logging.getLogger(__name__)
 
@@ -36,17 +36,26 @@ def _train(settings: Settings, folder: str | Path, own: Own) -> dict[str, Any]:
 
     workdir, sweep = one_run.open_workdir(folder, settings, own), Sweep(settings, own)
     with workdir.logging():
-        dataset = start.open_data(part_of(settings, start.DataSettings), own.data)
-        splits = sweep_splits(dataset, settings)
+        data, splits = _open(settings, own)
         with opened(workdir, sweep) as heading:
             workdir.finish(
-                sweep.run(dataset.classes, splits, workdir.path, dataset=dataset) | heading
+                sweep.run(data.classes, splits, workdir.path, dataset=data.dataset) | heading
             )
             results = workdir.results()
             model = workdir.path / f"seed{results['tests'][0]['seed']}"
             if SavedRun(model).steps():
                 _LOG.info("Use it with --model=%s", model)
     return results
+
+
+def _open(settings: Settings, own: Own) -> tuple[start.Data, Splits]:
+    """A sweep's data. A task that does not tell its data set gets a classifier's."""
+    data = one_run.named_data(settings, own)
+    if data.dataset is None:
+        keys = part_of(settings, start.DataSettings)
+        dataset = start.open_data(keys, own.data)
+        data = start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, keys))
+    return data, sweep_splits(data.dataset, settings, data)
 
 
 def table(results: dict[str, Any]) -> str:
@@ -82,5 +91,5 @@ def _plan(settings: Settings, folder: str | Path | None, sheet: Path | None) -> 
         sources, failed = vtab.take_stock(dataclasses.replace(settings, download=False))
         sweep.heading()
         return "\n".join([*lines, f"Tasks: {len(sources)} ready, and {len(failed)} not"])
-    sweep_splits(start.open_data(part_of(settings, start.DataSettings)), settings)
+    _open(settings, NOTHING)
     return "\n".join([*lines, one_plan.plan(sweep.settings_of(sweep.points[0]), sheet=sheet)])

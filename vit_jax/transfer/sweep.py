@@ -20,15 +20,16 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.schema import with_keys
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.config.sweep import describe, grid
-from vit_jax.data.source import Split, problem_of
+from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
 from vit_jax.files import read_json, write_json
 from vit_jax.storage import Location
 from vit_jax.tasks import start
 from vit_jax.tasks.classify import PROBLEMS
+from vit_jax.training.best import is_better_lower
 from vit_jax.training.reuse import NOTHING, Own, Reuse
-from vit_jax.training.run import assemble, check_settings, open_workdir
+from vit_jax.training.run import assemble, check_settings, open_workdir, require_no_leak, task_of
 from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
@@ -92,24 +93,29 @@ class Sweep:
         hashes = {x.name: {"images": x.size, "hash": x.fingerprint} for x in splits}
         _require_unchanged(folder / SPLITS_RECORD, hashes)
 
-        name = PROBLEMS[problem_of(dataset)].score_names[0]
-        data = start.Data.of(dataset, classes, splits.train, splits.validation)
+        whole, own = start.Data.of(dataset, classes, splits.whole, splits.test), self._reuse.own
+        first = self.settings_of(self.points[0])
+        compared = task_of(first, own).compared(whole)
+        if len(self.points) > 1:
+            require_no_leak(first, whole, own)
+        name = compared[0]
+        data = start.Data.of(dataset, classes, splits.train, splits.validation, splits.validation)
         trials = self._trials(data, folder, fitted, name)
         selected = _best(trials, name) if trials else self.points[0]
         chosen = dataclasses.replace(fitted(self.settings_of(selected)), eval_every=0)
 
-        tests, data = [], start.Data.of(dataset, classes, splits.whole, splits.test)
+        tests, data = [], whole
         for seed in [chosen.seed] if "seed" in selected else self.seeds:
             _LOG.info(
                 "Training on %s, with %s.", data.train.name, describe({**selected, "seed": seed})
             )
             settings = dataclasses.replace(chosen, seed=seed)
             results = self._fit(settings, data, folder / f"seed{seed}", keep=self._keeps_models)
-            names = ("examples", "skipped", *PROBLEMS[problem_of(dataset)].score_names)
+            names = ("examples", "skipped", *compared)
             tests.append({"seed": seed} | {x: results[x] for x in names if x in results})
 
         scores = [test[name] for test in tests]
-        own = self._reuse.weights(_origin(chosen, len(classes))).preprocessing
+        pp = self._reuse.weights(_origin(chosen, len(classes))).preprocessing
         return {
             "examples": tests[0]["examples"],
             name: statistics.fmean(scores),
@@ -117,7 +123,7 @@ class Sweep:
             "selected": selected,
             "trials": trials,
             "tests": tests,
-            "preprocessing": _preprocessing(chosen, start.fitted_preprocessing(own, chosen.pp)),
+            "preprocessing": _preprocessing(chosen, start.fitted_preprocessing(pp, chosen.pp)),
             "splits": hashes,
         }
 
@@ -151,9 +157,10 @@ class Sweep:
         pp = dataclasses.replace(settings.pp, train=data.train.name, test=data.test.name)
         settings = dataclasses.replace(settings, pp=pp)
         workdir = open_workdir(folder, settings, self._reuse.own)
+        name = task_of(settings, self._reuse.own).compared(data)[0]
         if workdir.has_results():
             _LOG.info("That run has ended already.")
-            return _compared(workdir.results())
+            return _compared(workdir.results(), name)
         with workdir.logging(), hosts.catching_sigterm() as should_stop:
             if should_stop(0):
                 raise StoppedError("The same command goes on with the next run.")
@@ -161,7 +168,7 @@ class Sweep:
             trainer.run()
             for step in set(workdir.saved.steps()) - {trainer.total_steps}:
                 workdir.saved.delete(step)
-        return _compared(workdir.results())
+        return _compared(workdir.results(), name)
 
 
 @contextlib.contextmanager
@@ -176,16 +183,18 @@ def opened(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any]]:
 def main_score(results: Mapping[str, Any]) -> str:
     """The name of the one that a sweep compares."""
     firsts = (problem.score_names[0] for problem in PROBLEMS.values())
-    return next((name for name in firsts if name in results), "top1")
+    return next((name for name in firsts if name in results), "loss")
 
 
 def _origin(settings: Settings, classes: int) -> start.Origin:
     return start.Origin.of(part_of(settings, start.StartSettings), classes)
 
 
-def _compared(results: dict[str, Any]) -> dict[str, Any]:
-    if not results.keys() >= {main_score(results), "loss"}:
-        raise UserError("Sweeps and seeds compare the scores top1 and loss, which the task lacks.")
+def _compared(results: dict[str, Any], name: str) -> dict[str, Any]:
+    if not results.keys() >= {name, "loss"}:
+        raise UserError(
+            f"Sweeps and seeds compare the scores {name} and loss, which the task lacks."
+        )
     return results
 
 
@@ -207,7 +216,8 @@ def _best(trials: list[dict[str, Any]], name: str) -> Point:
     finished = [trial for trial in trials if not trial["diverged"]]
     if not finished:
         raise UserError("Every trial diverged; sweep lower rates in a new workdir.")
-    best = min(finished, key=lambda x: (-x[f"validation_{name}"], x["validation_loss"]))
+    sign = 1 if is_better_lower(name) else -1
+    best = min(finished, key=lambda x: (sign * x[f"validation_{name}"], x["validation_loss"]))
     setting: Point = best["setting"]
     _LOG.info(
         "Chose %s, with validation %s %.4f.", describe(setting), name, best[f"validation_{name}"]

@@ -10,6 +10,7 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings
 from vit_jax.data import augment
 from vit_jax.data.decode import Pixels
+from vit_jax.data.unlabelled import NO_LABEL
 from vit_jax.errors import abridged
 from vit_jax.visualize.sheets import contact_sheet
 
@@ -39,7 +40,7 @@ def draw_examples(
 
 def _caption(label: np.ndarray, classes: Sequence[str], problem: str) -> str:
     if not label.ndim:
-        return classes[int(label)]
+        return "(no label)" if label == NO_LABEL else classes[int(label)]
     if problem == "regression":
         return abridged([f"{name} {x:.4g}" for name, x in zip(classes, label, strict=True)], 3)
     return abridged([classes[x] for x in np.flatnonzero(label).tolist()], 4) or "(none)"

@@ -1,0 +1,81 @@
+"""Keeping evaluation images out of what is trained on without labels.
+
+An image is known by a digest of its decoded pixels, so its name and its container do not matter.
+"""
+
+import hashlib
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from vit_jax.console import progress_bar
+from vit_jax.data.decode import UnreadableImageError
+from vit_jax.data.source import Split
+from vit_jax.devices import hosts
+from vit_jax.errors import UserError
+from vit_jax.names import printable
+from vit_jax.tasks.start import Data
+
+_LOG = logging.getLogger(__name__)
+
+_UNREADABLE, _AT_ONCE = 0, 1024
+
+
+def digests_of(split: Split) -> np.ndarray:
+    """64 bits for each image. The hosts share the reading, and all get the whole."""
+
+    def digest(index: int) -> int:
+        try:
+            pixels = np.ascontiguousarray(split.read(index)[0])
+        except UnreadableImageError:
+            return _UNREADABLE
+        return int.from_bytes(hashlib.sha256(pixels.data).digest()[:8])
+
+    ours: list[int] = []
+    indices = np.array_split(np.arange(split.size), jax.process_count())[jax.process_index()]
+    firsts = range(0, len(indices), _AT_ONCE)
+    with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar("Checking", len(firsts)) as step:
+        for first in firsts:
+            ours += pool.map(digest, indices[first : first + _AT_ONCE].tolist())
+            step()
+    return np.array([x for part in hosts.gather(ours) for x in part], np.uint64)
+
+
+def among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Which of some images are also among others."""
+    return np.isin(digests, others) & (digests != _UNREADABLE)
+
+
+def screened(
+    images: Split, data: Data, leaks: str, labelled: np.ndarray | None = None
+) -> tuple[Split, np.ndarray]:
+    """The images that may be trained on, and their digests.
+
+    Those of the validation split are left out, and so are any that are `labelled` already.
+    `leaks` says what becomes of the evaluation split's.
+    """
+    digests = digests_of(images)
+    kept = np.ones(images.size, bool) if labelled is None else ~among(digests, labelled)
+    if data.validation:
+        kept &= ~among(digests, digests_of(data.validation))
+    scored = digests_of(data.test)
+    if len(leaked := np.flatnonzero(kept & among(digests, scored))):
+        first, twin = int(leaked[0]), int((scored == digests[leaked[0]]).argmax())
+        fault = (
+            f"{len(leaked)} of the unlabelled images are also in {data.test.name}, which is "
+            f"scored: {printable(images.name_of(first))} is {printable(data.test.name_of(twin))}"
+        )
+        if leaks == "refuse":
+            raise UserError(f"{fault}. Remove them, or set leaks=drop to train without them.")
+        _LOG.warning(
+            "%s. %s.", fault, "They are left out" if leaks == "drop" else "That is allowed"
+        )
+        kept[leaked] = leaks == "allow"
+    if not kept.any():
+        raise UserError(f"Every image of {images.name} is labelled already, or is to be scored.")
+    if not kept.all():
+        images = images.subset(images.name, np.flatnonzero(kept).tolist())
+    return images, digests[kept]

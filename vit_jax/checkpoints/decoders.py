@@ -52,9 +52,9 @@ def with_published(weights: Weights, opened: Opened) -> Weights:
     arrays = canonical(opened.arrays, str(config.get("model_type")))
     arrays = {name.removeprefix("decoder."): x for name, x in arrays.items()}
     arrays = {x: y for x, y in arrays.items() if x.startswith(("decoder_", "mask_token"))}
-    mlp = next((name for name in _BLOCKS if name in arrays), None)
-    if mlp is None:
+    if not any(name.startswith("decoder_") for name in arrays):
         return weights
+    mlp = next((name for name in _BLOCKS if name in arrays), min(_BLOCKS))
     hidden, width = strict.shape_of(arrays, mlp, 2)
     module = autoencoder_of(
         weights.module,

@@ -40,7 +40,7 @@ _DETR = {
 }
 _RENAMINGS = {
     "vit": {r"^vit\.": "", **_VIT},
-    "vit_mae": {r"^vit\.": "", **_VIT},
+    "vit_mae": {r"^vit\.": "", r"decoder_encoder\.layer": "decoder_layers", **_VIT},
     "deit": {r"^deit\.": "", **_VIT},
     "dinov2": {r"^dinov2\.": "", **_DINOV2},
     "dinov2_with_registers": {r"^dinov2_with_registers\.": "", **_DINOV2},

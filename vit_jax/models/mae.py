@@ -137,7 +137,7 @@ class Decoder(nn.Module):
 
 
 def autoencoder_of(encoder: Any, **fields: Any) -> MaskedAutoencoder:
-    """Below ViT-B's width, the decoder has by default half the width and a third of the blocks."""
+    """Below ViT-B's width, a decoder has by default half its width and a quarter of its depth."""
     if type(encoder) is not VisionTransformer:
         raise UserError(
             f"MAE leaves patches out of a VisionTransformer, and this is a "
@@ -147,7 +147,7 @@ def autoencoder_of(encoder: Any, **fields: Any) -> MaskedAutoencoder:
     width = fields.get("decoder_width") or (-(-encoder.hidden_size // 64) * 32 if is_small else 512)
     usual = {
         "decoder_width": width,
-        "decoder_layers": math.ceil(encoder.num_layers / 3) if is_small else 8,
+        "decoder_layers": math.ceil(encoder.num_layers / 4) if is_small else 8,
         "decoder_heads": max(width // 32, 1),
         "decoder_mlp_dim": 4 * width,
     }

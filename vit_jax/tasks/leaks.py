@@ -70,9 +70,7 @@ def screened(
         )
         if leaks == "refuse":
             raise UserError(f"{fault}. Remove them, or set leaks=drop to train without them.")
-        _LOG.warning(
-            "%s. %s.", fault, "They are left out" if leaks == "drop" else "That is allowed"
-        )
+        _LOG.warning("%s. They are %s.", fault, "left out" if leaks == "drop" else "trained on")
         kept[leaked] = leaks == "allow"
     if not kept.any():
         raise UserError(f"Every image of {images.name} is labelled already, or is to be scored.")

@@ -99,9 +99,8 @@ class Reconstruction:
         patches = patches_of(images, size)
         forms = (patches, patches.at[rows, hidden].set(0), patches.at[rows, hidden].set(predicted))
         views = jnp.stack([images_of(x, size, self.module.grid(pp.size)) for x in forms], axis=1)
-        return (
-            ((views * np.array(pp.std) + np.array(pp.mean)).clip(0, 1) * 255).round().astype("u1")
-        )
+        levels = 255 * (views * np.array(pp.std) + np.array(pp.mean)).clip(0, 1)
+        return levels.round().astype(jnp.uint8)
 
 
 class Sketches(Means):

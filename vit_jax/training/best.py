@@ -54,7 +54,7 @@ class Best:
         self._job, self._outcome, self._layout, self._saver = job, outcome, layout, saver
         self._choice: Choice = job.choice
         self._saved, self._sign = SavedRun(workdir.path / BEST, kept=1), 1
-        if _LOWER_IS_BETTER.fullmatch(self._choice.metric):
+        if is_better_lower(self._choice.metric):
             self._sign = -1
         is_within = 0 < every < job.total_steps
         self.period = every if is_within else math.ceil(job.train.split.size / batch)

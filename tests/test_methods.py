@@ -12,6 +12,7 @@ from tests.samples import (
     COLOURS,
     colour_folders,
     flags_of,
+    model_of,
     params_of,
     random_images,
     random_params,
@@ -181,3 +182,24 @@ def test_pvts_layers_count_through_its_stages(name, expected):
 )
 def test_keys_that_a_method_would_ignore_are_refused(train, keys, message):
     assert message in train(*flags_of(**keys)).refusal()
+
+
+@pytest.mark.parametrize(
+    ("layer_scale", "keys", "rate"),
+    [
+        (1.0, {}, 1e-5),
+        (1.0, {"base_lr": 2e-4}, 2e-4),
+        (1.0, {"backbone_lr_scale": 0.5}, 5e-5),
+        (None, {}, 1e-4),
+    ],
+)
+def test_finetune_takes_the_rate_that_the_weights_bear(colours, tmp_path, layer_scale, keys, rate):
+    """Adam's first step moves a parameter by its rate."""
+    model = model_of(tiny_vit(num_layers=1, layer_scale=layer_scale), labels=(*COLOURS,))
+    keys = keys | {"dataset": colours, "batch": 8, "total_steps": 1, "warmup_steps": 0}
+    keys |= {"weight_decay": 0, "calibrate": False, "precision": "float32"}
+    vit_jax.train("finetune", tmp_path, keys, model)
+    before, after = flatten(model.to_weights().params), params_of(tmp_path)
+    moved = {x: np.abs(after[x] - before[x]).max() for x in ("embedding/bias", "head/bias")}
+    assert moved["embedding/bias"] == pytest.approx(rate, rel=0.02)
+    assert moved["head/bias"] == pytest.approx(10 * keys.get("base_lr", 1e-4), rel=0.02)

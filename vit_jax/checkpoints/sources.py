@@ -103,6 +103,7 @@ def _with_meaning(weights: Weights) -> Weights:
 
 def place_of(source: str) -> Location:
     """Where to look for the records of a source that may be a workdir."""
+    source = _split(source)[0]
     return storage.locate(source) if download.is_folder(source) else Path(source).expanduser()
 
 

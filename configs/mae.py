@@ -21,7 +21,7 @@ def get_config(model: str = "ViT-B_16") -> ConfigDict:
     config.update(batch=4096, epochs=800.0, warmup_epochs=40.0)
     config.update(optimizer="adamw", base_lr=1.5e-4 * 4096 / 256, adam_b2=0.95, weight_decay=0.05)
     config.update(grad_norm_clip=0.0, progress_every=50, eval_every=2500)
-    if model in _SMALL:  # docs/few_labels.md has how these were chosen.
+    if model in _SMALL:
         config.pp.update(crop=_SMALL[model], min_area=0.6, crop_fraction=None, squash_eval=True)
         config.update(batch=128, epochs=30.0, warmup_epochs=1.0, eval_every=500)
         config.update(optimizer="muon", base_lr=6e-3, decay_type="linear", weight_decay=0.1)

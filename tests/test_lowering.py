@@ -29,6 +29,9 @@ FROM_A_FILE = {"pretrained": "backbone"}
 DETECTOR = {"pretrained": "", "dataset": "objects"}
 NEEDS = {
     "augreg": (":B_16", FROM_A_FILE),
+    "distil": ("", {"teacher": "teacher"}),
+    "mae": ("", {"mae__decoder_layers": 1}),
+    "mae_finetune": ("", FROM_A_FILE),
     "finetune": (":lora", FROM_A_FILE),
     "vit": (":b16,cifar10", FROM_A_FILE),
     "vtab": ("", FROM_A_FILE | {"tasks": "", "sweep": ""}),
@@ -43,15 +46,17 @@ NEEDS = {
 
 
 @pytest.fixture(scope="module", params=["cuda", "tpu"])
-def platform(request):
+def platform(request, inputs):
+    """The inputs are made first, since one of them is trained here."""
     with standing_in_for(request.param):
         yield request.param
 
 
 @pytest.fixture(scope="module")
-def inputs(colours, backbone, tmp_path_factory):
+def inputs(colours, backbone, trained, tmp_path_factory):
     objects, maps = (make(tmp_path_factory.mktemp("data")) for make in (coco_folder, label_folder))
-    return {"colours": colours, "backbone": backbone, "objects": objects, "maps": maps}
+    sources = {"backbone": backbone, "teacher": trained}
+    return {"colours": colours, "objects": objects, "maps": maps, **sources}
 
 
 def shallow(module):

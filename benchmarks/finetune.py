@@ -41,7 +41,7 @@ def main(_: list[str]) -> None:
             peer: ["-m", "benchmarks.peer_finetune", _DATASET.value, machine.precision, str(peer)],
         }
         for workdir, command in commands.items():
-            seconds, megabytes, _ = cost(command, {"JAX_ENABLE_COMPILATION_CACHE": "false"})
+            seconds, megabytes = cost(command, {"JAX_ENABLE_COMPILATION_CACHE": "false"})[:2]
             results = json.loads((workdir / "results.json").read_text())
             scores = f"{results['top1']:.2%} | {results['train_data_wait_fraction']:.2%}"
             row = f"| {workdir.name} | {seconds:.0f} | {megabytes / 1000:.2f} | {scores} |"

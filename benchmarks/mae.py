@@ -32,7 +32,7 @@ def our_step(case: Case) -> Callable[[], object]:
     fields = {"num_classes": 0, "position_embedding": "sincos2d", "precision": case.precision}
     weights = initialised(autoencoder_of(models.get_model(case.model, **fields)), 0, {})
     settings = Settings(
-        precision=case.precision,
+        precision=weights.module.precision,
         optimizer="adamw",
         optim_dtype="float32",
         base_lr=LEARNING_RATE,

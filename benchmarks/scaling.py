@@ -29,7 +29,7 @@ def main(_: list[str]) -> None:
             keys = {"dataset": scratch / str(images), "total_steps": steps, "cache_mb": cache_mb}
             arguments = [*_RUN, *(f"--config.{key}={value}" for key, value in keys.items())]
             command = training(arguments, scratch / f"run-{images}-{steps}")
-            seconds, megabytes, _ = cost(command, {"JAX_ENABLE_COMPILATION_CACHE": "false"})
+            seconds, megabytes = cost(command, {"JAX_ENABLE_COMPILATION_CACHE": "false"})[:2]
             row = f"| {images:,} | {steps:,} | {cache_mb} | {seconds:.0f} | {megabytes:.0f} |"
             print(row, flush=True)
 

@@ -49,12 +49,12 @@ def open_images(address: Address, given: Any = None) -> Dataset:
     path = address.path
     if given is not None or address.name in REGISTERED or address.is_tfds or not path.is_dir():
         given = REGISTERED.get(address.name) if given is None else given
-        return open_source(address, "classes", _as_pairs(given))  # type: ignore[no-any-return]
+        return open_source(address, "classes", _as_pairs(given))
     folders = [path, *(x for x in listing.subfolders(path) if split_in(x.name))]
     has_labels = finding.label_files(path) or list_files.open_layout(address)
     if has_labels or not any(listing.scan(x)[1] for x in folders):
         try:
-            return open_source(address, "classes")  # type: ignore[no-any-return]
+            return open_source(address, "classes")
         except UserError as error:
             if not any(listing.names_under(path)):
                 raise

@@ -145,7 +145,7 @@ def autoencoder_of(encoder: Any, **fields: Any) -> MaskedAutoencoder:
         )
     is_small = encoder.hidden_size < 768
     width = fields.get("decoder_width") or (-(-encoder.hidden_size // 64) * 32 if is_small else 512)
-    usual = {
+    usual: dict[str, Any] = {
         "decoder_width": width,
         "decoder_layers": math.ceil(encoder.num_layers / 4) if is_small else 8,
         "decoder_heads": max(width // 32, 1),

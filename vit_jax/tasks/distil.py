@@ -150,7 +150,7 @@ class Distil(Classify):
         both = Split.joined(data.train.name, [data.train, without_labels(extra)])
         return data.training_on(both, digests)
 
-    def job(self, settings: DistilSettings, data: Data, weights: Weights, context: Context) -> Job:
+    def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:
         """The teacher is among the job's constants, which no checkpoint holds."""
         teacher, how = in_precision(_teacher(settings), settings.precision), settings.distillation
         if settings.calibrate:

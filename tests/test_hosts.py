@@ -85,7 +85,8 @@ def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
         sum(path.stat().st_size for path in workdir.glob(f"checkpoints/100/*-{host}-*.bin"))
         for workdir, host in [(tmp_path, 0), (tmp_path, 1), (alone, 0)]
     )
-    assert sum(halves) == whole and max(halves) < 0.6 * whole
+    assert sum(halves) == whole
+    assert max(halves) - min(halves) <= max(x.nbytes for x in params_of(alone).values()) < whole / 3
     assert_same_run(tmp_path, alone)
 
 

@@ -161,7 +161,7 @@ def test_cudnn_gets_even_lengths_and_the_padding_changes_nothing(monkeypatch, qu
     assert calls == [("cudnn", "bfloat16", 0, 0)]
 
 
-@pytest.mark.parametrize("tokens", [49, 50, 197, 577])
+@pytest.mark.parametrize("tokens", [49, 50, 64, 197, 577])
 def test_cudnn_on_a_gpu_matches_plain_attention(tokens):
     if not hardware.is_ampere_or_newer():
         pytest.skip("There is no NVIDIA GPU with cuDNN attention")

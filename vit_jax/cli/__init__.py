@@ -21,6 +21,7 @@ _COMMANDS = {
     "curves": "curves",
     "prepare": "prepare",
     "models": "catalogue",
+    "doctor": "doctor",
 }
 _USAGE = """\
 Vision Transformers in JAX.
@@ -35,6 +36,7 @@ Vision Transformers in JAX.
   vit-jax curves  --out=FILE WORKDIR...
   vit-jax prepare --dataset=DATA --out=DIR [--resize=SIDE]
   vit-jax models  [PATTERN]
+  vit-jax doctor  [--json] [--workdir=DIR] [--config=RECIPE[:ARG]]
 
 SOURCE is a name from `vit-jax models`, hf://OWNER/NAME, a gs:// or https:// address, a file or
 folder of weights, or a workdir. DATA is class folders, a table, lists, tar shards or a TFDS name;

@@ -24,14 +24,7 @@ from vit_jax.storage import locate
 def run(arguments: Sequence[str]) -> None:
     """Reads the config, and trains or plans."""
     values, given = _parse(arguments)
-    settings = changes.settings_for(
-        values.config.to_dict(),
-        given,
-        is_shipped=files.is_shipped(_config_file(values)),
-        is_strict=bool(values["import"].value)
-        or "task" in given
-        or any(map(is_model_field, given)),
-    )
+    settings = _settings(values, given)
     launch.connect(values)
     use_cache()
     if values.workdir and files.shipped()["small_data"].samefile(_config_file(values)):
@@ -56,6 +49,22 @@ def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
     """The recipe's config with the flags' changes, and the workdir."""
     values, given = _parse(arguments)
     return ConfigDict(changes.changed(values.config.to_dict(), given)), values.workdir
+
+
+def read_settings(arguments: Sequence[str]) -> Settings:
+    """What a run with these `--config` flags would have."""
+    return _settings(*_parse([*arguments, "--dry_run"]))
+
+
+def _settings(values: flags.FlagValues, given: dict[str, Any]) -> Settings:
+    return changes.settings_for(
+        values.config.to_dict(),
+        given,
+        is_shipped=files.is_shipped(_config_file(values)),
+        is_strict=bool(values["import"].value)
+        or "task" in given
+        or any(map(is_model_field, given)),
+    )
 
 
 def _as_it_began(settings: Settings, arguments: Sequence[str], workdir: str) -> Settings:

@@ -66,7 +66,8 @@ def require_same(facts: Mapping[str, Any], remedy: str) -> None:
     """Refuses hosts that disagree, since their sums would be wrong with no other sign."""
     require_joined()
     first, *others = gather(facts)
-    if differing := [name for name in facts if any(x[name] != first[name] for x in others)]:
+    names = dict.fromkeys(name for host in (first, *others) for name in host)
+    if differing := [name for name in names if any(x.get(name) != first.get(name) for x in others)]:
         raise UserError(f"The hosts differ in {abridged(differing)}; {remedy}.")
 
 

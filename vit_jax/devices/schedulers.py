@@ -11,7 +11,7 @@ _LOG = logging.getLogger(__name__)
 
 def task_count() -> int:
     """The processes that were started together with this one, on all the nodes."""
-    return int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    return int(os.getenv("OMPI_COMM_WORLD_SIZE") or os.getenv("SLURM_STEP_NUM_TASKS") or 1)
 
 
 def own_gpus() -> list[int] | None:

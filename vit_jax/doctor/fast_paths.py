@@ -1,0 +1,158 @@
+"""Each fast path beside a plain one, forward and backward. Each check takes a precision."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.ndimage import map_coordinates
+from jaxtyping import Array
+
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import AugmentSettings
+from vit_jax.data import randaugment
+from vit_jax.doctor.check import FailedError
+from vit_jax.ops import activations, convolution, matmul, norm, roi_align
+from vit_jax.ops.attention import Shape, kernel_name
+from vit_jax.ops.comparison import attention_errors, errors, fault
+
+# Queries, keys, and the size of a head.
+ATTENTION = {
+    "ViT/16 at 224 px": (197, 197, 64),
+    "its last block": (1, 197, 64),
+    "ViT/16 with no class token": (196, 196, 64),
+    "ViT/16 at 384 px": (577, 577, 64),
+    "ViT/32 at 224 px": (50, 50, 64),
+    "ViT/32 at 384 px": (145, 145, 64),
+    "ViT-B/8": (785, 785, 64),
+    "ViT-H/14": (257, 257, 80),
+    "ViT-Mini": (64, 64, 32),
+    "PVT at 224 px": (3136, 49, 64),
+    "PVT at 256 px": (4096, 64, 64),
+    "PVT at 512 px": (16384, 256, 64),
+}
+_TOKENS = (2, 197, 768)
+
+
+def check_attention(precision: str) -> str:
+    """The kernel that a run would take."""
+    shapes = {name: Shape(2, *sizes[:2], 2, sizes[2]) for name, sizes in ATTENTION.items()}
+    cases = {f"{name} ({x})": attention_errors(x, precision) for name, x in shapes.items()}
+    return f"{kernel_name(64, precision)}, {_verdict(cases, precision)}"
+
+
+def check_matmul(precision: str) -> str:
+    """In float32 too, which a head always uses, and which must not be TF32."""
+
+    def plain(x: Array, kernel: Array, bias: Array) -> Array:
+        return jnp.matmul(x, kernel, precision="highest") + bias
+
+    def verdict(precision: str) -> str:
+        fast = functools.partial(matmul.affine, precision=precision)
+        shapes = {"input": _TOKENS, "kernel": (768, 3072), "offset": (3072,)}
+        return _verdict({"ViT-B's MLP": errors(fast, plain, shapes, precision)}, precision)
+
+    return "; ".join(map(verdict, sorted({precision, "float32"})))
+
+
+def check_layer_norm(_: str) -> str:
+    """It is always float32."""
+
+    def plain(x: Array, scale: Array, bias: Array) -> Array:
+        deviation = jnp.sqrt(x.var(axis=-1, keepdims=True) + 1e-6)
+        return (x - x.mean(axis=-1, keepdims=True)) / deviation * scale + bias
+
+    fast = functools.partial(norm.layer_norm, eps=1e-6)
+    shapes = {"input": _TOKENS, "gain": (768,), "offset": (768,)}
+    return _verdict({"ViT-B's norm": errors(fast, plain, shapes, "float32")}, "float32")
+
+
+def check_gelu(precision: str) -> str:
+    """In each form."""
+    forms: dict[str, Any] = {
+        "exact": functools.partial(jax.nn.gelu, approximate=False),
+        "tanh": jax.nn.gelu,
+        "quick": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    }
+    cases = {}
+    for form, plain in forms.items():
+        fast = functools.partial(activations.gelu, form=form, precision=precision)
+        cases[f"the {form} form"] = errors(fast, plain, {"input": _TOKENS}, precision)
+    return _verdict(cases, precision)
+
+
+def check_convolution(precision: str) -> str:
+    """Each way of computing one. The maps are small, since the plain way is slow on CPU."""
+
+    def compared(
+        fast: Any, image: tuple[int, int], kernel: tuple[int, int, int], stride: int, margin: int
+    ) -> dict[str, float]:
+        (side, channels), (window, inputs, outputs) = image, kernel
+        plain = functools.partial(
+            jax.lax.conv_general_dilated,
+            window_strides=(stride, stride),
+            padding=[(margin, margin)] * 2,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=channels // inputs,
+            precision="highest",
+        )
+        shapes = {"input": (2, side, side, channels), "kernel": (window, window, inputs, outputs)}
+        return errors(functools.partial(fast, precision=precision), plain, shapes, precision)
+
+    patches = functools.partial(convolution.convolve, stride=(16, 16), padding=0)
+    overlapping = functools.partial(convolution.convolve, stride=(4, 4), padding=3)
+    padded = functools.partial(convolution.convolve_padded, stride=1)
+    cases = {
+        "ViT's patches": compared(patches, (32, 3), (16, 3, 64), 16, 0),
+        "PVTv2's patches": compared(overlapping, (56, 3), (7, 3, 64), 4, 3),
+        "PVTv2's depthwise 3x3": compared(convolution.depthwise_3x3, (14, 64), (3, 1, 64), 1, 1),
+        "ResNet's 3x3": compared(padded, (24, 64), (3, 64, 64), 1, 1),
+        "ResNeXt's grouped 3x3": compared(padded, (14, 128), (3, 4, 128), 1, 1),
+    }
+    return _verdict(cases, precision)
+
+
+def check_roi_align(_: str) -> str:
+    """On boxes of 8 to 14 cells, whose seven bins each have two samples along an axis."""
+    rng = np.random.default_rng(0)
+    corners, sides = rng.uniform(1, 24, (64, 2)), rng.uniform(8, 14, (64, 2))
+    boxes = jnp.asarray(4 * np.concatenate([corners, corners + sides], axis=1))[None]
+    x, y = (corners[..., None] + sides[..., None] * (np.arange(14) + 0.5) / 14 - 0.5).swapaxes(0, 1)
+    places = np.broadcast_arrays(y[:, :, None], x[:, None, :])
+
+    def plain(maps: Array) -> Array:
+        samples = jax.vmap(lambda plane: map_coordinates(plane, places, 1), -1, -1)(maps[0])
+        return samples.reshape(1, 64, 7, 2, 7, 2, -1).mean(axis=(3, 5))
+
+    def fast(maps: Array) -> Array:
+        return roi_align.roi_align([maps], [4], boxes, 7)
+
+    return _verdict(
+        {"64 boxes": errors(fast, plain, {"map": (1, 40, 40, 32)}, "float32")}, "float32"
+    )
+
+
+def check_randaugment(_: str) -> str:
+    """Beside every operation on every image. Rounding may move a few pixels."""
+    rng, form = np.random.default_rng(0), ("big_vision", Preprocessing())
+    images = rng.integers(20, 220, (64, 32, 32, 3)).astype(np.float32)
+    drawn = randaugment.draw(AugmentSettings("big_vision", magnitude=7), 64, rng).values()
+    ours = jax.jit(functools.partial(randaugment.apply_to_batch, *form))(images, *drawn)
+    plain = jax.jit(jax.vmap(functools.partial(randaugment.apply, *form)))(images, *drawn)
+    if not np.isfinite(ours).all():
+        raise FailedError("The images are not finite.")
+    differing = np.mean(abs(np.asarray(ours) - np.asarray(plain)) > 1)
+    found = f"{differing:.2%} of the values differ by more than a level"
+    if differing > 0.001:
+        raise FailedError(f"{found}.")
+    return found
+
+
+def _verdict(cases: Mapping[str, Mapping[str, float]], precision: str) -> str:
+    faults = {name: fault(found, precision) for name, found in cases.items()}
+    if any(faults.values()):
+        raise FailedError("\n".join(f"In {name}, {x}." for name, x in faults.items() if x))
+    worst = max(error for found in cases.values() for error in found.values())
+    return f"{precision}: {len(cases)} case(s), with errors up to {worst:.1e}"

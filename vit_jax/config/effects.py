@@ -52,7 +52,8 @@ _IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
         lambda x: not (x.task or x.teacher or x.pretrained or x.unlabelled),
         "no images are trained on without labels",
     ),
-    (("shuffle_buffer",), lambda _: True, "every source is shuffled whole"),
+    (("shuffle_buffer",), lambda _: True, "every source is shuffled whole, or by stream_window"),
+    (("cache_mb",), lambda x: x.stream_window, "a stream keeps no decoded images"),
     (("tfds_data_dir", "tfds_manual_dir"), _is_local, "the data is named by its own path"),
     (("download",), lambda x: x.dataset != "tfds", "the tasks are read from a folder"),
     (
@@ -83,7 +84,7 @@ _IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
     (
         (
             *("remat", "cache_mb", "model.drop_path_rate", "model.frozen_statistics"),
-            "backbone_lr_scale",
+            *("backbone_lr_scale", "stream_window"),
             *(f"model.{place}{rate}" for rate in _NOISE for place in ("", "transformer.")),
         ),
         lambda x: x.method == "linear",

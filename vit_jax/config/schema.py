@@ -43,7 +43,7 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
             *("aug.", "loss", "label_smoothing", "method", "cache_mb", "fewshot.datasets"),
             *("pp.augment", "pp.resize", "pp.min_area", "pp.squash_eval", "pp.crop_fraction"),
             *("problem", "image_column", "label_column", "split_column", "group_column"),
-            "class_balance",
+            *("class_balance", "stream_window"),
         ),
         ("a classifier", lambda run: not run.head.name),
     ),

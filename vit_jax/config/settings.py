@@ -334,6 +334,10 @@ class Settings:
     leaks: Literal["refuse", "drop", "allow"] = "refuse"
     adam_b2: Annotated[float, Range(0, 0.999999)] = 0.999
 
+    # Loading.
+    loader: Literal["auto", "threads", "processes"] = "auto"
+    stream_window: Count = 0
+
     @property
     def task_name(self) -> str | None:
         """`task`, or the one that another key implies."""
@@ -364,6 +368,7 @@ FREE_ON_RESUME = frozenset(
         "fused_attention",
         "image_folder",
         "keep_models",
+        "loader",
         "pp.full_decode",
         "pp.max_objects",
         "pp.resize_on_host",

@@ -13,6 +13,7 @@ from vit_jax.data import images
 from vit_jax.data.decode import UnreadableImageError
 
 _SPREAD, _OF_A_CLASS, _AT_ONCE = 512, 3, 1024
+_MANY_SHARDS = 64
 
 # An image's index, its class if it was taken for that class's sake, and its digest.
 Mark = tuple[int, int | None, str]
@@ -22,7 +23,7 @@ def marks_of(split: Any) -> list[Mark]:
     """Images from all through a split, and a few of each class. It needs `read_stored`."""
     if not getattr(split, "read_stored", None):
         return []
-    chosen: dict[int, int | None] = dict.fromkeys(spread(split.size, _SPREAD))
+    chosen: dict[int, int | None] = dict.fromkeys(_cheap_spread(split))
     sizes = getattr(split, "class_sizes", None)
     if sizes and getattr(split, "read_label", None) and np.ndim(split.read_label(0)) == 0:
         wanted = collections.Counter({n: min(x, _OF_A_CLASS) for n, x in enumerate(sizes) if x})
@@ -73,6 +74,15 @@ def are_copies(first: Any, second: Any) -> bool:
 def spread(size: int, most: int) -> list[int]:
     """Up to `most` indices, evenly through a split."""
     return list(np.linspace(0, size - 1, min(size, most), dtype=int).tolist())
+
+
+def _cheap_spread(split: Any) -> list[int]:
+    """Of many shards, the first records: to reach the middle of a TFRecord is to read half."""
+    shards = split.stored_at()[:, 0] if getattr(split, "stored_at", None) else np.zeros(1)
+    if shards[-1] < _MANY_SHARDS or (np.diff(shards) < 0).any():  # Only TFDS's are in order.
+        return spread(split.size, _SPREAD)
+    depths = np.arange(split.size) - shards.searchsorted(shards)
+    return sorted(depths.argsort(kind="stable")[:_SPREAD].tolist())
 
 
 def digests(split: Any, indices: Sequence[int]) -> Iterable[str | None]:

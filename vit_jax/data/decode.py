@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from vit_jax.config.preprocessing import Tones
-from vit_jax.data import headers
+from vit_jax.data import descriptors, headers
 from vit_jax.data.headers import LONGEST_IN_OPENCV, MAX_PIXELS
 from vit_jax.data.tones import Layers, rendered, warn, warn_if_squeezed
 from vit_jax.data.tones import Pixels as Pixels  # Public here too.
@@ -35,6 +35,7 @@ def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
+        descriptors.raise_if_exhausted(error)
         raise UnreadableImageError(str(path), error.strerror or str(error)) from error
 
 
@@ -164,6 +165,7 @@ def _reading(name: str) -> Iterator[None]:
     except MissingExtraError as error:
         raise UnreadableImageError(name, str(error).rstrip(".")) from error
     except Exception as error:  # Each of Pillow's parsers fails in its own way.
+        descriptors.raise_if_exhausted(error)
         raise UnreadableImageError(name, "it is damaged, or in no supported format") from error
 
 

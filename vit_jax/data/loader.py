@@ -1,11 +1,13 @@
-"""Batches of uint8 images, read in parallel through Grain.
+"""Batches of uint8 images, read by threads or by worker processes.
 
 A training batch depends only on the seed and the step, so a run resumes exactly, on any number of
-hosts and devices. An unreadable image keeps its place in its batch, and is masked out.
+hosts, devices and workers. An unreadable image keeps its place in its batch, and is masked out.
 """
 
 import contextlib
+import dataclasses
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -13,11 +15,12 @@ import numpy as np
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
-from vit_jax.data import augment, crops
+from vit_jax.data import augment, crops, streaming
 from vit_jax.data.batch import Batch
-from vit_jax.data.batching import Batches, Reading, starts_of
+from vit_jax.data.batching import Batches, Reading, process_count, starts_of
 from vit_jax.data.batching import thread_count as thread_count  # Public here too.
 from vit_jax.data.decode import Pixels, UnreadableImageError
+from vit_jax.data.images import pixels_of
 from vit_jax.data.memory import Read, remembering
 from vit_jax.data.source import Label, Source, Split
 from vit_jax.errors import UserError
@@ -58,6 +61,7 @@ class Loader:
 
     Sizes are those of whole batches. A loader reads and yields only the share of `host`.
     With `chances`, training draws each image by its own, rather than once in an epoch.
+    `loader` and `stream_window` are the config's keys.
     """
 
     def __init__(
@@ -71,11 +75,19 @@ class Loader:
         workers: int | None = None,
         resize_on_host: bool = False,
         chances: np.ndarray | None = None,
+        loader: str = "auto",
+        stream_window: int = 0,
     ) -> None:
         self.split = split.in_tones(preprocessing.tones)
         self._preprocessing, self._cache_mb = preprocessing, cache_mb
         self._host, self._hosts, self._chances = host, hosts, chances
-        self._batches = Reading(host, hosts, workers, _GROUP_SIZE).batches
+        self._reading = Reading(host, hosts, workers, _GROUP_SIZE, loader)
+        if stream_window and chances is not None:
+            raise UserError(
+                "class_balance=sampling draws images from anywhere, and stream_window reads them "
+                "in order; use class_balance=weights."
+            )
+        self._stream_window = stream_window
         self._no_label = _blank_label(split)
         self._small_shape = None if resize_on_host else self._find_small_shape(split)
 
@@ -88,17 +100,8 @@ class Loader:
         aug: AugmentSettings = _NO_AUGMENTATION,
     ) -> Batches:
         """Full batches for the given steps, counted from 0. Each epoch is shuffled anew."""
-        read = remembering(self._reader(crops.needed_side(self._preprocessing, pp)), self._cache_mb)
-
-        def example(index: int, rng: np.random.Generator) -> _Example | str:
-            return self._example(
-                read, index, lambda x: crops.training_view(x, self._preprocessing, pp, rng)
-            )
-
-        example_at = self._order(size, aug.repeats, seed).random_map(example).__getitem__
-        with contextlib.closing(
-            self._batches(starts_of(steps, size), example_at, self._collate)
-        ) as batches:
+        batches_of = self._streamed if self._stream_window else self._shuffled
+        with contextlib.closing(batches_of(size, pp, seed, steps, aug.repeats)) as batches:
             for step, batch in zip(steps, batches, strict=True):
                 rng = np.random.default_rng([seed, step])
                 for name, rows in augment.draw(aug, size, self._preprocessing.size, rng).items():
@@ -107,8 +110,11 @@ class Loader:
 
     def drawn(self, size: int, seed: int, steps: range, aug: AugmentSettings) -> Iterable[int]:
         """The images in `training`'s batches."""
-        order = self._order(size, aug.repeats, seed)
-        return (order[place] for place in range(steps.start * size, steps.stop * size))
+        places = range(steps.start * size, steps.stop * size)
+        if self._stream_window:
+            stream = self._stream(size, aug.repeats, seed)
+            return (stream[_repeated(place, size, stream.rows)] for place in places)
+        return map(self._order(size, aug.repeats, seed).__getitem__, places)
 
     def evaluation(self, size: int) -> Batches:
         """Every image once, in order. The last batch is padded."""
@@ -121,11 +127,52 @@ class Loader:
             )
 
         steps = range(math.ceil(self.split.size / size))
-        return self._batches(starts_of(steps, size), example, self._collate)
+        return self._reading.batches(starts_of(steps, size), example, self._collate)
 
     def largest_batch(self, size: int, pp: ImageSettings) -> Self:
         """All of its batches are alike."""
         return self
+
+    def _shuffled(
+        self, size: int, pp: ImageSettings, seed: int, steps: range, repeats: int
+    ) -> Batches:
+        read = self._reader(crops.needed_side(self._preprocessing, pp))
+        read = remembering(read, self._cache_mb, process_count(self._reading.workers))
+        examples = self._cropped(self._order(size, repeats, seed), read, pp)
+        return self._reading.batches(starts_of(steps, size), examples, self._collate)
+
+    def _streamed(
+        self, size: int, pp: ImageSettings, seed: int, steps: range, repeats: int
+    ) -> Batches:
+        import grain
+
+        stream = self._stream(size, repeats, seed)
+        windows = streaming.Windows(self.split, stream)
+        side = crops.needed_side(self._preprocessing, pp)
+
+        def read(place: int) -> tuple[Pixels, Label]:
+            copy = place % size // stream.rows
+            image, name, label = windows.take(_repeated(place, size, stream.rows), copy)
+            return pixels_of(image, name, side, self._preprocessing.tones), label
+
+        examples = self._cropped(grain.MapDataset.range(sys.maxsize).seed(seed), read, pp)
+        reading = dataclasses.replace(self._reading, lane_rows=stream.lane_rows)
+        with contextlib.closing(windows):
+            yield from reading.batches(starts_of(steps, size), examples, self._collate)
+
+    def _cropped(self, keys: Any, read: Read, pp: ImageSettings) -> Callable[[int], _Example | str]:
+        """From a place to a random crop of what `read` gives for that place's key."""
+
+        def example(key: int, rng: np.random.Generator) -> _Example | str:
+            return self._example(
+                read, key, lambda x: crops.training_view(x, self._preprocessing, pp, rng)
+            )
+
+        return keys.random_map(example).__getitem__
+
+    def _stream(self, size: int, repeats: int, seed: int) -> streaming.Order:
+        shards = streaming.shards_of(self.split)
+        return streaming.Order(shards, math.ceil(size / repeats), self._stream_window, seed)
 
     def _order(self, size: int, repeats: int, seed: int) -> Any:
         """Each place's image. Repeats (Hoffer et al., 2020) lie far apart in one batch."""
@@ -140,7 +187,7 @@ class Loader:
         if repeats == 1:
             return indices
         distinct, places = math.ceil(size / repeats), grain.MapDataset.range(len(indices))
-        return places.map(lambda i: indices[i // size * distinct + i % size % distinct]).seed(seed)
+        return places.map(lambda i: indices[_repeated(i, size, distinct)]).seed(seed)
 
     def _find_small_shape(self, split: Split) -> tuple[int, ...] | None:
         """The shape of the split's images, if they seem to share one that is under the model's."""
@@ -193,6 +240,11 @@ class Loader:
             else:
                 arrays["image"][row] = crops.render(image, self._preprocessing)
         return Batch(arrays, [item for item in group if isinstance(item, str) and item])
+
+
+def _repeated(place: int, size: int, distinct: int) -> int:
+    """The place that it would have if batches held only their `distinct` images."""
+    return place // size * distinct + place % size % distinct
 
 
 def _blank_label(split: Split) -> np.ndarray:

@@ -112,6 +112,7 @@ class Split:
         Only with it does a split follow a model's `Tones`.
       groups: if some images belong together, such as one patient's, a number for each's group.
       within: if it is a `subset`, the split that it is of, and the indices there.
+      stored_at: if the images lie in shards, gives a row for each: its shard, and its place there.
     """
 
     name: str
@@ -126,6 +127,7 @@ class Split:
     read_stored: Callable[[int], tuple[Any, str, Label]] | None = None
     groups: np.ndarray | None = dataclasses.field(default=None, compare=False)
     within: tuple["Split", Sequence[int]] | None = dataclasses.field(default=None, compare=False)
+    stored_at: Callable[[], np.ndarray] | None = None
 
     @classmethod
     def of_encoded(

@@ -1,29 +1,32 @@
 """TFDS data sets, in ArrayRecord or TFRecord files."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import logging
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow_datasets as tfds
-from array_record.python.array_record_data_source import ArrayRecordDataSource
-from etils import epath
 from google.protobuf import json_format
 from tensorflow_datasets.core import example_parser, read_only_builder
 
+from vit_jax import storage
+from vit_jax.data import descriptors
+from vit_jax.data.array_records import ArrayRecordSource
 from vit_jax.data.source import Address, Encoded, Split, no_such_split
 from vit_jax.data.tfrecord import TFRecordSource
 from vit_jax.errors import NOT_IMPORTED, MissingExtraError, UserError, suggestion
 from vit_jax.files import read_json
-from vit_jax.storage import as_path
 
 _LOG = logging.getLogger(__name__)
 
 EXACT_NAMES = "class_names.json"  # From `prepare`, if TFDS's own list can't hold them.
 
-_READERS = {"array_record": ArrayRecordDataSource, "tfrecord": TFRecordSource}
+_READERS = {"array_record": ArrayRecordSource, "tfrecord": TFRecordSource}
 
 
 class LabelRule(NamedTuple):
@@ -42,7 +45,9 @@ class Shards:
         self._format = self.info.file_format.value if self.info.file_format else "tfrecord"
         if self._format not in _READERS:
             raise UserError(f"{name} is stored as {self._format}; prepare it as array_record.")
-        self._parser = example_parser.ExampleParserNp(self.info.features.get_serialized_info())
+        parser = example_parser.ExampleParserNp(self.info.features.get_serialized_info())
+        # As `example`. It holds no `info`, which every worker process would read again.
+        self.parse = functools.partial(_parsed, parser, str(self.info.data_dir))
 
     def records(self, spec: str) -> Any:
         """A split's, by index."""
@@ -50,20 +55,20 @@ class Shards:
             instructions = self.info.splits[spec].file_instructions
         except (KeyError, ValueError, AssertionError) as error:
             raise no_such_split(spec, list(self.info.splits)) from error
+        present = {path.name for path in storage.as_path(self.info.data_dir).iterdir()}
         for part in instructions:
-            if not epath.Path(part.filename).exists():
+            if storage.as_path(part.filename).name not in present:
                 raise UserError(f"The shard {part.filename} is missing; prepare the set again.")
         return _READERS[self._format](instructions) if instructions else []
 
     def example(self, records: Any, index: int) -> Any:
         """One record's features, with images still encoded."""
-        try:
-            return self._parser.parse_example(records[index])
-        except (RuntimeError, IndexError) as error:  # ArrayRecord's complaints.
-            raise UserError(
-                f"A shard in {self.info.data_dir} is cut off or damaged ({error}); "
-                "prepare the set again."
-            ) from error
+        return self.parse(records, index)
+
+    def stored_at(self, spec: str) -> Callable[[], np.ndarray]:
+        """`Split.stored_at`."""
+        takes = [part.take for part in self.info.splits[spec].file_instructions]
+        return lambda: np.stack([np.repeat(range(len(takes)), takes), np.arange(sum(takes))], 1)
 
 
 class TfdsDataset:
@@ -89,7 +94,7 @@ class TfdsDataset:
                 f"{', '.join(features)}."
             )
         names = tuple(features[key].names) if named else ()
-        if (exact := as_path(self._info.data_dir) / EXACT_NAMES).exists():
+        if (exact := storage.as_path(self._info.data_dir) / EXACT_NAMES).exists():
             meant = read_json(exact)
             names = tuple(meant.get(name, name) for name in names)
         self._rule = rule = rule or LabelRule(key, int, len(names))
@@ -100,21 +105,20 @@ class TfdsDataset:
 
     def split(self, spec: str) -> Split:
         """Slices mean what they do in TFDS: they count through its stored order."""
-        records = self._shards.records(spec)
-
-        unlabelled = (
-            f"{self._info.name}'s split {spec!r} has images with no labels; choose another."
-        )
+        records, parse = self._shards.records(spec), self._shards.parse
+        rule, name = self._rule, self._info.name
 
         def read_encoded(index: int) -> Encoded:
-            example = self._example(records, index)
-            if example["label"] < 0:
-                raise UserError(unlabelled)
-            name = f"{index} of {self._info.name}'s {spec}"
-            return Encoded(example["image"], name, int(example["label"]))
+            example = parse(records, index)
+            if (label := int(rule.label_of(example[rule.feature]))) < 0:
+                raise UserError(
+                    f"{name}'s split {spec!r} has images with no labels; choose another."
+                )
+            return Encoded(example["image"], f"{index} of {name}'s {spec}", label)
 
         fingerprint = f"{self._info.full_name} {spec} {len(records)}"
-        return Split.of_encoded(spec, len(records), read_encoded, fingerprint)
+        split = Split.of_encoded(spec, len(records), read_encoded, fingerprint)
+        return dataclasses.replace(split, stored_at=self._shards.stored_at(spec))
 
     def overlap(self, first: str, second: str) -> int:
         """The number of images that two splits have in common."""
@@ -131,7 +135,7 @@ class TfdsDataset:
         return tuple(
             name
             for name, split in self._info.splits.items()
-            if split.num_examples and self._example(self._shards.records(name), 0)["label"] >= 0
+            if split.num_examples and self._first_label(name) >= 0
         )
 
     def evaluation_split(self) -> str:
@@ -144,12 +148,9 @@ class TfdsDataset:
             "pp.train=train[:90%] and pp.test=train[90%:]."
         )
 
-    def _example(self, records: Any, index: int) -> Any:
-        example = self._shards.example(records, index)
-        return {
-            "image": example["image"],
-            "label": self._rule.label_of(example[self._rule.feature]),
-        }
+    def _first_label(self, spec: str) -> int:
+        example = self._shards.example(self._shards.records(spec), 0)
+        return self._rule.label_of(example[self._rule.feature])
 
 
 def open_layout(address: Address) -> TfdsDataset:
@@ -164,9 +165,19 @@ def is_prepared(name: str, data_dir: str | None) -> bool:
     return False
 
 
+def _parsed(parser: Any, folder: str, records: Any, index: int) -> Any:
+    try:
+        return parser.parse_example(records[index])
+    except (RuntimeError, IndexError) as error:  # ArrayRecord's complaints.
+        descriptors.raise_if_exhausted(error)
+        raise UserError(
+            f"A shard in {folder} is cut off or damaged ({error}); prepare the set again."
+        ) from error
+
+
 def _prepared(name: str, data_dir: str | None, manual_dir: str | None) -> Any:
     """Files on disk are opened without the set's builder class, which may go to the network."""
-    if epath.Path(name, "dataset_info.json").exists():
+    if (storage.as_path(name) / "dataset_info.json").exists():
         try:
             return tfds.builder_from_directory(name)
         except (json_format.ParseError, ValueError) as error:

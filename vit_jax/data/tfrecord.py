@@ -1,6 +1,8 @@
 """Random access to TFRecord shards without TensorFlow, so that they can be shuffled whole."""
 
+import array
 import bisect
+import contextlib
 import itertools
 import struct
 import threading
@@ -8,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import google_crc32c
-import numpy as np
-from etils import epath
 
+from vit_jax import storage
+from vit_jax.data import byte_ranges
 from vit_jax.errors import UserError
 
 # A record is its length, the length's checksum, the data, and the data's checksum.
@@ -33,37 +35,39 @@ class TFRecordSource:
 
 
 class _Shard:
-    """The format has no index, so the first read of a shard walks its records' headers."""
+    """The format has no index, so a record is found by walking the headers before it, once."""
 
     def __init__(self, filename: str, skip: int, take: int) -> None:
-        self._path, self._skip, self._take = epath.Path(filename), skip, take
-        self._offsets: np.ndarray | None = None
-        self._lock = threading.Lock()
+        self._path, self._skip, self._records = storage.locate(filename), skip, skip + take
+        self._offsets, self._lock = array.array("q", [0]), threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shard, (str(self._path), self._skip, self._records - self._skip)
 
     def read(self, index: int) -> bytes:
-        with self._lock:
-            if self._offsets is None:
-                self._offsets = self._walk()
-        start, stop = self._offsets[index : index + 2].tolist()
-        with self._path.open("rb") as stream:
-            stream.seek(start)
-            record = stream.read(stop - start)
+        number = self._skip + index
+        if len(self._offsets) < number + 2:
+            self._walk_past(number)
+        start, stop = self._offsets[number : number + 2]
+        with byte_ranges.opened(self._path) as read:
+            record = read(start, stop - start)
         data, footer = record[_HEADER.size : -_FOOTER.size], record[-_FOOTER.size :]
         if footer != _FOOTER.pack(_checksum(data)):
-            raise self._damaged(self._skip + index)
-        return bytes(data)
+            raise self._damaged(number)
+        return data
 
-    def _walk(self) -> np.ndarray:
-        offsets = [0]
-        with self._path.open("rb") as stream:
-            for record in range(self._skip + self._take):
-                stream.seek(offsets[-1])
-                header = stream.read(_HEADER.size)
+    def _walk_past(self, number: int) -> None:
+        """Unless it is streaming, it goes twice as far, so that there are few walks."""
+        offsets, further = self._offsets, 0 if byte_ranges.is_in_order() else number
+        # A request for each header would take far longer than the bytes between them.
+        blocks = byte_ranges.in_order if storage.is_bucket(self._path) else contextlib.nullcontext
+        with self._lock, blocks(), byte_ranges.opened(self._path) as read:
+            for record in range(len(offsets) - 1, min(number + further + 1, self._records)):
+                header = read(offsets[-1], _HEADER.size)
                 if header[8:] != _FOOTER.pack(_checksum(header[:8])):
                     raise self._damaged(record)
                 length, _ = _HEADER.unpack(header)
                 offsets.append(offsets[-1] + _HEADER.size + length + _FOOTER.size)
-        return np.array(offsets[self._skip :])
 
     def _damaged(self, record: int) -> UserError:
         return UserError(

@@ -65,6 +65,7 @@ class DenseSettings(DataSettings, StartSettings):
     class_table: str | None
     batch: int
     workers: int | None
+    loader: str = dataclasses.field(default="auto", kw_only=True)
 
 
 class DenseTask(Task):
@@ -127,7 +128,7 @@ class DenseTask(Task):
     def job(self, settings: DenseSettings, data: Data, weights: Weights, context: Context) -> Job:
         """A detector's results are written into the run's folder at each evaluation."""
         examples, steps = self.examples(settings, data.train, weights), context.total_steps
-        feed = loader_for(data.train, weights, settings.workers, examples)
+        feed = loader_for(data.train, weights, settings.workers, examples, settings.loader)
         is_whole_epoch = steps * settings.batch >= data.train.size
         if is_whole_epoch and (unseen := feed.never_reached(settings.pp, steps)):
             _LOG.warning(
@@ -136,7 +137,7 @@ class DenseTask(Task):
                 unseen,
             )
         task = DensePrediction(weights.module, weights.preprocessing)
-        test = loader_for(data.test, weights, settings.workers)
+        test = loader_for(data.test, weights, settings.workers, loader=settings.loader)
         scorer, names = self.scorer(data.test, weights, context.folder), self.score_names(weights)
         return Job(task, feed, test, steps, scorer=scorer, score_names=names)
 
@@ -154,7 +155,11 @@ class DenseTask(Task):
 
 
 def loader_for(
-    split: Scenes, weights: Weights, workers: int | None = None, examples: Examples | None = None
+    split: Scenes,
+    weights: Weights,
+    workers: int | None = None,
+    examples: Examples | None = None,
+    loader: str = "auto",
 ) -> DenseLoader:
     """This host's."""
     return DenseLoader(
@@ -167,4 +172,5 @@ def loader_for(
         hosts=jax.process_count(),
         workers=workers,
         like=weights.preprocessing,
+        loader=loader,
     )

@@ -38,6 +38,8 @@ class LoaderSettings:
 
     workers: int | None
     pp: ImageSettings
+    loader: str = dataclasses.field(default="auto", kw_only=True)
+    stream_window: int = dataclasses.field(default=0, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +119,9 @@ class FeatureCache:
         model = (module, preprocessing, body_digest(body, with_head=True))
         pp = ImageSettings(resize_on_host=settings.pp.resize_on_host)
         batch = settings.batch_eval or settings.batch
-        reading = ReadingSettings(settings.workers, pp, batch, None, settings.sharding)
+        reading = ReadingSettings(
+            settings.workers, pp, batch, None, settings.sharding, loader=settings.loader
+        )
 
         def key_of(split: Split) -> tuple[Any, ...]:
             # Two splits of class folders share a fingerprint if their files have the same names.
@@ -162,6 +166,8 @@ def loader_for(
         workers=settings.workers,
         resize_on_host=settings.pp.resize_on_host,
         chances=chances,
+        loader=settings.loader,
+        stream_window=settings.stream_window,
     )
 
 

@@ -3,7 +3,7 @@
 import functools
 import io
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from PIL import Image
@@ -68,11 +68,12 @@ class TfdsCoco(DenseDataset):
                 strict=True,
             )
         ]
-        read = functools.partial(self._image, records, index)
+        read = functools.partial(_image, self._shards.parse, records, index)
         return Scene(name, (height, width), read, image_id, objects)
 
-    def _image(self, records: Any, index: int) -> bytes:
-        return bytes(self._shards.example(records, index)["image"])
+
+def _image(parse: Callable[[Any, int], Any], records: Any, index: int) -> bytes:
+    return bytes(parse(records, index)["image"])
 
 
 def open_layout(address: Address) -> TfdsCoco:

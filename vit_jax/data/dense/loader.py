@@ -35,6 +35,7 @@ class DenseLoader:
       stretch, like: those of `canvas.for_evaluation`.
       examples: needed for training.
       devices: on all the hosts. Evaluation's batches are a multiple of it.
+      workers, loader: the config's keys.
     """
 
     split: Scenes
@@ -46,6 +47,7 @@ class DenseLoader:
     hosts: int = 1
     workers: int | None = None
     like: Preprocessing | None = None
+    loader: str = "auto"
 
     def training(
         self,
@@ -118,7 +120,8 @@ class DenseLoader:
         return make(pixels) | {"mask": np.array(not failure)}, failure
 
     def _batches(self, starts: Sequence[int], row: Callable[[int], _Row]) -> Batches:
-        return Reading(self.host, self.hosts, self.workers, group=1).batches(starts, row, _stacked)
+        reading = Reading(self.host, self.hosts, self.workers, group=1, loader=self.loader)
+        return reading.batches(starts, row, _stacked)
 
 
 def _turns(groups: Sequence[Sequence[int]]) -> list[tuple[int, int]]:

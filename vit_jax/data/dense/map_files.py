@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
+from vit_jax.data import descriptors
 from vit_jax.data.decode import MAX_PIXELS
 from vit_jax.data.dense.class_tables import Colour
 from vit_jax.data.dense.source import Size
@@ -105,4 +106,5 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             else:
                 raise ValueError("it is partly transparent; give those pixels a label or a colour")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        descriptors.raise_if_exhausted(error)
         raise UserError(f"Can't read the label map {path}: {error}.") from error

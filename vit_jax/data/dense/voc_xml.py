@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from vit_jax.data import descriptors
 from vit_jax.data.dense.source import Size
 from vit_jax.errors import UserError
 
@@ -32,6 +33,7 @@ def read_sheet(path: Path) -> Sheet:
         height, width = (int(float(_text(root, f"size/{x}") or 0)) for x in ("height", "width"))
         objects = [_object(x, number) for number, x in enumerate(root.findall("object"), 1)]
     except (ElementTree.ParseError, OSError, ValueError, LookupError, OverflowError) as error:
+        descriptors.raise_if_exhausted(error)
         raise UserError(f"{path} is not in VOC's format: {error}.") from error
     size = (height, width) if min(height, width) > 0 else None
     return Sheet(_text(root, "filename"), size, objects)

@@ -212,7 +212,10 @@ def _stored(rows: _Rows, kept: np.ndarray) -> Images:
         assert stored
         return stored.read(int(kept[row]) - starts[source(row)]), f"{names[row]} in {path}"
 
-    return Images(names, read, lambda row: sources[source(row)][0])
+    def stored_at(chosen: np.ndarray) -> np.ndarray:
+        return np.stack([np.searchsorted(starts, kept[chosen], "right") - 1, kept[chosen]], axis=1)
+
+    return Images(names, read, lambda row: sources[source(row)][0], stored_at)
 
 
 def _report_unlabelled(seen: Survey, rows: _Rows, targets: Targets) -> None:

@@ -1,6 +1,7 @@
 """Labelled rows as a data set. Nothing in it depends on the order of the rows."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import logging
@@ -24,11 +25,15 @@ _LOG = logging.getLogger(__name__)
 
 
 class Images(NamedTuple):
-    """Each row's path or name; its bytes and a name for messages; and the file that they are in."""
+    """Each row's path or name; its bytes and a name for messages; and the file that they are in.
+
+    If they lie in shards, `stored_at` gives `Split.stored_at` for some rows.
+    """
 
     names: Text
     read: Callable[[int], tuple[bytes, str]]
     file: Callable[[int], Path]
+    stored_at: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 class TableDataset:
@@ -69,9 +74,10 @@ class TableDataset:
         """Classes are spread evenly through a split, so every slice of it is stratified."""
         rows = self._rows(spec)
         targets = self._targets.take(rows)
+        read, stored_at = self._images.read, self._images.stored_at
 
         def read_encoded(index: int) -> Encoded:
-            return Encoded(*self._images.read(int(rows[index])), targets.label(index))
+            return Encoded(*read(int(rows[index])), targets.label(index))
 
         digest = hashlib.sha256(self._digests[rows].data)
         if self.problem != "single_label":
@@ -81,6 +87,7 @@ class TableDataset:
             class_sizes=targets.sizes(),
             read_label=targets.label,
             groups=None if self._groups is None else self._groups[rows],
+            stored_at=stored_at and functools.partial(stored_at, rows),
         )
 
     def paths(self, spec: str) -> Callable[[int], Path]:

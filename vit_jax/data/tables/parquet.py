@@ -4,55 +4,21 @@ import bisect
 import hashlib
 import itertools
 import json
-import os
-import tempfile
-import threading
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from vit_jax.data.decode import read_file
+from vit_jax.data.tables.scratch import Scratch as Scratch  # Public here too.
 from vit_jax.data.tables.sheet import ITEM, Sheet, Stored, Text, reading, text_of
 from vit_jax.errors import UserError
-from vit_jax.files import cache_folder
 from vit_jax.names import fold
 
 _BATCH = 32
-
-
-class Scratch:
-    """One nameless file in the cache folder, which the system frees however the process ends."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self._file: IO[bytes] | None = None
-
-    def append(self, images: Iterator[bytes]) -> np.ndarray:
-        """Where each starts, and where the last ends. The caller holds `lock`."""
-        try:
-            if self._file is None:
-                cache_folder().mkdir(parents=True, exist_ok=True)
-                self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            offsets = np.cumsum([self._file.tell(), *map(self._file.write, images)])
-            self._file.flush()
-        except OSError as error:
-            raise UserError(
-                f"Can't unpack Parquet's images into {cache_folder()}: {error.strerror}. "
-                "VIT_JAX_CACHE names another folder."
-            ) from error
-        return offsets
-
-    def read(self, start: int, stop: int) -> bytes:
-        """Threads may call it at once."""
-        assert self._file
-        return os.pread(self._file.fileno(), stop - start, start)
 
 
 class _Images:
@@ -61,16 +27,11 @@ class _Images:
     def __init__(self, path: Path, column: str, groups: list[int], scratch: Scratch) -> None:
         self._path, self._column, self._scratch = path, column, scratch
         self._starts = [0, *itertools.accumulate(groups)]
-        self._offsets: dict[int, np.ndarray] = {}
 
     def read(self, row: int) -> bytes:
         group = bisect.bisect_right(self._starts, row) - 1
-        if group not in self._offsets:
-            with self._scratch.lock:
-                if group not in self._offsets:
-                    self._offsets[group] = self._scratch.append(self.stream([group]))
-        place = row - self._starts[group]
-        return self._scratch.read(*self._offsets[group][place : place + 2].tolist())
+        key = f"{self._path} {self._column} {group}"
+        return self._scratch.read(key, row - self._starts[group], self.stream([group]))
 
     def stream(self, groups: list[int] | None = None) -> Iterator[bytes]:
         with reading(self._path), _open(self._path) as file:

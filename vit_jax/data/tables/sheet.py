@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vit_jax.data import descriptors
 from vit_jax.errors import UserError
 from vit_jax.names import fold
 
@@ -94,6 +95,7 @@ def reading(path: Path) -> Iterator[None]:
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it in that encoding.") from error
     except (OSError, pa.ArrowException) as error:
+        descriptors.raise_if_exhausted(error)
         if "invalid UTF8" in str(error):
             raise UserError(f"{path} is not UTF-8 text; save it in that encoding.") from error
         raise UserError(f"Can't read {path}: {str(error)[:300].rstrip('.')}.") from error

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vit_jax.data import byte_ranges
 from vit_jax.data.listing import has_image_ending
 from vit_jax.data.tables import records
 from vit_jax.data.tables.sheet import Sheet, Stored, reading
@@ -41,9 +42,8 @@ def read(path: Path, image_ending: str | None) -> Sheet:
     places, names = np.array(spans, np.int64), columns[_IMAGE]
 
     def read_image(row: int) -> bytes:
-        with reading(path), path.open("rb") as stream:
-            stream.seek(places[row, 0])
-            return stream.read(places[row, 1])
+        with reading(path), byte_ranges.opened(path) as read_range:
+            return read_range(*places[row].tolist())
 
     return Sheet(
         path, columns, lambda row: f"{names[row]} in {path}", {}, Stored(_IMAGE, read_image)

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -46,7 +47,7 @@ def _turn(
 ) -> tuple[float, ...]:
     """Takes steps for as long as one save lasts, and returns the table's columns."""
     usual = statistics.median(_timed(step) for _ in range(3))
-    pause, steps = _timed(start), []
+    pause, steps = _timed(start), list[float]()
     with ThreadPoolExecutor(1) as watcher:
         writing = watcher.submit(_timed, wait)
         while not (steps and writing.done()):
@@ -59,13 +60,14 @@ def main(_: list[str]) -> None:
     """Prints each column's median and range."""
     logging.set_verbosity(logging.WARNING)
     model = vit_jax.create(_MODEL.value, _CLASSES, image_size=_SIZE.value)
-    settings = Settings(optimizer="adamw", optim_dtype="float32", sharding=_SHARDING.value)
-    settings = dataclasses.replace(settings, precision=model.module.precision)
+    keys: dict[str, Any] = {"sharding": _SHARDING.value, "precision": model.module.precision}
+    settings = Settings(optimizer="adamw", optim_dtype="float32", **keys)
     task = Classification(model.module, model.preprocessing, range(_CLASSES))
     programs, weights = Programs(task, part_of(settings, ProgramSettings)), model.to_weights()
     learner = Learner(part_of(settings, LearnerSettings), programs, weights.params, 1000)
     image = np.random.default_rng(0).integers(0, 256, (1, _SIZE.value, _SIZE.value, 3), np.uint8)
-    batch = parallel.replicate({"image": image, "label": np.int32([0]), "mask": np.bool_([True])})
+    label, mask = np.zeros(1, np.int32), np.ones(1, np.bool_)
+    batch = parallel.replicate({"image": image, "label": label, "mask": mask})
     folder = storage.locate(_FOLDER.value).resolve() / f"saves-{uuid.uuid4().hex}"
     saved, turns = SavedRun(folder, kept=_ROUNDS.value), dict[str, list[tuple[float, ...]]]()
 

@@ -36,6 +36,7 @@ def own_shares(state: Any, layout: Layout) -> Any:
 
 def _own(x: jax.Array, loads: list[int], has_device_axis: bool) -> dict[Start, jax.Array]:
     """This host's pieces of an array, still on its devices. All the hosts' `loads` grow."""
+    holders: Mapping[Start, tuple[int, ...]]
     if has_device_axis:
         start = (0,) * (x.ndim - 1)
         holders, local = {start: tuple(range(len(loads)))}, {start: x.addressable_data(0)}

@@ -10,14 +10,17 @@ from PIL import Image
 
 import vit_jax
 from tests.samples import TINY_RUN, flags_of, params_of, read_metrics, read_results
+from tests.scenes import label_folder
 from tests.twins import nchw, peer, randomised
 from vit_jax import cli
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import flatten
 from vit_jax.data.source import Address
 from vit_jax.data.unlabelled import open_images
+from vit_jax.errors import UserError
 from vit_jax.models.mae import images_of, patches_of
 from vit_jax.tasks.forward import Forward
+from vit_jax.tasks.leaks import digests_of
 from vit_jax.tasks.mae import Reconstruction
 
 MAE = [
@@ -222,6 +225,15 @@ def test_its_keys_are_for_it_alone(train):
         ([f"day/{n}.png" for n in range(20)], {"train": 18, "test": 2}),
         (["Train/a.png", "Train/b.png", "val/a.png"], {"train": 2, "validation": 1}),
         (["train2017/a.png", "train2017/b.png", "val2017/c.png"], {"train": 2, "validation": 1}),
+        (
+            [f"{x}/{n}.png" for x in ("car", "train", "test_tube") for n in range(10)],
+            {"train": 27, "test": 3},
+        ),
+        (
+            [f"{x}/{y}/a.png" for x in ("train", "valid") for y in ("images", "masks")],
+            {"train": 1, "validation": 1},
+        ),
+        ([f"{x}/{n}.png" for x in ("images", "depth") for n in range(3)], {"train": 2, "test": 1}),
         (["a.png", "b.png", "test/c.png"], {"train": 2, "test": 1}),
         (
             [f"{x}/{y}/a.png" for x in ("images", "annotations") for y in ("training", "testing")],
@@ -241,6 +253,29 @@ def test_images_alone_in_python():
     images = np.arange(20, dtype=np.uint8)[:, None, None, None] + np.zeros((4, 4, 3), np.uint8)
     dataset = open_images(Address("given"), {"train": images})
     assert [dataset.split(x).size for x in ("train", "test")] == [18, 2]
+    assert open_images(Address("given"), {"train": [(x, -1) for x in images]}).split("test").size
+
+
+def test_images_that_differ_only_in_alpha_or_in_depth_are_not_copies(tmp_path):
+    for index in range(3):
+        Image.new("RGBA", (4, 4), (0, 0, 0, 255 - index)).save(tmp_path / f"{index}.png")
+        Image.new("F", (4, 4), 100 + index).save(tmp_path / f"{index}.tiff")
+    Image.new("L", (4, 4)).save(tmp_path / "as the first.bmp")
+    assert len({*digests_of(open_images(Address(str(tmp_path))).split("all"))}) == 6
+
+
+def test_every_way_to_a_score_reads_the_record(pretrained, command, colours, train, tmp_path):
+    probe = command("fewshot", f"--model={pretrained}", f"--dataset={colours}", "--shots=1")
+    assert "as unlabelled ones" in probe.refusal()
+    flags = flags_of(dataset=pretrained.parent / "flat", fewshot__datasets=colours)
+    assert "as unlabelled ones" in train(*flags, recipe=MAE).refusal()
+    with pytest.raises(UserError, match="as unlabelled ones"):
+        vit_jax.train("finetune", tmp_path / "a", {"dataset": colours}, vit_jax.load(pretrained))
+    maps = label_folder(tmp_path / "maps")
+    copy = shutil.copytree(pretrained, tmp_path / "copy")
+    np.save(copy / "unlabelled.npy", digests_of(open_images(Address(str(maps))).split("val")))
+    flags = flags_of(pretrained=copy, dataset=maps, head__num_classes=4, head__ignore_label=255)
+    assert "as unlabelled ones" in train(*flags, recipe=["--config=semantic_fpn"]).refusal()
 
 
 @pytest.mark.slow

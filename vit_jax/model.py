@@ -48,6 +48,7 @@ class Model:
       preprocessing: how its images are resized and normalised.
       labels: each output's name, or None if the weights have none.
       problem: a classifier's: `single_label`, `multi_label` or `regression`.
+      source: what it was loaded from, if it was.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -56,6 +57,7 @@ class Model:
         self.preprocessing: Preprocessing = weights.preprocessing
         self.labels: tuple[str, ...] | None = weights.labels
         self.problem: str = weights.problem
+        self.source: str | None = None
 
     def __repr__(self) -> str:
         params = from_variables(self.variables)
@@ -254,7 +256,9 @@ def load(
 
     hardware.resolve_precision(precision)
     weights = read_as_asked(os.fspath(source), num_classes, image_size, overrides)
-    return Model(in_precision(weights, precision))
+    model = Model(in_precision(weights, precision))
+    model.source = os.fspath(Path(source).resolve() if Path(source).exists() else source)
+    return model
 
 
 def create(

@@ -227,7 +227,8 @@ def require_read(settings: Settings, runs: Sequence[Settings], swept: Iterable[s
                 raise UserError(f"Nothing would read {key}; it needs {needed}.")
         if all(key.startswith(_UNREAD.get(run.task_name or "", ())) for run in runs):
             raise UserError(
-                f"Nothing would read {key}; the task {runs[0].task_name} has no use for it."
+                f"Nothing would read {key}, since the task {runs[0].task_name} has no use for it; "
+                f"set it to {defaults.get(key)}."
             )
 
 

@@ -29,9 +29,10 @@ _SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
 
 
 class Address(NamedTuple):
-    """What a user says of a data set. The fields are config keys, but for the last.
+    """What a user says of a data set. The fields are config keys, but for the last two.
 
     `model_classes` are those of a model that is to be scored, which may settle a choice of columns.
+    Unless it `needs_labels`, a source may give images that have none.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Address(NamedTuple):
     split_column: str | None = None
     group_column: str | None = None
     model_classes: tuple[str, ...] | None = None
+    needs_labels: bool = True
 
     @property
     def path(self) -> Path:

@@ -155,7 +155,8 @@ class TfdsDataset:
 
 def open_layout(address: Address) -> TfdsDataset:
     """Whatever no other layout has taken."""
-    return TfdsDataset(*address.for_tfds)
+    blank = None if address.needs_labels else LabelRule("image", lambda _: 0, 0)
+    return TfdsDataset(*address.for_tfds, blank)
 
 
 def is_prepared(name: str, data_dir: str | None) -> bool:

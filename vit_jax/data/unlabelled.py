@@ -1,7 +1,9 @@
 """Images whose labels are absent or ignored: a folder of them, or any classifier's source."""
 
+import collections
 import dataclasses
 import logging
+import numbers
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,11 +14,11 @@ import numpy as np
 from vit_jax.data import list_files, listing
 from vit_jax.data.datasets import REGISTERED, open_source
 from vit_jax.data.file_index import FileIndex
-from vit_jax.data.folder_names import SPELLINGS, split_in
+from vit_jax.data.folder_names import ANNOTATION_WORDS, is_packaging, split_in, words
 from vit_jax.data.folders import FolderDataset, held_out
 from vit_jax.data.source import Address, Dataset, Split
 from vit_jax.data.tables import finding
-from vit_jax.errors import UserError, abridged
+from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
@@ -30,13 +32,12 @@ class ImageFolder(FolderDataset):
 
     def __init__(self, root: Path) -> None:
         self.classes, self._index = (), FileIndex()
-        splits = {
-            name: [self._index.add(folder, names, 0, named=False) for folder, names in parts]
-            for name, parts in _find_splits(root).items()
+        self._splits = {
+            split: self._index.add(root, np.array([*map(os.fsencode, x)], bytes), 0, named=False)
+            for split, x in _find_splits(root).items()
         }
-        self.holds_out = set(splits) == {"train"}
-        self.split_names = ("train", "test") if self.holds_out else tuple(splits)
-        self._splits = {name: self._index.interleaved(parts) for name, parts in splits.items()}
+        self.holds_out = set(self._splits) == {"train"}
+        self.split_names = ("train", "test") if self.holds_out else tuple(self._splits)
         if self.holds_out:
             whole = self._splits["all"] = self._splits["train"]
             self._splits["test"], self._splits["train"] = np.split(whole, [held_out(len(whole))])
@@ -46,13 +47,12 @@ class ImageFolder(FolderDataset):
 
 def open_images(address: Address, given: Any = None) -> Dataset:
     """A labelled set keeps its splits, so that they mean what they do to a classifier."""
-    path = address.path
+    path, address = address.path, address._replace(needs_labels=False)
     if given is not None or address.name in REGISTERED or address.is_tfds or not path.is_dir():
         given = REGISTERED.get(address.name) if given is None else given
         return open_source(address, "classes", _as_pairs(given))
-    folders = [path, *(x for x in listing.subfolders(path) if split_in(x.name))]
     has_labels = finding.label_files(path) or list_files.open_layout(address)
-    if has_labels or not any(listing.scan(x)[1] for x in folders):
+    if has_labels or not _has_no_classes(path):
         try:
             return open_source(address, "classes")
         except UserError as error:
@@ -84,36 +84,45 @@ class _Paired:
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         item = self.images[index]
-        return tuple(item) if isinstance(item, tuple | list) else (item, 0)
+        image, label, *_ = (*item, 0) if isinstance(item, tuple | list) else (item, 0)
+        is_absent = label is None or (isinstance(label, numbers.Integral) and label < 0)
+        return image, 0 if is_absent else label
 
 
 def _as_pairs(given: Any) -> Any:
     return {x: _Paired(y) for x, y in given.items()} if isinstance(given, Mapping) else given
 
 
-def _find_splits(root: Path) -> dict[str, list[tuple[Path, np.ndarray]]]:
-    """A dense data set's `images` lie beside its label maps, which are not photographs."""
+def _has_no_classes(root: Path) -> bool:
+    """Whether its images lie loose, or in folders that are named for splits or for images."""
     folders, loose = listing.entries(root)
-    if not loose and (inner := [x for x in folders if x.name.lower() in ("images", "jpegimages")]):
-        _LOG.info("Only the images under %s are read.", inner[0])
-        return _find_splits(inner[0])
+    if loose or _photographs(root) != root:
+        return True
+    return all(is_packaging(x.name) for x in folders) and any(
+        listing.scan(x)[1] or _photographs(x) != x for x in folders
+    )
 
-    def part(folder: Path) -> tuple[Path, np.ndarray]:
-        return folder, np.array([*map(os.fsencode, listing.names_under(folder))], bytes)
 
-    splits = {
-        name: found
-        for name in SPELLINGS
-        if (found := [x for y in folders if split_in(y.name) == name and len((x := part(y))[1])])
-    }
-    if not splits or (not loose and len(folders) == 1):
-        if not len((whole := part(root))[1]):
-            raise UserError(f"There are no images under {root}.")
-        return {"train": [whole]}
-    others = [x for x in folders if not split_in(x.name) and any(listing.names_under(x))]
-    if "train" not in splits and (loose or others):
-        own = root, np.array([os.fsencode(x.name) for x in loose], bytes)
-        return {"train": [own, *map(part, others)], **splits}
-    if ignored := [x.name for x in (*others, *loose)]:
-        _LOG.warning("Ignored in %s, as outside any split: %s.", root, abridged(ignored))
-    return splits
+def _photographs(folder: Path) -> Path:
+    """A dense data set's `images` lie beside its label maps."""
+    inner, loose = listing.entries(folder)
+    named = [x for x in inner if x.name.lower() in ("images", "jpegimages")]
+    return named[0] if named and not loose else folder
+
+
+def _find_splits(root: Path) -> dict[str, list[str]]:
+    """Each split's images, by their names from the root. What is in no other split is `train`."""
+    folders, loose = listing.entries(top := _photographs(root))
+    splits = collections.defaultdict(list, train=[str(x.relative_to(root)) for x in loose])
+    for folder in folders:
+        is_packed = is_packaging(folder.name)
+        if is_packed and ANNOTATION_WORDS & {*words(folder.name)}:
+            _LOG.info("Left out %s, as annotations.", folder)
+            continue
+        split = (is_packed and len(folders) + len(loose) > 1 and split_in(folder.name)) or "train"
+        inner = _photographs(folder)
+        place = inner.relative_to(root)
+        splits[split] += [f"{place}/{name}" for name in listing.names_under(inner)]
+    if not any(splits.values()):
+        raise UserError(f"There are no images under {top}.")
+    return {split: names for split, names in splits.items() if names}

@@ -11,7 +11,7 @@ Each of these members is optional, and buys more:
   position_grids(size)                    With the fields `image_size` and `position_resize`, the
                                           tables that are resized for another image size.
   default_preprocessing                   That of fresh weights.
-  fine_tuning_scale                       The share of `finetune`'s rate that its weights bear.
+  fine_tuning_lr                          The highest rate that `finetune` may give its body.
   head_sizes                              The attention heads' widths, for the log.
   idle_fields                             The fields that have no effect, each with the reason.
 """

@@ -269,9 +269,9 @@ class VisionTransformer(nn.Module):
         return vit_checks.idle_fields(self)
 
     @property
-    def fine_tuning_scale(self) -> float:
+    def fine_tuning_lr(self) -> float | None:
         """At the usual rate DINOv2, which has LayerScale, loses much of what it knows."""
-        return 1.0 if self.layer_scale is None else 0.1
+        return None if self.layer_scale is None else 1e-5
 
     @property
     def prefix_tokens(self) -> dict[str, int]:

@@ -18,7 +18,7 @@ from vit_jax.checkpoints.labels import match_classes
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights, digest_of
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import DistillationSettings
+from vit_jax.config.settings import DistillationSettings, ImageSettings
 from vit_jax.data import augment, device
 from vit_jax.data.source import Address, Split, problem_of
 from vit_jax.data.unlabelled import NO_LABEL, open_images, without_labels
@@ -155,7 +155,9 @@ class Distil(Classify):
         teacher, how = in_precision(_teacher(settings), settings.precision), settings.distillation
         if settings.calibrate:
             _LOG.info("The outputs are not calibrated, since they follow the teacher's.")
-        view = _view(weights.preprocessing, None if how.once else teacher.preprocessing, data.train)
+        view = weights.preprocessing
+        if not how.once:
+            view = _view(view, teacher.preprocessing, data.train, settings.pp)
         task = Distillation(
             weights.module,
             weights.preprocessing,
@@ -221,11 +223,13 @@ def _unlabelled(settings: DistilSettings, data: Data) -> Split:
     return split
 
 
-def _view(student: Preprocessing, teacher: Preprocessing | None, images: Split) -> Preprocessing:
-    """In colour, and at the teacher's size if that shows it more of the images."""
-    if teacher is None:
-        return student
-    side = max(student.size)
-    has_more = max(teacher.size) > side and any(min(x[:2]) > side for x in images.sample_shapes())
-    view = dataclasses.replace(student, size=teacher.size) if has_more else student
-    return view.with_channels(3)
+def _view(
+    student: Preprocessing, teacher: Preprocessing, images: Split, pp: ImageSettings
+) -> Preprocessing:
+    """The student's in colour, and enlarged if that shows the teacher more of the images."""
+    side, scale = max(student.size), max(teacher.size) / max(student.size)
+    has_more = scale > 1 and any(min(x[:2]) > side for x in images.sample_shapes())
+    if has_more and pp.augmentation != "resize_crop":  # That one's crops are counted in pixels.
+        rows, columns = (round(n * scale) for n in student.size)
+        student = dataclasses.replace(student, size=(rows, columns))
+    return student.with_channels(3)

@@ -13,7 +13,8 @@ import numpy as np
 
 from vit_jax.console import progress_bar
 from vit_jax.data.decode import UnreadableImageError
-from vit_jax.data.source import Split
+from vit_jax.data.images import layers_of
+from vit_jax.data.source import Source, Split
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
 from vit_jax.names import printable
@@ -24,15 +25,21 @@ _LOG = logging.getLogger(__name__)
 _UNREADABLE, _AT_ONCE = 0, 1024
 
 
-def digests_of(split: Split) -> np.ndarray:
+def digests_of(split: Source) -> np.ndarray:
     """64 bits for each image. The hosts share the reading, and all get the whole."""
+    stored = getattr(split, "read_stored", None)
 
     def digest(index: int) -> int:
         try:
-            pixels = np.ascontiguousarray(split.read(index)[0])
+            colour, alpha = (
+                layers_of(*stored(index)[:2]) if stored else (split.read(index)[0], None)
+            )
         except UnreadableImageError:
             return _UNREADABLE
-        return int.from_bytes(hashlib.sha256(pixels.data).digest()[:8])
+        found = hashlib.sha256(np.ascontiguousarray(colour).data)
+        if alpha is not None and alpha.min() < 255:
+            found.update(alpha.tobytes())
+        return int.from_bytes(found.digest()[:8])
 
     ours: list[int] = []
     indices = np.array_split(np.arange(split.size), jax.process_count())[jax.process_index()]
@@ -61,12 +68,12 @@ def screened(
     kept = np.ones(images.size, bool) if labelled is None else ~among(digests, labelled)
     if data.validation:
         kept &= ~among(digests, digests_of(data.validation))
-    scored = digests_of(data.test)
+    scored = digests_of(test := data.reported or data.test)
     if len(leaked := np.flatnonzero(kept & among(digests, scored))):
         first, twin = int(leaked[0]), int((scored == digests[leaked[0]]).argmax())
         fault = (
-            f"{len(leaked)} of the unlabelled images are also in {data.test.name}, which is "
-            f"scored: {printable(images.name_of(first))} is {printable(data.test.name_of(twin))}"
+            f"{len(leaked)} of the unlabelled images are also in {test.name}, which is "
+            f"scored: {printable(images.name_of(first))} is {printable(test.name_of(twin))}"
         )
         if leaks == "refuse":
             raise UserError(f"{fault}. Remove them, or set leaks=drop to train without them.")

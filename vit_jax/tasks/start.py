@@ -82,11 +82,13 @@ class Data(_Splits):
     """The classes and the two splits of a run. It may also know their data set, and a third.
 
     `unlabelled` has the digests of the images that are trained on without their labels.
+    In a sweep's trial `test` is the validation split, and `reported` is the one that counts.
     """
 
     dataset: Any = None
     validation: Any = None
     unlabelled: Any = None
+    reported: Any = None
 
     @classmethod
     def of(
@@ -100,7 +102,7 @@ class Data(_Splits):
     def training_on(self, train: Any, unlabelled: Any) -> Self:
         """With another training split."""
         data = self.of(self.dataset, self.classes, train, self.test, self.validation)
-        data.unlabelled = unlabelled
+        data.unlabelled, data.reported = unlabelled, self.reported
         return data
 
 

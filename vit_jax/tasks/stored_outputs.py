@@ -74,7 +74,7 @@ def outputs_of(
     @functools.cache
     def outputs() -> np.ndarray:
         model = f"{digest_of(weights)} {precision_of(weights.module)} {settings.pp.resize_on_host}"
-        images = leaks.digests_of(split.in_tones(weights.preprocessing.tones))
+        images = leaks.digests_of(split)
         name = hashlib.sha256(model.encode() + images.tobytes()).hexdigest()[:32]
         path, stored = cache_folder() / "outputs" / f"{name}.npy", None
         with contextlib.suppress(OSError, ValueError, EOFError):

@@ -12,6 +12,7 @@ from vit_jax.data.dense.source import DenseDataset, evaluation_split
 from vit_jax.data.holdout import SHARES, set_aside
 from vit_jax.data.source import COPY_PREFIX, Dataset, name_of_copies
 from vit_jax.errors import UserError
+from vit_jax.training import provenance
 from vit_jax.training.workdir import stored_config
 
 _LOG = logging.getLogger(__name__)
@@ -47,7 +48,11 @@ def for_classifier(source: str, data: str, dataset: Dataset) -> str:
         return dataset.evaluation_split()
     if not run:
         return "all"
-    if _is_the_runs(dataset, run):
+    # A run with no labels may have left some images out, and has a record of all the others.
+    is_recorded = len(provenance.seen_by(source)) and run["test_split"] == "test"
+    if _is_the_runs(dataset, run) or (
+        is_recorded and dataset.split("test").fingerprint == run["test_fingerprint"]
+    ):
         _LOG.info("The model was trained on this folder, so only its hold-out is scored.")
         return str(run["test_split"])
     shared = _shared(dataset.split("all"), run)

@@ -15,11 +15,15 @@ from vit_jax.training.programs import Programs, ProgramSettings
 
 
 class Own(NamedTuple):
-    """Objects that take the place of what `pretrained`, `task` and `dataset` would name."""
+    """Objects that take the place of what `pretrained`, `task` and `dataset` would name.
+
+    `source` is where the weights were loaded from.
+    """
 
     weights: Weights | None = None
     task: Task | None = None
     data: Any = None
+    source: str | None = None
 
 
 NOTHING = Own()

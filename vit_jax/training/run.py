@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from vit_jax.checkpoints.description import described, own_code
 from vit_jax.checkpoints.weights import Params, Weights, body_digest
@@ -46,7 +47,7 @@ from vit_jax.training.workdir import Workdir, stored_config
 
 _LOG = logging.getLogger(__name__)
 
-# Makes a `Job.probe` for a model.
+# Makes a `Job.probe` for a model. It may list the splits that it has `scored`.
 MakeProbe = Callable[[Weights], Callable[[Params], dict[str, float]]]
 
 
@@ -81,7 +82,7 @@ def assemble(
     saves_last: bool = True,
 ) -> Trainer:
     """Any run, ready for its next step. Only the devices then keep its weights."""
-    job, weights = make_job(settings, workdir, data, reuse)
+    job, weights = make_job(settings, workdir, data, reuse, getattr(make_probe, "scored", ()))
     job = dataclasses.replace(job, probe=make_probe and make_probe(weights), saves_last=saves_last)
     programs = reuse.programs(job.task, part_of(settings, ProgramSettings))
     loop, learning = part_of(settings, LoopSettings), part_of(settings, LearnerSettings)
@@ -124,10 +125,12 @@ def make_job(
     workdir: Workdir | None,
     data: start.Data | None = None,
     reuse: Reuse | None = None,
+    probed: Sequence[Any] = (),
 ) -> tuple[Job, Weights]:
     """The job, and the weights to go on from: the workdir's newest, if it has any.
 
-    `data` takes the place of the set and the splits that the settings name.
+    `data` takes the place of the set and the splits that the settings name. The `probed`
+    splits are scored too.
     """
     name, reuse = settings.dataset, reuse or Reuse()
     task = task_of(settings, reuse.own)
@@ -166,8 +169,8 @@ def make_job(
             )
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
-        if (record := _seen_unlabelled(settings, data)) and workdir:
-            workdir.attach(provenance.RECORD, record)
+        if len(digests := _seen_unlabelled(settings, data, reuse.own, probed)) and workdir:
+            workdir.attach(provenance.RECORD, provenance.as_file(digests))
         weights = task.first_weights(own_settings, data, reuse.weights)
         preprocessing = with_tones(weights.preprocessing, settings.pp, (train_split, test_split))
         weights = dataclasses.replace(weights, preprocessing=preprocessing)
@@ -200,19 +203,19 @@ def named_data(settings: Settings, own: Own = NOTHING) -> start.Data:
     return task.data(part_of(settings, task.reads), own.data)
 
 
-def require_no_leak(settings: Settings, data: start.Data, own: Own = NOTHING) -> None:
-    """What a run on this data would refuse, for a sweep to ask before its trials."""
-    task = task_of(settings, own)
-    _seen_unlabelled(settings, task.training_data(part_of(settings, task.reads), data))
-
-
-def _seen_unlabelled(settings: Settings, data: start.Data) -> bytes | None:
+def _seen_unlabelled(
+    settings: Settings, data: start.Data, own: Own, probed: Sequence[Any]
+) -> np.ndarray:
     """The run's record of them. Those that its sources saw must not be scored either."""
-    sources = {x: provenance.seen_by(x) for x in (settings.pretrained, settings.teacher) if x}
+    named = (own.source if own.weights else settings.pretrained, settings.teacher)
+    sources = {source: provenance.seen_by(source) for source in named if source}
     remedy = None if settings.leaks == "allow" else "score other images, or set leaks=allow"
-    for source, seen in sources.items() if data.test is not data.validation else ():
-        provenance.require_unseen(source, seen, data.test, remedy)
-    return provenance.record_of([data.unlabelled, *sources.values()])
+    for source, seen in sources.items():
+        provenance.require_unseen(source, seen, data.reported or data.test, remedy)
+    seen = provenance.union([data.unlabelled, *sources.values()])
+    for split in probed:
+        provenance.require_unseen("The model", seen, split, remedy)
+    return seen
 
 
 def as_it_began(settings: Settings, folder: str | Path | None) -> Settings:
@@ -227,16 +230,15 @@ def as_it_began(settings: Settings, folder: str | Path | None) -> Settings:
 
 
 def _backbone_scale(settings: Settings, weights: Weights) -> float:
-    """Left unset, it is what trained weights of their kind bear."""
+    """Left unset, it holds the body to the rate that trained weights of their kind bear."""
     if settings.backbone_lr_scale is not None:
         return settings.backbone_lr_scale
     is_tuned = settings.method == "full" and (settings.pretrained or settings.pretrained_dir)
-    scale = getattr(body_of(weights.module), "fine_tuning_scale", 1.0) if is_tuned else 1.0
-    if scale != 1:
-        _LOG.info(
-            "Below the head, these weights take %g of the rate; backbone_lr_scale sets that.", scale
-        )
-    return scale
+    most = getattr(body_of(weights.module), "fine_tuning_lr", None) if is_tuned else None
+    if most is None or settings.base_lr <= most:
+        return 1.0
+    _LOG.info("Below the head, the rate is held to %g; backbone_lr_scale changes that.", most)
+    return float(most / settings.base_lr)
 
 
 def _with_validation(settings: Settings, data: start.Data) -> start.Data:

@@ -70,7 +70,7 @@ class Probe:
             raise UserError(
                 f"The few-shot probe needs one label for each of {settings.dataset}'s images."
             )
-        train, self._test = start.choose_splits(dataset, settings)
+        train, self.test = start.choose_splits(dataset, settings)
         self._shots, seeds = lists.shots_and_seeds(settings.fewshot)
         self._classes, self._l2 = len(dataset.classes), settings.fewshot.l2
         self._skip_unreadable = skip_unreadable
@@ -92,7 +92,7 @@ class Probe:
     def __call__(self, extract: Extractor, params: Params) -> dict[str, Any]:
         """`examples`, and under `shots` each number's mean `top1` and its `top1_by_seed`."""
         (support, usable), (test, counted) = (
-            self._checked(extract(params, split), split) for split in (self._support, self._test)
+            self._checked(extract(params, split), split) for split in (self._support, self.test)
         )
 
         def accuracy(draw: list[np.ndarray], shots: int) -> float:
@@ -135,19 +135,28 @@ def probes_for_training(settings: Settings) -> MakeProbe | None:
         keys: dict[str, Any] = dict.fromkeys(("problem", *start.TABLE_KEYS))  # Those are the run's.
         own = dataclasses.replace(part_of(settings, ProbeSettings), dataset=data, pp=pp, **keys)
         probes[name] = Probe(own, skip_unreadable=True)
+    return _Probes(probes, part_of(settings, ReadingSettings)) if probes else None
 
-    def make_probe(weights: Weights) -> Callable[[Params], dict[str, float]]:
-        extract = extractor_for(weights, part_of(settings, ReadingSettings))
+
+@dataclasses.dataclass(frozen=True)
+class _Probes:
+    by_name: dict[str, Probe]
+    reading: ReadingSettings
+
+    @property
+    def scored(self) -> list[Split]:
+        return [probe.test for probe in self.by_name.values()]
+
+    def __call__(self, weights: Weights) -> Callable[[Params], dict[str, float]]:
+        extract = extractor_for(weights, self.reading)
 
         def scalars(params: Params) -> dict[str, float]:
             scores = {
                 f"fewshot/{name}_{shots}shot": score["top1"]
-                for name, probe in probes.items()
+                for name, probe in self.by_name.items()
                 for shots, score in probe(extract, params)["shots"].items()
             }
             _LOG.info("%s", ", ".join(f"{name} {top1:.4f}" for name, top1 in scores.items()))
             return scores
 
         return scalars
-
-    return make_probe if probes else None

@@ -57,6 +57,12 @@ def test_a_batch_is_not_overwritten_while_any_view_of_it_is_held():
     assert not workers_of()
 
 
+def test_more_workers_than_a_batch_has_pieces(monkeypatch):
+    monkeypatch.setattr(batching, "_PIECES", 2)
+    rows = [batch.arrays["x"] for batch in numbers(lambda place: place, workers=3)]
+    assert np.concatenate(rows).tolist() == [*range(400)]
+
+
 @pytest.mark.parametrize(
     ("end", "message"),
     [

@@ -25,6 +25,8 @@ Batches = Generator[Batch, None, None]
 
 _MAX_THREADS, _MAX_PROCESSES = 32, 64
 _AHEAD = 2
+# A batch has more pieces only if they keep these rows, since each costs the main process 150 us.
+_PIECES, _PIECE_ROWS = 16, 64
 # Fewer threads seldom wait for the interpreter's lock, and processes take seconds to start.
 _FEWEST_PROCESSES, _FEWEST_IMAGES = 8, 100_000
 _MOST_COPIED = 256e6  # Bytes of a source that each process gets, unless processes are asked for.
@@ -82,7 +84,8 @@ class Reading:
     ) -> Batches:
         first, count = next(self._shares(starts)), process_count(self.workers)
         group = self.lane_rows or self.group
-        rows = math.ceil(len(first) / count / group) * group
+        pieces = count if self.lane_rows else min(count, max(len(first) // _PIECE_ROWS, _PIECES))
+        rows = math.ceil(len(first) / pieces / group) * group
         count = math.ceil(len(first) / rows) if self.lane_rows else count
         make = functools.partial(_batch, example_at, collate)
         try:

@@ -5,6 +5,8 @@ Each check needs several devices, and so runs in a process of its own.
 
 import dataclasses
 import functools
+import re
+import shutil
 import sys
 
 import flax.linen as nn
@@ -14,8 +16,10 @@ import numpy as np
 import pytest
 
 from benchmarks.sharding import footprint
-from tests.samples import finish, launch, random_params, tiny_pvt, tiny_vit
+from tests.accelerators import standing_in_for
+from tests.samples import finish, launch, random_params, read_results, tiny_pvt, tiny_vit
 from tests.scenes import TINY_HEADS
+from tests.test_accelerators import lowered
 from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import LoraSettings, Settings, part_of
@@ -65,8 +69,22 @@ def after_two_steps(task, batch, **keys):
     return losses, programs.layout.fetch(learner.model()), jax.tree.map(parallel.own_rows, scores)
 
 
+def as_on_two_hosts():
+    LAYOUTS["hsdp"] = dataclasses.replace(LAYOUTS["hsdp"], devices=lambda: 2)
+    weights_stay_within_a_host()
+    same_results()
+
+
+def weights_stay_within_a_host():
+    task = classifier(tiny_vit(num_layers=1, precision="bfloat16"))
+    batch = {"image": np.zeros((1, 16, 16, 3), np.uint8), "label": np.zeros(1, np.int32)}
+    with standing_in_for("cuda"):
+        program = lowered(task, batch | {"mask": np.ones(1, bool)}, "cuda", "hsdp")
+    groups = re.findall(r"(?:all_gather|reduce_scatter).*replica_groups = dense<(.*?)>", program)
+    assert {*groups} == {"[[0, 1], [2, 3]]"} and "__cudnn" in program
+
+
 def same_results():
-    LAYOUTS["hsdp"] = dataclasses.replace(LAYOUTS["hsdp"], devices=lambda: 2)  # As on two hosts.
     rng = np.random.default_rng(0)
     images = rng.integers(256, size=(8, 32, 32, 3), dtype=np.uint8)
     labelled = {"image": images[:, :16, :16], "label": np.arange(8) % 3, "mask": np.arange(8) != 2}
@@ -110,7 +128,7 @@ def little_memory_with_frozen_weights():
     [
         (little_memory, 8),
         pytest.param(little_memory_with_frozen_weights, 8, marks=pytest.mark.slow),
-        pytest.param(same_results, 4, marks=pytest.mark.slow),
+        pytest.param(as_on_two_hosts, 4, marks=pytest.mark.slow),
     ],
 )
 def test_on_several_devices(check, count):
@@ -126,6 +144,19 @@ def test_fresh_weights_are_drawn_in_lots_and_left_on_the_host(monkeypatch):
     drawn = trees.flatten(trees.drawn_params(module, 3, (4, 4)))
     assert fetched == [2, 2] and {type(x) for x in drawn.values()} == {np.ndarray}
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), drawn, expected)
+
+
+def test_eval_splits_the_weights_of_a_run_that_did(
+    command, trained, colours, tmp_path, monkeypatch
+):
+    shutil.copytree(trained, tmp_path / "run")
+    config = tmp_path / "run/config.json"
+    config.write_text(config.read_text().replace('"pmap"', '"fsdp"'))
+    monkeypatch.delattr(parallel, "replicate")
+    flags = [f"--model={tmp_path}/run", f"--dataset={colours}", "--precision=float32", "--json"]
+    assert command("eval", *flags).json()["loss"] == pytest.approx(
+        read_results(trained)["loss"], 1e-5
+    )
 
 
 if __name__ == "__main__":

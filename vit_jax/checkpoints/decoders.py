@@ -12,7 +12,7 @@ from vit_jax.checkpoints.transformers_names import canonical
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError
 from vit_jax.models.mae import DECODER, MaskedAutoencoder, autoencoder_of, encoder_of
-from vit_jax.models.params import fresh_params, param_shapes
+from vit_jax.models.params import drawn_params, param_shapes
 
 _LOG = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def with_decoder(weights: Weights, fields: Mapping[str, Any], seed: int) -> Weig
         return dataclasses.replace(weights, module=models.with_fields(module, **fields))
     module = autoencoder_of(module, **fields)
     _LOG.info("Made a decoder: %d blocks of width %d.", module.decoder_layers, module.decoder_width)
-    fresh = fresh_params(module, seed, weights.preprocessing.size)
+    fresh = drawn_params(module, seed, weights.preprocessing.size)
     return dataclasses.replace(weights, module=module, params=fresh | weights.params)
 
 

@@ -27,6 +27,7 @@ from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.loader import Loader
 from vit_jax.data.shared_memory import Memory, TooLargeError
 from vit_jax.data.source import Split
+from vit_jax.data.unlabelled import NO_LABEL, without_labels
 from vit_jax.errors import UserError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
@@ -142,6 +143,29 @@ def test_data_that_workers_cant_have_stays_on_threads(example, cause, monkeypatc
     assert "so threads read it" in caplog.text
     with pytest.raises(UserError, match=f"{cause}.*loader=threads"):
         next(numbers(example, workers=1))
+
+
+def test_threads_read_if_no_process_can_start(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
+    with contextlib.closing(numbers(lambda place: place, "auto", 8, 10**6)) as batches:
+        assert next(batches).arrays["x"].tolist() == [*range(8)]
+
+
+def test_joined_and_unlabelled_splits_can_be_shared_and_streamed(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's Python.
+    files = {f"{x}.{y}": z for x in range(12) for y, z in (("png", x), ("cls", "0"))}
+    tabular.shard(tmp_path / "train-0.tar", files)
+    whole = tabular.opened(tmp_path).split("all")
+    joined = Split.joined("", [whole.subset("", [3, 1]), without_labels(whole.subset("", [7]))])
+    for split, labels in ((joined, [0, 0, NO_LABEL]), (without_labels(joined), [NO_LABEL] * 3)):
+        with contextlib.closing(Memory()) as memory:
+            copy = memory.load(memory.dump(split, 10**6))
+        assert copy.labels() == labels
+        assert [copy.read_stored(n)[0] for n in range(3)] == [
+            whole.read_stored(n)[0] for n in (3, 1, 7)
+        ]
+        batch = next(Loader(copy, MODEL, stream_window=3).training(3, PP, 0, range(1)))
+        assert sorted(batch.arrays["label"]) == sorted(labels)
 
 
 def test_few_workers_or_few_images_stay_on_threads():

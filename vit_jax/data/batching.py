@@ -93,12 +93,13 @@ class Reading:
                 processes.start(first, _MOST_COPIED if self.loader == "auto" else math.inf)
                 _LOG.debug("The loader has %d worker processes.", count)
                 yield from processes.batches(self._shares(starts))
+                return
         except CannotShareError as error:
             why = f"Worker processes can't be given this data, because {error}"
             if self.loader != "auto":
                 raise UserError(f"{why}; set --config.loader=threads.") from error
             _LOG.info("%s, so threads read it.", why)
-            yield from self._on_threads(starts, example_at, collate)
+        yield from self._on_threads(starts, example_at, collate)
 
     def _on_threads(
         self,

@@ -104,7 +104,7 @@ class Processes:
 
         `first` has the places of the first batch.
         """
-        if not hasattr(os, "memfd_create"):
+        if sys.platform != "linux":
             raise CannotShareError("they need Linux")
         pieces = math.ceil(len(first) / self._piece_rows)
         self._ahead = min(max(math.ceil(2 * self._count / pieces), _FEWEST_AHEAD), _MOST_AHEAD)
@@ -116,12 +116,15 @@ class Processes:
         except Exception as error:  # Each object that can't be pickled has its own complaint.
             descriptors.raise_if_exhausted(error)
             raise CannotShareError(f"it can't be pickled ({error})") from error
-        self._workers = [self._own(_Worker([work, *self._slots])) for _ in range(self._count)]
-        for worker in self._workers:
-            worker.ask(sizes)
-        for worker in self._workers:
-            if failure := worker.reply().failure:
-                raise CannotShareError(f"they can't load it ({failure})")
+        try:
+            self._workers = [self._own(_Worker([work, *self._slots])) for _ in range(self._count)]
+            for worker in self._workers:
+                worker.ask(sizes)
+            replies = [worker.reply() for worker in self._workers]
+        except (OSError, UserError) as error:  # As under a limit on processes, or on memory.
+            raise CannotShareError(f"they can't start ({error})") from error
+        if failures := [reply.failure for reply in replies if reply.failure]:
+            raise CannotShareError(f"they can't load it ({failures[0]})")
         self._compare(first[:_COMPARED])
 
     def batches(self, shares: Iterable[range]) -> Iterator[Batch]:

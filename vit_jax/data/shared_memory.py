@@ -4,6 +4,7 @@ Both lie in nameless files in memory. Those take no room in /dev/shm, and the sy
 however the processes end.
 """
 
+import ctypes
 import io
 import mmap
 import os
@@ -18,6 +19,7 @@ import numpy as np
 Layout = tuple[tuple[str, tuple[int, ...], str], ...]
 
 _ALIGNMENT = 64  # With it, JAX's CPU devices need no copy.
+_CLOSE_ON_EXEC = 1
 
 
 class TooLargeError(Exception):
@@ -28,8 +30,7 @@ class Memory:
     """One file, which grows as it must. Its pages are reused, so few ever fault."""
 
     def __init__(self, descriptor: int | None = None) -> None:
-        descriptor = os.memfd_create("vit_jax") if descriptor is None else descriptor
-        self.file = io.FileIO(descriptor, "r+")
+        self.file = io.FileIO(_new_file() if descriptor is None else descriptor, "r+")
         self._map: mmap.mmap | None = None
 
     def close(self) -> None:
@@ -104,6 +105,14 @@ class _Pickler(cloudpickle.Pickler):
 class _Writer:
     def __init__(self, write: Callable[[Any], None]) -> None:
         self.write = write
+
+
+def _new_file() -> int:
+    """A Python that was built for an old C library, as conda's are, has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"vit_jax", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _write(file: io.FileIO, data: memoryview) -> None:

@@ -1,7 +1,9 @@
 """What every source of images offers, whatever their targets. A layout implements `Dataset`."""
 
+import bisect
 import dataclasses
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -146,25 +148,28 @@ class Split:
     @classmethod
     def joined(cls, name: str, parts: Sequence["Split"]) -> Self:
         """Some splits, end to end."""
-        places = [(part, index) for part in parts for index in range(part.size)]
+        starts = [0, *itertools.accumulate(part.size for part in parts)]
 
-        def read(index: int) -> tuple[Pixels, int]:
-            part, place = places[index]
-            return part.read(place)
+        def through(reads: list[Any]) -> Any:
+            def read(index: int, *rest: int) -> Any:
+                number = bisect.bisect_right(starts, index) - 1
+                return reads[number](index - starts[number], *rest)
 
-        def read_reduced(index: int, side: int) -> tuple[Pixels, int]:
-            part, place = places[index]
-            return part.read_reduced(place, side) if part.read_reduced else part.read(place)
+            return read if all(reads) else None
 
-        def through(method: str) -> Any:
-            reads = {id(part): getattr(part, method) for part in parts}
-            if not all(reads.values()):
-                return None
-            return lambda index: reads[id(places[index][0])](places[index][1])
+        def reduced(part: Split) -> Any:
+            return part.read_reduced or (lambda index, _: part.read(index))
 
-        fingerprint = "+".join(part.fingerprint for part in parts)
-        others = {method: through(method) for method in ("read_label", "read_stored")}
-        return cls(name, len(places), read, fingerprint, read_reduced, parts=tuple(parts), **others)
+        return cls(
+            name,
+            starts[-1],
+            through([part.read for part in parts]),
+            "+".join(part.fingerprint for part in parts),
+            through([*map(reduced, parts)]),
+            read_label=through([part.read_label for part in parts]),
+            parts=tuple(parts),
+            read_stored=through([part.read_stored for part in parts]),
+        )
 
     def __post_init__(self) -> None:
         if not self.size:

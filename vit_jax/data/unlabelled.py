@@ -69,7 +69,8 @@ def without_labels(split: Split) -> Split:
         return read and (lambda *where: (*read(*where)[:-1], NO_LABEL))
 
     reads = {x: blanked(getattr(split, x)) for x in ("read", "read_reduced", "read_stored")}
-    others: dict[str, Any] = {"read_encoded": None, "class_sizes": None, "parts": ()}
+    parts = tuple(map(without_labels, split.parts))
+    others: dict[str, Any] = {"read_encoded": None, "class_sizes": None, "parts": parts}
     return dataclasses.replace(split, **reads, **others, read_label=lambda _: NO_LABEL)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -90,16 +91,14 @@ class _Caught(threading.Event):
 class _Notice:
     """Whether the hosts have come to the step at which they agreed to stop.
 
-    JAX answers yes for one number only: the next after the highest that any host had asked about
-    when the signal came. For a run that is still starting that is 1, wherever it resumes, so no
-    number is passed over.
+    JAX answers yes for one number only: the next after the last that a host had asked about when
+    the signal came. So the numbers count this process's calls, wherever a run starts or resumes.
     """
 
-    asked, has_come = 0, False
+    _calls, has_come = itertools.count(1), False
 
-    def __call__(self, step: int) -> bool:
-        numbers, self.asked = range(self.asked + 1, step + 1), step
-        self.has_come |= any(map(multihost_utils.reached_preemption_sync_point, numbers))
+    def __call__(self, _: int) -> bool:
+        self.has_come |= multihost_utils.reached_preemption_sync_point(next(self._calls))
         return self.has_come
 
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -91,6 +93,32 @@ def test_float32_that_is_really_tf32_fails(doctor, monkeypatch):
     assert (
         "is off by" in doctor("--only=matmul", "--config.precision=float32")[1]["matmul"]["detail"]
     )
+
+
+def test_a_failure_on_one_host_keeps_the_hosts_in_step(monkeypatch):
+    barrier, said, own = threading.Barrier(2, timeout=30), [None, None], threading.local()
+
+    def gather(value):
+        said[own.host] = value
+        barrier.wait()
+        values = [*said]
+        barrier.wait()
+        return values
+
+    def examine(host):
+        own.host, batches = host, (1 / n for n in range(2 if host else 10**6, -1, -1))
+        return check.outcome("loader", lambda: str(check.seconds_for(batches.__next__)))
+
+    monkeypatch.setattr(check.hosts, "gather", gather)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(examine, range(2))
+    assert first == second == ("loader", False, "In process 1: ZeroDivisionError: division by zero")
+
+
+def test_a_students_step_has_its_teacher_and_no_share_of_peak(doctor, trained, colours):
+    keys = {"teacher": trained, "dataset": colours, "batch": 2}
+    status, checks, _ = doctor("--only=step,peak", *TINY, *flags_of(**keys))
+    assert status == 0 and "of that" not in checks["peak"]["detail"], checks
 
 
 def test_a_wrong_sum_over_devices_fails(doctor, monkeypatch):

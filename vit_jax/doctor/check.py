@@ -1,13 +1,16 @@
 """One check: a function that says what it found, or raises. Every host runs each."""
 
+import functools
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
+
+T = TypeVar("T")
 
 _SECONDS, _MOST_CALLS = 3.0, 2048
 
@@ -40,16 +43,33 @@ def outcome(name: str, check: Callable[[], str]) -> Check:
     return each[0]
 
 
+def on_all(action: Callable[[], T]) -> T:
+    """Fails on every host if it does on one, so that none goes on alone to their next exchange."""
+    results: list[T] = []
+
+    def run() -> str:
+        results.append(action())
+        return ""
+
+    if not (check := outcome("", run)).passed:
+        raise FailedError(check.detail)
+    return results[0]
+
+
 def seconds_for(work: Callable[[], object]) -> float:
     """One call's time on the slowest host, once it has compiled and any buffer has run dry."""
-    calls, result = 1, jax.block_until_ready(work())
-    while True:
-        started = time.perf_counter()
+
+    def timed(calls: int) -> float:
+        started, result = time.perf_counter(), None
         for _ in range(calls):
             before, result = result, work()
             jax.block_until_ready(before)  # One call ahead, as in training.
         jax.block_until_ready(result)
-        seconds: float = max(hosts.gather(time.perf_counter() - started))
+        return time.perf_counter() - started
+
+    on_all(functools.partial(timed, calls := 1))
+    while True:
+        seconds: float = max(hosts.gather(on_all(functools.partial(timed, calls))))
         if seconds >= _SECONDS or calls == _MOST_CALLS:
             return seconds / calls
         calls *= 2

@@ -18,7 +18,7 @@ from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.data.batch import Batch
 from vit_jax.devices import hosts, parallel
-from vit_jax.doctor.check import FailedError, seconds_for
+from vit_jax.doctor.check import FailedError, on_all, seconds_for
 from vit_jax.models.backbone import is_dense, precision_of
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.summary import architecture
@@ -28,7 +28,8 @@ from vit_jax.storage import Location
 from vit_jax.tasks.bound import Job
 from vit_jax.training.learner import Learner, LearnerSettings
 from vit_jax.training.programs import Programs, ProgramSettings
-from vit_jax.training.run import make_job
+from vit_jax.training.reuse import Reuse
+from vit_jax.training.run import make_job, named_data
 from vit_jax.training.saver import Saver
 
 _ENOUGH_STEPS = range(5000)  # More than `seconds_for` takes.
@@ -77,7 +78,8 @@ class Trial:
         product = jax.jit(lambda a, b: matmul(a, b, precision), compiler_options=options)
         best = 2 * side**3 / seconds_for(lambda: product(matrix, matrix))
         found = f"a {precision} matmul does {best / 1e12:.3g} TFLOP/s on one device"
-        if self._settings.method != "full":  # How much of a gradient the others need varies.
+        # Other methods need part of a gradient, MAE part of the patches, and a student a teacher.
+        if self._settings.method != "full" or self._settings.task_name in ("mae", "distil"):
             return found
         size = weights.preprocessing.size
         if is_dense(weights.module):
@@ -119,10 +121,13 @@ class Trial:
     def _run(self) -> _Run:
         settings = self._settings
         parallel.check_batch(settings.batch, settings.accum_steps, in_pairs=settings.aug.mixes)
-        job, weights = make_job(settings, None)
+        data = on_all(functools.partial(named_data, settings))
+        job, weights = make_job(settings, None, data, Reuse(is_dry=True))
         programs = Programs(job.task, part_of(settings, ProgramSettings))
         learning = part_of(settings, LearnerSettings)
-        learner = Learner(learning, programs, weights.params, job.total_steps)
+        learner = Learner(
+            learning, programs, weights.params, job.total_steps, constants=job.constants
+        )
         return _Run(job, weights, programs, learner)
 
     @contextlib.contextmanager
@@ -135,7 +140,7 @@ class Trial:
     @functools.cached_property
     def _batch(self) -> Batch:
         with self._batches() as batches:
-            return next(batches)
+            return on_all(batches.__next__)
 
     @functools.cached_property
     def _step_seconds(self) -> float:

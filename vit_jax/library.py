@@ -101,4 +101,4 @@ def _checked(model: Any, task: Any, data: Any, given: dict[str, Any]) -> Own:
     for key, argument in replaced.items():
         if argument is not None and given.pop(key, None):
             raise UserError(f"{key} would have no effect, because an argument takes its place.")
-    return Own(model.to_weights() if model else None, task, data, model and model.source)
+    return Own(model.to_weights() if model else None, task, data, model.source if model else None)

@@ -45,7 +45,8 @@ def _nothing_is_taken_for_a_local_path(tmp_path, monkeypatch, bucket):
     monkeypatch.chdir(here)
     yield
     assert not list(here.iterdir())
-    assert not [url for _, url in bucket.requests if re.search("/(copyTo|rewriteTo|compose)", url)]
+    copies = [url for _, url in bucket.requests if re.search("/(copyTo|rewriteTo|compose)", url)]
+    assert all("/o/models/a/" in url for url in copies)  # A timm export's files are staged.
 
 
 def upload(folder, address):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -29,6 +30,10 @@ def folder(request, tmp_path, bucket, monkeypatch):
             raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", flock)
+    if request.param == "flock on one machine":  # Each lease is then on a machine of its own.
+        machines, here = itertools.count(), lease._machine()
+        monkeypatch.setattr(lease, "_kernel", lambda: next(machines))
+        monkeypatch.setattr(lease, "_machine", lambda: here)
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.1)
     return storage.locate(f"{bucket}/run" if request.param == "bucket" else tmp_path)
 
@@ -65,11 +70,20 @@ def test_of_several_that_start_together_no_two_have_it(folder):
 
 def test_that_of_a_process_that_died_here_is_free_at_once(folder, caplog):
     with subprocess.Popen(["true"]) as dead:
-        owner = {"machine": lease._machine(), "pid": dead.pid}
+        owner = {"machine": lease._machine(), "pid": dead.pid, "flock": None}
     storage.write_whole(folder / ".lock-1", json.dumps(owner).encode())
     with locked(folder, "taken"):
         assert len(leases(folder)) == 1
     assert "waiting" not in caplog.text
+
+
+def test_a_restarted_container_does_not_wait_though_the_pid_is_in_use(tmp_path, caplog):
+    with locked(tmp_path, "unused"):
+        (left,) = leases(tmp_path)
+        owner = json.loads(left.read_bytes()) | {"machine": "another container"}
+    left.write_text(json.dumps(owner))
+    with locked(tmp_path, "taken"):
+        assert "waiting" not in caplog.text and not left.exists()
 
 
 def test_a_paused_process_loses_it_and_is_told(folder, monkeypatch):

@@ -126,7 +126,12 @@ def test_steps_go_on_while_a_save_is_written_and_change_none_of_it(train, traine
     assert [x.read_bytes() for x in ours] == [x.read_bytes() for x in theirs]
 
 
-def test_a_resume_names_a_damaged_checkpoint_and_goes_back(train, trained):
+def test_a_resume_names_a_damaged_checkpoint_and_goes_back(train, trained, monkeypatch):
+    def checked(*arguments, write=checksummed.write):
+        assert not (train.workdir / "results.json").exists()  # Those were the deleted one's.
+        write(*arguments)
+
+    monkeypatch.setattr(checksummed, "write", checked)
     folder = shutil.copytree(trained, train.workdir) / "checkpoints"
     flip(folder / "12/optimizer-0-0.bin", 77)
     flip(folder / "8/index-0.json", 77)
@@ -159,7 +164,7 @@ main()
     output = finish(launch(program, *flags, python=["-c"]), status=1)
     assert "Traceback" not in output
     assert "Can't save step 8" in output
-    assert "(File too large)" in output
+    assert "(File too large)" in output and "Make room" in output
     assert [path.name for path in train.workdir.glob("checkpoints/*")] == ["4"]
     assert not (train.workdir / "results.json").exists()
     assert "Resuming after step 4" in train().err

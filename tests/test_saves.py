@@ -1,6 +1,7 @@
 """Checkpoints that several hosts write, that are cut off or damaged, or that lie in a bucket."""
 
 import dataclasses
+import errno
 import random
 import shutil
 from pathlib import Path
@@ -88,6 +89,24 @@ def test_hosts_of_two_launches_make_no_checkpoint(workdir, weights):
         saved.run()
 
 
+def test_pieces_that_leave_a_gap_are_never_loaded(tmp_path, weights):
+    state = {"x": Share((4,), np.dtype("f4"), [Piece((0,), np.ones(2, "f4"))])}
+    SavedRun(tmp_path).save(1, weights, state, {})
+    with pytest.raises(UserError, match="do not add up"):
+        SavedRun(tmp_path).optimizer({"x": np.ones(4, "f4")})
+
+
+def test_a_linked_checkpoint_is_deleted_only_as_a_link(tmp_path, weights):
+    original, linking = SavedRun(tmp_path / "a"), SavedRun(tmp_path / "b", kept=1)
+    original.save(1, weights, None, {})
+    linking.folder.mkdir(parents=True)
+    (linking.folder / "1").symlink_to(original.folder / "1")
+    linking.save(2, weights, None, {})
+    assert (original.steps(), linking.steps()) == ([1], [2])
+    with pytest.raises(UserError, match="FOLDER/checkpoints/STEP"):
+        vit_jax.load(shutil.copytree(original.folder / "1", tmp_path / "1"))
+
+
 def test_a_save_or_a_deletion_may_be_cut_off_anywhere(tmp_path, weights, monkeypatch):
     """After each file, the checkpoints that count are sound, and one of them is left."""
     saved, seen = SavedRun(tmp_path, kept=1), []
@@ -142,7 +161,7 @@ def test_a_lost_file_is_damage_and_a_refused_request_is_not(bucket, weights):
     with pytest.raises(OSError, match="params-0-0"):
         saved.skip_damaged()
     bucket.before = lambda method, *_: 403 * (method == "POST")
-    with pytest.raises(UserError, match=r"Can't save step 3 .* that of step 2 is whole"):
+    with pytest.raises(UserError, match=r"Can't save step 3 .* step 2 is whole. Mend that"):
         saved.save(3, weights, STATE, {})
     assert saved.steps() == [1, 2]
     (saved.folder / "2/params-0-0.bin").unlink()
@@ -172,6 +191,19 @@ def test_an_orbax_checkpoint_that_is_cut_off_is_passed_over(tmp_path, damaged, c
     saved.tidy()
     assert "8 is damaged" in caplog.text
     assert [path.name for path in saved.folder.iterdir()] == ["4"]
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [MemoryError(), OSError(errno.EIO, "?"), ValueError("Failed to open [os_error_code='24']")],
+)
+def test_a_failure_of_the_machine_is_no_damage_to_an_orbax_checkpoint(cause, monkeypatch):
+    def fail(*_, **__):
+        raise Exception("Encountered error while reading array index") from cause
+
+    monkeypatch.setattr("orbax.checkpoint.StandardCheckpointHandler.restore", fail)
+    with pytest.raises(OSError, match="8/params"):
+        SavedRun(FIXTURES / "workdir_format_3").skip_damaged()
 
 
 def test_an_orbax_checkpoint_opens_in_a_bucket(bucket):

@@ -9,6 +9,7 @@ import pytest
 from tests.offline import sitecustomize
 from vit_jax import bucket_path, storage
 from vit_jax.errors import UserError
+from vit_jax.files import filling
 
 
 @pytest.fixture(params=["folder", "bucket"])
@@ -74,6 +75,24 @@ def test_a_refusal_is_one_line_and_never_taken_for_absence(bucket, status, caplo
         with pytest.raises(OSError, match=rf"\AThe request for {path} failed \(.*\)\.\Z"):
             ask()
     assert "Traceback" not in caplog.text
+
+
+def test_a_folder_that_fails_to_be_overwritten_keeps_its_old_files_or_all_the_new(bucket):
+    def fill(contents):
+        with filling(storage.locate(f"{bucket}/model")) as new:
+            new.mkdir()
+            for name in "ab":
+                (new / name).write_bytes(contents + name.encode())
+
+    fill(b"old ")
+    bucket.before = lambda _, __, body: 403 * (b"new b" in body)
+    with pytest.raises(OSError, match="Forbidden"):
+        fill(b"new ")
+    assert bucket.files() == {"model/a": b"old a", "model/b": b"old b"}
+    bucket.before = lambda _, url, __: 403 * ("/b/rewriteTo" in url)
+    with pytest.raises(UserError, match=rf"All the new files are in {bucket}/model/\."):
+        fill(b"new ")
+    assert set(bucket.files().values()) == {b"new a", b"new b"}
 
 
 def test_a_bucket_has_no_append_and_no_rename(bucket):

@@ -152,6 +152,11 @@ class BucketPath(gpath.PosixGPath):
         with self._asking() as client:
             client.put_file(str(file), str(self))
 
+    def copy_from(self, source: "BucketPath") -> None:
+        """The bucket makes the copy itself. The object appears whole or not at all."""
+        with self._asking() as client:
+            client.cp_file(str(source), str(self))
+
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
         """A folder comes with its first file."""
 

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ def locked(folder: Location, refusal: str) -> Iterator[Lease]:
     `flock` answers at once, but Lustre may lack it, and a mounted bucket's stays on one machine.
     """
     with contextlib.ExitStack() as stack:
+        flocked = None
         if not isinstance(folder, BucketPath):
             file = stack.enter_context((folder / ".lock").open("a"))
             with contextlib.suppress(OSError):
@@ -38,7 +39,8 @@ def locked(folder: Location, refusal: str) -> Iterator[Lease]:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise UserError(refusal) from None
-        yield stack.enter_context(Lease(folder, refusal))
+                flocked = os.fstat(file.fileno())
+        yield stack.enter_context(Lease(folder, refusal, flocked))
 
 
 @contextlib.contextmanager
@@ -68,15 +70,11 @@ def filling(folder: Location) -> Iterator[Path]:
     """Yields a path for a scratch folder, whose files all move into `folder`, or none.
 
     No folder is renamed: it may be a mount point, a shell's place, or in a mounted bucket.
-    A bucket can't undo an upload, so a failure there leaves some of the new files and no old one.
     """
     if isinstance(folder, BucketPath):
         with tempfile.TemporaryDirectory(prefix="vit_jax-") as staging:
             yield (new := Path(staging, "new"))
-            for file in new.iterdir():
-                (folder / file.name).unlink(missing_ok=True)
-            for file in new.iterdir():
-                (folder / file.name).upload(file)
+            _fill_bucket(folder, list(new.iterdir()))
         return
     is_new = not folder.is_dir()
     scratch = folder / f".{uuid.uuid4().hex}"
@@ -101,6 +99,26 @@ def filling(folder: Location) -> Iterator[Path]:
                 folder.rmdir()
         raise
     shutil.rmtree(scratch)
+
+
+def _fill_bucket(folder: BucketPath, files: Sequence[Path]) -> None:
+    """All the old files or all the new ones are always there, and never under mixed names."""
+    staged = folder / f".{uuid.uuid4().hex}"
+    try:
+        for file in files:
+            (staged / file.name).upload(file)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            staged.rmtree(missing_ok=True)
+        raise
+    try:
+        for file in files:
+            (folder / file.name).unlink(missing_ok=True)
+        for file in files:
+            (folder / file.name).copy_from(staged / file.name)
+    except OSError as error:
+        raise UserError(f"{error} All the new files are in {staged}.") from error
+    staged.rmtree()
 
 
 def write_json(path: Location, contents: Mapping[str, Any]) -> None:

@@ -30,10 +30,14 @@ _PREFIX, _BROKEN = ".lock-", ".broken"
 
 
 class Lease:
-    """Entering it raises a `UserError` with the `refusal` if a living process has the folder."""
+    """Entering it raises a `UserError` with the `refusal` if a living process has the folder.
 
-    def __init__(self, folder: Location, refusal: str) -> None:
+    `flocked` is a file whose `flock` this process holds for as long as the lease.
+    """
+
+    def __init__(self, folder: Location, refusal: str, flocked: os.stat_result | None) -> None:
         self._folder, self._refusal = folder, refusal
+        self._flock = flocked and f"{_kernel()} {flocked.st_dev} {flocked.st_ino}"
         self._path = folder / f"{_PREFIX}{uuid.uuid4().hex}"
         self._count, self._is_broken = itertools.count(), False
         self._has_ended = threading.Event()
@@ -69,8 +73,8 @@ class Lease:
             )
 
     def _renew(self) -> None:
-        owner = {"machine": _machine(), "pid": os.getpid(), "renewal": next(self._count)}
-        storage.write_whole(self._path, json.dumps(owner).encode())
+        owner = {"machine": _machine(), "pid": os.getpid(), "flock": self._flock}
+        storage.write_whole(self._path, json.dumps(owner | {"renewal": next(self._count)}).encode())
 
     def _keep_renewing(self) -> None:
         while not (self._has_ended.wait(RENEWAL_SECONDS) or self._is_broken):
@@ -81,7 +85,7 @@ class Lease:
     def _outlast(self, other: Location) -> None:
         """Both times are the store's, so the machines' clocks need not agree."""
         seen = other.read_bytes()
-        if not _has_died_here(seen):
+        if not _has_died_here(seen, self._flock):
             left = EXPIRY_SECONDS - max(storage.modified(self._path) - storage.modified(other), 0)
             if left > 0:
                 _LOG.warning(
@@ -96,17 +100,26 @@ class Lease:
         other.unlink()
 
 
-def _machine() -> str:
-    """Process numbers mean the same wherever this does. Containers may share a host's name."""
+def _kernel() -> str:
+    """It is the same in all of a machine's containers, and so is a file's `flock`."""
     with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
 
 
-def _has_died_here(lease: bytes) -> bool:
+def _machine() -> str:
+    """Process numbers mean the same wherever this does. Containers may share a host's name."""
+    with contextlib.suppress(OSError):
+        return f"{socket.gethostname()} {_kernel()} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()
+
+
+def _has_died_here(lease: bytes, own_flock: str | None) -> bool:
+    """A `flock` that has passed to this process is proof, even if the number is in use again."""
     try:
         owner = json.loads(lease)
+        if own_flock and owner["flock"] == own_flock:
+            return True
         if owner["machine"] == _machine():
             os.kill(owner["pid"], 0)  # It sends nothing.
     except ProcessLookupError:

@@ -5,8 +5,10 @@ name has the index's checksum. The checkpoint is whole once every host's marker 
 is renamed, appended to or locked, and every byte that is read is under a checksum.
 """
 
+import contextlib
 import functools
 import json
+import math
 import os
 import re
 import zlib
@@ -55,7 +57,9 @@ def write(
         index["description"] = _put(folder / DESCRIPTION, [json.dumps(description).encode()])
     index["items"] = {x: _write_item(folder, f"{x}-{writer.host}", items[x]) for x in items}
     checksum = _put(folder / f"index-{writer.host}.json", [json.dumps(index).encode()])
+    _keep_names(folder / DESCRIPTION.partition("/")[0], folder)
     _put(folder / f"done-{writer.host}-of-{writer.hosts}-{checksum}", [b"\n"])
+    _keep_names(folder, folder.parent)  # An older checkpoint is deleted next.
 
 
 def _write_item(folder: Location, stem: str, tree: Any) -> dict[str, Any]:
@@ -110,6 +114,9 @@ class Checksummed:
                 "train in a new workdir."
             )
         files = {name: file for part in parts for name, file in part["files"].items()}
+        stored_size = sum(math.prod(x[2]) for file in files.values() for x in file["pieces"])
+        if stored_size != sum(x.size for x in arrays.values()):
+            raise DamageError(f"the hosts' pieces of {item} do not add up to whole arrays")
 
         def read_file(name: str) -> None:
             pieces.fill(arrays, self._checked(name, files[name]["checksum"]), files[name]["pieces"])
@@ -156,6 +163,14 @@ def _put(path: Location, chunks: Sequence[bytes | memoryview]) -> str:
             stream.flush()
             os.fsync(stream.fileno())
     return f"{functools.reduce(lambda crc, x: zlib.crc32(x, crc), chunks, 0):08x}"
+
+
+def _keep_names(*folders: Location) -> None:
+    """Syncing a file need not sync its name. Some file systems can't sync a folder."""
+    for folder in (x for x in folders if not is_bucket(x)):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            os.fsync(descriptor)
 
 
 def _each(function: Callable[[Any], Any], files: Iterable[Any]) -> list[Any]:

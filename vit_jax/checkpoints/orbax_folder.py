@@ -1,6 +1,8 @@
 """One checkpoint of format 1, 2 or 3. Orbax wrote it, with no checksums on its arrays."""
 
 import contextlib
+import errno
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -44,7 +46,7 @@ class OrbaxFolder:
             try:
                 return handler.restore(folder, args=ocp.args.StandardRestore(on_host))
             except Exception as error:  # Orbax reports unreadable arrays as a bare Exception.
-                raise DamageError(_cause(error)) from error
+                raise _meaning(error, self.folder / item) from error
 
     def verify(self) -> None:
         """Finds only the damage that stops Orbax."""
@@ -68,7 +70,19 @@ def _local(folder: storage.Location) -> Iterator[epath.Path]:
         yield epath.Path(scratch)
 
 
-def _cause(error: Exception) -> str:
-    """The system's reason, which TensorStore puts deep in a long message."""
-    reason = re.search(r": ([^:\[\]]+) \[os_error_code", str(error))
-    return reason[1] if reason else str(error).partition("\n")[0][:160]
+def _meaning(error: Exception, folder: storage.Location) -> Exception:
+    """A resume deletes what is damaged, so a failure of the machine must not pass for damage.
+
+    Orbax wraps the cause, and TensorStore has the system's code deep in a long message.
+    """
+    cause: BaseException | None = error
+    while cause:
+        found = re.search(r"os_error_code='(\d+)'", str(cause))
+        code = int(found[1]) if found else getattr(cause, "errno", None)
+        code = errno.ENOMEM if isinstance(cause, MemoryError) else code
+        if code == errno.ENOENT:
+            return DamageError(f"a file of {folder.name} is missing")
+        if code:
+            return OSError(code, os.strerror(code), str(folder))
+        cause = cause.__cause__
+    return DamageError(str(error).partition("\n")[0][:160])

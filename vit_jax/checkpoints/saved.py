@@ -1,6 +1,7 @@
 """The checkpoints in a workdir. docs/training.md describes their format."""
 
 import contextlib
+import errno
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -31,6 +32,8 @@ _LOG = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
 BEST = "best"  # The folder, in a workdir, that has the checkpoint which `keep_best` chose.
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 Checkpoint = Checksummed | OrbaxFolder
 
@@ -83,9 +86,10 @@ class SavedRun:
             checksummed.write(self.folder / str(step), items, description, writer)
         except OSError as error:
             whole = f"that of step {steps[-1]} is whole" if steps else "there is none"
+            remedy = "Make room" if error.errno in _NO_ROOM else "Mend that"
             raise UserError(
                 f"Can't save step {step} in {self.folder} ({error.strerror or error}); of earlier "
-                f"checkpoints, {whole}. Make room, and run the same command again."
+                f"checkpoints, {whole}. {remedy}, and run the same command again."
             ) from error
         self._damaged.discard(step)
         if writer.host == 0:
@@ -100,10 +104,14 @@ class SavedRun:
             _LOG.warning("Can't delete an old checkpoint in %s (%s).", self.folder, error)
 
     def delete(self, step: int) -> None:
-        """Removes a checkpoint. It loses its markers first, so half of one is never read."""
+        """Removes a checkpoint. What a reader needs goes first, so half of one is never read."""
         folder = self.folder / str(step)
-        for marker in checksummed.markers(_names(folder)):
+        is_link = not storage.is_bucket(folder) and folder.is_symlink()
+        names = [] if is_link else _names(folder)  # A link's files are another workdir's.
+        for marker in checksummed.markers(names):
             storage.remove(folder / marker[0])
+        if "description" in names:  # Formats 1 to 3 have no markers.
+            storage.remove(folder / "description")
         storage.remove(folder)
 
     def tidy(self) -> None:
@@ -243,9 +251,16 @@ def workdir_of(folder: Location) -> Location:
 
 def knows(opened: Opened) -> bool:
     """Whether it is a workdir, or one of its checkpoints."""
-    return (locate(opened.path)[0] / FOLDER).is_dir()
+    return (locate(opened.path)[0] / FOLDER).is_dir() or _is_checkpoint(opened.path)
 
 
 def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     """The model in that checkpoint, or in the newest."""
-    return SavedRun(*locate(opened.path)).weights(overrides)
+    workdir, step = locate(opened.path)
+    if _is_checkpoint(workdir):
+        raise UserError(f"it is one checkpoint of a run; put it at FOLDER/{FOLDER}/STEP.")
+    return SavedRun(workdir, step).weights(overrides)
+
+
+def _is_checkpoint(folder: Location) -> bool:
+    return (folder / checksummed.DESCRIPTION).is_file()

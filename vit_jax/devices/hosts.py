@@ -82,7 +82,7 @@ class _Caught(threading.Event):
             if self.is_interrupted:
                 raise KeyboardInterrupt
             self.is_interrupted = True
-            os.write(2, b"Saving after this step. Ctrl-C again stops at once.\n")
+            os.write(2, b"Saving after this step. Ctrl-C again stops with no new save.\n")
             if jax.process_count() > 1:
                 signal.raise_signal(signal.SIGTERM)  # JAX then tells the other hosts.
         self.set()

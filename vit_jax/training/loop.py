@@ -106,6 +106,8 @@ class Trainer:
         """Trains, and leaves the results in the workdir. SIGTERM and Ctrl-C save and end it."""
         with contextlib.ExitStack() as stack:
             hosts.on_first(lambda: stack.enter_context(self._workdir.claim(self._first)))
+            if 0 < self._first < self.total_steps:
+                hosts.on_first(self._workdir.reopen)
             hosts.on_first(self._workdir.saved.tidy)
             if self._best:
                 hosts.on_first(self._best.tidy)

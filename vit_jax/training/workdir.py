@@ -203,6 +203,10 @@ class Workdir:
         """The results of a run that has ended."""
         return read_json(self.path / _RESULTS)
 
+    def reopen(self) -> None:
+        """A run that has lost its last checkpoint must not pass its results off on an older one."""
+        (self.path / _RESULTS).unlink(missing_ok=True)
+
     def finish(self, results: Mapping[str, Any]) -> None:
         """Writes the results, which mark the run as ended."""
         self.flush()

@@ -250,7 +250,7 @@ def load(
       precision: `float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it.
       **overrides: what the file can't say: fields of the linen module (such as `num_heads`),
         `labels`, `preprocessing` or `problem`. `head`, such as `retinanet`, puts a fresh dense
-        head on the weights' backbone.
+        head on the weights' backbone. `merge_tokens` trades a ViT's accuracy for speed.
     """
     # The readers bring in Orbax and the hub's client, which `create` does without.
     from vit_jax.checkpoints.loading import read_as_asked

@@ -128,6 +128,16 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
     return weights if is_ours(module) else _checked(weights, {"num_classes": num_classes})
 
 
+def with_merging(weights: Weights, count: int | None) -> Weights:
+    """A ViT whose blocks each merge so many tokens. With None, the weights are as they were."""
+    module = weights.module
+    if isinstance(module, models.VisionTransformer) and count is not None:
+        return dataclasses.replace(weights, module=models.with_fields(module, merge_tokens=count))
+    if count:
+        raise UserError(f"merge_tokens is for a ViT, and this is a {type(module).__name__}.")
+    return weights
+
+
 def with_scaled_head(weights: Weights, scaling: Scaling) -> Weights:
     """The model whose outputs are those of this one, scaled."""
     head = scaled_head(weights.module, weights.params, weights.preprocessing.size, scaling)

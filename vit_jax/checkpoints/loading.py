@@ -20,6 +20,7 @@ def read_as_asked(
     overrides = dict(changes)
     labels, preprocessing = overrides.pop("labels", None), overrides.pop("preprocessing", None)
     problem = overrides.pop("problem", None)
+    merge_tokens = overrides.pop("merge_tokens", None)
     if head := overrides.pop("head", None):
         fields = {x: overrides.pop(x) for x in models.head_fields(head) if x in overrides}
     weights = read_weights(source, overrides, preprocessing)
@@ -38,4 +39,4 @@ def read_as_asked(
     if problem is not None:
         weights.require_classifier()
         weights = dataclasses.replace(weights, problem=problem)
-    return weights
+    return adapt.with_merging(weights, merge_tokens)

@@ -80,6 +80,12 @@ def define_source_flag(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "a name, address, path or workdir.", flag_values=values)
 
 
+def define_merging_flag(values: flags.FlagValues) -> None:
+    """`--merge_tokens`."""
+    meaning = "how many tokens each of a ViT's blocks merges: faster, and less accurate."
+    flags.DEFINE_integer("merge_tokens", None, meaning, lower_bound=0, flag_values=values)
+
+
 def define_model_flags(values: flags.FlagValues) -> None:
     """The flags of the commands that run a trained model."""
     define_source_flag(values)

@@ -14,7 +14,7 @@ import numpy as np
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import define_model_flags, parse
+from vit_jax.cli.arguments import define_merging_flag, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.console import progress_bar
 from vit_jax.errors import UserError
@@ -28,6 +28,7 @@ def run(arguments: Sequence[str]) -> None:
     """Writes the whole file, or leaves what was there."""
     values = flags.FlagValues()
     define_model_flags(values)
+    define_merging_flag(values)
     delattr(values, "json")
     # Vectors are kept, and compared with those of other machines and libraries.
     values.set_default("precision", "float32")
@@ -42,7 +43,9 @@ def run(arguments: Sequence[str]) -> None:
     use_cache()
     paths, out = expand(inputs), locate(values.out)
     with _writing(out, as_path(values.model)) as stream:
-        model = vit_jax.load(values.model, precision=values.precision)
+        model = vit_jax.load(
+            values.model, precision=values.precision, merge_tokens=values.merge_tokens
+        )
         _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
         files, vectors = _embedded(model, paths, values.skip_unreadable)
         np.savez(stream, allow_pickle=False, files=np.array(files), embeddings=vectors)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
+from vit_jax.cli.arguments import define_data_flags, define_merging_flag, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.console import columns
 
@@ -26,6 +26,7 @@ def run(arguments: Sequence[str]) -> None:
     """Prints the model's metrics."""
     values = flags.FlagValues()
     define_model_flags(values)
+    define_merging_flag(values)
     define_data_flags(values)
     flags.DEFINE_string("out", None, "a folder for the details.", flag_values=values)
     flags.DEFINE_string("image_folder", None, "where the listed images are.", flag_values=values)
@@ -56,6 +57,7 @@ def run(arguments: Sequence[str]) -> None:
         image_folder=values.image_folder,
         ignore_label=values.ignore_label,
         out=values.out,
+        merge_tokens=values.merge_tokens,
         keys={name: values[name].value for name in _OF_THE_DATA},
     )
     print(json.dumps(metrics) if values.json else describe(metrics))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import define_source_flag, parse
+from vit_jax.cli.arguments import define_merging_flag, define_source_flag, parse
 from vit_jax.errors import UserError
 from vit_jax.storage import locate
 
@@ -23,6 +23,7 @@ def run(arguments: Sequence[str]) -> None:
     """Writes the whole export, or nothing."""
     values = flags.FlagValues()
     define_source_flag(values)
+    define_merging_flag(values)
     flags.DEFINE_string("format", None, "npz, timm or onnx.", flag_values=values)
     flags.DEFINE_string("out", None, "a file, or a folder for timm.", flag_values=values)
     flags.DEFINE_bool("overwrite", False, "replace what is at --out.", flag_values=values)
@@ -40,7 +41,7 @@ def run(arguments: Sequence[str]) -> None:
     format, out = values.format.lower(), locate(values.out)
     check_destination(format, out, overwrite=values.overwrite)
     size = None if values.image_size is None else _size(values.image_size)
-    model = vit_jax.load(values.model, image_size=size)
+    model = vit_jax.load(values.model, image_size=size, merge_tokens=values.merge_tokens)
     if isinstance(size, tuple):  # Loading puts a dense model's short side first.
         model.preprocessing = dataclasses.replace(model.preprocessing, size=size)
     # As an exception, SIGTERM lets the unfinished file be removed.

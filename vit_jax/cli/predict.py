@@ -15,7 +15,7 @@ from absl import flags
 
 import vit_jax
 from vit_jax.cli import printing
-from vit_jax.cli.arguments import define_model_flags, parse
+from vit_jax.cli.arguments import define_merging_flag, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.errors import UserError
 from vit_jax.spreadsheets import write_rows
@@ -31,6 +31,7 @@ def run(arguments: Sequence[str]) -> None:
     """Runs on every image that can be read, and fails afterwards if any could not."""
     values = flags.FlagValues()
     define_model_flags(values)
+    define_merging_flag(values)
     flags.DEFINE_integer("top_k", 5, "classes for each image.", lower_bound=1, flag_values=values)
     flags.DEFINE_float("min_score", 0.3, "for an object to be shown.", 0, 1, flag_values=values)
     flags.DEFINE_string("out", None, "a folder for pictures.", flag_values=values)
@@ -55,7 +56,7 @@ def run(arguments: Sequence[str]) -> None:
     use_cache()
     paths = expand(inputs)
     gallery = Gallery(locate(values.out), paths) if values.out else None
-    model = vit_jax.load(values.model, precision=values.precision)
+    model = vit_jax.load(values.model, precision=values.precision, merge_tokens=values.merge_tokens)
     _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
     kind = model.problem if predicts(model.module) == "classes" else predicts(model.module)
     has_every_class = kind == "regression" or (kind == "multi_label" and values.csv)

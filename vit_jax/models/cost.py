@@ -26,6 +26,7 @@ def multiply_accumulates(
     """
     # Our classifiers' own call skips most of the last block, which papers count.
     skips = is_ours(module) and not is_dense(module) and "pooling" not in params
+    skips = skips and not getattr(module, "merge_tokens", 0)
     method = "features" if skips else "__call__"
     readout = ("projection", "pre_logits", "head") if method == "features" else ()
     counts = [params[name]["kernel"].size for name in readout if name in params]

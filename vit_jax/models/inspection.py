@@ -75,6 +75,8 @@ def transformer_of(module: Network) -> Transformer:
         raise UserError(f"A {type(body).__name__} has no attention{known}; ViT and PVT have.")
     if body.attention_layer is not Attention:
         raise UserError("The weights of another attention_layer can't be recomputed, to be drawn.")
+    if getattr(body, "merge_tokens", 0):
+        raise UserError("Merged tokens lie on no grid, so attention is shown only without them.")
     if getattr(body, "differential", False):
         raise UserError("Differential attention has negative weights, which can't be drawn.")
     return body

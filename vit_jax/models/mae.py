@@ -79,6 +79,8 @@ class MaskedAutoencoder(VisionTransformer):
             )
         if self.position_embedding == "rotary":
             raise UserError("MAE needs positions that are added to the patches, not rotary ones.")
+        if self.merge_tokens:
+            raise UserError("MAE's decoder needs every visible patch, so it takes no merge_tokens.")
         checks.check_counts(self, "decoder_width", "decoder_layers", "decoder_heads")
         if self.decoder_width % math.lcm(4, self.decoder_heads):
             raise UserError(

@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from vit_jax.models.merging import Merging
 from vit_jax.models.shapes import Tokens
 from vit_jax.models.transformer import Attention, BlockOptions, Mlp
 
@@ -19,13 +20,14 @@ class AttentionPooling(nn.Module):
     options: BlockOptions
 
     @nn.compact
-    def __call__(self, x: Tokens) -> Float[Array, "batch width"]:
+    def __call__(self, x: Tokens, merging: Merging | None = None) -> Float[Array, "batch width"]:
         of = self.options
         options = BlockOptions(
             of.precision, of.gelu, of.norm_eps, 0.0, 0.0, of.kernel_init, norm=of.norm
         )
         probe = self.param("probe", options.kernel_init, (1, 1, x.shape[-1]))
         probe = jnp.broadcast_to(probe, x[:, :1].shape)
-        y = Attention(self.num_heads, options, name="attention")(probe, x, train=False)
+        attend = Attention(self.num_heads, options, name="attention")
+        y = attend(probe, x, train=False, merging=merging)
         y += Mlp(self.mlp_dim, options, name="mlp")(options.norm_layer("norm")(y), train=False)
         return y[:, 0]

@@ -15,19 +15,22 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from vit_jax.errors import UserError
+from vit_jax.models.merging import Merging
 from vit_jax.models.params import LOSSES
 from vit_jax.models.shapes import Tokens
 from vit_jax.models.transformer import EncoderBlock
 from vit_jax.ops import gathering
 
 
-def apply_blocks(blocks: Sequence[EncoderBlock], x: Tokens, *, train: bool) -> Tokens:
+def apply_blocks(
+    blocks: Sequence[EncoderBlock], x: Tokens, *, train: bool, merging: Merging | None = None
+) -> Tokens:
     """Applies blocks that differ only in drop-path rate, depth and a last `class_token_only`."""
     alike = [block for block in blocks if not block.class_token_only]
     if len(alike) > 1 and alike[0].options.scan_layers and not alike[0].is_initializing():
         x, blocks = _scan(alike, x, train), blocks[len(alike) :]
     for block in blocks:
-        x = _apply(block, x, train)
+        x = block(x, train=train, merging=merging) if merging else _apply(block, x, train)
     return x
 
 

@@ -6,12 +6,14 @@ Parameters have the names and shapes of Google's published ViT checkpoints.
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Bool, Float
 
 from vit_jax.models.layers import NORMS, Dense, DropPath, LayerScale
+from vit_jax.models.merging import Merging
 from vit_jax.models.shapes import Tokens
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.attention import attention
@@ -79,6 +81,7 @@ class Attention(nn.Module):
         train: bool,
         values: Float[Array, "batch keys width"] | None = None,
         visible: Bool[Array, "batch keys"] | None = None,
+        merging: Merging | None = None,
     ) -> Tokens:
         options, width = self.options, x.shape[-1]
         dense = functools.partial(
@@ -91,21 +94,28 @@ class Attention(nn.Module):
         query = dense(heads, name="query")(x)
         key = dense(heads, use_bias=options.qkv_bias and options.key_bias, name="key")(context)
         value = dense(heads, name="value")(context if values is None else values)
-        mask = {} if visible is None else {"visible": visible}
-        attended = self.attend(*self.compared(query, key), value, train=train, **mask)
+        given: dict[str, Any] = {} if visible is None else {"visible": visible}
+        if merging:
+            merging.observe(key)
+            given["bias"] = merging.bias(key.shape[1])
+        pair = self.compared(query, key, merging) if merging else self.compared(query, key)
+        attended = self.attend(*pair, value, train=train, **given)
         if options.attention_norm:
             attended = options.norm_layer("norm")(attended.reshape(x.shape)).reshape(query.shape)
         return dense((width,), input_axes=2, use_bias=options.proj_bias, name="out")(attended)
 
-    def compared(self, query: Array, key: Array) -> tuple[Array, Array]:
+    def compared(
+        self, query: Array, key: Array, merging: Merging | None = None
+    ) -> tuple[Array, Array]:
         """The queries and keys as they are multiplied: perhaps normalised, and perhaps rotated."""
-        options, tokens = self.options, key.shape[1]
+        options = self.options
+        tokens, places = (merging.tokens, merging.places) if merging else (key.shape[1], None)
         if options.qk_norm:
             query = options.norm_layer("query_norm")(query)
             key = options.norm_layer("key_norm")(key)
         if options.rotary_base and options.grid:
             query, key = (
-                rotate(x, options.grid, tokens, options.rotary_base) for x in (query, key)
+                rotate(x, options.grid, tokens, options.rotary_base, places) for x in (query, key)
             )
         return query, key
 
@@ -118,11 +128,12 @@ class Attention(nn.Module):
         *,
         train: bool,
         visible: Bool[Array, "batch keys"] | None = None,
+        bias: Float[Array, "batch keys"] | None = None,
     ) -> Float[Array, "batch queries heads d"]:
         """softmax(q k^T / sqrt(d)) v."""
         rate = self.options.attention_dropout_rate
         dropout = nn.Dropout(rate, deterministic=False) if train and rate else None
-        return attention(query, key, value, self.options.precision, dropout, visible)
+        return attention(query, key, value, self.options.precision, dropout, visible, bias)
 
 
 class Mlp(nn.Module):
@@ -179,8 +190,8 @@ class EncoderBlock(nn.Module):
     mlp_layer: Layer = Mlp
 
     @nn.compact
-    def __call__(self, x: Tokens, *, train: bool) -> Tokens:
-        options = self.options
+    def __call__(self, x: Tokens, *, train: bool, merging: Merging | None = None) -> Tokens:
+        options, given = self.options, {"merging": merging} if merging else {}
         attend = self.attention_layer(
             self.num_heads, options, name="MultiHeadDotProductAttention_0"
         )
@@ -194,7 +205,7 @@ class EncoderBlock(nn.Module):
 
         def msa(y: Tokens) -> Tokens:
             context = self.reduction()(y) if self.reduction else y
-            return dropout(attend(wanted(y), context, train=train))
+            return dropout(attend(wanted(y), context, train=train, **given))
 
         def ffn(y: Tokens) -> Tokens:
             values = y.shape[1] * self.mlp_dim if self.mixing else 0
@@ -208,13 +219,16 @@ class EncoderBlock(nn.Module):
         def wanted(y: Tokens) -> Tokens:
             return y[:, :1] if self.class_token_only else y
 
+        def merged(y: Tokens) -> Tokens:
+            return merging(y) if merging else y
+
         if options.block == "post_norm":  # Swin V2, arXiv 2111.09883
-            x = wanted(x) + residual(0, norm(0, msa(x)))
+            x = merged(wanted(x) + residual(0, norm(0, msa(x))))
             return x + residual(1, norm(1, ffn(x)))
         y = norm(0, x)
         if options.block == "parallel":  # ViT-22B, arXiv 2302.05442
-            return wanted(x) + residual(0, msa(y) + ffn(wanted(y)))
-        x = wanted(x) + residual(0, msa(y))  # ViT Eq. 2
+            return merged(wanted(x) + residual(0, msa(y) + ffn(wanted(y))))
+        x = merged(wanted(x) + residual(0, msa(y)))  # ViT Eq. 2
         return x + residual(1, ffn(norm(1, x)))  # ViT Eq. 3
 
 

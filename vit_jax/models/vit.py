@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from vit_jax.models import checks, hybrid, vit_checks
 from vit_jax.models.depths import known_depths
 from vit_jax.models.differential import DifferentialAttention
 from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
+from vit_jax.models.merging import Merging
 from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.stack import apply_blocks
@@ -67,6 +69,8 @@ class VisionTransformer(nn.Module):
       rotary_base: the rotary periods run from 1 towards it.
       stem_strides: if given, the stem has these strides and BatchNorm, and no pooling.
       resnet_numerics: the epsilons of a hybrid's ResNet: `google` or `timm`.
+      merge_tokens: how many each block merges into others, for speed.
+      proportional_attention: a merged token is attended to once for each of its patches.
     """
 
     patch_size: tuple[int, int]
@@ -120,14 +124,17 @@ class VisionTransformer(nn.Module):
     rotary_base: float = 100.0
     stem_strides: tuple[int, ...] = ()
     resnet_numerics: str = "google"
+    merge_tokens: int = 0
+    proportional_attention: bool = True
 
     @nn.compact
     def __call__(self, inputs: Images, *, train: bool) -> Float[Array, "batch classes"]:
         """Returns logits. Training with dropout or stochastic depth needs a `dropout` key."""
         reads_one = self.classifier == "token" and not self.distillation_token
         x = self._embed(inputs, train)  # Eq. 1
-        x = self._encode(x, inputs, train, class_token_only=reads_one)  # Eq. 2-4
-        return self._classify(self._pool(x))
+        merging = self._merging(x)
+        x = self._encode(x, inputs, train, class_token_only=reads_one, merging=merging)  # Eq. 2-4
+        return self._classify(self._pool(x, merging))
 
     @nn.nowrap
     def _embed(self, x: Images, train: bool = False) -> Tokens:
@@ -160,7 +167,7 @@ class VisionTransformer(nn.Module):
         train: bool,
         *,
         class_token_only: bool,
-        kept: Array | None = None,
+        **fewer: Any,
     ) -> Tokens:
         """The `Encoder` below."""
         grid = self.grid(images.shape[1:3])
@@ -179,23 +186,24 @@ class VisionTransformer(nn.Module):
             self.pre_norm,
             self.final_norm == "tokens",
             name="Transformer",
-        )(x, grid, train=train, class_token_only=class_token_only, kept=kept)
+        )(x, grid, train=train, class_token_only=class_token_only, **fewer)
 
     @nn.nowrap
-    def _pool(self, x: Tokens) -> Float[Array, "batch width"]:
+    def _pool(self, x: Tokens, merging: Merging | None = None) -> Float[Array, "batch width"]:
         """y = LN(z_L^0), or what takes its place."""
         pooled = x if self.pool_prefix else x[:, sum(self.prefix_tokens.values()) :]
+        mean = merging.mean if merging else lambda y: y.mean(axis=1)
         if self.distillation_token:  # With no head, timm gives their mean.
             x = x[:, :2].reshape(len(x), -1) if self.num_classes else x[:, :2].mean(axis=1)
         elif self.classifier == "token":
             x = x[:, 0]
         elif self.classifier == "gap":
-            x = pooled.mean(axis=1)
+            x = mean(pooled)
         elif self.classifier == "token_gap":
-            x = jnp.concatenate([x[:, 0], pooled.mean(axis=1)], axis=-1)
+            x = jnp.concatenate([x[:, 0], mean(pooled)], axis=-1)
         elif self.classifier == "map":
             pool = AttentionPooling(self.num_heads, self.mlp_dim, self._options(), name="pooling")
-            x = pool(pooled)
+            x = pool(pooled, merging)
         return self._options().norm_layer("pooled_norm")(x) if self.final_norm == "pooled" else x
 
     @nn.nowrap
@@ -213,6 +221,8 @@ class VisionTransformer(nn.Module):
     @nn.compact
     def features(self, inputs: Images, *, train: bool) -> list[Map]:
         """Returns one map: the patches' tokens, after the closing norm if that is on the tokens."""
+        if self.merge_tokens:
+            raise UserError("Merged tokens lie on no grid, so a map needs merge_tokens=0.")
         rows, columns = self.grid(inputs.shape[1:3])
         x = self._encode(self._embed(inputs, train), inputs, train, class_token_only=False)
         return [to_map(x[:, -rows * columns :], (rows, columns))]
@@ -220,12 +230,20 @@ class VisionTransformer(nn.Module):
     @nn.compact
     def token_logits(self, inputs: Images, *, train: bool) -> Float[Array, "2 batch classes"]:
         """Those of DeiT's class token and of its distillation token. The model gives their mean."""
-        x = self._encode(self._embed(inputs, train), inputs, train, class_token_only=False)
+        x = self._embed(inputs, train)
+        x = self._encode(x, inputs, train, class_token_only=False, merging=self._merging(x))
         return self._classify(2 * jnp.eye(2).repeat(self.hidden_size, 1)[:, None] * self._pool(x))
 
     def __post_init__(self) -> None:
         vit_checks.check(self)
         super().__post_init__()
+
+    @nn.nowrap
+    def _merging(self, x: Tokens) -> Merging | None:
+        if not self.merge_tokens:
+            return None
+        prefix = sum(self.prefix_tokens.values())
+        return Merging(x, self.merge_tokens, prefix, is_proportional=self.proportional_attention)
 
     @nn.nowrap
     def _options(self, grid: Grid | None = None) -> BlockOptions:
@@ -330,6 +348,7 @@ class Encoder(nn.Module):
         train: bool,
         class_token_only: bool,
         kept: Array | None = None,
+        merging: Merging | None = None,
     ) -> Tokens:
         options, prefix = self.options, x.shape[1] - grid[0] * grid[1]
         if self.position_embedding == "learned":  # Eq. 1: + E_pos
@@ -356,7 +375,7 @@ class Encoder(nn.Module):
             )
             for index, rate in enumerate(drop_path_rates(self.drop_path_rate, self.num_layers))
         ]
-        x = apply_blocks(blocks, x, train=train)  # Eq. 2 and 3
+        x = apply_blocks(blocks, x, train=train, merging=merging)  # Eq. 2 and 3
         return options.norm_layer("encoder_norm")(x) if self.closing_norm else x  # Eq. 4
 
 

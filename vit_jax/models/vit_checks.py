@@ -23,7 +23,7 @@ def check(vit: Any) -> None:
     checks.check_size(vit, "patch_size")
     checks.check_size(vit, "image_size")
     checks.check_counts(vit, "hidden_size", "mlp_dim", "stem_widths", "stem_strides", "in_channels")
-    checks.check_counts(vit, "num_layers", "registers", least=0)
+    checks.check_counts(vit, "num_layers", "registers", "merge_tokens", least=0)
     checks.check_blocks(vit, [vit.hidden_size], [vit.num_heads])
     for field, choices in _CHOICES.items():
         checks.check_choice(vit, field, choices)
@@ -50,6 +50,12 @@ def check(vit: Any) -> None:
             "With a distillation token the head reads two tokens, so it needs classifier=token, "
             "and no pre_logits, projection or pooled norm."
         )
+    is_fixed = vit.remat or vit.scan_layers or vit.attention_layer is not Attention
+    if vit.merge_tokens and (is_fixed or "unpooled" in vit.classifier):
+        raise UserError(
+            "merge_tokens can't go with remat, scan_layers, another attention_layer or an unpooled "
+            "classifier."
+        )
     is_plain = vit.attention_layer is Attention and not vit.qk_norm
     if vit.differential and (head_size % 2 or not is_plain):
         raise UserError(
@@ -72,6 +78,7 @@ def idle_fields(vit: Any) -> dict[str, str]:
         prefix_positions=(no_table or not vit.prefix_tokens, "no table has rows for such tokens"),
         pool_prefix=(not (pools and vit.prefix_tokens), "no such tokens could be pooled"),
         rotary_base=(vit.position_embedding != "rotary", "the positions are not rotary"),
+        proportional_attention=(not vit.merge_tokens, "no tokens are merged"),
         key_bias=(not vit.qkv_bias, "qkv_bias is off"),
         gelu=(not has_gelu, "SwiGLU takes its place"),
         drop_path_rate=(vit.num_layers < 2, "it rises from 0 in the first block"),

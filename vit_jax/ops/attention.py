@@ -55,12 +55,13 @@ def attention(
     precision: str,
     dropout: Callable[[Array], Array] | None = None,
     visible: Bool[Array, "batch keys"] | None = None,
+    bias: Float[Array, "batch keys"] | None = None,
 ) -> Float[Array, "batch queries heads d"]:
-    """Attends with a float32 softmax. `dropout`, if given, is applied to the attention weights."""
+    """Attends with a float32 softmax. `bias` is added before it, and `dropout` applied after."""
     batch, queries, heads, head_size = query.shape
     shape = Shape(batch, queries, key.shape[1], heads, head_size)
     kernel = kernel_name(head_size, precision, drops_weights=dropout is not None)
-    if kernel == "cudnn" and visible is None and _IS_SOUND.get()(shape):
+    if kernel == "cudnn" and visible is None and bias is None and _IS_SOUND.get()(shape):
         operands = (x.astype(jnp.bfloat16) for x in (query, key, value))
         return padded_attention(*operands, implementation="cudnn").astype(jnp.float32)
 
@@ -69,6 +70,8 @@ def attention(
         jax.lax.collapse(x.swapaxes(1, 2), 0, 2) for x in (query * head_size**-0.5, key, value)
     )
     logits = contract("nqd,nkd->nqk", query, key, precision)
+    if bias is not None:
+        logits += bias.repeat(heads, axis=0)[:, None]
     if visible is not None:
         logits = jnp.where(visible.repeat(heads, axis=0)[:, None], logits, -jnp.inf)
     weights = jax.nn.softmax(logits)

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from vit_jax.ops.resize import resize
 
@@ -18,18 +18,25 @@ def sincos_table(grid: Grid, width: int) -> Float[Array, "1 patches width"]:
 
 
 def rotate(
-    x: Float[Array, "batch first heads d"], grid: Grid, tokens: int, base: float
+    x: Float[Array, "batch first heads d"],
+    grid: Grid,
+    tokens: int,
+    base: float,
+    places: Int[Array, "batch remaining"] | None = None,
 ) -> Float[Array, "batch first heads d"]:
     """DINOv3's rotary positions (arXiv 2508.10104), on the first of `tokens` that end in a grid.
 
     Channels i and i + d/2 turn together, by an angle that follows the patch's row or column. Those
-    run from -1 to 1 at any size. The tokens in front of the grid do not turn.
+    run from -1 to 1 at any size. The tokens in front of the grid do not turn. If some tokens
+    are gone, `places` says which remain.
     """
     periods = base ** np.linspace(0, 1, x.shape[-1] // 4, endpoint=False)
     centres = 2 * (np.indices(grid).reshape(2, -1).T + 0.5) / grid - 1
     angles = (2 * np.pi * centres[..., None] / periods).reshape(len(centres), 1, -1)
-    angles = np.pad(angles, ((tokens - len(angles), 0), (0, 0), (0, 0)))[: x.shape[1]]
-    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    angles = np.pad(angles, ((tokens - len(angles), 0), (0, 0), (0, 0)))
+    tables = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    first = x.shape[1]
+    cos, sin = (y[:first] if places is None else jnp.asarray(y)[places[:, :first]] for y in tables)
     a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 

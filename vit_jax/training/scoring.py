@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vit_jax.checkpoints.adapt import with_merging
 from vit_jax.checkpoints.saved import workdir_of
 from vit_jax.checkpoints.sources import place_of
 from vit_jax.data.source import Address
@@ -39,6 +40,7 @@ def score(
     ignore_label: int | None = None,
     out: str | None = None,
     keys: Mapping[str, str | None] | None = None,
+    merge_tokens: int | None = None,
 ) -> dict[str, float]:
     """Returns the metrics of the weights at `source`, on a split of the set called `data`.
 
@@ -47,6 +49,7 @@ def score(
     """
     own_task = _task_of(source)
     weights = in_precision((own_task or USUAL["classes"]).weights_to_score(source), precision)
+    weights = with_merging(weights, merge_tokens)
     target = predicts(weights.module)
     if image_folder and target == "pixels":
         raise UserError(f"--image_folder is for detectors and tables, and {source} segments.")

@@ -48,13 +48,15 @@ class Merging:
         evens, odds = likeness.shape[1:]
         leaving = jax.lax.top_k(likeness.max(axis=-1), count)[1]
         last_if_leaving = jnp.arange(evens) + evens * jax.nn.one_hot(leaving, evens).sum(axis=1)
-        staying = jax.lax.top_k(-last_if_leaving, evens - count)[1]
+        order = jax.lax.top_k(-last_if_leaving, evens)[1]
 
         def rows(y: Array, which: Array) -> Array:
             return jnp.take_along_axis(y, which[..., None] if y.ndim == 3 else which, axis=1)
 
         def reordered(y: Array, odd_ones: Array) -> Array:
-            return jnp.concatenate([y[:, :prefix], rows(y[:, even], staying), odd_ones], axis=1)
+            front = [y[:, :prefix]] if prefix else []  # ONNX can't take an empty array.
+            staying = [rows(y[:, even], order[:, :-count])] if count < evens else []
+            return jnp.concatenate([*front, *staying, odd_ones], axis=1)
 
         moved = jax.nn.one_hot(rows(likeness.argmax(axis=-1), leaving), odds)
         moved *= rows(self.sizes[:, even], leaving)[..., None]

@@ -18,6 +18,7 @@ from tests.samples import (
     wait_until,
 )
 from vit_jax import cli
+from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.sweep import grid
 from vit_jax.data.datasets import open_dataset
 from vit_jax.errors import UserError
@@ -49,7 +50,7 @@ def test_a_diverged_trial_loses_and_the_winner_is_an_ordinary_run(unbroken, trai
 @pytest.mark.slow
 def test_a_killed_sweep_ends_as_an_unbroken_one(unbroken, train, colours):
     process = launch(*SWEEP, f"--config.dataset={colours}", f"--workdir={train.workdir}")
-    wait_until((train.workdir / "trials/3/checkpoints/4").exists, process)
+    wait_until(SavedRun(train.workdir / "trials/3").steps, process)
     process.kill()
     finish(process, -signal.SIGKILL)
     logs = [*train.workdir.glob("trials/[12]/train.log")]

@@ -13,10 +13,6 @@ from absl import app, flags
 from benchmarks.case import LEARNING_RATE, WEIGHT_DECAY, Case, Machine
 from benchmarks.sides import Ratio, Side, alternate
 
-_BATCH = flags.DEFINE_integer("batch", 8, "Images in a step.", lower_bound=1)
-_ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed turns for each side.", lower_bound=1)
-_PRECISION = flags.DEFINE_enum("precision", "auto", ["auto", "float32", "bfloat16"], "For both.")
-
 
 def our_step(case: Case) -> Callable[[], object]:
     """The one that the recipe `mae` takes."""
@@ -73,13 +69,13 @@ def main(_: list[str]) -> None:
     """The peer runs as it is installed, and with the allocator settings of our command."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides share a GPU's memory.
     with Side(tuned=True) as ours, Side() as peer, Side(tuned=True) as tuned:
-        machine: Machine = ours.call("ours.machine", _PRECISION.value)
-        case = Case("ViT-B_16", _BATCH.value, True, machine.precision)
+        machine: Machine = ours.call("ours.machine", flags.FLAGS.precision)
+        case = Case("ViT-B_16", flags.FLAGS.batch, True, machine.precision)
         ours.prepare("mae.our_step", case)
         for side in (peer, tuned):
             side.prepare("mae.peer_step", case, "cpu" if machine.platform == "cpu" else "cuda")
         sides = {"vit_jax": ours, "transformers": peer, "transformers, with our allocator": tuned}
-        seconds = alternate(sides, _ROUNDS.value)
+        seconds = alternate(sides, flags.FLAGS.rounds)
     print(f"{machine.name}; {machine.precision}; batch {case.batch}\n")
     print("| Side | Images/s | Our speed over it |\n|---|---|---|")
     for name, turns in seconds.items():
@@ -87,5 +83,8 @@ def main(_: list[str]) -> None:
         print(f"| {name} | {speed:.2f} | {Ratio.of(seconds['vit_jax'], turns)} |")
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # Each side imports this file again.
+    flags.DEFINE_integer("batch", 8, "Images in a step.", lower_bound=1)
+    flags.DEFINE_integer("rounds", 5, "Timed turns for each side.", lower_bound=1)
+    flags.DEFINE_enum("precision", "auto", ["auto", "float32", "bfloat16"], "For both.")
     app.run(main)

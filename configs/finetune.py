@@ -1,6 +1,8 @@
 """Fine-tunes `--config.pretrained=SOURCE` on `--config.dataset=DATA`.
 
 `finetune.py:lora` and `finetune.py:linear` train less of the model, at rates that suit them.
+`finetune.py:fast` gives up a little accuracy for time: it is LoRA above the lowest blocks, in a
+model that merges tokens.
 docs/training.md shows how the defaults were chosen.
 """
 
@@ -11,6 +13,7 @@ from vit_jax.errors import UserError
 
 # The peak rate, the head's multiple of it, and the epochs.
 _METHODS = {"full": (1e-4, 10.0, 5.0), "lora": (3e-3, 1.0, 5.0), "linear": (3e-3, 1.0, 50.0)}
+_METHODS["fast"] = (4e-3, 0.4, 5.0)
 
 
 def get_config(method: str = "full") -> ConfigDict:
@@ -18,10 +21,14 @@ def get_config(method: str = "full") -> ConfigDict:
     if method not in _METHODS:
         raise UserError(f"finetune.py takes {' or '.join(_METHODS)}, not {method!r}.")
     config = default_config()
-    config.method = method
+    config.method = "lora" if method == "fast" else method
     config.base_lr, config.head_lr_scale, config.epochs = _METHODS[method]
     if method == "full":
         config.backbone_lr_scale = None  # What suits the weights.
+    if method == "fast":
+        config.lora.rank = 16
+        config.frozen_share = 0.17
+        config.merged_share = 0.375
     config.pp.min_area = 0.7
     config.batch = 64
     config.optimizer = "adamw"

@@ -184,7 +184,8 @@ def _with_patches(weights: Weights, size: Any) -> Weights:
     new = models.with_fields(old, patch_size=size)
     if new.patch_size == old.patch_size:
         return weights
-    rule = old.position_resize.replace("corners", "aliased")  # Pixels are areas, and not points.
+    # Pixels are areas and not points, and a patch is never cropped.
+    rule = old.position_resize.replace("corners", "aliased").replace("crop", "bicubic_aliased")
     params["embedding/kernel"] = resize_patches(params["embedding/kernel"], new.patch_size, rule)
     _LOG.info("Resized the patches from %dx%d to %dx%d.", *old.patch_size, *new.patch_size)
     sized = (models.with_fields(x, image_size=size_of(x)) for x in (old, new))

@@ -1,5 +1,6 @@
 """Keys that hold several values. A flag can't set a list, so they are text with commas."""
 
+import itertools
 import math
 from typing import Any
 
@@ -38,6 +39,22 @@ def levels(pp: ImageSettings) -> tuple[float, float] | None:
     if not -math.inf < low < high < math.inf:
         raise UserError(f"pp.levels takes a low and a high value, as in 0,4095, not {pp.levels!r}.")
     return low, high
+
+
+def resolutions(schedule: str | None) -> list[tuple[int, float]]:
+    """Each stage's image size, and the share of the steps at which it ends."""
+    try:
+        pairs = [item.split(":") for item in items(schedule or "")]
+        stages = [(int(size), float(end)) for size, end in pairs]
+    except ValueError:
+        stages = [(0, 0.0)]
+    ends = itertools.pairwise([0, *(end for _, end in stages), 1])
+    if not all(size > 0 for size, _ in stages) or not all(a < b for a, b in ends):
+        raise UserError(
+            "resolution_schedule takes SIZE:END pairs whose ends rise between 0 and 1, as in "
+            f"128:0.5,176:0.8, not {schedule!r}."
+        )
+    return stages
 
 
 def shots_and_seeds(fewshot: FewshotSettings) -> tuple[list[int], list[int]]:

@@ -16,7 +16,16 @@ from vit_jax.errors import UserError, suggestion
 # The keys that only some runs read.
 _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
     "lora.": ("method=lora", lambda run: run.method == "lora"),
-    "layer_decay": ("method=full or lora", lambda run: run.method != "linear"),
+    **dict.fromkeys(
+        ("layer_decay", "frozen_share"), ("method=full or lora", lambda run: run.method != "linear")
+    ),
+    **dict.fromkeys(
+        ("resolution_schedule", "model.patch_drop_rate"),
+        (
+            "a classifier, and method=full or lora",
+            lambda run: run.method != "linear" and not run.head.name,
+        ),
+    ),
     "fewshot.": ("fewshot.datasets", lambda run: run.fewshot.datasets),
     "pp.validation": (
         "sweep, keep_best or calibrate",
@@ -43,7 +52,7 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
             *("aug.", "loss", "label_smoothing", "method", "cache_mb", "fewshot.datasets"),
             *("pp.augment", "pp.resize", "pp.min_area", "pp.squash_eval", "pp.crop_fraction"),
             *("problem", "image_column", "label_column", "split_column", "group_column"),
-            *("class_balance", "stream_window"),
+            *("class_balance", "stream_window", "merged_share"),
         ),
         ("a classifier", lambda run: not run.head.name),
     ),
@@ -62,8 +71,11 @@ _UNREAD = {
         "class_balance",
         "calibrate",
         "reset_head",
+        "merged_share",
+        "resolution_schedule",
+        "model.patch_drop_rate",
     ),
-    "distil": ("loss", "class_balance"),
+    "distil": ("loss", "class_balance", "resolution_schedule"),
 }
 # A module's fields that the run sets, and the key that decides each.
 _OF_THE_RUN = {"num_classes": "the data", "image_size": "pp.crop"}
@@ -166,6 +178,9 @@ def _checked(config: Mapping[str, Any]) -> Settings:
             "use one of them. pp.crop_fraction=0 turns it off."
         )
     lists.levels(pp)
+    lists.resolutions(settings.resolution_schedule)
+    if settings.merged_share and (settings.remat or settings.scan_layers):
+        raise UserError("Merged tokens can't go with remat or scan_layers; set merged_share=0.")
     _check_pretraining_keys(settings)
     _check_transfer_keys(settings)
     if settings.head.name and not settings.is_one_run:

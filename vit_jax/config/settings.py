@@ -338,6 +338,11 @@ class Settings:
     loader: Literal["auto", "threads", "processes"] = "auto"
     stream_window: Count = 0
 
+    # Less work for each image.
+    frozen_share: Fraction = 0.0
+    merged_share: Fraction = 0.0
+    resolution_schedule: str | None = None
+
     @property
     def task_name(self) -> str | None:
         """`task`, or the one that another key implies."""

@@ -43,17 +43,19 @@ def compiled(pmapped: Any, precision: str, title: str) -> Callable[..., Any]:
     Fused attention is checked at each shape that it is traced for.
     """
     checking = attention.fusing_only(kernel_check.is_sound)
-    if jax.process_count() > 1:  # There, a pmap that is compiled ahead refuses a host's arrays.
-        return checking(pmapped)
     programs: dict[tuple[Any, ...], Any] = {}
 
     def run(state: Any, batch: Any, *rest: Any) -> Any:
+        hardware.expect_program()
+        if jax.process_count() > 1:  # There, a pmap that is compiled ahead refuses a host's arrays.
+            return pmapped(state, batch, *rest)
         shapes = tuple((name, x.shape) for name, x in batch.items())
         if shapes not in programs:
             started, options = time.perf_counter(), hardware.compiler_options(precision)
             programs[shapes] = pmapped.lower(state, batch, *rest).compile(options)
             heap.release_freed_memory()
             _LOG.info("Prepared the %s step in %.1f s.", title, time.perf_counter() - started)
+            hardware.expect_program()
         return programs[shapes](state, batch, *rest)
 
     return checking(run)

@@ -21,7 +21,7 @@ _FREE = {
     *("patch_size", "hidden_size", "num_layers", "mlp_dim", "num_heads", "num_classes"),
     *("representation_size", "resnet_layers", "resnet_width_factor", "resnet_numerics"),
     *("image_size", "in_channels", "position_resize", "norm_eps", "head_bias_init"),
-    *("dropout_rate", "attention_dropout_rate", "drop_path_rate"),
+    *("dropout_rate", "attention_dropout_rate", "drop_path_rate", "patch_drop_rate"),
     *("precision", "remat", "scan_layers"),
 }
 _CHOICES = {

@@ -24,7 +24,7 @@ _FREE: tuple[str, ...] = (
     "head_bias_init",
     "class_token",
 )
-_FREE += ("dropout_rate", "attention_dropout_rate", "drop_path_rate")
+_FREE += ("dropout_rate", "attention_dropout_rate", "drop_path_rate", "patch_drop_rate")
 _FREE += ("precision", "remat", "scan_layers")
 _SIZES = (*timm_vit.SIZES, "mlp_ratio", "dynamic_img_size")
 

@@ -29,6 +29,7 @@ def _run(function: Callable[..., Any], module: nn.Module, method: str, *arrays: 
     leaves = jax.tree.leaves((arrays, jax.device_put(0)))
     nested = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     options = {} if nested else hardware.compiler_options(precision_of(module))
+    hardware.expect_program()
     return _jitted(function, **options)(module, method, *arrays)
 
 

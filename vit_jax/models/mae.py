@@ -14,10 +14,11 @@ from vit_jax.models import checks
 from vit_jax.models.fields import fields_of
 from vit_jax.models.layers import Dense, parameter
 from vit_jax.models.params import Params, flatten, nest
+from vit_jax.models.patches import some_patches
 from vit_jax.models.shapes import Images, Tokens
 from vit_jax.models.stack import apply_blocks
 from vit_jax.models.transformer import BlockOptions, EncoderBlock
-from vit_jax.models.vit import VisionTransformer, some_patches
+from vit_jax.models.vit import VisionTransformer
 from vit_jax.ops.positions import Grid, sincos_table
 
 Patches = Float[Array, "batch patches values"]

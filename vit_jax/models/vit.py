@@ -7,7 +7,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
 from vit_jax.models import checks, hybrid, vit_checks
@@ -15,6 +15,7 @@ from vit_jax.models.depths import known_depths
 from vit_jax.models.differential import DifferentialAttention
 from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
 from vit_jax.models.merging import Merging
+from vit_jax.models.patches import random_patches, some_patches
 from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.stack import apply_blocks
@@ -71,6 +72,7 @@ class VisionTransformer(nn.Module):
       resnet_numerics: the epsilons of a hybrid's ResNet: `google` or `timm`.
       merge_tokens: how many each block merges into others, for speed.
       proportional_attention: a merged token is attended to once for each of its patches.
+      patch_drop_rate: the share of each image's patches that a classifier never sees in training.
     """
 
     patch_size: tuple[int, int]
@@ -126,15 +128,16 @@ class VisionTransformer(nn.Module):
     resnet_numerics: str = "google"
     merge_tokens: int = 0
     proportional_attention: bool = True
+    patch_drop_rate: float = 0.0
 
     @nn.compact
     def __call__(self, inputs: Images, *, train: bool) -> Float[Array, "batch classes"]:
         """Returns logits. Training with dropout or stochastic depth needs a `dropout` key."""
         reads_one = self.classifier == "token" and not self.distillation_token
         x = self._embed(inputs, train)  # Eq. 1
-        merging = self._merging(x)
-        x = self._encode(x, inputs, train, class_token_only=reads_one, merging=merging)  # Eq. 2-4
-        return self._classify(self._pool(x, merging))
+        fewer = self._fewer(x, train)
+        x = self._encode(x, inputs, train, class_token_only=reads_one, **fewer)  # Eq. 2-4
+        return self._classify(self._pool(x, fewer.get("merging")))
 
     @nn.nowrap
     def _embed(self, x: Images, train: bool = False) -> Tokens:
@@ -231,7 +234,7 @@ class VisionTransformer(nn.Module):
     def token_logits(self, inputs: Images, *, train: bool) -> Float[Array, "2 batch classes"]:
         """Those of DeiT's class token and of its distillation token. The model gives their mean."""
         x = self._embed(inputs, train)
-        x = self._encode(x, inputs, train, class_token_only=False, merging=self._merging(x))
+        x = self._encode(x, inputs, train, class_token_only=False, **self._fewer(x, train))
         return self._classify(2 * jnp.eye(2).repeat(self.hidden_size, 1)[:, None] * self._pool(x))
 
     def __post_init__(self) -> None:
@@ -239,11 +242,17 @@ class VisionTransformer(nn.Module):
         super().__post_init__()
 
     @nn.nowrap
-    def _merging(self, x: Tokens) -> Merging | None:
-        if not self.merge_tokens:
-            return None
-        prefix = sum(self.prefix_tokens.values())
-        return Merging(x, self.merge_tokens, prefix, is_proportional=self.proportional_attention)
+    def _fewer(self, x: Tokens, train: bool) -> dict[str, Any]:
+        """The patches that are `kept`, and their `merging`, if the blocks get less than all."""
+        prefix, fewer = sum(self.prefix_tokens.values()), dict[str, Any]()
+        if train and self.patch_drop_rate:
+            key = self.make_rng("dropout")
+            fewer["kept"] = random_patches(key, len(x), x.shape[1] - prefix, self.patch_drop_rate)
+            x = x[:, : prefix + fewer["kept"].shape[1]]
+        if self.merge_tokens:
+            weighs = self.proportional_attention
+            fewer["merging"] = Merging(x, self.merge_tokens, prefix, is_proportional=weighs)
+        return fewer
 
     @nn.nowrap
     def _options(self, grid: Grid | None = None) -> BlockOptions:
@@ -275,6 +284,11 @@ class VisionTransformer(nn.Module):
         """The grid of each learned position table, by parameter name, at an image size."""
         name = "Transformer/posembed_input/pos_embedding"
         return {name: self.grid(size)} if self.position_embedding == "learned" else {}
+
+    @nn.nowrap
+    def merging_fields(self, share: float, size: tuple[int, int]) -> dict[str, int]:
+        """Those with which the blocks together merge away that share of an image's patches."""
+        return {"merge_tokens": round(share * math.prod(self.grid(size)) / max(self.num_layers, 1))}
 
     @nn.nowrap
     def layer_depths(self, names: Collection[str]) -> dict[str, int]:
@@ -377,9 +391,3 @@ class Encoder(nn.Module):
         ]
         x = apply_blocks(blocks, x, train=train, merging=merging)  # Eq. 2 and 3
         return options.norm_layer("encoder_norm")(x) if self.closing_norm else x  # Eq. 4
-
-
-def some_patches(x: Tokens, kept: Int[Array, "batch some"], prefix: int) -> Tokens:
-    """The prefix, and then each image's `kept` patches. One row of `x` may serve them all."""
-    front = jnp.broadcast_to(jnp.arange(prefix), (len(kept), prefix))
-    return jnp.take_along_axis(x, jnp.hstack([front, prefix + kept])[..., None], axis=1)

@@ -56,6 +56,9 @@ def check(vit: Any) -> None:
             "merge_tokens can't go with remat, scan_layers, another attention_layer or an unpooled "
             "classifier."
         )
+    checks.check_rates(vit, "patch_drop_rate")
+    if vit.patch_drop_rate and (vit.position_embedding == "rotary" or "unpooled" in vit.classifier):
+        raise UserError("patch_drop_rate can't go with rotary positions or an unpooled classifier.")
     is_plain = vit.attention_layer is Attention and not vit.qk_norm
     if vit.differential and (head_size % 2 or not is_plain):
         raise UserError(

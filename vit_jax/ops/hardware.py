@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import jax
 
 from vit_jax.errors import UserError
+from vit_jax.ops import heap, huge_pages
 from vit_jax.ops.heap import release_freed_memory as release_freed_memory  # Public here too.
 
 Arrays = TypeVar("Arrays")
@@ -98,6 +99,13 @@ def compiler_options(precision: str) -> dict[str, str | int]:
     if release < (0, 12):
         options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     return options
+
+
+def expect_program() -> None:
+    """To be called just before a program with large temporaries is started."""
+    if platform() == "cpu":
+        heap.reuse_buffers()
+        huge_pages.watch()
 
 
 def materialise(x: Arrays) -> Arrays:

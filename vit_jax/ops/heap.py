@@ -1,31 +1,36 @@
-"""How glibc's allocator is set up. With another C library, nothing here has an effect.
-
-On CPU, XLA maps one buffer for a step's temporaries and unmaps it after the step, so the kernel
-faults in every page of it each time. Huge pages make that cheap. Keeping the buffer on the heap is
-no alternative: small objects split the hole that it leaves, and memory grows by whole buffers.
-"""
+"""How glibc's allocator is set up. With another C library, nothing here has an effect."""
 
 import ctypes
+import functools
 import importlib.util
 import os
+import platform
 
-# Huge pages, with buffers under 32 MiB reused rather than mapped anew.
-_TUNABLES = (
-    "glibc.malloc.hugetlb=1",
-    f"glibc.malloc.mmap_threshold={2**25}",
-    f"glibc.malloc.trim_threshold={2**28}",
-)
+# Buffers under the first size are reused rather than mapped anew, until the second is free.
+_MMAP_THRESHOLD, _TRIM_THRESHOLD = 2**25, 2**28
+_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD = -3, -1  # From malloc.h.
+_USERS_OWN = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+
+
+@functools.cache
+def reuse_buffers() -> None:
+    """Sets those two thresholds in this process, unless the user has tuned glibc."""
+    if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & _USERS_OWN:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD)
+        mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD)
 
 
 def tuned_environment() -> dict[str, str]:
-    """What to add to the environment of a new process, since glibc reads it only at the start.
+    """What gives a new process those thresholds and huge pages, whatever it runs.
 
     It is empty if the user has tuned glibc, or if JAX has a plugin for a GPU or a TPU.
     """
     accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     if accelerated or "GLIBC_TUNABLES" in os.environ:
         return {}
-    return {"GLIBC_TUNABLES": ":".join(_TUNABLES)}
+    values = {"hugetlb": 1, "mmap_threshold": _MMAP_THRESHOLD, "trim_threshold": _TRIM_THRESHOLD}
+    return {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{x}={n}" for x, n in values.items())}
 
 
 def release_freed_memory() -> None:

@@ -20,6 +20,7 @@ def resize(
     - `bilinear_corners`: the corner samples stay in place (scipy's `zoom`).
     - `bilinear_aliased`, `bicubic_aliased`: no antialiasing (torch's `interpolate`).
     - `bilinear`, `bicubic`: antialiased (Pillow).
+    - `crop`: the middle, so that neighbours stay neighbours. It enlarges as `bicubic_aliased`.
     - `area`: the mean over the covered area (TensorFlow).
     - `adaptive_mean`: the mean of every pixel touched (torch's `adaptive_avg_pool2d`).
     """
@@ -73,6 +74,10 @@ def _matrix(
             weights = _triangle((centre - pixel) / jnp.maximum(step, 1))
         case "bicubic":
             weights = _cubic((centre - pixel) / jnp.maximum(step, 1), -0.5)
+        case "crop" if target <= length:
+            weights = 1.0 * (sample + (length - target) // 2 == pixel)
+        case "crop":
+            return _matrix(length, target, start, stop, "bicubic_aliased")
         case "area":
             left = start + sample * step
             weights = jnp.maximum(jnp.minimum(left + step, pixel + 1) - jnp.maximum(left, pixel), 0)

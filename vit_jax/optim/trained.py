@@ -1,20 +1,40 @@
-"""Which parameters each `method` trains."""
+"""Which parameters a run trains."""
 
+from collections.abc import Mapping
+
+from vit_jax.errors import UserError, abridged
 from vit_jax.models import lora
 from vit_jax.models.params import Params, flatten, nest
-from vit_jax.models.roles import Roles
+from vit_jax.models.roles import Role, Roles
 
 # Running statistics follow the layers that adapters change.
 _PARTS = {"lora": ("head", "statistics"), "linear": ("head",)}
 
 
-def divided(method: str, params: Params, roles: Roles) -> tuple[Params, Params]:
-    """The frozen parameters, and the trained ones."""
-    if method == "full":
+def divided(
+    method: str, params: Params, roles: Roles, frozen_share: float = 0.0
+) -> tuple[Params, Params]:
+    """The frozen parameters, and the trained ones. No gradient is computed below the lowest."""
+    if method == "full" and not frozen_share:
         return {}, params
     frozen = flatten(params)
+    found = roles(frozen)
     names = [
-        x for x, role in roles(frozen).items() if role.part in _PARTS[method] or lora.is_trained(x)
+        name
+        for name in (_above(frozen_share, found) if frozen_share else found)
+        if method == "full" or found[name].part in _PARTS[method] or lora.is_trained(name)
     ]
     trained = {name: frozen.pop(name) for name in names}
     return nest(frozen), nest(trained)
+
+
+def _above(share: float, roles: Mapping[str, Role]) -> list[str]:
+    """What lies above that share of the blocks. All that comes before them is one more layer."""
+    depths = {name: role.depth for name, role in roles.items() if role.depth is not None}
+    if lost := [name for name in roles if name not in depths]:
+        raise UserError(
+            f"frozen_share needs each parameter's depth, and the model gives none for "
+            f"{abridged(lost, 3)}; give it a method layer_depths(names), or set frozen_share=0."
+        )
+    blocks = max(max(depths.values()) - 1, 0)
+    return [name for name in depths if depths[name] <= blocks - int(share * blocks + 0.5)]

@@ -11,12 +11,13 @@ import numpy as np
 
 from vit_jax.checkpoints.labels import match_classes
 from vit_jax.checkpoints.weights import Weights
+from vit_jax.config.lists import resolutions
 from vit_jax.config.settings import AugmentSettings
 from vit_jax.data.loader import Feed, Loader
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
 from vit_jax.models.head import Scaling, can_scale_head
-from vit_jax.tasks import start
+from vit_jax.tasks import savings, start
 from vit_jax.tasks.base import Context, Evaluation, Task
 from vit_jax.tasks.bound import Calibration, Job, Scorer
 from vit_jax.tasks.calibration import FEWEST_OF_VALIDATION, calibration_split
@@ -46,6 +47,8 @@ class ClassifySettings(start.DataSettings, start.StartSettings, LoaderSettings):
     class_balance: str
     calibrate: bool
     batch: int
+    merged_share: float = dataclasses.field(default=0.0, kw_only=True)
+    resolution_schedule: str | None = dataclasses.field(default=None, kw_only=True)
 
 
 class Classify(Task):
@@ -68,7 +71,8 @@ class Classify(Task):
         """With a head for its `outputs`."""
         outputs = tuple(self.outputs(data.classes))
         problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
-        return start.first_weights(settings, outputs, read, problem)
+        weights = start.first_weights(settings, outputs, read, problem)
+        return savings.with_merged_share(weights, settings.merged_share, settings.model)
 
     def feed(
         self,
@@ -81,8 +85,10 @@ class Classify(Task):
         chances: np.ndarray | None = None,
     ) -> Any:
         """A `Feed` that also has `Loader.drawn`. It draws each image by its `chances`, if any."""
-        cache_mb = settings.cache_mb * trains
-        return loader_for(split, weights.preprocessing, settings, cache_mb, chances)
+        loader = partial(loader_for, split, cache_mb=settings.cache_mb * trains, chances=chances)
+        if trains and (schedule := resolutions(settings.resolution_schedule)):
+            return savings.growing(loader, settings, weights, schedule, context.total_steps)
+        return loader(weights.preprocessing, settings)
 
     def job(
         self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context

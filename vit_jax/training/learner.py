@@ -27,6 +27,7 @@ class LearnerSettings(ScheduleSettings, RateSettings):
     method: str
     lora: LoraSettings
     seed: int
+    frozen_share: float = dataclasses.field(default=0.0, kw_only=True)
 
 
 class Learner:
@@ -65,7 +66,7 @@ class Learner:
             stored = restore(self._beside_model(params, state.optimizer))
             if self._adapts:
                 params, stored = overlaid(params, stored["adapted"]), stored["state"]
-            frozen, trained = divided(settings.method, params, programs.roles)
+            frozen, trained = _divided(settings, programs, params)
             self._state = place(State(np.int32(step), *averaging.swapped(trained, stored)))
             given = given._replace(frozen=frozen)
         else:
@@ -108,9 +109,15 @@ def first_state(
         params = lora.with_adapters(
             params, settings.lora, settings.seed, programs.module, programs.size
         )
-    frozen, trained = divided(settings.method, params, programs.roles)
+    frozen, trained = _divided(settings, programs, params)
     rates = Rates(*map(np.float32, Rates.of(settings)))
     require_usable(programs.rule.optimizer, trained)
     require_effect(rates, programs.rule.weight_decay_on, programs.roles(flatten(trained)))
     state = State(np.int32(0), trained, jax.eval_shape(programs.optimizer.init, trained))
     return state, Given(frozen, rates, np.int32(settings.seed))
+
+
+def _divided(
+    settings: LearnerSettings, programs: Programs, params: Params
+) -> tuple[Params, Params]:
+    return divided(settings.method, params, programs.roles, settings.frozen_share)

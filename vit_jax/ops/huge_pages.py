@@ -1,0 +1,65 @@
+"""Huge pages for XLA's temporaries on CPU, in any process and with no setting from outside.
+
+XLA maps one buffer for a program's temporaries and unmaps it afterwards, so the kernel faults in
+every page of it in every step. Most kernels give huge pages only to a mapping that asks for them,
+and this one exists only while the program runs. So a thread watches for the faults, and then asks.
+Keeping the buffer on the heap is no alternative: small objects split the hole that it leaves.
+"""
+
+import ctypes
+import functools
+import mmap
+import re
+import resource
+import threading
+import time
+from pathlib import Path
+
+_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_MAPS = Path("/proc/self/maps")
+_ANONYMOUS = re.compile(rb"\n(\w+)-(\w+) rw-p 00000000 00:00 0 *(?=\n)")
+_LEAST_BYTES = 16 * 2**20  # More than a thread's stack, which is mostly untouched.
+_BURST = 64  # Faults in one period.
+_PERIOD, _LINGER = 0.001, 60.0  # Seconds. The second is longer than a step.
+_READING_SHARE = 0.02  # Of the thread's time. Compiling faults steadily, and adds many mappings.
+
+_until = 0.0
+_thread: threading.Thread | None = None
+
+
+def watch() -> None:
+    """For the next minute, asks for huge pages whenever the process faults in many small ones."""
+    global _until, _thread
+    _until = time.monotonic() + _LINGER
+    if is_on_request() and not (_thread and _thread.is_alive()):
+        _thread = threading.Thread(target=_advise_on_bursts, name="huge_pages", daemon=True)
+        _thread.start()
+
+
+@functools.cache
+def is_on_request() -> bool:
+    """False if the kernel gives huge pages always, or never."""
+    return _MODE.exists() and "[madvise]" in _MODE.read_text()
+
+
+def large_mappings() -> list[range]:
+    """The addresses of each large, private and anonymous one."""
+    found = _ANONYMOUS.findall(_MAPS.read_bytes())
+    spans = (range(int(start, 16), int(end, 16)) for start, end in found)
+    return [span for span in spans if len(span) >= _LEAST_BYTES]
+
+
+def _advise_on_bursts() -> None:
+    """The buffer is usually where it was in the step before, so that is tried first."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    known, faults, bursts, next_reading = list[range](), 0, 0, 0.0
+    while (now := time.monotonic()) < _until:
+        before, faults = faults, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        bursts = bursts + 1 if faults - before >= _BURST else 0
+        if bursts > 4 and now >= next_reading:
+            known = large_mappings()
+            next_reading = now + (time.monotonic() - now) / _READING_SHARE
+        for span in known if bursts else ():
+            madvise(span.start, len(span), mmap.MADV_HUGEPAGE)
+        time.sleep(_PERIOD)

@@ -1,0 +1,72 @@
+"""The keys that make a classifier's images cheaper: `merged_share` and `resolution_schedule`."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from vit_jax.checkpoints.weights import Weights
+from vit_jax.config import effects
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import ModelSettings
+from vit_jax.data.growing import Growing, Stage
+from vit_jax.data.loader import Loader
+from vit_jax.errors import UserError
+from vit_jax.models.fields import with_fields
+from vit_jax.tasks.forward import Forward
+
+_LOG = logging.getLogger(__name__)
+
+
+def with_merged_share(weights: Weights, share: float, given: ModelSettings) -> Weights:
+    """The run's model merges tokens from its first step, and keeps doing so afterwards."""
+    if not share:
+        return weights
+    module = weights.module
+    if not hasattr(module, "merging_fields"):
+        effects.report_idle("merged_share", f"{type(module).__name__} can't merge", refuse=False)
+        return weights
+    fields = module.merging_fields(share, weights.preprocessing.size)
+    fields = {name: given.overrides().get(name, value) for name, value in fields.items()}
+    _LOG.info("The model has %s.", ", ".join(f"{name}={x}" for name, x in fields.items()))
+    return dataclasses.replace(weights, module=with_fields(module, **fields))
+
+
+def growing(
+    loader_for: Callable[[Preprocessing, Any], Loader],
+    settings: Any,
+    weights: Weights,
+    schedule: Sequence[tuple[int, float]],
+    total_steps: int,
+) -> Growing:
+    """`schedule` has each stage's height, and the share of the steps at which it ends."""
+    full, stages = weights.preprocessing, list[Stage]()
+    # The step learns a stage's size from its images alone.
+    pp = dataclasses.replace(settings.pp, resize_on_host=True)
+    for height, share in schedule:
+        if (scale := height / full.size[0]) >= 1:
+            raise UserError(
+                f"resolution_schedule takes sizes under the run's {full.size[0]} px, not {height}."
+            )
+        small = dataclasses.replace(full, size=(height, max(round(full.size[1] * scale), 1)))
+        _require_usable(weights, small)
+        loader = loader_for(small, dataclasses.replace(settings, pp=pp))
+        stages.append(Stage(int(share * total_steps), scale, loader))
+        _LOG.info("Training images are %dx%d until step %d.", *small.size, stages[-1].end)
+    return Growing(stages, loader_for(full, settings))
+
+
+def _require_usable(weights: Weights, small: Preprocessing) -> None:
+    def run(params: Any, images: Any) -> Any:
+        return Forward(weights.module, params)(images)
+
+    images = jax.ShapeDtypeStruct((1, *small.size, small.channels), "float32")
+    try:
+        jax.eval_shape(run, weights.params, images)
+    except Exception as error:  # A user's module may hold anything.
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"The model can't take resolution_schedule's {small.size[0]} px: {cause}"
+        ) from error

@@ -52,6 +52,7 @@ reference: setup
 	$(PIP) --constraint requirements.txt --editable '.[reference]'
 
 benchmark: reference
+	$(PIP) --constraint requirements.txt --editable '.[openvino]'
 	$(BIN)/python -m benchmarks.speed
 
 requirements: setup

@@ -38,6 +38,11 @@ class Case:
         images = rng.integers(256, size=(self.batch, SIZE, SIZE, 3), dtype=np.uint8)
         return images, rng.integers(CLASSES, size=self.batch, dtype=np.int32)
 
+    def normalised(self, *, channels_first: bool = False) -> Any:
+        """The images, as a model reads them."""
+        images = self.data()[0].astype(np.float32) / 127.5 - 1
+        return images.transpose(0, 3, 1, 2).copy() if channels_first else images
+
 
 class Machine(NamedTuple):
     """The device, as JAX sees it."""

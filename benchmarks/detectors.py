@@ -20,14 +20,14 @@ _ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed turns for each side.", lower_
 
 
 def main(_: list[str]) -> None:
-    """Prints the table. Both sides have the allocator settings of the `vit-jax` command."""
+    """Prints the table. torchvision starts with glibc's allocator tuned."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides share a GPU's memory.
     height, width = map(int, _SIZE.value)
     print("| Model | Step | Ours, images/s | torchvision | Speed over its | Our peak GB | Its |")
     print(f"{'|---' * 7}|")
     for head, mode in itertools.product(_HEADS.value, _MODES.value):
         case = DetectorCase(head, _BATCH.value, (height, width), mode == "training")
-        with Side(tuned=True) as ours, Side(tuned=True) as peer:
+        with Side() as ours, Side(tuned=True) as peer:
             machine = ours.call("ours.machine", "float32")
             ours.prepare("our_detectors.make_step", case)
             peer.prepare("peer_detectors.make_step", case, machine.platform)

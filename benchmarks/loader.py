@@ -32,7 +32,7 @@ def main(_: list[str]) -> None:
                 sides = {side: stack.enter_context(Side()) for side in peers}
                 for peer in peers:
                     sides[peer].prepare("epochs.torchvision_epoch", folder, name, peer)
-                sides["ours"] = stack.enter_context(Side(tuned=True))
+                sides["ours"] = stack.enter_context(Side())
                 sides["ours"].prepare("epochs.our_epoch", folder, name)
                 seconds = alternate(sides, _ROUNDS.value)
             speeds = {side: images / statistics.median(turns) for side, turns in seconds.items()}

@@ -68,7 +68,7 @@ def peer_step(case: Case, device: str) -> Callable[[], object]:
 def main(_: list[str]) -> None:
     """The peer runs as it is installed, and with the allocator settings of our command."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides share a GPU's memory.
-    with Side(tuned=True) as ours, Side() as peer, Side(tuned=True) as tuned:
+    with Side() as ours, Side() as peer, Side(tuned=True) as tuned:
         machine: Machine = ours.call("ours.machine", flags.FLAGS.precision)
         case = Case("ViT-B_16", flags.FLAGS.batch, True, machine.precision)
         ours.prepare("mae.our_step", case)

@@ -24,7 +24,7 @@ def main(_: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         sides = {}
         for method in ("full", "lora"):
-            side = sides[str(method)] = stack.enter_context(Side(tuned=True))
+            side = sides[str(method)] = stack.enter_context(Side())
             case = Case(_MODEL.value, _BATCH.value, True, _PRECISION.value, method)
             side.prepare("ours.make_step", case)
         seconds = alternate(sides, _ROUNDS.value)

@@ -34,7 +34,7 @@ def make_step(case: Case) -> Callable[[], object]:
     images, labels = case.data()
     model = vit_jax.create(case.model, CLASSES, precision=case.precision, drop_path_rate=0.0)
     if not case.train:
-        normalised = jax.device_put(images.astype(np.float32) / 127.5 - 1)
+        normalised = jax.device_put(case.normalised())
         return lambda: model(normalised).block_until_ready()
 
     settings = Settings(

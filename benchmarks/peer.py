@@ -18,7 +18,7 @@ def make_step(
     images, labels = case.data()
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     memory_format = getattr(torch, layout)
-    model = _create(case.model).train(case.train).to(device, dtype, memory_format=memory_format)
+    model = create(case.model).train(case.train).to(device, dtype, memory_format=memory_format)
     inputs = torch.tensor(images, device=device).permute(0, 3, 1, 2) / 127.5 - 1
     inputs = inputs.to(dtype).contiguous(memory_format=memory_format)
     targets = torch.tensor(labels, device=device).long()
@@ -31,7 +31,8 @@ def make_step(
         autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "autocast")
         with torch.inference_mode(not case.train), autocast:
             outputs = forward(inputs)
-            loss = torch.nn.functional.cross_entropy(getattr(outputs, "logits", outputs), targets)
+            logits = outputs[0] if isinstance(outputs, tuple) else outputs
+            loss = torch.nn.functional.cross_entropy(logits, targets)
         if case.train:
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -49,10 +50,11 @@ def peak_bytes() -> int:
     return peak_resident_bytes()
 
 
-def _create(name: str) -> Any:
+def create(name: str) -> Any:
+    """The peer's model of that name, with fresh weights."""
     if name in TIMM_NAMES:
         return timm.create_model(TIMM_NAMES[name])
     import transformers
 
-    config = transformers.PvtConfig(depths=[3, 4, 6, 3], num_labels=CLASSES)
+    config = transformers.PvtConfig(depths=[3, 4, 6, 3], num_labels=CLASSES, return_dict=False)
     return transformers.PvtForImageClassification(config)

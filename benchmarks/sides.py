@@ -23,7 +23,7 @@ _steps: dict[int, Callable[[], object]] = {}  # Filled in each side's process.
 class Side:
     """A process that calls functions named as `module.function`, within `benchmarks`.
 
-    If `tuned`, it has the allocator settings of the `vit-jax` command.
+    If `tuned`, it starts with glibc set to give any program what `vit_jax` gives itself.
     """
 
     def __init__(self, *, tuned: bool = False) -> None:

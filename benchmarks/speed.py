@@ -1,4 +1,6 @@
-"""Times inference and a training step beside timm. Needs the `reference` extra, except on a TPU.
+"""Times inference and a training step beside timm at its best, and OpenVINO.
+
+It needs the `reference` extra, except on a TPU.
 
     python -m benchmarks.speed --models=ViT-B_16,pvt_v2_b1 --batch=8 --rounds=5 --json=speed.json
 
@@ -21,17 +23,19 @@ from absl import app, flags
 from benchmarks.case import MODELS, Case, Machine
 from benchmarks.sides import Ratio, Side, alternate
 
-# How each form of the peer runs: whether it is compiled, and whether it has our allocator settings.
-_FORMS = {"eager": (False, False), "eager_tuned": (False, True), "compiled": (True, True)}
+# timm's forms. The last two, like all other peers, start with glibc's allocator tuned.
+_TIMM = ("eager", "eager_tuned", "compiled")
+_FORMS = (*_TIMM, "openvino", "vit_jax_tuned")
 
 _MODELS = flags.DEFINE_list(
     "models", "ViT-S_16,ViT-B_16,pvt_small,pvt_v2_b1", f"Any of {', '.join(MODELS)}."
 )
-_PEERS = flags.DEFINE_list("peers", list(_FORMS), "The forms of the peer to time.")
+_PEERS = flags.DEFINE_list("peers", "eager_tuned,compiled,openvino", f"Any of {', '.join(_FORMS)}.")
+_MODES = flags.DEFINE_multi_enum("mode", ["inference", "training"], ["inference", "training"], "")
 _PRECISION = flags.DEFINE_enum(
     "precision", "auto", ["auto", "float32", "bfloat16"], "float32 holds both sides to that."
 )
-_TUNED = flags.DEFINE_bool("tuned", True, "Whether our side has the command line's allocator.")
+_TUNED = flags.DEFINE_bool("tuned", False, "Whether our side too starts with glibc tuned.")
 _BATCH = flags.DEFINE_integer("batch", None, "Images in a step: 8 on CPU, or 128.", lower_bound=1)
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed turns for each side.", lower_bound=1)
 _JSON = flags.DEFINE_string("json", "runs/speed.json", "Where every measurement is written.")
@@ -39,18 +43,22 @@ _JSON = flags.DEFINE_string("json", "runs/speed.json", "Where every measurement 
 
 def measure(case: Case, machine: Machine, peers: list[str], rounds: int) -> dict[str, Any]:
     """Every figure for one model and one kind of step."""
-    form = _fastest_form(case, machine) if peers else ()
+    peers = [name for name in peers if name != "openvino" or not case.train]
+    form = _fastest_form(case, machine) if set(peers) & set(_TIMM) else ()
+    steps: dict[str, tuple[Any, ...]] = {
+        "vit_jax": ("ours.make_step", case),
+        "vit_jax_tuned": ("ours.make_step", case),
+        "openvino": ("peer_openvino.make_step", case),
+        **{name: ("peer.make_step", case, *form, name == "compiled") for name in _TIMM},
+    }
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(Side(tuned=_TUNED.value))
-        sides, first = {"vit_jax": ours}, {"vit_jax": ours.prepare("ours.make_step", case)}
-        for name in peers:
-            compiled, tuned = _FORMS[name]
-            sides[name] = stack.enter_context(Side(tuned=tuned))
-            first[name] = sides[name].prepare("peer.make_step", case, *form, compiled)
-        peaks = {
-            name: side.call(f"{'ours' if side is ours else 'peer'}.peak_bytes")
-            for name, side in sides.items()
-        }
+        sides, first, peaks = dict[str, Side](), {}, {}
+        for name in ("vit_jax", *peers):
+            is_tuned = _TUNED.value if name == "vit_jax" else name != "eager"
+            sides[name] = stack.enter_context(Side(tuned=is_tuned))
+            first[name] = sides[name].prepare(*steps[name])
+            peaks[name] = sides[name].call(f"{'ours' if 'vit_jax' in name else 'peer'}.peak_bytes")
+        ours = sides["vit_jax"]
         size = 2048 if machine.platform == "cpu" else 8192
         # A TPU admits one process at a time, so the matmul runs in ours.
         matmul = ours.sharing()
@@ -70,11 +78,16 @@ def measure(case: Case, machine: Machine, peers: list[str], rounds: int) -> dict
 
     for name in peers:
         figures[name]["ratio"] = dataclasses.asdict(Ratio.of(seconds["vit_jax"], seconds[name]))
-    matmul_rate = 2 * size**3 / statistics.median(seconds["matmul"])
+
+    def median_seconds(name: str) -> float:
+        return statistics.median(seconds[name])
+
+    matmul_rate = 2 * size**3 / median_seconds("matmul")
     return dataclasses.asdict(case) | {
         "peer_form": form[1:],
+        "best_of_timm": min(set(peers) & set(_TIMM), key=median_seconds, default=None),
         "matmul_flops_per_second": matmul_rate,
-        "share_of_matmul_rate": flops / statistics.median(seconds["vit_jax"]) / matmul_rate,
+        "share_of_matmul_rate": flops / median_seconds("vit_jax") / matmul_rate,
         "sides": figures,
     }
 
@@ -95,16 +108,16 @@ def _fastest_form(case: Case, machine: Machine) -> tuple[str, ...]:
     return min(forms, key=lambda form: min(seconds[str(form)]))
 
 
-def table_row(result: dict[str, Any]) -> str:
+def table_row(result: dict[str, Any], peers: list[str]) -> str:
     """A result, in Markdown."""
     sides = result["sides"]
-    ours, *peers = sides.values()
+    ours, best = sides["vit_jax"], result["best_of_timm"]
     compiling = [sides[name] for name in ("vit_jax", "compiled") if name in sides]
     cells = [
         result["model"],
         "training" if result["train"] else "inference",
         f"{ours['images_per_second']:.2f}",
-        *(f"{peer['images_per_second']:.2f}: {Ratio(**peer['ratio'])}" for peer in peers),
+        *(str(Ratio(**sides[x]["ratio"])) if x in sides else "" for x in [best, *peers]),
         f"{result['share_of_matmul_rate']:.0%} of {result['matmul_flops_per_second'] / 1e9:.0f}",
         " / ".join(f"{side['compile_seconds']:.0f}" for side in compiling),
         " / ".join(f"{side['peak_bytes'] / 1e9:.1f}" for side in sides.values()),
@@ -127,27 +140,28 @@ def main(_: list[str]) -> None:
         )
     peers = {
         "cpu": _PEERS.value,
-        "gpu": [name for name in _PEERS.value if name != "eager_tuned"],
+        "gpu": [name for name in _PEERS.value if name in _TIMM],
         "tpu": [],  # Plain torch does not run there.
     }[machine.platform]
-    packages = ("jax", "torch", "timm", "transformers") if peers else ("jax",)
+    packages: tuple[str, ...] = ("jax", "torch", "timm", "transformers") if peers else ("jax",)
+    packages += ("openvino",) * ("openvino" in peers)
     versions = {name: importlib.metadata.version(name) for name in packages}
     batch = _BATCH.value or (8 if machine.platform == "cpu" else 128)
 
     headings = ["Model", "Step", "vit_jax, images/s"]
-    headings += [f"{name}, images/s: ratio (range)" for name in peers]
+    headings += [f"Speed over {name}" for name in ("timm's best", *peers)]
     headings += ["Share of matmul GFLOP/s", "Compiling, s", "Peak GB"]
     print(f"{machine.name}; {machine.precision}; batch {batch}; {versions}\n")
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|", flush=True)
     results: list[dict[str, Any]] = []
     path = Path(_JSON.value)
     path.parent.mkdir(parents=True, exist_ok=True)
-    for model, train in itertools.product(_MODELS.value, (False, True)):
+    for model, mode in itertools.product(_MODELS.value, _MODES.value):
         with tempfile.TemporaryDirectory() as empty_cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty_cache
-            case = Case(model, batch, train, machine.precision)
+            case = Case(model, batch, mode == "training", machine.precision)
             results.append(measure(case, machine, peers, _ROUNDS.value))
-        print(table_row(results[-1]), flush=True)
+        print(table_row(results[-1], peers), flush=True)
         report = {"machine": machine._asdict(), "versions": versions, "results": results}
         path.write_text(json.dumps(report, indent=2) + "\n")
 

@@ -21,7 +21,7 @@ _ANONYMOUS = re.compile(rb"\n(\w+)-(\w+) rw-p 00000000 00:00 0 *(?=\n)")
 _LEAST_BYTES = 16 * 2**20  # More than a thread's stack, which is mostly untouched.
 _BURST = 64  # Faults in one period.
 _PERIOD, _LINGER = 0.001, 60.0  # Seconds. The second is longer than a step.
-_READING_SHARE = 0.02  # Of the thread's time. Compiling faults steadily, and adds many mappings.
+_READING_SHARE = 0.02  # Of a core. Compiling faults steadily, and adds many mappings.
 
 _until = 0.0
 _thread: threading.Thread | None = None
@@ -58,8 +58,8 @@ def _advise_on_bursts() -> None:
         before, faults = faults, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         bursts = bursts + 1 if faults - before >= _BURST else 0
         if bursts > 4 and now >= next_reading:
-            known = large_mappings()
-            next_reading = now + (time.monotonic() - now) / _READING_SHARE
+            started, known = time.thread_time(), large_mappings()
+            next_reading = now + (time.thread_time() - started) / _READING_SHARE
         for span in known if bursts else ():
             madvise(span.start, len(span), mmap.MADV_HUGEPAGE)
         time.sleep(_PERIOD)

@@ -15,6 +15,7 @@ from vit_jax import models
 from vit_jax.checkpoints.weights import nest, param_shapes
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.devices import parallel
+from vit_jax.models.params import from_variables
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 from vit_jax.tasks.classification import Classification
@@ -47,7 +48,9 @@ def make_step(case: Case) -> Callable[[], object]:
     )
     task = Classification(model.module, model.preprocessing, range(CLASSES))
     programs = Programs(task, part_of(settings, ProgramSettings))
-    learner = Learner(part_of(settings, LearnerSettings), programs, model.variables["params"], 1000)
+    learner = Learner(
+        part_of(settings, LearnerSettings), programs, from_variables(model.variables), 1000
+    )
     mask = np.ones(case.batch, np.bool_)
     batch = parallel.replicate({"image": images, "label": labels, "mask": mask})
     return lambda: learner.update(500, batch).block_until_ready()

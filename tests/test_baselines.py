@@ -16,6 +16,7 @@ from tests.samples import (
     random_params,
     read_results,
     settings_of,
+    tiny_resnet,
 )
 from tests.scenes import TINY_HEADS, label_folder, tiny_run
 from vit_jax import models
@@ -205,3 +206,19 @@ def test_fixed_tables_go_through_training_under_a_dense_head(command, tmp_path):
     np.testing.assert_array_equal(
         params_of(workdir)["batch_stats/backbone/positions"], sinusoids(197, 32)
     )
+
+
+def test_frozen_statistics_give_training_the_gradient_of_evaluation():
+    """In training they are folded into the kernels."""
+    module, images = tiny_resnet(frozen_statistics=True), random_images(2, 32, 32)
+    variables = as_variables(random_params(module))
+
+    def gradient(train):
+        def loss(params):
+            return module.apply(variables | {"params": params}, images, train=train).var()
+
+        return flatten(jax.jit(jax.grad(loss))(variables["params"]))
+
+    folded, plain = gradient(True), gradient(False)
+    for name, expected in plain.items():
+        np.testing.assert_allclose(folded[name], expected, 0, 1e-4 * abs(expected).max() + 1e-9)

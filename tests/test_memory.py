@@ -9,6 +9,7 @@ import pytest
 from tests.samples import random_images, random_params, tiny_pvt, tiny_vit
 from vit_jax import models
 from vit_jax.checkpoints.weights import flatten, nest, param_shapes
+from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.ops import hardware
 
 
@@ -75,3 +76,15 @@ def test_remat_at_least_halves_the_activations_of_vit_b16():
         return program.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(remat=True) <= temporary_bytes(remat=False) / 2
+
+
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="Only a CPU's compiler would copy")
+def test_an_update_needs_no_copy_of_the_state():
+    def update(state, gradient):
+        momentum = 0.9 * state[1] + gradient
+        return state[0] - momentum, momentum
+
+    layout, array = LAYOUTS["pmap"], np.zeros((512, 512), np.float32)
+    lowered = layout.on_state(update, donate=True).lower(*layout.abstract(((array, array), array)))
+    program = lowered.compile(hardware.compiler_options("float32"))
+    assert program.memory_analysis().temp_size_in_bytes < array.nbytes

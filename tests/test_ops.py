@@ -9,7 +9,7 @@ from PIL import Image
 
 from vit_jax.errors import UserError
 from vit_jax.ops import attention, convolution, hardware
-from vit_jax.ops.activations import gelu
+from vit_jax.ops.activations import gelu, relu
 from vit_jax.ops.matmul import affine, contract, wide_sums
 from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import sincos_table
@@ -200,6 +200,15 @@ def test_automatic_precision(monkeypatch, platform, flags, capability, expected)
     assert hardware.resolve_precision("auto") == expected
     with pytest.raises(UserError, match="float16"):
         hardware.resolve_precision("float16")
+
+
+def test_relu_and_a_narrowing_product_have_the_plain_gradients():
+    inputs = normal((2, 5, 16), (16, 4), (4,))
+    assert_same_with_gradients(
+        lambda x, kernel, bias: relu(affine(x, kernel, bias, "float32")),
+        lambda x, kernel, bias: jax.nn.relu(x @ kernel + bias),
+        inputs,
+    )
 
 
 @pytest.mark.parametrize("flags", [{"avx2"}, {"avx2", "avx512f"}, set()])

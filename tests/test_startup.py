@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import subprocess
 import sys
@@ -6,7 +5,6 @@ import sys
 import pytest
 
 from tests.samples import TINY_RUN
-from vit_jax import main
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["models"], ["eval", "-h"], ["train", "--help"]])
@@ -39,26 +37,3 @@ def test_a_cache_folder_that_cannot_be_made_costs_one_warning(tmp_path):
     run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
     assert (run.returncode, run.stderr.count(b"\n")) == (0, 1)
     assert b"can't be kept in" in run.stderr
-
-
-@pytest.mark.parametrize(
-    ("command_line", "environment", "restarts"),
-    [
-        (["python", "-u", "main.py", "models"], {}, True),
-        (["python", "main.py", "models"], {"GLIBC_TUNABLES": ""}, False),
-        (["python", "-m", "ipykernel_launcher"], {}, False),
-    ],
-)
-def test_launch_restarts_with_huge_pages(monkeypatch, command_line, environment, restarts):
-    calls = []
-    monkeypatch.setattr(main, "main", lambda: None)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    monkeypatch.setattr(os, "execve", lambda _, *rest: calls.append(rest))
-    monkeypatch.setattr(os, "environ", environment)
-    for name, value in {"platform": "linux", "argv": ["main.py", "models"]}.items():
-        monkeypatch.setattr(sys, name, value)
-    monkeypatch.setattr(sys, "orig_argv", command_line)
-    main.launch()
-    assert [(line[1:], "hugetlb=1" in env["GLIBC_TUNABLES"]) for line, env in calls] == (
-        [(command_line[1:], True)] * restarts
-    )

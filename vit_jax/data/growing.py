@@ -1,4 +1,4 @@
-"""A resolution schedule: training starts on smaller images, which are cheaper to read and to use."""
+"""A resolution schedule: training starts on smaller images, which are cheaper to read and use."""
 
 import contextlib
 import dataclasses

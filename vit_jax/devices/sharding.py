@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from vit_jax.devices import parallel
 from vit_jax.models.params import Params
-from vit_jax.ops import gathering
+from vit_jax.ops import gathering, hardware
 from vit_jax.ops.devices import AXIS
 
 Arrays = Mapping[str, Array]
@@ -77,12 +77,17 @@ class _Replicated:
         return batch
 
     def on_state(self, function: Callable[..., Any], *, donate: bool = False) -> Any:
-        return jax.pmap(function, AXIS, donate_argnums=0 if donate else ())
+        def in_place(state: Any, *rest: Any) -> Any:
+            # On CPU, XLA would fuse pmap's reshapes into the update, and then copy the state.
+            return hardware.materialise(function(hardware.materialise(state), *rest))
+
+        return jax.pmap(in_place, AXIS, donate_argnums=0) if donate else jax.pmap(function, AXIS)
 
     def summed(
         self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
     ) -> tuple[Any, Params]:
-        return jax.lax.psum(gradient(lambda params: params, params, step, batch, *fixed), AXIS)
+        own = gradient(lambda params: params, params, step, batch, *fixed)
+        return own if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(own, AXIS)  # That would copy.
 
     def on_shares(self, function: Callable[[Params, Arrays], Arrays]) -> Any:
         return jax.pmap(function, AXIS)

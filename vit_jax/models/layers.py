@@ -57,7 +57,7 @@ class Dense(nn.Module):
             return self.kernel_init(key, flat).reshape(shape)
 
         kernel = parameter(self, "kernel", kernel_init, (*inputs, *self.features))
-        x = x.reshape(-1, flat[0])
+        x = x.reshape(*batch, flat[0])
         if self.use_bias:
             bias = parameter(self, "bias", self.bias_init, self.features)
             y = affine(x, kernel.reshape(flat), bias.reshape(-1), self.precision)
@@ -104,9 +104,10 @@ class PaddedConv(nn.Module):
     bias_init: Initializer | None = nn.initializers.zeros
 
     @nn.compact
-    def __call__(self, x: Map) -> Map:
+    def __call__(self, x: Map, scale: Float[Array, " features"] | None = None) -> Map:
         shape = (self.window, self.window, x.shape[-1] // self.groups, self.features)
         kernel = parameter(self, "kernel", self.kernel_init, shape)
+        kernel = kernel if scale is None else kernel * scale
         y = convolution.convolve_padded(x, kernel, self.stride, self.precision)
         return y + parameter(self, "bias", self.bias_init, shape[-1:]) if self.bias_init else y
 
@@ -154,6 +155,18 @@ class BatchNorm(nn.Module):
         scale = parameter(self, "scale", self.scale_init, shape)
         bias = parameter(self, "bias", nn.initializers.zeros, shape)
         return (x - mean) * (scale * jax.lax.rsqrt(variance + self.eps)) + bias
+
+    @nn.nowrap
+    def after(self, conv: PaddedConv, x: Map, *, train: bool) -> Map:
+        """`self(conv(x))`, for a `conv` with no bias.
+
+        Stored statistics fold into its kernel, and the gradient then needs no map between the two.
+        """
+        if self.from_batch or not train or self.is_initializing():
+            return self(conv(x))
+        params, stored = self.variables["params"], self.variables[STATISTICS]
+        scale = params["scale"] * jax.lax.rsqrt(stored["var"] + self.eps)
+        return conv(x, scale) + (params["bias"] - stored["mean"] * scale)
 
 
 class LayerNorm(nn.Module):

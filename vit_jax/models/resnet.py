@@ -18,6 +18,7 @@ from vit_jax.models.depths import known_depths
 from vit_jax.models.layers import BatchNorm, Dense, DropPath, PaddedConv
 from vit_jax.models.shapes import Images, Map
 from vit_jax.models.transformer import drop_path_rates
+from vit_jax.ops.activations import relu
 from vit_jax.ops.positions import Grid
 
 
@@ -35,14 +36,16 @@ class ResidualBlock(nn.Module):
         norm = functools.partial(BatchNorm, train and not self.frozen_statistics)
         y = x
         for number, (outputs, window, stride, groups) in enumerate(self.layers, 1):
-            y = conv(outputs, window, stride=stride, groups=groups, name=f"conv{number}")(y)
+            layer = conv(outputs, window, stride=stride, groups=groups, name=f"conv{number}")
             if number < len(self.layers):
-                y = nn.relu(norm(name=f"norm{number}")(y))
-        y = norm(nn.initializers.zeros, name=f"norm{number}")(y)  # A new block is the identity.
+                y = relu(norm(name=f"norm{number}").after(layer, y, train=train))
+        last = norm(nn.initializers.zeros, name=f"norm{number}")  # A new block is the identity.
+        y = last.after(layer, y, train=train)
         stride = max(stride for _, _, stride, _ in self.layers)
         if stride > 1 or x.shape[-1] != outputs:
-            x = norm(name="shortcut_norm")(conv(outputs, 1, stride=stride, name="shortcut_conv")(x))
-        return nn.relu(x + DropPath(self.drop_path_rate)(y, train=train))
+            shortcut = conv(outputs, 1, stride=stride, name="shortcut_conv")
+            x = norm(name="shortcut_norm").after(shortcut, x, train=train)
+        return relu(x + DropPath(self.drop_path_rate)(y, train=train))
 
 
 class ResNet(nn.Module):
@@ -101,9 +104,9 @@ class ResNet(nn.Module):
     @nn.nowrap
     def _stages(self, x: Images, train: bool) -> list[Map]:
         checks.check_images(x, self.in_channels)
-        x = PaddedConv(self.width, 7, self.precision, 2, bias_init=None, name="stem_conv")(x)
-        x = nn.relu(BatchNorm(train and not self.frozen_statistics, name="stem_norm")(x))
-        x, maps = _max_pool(x), []
+        stem = PaddedConv(self.width, 7, self.precision, 2, bias_init=None, name="stem_conv")
+        norm = BatchNorm(train and not self.frozen_statistics, name="stem_norm")
+        x, maps = _max_pool(relu(norm.after(stem, x, train=train))), []
         block = nn.remat(ResidualBlock, static_argnums=(2,)) if self.remat else ResidualBlock
         rates = iter(drop_path_rates(self.drop_path_rate, sum(self.depths)))
         for stage, depth in enumerate(self.depths):

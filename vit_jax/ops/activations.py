@@ -1,4 +1,4 @@
-"""The forms of GELU. Weights give wrong outputs with the form that they did not train on."""
+"""GELU and ReLU. Weights give wrong outputs with a form of GELU that they did not train on."""
 
 import math
 
@@ -13,6 +13,7 @@ _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 _QUICK_SLOPE = 1.702
 
 
+@hardware.replaceable
 def gelu(x: Array, form: str, precision: str = "float32") -> Array:
     """x Phi(x), with the "exact" normal distribution function or its "tanh" approximation.
 
@@ -54,3 +55,22 @@ def _times_slope(saved: tuple[Array], change: Array, form: str, precision: str) 
 
 # Autodiff would keep more arrays of this size, the largest in a block, for the gradient.
 _gelu = differentiable(_forward, _times_slope, lambda *given: (_times_slope(*given),), 1, _plain)
+
+
+def relu(x: Array) -> Array:
+    """max(x, 0). Its gradient reads the result, which the next layer keeps anyway, and not `x`."""
+    return _relu(x)
+
+
+def _rectified(x: Array) -> tuple[Array, tuple[Array]]:
+    y = hardware.materialise(jnp.maximum(x, 0))
+    return y, (y,)
+
+
+def _where_active(saved: tuple[Array], change: Array) -> Array:
+    return jnp.where(saved[0] > 0, change, 0)
+
+
+_relu = differentiable(
+    _rectified, _where_active, lambda *given: (_where_active(*given),), 1, lambda x: jax.nn.relu(x)
+)

@@ -48,6 +48,7 @@ def kernel_name(head_size: int, precision: str, *, drops_weights: bool = False) 
     return "cudnn" if fits and is_wanted and hardware.is_ampere_or_newer() else "xla"
 
 
+@hardware.replaceable
 def attention(
     query: Float[Array, "batch queries heads d"],
     key: Float[Array, "batch keys heads d"],

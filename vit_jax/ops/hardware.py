@@ -40,7 +40,7 @@ def portable(stand_ins: Sequence[Callable[..., Any]] = ()) -> Iterator[None]:
 
 
 def replaceable(function: Function) -> Function:
-    """Marks a loop that another runtime has its own way to do."""
+    """Marks an operation that another runtime has its own way to do."""
 
     @functools.wraps(function)
     def either(*args: Any, **kwargs: Any) -> Any:
@@ -91,6 +91,7 @@ def compiler_options(precision: str) -> dict[str, str | int]:
     options: dict[str, str | int] = {}
     if platform() != "cpu":
         return options
+    options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"  # It is as fast.
     flags, release = _cpu_flags(), jax.__version_info__[:2]
     if "avx512f" in flags:
         options["xla_cpu_prefer_vector_width"] = 512

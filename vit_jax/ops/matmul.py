@@ -31,14 +31,20 @@ def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
     return jnp.einsum(spec, a, b, precision=_FLOAT64 if wide else "highest")
 
 
+@hardware.replaceable
 def matmul(
     x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"], precision: str
 ) -> Float[Array, "*batch outputs"]:
     """`x @ kernel`, as one two-dimensional product."""
-    rows = x.reshape(-1, x.shape[-1])
-    return contract("ni,io->no", rows, kernel, precision).reshape(*x.shape[:-1], kernel.shape[1])
+    rows, (inputs, outputs) = x.reshape(-1, x.shape[-1]), kernel.shape
+    if precision == "float32" and inputs >= 4 * outputs and hardware.platform() == "cpu":
+        y = _narrowing(rows.astype(jnp.float32), kernel.astype(jnp.float32))
+    else:
+        y = contract("ni,io->no", rows, kernel, precision)
+    return y.reshape(*x.shape[:-1], outputs)
 
 
+@hardware.replaceable
 def affine(
     x: Float[Array, "*batch inputs"],
     kernel: Float[Array, "inputs outputs"],
@@ -55,6 +61,25 @@ _store_cotangent = differentiable(
     lambda _, tangent, precision: tangent,
     lambda _, cotangent, precision: (hardware.stored(cotangent, precision).astype(jnp.float32),),
     arrays=1,
+)
+
+
+def _product(x: Array, kernel: Array) -> Array:
+    return contract("ni,io->no", x, kernel, "float32")
+
+
+def _narrowing_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    """On CPU, XLA computes a wide gradient twice as fast as a tall one, so this one is turned."""
+    x, kernel = saved
+    turned = hardware.materialise(contract("no,ni->oi", cotangent, x, "float32"))
+    return contract("no,io->ni", cotangent, kernel, "float32"), turned.T
+
+
+_narrowing = differentiable(
+    lambda x, kernel: (_product(x, kernel), (x, kernel)),
+    lambda saved, of_x, of_kernel: _product(of_x, saved[1]) + _product(saved[0], of_kernel),
+    _narrowing_backward,
+    arrays=2,
 )
 
 

@@ -11,6 +11,7 @@ from vit_jax.ops.matmul import matmul
 _Saved = tuple[Array, Array, Array]
 
 
+@hardware.replaceable
 def layer_norm(
     x: Float[Array, "*batch width"],
     scale: Float[Array, " width"],

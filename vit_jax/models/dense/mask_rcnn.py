@@ -16,6 +16,7 @@ from vit_jax.models.dense.necks import FPN, STRIDES
 from vit_jax.models.layers import Dense, PaddedConv, Upsample
 from vit_jax.models.shapes import Images, Map
 from vit_jax.ops import boxes, hardware
+from vit_jax.ops.activations import relu
 from vit_jax.ops.assignment import ABSENT, BACKGROUND, assign, sample
 from vit_jax.ops.nms import nms
 from vit_jax.ops.roi_align import crop_bitmaps, roi_align
@@ -36,10 +37,8 @@ class BoxHead(nn.Module):
     @nn.compact
     def __call__(self, crops: Array) -> tuple[Array, Array]:
         xavier, normal = nn.initializers.xavier_uniform(), nn.initializers.normal
-        x = nn.relu(
-            Dense((self.width,), self.precision, xavier, input_axes=3, name="dense0")(crops)
-        )
-        x = nn.relu(Dense((self.width,), self.precision, xavier, name="dense1")(x))
+        x = relu(Dense((self.width,), self.precision, xavier, input_axes=3, name="dense0")(crops))
+        x = relu(Dense((self.width,), self.precision, xavier, name="dense1")(x))
         logits = Dense((self.num_classes + 1,), "float32", normal(0.01), name="classes")(x)
         return logits, Dense((self.num_classes, 4), "float32", normal(0.001), name="boxes")(x)
 
@@ -54,8 +53,8 @@ class MaskHead(nn.Module):
     @nn.compact
     def __call__(self, x: Map, labels: Int[Array, " batch"]) -> Float[Array, "batch rows columns"]:
         for index in range(4):
-            x = nn.relu(PaddedConv(self.channels, 3, self.precision, name=f"conv{index}")(x))
-        x = nn.relu(Upsample(self.channels, self.precision, name="upsample")(x))
+            x = relu(PaddedConv(self.channels, 3, self.precision, name=f"conv{index}")(x))
+        x = relu(Upsample(self.channels, self.precision, name="upsample")(x))
         x = PaddedConv(self.num_classes, 1, self.precision, name="classes")(x)
         return (x * jax.nn.one_hot(labels, self.num_classes)[:, None, None]).sum(axis=-1)
 

@@ -17,6 +17,7 @@ from vit_jax.models.dense.necks import FPN
 from vit_jax.models.layers import PaddedConv
 from vit_jax.models.shapes import Images, Map
 from vit_jax.ops import boxes, hardware
+from vit_jax.ops.activations import relu
 from vit_jax.ops.anchors import Anchors
 from vit_jax.ops.assignment import BACKGROUND
 from vit_jax.ops.nms import nms
@@ -41,7 +42,7 @@ class Tower(nn.Module):
             PaddedConv, window=3, precision=self.precision, kernel_init=nn.initializers.normal(0.01)
         )
         for index in range(4):
-            x = nn.relu(conv(self.channels, name=f"conv{index}")(x))
+            x = relu(conv(self.channels, name=f"conv{index}")(x))
         bias = nn.initializers.constant(self.output_bias)
         return conv(self.outputs, bias_init=bias, name="output")(x)
 

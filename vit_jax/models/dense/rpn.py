@@ -13,6 +13,7 @@ from vit_jax.models.dense.base import Sizes, Targets, Terms, box_errors
 from vit_jax.models.layers import PaddedConv
 from vit_jax.models.shapes import Map
 from vit_jax.ops import boxes, hardware
+from vit_jax.ops.activations import relu
 from vit_jax.ops.anchors import Anchors
 from vit_jax.ops.assignment import BACKGROUND, sample
 from vit_jax.ops.nms import nms
@@ -32,7 +33,7 @@ class RpnHead(nn.Module):
     @nn.compact
     def __call__(self, x: Map) -> tuple[Map, Map]:
         conv = functools.partial(PaddedConv, kernel_init=nn.initializers.normal(0.01))
-        x = nn.relu(conv(self.channels, 3, self.precision, name="conv")(x))
+        x = relu(conv(self.channels, 3, self.precision, name="conv")(x))
         logits = conv(_ANCHORS, 1, "float32", name="objectness")(x)
         return logits, conv(4 * _ANCHORS, 1, "float32", name="boxes")(x)
 

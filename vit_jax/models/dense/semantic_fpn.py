@@ -13,6 +13,7 @@ from vit_jax.models.dense.base import DenseModel, Sizes, Targets, Terms
 from vit_jax.models.dense.necks import FPN
 from vit_jax.models.layers import BatchNorm, PaddedConv
 from vit_jax.models.shapes import Images, Map
+from vit_jax.ops.activations import relu
 from vit_jax.ops.resize import resize
 
 
@@ -33,7 +34,7 @@ class SemanticHead(nn.Module):
                 conv = PaddedConv(
                     self.channels, 3, self.precision, bias_init=None, name=f"{name}_conv"
                 )
-                x = nn.relu(BatchNorm(train, name=f"{name}_norm")(conv(x)))
+                x = relu(BatchNorm(train, name=f"{name}_norm")(conv(x)))
                 if level:
                     x = resize(x, (2 * x.shape[1], 2 * x.shape[2]), "bilinear_aliased")
             branches.append(resize(x, pyramid[0].shape[1:3], "bilinear_aliased"))  # type: ignore[arg-type]

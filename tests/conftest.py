@@ -22,6 +22,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=
 settings.load_profile("seeded")
 # torch's threads spin while they wait for a core that another worker has.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It would reach beyond loopback, unseen by Python.
 # Tracing makes objects by the million, and each full collection walks all that JAX has cached.
 gc.set_threshold(50_000, 20, 20)
 

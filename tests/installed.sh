@@ -20,7 +20,7 @@ $uv pip install --constraint versions.txt "$(echo dist/*.whl)[onnx,wandb,mlflow]
   gcp-storage-emulator
 python -c 'import importlib.util as u; assert not u.find_spec("torch") and not u.find_spec("tensorflow")'
 
-export VIT_JAX_CACHE=$scratch/cache
+export VIT_JAX_CACHE=$scratch/cache ORT_DISABLE_TELEMETRY=1
 vit-jax --config=demo --workdir=demo --config.total_steps=20
 vit-jax export --model=demo --format=npz --out=demo.npz
 vit-jax --config=finetune --workdir=tuned --config.pretrained=demo.npz --config.dataset=digits \
@@ -30,4 +30,4 @@ test -s pictures/attention.jpg.attention.png
 
 cp -r "$root"/{tests,docs} .
 python -m pytest --quiet -W ignore::pytest.PytestUnknownMarkWarning \
-  tests/test_{export,dense_export,merging,own_models,promises,trackers}.py -k 'onnx or stored or released or real_tracker'
+  tests/test_{export,dense_export,onnx_forms,merging,own_models,promises,trackers}.py -k 'onnx or stored or released or real_tracker'

@@ -1,6 +1,8 @@
 """vit-jax export --model=SOURCE --format=npz|timm|onnx --out=PATH [--image_size=SIZE] [--overwrite]
 
 Writes a model for other programs. Whatever the format can't hold is an error or a warning.
+With --int8=DATA, an ONNX classifier is quantised on some training images of DATA, and its scores
+on the evaluation split are printed beside those in float32.
 """
 
 import dataclasses
@@ -34,12 +36,19 @@ def run(arguments: Sequence[str]) -> None:
         "one, and HEIGHTxWIDTH is the canvas.",
         flag_values=values,
     )
+    flags.DEFINE_string("int8", None, "the data to calibrate and score on.", flag_values=values)
+    flags.DEFINE_string("split", None, "the split that --int8 scores.", flag_values=values)
     parse(values, arguments, __doc__, required=["model", "format", "out"])
 
     from vit_jax.export import check_destination
+    from vit_jax.training.quantising import export_int8
 
     format, out = values.format.lower(), locate(values.out)
     check_destination(format, out, overwrite=values.overwrite)
+    if values.int8 is not None and (format != "onnx" or not values.int8):
+        raise UserError("--int8 takes the name of some data, and needs --format=onnx.")
+    if values.split and not values.int8:
+        raise UserError("Nothing would read --split; it needs --int8.")
     size = None if values.image_size is None else _size(values.image_size)
     model = vit_jax.load(values.model, image_size=size, merge_tokens=values.merge_tokens)
     if isinstance(size, tuple):  # Loading puts a dense model's short side first.
@@ -47,10 +56,20 @@ def run(arguments: Sequence[str]) -> None:
     # As an exception, SIGTERM lets the unfinished file be removed.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        model.export(out, format, overwrite=values.overwrite)
+        if values.int8:
+            _print(export_int8(values.model, model.to_weights(), values.int8, values.split, out))
+        else:
+            model.export(out, format, overwrite=values.overwrite)
     finally:
         signal.signal(signal.SIGTERM, before)
     _LOG.info("Wrote %s.", out)
+
+
+def _print(scores: dict[str, dict[str, float]]) -> None:
+    from vit_jax.training.evaluation import describe
+
+    for precision, metrics in scores.items():
+        print(f"{precision}: {describe(metrics)}")
 
 
 def _size(text: str) -> int | tuple[int, int]:

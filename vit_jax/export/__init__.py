@@ -26,15 +26,19 @@ def export(weights: Weights, format: str, path: Location, *, overwrite: bool = F
             f"These weights are a {type(weights.module).__name__}, and the {format} format needs "
             "a classifier's; use onnx."
         )
-    module = with_execution(plainly_run(weights.module), "float32")
-    weights = dataclasses.replace(weights, module=module)
-    path = path.resolve()
+    weights, path = plain(weights), path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with (filling if format == "timm" else replacing)(path) as scratch:
         differences = FORMATS[format](weights, scratch)
     for difference in differences:
         _LOG.warning("%s", difference)
     return differences
+
+
+def plain(weights: Weights) -> Weights:
+    """As every format holds them: in float32, with no loop or recomputation."""
+    module = with_execution(plainly_run(weights.module), "float32")
+    return dataclasses.replace(weights, module=module)
 
 
 def check_destination(format: str, path: Location, *, overwrite: bool) -> None:

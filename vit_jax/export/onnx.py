@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,14 @@ _LARGEST_BYTES = 2 * 10**9  # Protocol buffers end at 2 GiB.
 
 def write(weights: Weights, path: Path) -> list[str]:
     """The batch size is free. What the inputs and the outputs mean is the graph's metadata."""
-    try:
-        import jax2onnx  # noqa: F401
-        import onnxruntime  # noqa: F401
-    except ModuleNotFoundError as error:
-        raise MissingExtraError("An ONNX export", "onnx") from error
+    graph, differences = model_of(weights)
+    path.write_bytes(graph.SerializeToString())
+    return differences
+
+
+def model_of(weights: Weights) -> tuple[Any, list[str]]:
+    """The `ModelProto` that `write` stores, and what it leaves to its reader."""
+    require_extra()
     if (size := sum(x.nbytes for x in jax.tree.leaves(weights.params))) > _LARGEST_BYTES:
         raise UserError(f"An ONNX file holds up to 2 GB, and the weights are {size / 1e9:.1f} GB.")
 
@@ -38,8 +42,17 @@ def write(weights: Weights, path: Path) -> list[str]:
     shared = {"labels": weights.labels, "preprocessing": dataclasses.asdict(weights.preprocessing)}
     for key, value in (shared | metadata).items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
-    path.write_bytes(graph.SerializeToString())
-    return differences
+    return graph, differences
+
+
+def require_extra() -> None:
+    """Imports it. Unless told otherwise first, onnxruntime reports its use to its makers."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import jax2onnx  # noqa: F401
+        import onnxruntime  # noqa: F401
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("An ONNX export", "onnx") from error
 
 
 def _classifier(weights: Weights) -> Any:

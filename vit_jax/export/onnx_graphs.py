@@ -13,6 +13,8 @@ import onnx
 import onnxruntime
 
 from vit_jax.errors import UserError
+from vit_jax.export import onnx_layers
+from vit_jax.export.onnx_tidying import tidied
 from vit_jax.ops import hardware
 
 _OPSET = 21
@@ -27,8 +29,9 @@ def converted(
 ) -> Any:
     """A `ModelProto`. `inputs` has each one's shape."""
     # The converter swaps JAX's functions for its own, which must stay out of `jit`'s caches.
-    with hardware.portable(stand_ins), jax.disable_jit(), _quietly(), _refused("jax2onnx"):
-        return jax2onnx.to_onnx(
+    stand_ins = (*onnx_layers.STAND_INS, *stand_ins)
+    with hardware.portable(stand_ins), jax.disable_jit(), quietly("onnx_ir"), refused("jax2onnx"):
+        model = jax2onnx.to_onnx(
             function,
             [*inputs.values()],
             model_name=name,
@@ -36,6 +39,7 @@ def converted(
             input_names=[*inputs],
             output_names=outputs,
         )
+        return tidied(model)
 
 
 def for_each(
@@ -80,15 +84,26 @@ def _read_in(graph: Any) -> Iterator[str]:
 
 def run(model: Any, **inputs: np.ndarray) -> dict[str, np.ndarray]:
     """Its outputs in onnxruntime."""
+    return runner(model)(**inputs)
+
+
+def runner(model: Any) -> Callable[..., dict[str, np.ndarray]]:
+    """`run`, for many calls."""
     contents = model.SerializeToString()
-    with _refused("onnxruntime"):
+    with refused("onnxruntime"):
         session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
-        names = [x.name for x in session.get_outputs()]
+    names = [x.name for x in session.get_outputs()]
+
+    @refused("onnxruntime")
+    def outputs(**inputs: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip(names, session.run(names, inputs), strict=True))
+
+    return outputs
 
 
 @contextlib.contextmanager
-def _refused(by: str) -> Iterator[None]:
+def refused(by: str) -> Iterator[None]:
+    """Another library's failure becomes a message for the user."""
     try:
         yield
     except UserError:
@@ -99,9 +114,9 @@ def _refused(by: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The converter warns of its own intermediate values."""
-    logger = logging.getLogger("onnx_ir")
+def quietly(name: str) -> Iterator[None]:
+    """The converter and the quantiser warn, on the logger of that name, of their own workings."""
+    logger = logging.getLogger(name)
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

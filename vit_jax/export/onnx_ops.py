@@ -7,43 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx_ir
-from jax.extend.core import Primitive
-from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primitive
 from jaxtyping import Array, Float, Int
 
+from vit_jax.export.onnx_nodes import Node, nodes
 from vit_jax.ops.roi_align import pyramid_level
-
-# Adds a node, given its operator, its inputs and its attributes. An array becomes a constant.
-Node = Callable[..., Any]
 
 LOGIT_STRIDE = 4
 _ZERO = np.float32(0)  # With a plain 0, the converter's `where` gives float64.
-
-_NODES = Primitive("vit_jax_onnx_nodes")
-_NODES.def_abstract_eval(lambda *_, build, shape, dtype: jax.core.ShapedArray(shape, dtype))
-
-
-@register_primitive(jaxpr_primitive=_NODES.name)
-class _Nodes(PrimitiveLeafPlugin):
-    def lower(self, ctx: Any, eqn: Any) -> None:
-        def node(operator: str, *inputs: Any, **attributes: Any) -> Any:
-            values = [
-                node("Constant", value=onnx_ir.tensor(x)) if isinstance(x, np.ndarray) else x
-                for x in inputs
-            ]
-            add = getattr(ctx.builder, operator)
-            return add(*values, _outputs=[ctx.fresh_name(operator)], **attributes)
-
-        result = eqn.params["build"](node, *map(ctx.get_value_for_var, eqn.invars))
-        dtype = onnx_ir.DataType.from_numpy(eqn.params["dtype"])
-        result = node("Cast", result, to=int(dtype))
-        result.type, result.shape = onnx_ir.TensorType(dtype), onnx_ir.Shape(eqn.params["shape"])
-        ctx.bind_value_for_var(eqn.outvars[0], result)
-
-
-def _nodes(build: Callable[..., Any], shape: tuple[int, ...], dtype: Any, *inputs: Array) -> Array:
-    """The result of `build(node, *inputs)`, whose own values may have any shape."""
-    return jnp.asarray(_NODES.bind(*inputs, build=build, shape=shape, dtype=np.dtype(dtype)))
 
 
 def _whole(*numbers: int) -> np.ndarray:
@@ -62,7 +32,7 @@ def nms(boxes: Array, scores: Array, threshold: float, count: int) -> tuple[Arra
         return node("Slice", padded, _whole(0), _whole(rows), _whole(0))
 
     # To ONNX, groups that share their boxes are classes, and others are images.
-    kept = _nodes(build, (rows, 3), np.int32, boxes, scores.reshape(len(boxes), -1, candidates))
+    kept = nodes(build, (rows, 3), np.int32, boxes, scores.reshape(len(boxes), -1, candidates))
     image, kind, index = (jnp.maximum(kept[:, n], 0) for n in range(3))
     chances = jnp.where(
         kept[:, 2] < 0, -jnp.inf, scores.ravel()[(image + kind) * candidates + index]
@@ -96,7 +66,7 @@ def roi_align(
 
         x, here = maps[level].transpose(0, 3, 1, 2), (levels == level)[:, None]
         shape = (len(levels), x.shape[1], size, size)
-        crops = _nodes(build, shape, np.float32, x, jnp.where(here, boxes[0], _ZERO))
+        crops = nodes(build, shape, np.float32, x, jnp.where(here, boxes[0], _ZERO))
         return jnp.where(here[..., None, None], crops, _ZERO)
 
     return sum(map(on_level, range(1, len(maps))), on_level(0)).transpose(0, 2, 3, 1)[None]
@@ -128,7 +98,7 @@ def label_map(
         spare = node("Concat", _whole(0, 0), node("Sub", _whole(*canvas), size), axis=0)
         return node("Pad", best, spare, np.array(-1, np.int64))
 
-    return _nodes(build, canvas, np.int32, logits.transpose(2, 0, 1)[None], size)
+    return nodes(build, canvas, np.int32, logits.transpose(2, 0, 1)[None], size)
 
 
 STAND_INS = (nms, roi_align, map_examples, _for_objects)

@@ -9,6 +9,7 @@ from typing import Any
 from vit_jax.checkpoints.adapt import with_merging
 from vit_jax.checkpoints.saved import workdir_of
 from vit_jax.checkpoints.sources import place_of
+from vit_jax.checkpoints.weights import Weights
 from vit_jax.data.source import Address
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import NOT_IMPORTED, UserError
@@ -16,7 +17,7 @@ from vit_jax.identity import text_of
 from vit_jax.model import in_precision, summary
 from vit_jax.models.backbone import predicts
 from vit_jax.storage import locate
-from vit_jax.tasks.base import Task
+from vit_jax.tasks.base import Evaluation, Task
 from vit_jax.tasks.start import TABLE_KEYS, require_heeded
 from vit_jax.tasks.table import TASKS, USUAL
 from vit_jax.training import default_splits, provenance
@@ -60,19 +61,8 @@ def score(
         raise UserError(f"--ignore_label is for segmentation, and {source} does not segment.")
     task, folder = own_task or USUAL[target], locate(out) if out else None
     address = Address(data, tfds_data_dir, tfds_manual_dir, image_folder, None, ignore_label)
-    said: dict[str, Any] = {"problem": weights.problem, "model_classes": weights.labels, **keys}
-    if task is not USUAL[target] and weights.problem == "single_label":
-        said["problem"] = _config_of(source).get("problem")  # Its outputs may not be the data's.
-    said |= {"image_folder": image_folder} if image_folder else {}
-    dataset = task.open_for(weights, address._replace(**_as_in_training(source, data) | said))
-    if target == "classes":
-        require_heeded(address._replace(**said), dataset)
-    default = (
-        default_splits.for_classifier if target == "classes" else default_splits.for_dense_model
-    )
-    job = task.evaluation(weights, dataset, split or default(source, data, dataset), folder)
-    remedy = None if split else f"to score them anyway, pass --split='{job.feed.split.name}'"
-    provenance.require_unseen(source, provenance.seen_by(source), job.feed.split, remedy)
+    dataset = open_data(source, weights, task, address, keys)
+    job = evaluation_of(source, weights, task, data, dataset, split, folder)
     _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
     _LOG.info("Data: %s, with %d images in %s.", data, job.feed.split.size, job.feed.split.name)
     if folder:
@@ -93,6 +83,41 @@ def score(
     job.write()
     write_classes(getattr(job.scorer, "table", []), folder)
     return metrics
+
+
+def open_data(
+    source: str, weights: Weights, task: Task, address: Address, keys: Mapping[str, str | None]
+) -> Any:
+    """The set at an address, read as the run of `source` read it, unless `keys` say otherwise."""
+    target = predicts(weights.module)
+    said: dict[str, Any] = {"problem": weights.problem, "model_classes": weights.labels, **keys}
+    if task is not USUAL[target] and weights.problem == "single_label":
+        said["problem"] = _config_of(source).get("problem")  # Its outputs may not be the data's.
+    said |= {"image_folder": address.image_folder} if address.image_folder else {}
+    dataset = task.open_for(
+        weights, address._replace(**_as_in_training(source, address.name) | said)
+    )
+    if target == "classes":
+        require_heeded(address._replace(**said), dataset)
+    return dataset
+
+
+def evaluation_of(
+    source: str,
+    weights: Weights,
+    task: Task,
+    data: str,
+    dataset: Any,
+    split: str | None,
+    folder: Any = None,
+) -> Evaluation:
+    """On the named split, or else on one that keeps clear of what `source` trained on."""
+    is_classifier = predicts(weights.module) == "classes"
+    default = default_splits.for_classifier if is_classifier else default_splits.for_dense_model
+    job = task.evaluation(weights, dataset, split or default(source, data, dataset), folder)
+    remedy = None if split else f"to score them anyway, pass --split='{job.feed.split.name}'"
+    provenance.require_unseen(source, provenance.seen_by(source), job.feed.split, remedy)
+    return job
 
 
 def _config_of(source: str) -> dict[str, Any]:

@@ -1,0 +1,62 @@
+"""The operators in an ONNX export, and its int8 form."""
+
+import collections
+import json
+import re
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.samples import TINY_RUN, colour_folders, flags_of, model_of, tiny_pvt, tiny_vit
+
+pytest.importorskip("jax2onnx", reason="`make test-install` runs this with the onnx extra")
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+
+
+def operators(path):
+    return collections.Counter(node.op_type for node in onnx.load(path).graph.node)
+
+
+@pytest.mark.parametrize(
+    ("module", "blocks", "norms"), [(tiny_vit(num_layers=2), 2, 5), (tiny_pvt("pvt_v2_b0"), 4, 19)]
+)
+def test_each_layer_is_the_operator_that_runtimes_fuse(tmp_path, module, blocks, norms):
+    model_of(module).export(tmp_path / "a.onnx", "onnx")
+    found = operators(tmp_path / "a.onnx")
+    assert (found["Gelu"], found["Softmax"], found["LayerNormalization"]) == (blocks, blocks, norms)
+    assert found["Shape"] <= 1  # The class token is repeated for each image.
+    assert not found.keys() & {"Dropout", "Erf", "Tanh", "Exp", "Einsum"}
+
+
+def test_int8_is_scored_as_onnxruntime_runs_it(command, tmp_path):
+    data, run, out = tmp_path / "data", tmp_path / "run", tmp_path / "a.onnx"
+    colour_folders(data / "train", 8)
+    colour_folders(data / "test", 3, seed=1)
+    assert command(*TINY_RUN, *flags_of(dataset=data), f"--workdir={run}").status == 0
+    export = ["export", f"--model={run}", "--format=onnx", f"--out={out}"]
+    assert "--format=onnx" in command(*export, f"--int8={data}", "--format=timm").refusal()
+    assert "--int8" in command(*export, "--split=test").refusal()
+    assert command(*export, f"--int8={data}", "--split=nowhere").refusal()
+    assert not out.exists()
+
+    outcome = command(*export, f"--int8={data}")
+    assert re.fullmatch(r"float32: top1 .* 9 images\nint8: top1 .* 9 images\n", outcome.out)
+    assert operators(out)["QuantizeLinear"]
+    session = onnxruntime.InferenceSession(out)
+    metadata = {
+        x: json.loads(y)
+        for x, y in session.get_modelmeta().custom_metadata_map.items()
+        if x in ("scores", "labels")
+    }
+    scores, files = metadata["scores"], sorted(data.glob("test/*/*"))
+    exact = command("eval", f"--model={run}", f"--dataset={data}", "--precision=float32", "--json")
+    assert scores["float32"]["loss"] == pytest.approx(exact.json()["loss"], abs=1e-5)
+
+    model = vit_jax.load(run)
+    (logits,) = session.run(None, {"images": np.concatenate([*map(model.preprocess, files)])})
+    truths = [metadata["labels"].index(x.parent.name) for x in files]
+    losses = np.log(np.exp(logits).sum(axis=1)) - logits[range(9), truths]
+    assert scores["int8"]["loss"] == pytest.approx(losses.mean(), abs=1e-4)
+    assert scores["int8"]["loss"] != scores["float32"]["loss"]
+    assert scores["int8"]["top1"] == scores["float32"]["top1"]

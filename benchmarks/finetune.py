@@ -1,6 +1,6 @@
-"""Times the README's fine-tuning from start to end, and the same in timm.
+"""Times the README's fine-tuning from start to end, and the same in timm or by a faster recipe.
 
-python -m benchmarks.finetune --dataset=CIFAR10_FOLDER
+python -m benchmarks.finetune --dataset=CIFAR10_FOLDER --side=finetune --side=finetune:fast
 """
 
 import json
@@ -12,8 +12,14 @@ from absl import app, flags
 from benchmarks import case
 from benchmarks.commands import cost, training
 from benchmarks.sides import Side
+from vit_jax.ops import heap
 
-_DATASET = flags.DEFINE_string("dataset", None, "Holds train/ and test/.", required=True)
+_DATASET = flags.DEFINE_string(
+    "dataset", None, "For timm, it holds train/ and test/.", required=True
+)
+_SIDES = flags.DEFINE_multi_enum(
+    "side", ["finetune", "timm"], ["finetune", "finetune:fast", "timm"], "What to time."
+)
 
 
 def main(_: list[str]) -> None:
@@ -31,20 +37,22 @@ def main(_: list[str]) -> None:
         "batch": case.FINETUNE_BATCH,
         "total_steps": case.FINETUNE_STEPS,
         "warmup_steps": case.FINETUNE_WARMUP,
-        "calibrate": False,  # The peer does not.
+        "calibrate": "timm" not in _SIDES.value,  # The peer does not.
     }
-    arguments = ["--config=finetune", *(f"--config.{key}={value}" for key, value in keys.items())]
-    with tempfile.TemporaryDirectory() as scratch:
-        ours, peer = Path(scratch, "vit_jax"), Path(scratch, "timm")
-        commands = {
-            ours: training(arguments, ours),
-            peer: ["-m", "benchmarks.peer_finetune", _DATASET.value, machine.precision, str(peer)],
-        }
-        for workdir, command in commands.items():
-            seconds, megabytes = cost(command, {"JAX_ENABLE_COMPILATION_CACHE": "false"})[:2]
+    arguments = [f"--config.{key}={value}" for key, value in keys.items()]
+    for name in _SIDES.value:
+        with tempfile.TemporaryDirectory() as scratch:
+            workdir = Path(scratch, "run")
+            command = training([f"--config={name}", *arguments], workdir)
+            environment = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+            if name == "timm":
+                command = ["-m", "benchmarks.peer_finetune", _DATASET.value]
+                command += [machine.precision, str(workdir)]
+                environment |= heap.tuned_environment()
+            seconds, megabytes = cost(command, environment)[:2]
             results = json.loads((workdir / "results.json").read_text())
             scores = f"{results['top1']:.2%} | {results['train_data_wait_fraction']:.2%}"
-            row = f"| {workdir.name} | {seconds:.0f} | {megabytes / 1000:.2f} | {scores} |"
+            row = f"| {name} | {seconds:.0f} | {megabytes / 1000:.2f} | {scores} |"
             print(row, flush=True)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from vit_jax.ops import huge_pages
+from vit_jax.ops import hardware, huge_pages
 
 on_request = pytest.mark.skipif(not huge_pages.is_on_request(), reason="The kernel needs no asking")
 
@@ -46,3 +46,15 @@ hardware.huge_pages.watch()
 thread.join()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60, env=os.environ)
+
+
+def test_a_user_who_has_tuned_glibc_is_left_alone(monkeypatch):
+    calls = []
+    monkeypatch.setattr(huge_pages, "watch", lambda: calls.append("watch"))
+    monkeypatch.setattr(hardware, "platform", lambda: "cpu")
+    monkeypatch.setattr(os, "environ", {"GLIBC_TUNABLES": ""})
+    hardware.expect_program()
+    assert not calls
+    os.environ.clear()
+    hardware.expect_program()
+    assert calls == ["watch"]

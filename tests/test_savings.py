@@ -127,6 +127,24 @@ def test_fast_fine_tuning_with_every_saving_resumes_exactly(train, command, colo
     export = ["export", f"--model={train.workdir}", "--format=npz", f"--out={tmp_path}/a.npz"]
     assert "merge_tokens" in command(*export).refusal()
     assert command(*export, "--merge_tokens=0").status == 0
+    again = ["--config=finetune", *flags_of(pretrained=train.workdir, dataset=colours, batch=8)]
+    refused = command(*again, "--config.remat", f"--workdir={tmp_path}/again")
+    assert "model.merge_tokens=0 turns that off" in refused.err
+
+
+def test_a_sweep_compiles_a_step_for_each_set_of_trained_parameters(train, backbone):
+    recipe = ["--config=finetune", *flags_of(pretrained=backbone, batch=8, total_steps=1)]
+    outcome = train(*flags_of(sweep="frozen_share=0,1", calibrate=False), recipe=recipe)
+    assert outcome.status == 0, outcome.err
+
+
+def test_a_smaller_step_merges_the_same_share():
+    def outputs(image_size, count):
+        module = tiny_vit(image_size=image_size, merge_tokens=count, position_embedding="none")
+        apply = jax.jit(lambda x: module.apply({"params": random_params(module)}, x, train=True))
+        return apply(random_images(1, 32, 32))
+
+    np.testing.assert_array_equal(outputs(64, 8), outputs(32, 2))
 
 
 class Flat(nn.Module):
@@ -146,7 +164,7 @@ class Flat(nn.Module):
         ({"frozen_share": 0.5, "model__model_name": "flat"}, "layer_depths"),
         ({"merged_share": 0.5, "remat": True}, "merged_share=0"),
         ({"model__patch_drop_rate": 1.0}, "less than 1"),
-        ({"model__patch_drop_rate": 0.5, "model__position_embedding": "rotary"}, "rotary"),
+        ({"model__patch_drop_rate": 0.5, "model__classifier": "unpooled"}, "unpooled"),
         ({"frozen_share": 0.5, "method": "linear"}, "Nothing would read"),
     ],
 )

@@ -46,6 +46,8 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
         weights = dataclasses.replace(weights, module=module, preprocessing=preprocessing)
         return _checked(weights, {"image_size": size})
     new = models.with_fields(old, image_size=image_size)
+    if (count := getattr(old, "merge_tokens", 0)) and new.image_size != old.image_size:
+        _LOG.warning("merge_tokens=%d was chosen for another size, with other patches.", count)
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
     params = _with_tables(flatten(weights.params), old, new)
     weights = Weights(new, nest(params), preprocessing, weights.labels, weights.problem)

@@ -38,6 +38,9 @@ def run(arguments: Sequence[str]) -> None:
     )
     flags.DEFINE_string("int8", None, "the data to calibrate and score on.", flag_values=values)
     flags.DEFINE_string("split", None, "the split that --int8 scores.", flag_values=values)
+    flags.DEFINE_string(
+        "calibration_split", "train", "the one that it calibrates on.", flag_values=values
+    )
     parse(values, arguments, __doc__, required=["model", "format", "out"])
 
     from vit_jax.export import check_destination
@@ -47,8 +50,9 @@ def run(arguments: Sequence[str]) -> None:
     check_destination(format, out, overwrite=values.overwrite)
     if values.int8 is not None and (format != "onnx" or not values.int8):
         raise UserError("--int8 takes the name of some data, and needs --format=onnx.")
-    if values.split and not values.int8:
-        raise UserError("Nothing would read --split; it needs --int8.")
+    for name in ("split", "calibration_split"):
+        if values[name].present and not values.int8:
+            raise UserError(f"Nothing would read --{name}; it needs --int8.")
     size = None if values.image_size is None else _size(values.image_size)
     model = vit_jax.load(values.model, image_size=size, merge_tokens=values.merge_tokens)
     if isinstance(size, tuple):  # Loading puts a dense model's short side first.
@@ -57,7 +61,8 @@ def run(arguments: Sequence[str]) -> None:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if values.int8:
-            _print(export_int8(values.model, model.to_weights(), values.int8, values.split, out))
+            splits = {"split": values.split, "calibration": values.calibration_split}
+            _print(export_int8(values.model, model.to_weights(), values.int8, out, **splits))
         else:
             model.export(out, format, overwrite=values.overwrite)
     finally:

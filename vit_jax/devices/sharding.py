@@ -77,9 +77,9 @@ class _Replicated:
         return batch
 
     def on_state(self, function: Callable[..., Any], *, donate: bool = False) -> Any:
-        def in_place(state: Any, *rest: Any) -> Any:
+        def in_place(state: Any, *rest: Any, **named: Any) -> Any:
             # On CPU, XLA would fuse pmap's reshapes into the update, and then copy the state.
-            return hardware.materialise(function(hardware.materialise(state), *rest))
+            return hardware.materialise(function(hardware.materialise(state), *rest, **named))
 
         return jax.pmap(in_place, AXIS, donate_argnums=0) if donate else jax.pmap(function, AXIS)
 

@@ -27,6 +27,11 @@ def quantised(model: Any, batches: Iterable[np.ndarray]) -> Any:
     The first layer and the head stay in float32, and so do attention's own products. Weights use
     7 bits, since with 8 the products saturate on CPUs that lack VNNI.
     """
+    if [node.op_type for node in model.graph.node] == ["Scan"]:
+        raise UserError(
+            "This model's graph takes one image at a time, in a loop that can't be quantised. "
+            "A module avoids that by asking for x.shape[0], and not for len(x)."
+        )
     if not (layers := _layers(model.graph)):
         raise UserError("The model's graph has no inner dense layer that could be put in int8.")
     with tempfile.TemporaryDirectory() as folder, quietly(""), refused("onnxruntime's quantiser"):

@@ -197,7 +197,7 @@ class VisionTransformer(nn.Module):
         pooled = x if self.pool_prefix else x[:, sum(self.prefix_tokens.values()) :]
         mean = merging.mean if merging else lambda y: y.mean(axis=1)
         if self.distillation_token:  # With no head, timm gives their mean.
-            x = x[:, :2].reshape(len(x), -1) if self.num_classes else x[:, :2].mean(axis=1)
+            x = x[:, :2].reshape(-1, 2 * x.shape[2]) if self.num_classes else x[:, :2].mean(axis=1)
         elif self.classifier == "token":
             x = x[:, 0]
         elif self.classifier == "gap":
@@ -250,8 +250,10 @@ class VisionTransformer(nn.Module):
             fewer["kept"] = random_patches(key, len(x), x.shape[1] - prefix, self.patch_drop_rate)
             x = x[:, : prefix + fewer["kept"].shape[1]]
         if self.merge_tokens:
-            weighs = self.proportional_attention
-            fewer["merging"] = Merging(x, self.merge_tokens, prefix, is_proportional=weighs)
+            count, weighs = self.merge_tokens, self.proportional_attention
+            if train and self.image_size:  # A step with fewer patches merges the same share.
+                count = round(count * (x.shape[1] - prefix) / math.prod(self.grid(self.image_size)))
+            fewer["merging"] = Merging(x, count, prefix, is_proportional=weighs)
         return fewer
 
     @nn.nowrap
@@ -287,8 +289,9 @@ class VisionTransformer(nn.Module):
 
     @nn.nowrap
     def merging_fields(self, share: float, size: tuple[int, int]) -> dict[str, int]:
-        """Those with which the blocks together merge away that share of an image's patches."""
-        return {"merge_tokens": round(share * math.prod(self.grid(size)) / max(self.num_layers, 1))}
+        """Those with which the blocks together merge away that share of the patches, if any."""
+        count = round(share * math.prod(self.grid(size)) / max(self.num_layers, 1))
+        return {"merge_tokens": count} if count and vit_checks.can_merge(self) else {}
 
     @nn.nowrap
     def layer_depths(self, names: Collection[str]) -> dict[str, int]:

@@ -50,8 +50,7 @@ def check(vit: Any) -> None:
             "With a distillation token the head reads two tokens, so it needs classifier=token, "
             "and no pre_logits, projection or pooled norm."
         )
-    is_fixed = vit.remat or vit.scan_layers or vit.attention_layer is not Attention
-    if vit.merge_tokens and (is_fixed or "unpooled" in vit.classifier):
+    if vit.merge_tokens and (vit.remat or vit.scan_layers or not can_merge(vit)):
         raise UserError(
             "merge_tokens can't go with remat, scan_layers, another attention_layer or an unpooled "
             "classifier."
@@ -65,6 +64,11 @@ def check(vit: Any) -> None:
             "Differential attention needs heads of an even width, and no qk_norm or other "
             "attention_layer."
         )
+
+
+def can_merge(vit: Any) -> bool:
+    """Whether its attention follows merged tokens, and its head needs none of them in place."""
+    return vit.attention_layer is Attention and "unpooled" not in vit.classifier
 
 
 def idle_fields(vit: Any) -> dict[str, str]:

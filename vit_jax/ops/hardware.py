@@ -91,7 +91,6 @@ def compiler_options(precision: str) -> dict[str, str | int]:
     options: dict[str, str | int] = {}
     if platform() != "cpu":
         return options
-    options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"  # It is as fast.
     flags, release = _cpu_flags(), jax.__version_info__[:2]
     if "avx512f" in flags:
         options["xla_cpu_prefer_vector_width"] = 512
@@ -104,7 +103,7 @@ def compiler_options(precision: str) -> dict[str, str | int]:
 
 def expect_program() -> None:
     """To be called just before a program with large temporaries is started."""
-    if platform() == "cpu":
+    if platform() == "cpu" and not heap.is_users_own():
         heap.reuse_buffers()
         huge_pages.watch()
 

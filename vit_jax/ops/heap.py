@@ -12,10 +12,15 @@ _M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD = -3, -1  # From malloc.h.
 _USERS_OWN = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
 
 
+def is_users_own() -> bool:
+    """Whether the user has tuned glibc, and so wants the allocator left alone."""
+    return any(name in os.environ for name in _USERS_OWN)
+
+
 @functools.cache
 def reuse_buffers() -> None:
-    """Sets those two thresholds in this process, unless the user has tuned glibc."""
-    if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & _USERS_OWN:
+    """Sets those two thresholds in this process."""
+    if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD)
         mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD)

@@ -19,17 +19,22 @@ from vit_jax.tasks.forward import Forward
 
 _LOG = logging.getLogger(__name__)
 
+_INHERITED = ("merge_tokens", "patch_drop_rate")
+
 
 def with_merged_share(weights: Weights, share: float, given: ModelSettings) -> Weights:
     """The run's model merges tokens from its first step, and keeps doing so afterwards."""
-    if not share:
+    module, chosen = weights.module, given.overrides()
+    merges = hasattr(module, "merging_fields")
+    fields = module.merging_fields(share, weights.preprocessing.size) if merges else {}
+    if share and not fields:
+        reason = f"this {type(module).__name__} can't merge that share of its tokens"
+        effects.report_idle("merged_share", reason, refuse=False)
+    for name in _INHERITED:
+        if (value := getattr(module, name, 0)) and name not in chosen | fields:
+            _LOG.warning("The weights bring %s=%s; model.%s=0 turns that off.", name, value, name)
+    if not (fields := {name: chosen.get(name, value) for name, value in fields.items()}):
         return weights
-    module = weights.module
-    if not hasattr(module, "merging_fields"):
-        effects.report_idle("merged_share", f"{type(module).__name__} can't merge", refuse=False)
-        return weights
-    fields = module.merging_fields(share, weights.preprocessing.size)
-    fields = {name: given.overrides().get(name, value) for name, value in fields.items()}
     _LOG.info("The model has %s.", ", ".join(f"{name}={x}" for name, x in fields.items()))
     return dataclasses.replace(weights, module=with_fields(module, **fields))
 

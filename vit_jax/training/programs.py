@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from vit_jax.config.settings import LoraSettings
 from vit_jax.devices import parallel
 from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.models import lora
@@ -23,6 +24,10 @@ class ProgramSettings(RuleSettings):
 
     sharding: str
     accum_steps: int
+    # These decide which parameters a step is given.
+    method: str = dataclasses.field(default="full", kw_only=True)
+    lora: LoraSettings = dataclasses.field(default=LoraSettings(), kw_only=True)
+    frozen_share: float = dataclasses.field(default=0.0, kw_only=True)
 
 
 class Programs:

@@ -16,7 +16,7 @@ from vit_jax import export
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.data.device import to_model_input
 from vit_jax.data.loader import Loader
-from vit_jax.data.source import Address, Split
+from vit_jax.data.source import Address, Split, overlap
 from vit_jax.errors import UserError
 from vit_jax.export import onnx
 from vit_jax.files import replacing
@@ -44,11 +44,11 @@ class _Runtime(nn.Module):
 
 
 def export_int8(
-    source: str, weights: Weights, data: str, split: str | None, path: Location
+    source: str, weights: Weights, data: str, path: Location, *, split: str | None, calibration: str
 ) -> dict[str, dict[str, float]]:
     """Writes the `weights` that came from `source`. Returns the scores in `float32` and `int8`.
 
-    The ranges come from the data's training split, and the scores from the one that `eval` takes.
+    The ranges come from the data's `calibration` split. The scores are by default from `eval`'s.
     """
     if is_dense(weights.module):
         raise UserError("int8 is for classifiers; export this model without --int8.")
@@ -59,21 +59,25 @@ def export_int8(
     task, weights = USUAL["classes"], export.plain(weights)
     dataset = scoring.open_data(source, weights, task, Address(data), {})
     scored = scoring.evaluation_of(source, weights, task, data, dataset, split).feed.split.name
-    images = _some_of(dataset.split("train"))
+    images = _some_of(dataset.split(calibration))
+    if scored == calibration or overlap(dataset, images, dataset.split(scored)):
+        _LOG.warning("%s has images of %s, which may flatter int8.", scored, calibration)
 
     def scores(graph: Any) -> dict[str, float]:
         run = onnx_graphs.runner(graph)
         module = _Runtime(lambda x: run(images=np.asarray(x))["logits"], weights.module.num_classes)
         job = task.evaluation(dataclasses.replace(weights, module=module), dataset, scored, None)
         return Evaluator(
-            job.task, job.feed, _BATCH, skip_unreadable=False, scorer=lambda: job.scorer
+            job.task, job.feed, _BATCH, skip_unreadable=True, scorer=lambda: job.scorer
         )({})
 
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
         exact, differences = onnx.model_of(weights)
-        _LOG.info("Calibrating on %d images of train, and scoring %s.", images.size, scored)
+        _LOG.info(
+            "Calibrating on %d images of %s, and scoring %s.", images.size, calibration, scored
+        )
         graph = int8.quantised(exact, _normalised(images, weights))
         results = {"float32": scores(exact), "int8": scores(graph)}
         graph.metadata_props.add(key="scores", value=json.dumps(results | {"split": scored}))

@@ -263,6 +263,9 @@ def task_of(settings: Settings, own: Own = NOTHING) -> Task:
     task = chosen_task(own.task or settings.task_name, settings.head.name, settings.method)
     if settings.teacher and "teacher" not in (x.name for x in dataclasses.fields(task.reads)):
         raise UserError(f"Nothing would read teacher; {type(task).__name__} has its own loss.")
+    for key in ("merged_share", "resolution_schedule"):
+        if getattr(settings, key) and key not in (x.name for x in dataclasses.fields(task.reads)):
+            raise UserError(f"Nothing would read {key}; {type(task).__name__} has no use for it.")
     return task
 
 

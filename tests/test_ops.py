@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -8,7 +9,7 @@ import scipy.ndimage
 from PIL import Image
 
 from vit_jax.errors import UserError
-from vit_jax.ops import attention, convolution, hardware
+from vit_jax.ops import attention, convolution, hardware, winograd
 from vit_jax.ops.activations import gelu, relu
 from vit_jax.ops.matmul import affine, contract, wide_sums
 from vit_jax.ops.norm import layer_norm
@@ -243,3 +244,20 @@ def test_sincos_table():
     table = sincos_table((2, 3), 8)[0]
     x, y = np.array([2, 2e-4]), np.array([1, 1e-4])
     np.testing.assert_allclose(table[5], np.r_[np.sin(x), np.cos(x), np.sin(y), np.cos(y)], 1e-6)
+
+
+@pytest.mark.parametrize("values", [10**6, 100, 1])
+def test_winograd_gives_the_same_in_any_number_of_bands(monkeypatch, values):
+    monkeypatch.setattr(winograd, "_BAND_VALUES", values)
+    x, kernel, cotangent = normal((2, 19, 10, 8), (3, 3, 8, 5), (2, 19, 10, 5))
+    plain = functools.partial(
+        jax.lax.conv_general_dilated,
+        x,
+        window_strides=(1, 1),
+        padding="SAME",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    expected, backward = jax.vjp(plain, kernel)
+    ours = jax.jit(lambda x: (winograd.convolve(x, kernel), winograd.kernel_gradient(x, cotangent)))
+    for found, wanted in zip(ours(x), (expected, *backward(cotangent)), strict=True):
+        np.testing.assert_allclose(found, wanted, 0, 1e-5 * abs(wanted).max())

@@ -4,6 +4,11 @@ Each 4x4 tile of the output is A^T [(G k G^T) * (B^T x B)] A, which takes a quar
 multiplications. It is always float32, since the transforms magnify rounding errors.
 """
 
+import dataclasses
+from collections.abc import Callable
+from typing import Self
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -12,6 +17,7 @@ from vit_jax.ops import hardware
 from vit_jax.ops.matmul import contract
 
 _TILE, _SPAN = 4, 6
+_BAND_VALUES = 170_000  # Tiles times channels: about 25 MB once they are transformed.
 _POINTS = np.array([0, 2 / 3, -2 / 3, 1.5, -1.5])  # They round less than the usual 1 and 2 do.
 
 
@@ -36,11 +42,17 @@ def convolve(
     """With a stride of 1 and one pixel of zero padding."""
     batch, height, width, inputs = x.shape
     filters = contract("nk,kv->nv", _G, kernel.reshape(9, -1), "float32")
-    y = contract("nti,nio->nto", _tiles(x, _B.T), filters.reshape(len(_G), inputs, -1), "float32")
-    y = y.reshape(_SPAN, _SPAN, batch, -(-height // _TILE), -(-width // _TILE), -1)
-    y = _mixed(_A.T, [y[:, column] for column in range(_SPAN)], axis=4)
-    y = _mixed(_A.T, list(y), axis=2)
-    return y.reshape(batch, y.shape[1] * _TILE, -1, y.shape[-1])[:, :height, :width]
+    filters, bands = filters.reshape(len(_G), inputs, -1), _Bands.of(x, kernel.shape[-1])
+    padded = bands.padded(x, 1)
+
+    def of_band(index: Array | int) -> Array:
+        y = contract("nti,nio->nto", bands.tiles(padded, index, _B.T), filters, "float32")
+        y = y.reshape(_SPAN, _SPAN, batch, bands.rows // _TILE, bands.columns // _TILE, -1)
+        y = _mixed(_A.T, [y[:, column] for column in range(_SPAN)], axis=4)
+        return _mixed(_A.T, list(y), axis=2).reshape(batch, bands.rows, bands.columns, -1)
+
+    y = bands.map(of_band).swapaxes(0, 1)
+    return jax.lax.collapse(y, 1, 3)[:, :height, :width]
 
 
 def kernel_gradient(
@@ -48,20 +60,52 @@ def kernel_gradient(
     cotangent: Float[Array, "batch height width outputs"],
 ) -> Float[Array, "3 3 inputs outputs"]:
     """The transpose of `convolve` in its kernel."""
-    products = contract("nti,nto->nio", _tiles(x, _B.T), _tiles(cotangent, _A), "float32")
-    gradient = contract("kn,nv->kv", _G.T, products.reshape(len(_G), -1), "float32")
-    return gradient.reshape(3, 3, *products.shape[1:])
+    bands = _Bands.of(x, cotangent.shape[-1])
+    maps = bands.padded(x, 1), bands.padded(cotangent, 0)
+
+    def of_band(index: Array | int) -> Array:
+        tiles = (bands.tiles(y, index, matrix) for y, matrix in zip(maps, (_B.T, _A), strict=True))
+        products = contract("nti,nto->nio", *tiles, "float32")
+        return contract("kn,nv->kv", _G.T, products.reshape(len(_G), -1), "float32")
+
+    return bands.map(of_band).sum(axis=0).reshape(3, 3, x.shape[-1], -1)
 
 
-def _tiles(x: Array, matrix: np.ndarray) -> Float[Array, "36 tiles channels"]:
-    """Applies a matrix to both axes of each tile. One with six columns takes the margin too."""
-    span, (_, height, width, channels) = matrix.shape[1], x.shape
-    margin = (span - _TILE) // 2
-    x = jnp.pad(x, ((0, 0), *((margin, margin + -n % _TILE) for n in (height, width)), (0, 0)))
-    x = hardware.materialise(x)
-    x = _mixed(matrix, [x[:, n : n + height : _TILE] for n in range(span)], axis=0)
-    x = _mixed(matrix, [x[..., n : n + width : _TILE, :] for n in range(span)], axis=1)
-    return x.reshape(_SPAN**2, -1, channels)
+@dataclasses.dataclass(frozen=True)
+class _Bands:
+    """A large map is taken so many `rows` at a time, since its tiles take twice its memory."""
+
+    count: int
+    rows: int
+    columns: int
+
+    @classmethod
+    def of(cls, x: Array, outputs: int) -> Self:
+        down, across = (-(-n // _TILE) for n in x.shape[1:3])
+        wanted = max(tile_count(x) * max(x.shape[-1], outputs) // _BAND_VALUES, 1)
+        each = -(-down // wanted)
+        return cls(-(-down // each), each * _TILE, across * _TILE)
+
+    def padded(self, x: Array, margin: int) -> Array:
+        spare = (self.count * self.rows - x.shape[1], self.columns - x.shape[2])
+        sides = ((margin, margin + n) for n in spare)
+        return hardware.materialise(jnp.pad(x, ((0, 0), *sides, (0, 0))))
+
+    def map(self, function: Callable[[Array | int], Array]) -> Array:
+        if self.count == 1:
+            return function(0)[None]
+        return jax.lax.map(function, jnp.arange(self.count))
+
+    def tiles(
+        self, padded: Array, index: Array | int, matrix: np.ndarray
+    ) -> Float[Array, "36 tiles channels"]:
+        """Applies a matrix to both axes of each tile. One with six columns takes the margin too."""
+        span = matrix.shape[1]
+        x = jax.lax.dynamic_slice_in_dim(padded, index * self.rows, self.rows + span - _TILE, 1)
+        x = hardware.materialise(x)
+        x = _mixed(matrix, [x[:, n : n + self.rows : _TILE] for n in range(span)], axis=0)
+        x = _mixed(matrix, [x[..., n : n + self.columns : _TILE, :] for n in range(span)], axis=1)
+        return x.reshape(_SPAN**2, -1, padded.shape[-1])
 
 
 def _mixed(matrix: np.ndarray, parts: list[Array], axis: int) -> Array:

@@ -5,53 +5,20 @@ It needs the extras `reference`, `onnx` and `openvino`.
     python -m benchmarks.onnx_export --models=ViT-S_16,pvt_v2_b1 --rounds=5
 """
 
-import dataclasses
 import os
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from absl import app, flags
 
-from benchmarks.case import CLASSES, Case
+from benchmarks.case import Case
 from benchmarks.sides import Ratio, Side, alternate, cpu_name
 
 _MODELS = flags.DEFINE_list("models", "ViT-S_16,ViT-B_16,pvt_small,pvt_v2_b1", "As in `speed`.")
 _BATCH = flags.DEFINE_integer("batch", 8, "Images in a call.", lower_bound=1)
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed turns for each side.", lower_bound=1)
 _RUNTIMES = ("onnxruntime", "openvino")
-
-
-def export_ours(case: Case, path: Path) -> None:
-    """With the peer's GELU."""
-    import vit_jax
-
-    vit_jax.create(case.model, CLASSES, gelu="exact").export(path, "onnx")
-
-
-def export_peer(case: Case, path: Path) -> None:
-    """By timm's exporter, with its defaults. Its batch is free, like ours."""
-    import torch
-    from timm.utils.onnx import onnx_export
-
-    from benchmarks.peer import create
-
-    images = torch.from_numpy(dataclasses.replace(case, batch=2).normalised(channels_first=True))
-    onnx_export(create(case.model).eval(), str(path), example_input=images, check=False)
-
-
-def make_step(case: Case, path: Path, runtime: str) -> Callable[[], object]:
-    """One call, with the runtime's default settings."""
-    images = case.normalised(channels_first=path.stem == "peer")
-    if runtime == "openvino":
-        from benchmarks.peer_openvino import running
-
-        return running(path, images, "float32")
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, {session.get_inputs()[0].name: images})
 
 
 def main(_: list[str]) -> None:
@@ -66,14 +33,14 @@ def main(_: list[str]) -> None:
             paths = {name: Path(folder, f"{name}.onnx") for name in sides}
             with ThreadPoolExecutor() as pool:
                 written = [
-                    pool.submit(side.call, f"onnx_export.export_{name}", case, paths[name])
+                    pool.submit(side.call, f"onnx_sides.export_{name}", case, paths[name])
                     for name, side in sides.items()
                 ]
             for export in written:
                 export.result()
             for runtime in _RUNTIMES:
                 for name, side in sides.items():
-                    side.prepare("onnx_export.make_step", case, paths[name], runtime)
+                    side.prepare("onnx_sides.make_step", case, paths[name], runtime)
                 cells.append(str(Ratio.of(*alternate(sides, _ROUNDS.value).values())))
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -1,7 +1,7 @@
 """Fine-tunes `--config.pretrained=SOURCE` on `--config.dataset=DATA`.
 
 `finetune.py:lora` and `finetune.py:linear` train less of the model, at rates that suit them.
-`finetune.py:fast` gives up a little accuracy for time: it is LoRA above the lowest blocks, in a
+`finetune.py:fast` gives up some accuracy for time: it is LoRA above the lowest blocks, in a
 model that merges tokens.
 docs/training.md shows how the defaults were chosen.
 """

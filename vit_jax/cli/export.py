@@ -16,7 +16,7 @@ from absl import flags
 import vit_jax
 from vit_jax.cli.arguments import define_merging_flag, define_source_flag, parse
 from vit_jax.errors import UserError
-from vit_jax.storage import locate
+from vit_jax.storage import Location, locate
 
 _LOG = logging.getLogger(__name__)
 
@@ -44,7 +44,6 @@ def run(arguments: Sequence[str]) -> None:
     parse(values, arguments, __doc__, required=["model", "format", "out"])
 
     from vit_jax.export import check_destination
-    from vit_jax.training.quantising import export_int8
 
     format, out = values.format.lower(), locate(values.out)
     check_destination(format, out, overwrite=values.overwrite)
@@ -61,8 +60,7 @@ def run(arguments: Sequence[str]) -> None:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if values.int8:
-            splits = {"split": values.split, "calibration": values.calibration_split}
-            _print(export_int8(values.model, model.to_weights(), values.int8, out, **splits))
+            _export_int8(values, model, out)
         else:
             model.export(out, format, overwrite=values.overwrite)
     finally:
@@ -70,9 +68,12 @@ def run(arguments: Sequence[str]) -> None:
     _LOG.info("Wrote %s.", out)
 
 
-def _print(scores: dict[str, dict[str, float]]) -> None:
+def _export_int8(values: flags.FlagValues, model: "vit_jax.Model", out: Location) -> None:
     from vit_jax.training.evaluation import describe
+    from vit_jax.training.quantising import export_int8
 
+    splits = {"split": values.split, "calibration": values.calibration_split}
+    scores = export_int8(values.model, model.to_weights(), values.int8, out, **splits)
     for precision, metrics in scores.items():
         print(f"{precision}: {describe(metrics)}")
 

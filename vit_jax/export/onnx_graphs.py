@@ -28,8 +28,8 @@ def converted(
     stand_ins: Sequence[Callable[..., Any]] = (),
 ) -> Any:
     """A `ModelProto`. `inputs` has each one's shape."""
-    # The converter swaps JAX's functions for its own, which must stay out of `jit`'s caches.
     stand_ins = (*onnx_layers.STAND_INS, *stand_ins)
+    # The converter swaps JAX's functions for its own, which must stay out of `jit`'s caches.
     with hardware.portable(stand_ins), jax.disable_jit(), quietly("onnx_ir"), refused("jax2onnx"):
         model = jax2onnx.to_onnx(
             function,

@@ -261,10 +261,11 @@ def _with_validation(settings: Settings, data: start.Data) -> start.Data:
 def task_of(settings: Settings, own: Own = NOTHING) -> Task:
     """The one that is given or named, or else the usual one."""
     task = chosen_task(own.task or settings.task_name, settings.head.name, settings.method)
-    if settings.teacher and "teacher" not in (x.name for x in dataclasses.fields(task.reads)):
+    read = {field.name for field in dataclasses.fields(task.reads)}
+    if settings.teacher and "teacher" not in read:
         raise UserError(f"Nothing would read teacher; {type(task).__name__} has its own loss.")
     for key in ("merged_share", "resolution_schedule"):
-        if getattr(settings, key) and key not in (x.name for x in dataclasses.fields(task.reads)):
+        if getattr(settings, key) and key not in read:
             raise UserError(f"Nothing would read {key}; {type(task).__name__} has no use for it.")
     return task
 

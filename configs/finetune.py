@@ -1,8 +1,8 @@
 """Fine-tunes `--config.pretrained=SOURCE` on `--config.dataset=DATA`.
 
 `finetune.py:lora` and `finetune.py:linear` train less of the model, at rates that suit them.
-`finetune.py:fast` gives up some accuracy for time: it is LoRA above the lowest blocks, in a
-model that merges tokens.
+`finetune.py:fast` gives up some accuracy for time: it is LoRA above the lowest blocks, from a head
+that starts as a ridge probe, in a model whose upper half merges tokens.
 docs/training.md shows how the defaults were chosen.
 """
 
@@ -27,8 +27,10 @@ def get_config(method: str = "full") -> ConfigDict:
         config.backbone_lr_scale = None  # What suits the weights.
     if method == "fast":
         config.lora.rank = 16
-        config.frozen_share = 0.17
-        config.merged_share = 0.375
+        config.frozen_share = 0.25
+        config.merged_share = 0.75
+        config.merged_at = "0.5,0.85"
+        config.head_shots = 10
     config.pp.min_area = 0.7
     config.batch = 64
     config.optimizer = "adamw"

@@ -12,7 +12,7 @@ from tests.test_export import in_onnxruntime
 from vit_jax import models
 from vit_jax.checkpoints.adapt import with_merging
 from vit_jax.errors import UserError
-from vit_jax.models.merging import Merging
+from vit_jax.models.merging import Merging, schedule
 from vit_jax.ops.positions import rotate
 
 
@@ -45,6 +45,29 @@ def test_merging_equal_tokens_changes_nothing(fields):
     module = models.with_fields(weights.module, proportional_attention=False)
     unweighted = vit_jax.Model(dataclasses.replace(weights, module=module))
     assert np.abs(unweighted(images) - model(images)).max() > 1e-4
+
+
+def test_a_schedule_allows_for_the_half_that_a_block_can_merge():
+    assert schedule(0.75, 64, 12, [0.5, 0.75]) == (32, (5, 8))
+    assert schedule(0.5, 196, 24, [0.5, 0.75]) == (49, (11, 17))
+    assert schedule(0.375, 64, 12, []) == (2, ())
+    assert schedule(0.01, 16, 12, [])[0] == 0
+
+
+def test_only_the_named_blocks_merge_until_a_count_for_all_is_given():
+    model = model_of(tiny_vit(patch_size=4, classifier="gap", merge_tokens=8, merge_blocks=(1,)))
+
+    def lengths(model):
+        def run(images):
+            seen = model.module.apply(
+                model.variables, images, train=False, capture_intermediates=True
+            )[1]["intermediates"]["Transformer"]
+            return [seen[f"encoderblock_{n}"]["__call__"][0] for n in range(3)]
+
+        return [x.shape[1] for x in jax.eval_shape(run, random_images(1, 16, 16))]
+
+    assert lengths(model) == [16, 8, 8]
+    assert lengths(merged(model, 2)) == [14, 12, 10]
 
 
 def test_rotary_positions_follow_their_tokens():

@@ -112,7 +112,8 @@ def test_fast_fine_tuning_with_every_saving_resumes_exactly(train, command, colo
     recipe += flags_of(frozen_share=0.5, resolution_schedule="12:0.7", model__patch_drop_rate=0.25)
     recipe += flags_of(checkpoint_every=4, precision="float32")
     log = train(recipe=recipe).err
-    assert "merge_tokens=3" in log
+    assert "merge_tokens=8, merge_blocks=(0, 1)" in log
+    assert "The head starts as a ridge probe" in log
     assert "12x12 until step 5" in log
     before, after = flatten(vit_jax.load(source).variables["params"]), params_of(train.workdir)
     changed = {x for x in before if not np.array_equal(before[x], after[x]) and "head" not in x}
@@ -163,6 +164,8 @@ class Flat(nn.Module):
         ({"resolution_schedule": "8:0.5", "model__model_name": "flat"}, "can't take"),
         ({"frozen_share": 0.5, "model__model_name": "flat"}, "layer_depths"),
         ({"merged_share": 0.5, "remat": True}, "merged_share=0"),
+        ({"merged_share": 0.5, "merged_at": "0.7,0.5"}, "rise between 0 and 1"),
+        ({"model__merge_tokens": 1, "model__merge_blocks": "(1,)"}, "from 0"),
         ({"model__patch_drop_rate": 1.0}, "less than 1"),
         ({"model__patch_drop_rate": 0.5, "model__classifier": "unpooled"}, "unpooled"),
         ({"frozen_share": 0.5, "method": "linear"}, "Nothing would read"),

@@ -134,7 +134,8 @@ def with_merging(weights: Weights, count: int | None) -> Weights:
     """A ViT whose blocks each merge so many tokens. With None, the weights are as they were."""
     module = weights.module
     if isinstance(module, models.VisionTransformer) and count is not None:
-        return dataclasses.replace(weights, module=models.with_fields(module, merge_tokens=count))
+        module = models.with_fields(module, merge_tokens=count, merge_blocks=())
+        return dataclasses.replace(weights, module=module)
     if count:
         raise UserError(f"merge_tokens is for a ViT, and this is a {type(module).__name__}.")
     return weights

@@ -79,6 +79,7 @@ _IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
         lambda x: x.pretrained,
         "pretrained is set, and wins",
     ),
+    (("merged_at",), lambda x: not x.merged_share, "merged_share is 0"),
     (("reset_head",), lambda x: not (x.pretrained or x.pretrained_dir), "no weights are named"),
     (("model_or_filename",), lambda x: not x.pretrained_dir, "it names a file in pretrained_dir"),
     (

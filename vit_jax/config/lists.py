@@ -57,6 +57,20 @@ def resolutions(schedule: str | None) -> list[tuple[int, float]]:
     return stages
 
 
+def depths(merged_at: str | None) -> list[float]:
+    """Shares of a model's depth."""
+    try:
+        shares = [float(item) for item in items(merged_at or "")]
+    except ValueError:
+        shares = [0]
+    if not all(a < b for a, b in itertools.pairwise([0, *shares, 1])):
+        raise UserError(
+            "merged_at takes shares of the depth that rise between 0 and 1, as in 0.5,0.75, not "
+            f"{merged_at!r}."
+        )
+    return shares
+
+
 def shots_and_seeds(fewshot: FewshotSettings) -> tuple[list[int], list[int]]:
     """The probe's numbers of images for a class, and the seeds that draw them."""
     shots = _integers("few-shot shots", fewshot.shots, 1)

@@ -52,7 +52,7 @@ _READERS: dict[str, tuple[str, Callable[[Settings], Any]]] = {
             *("aug.", "loss", "label_smoothing", "method", "cache_mb", "fewshot.datasets"),
             *("pp.augment", "pp.resize", "pp.min_area", "pp.squash_eval", "pp.crop_fraction"),
             *("problem", "image_column", "label_column", "split_column", "group_column"),
-            *("class_balance", "stream_window", "merged_share"),
+            *("class_balance", "stream_window", "merged_share", "head_shots"),
         ),
         ("a classifier", lambda run: not run.head.name),
     ),
@@ -71,8 +71,6 @@ _UNREAD = {
         "class_balance",
         "calibrate",
         "reset_head",
-        "merged_share",
-        "resolution_schedule",
         "model.patch_drop_rate",
     ),
     "distil": ("loss", "class_balance", "resolution_schedule"),
@@ -179,6 +177,7 @@ def _checked(config: Mapping[str, Any]) -> Settings:
         )
     lists.levels(pp)
     lists.resolutions(settings.resolution_schedule)
+    lists.depths(settings.merged_at)
     if settings.merged_share and (settings.remat or settings.scan_layers):
         raise UserError("Merged tokens can't go with remat or scan_layers; set merged_share=0.")
     _check_pretraining_keys(settings)

@@ -342,6 +342,8 @@ class Settings:
     frozen_share: Fraction = 0.0
     merged_share: Fraction = 0.0
     resolution_schedule: str | None = None
+    merged_at: str | None = None
+    head_shots: Count = 0
 
     @property
     def task_name(self) -> str | None:

@@ -10,7 +10,7 @@ Each of these members is optional, and buys more:
   layer_depths(names)                     Each parameter's depth below the head: `layer_decay`.
   position_grids(size)                    With the fields `image_size` and `position_resize`, the
                                           tables that are resized for another image size.
-  merging_fields(share, size)             The fields that merge away so many tokens: `merged_share`.
+  merging_fields(share, size, depths)     The fields that merge away so many tokens: `merged_share`.
   default_preprocessing                   That of fresh weights.
   fine_tuning_lr                          The highest rate that `finetune` may give its body.
   head_sizes                              The attention heads' widths, for the log.

@@ -1,5 +1,7 @@
 """Token merging (Bolya et al., 2023, arXiv 2210.09461): each block joins its most alike tokens."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -8,8 +10,28 @@ from vit_jax.models.shapes import Tokens
 from vit_jax.ops.matmul import contract
 
 
+def schedule(
+    share: float, patches: int, num_blocks: int, depths: Sequence[float]
+) -> tuple[int, tuple[int, ...]]:
+    """The count that comes nearest to merging away that share, and the blocks at those depths.
+
+    With no depths, every block merges.
+    """
+    blocks = sorted({max(int(depth * num_blocks + 0.5) - 1, 0) for depth in depths})
+
+    def error(count: int) -> float:
+        left = patches
+        for _ in blocks or range(num_blocks):
+            left -= min(count, left // 2)
+        return abs(patches - left - share * patches)
+
+    return min(range(patches // 2 + 1), key=error) if num_blocks else 0, tuple(blocks)
+
+
 class Merging:
     """Follows the tokens of one call through the blocks. The first `prefix` are never merged.
+
+    Each block calls it once, and merges `count` tokens if it is among `blocks` or those are empty.
 
     Attributes:
       tokens: their number at the start.
@@ -17,8 +39,17 @@ class Merging:
       places: where each token began. A merged one has the place of the token that took it in.
     """
 
-    def __init__(self, x: Tokens, count: int, prefix: int, *, is_proportional: bool) -> None:
+    def __init__(
+        self,
+        x: Tokens,
+        count: int,
+        prefix: int,
+        *,
+        is_proportional: bool,
+        blocks: Sequence[int] = (),
+    ) -> None:
         self._count, self._prefix, self._is_proportional = count, prefix, is_proportional
+        self._blocks, self._block = blocks, -1
         self.tokens = x.shape[1]
         self.sizes: Float[Array, "batch tokens"] = jnp.ones_like(x[..., 0], jnp.float32)
         self.places: Int[Array, "batch tokens"] = self.sizes.astype(int) * jnp.arange(x.shape[1])
@@ -29,7 +60,8 @@ class Merging:
 
     def bias(self, tokens: int) -> Float[Array, "batch keys"] | None:
         """For attention to the last so many tokens: each counts once for each of its patches."""
-        return jnp.log(self.sizes[:, -tokens:]) if self._is_proportional else None
+        has_merged = self.sizes.shape[1] < self.tokens
+        return jnp.log(self.sizes[:, -tokens:]) if self._is_proportional and has_merged else None
 
     def mean(self, x: Tokens) -> Float[Array, "batch width"]:
         """Of the last tokens, which are `x`, as if each were there once for each of its patches."""
@@ -39,7 +71,8 @@ class Merging:
     def __call__(self, x: Tokens) -> Tokens:
         """Each token at an even place picks one at an odd place, and the best pairs are merged."""
         prefix, count = self._prefix, min(self._count, (x.shape[1] - self._prefix) // 2)
-        if count < 1:
+        self._block += 1
+        if count < 1 or (self._blocks and self._block not in self._blocks):
             return x
         even, odd = (slice(prefix + (prefix + n) % 2, None, 2) for n in (0, 1))
         squares = jnp.square(self._signatures).sum(axis=-1, keepdims=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +14,7 @@ from vit_jax.models import checks, hybrid, vit_checks
 from vit_jax.models.depths import known_depths
 from vit_jax.models.differential import DifferentialAttention
 from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
-from vit_jax.models.merging import Merging
+from vit_jax.models.merging import Merging, schedule
 from vit_jax.models.patches import random_patches, some_patches
 from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.shapes import Images, Map, Tokens
@@ -71,6 +71,7 @@ class VisionTransformer(nn.Module):
       stem_strides: if given, the stem has these strides and BatchNorm, and no pooling.
       resnet_numerics: the epsilons of a hybrid's ResNet: `google` or `timm`.
       merge_tokens: how many each block merges into others, for speed.
+      merge_blocks: if any are given, counted from 0, only these do.
       proportional_attention: a merged token is attended to once for each of its patches.
       patch_drop_rate: the share of each image's patches that a classifier never sees in training.
     """
@@ -129,6 +130,7 @@ class VisionTransformer(nn.Module):
     merge_tokens: int = 0
     proportional_attention: bool = True
     patch_drop_rate: float = 0.0
+    merge_blocks: tuple[int, ...] = ()
 
     @nn.compact
     def __call__(self, inputs: Images, *, train: bool) -> Float[Array, "batch classes"]:
@@ -253,7 +255,9 @@ class VisionTransformer(nn.Module):
             count, weighs = self.merge_tokens, self.proportional_attention
             if train and self.image_size:  # A step with fewer patches merges the same share.
                 count = round(count * (x.shape[1] - prefix) / math.prod(self.grid(self.image_size)))
-            fewer["merging"] = Merging(x, count, prefix, is_proportional=weighs)
+            fewer["merging"] = Merging(
+                x, count, prefix, is_proportional=weighs, blocks=self.merge_blocks
+            )
         return fewer
 
     @nn.nowrap
@@ -288,10 +292,13 @@ class VisionTransformer(nn.Module):
         return {name: self.grid(size)} if self.position_embedding == "learned" else {}
 
     @nn.nowrap
-    def merging_fields(self, share: float, size: tuple[int, int]) -> dict[str, int]:
-        """Those with which the blocks together merge away that share of the patches, if any."""
-        count = round(share * math.prod(self.grid(size)) / max(self.num_layers, 1))
-        return {"merge_tokens": count} if count and vit_checks.can_merge(self) else {}
+    def merging_fields(
+        self, share: float, size: tuple[int, int], depths: Sequence[float] = ()
+    ) -> dict[str, Any]:
+        """Those with which the blocks at some depths, or all, merge away a share of the patches."""
+        count, blocks = schedule(share, math.prod(self.grid(size)), self.num_layers, depths)
+        fields = {"merge_tokens": count, "merge_blocks": blocks}
+        return fields if count and vit_checks.can_merge(self) else {}
 
     @nn.nowrap
     def layer_depths(self, names: Collection[str]) -> dict[str, int]:

@@ -55,6 +55,10 @@ def check(vit: Any) -> None:
             "merge_tokens can't go with remat, scan_layers, another attention_layer or an unpooled "
             "classifier."
         )
+    if not set(vit.merge_blocks) <= set(range(vit.num_layers)):
+        raise UserError(
+            f"merge_blocks counts the {vit.num_layers} blocks from 0, and is {vit.merge_blocks}."
+        )
     checks.check_rates(vit, "patch_drop_rate")
     if vit.patch_drop_rate and (vit.position_embedding == "rotary" or "unpooled" in vit.classifier):
         raise UserError("patch_drop_rate can't go with rotary positions or an unpooled classifier.")
@@ -86,6 +90,7 @@ def idle_fields(vit: Any) -> dict[str, str]:
         pool_prefix=(not (pools and vit.prefix_tokens), "no such tokens could be pooled"),
         rotary_base=(vit.position_embedding != "rotary", "the positions are not rotary"),
         proportional_attention=(not vit.merge_tokens, "no tokens are merged"),
+        merge_blocks=(not vit.merge_tokens, "no tokens are merged"),
         key_bias=(not vit.qkv_bias, "qkv_bias is off"),
         gelu=(not has_gelu, "SwiGLU takes its place"),
         drop_path_rate=(vit.num_layers < 2, "it rises from 0 in the first block"),

@@ -37,7 +37,7 @@ class Evaluation(NamedTuple):
 
 
 class Task(abc.ABC):
-    """`training.run.make_job` calls `data`, `training_data`, `first_weights` and `job`, in turn.
+    """`training.run.make_job` calls the methods from `data` to `job`, in turn.
 
     Attributes:
       reads: a dataclass whose fields are the config keys that it takes, as `settings`.
@@ -75,6 +75,12 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def first_weights(self, settings: Any, data: Data, read: ReadWeights) -> Weights:
         """What a new run starts from. A resumed one does not ask."""
+
+    def fitted_weights(
+        self, settings: Any, data: Data, weights: Weights, context: Context
+    ) -> Weights:
+        """The first weights, after any fitting that must run them. A dry run does not ask."""
+        return weights
 
     @abc.abstractmethod
     def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:

@@ -36,10 +36,14 @@ def calibration_split(
     return split, max(doubt, _DOUBT_OF_SEEN)
 
 
+def at_random(indices: np.ndarray, most: int) -> list[int]:
+    """Always the same ones, in order. An even stride might fall in step with the classes."""
+    return sorted(np.random.default_rng(0).permutation(indices)[:most].tolist())
+
+
 def _some_of(split: Split, indices: np.ndarray, most: int, title: str) -> tuple[Split, float]:
-    """At random, since an even stride may fall in step with the classes."""
-    chosen = np.sort(np.random.default_rng(0).permutation(indices)[:most])
+    chosen = at_random(indices, most)
     _LOG.info("The outputs will be calibrated on %d images of %s.", len(chosen), title)
     if len(chosen) < split.size:
-        split = split.subset(f"{len(chosen)} images of {title}", chosen.tolist())
+        split = split.subset(f"{len(chosen)} images of {title}", chosen)
     return split, 1 / (len(chosen) + 2)

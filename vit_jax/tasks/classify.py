@@ -1,8 +1,9 @@
 """The run of a classifier, on whichever problem its data poses."""
 
 import dataclasses
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,17 +12,18 @@ import numpy as np
 
 from vit_jax.checkpoints.labels import match_classes
 from vit_jax.checkpoints.weights import Weights
-from vit_jax.config.lists import resolutions
+from vit_jax.config import effects
+from vit_jax.config.lists import depths, resolutions
 from vit_jax.config.settings import AugmentSettings
 from vit_jax.data.loader import Feed, Loader
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
 from vit_jax.models.head import Scaling, can_scale_head
-from vit_jax.tasks import savings, start
+from vit_jax.tasks import head_start, savings, start
 from vit_jax.tasks.base import Context, Evaluation, Task
 from vit_jax.tasks.bound import Calibration, Job, Scorer
 from vit_jax.tasks.calibration import FEWEST_OF_VALIDATION, calibration_split
-from vit_jax.tasks.features import LoaderSettings, loader_for
+from vit_jax.tasks.features import ReadingSettings, loader_for
 from vit_jax.tasks.multi_label import MultiLabel
 from vit_jax.tasks.problem import Outputs, Problem
 from vit_jax.tasks.regression import Regression
@@ -37,7 +39,7 @@ PROBLEMS: dict[str, type[Problem]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class ClassifySettings(start.DataSettings, start.StartSettings, LoaderSettings):
+class ClassifySettings(start.DataSettings, start.StartSettings, ReadingSettings):
     """The keys that classification reads."""
 
     loss: str
@@ -46,9 +48,10 @@ class ClassifySettings(start.DataSettings, start.StartSettings, LoaderSettings):
     cache_mb: int
     class_balance: str
     calibrate: bool
-    batch: int
     merged_share: float = dataclasses.field(default=0.0, kw_only=True)
     resolution_schedule: str | None = dataclasses.field(default=None, kw_only=True)
+    merged_at: str | None = dataclasses.field(default=None, kw_only=True)
+    head_shots: int = dataclasses.field(default=0, kw_only=True)
 
 
 class Classify(Task):
@@ -72,7 +75,21 @@ class Classify(Task):
         outputs = tuple(self.outputs(data.classes))
         problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
         weights = start.first_weights(settings, outputs, read, problem)
-        return savings.with_merged_share(weights, settings.merged_share, settings.model)
+        share, places = settings.merged_share, depths(settings.merged_at)
+        return savings.with_merged_share(weights, share, places, settings.model)
+
+    def fitted_weights(
+        self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context
+    ) -> Weights:
+        """With `head_shots`, a zero head becomes a ridge probe."""
+        if not settings.head_shots:
+            return weights
+        obstacle = head_start.obstacle(weights, data.classes)
+        if obstacle or weights.has_trained_head:
+            effects.report_idle("head_shots", obstacle or "the head has weights", refuse=False)
+            return weights
+        images = data.train.subset("the head's start", _shots(settings, data, context))
+        return head_start.with_probe(weights, images, context.features.under(weights, settings))
 
     def feed(
         self,
@@ -110,7 +127,12 @@ class Classify(Task):
             return job
 
         steps = range(context.total_steps)
-        drawn = partial(train.drawn, settings.batch, settings.seed, steps, settings.aug)
+
+        def drawn() -> Iterable[int]:
+            shots = _shots(settings, data, context) if isinstance(task, SingleLabel) else []
+            batches = train.drawn(settings.batch, settings.seed, steps, settings.aug)
+            return itertools.chain(shots, batches)
+
         is_enough = data.validation and data.validation.size >= FEWEST_OF_VALIDATION
         validation = data.validation if is_enough or settings.pp.validation else None
         split, doubt = calibration_split(data.train, validation, len(steps) * settings.batch, drawn)
@@ -162,6 +184,11 @@ class Classify(Task):
         return PROBLEMS[weights.problem](
             *model, settings.loss, settings.label_smoothing, settings.aug
         )
+
+
+def _shots(settings: ClassifySettings, data: start.Data, context: Context) -> list[int]:
+    shots, draws = settings.head_shots, context.total_steps * settings.batch
+    return head_start.support(data.train, shots, draws, settings.seed) if shots else []
 
 
 def balanced(task: Problem, train: Split, how: str) -> tuple[Problem, np.ndarray | None]:

@@ -31,7 +31,7 @@ from vit_jax.tasks import leaks
 from vit_jax.tasks.base import Context
 from vit_jax.tasks.bound import Arrays, Job, Losses
 from vit_jax.tasks.classify import Classify, ClassifySettings
-from vit_jax.tasks.features import ReadingSettings, loader_for
+from vit_jax.tasks.features import loader_for
 from vit_jax.tasks.forward import Forward
 from vit_jax.tasks.single_label import SingleLabel
 from vit_jax.tasks.start import Data
@@ -112,7 +112,7 @@ class Distillation(SingleLabel):
 
 
 @dataclasses.dataclass(frozen=True)
-class DistilSettings(ClassifySettings, ReadingSettings):
+class DistilSettings(ClassifySettings):
     """A classifier's keys, and these."""
 
     teacher: str | None

@@ -1,6 +1,5 @@
 """`method=linear`: only the head trains, on features that are computed once."""
 
-import dataclasses
 import logging
 from typing import Any
 
@@ -10,21 +9,14 @@ from vit_jax.checkpoints.weights import Weights
 from vit_jax.data.source import Split
 from vit_jax.models.head import require_linear_head
 from vit_jax.tasks.base import Context
-from vit_jax.tasks.classify import Classify, ClassifySettings
-from vit_jax.tasks.features import FeatureFeed, ReadingSettings
+from vit_jax.tasks.classify import Classify
+from vit_jax.tasks.features import FeatureFeed
 
 _LOG = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class ProbeSettings(ClassifySettings, ReadingSettings):
-    """A classifier's keys, and those for computing features."""
-
-
 class LinearProbe(Classify):
     """Classification, with the rest of the model as it is in evaluation."""
-
-    reads = ProbeSettings
 
     def feed(
         self,

@@ -22,11 +22,13 @@ _LOG = logging.getLogger(__name__)
 _INHERITED = ("merge_tokens", "patch_drop_rate")
 
 
-def with_merged_share(weights: Weights, share: float, given: ModelSettings) -> Weights:
+def with_merged_share(
+    weights: Weights, share: float, depths: Sequence[float], given: ModelSettings
+) -> Weights:
     """The run's model merges tokens from its first step, and keeps doing so afterwards."""
     module, chosen = weights.module, given.overrides()
     merges = hasattr(module, "merging_fields")
-    fields = module.merging_fields(share, weights.preprocessing.size) if merges else {}
+    fields = module.merging_fields(share, weights.preprocessing.size, depths) if merges else {}
     if share and not fields:
         reason = f"this {type(module).__name__} can't merge that share of its tokens"
         effects.report_idle("merged_share", reason, refuse=False)

@@ -22,14 +22,15 @@ from vit_jax.export import onnx
 from vit_jax.files import replacing
 from vit_jax.models.backbone import is_dense
 from vit_jax.storage import Location
+from vit_jax.tasks.calibration import at_random
+from vit_jax.tasks.classify import PROBLEMS
 from vit_jax.tasks.table import USUAL
 from vit_jax.training import scoring
 from vit_jax.training.evaluation import Evaluator
 
 _LOG = logging.getLogger(__name__)
 
-_CALIBRATION_IMAGES, _BATCH = 128, 8
-_MAIN_SCORES, _NOTABLE_LOSS = ("top1", "mean_ap", "r2"), 0.01
+_CALIBRATION_IMAGES, _BATCH, _NOTABLE_LOSS = 128, 8, 0.01
 
 
 class _Runtime(nn.Module):
@@ -59,7 +60,8 @@ def export_int8(
     task, weights = USUAL["classes"], export.plain(weights)
     dataset = scoring.open_data(source, weights, task, Address(data), {})
     scored = scoring.evaluation_of(source, weights, task, data, dataset, split).feed.split.name
-    images = _some_of(dataset.split(calibration))
+    whole = dataset.split(calibration)
+    images = whole.subset(whole.name, at_random(np.arange(whole.size), _CALIBRATION_IMAGES))
     if scored == calibration or overlap(dataset, images, dataset.split(scored)):
         _LOG.warning("%s has images of %s, which may flatter int8.", scored, calibration)
 
@@ -82,17 +84,12 @@ def export_int8(
         results = {"float32": scores(exact), "int8": scores(graph)}
         graph.metadata_props.add(key="scores", value=json.dumps(results | {"split": scored}))
         Path(scratch).write_bytes(graph.SerializeToString())
-    for name in (name for name in _MAIN_SCORES if name in results["int8"]):
-        if (lost := results["float32"][name] - results["int8"][name]) > _NOTABLE_LOSS:
-            differences.append(f"In int8, {name} is lower by {lost:.4f}.")
+    name = PROBLEMS[weights.problem].score_names[0]
+    if (lost := results["float32"][name] - results["int8"][name]) > _NOTABLE_LOSS:
+        differences.append(f"In int8, {name} is lower by {lost:.4f}.")
     for difference in differences:
         _LOG.warning("%s", difference)
     return results
-
-
-def _some_of(split: Split) -> Split:
-    chosen = np.random.default_rng(0).permutation(split.size)[:_CALIBRATION_IMAGES]
-    return split.subset(split.name, sorted(chosen.tolist()))
 
 
 def _normalised(split: Split, weights: Weights) -> Iterator[np.ndarray]:

@@ -182,6 +182,8 @@ def make_job(
     _LOG.info("%s", summary(module, train=True, params=weights.params))
     folder = workdir.path if workdir else None
     context = Context(total_steps, folder, reuse.feature_cache, reuse.is_dry)
+    if not (steps or context.is_dry):
+        weights = task.fitted_weights(own_settings, data, weights, context)
     job = task.job(own_settings, data, weights, context)
     if settings.keep_best:
         require_score(settings.keep_best, job.score_names or [settings.keep_best])
@@ -264,7 +266,7 @@ def task_of(settings: Settings, own: Own = NOTHING) -> Task:
     read = {field.name for field in dataclasses.fields(task.reads)}
     if settings.teacher and "teacher" not in read:
         raise UserError(f"Nothing would read teacher; {type(task).__name__} has its own loss.")
-    for key in ("merged_share", "resolution_schedule"):
+    for key in ("merged_share", "resolution_schedule", "head_shots"):
         if getattr(settings, key) and key not in read:
             raise UserError(f"Nothing would read {key}; {type(task).__name__} has no use for it.")
     return task

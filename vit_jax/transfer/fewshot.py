@@ -15,6 +15,7 @@ from vit_jax.config import lists
 from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
+from vit_jax.ops.ridge import ridge
 from vit_jax.storage import as_path
 from vit_jax.tasks import start
 from vit_jax.tasks.features import Extractor, Features, ReadingSettings
@@ -39,13 +40,7 @@ def ridge_scores(
     def prepared(features: np.ndarray) -> np.ndarray:
         return np.c_[(features - mean) / (std + 1e-5), np.full(len(features), _CONSTANT)]
 
-    x, y = prepared(support), np.where(labels[:, None] == np.arange(num_classes), 1.0, -1.0)
-    points, width = x.shape
-    if points >= width:
-        weights = np.linalg.solve(x.T @ x + l2 * np.eye(width), x.T @ y)
-    else:  # The same weights, from a smaller system.
-        weights = x.T @ np.linalg.solve(x @ x.T + l2 * np.eye(points), y)
-    return prepared(queries) @ weights
+    return prepared(queries) @ ridge(prepared(support), labels, num_classes, l2)
 
 
 def extractor_for(weights: Weights, settings: ReadingSettings) -> Extractor:

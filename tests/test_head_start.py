@@ -1,0 +1,55 @@
+"""`head_shots`."""
+
+import numpy as np
+import pytest
+from sklearn.linear_model import Ridge
+
+from tests.samples import flags_of, params_of, read_results
+from vit_jax.data.source import Split
+from vit_jax.ops.ridge import ridge
+from vit_jax.tasks import calibration
+from vit_jax.tasks.head_start import probe, support
+
+
+def clusters(points, width, classes=3):
+    rng, labels = np.random.default_rng(0), np.arange(points) % classes
+    return 3 * rng.normal(size=(classes, width))[labels] + rng.normal(size=(points, width)), labels
+
+
+@pytest.mark.parametrize("points", [6, 30])
+def test_ridge_is_scikit_learns(points):
+    x, labels = clusters(points, 10)
+    theirs = Ridge(5, fit_intercept=False).fit(x, 2 * np.eye(4)[labels] - 1).coef_.T
+    np.testing.assert_allclose(ridge(x, labels, 4, 5), theirs, atol=1e-10)
+
+
+def test_a_probe_is_as_sure_in_any_units_and_bears_a_unit_that_was_silent():
+    x, labels = clusters(30, 10)
+    x[:, 0] *= 1e-9
+    kernel, bias = probe(x, labels, 3)
+    logits = x @ kernel + bias
+    assert (logits.argmax(1) == labels).all()
+    assert (logits[np.arange(30), labels] - logits.mean(1)).mean() == pytest.approx(2)
+    assert np.abs(kernel[0]).max() < 1e-6
+    kernel, bias = probe(100 * x + 7, labels, 3)
+    np.testing.assert_allclose((100 * x + 7) @ kernel + bias, logits, atol=1e-8)
+    assert probe(x, 0 * labels, 3) is probe(0 * x + 1, labels, 3) is None
+
+
+def test_each_class_gives_its_shots_unless_the_run_is_shorter():
+    labels = np.array([0] * 20 + [2] * 3 + [-1] * 5 + [3] * 9)
+    split = Split("train", len(labels), None, "", read_label=labels.__getitem__)
+    counts = [np.bincount(labels[support(split, 5, n, 0)]).tolist() for n in (100, 7, 1)]
+    assert counts == [[5, 0, 3, 5], [2, 0, 2, 2], [1, 0, 1, 1]]
+    assert support(split, 5, 100, 0) != support(split, 5, 100, 1)
+
+
+def test_a_run_that_learns_nothing_classifies_by_its_probe(train, backbone, monkeypatch):
+    """Calibration must not take the probe's images for unseen ones."""
+    monkeypatch.setattr(calibration, "_FEWEST_UNSEEN", 1)
+    recipe = ["--config=finetune", *flags_of(pretrained=backbone, batch=8, total_steps=1)]
+    log = train(*flags_of(head_shots=2, base_lr=0.0, warmup_steps=0), recipe=recipe).err
+    assert "ridge probe on 6 images" in log
+    assert read_results(train.workdir)["top1"] == 1
+    assert np.any(params_of(train.workdir)["head/kernel"])
+    assert "calibrated on 35 images" in log  # Of 48, less a batch of 8 and 5 more of the probe's.

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests.samples import TINY_RUN, colour_folders, flags_of, model_of, tiny_pvt, tiny_vit
+from tests.samples import (
+    TINY_RUN,
+    colour_folders,
+    flags_of,
+    model_of,
+    random_images,
+    tiny_pvt,
+    tiny_vit,
+)
+from tests.test_export import in_onnxruntime
 
 pytest.importorskip("jax2onnx", reason="`make test-install` runs this with the onnx extra")
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -27,6 +36,15 @@ def test_each_layer_is_the_operator_that_runtimes_fuse(tmp_path, module, blocks,
     assert (found["Gelu"], found["Softmax"], found["LayerNormalization"]) == (blocks, blocks, norms)
     assert found["Shape"] <= 1  # The class token is repeated for each image.
     assert not found.keys() & {"Dropout", "Erf", "Tanh", "Exp", "Einsum"}
+
+
+@pytest.mark.parametrize(("name", "rewritten"), [("pvt_v2_b0", 4), ("pvt_v2_b2_li", 0)])
+def test_a_mixing_mlp_is_three_convolutions(tmp_path, name, rewritten):
+    """The linear variant has a ReLU in the way."""
+    model, images = model_of(tiny_pvt(name)), random_images(3, 32, 32)
+    _, run = in_onnxruntime(model, tmp_path / "a.onnx")
+    assert operators(tmp_path / "a.onnx")["Conv"] == 8 + 2 * rewritten
+    np.testing.assert_allclose(run(images), model(images), atol=1e-4)
 
 
 def test_int8_is_scored_as_onnxruntime_runs_it(command, tmp_path):

@@ -60,9 +60,22 @@ def attention(
     return nodes(build, (*query.shape[:3], value.shape[3]), None, query, key, value, *added)
 
 
+def depthwise_3x3(x: Array, kernel: Array, precision: str, bias: Array | None = None) -> Array:
+    """With its bias inside the operator."""
+    channels, given = x.shape[-1], [] if bias is None else [bias]
+
+    def build(node: Node, x: Any, kernel: Any, *bias: Any) -> Any:
+        x = node("Transpose", x, perm=[0, 3, 1, 2])
+        kernel = node("Transpose", kernel, perm=[3, 2, 0, 1])
+        y = node("Conv", x, kernel, *bias, group=channels, pads=[1] * 4)
+        return node("Transpose", y, perm=[0, 2, 3, 1])
+
+    return nodes(build, x.shape, None, x, kernel, *given)
+
+
 def _operator(name: str, shape: tuple[int, ...], *inputs: Array, **attributes: Any) -> Array:
     floats = (x if x.dtype == np.float32 else x.astype(np.float32) for x in inputs)
     return nodes(lambda node, *values: node(name, *values, **attributes), shape, None, *floats)
 
 
-STAND_INS = (matmul, affine, layer_norm, gelu, attention)
+STAND_INS = (matmul, affine, layer_norm, gelu, attention, depthwise_3x3)

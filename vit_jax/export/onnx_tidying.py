@@ -6,6 +6,8 @@ import numpy as np
 import onnx_ir
 from onnx_ir.passes import common
 
+from vit_jax.export.onnx_mixing import as_convolutions
+
 
 def tidied(proto: Any) -> Any:
     """With no idle dropout, and no arithmetic on shapes where the batch is all that is unknown."""
@@ -22,6 +24,8 @@ def tidied(proto: Any) -> Any:
                 shape = onnx_ir.val(f"{result.name}_shape", const_value=constant)
                 graph.register_initializer(shape)
                 node.replace_input_with(1, shape)
+    common.RemoveUnusedNodesPass()(model)
+    as_convolutions(graph)
     common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
     return onnx_ir.to_proto(model)

@@ -59,6 +59,7 @@ def convolve_padded(
     return jax.checkpoint(_by_groups, static_argnums=(2, 3))(x, kernel, stride, precision)
 
 
+@hardware.replaceable
 def depthwise_3x3(
     x: Float[Array, "batch height width channels"],
     kernel: Float[Array, "3 3 1 channels"],

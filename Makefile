@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 # These run on their own, since the others are quicker with flags that XLA takes for a whole process.
 OPTIMISED = $(shell grep -l mark.optimised tests/test_*.py)

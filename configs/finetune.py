@@ -13,7 +13,7 @@ from vit_jax.errors import UserError
 
 # The peak rate, the head's multiple of it, and the epochs.
 _METHODS = {"full": (1e-4, 10.0, 5.0), "lora": (3e-3, 1.0, 5.0), "linear": (3e-3, 1.0, 50.0)}
-_METHODS["fast"] = (4e-3, 0.4, 5.0)
+_METHODS["fast"] = (2e-3, 0.8, 5.0)
 
 
 def get_config(method: str = "full") -> ConfigDict:
@@ -27,6 +27,7 @@ def get_config(method: str = "full") -> ConfigDict:
         config.backbone_lr_scale = None  # What suits the weights.
     if method == "fast":
         config.lora.rank = 16
+        config.lora.targets = "query,value,out,mlp"
         config.frozen_share = 0.25
         config.merged_share = 0.75
         config.merged_at = "0.5,0.85"

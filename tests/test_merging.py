@@ -12,7 +12,7 @@ from tests.test_export import in_onnxruntime
 from vit_jax import models
 from vit_jax.checkpoints.adapt import with_merging
 from vit_jax.errors import UserError
-from vit_jax.models.merging import Merging, schedule
+from vit_jax.models.merging import Merging, blocks_at, count_for
 from vit_jax.ops.positions import rotate
 
 
@@ -47,14 +47,16 @@ def test_merging_equal_tokens_changes_nothing(fields):
     assert np.abs(unweighted(images) - model(images)).max() > 1e-4
 
 
-def test_a_schedule_allows_for_the_half_that_a_block_can_merge():
-    assert schedule(0.75, 64, 12, [0.5, 0.75]) == (32, (5, 8))
-    assert schedule(0.5, 196, 24, [0.5, 0.75]) == (49, (11, 17))
-    assert schedule(0.375, 64, 12, []) == (2, ())
-    assert schedule(0.01, 16, 12, [])[0] == 0
+def test_a_count_allows_for_the_half_that_a_block_can_merge(caplog):
+    assert blocks_at([0.01, 0.5, 0.85, 0.99], 12) == (0, 5, 9, 10)
+    cases = [(0.75, 64, 2), (0.5, 196, 2), (0.375, 64, 12), (0.01, 16, 12)]
+    assert [count_for(*case) for case in cases] == [32, 49, 2, 0]
+    assert not caplog.text
+    assert count_for(0.75, 64, 1) == 32
+    assert "0.50 of the patches" in caplog.text
 
 
-def test_only_the_named_blocks_merge_until_a_count_for_all_is_given():
+def test_only_the_named_blocks_merge():
     model = model_of(tiny_vit(patch_size=4, classifier="gap", merge_tokens=8, merge_blocks=(1,)))
 
     def lengths(model):
@@ -67,7 +69,8 @@ def test_only_the_named_blocks_merge_until_a_count_for_all_is_given():
         return [x.shape[1] for x in jax.eval_shape(run, random_images(1, 16, 16))]
 
     assert lengths(model) == [16, 8, 8]
-    assert lengths(merged(model, 2)) == [14, 12, 10]
+    assert lengths(merged(model, 2)) == [16, 14, 14]
+    assert lengths(merged(merged(model, 0), 2)) == [14, 12, 10]
 
 
 def test_rotary_positions_follow_their_tokens():

@@ -112,7 +112,7 @@ def test_fast_fine_tuning_with_every_saving_resumes_exactly(train, command, colo
     recipe += flags_of(frozen_share=0.5, resolution_schedule="12:0.7", model__patch_drop_rate=0.25)
     recipe += flags_of(checkpoint_every=4, precision="float32")
     log = train(recipe=recipe).err
-    assert "merge_tokens=8, merge_blocks=(0, 1)" in log
+    assert "merge_tokens=8, merge_blocks=(0,)" in log
     assert "The head starts as a ridge probe" in log
     assert "12x12 until step 5" in log
     before, after = flatten(vit_jax.load(source).variables["params"]), params_of(train.workdir)

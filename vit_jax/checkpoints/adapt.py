@@ -134,7 +134,9 @@ def with_merging(weights: Weights, count: int | None) -> Weights:
     """A ViT whose blocks each merge so many tokens. With None, the weights are as they were."""
     module = weights.module
     if isinstance(module, models.VisionTransformer) and count is not None:
-        module = models.with_fields(module, merge_tokens=count, merge_blocks=())
+        if blocks := module.merge_blocks * bool(count):
+            _LOG.info("Only the blocks %s merge tokens; merge_blocks says which.", blocks)
+        module = models.with_fields(module, merge_tokens=count, merge_blocks=blocks)
         return dataclasses.replace(weights, module=module)
     if count:
         raise UserError(f"merge_tokens is for a ViT, and this is a {type(module).__name__}.")

@@ -175,14 +175,15 @@ class Split:
         if not self.size:
             raise UserError(f"The split {self.name!r} has no images.")
 
-    def labels(self) -> list[Label]:
-        """Each image's class, with as little reading as the source allows."""
-        indices = range(self.size)
+    def label(self, index: int) -> Label:
+        """An image's class, with as little reading as the source allows."""
         if self.read_label:
-            return [*map(self.read_label, indices)]
-        if self.read_encoded:
-            return [image.label for image in map(self.read_encoded, indices)]
-        return [label for _, label in map(self.read, indices)]
+            return self.read_label(index)
+        return self.read_encoded(index).label if self.read_encoded else self.read(index)[1]
+
+    def labels(self) -> list[Label]:
+        """Each image's."""
+        return [*map(self.read_label or self.label, range(self.size))]
 
     def subset(self, name: str, indices: Sequence[int]) -> "Split":
         """Some of the images, in the order given."""

@@ -22,7 +22,7 @@ _FREE = {
     *("representation_size", "resnet_layers", "resnet_width_factor", "resnet_numerics"),
     *("image_size", "in_channels", "position_resize", "norm_eps", "head_bias_init"),
     *("dropout_rate", "attention_dropout_rate", "drop_path_rate", "patch_drop_rate"),
-    *("precision", "remat", "scan_layers"),
+    *("precision", "remat", "scan_layers", "merge_blocks"),
 }
 _CHOICES = {
     "classifier": ("token", "gap", "unpooled", "token_unpooled"),

@@ -1,5 +1,6 @@
 """Token merging (Bolya et al., 2023, arXiv 2210.09461): each block joins its most alike tokens."""
 
+import logging
 from collections.abc import Sequence
 
 import jax
@@ -9,23 +10,31 @@ from jaxtyping import Array, Float, Int
 from vit_jax.models.shapes import Tokens
 from vit_jax.ops.matmul import contract
 
+_LOG = logging.getLogger(__name__)
 
-def schedule(
-    share: float, patches: int, num_blocks: int, depths: Sequence[float]
-) -> tuple[int, tuple[int, ...]]:
-    """The count that comes nearest to merging away that share, and the blocks at those depths.
+_NOTABLE_SHARE = 0.1
 
-    With no depths, every block merges.
-    """
-    blocks = sorted({max(int(depth * num_blocks + 0.5) - 1, 0) for depth in depths})
 
-    def error(count: int) -> float:
+def blocks_at(depths: Sequence[float], num_blocks: int) -> tuple[int, ...]:
+    """Those that end at some shares of the depth. Merging in the last would save too little."""
+    counts = (min(int(depth * num_blocks + 0.5), num_blocks - 1) for depth in depths)
+    return tuple(sorted({max(count - 1, 0) for count in counts}))
+
+
+def count_for(share: float, patches: int, blocks: int) -> int:
+    """The count with which so many blocks come nearest to merging away that share."""
+
+    def merged(count: int) -> float:
         left = patches
-        for _ in blocks or range(num_blocks):
+        for _ in range(blocks):
             left -= min(count, left // 2)
-        return abs(patches - left - share * patches)
+        return 1 - left / patches
 
-    return min(range(patches // 2 + 1), key=error) if num_blocks else 0, tuple(blocks)
+    count = min(range(patches // 2 + 1), key=lambda count: abs(merged(count) - share))
+    if count and abs(merged(count) - share) > _NOTABLE_SHARE:
+        reached = blocks, merged(count), share
+        _LOG.warning("In %d block(s), %.2f of the patches are merged away, and not %g.", *reached)
+    return count
 
 
 class Merging:

@@ -14,7 +14,7 @@ from vit_jax.models import checks, hybrid, vit_checks
 from vit_jax.models.depths import known_depths
 from vit_jax.models.differential import DifferentialAttention
 from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
-from vit_jax.models.merging import Merging, schedule
+from vit_jax.models.merging import Merging, blocks_at, count_for
 from vit_jax.models.patches import random_patches, some_patches
 from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.shapes import Images, Map, Tokens
@@ -295,8 +295,9 @@ class VisionTransformer(nn.Module):
     def merging_fields(
         self, share: float, size: tuple[int, int], depths: Sequence[float] = ()
     ) -> dict[str, Any]:
-        """Those with which the blocks at some depths, or all, merge away a share of the patches."""
-        count, blocks = schedule(share, math.prod(self.grid(size)), self.num_layers, depths)
+        """Those that merge away a share of the patches, at some depths or in `merge_blocks`."""
+        blocks = blocks_at(depths, self.num_layers) or self.merge_blocks
+        count = count_for(share, math.prod(self.grid(size)), len(blocks) or self.num_layers)
         fields = {"merge_tokens": count, "merge_blocks": blocks}
         return fields if count and vit_checks.can_merge(self) else {}
 

@@ -74,7 +74,8 @@ class Classify(Task):
         """With a head for its `outputs`."""
         outputs = tuple(self.outputs(data.classes))
         problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
-        weights = start.first_weights(settings, outputs, read, problem)
+        probed = bool(settings.head_shots) and problem == "single_label"
+        weights = start.first_weights(settings, outputs, read, problem, zero_head=probed)
         share, places = settings.merged_share, depths(settings.merged_at)
         return savings.with_merged_share(weights, share, places, settings.model)
 
@@ -86,7 +87,7 @@ class Classify(Task):
             return weights
         obstacle = head_start.obstacle(weights, data.classes)
         if obstacle or weights.has_trained_head:
-            effects.report_idle("head_shots", obstacle or "the head has weights", refuse=False)
+            effects.report_idle("head_shots", obstacle or "the head is not zero", refuse=False)
             return weights
         images = data.train.subset("the head's start", _shots(settings, data, context))
         return head_start.with_probe(weights, images, context.features.under(weights, settings))
@@ -188,7 +189,9 @@ class Classify(Task):
 
 def _shots(settings: ClassifySettings, data: start.Data, context: Context) -> list[int]:
     shots, draws = settings.head_shots, context.total_steps * settings.batch
-    return head_start.support(data.train, shots, draws, settings.seed) if shots else []
+    if not shots:
+        return []
+    return head_start.support(data.train, len(data.classes), shots, draws, settings.seed)
 
 
 def balanced(task: Problem, train: Split, how: str) -> tuple[Problem, np.ndarray | None]:

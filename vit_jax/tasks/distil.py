@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from vit_jax.checkpoints.labels import match_classes
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights, digest_of
+from vit_jax.config import effects
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import DistillationSettings, ImageSettings
 from vit_jax.data import augment, device
@@ -149,6 +150,14 @@ class Distil(Classify):
         _LOG.info("Unlabelled: %d more images, from %s.", extra.size, settings.unlabelled)
         both = Split.joined(data.train.name, [data.train, without_labels(extra)])
         return data.training_on(both, digests)
+
+    def fitted_weights(
+        self, settings: Any, data: Data, weights: Weights, context: Context
+    ) -> Weights:
+        """As they are."""
+        if settings.head_shots:
+            effects.report_idle("head_shots", "the head learns from the teacher", refuse=False)
+        return weights
 
     def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:
         """The teacher is among the job's constants, which no checkpoint holds."""

@@ -1,8 +1,11 @@
 """`head_shots`: a new head starts as a ridge probe, so the first steps already teach the body."""
 
+import collections
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -10,6 +13,7 @@ from jaxtyping import Float, Int
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import FewshotSettings
 from vit_jax.data.source import Split
+from vit_jax.data.tones import UnreadableImageError
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
 from vit_jax.models.head import can_scale_head, head_layers
@@ -20,6 +24,7 @@ from vit_jax.tasks.features import Features
 _LOG = logging.getLogger(__name__)
 
 _L2, _MARGIN = FewshotSettings().l2, 2.0
+_TRIES = 10  # For each image that is wanted.
 
 
 def obstacle(weights: Weights, classes: tuple[str, ...]) -> str | None:
@@ -31,15 +36,21 @@ def obstacle(weights: Weights, classes: tuple[str, ...]) -> str | None:
     return None
 
 
-def support(train: Split, shots: int, draws: int, seed: int) -> list[int]:
-    """So many images of each class, or fewer if that is more than the run `draws` in all."""
+def support(train: Split, classes: int, shots: int, draws: int, seed: int) -> list[int]:
+    """So many images of each class, or fewer if that is more than the run `draws` in all.
+
+    Where a label can't be read without its image, rare classes may be missed.
+    """
+    shots, chosen = min(shots, max(draws // classes, 1)), list[int]()
     order = np.random.default_rng(seed).permutation(train.size)
-    labels = np.array(train.labels())[order]
-    order, labels = order[labels >= 0], labels[labels >= 0]  # A student has unlabelled images.
-    by_class, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)
-    places = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    shots = min(shots, max(draws // max(np.count_nonzero(sizes), 1), 1))
-    return sorted(order[by_class][places < shots].tolist())
+    found = collections.Counter[Any]()
+    for index in order[: None if train.read_label else _TRIES * shots * classes].tolist():
+        with contextlib.suppress(UnreadableImageError):
+            found[label := train.label(index)] += 1
+            chosen += [index] * (found[label] <= shots)
+        if len(chosen) == shots * classes:
+            break
+    return sorted(chosen)
 
 
 def with_probe(

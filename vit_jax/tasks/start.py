@@ -19,7 +19,7 @@ from vit_jax.data.folders import FolderDataset
 from vit_jax.data.source import Address, Dataset, Split, checked_splits, problem_of
 from vit_jax.errors import UserError
 from vit_jax.models.backbone import size_of
-from vit_jax.models.head import require_logits
+from vit_jax.models.head import Scaling, can_scale_head, require_logits
 from vit_jax.models.variants import BUILT_IN
 
 _LOG = logging.getLogger(__name__)
@@ -226,8 +226,13 @@ def first_weights(
     classes: Sequence[str],
     read: ReadWeights = Origin.read,
     problem: str = "single_label",
+    *,
+    zero_head: bool = False,
 ) -> Weights:
-    """A classifier's fresh or published weights, fitted to the run's image size and classes."""
+    """A classifier's fresh or published weights, fitted to the run's image size and classes.
+
+    With `zero_head`, a dense layer that replaces a published head is zero in any module.
+    """
     pp, origin = settings.pp, Origin.of(settings, len(classes))
     if origin.seed is None:
         _LOG.info("Starting from %s.", origin.name)
@@ -246,6 +251,9 @@ def first_weights(
         else:
             keep = settings.model.representation_size is not None
             weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)
+            is_drawn = zero_head and weights.has_trained_head
+            if is_drawn and can_scale_head(weights.module, weights.preprocessing.size):
+                weights = adapt.with_scaled_head(weights, Scaling.of(0, 0))
     else:
         _LOG.info("Starting %s from scratch.", origin.name)
         weights = read(origin)

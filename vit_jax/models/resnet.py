@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import ClassVar
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -155,6 +156,7 @@ class ResNet(nn.Module):
         return set()
 
 
+@jax.checkpoint  # Each maximum would keep two masks.
 def _max_pool(x: Map) -> Map:
     """3x3 with a stride of 2, of a map with no negatives. `nn.max_pool`'s gradient is slow."""
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 
 from vit_jax.errors import UserError
 from vit_jax.ops import heap, huge_pages
@@ -111,6 +112,12 @@ def expect_program() -> None:
 def materialise(x: Arrays) -> Arrays:
     """Keeps XLA on CPU from computing `x` again, with its own temporaries, in each consumer."""
     return jax.lax.optimization_barrier(x) if platform() == "cpu" else x
+
+
+def zeros_after(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Made only once `x` is. On CPU, XLA makes plain zeros first, and holds them all that time."""
+    zero, _ = materialise((jnp.zeros(()), jax.lax.stop_gradient(x)))
+    return jnp.broadcast_to(zero, shape)
 
 
 def stored(x: jax.Array, precision: str) -> jax.Array:

@@ -145,14 +145,16 @@ def _gathered(tiles: Array, regions: _Regions, size: int, tile_count: int) -> Ar
     def add(crops: Array, box: Array, tile: Array, weights: Array) -> Array:
         return crops.at[box].add(contract("nbt,ntc->nbc", weights, tiles[tile], "float32"))
 
-    return _over_tiles(regions, size, add, jnp.zeros((len(regions.grid), size**2, tiles.shape[-1])))
+    zeros = hardware.zeros_after(tiles, (len(regions.grid), size**2, tiles.shape[-1]))
+    return _over_tiles(regions, size, add, zeros)
 
 
 def _scattered(crops: Array, regions: _Regions, size: int, tile_count: int) -> Array:
     def add(tiles: Array, box: Array, tile: Array, weights: Array) -> Array:
         return tiles.at[tile].add(contract("nbt,nbc->ntc", weights, crops[box], "float32"))
 
-    return _over_tiles(regions, size, add, jnp.zeros((tile_count, _TILE**2, crops.shape[-1])))
+    zeros = hardware.zeros_after(crops, (tile_count, _TILE**2, crops.shape[-1]))
+    return _over_tiles(regions, size, add, zeros)
 
 
 def _linear(apply: Callable[..., Array], transpose: Callable[..., Array]) -> Callable[..., Array]:

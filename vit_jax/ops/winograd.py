@@ -51,7 +51,7 @@ def convolve(
         y = _mixed(_A.T, [y[:, column] for column in range(_SPAN)], axis=4)
         return _mixed(_A.T, list(y), axis=2).reshape(batch, bands.rows, bands.columns, -1)
 
-    y = bands.map(of_band).swapaxes(0, 1)
+    y = bands.map(of_band, padded).swapaxes(0, 1)
     return jax.lax.collapse(y, 1, 3)[:, :height, :width]
 
 
@@ -68,7 +68,7 @@ def kernel_gradient(
         products = contract("nti,nto->nio", *tiles, "float32")
         return contract("kn,nv->kv", _G.T, products.reshape(len(_G), -1), "float32")
 
-    return bands.map(of_band).sum(axis=0).reshape(3, 3, x.shape[-1], -1)
+    return bands.map(of_band, maps[1]).sum(axis=0).reshape(3, 3, x.shape[-1], -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +91,13 @@ class _Bands:
         sides = ((margin, margin + n) for n in spare)
         return hardware.materialise(jnp.pad(x, ((0, 0), *sides, (0, 0))))
 
-    def map(self, function: Callable[[Array | int], Array]) -> Array:
+    def map(self, function: Callable[[Array | int], Array], read: Array) -> Array:
+        """Each band's result. They get no memory before the map that is `read` exists."""
         if self.count == 1:
             return function(0)[None]
-        return jax.lax.map(function, jnp.arange(self.count))
+        function = jax.jit(function)  # Traced once.
+        zeros = hardware.zeros_after(read, (self.count, *jax.eval_shape(function, 0).shape))
+        return jax.lax.fori_loop(0, self.count, lambda n, x: x.at[n].set(function(n)), zeros)
 
     def tiles(
         self, padded: Array, index: Array | int, matrix: np.ndarray

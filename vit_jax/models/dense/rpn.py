@@ -1,7 +1,8 @@
 """The region proposal network of Faster R-CNN (Ren et al., arXiv 1506.01497), on P2 to P6."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -17,6 +18,11 @@ from vit_jax.ops.activations import relu
 from vit_jax.ops.anchors import Anchors
 from vit_jax.ops.assignment import BACKGROUND, sample
 from vit_jax.ops.nms import nms
+from vit_jax.released import moved
+
+__getattr__ = moved(losses="vit_jax.released.rpn")
+
+Places = Int[Array, "batch count"]  # Counted over all the levels.
 
 STRIDES = (4, 8, 16, 32, 64)
 _SCALES = (8,)
@@ -67,24 +73,49 @@ def assignments(maps: Sequence[Map], targets: Targets) -> Int[Array, "batch anch
     return targets.assigned_to(Anchors.on(maps, STRIDES, _SCALES), low=0.3, high=0.7, least=0.3)
 
 
-def losses(
-    maps: Sequence[Map], moves: Sequence[Map], targets: Targets, key: Array, samples: int
+def sampled_losses(
+    outputs_at: Callable[[Places], tuple[Array, ...]],
+    maps: Sequence[Map],
+    targets: Targets,
+    key: Array,
+    samples: int,
 ) -> Terms:
     """Binary cross-entropy and an L1 loss on sampled anchors, of which up to half are objects."""
     draw = functools.partial(sample, count=samples, positives=samples // 2)
     keys = jax.random.split(key, len(targets.sizes))
     places, assigned = jax.vmap(draw)(keys, assignments(maps, targets))
-    labels, objects = targets.at(assigned)
+    (labels, objects), (logits, moves) = targets.at(assigned), outputs_at(places)
 
-    def at_places(levels: Sequence[Map], width: int) -> Array:
-        rows = jnp.concatenate([x.reshape(len(x), -1, width) for x in levels], axis=1)
-        return jnp.take_along_axis(rows, places[..., None], axis=1)
-
-    entropy = optax.sigmoid_binary_cross_entropy(at_places(maps, 1)[..., 0], labels >= 0)
+    entropy = optax.sigmoid_binary_cross_entropy(logits[..., 0], labels >= 0)
     ideal = boxes.encode(Anchors.on(maps, STRIDES, _SCALES).boxes[places], objects)
     kinds = (assigned >= 0, assigned == BACKGROUND)
     count = targets.normaliser(sum(jnp.maximum(kind.sum(axis=1), 1) for kind in kinds))
     return {
         "objectness": jnp.where(assigned >= BACKGROUND, entropy, 0).sum(axis=1) / count,
-        "proposals": box_errors(at_places(moves, 4), ideal, labels) / count,
+        "proposals": box_errors(moves, ideal, labels) / count,
     }
+
+
+def outputs_at(
+    head: Callable[..., Any], pyramid: Sequence[Map], places: Places
+) -> tuple[Array, ...]:
+    """Some anchors' logits and deltas, from their windows, so the gradient needs no whole map."""
+    which = places[..., None, None] % _ANCHORS
+    centres = (x[:, 1, 1] for x in head(_around(pyramid, places // _ANCHORS)))
+    by_anchor = (x.reshape(*places.shape, _ANCHORS, -1) for x in centres)
+    return tuple(jnp.take_along_axis(x, which, axis=2)[:, :, 0] for x in by_anchor)
+
+
+def _around(pyramid: Sequence[Map], pixels: Places) -> Map:
+    """The 3x3 window, padded with zeros, at each of some pixels."""
+    images, steps = jnp.arange(len(pixels))[:, None, None, None], jnp.arange(-1, 2)
+    pixels, windows = pixels[..., None, None], []
+    for x in pyramid:
+        height, width = x.shape[1:3]
+        rows, columns = pixels // width + steps[:, None], pixels % width + steps
+        inside = (pixels >= 0) & (pixels < height * width)
+        inside &= (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        window = x[images, rows.clip(0, height - 1), columns.clip(0, width - 1)]
+        windows.append(jnp.where(inside[..., None], window, 0))
+        pixels -= height * width
+    return jax.lax.collapse(sum(windows[1:], windows[0]), 0, 2)

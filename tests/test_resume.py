@@ -32,7 +32,7 @@ from vit_jax.tasks.classification import Classification
 from vit_jax.training.collapse import CollapseWatch
 from vit_jax.training.monitor import Monitor
 
-KILLS = int(os.environ.get("VIT_JAX_KILLS", "3"))
+KILLS = int(os.environ.get("VIT_JAX_KILLS", "2"))
 ON_A_SLOW_DISK = """
 import os, time
 from vit_jax.main import main

@@ -4,6 +4,7 @@ import collections
 import json
 import re
 
+import flax.linen as nn
 import numpy as np
 import pytest
 
@@ -18,6 +19,9 @@ from tests.samples import (
     tiny_vit,
 )
 from tests.test_export import in_onnxruntime
+from vit_jax.models.layers import Dense, to_map, to_tokens
+from vit_jax.ops.activations import gelu
+from vit_jax.ops.convolution import depthwise_3x3
 
 pytest.importorskip("jax2onnx", reason="`make test-install` runs this with the onnx extra")
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -45,6 +49,23 @@ def test_a_mixing_mlp_is_three_convolutions(tmp_path, name, rewritten):
     _, run = in_onnxruntime(model, tmp_path / "a.onnx")
     assert operators(tmp_path / "a.onnx")["Conv"] == 8 + 2 * rewritten
     np.testing.assert_allclose(run(images), model(images), atol=1e-4)
+
+
+class Flattening(nn.Module):
+    num_classes: int = 3
+
+    @nn.compact
+    def __call__(self, x, *, train):
+        x = Dense((4,), "float32")(to_tokens(x[:, :2, :2])[0])
+        x = depthwise_3x3(to_map(x, (2, 2)), np.ones((3, 3, 1, 4), "f"), "float32")
+        x = Dense((5,), "float32")(gelu(x.reshape(x.shape[0], 16), "exact"))
+        return Dense((self.num_classes,), "float32")(x)
+
+
+def test_the_same_operators_with_another_meaning_are_left_alone(tmp_path, own):
+    vit_jax.register("flattening", Flattening())
+    vit_jax.create("flattening", num_classes=3).export(tmp_path / "a.onnx", "onnx")
+    assert operators(tmp_path / "a.onnx")["Conv"] == 1
 
 
 def test_int8_is_scored_as_onnxruntime_runs_it(command, tmp_path):

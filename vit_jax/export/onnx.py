@@ -25,8 +25,11 @@ def write(weights: Weights, path: Path) -> list[str]:
     return differences
 
 
-def model_of(weights: Weights) -> tuple[Any, list[str]]:
-    """The `ModelProto` that `write` stores, and what it leaves to its reader."""
+def model_of(weights: Weights, *, keep_dense: bool = False) -> tuple[Any, list[str]]:
+    """The `ModelProto` that `write` stores, and what it leaves to its reader.
+
+    With `keep_dense`, none of a classifier's dense layers becomes a convolution.
+    """
     require_extra()
     if (size := sum(x.nbytes for x in jax.tree.leaves(weights.params))) > _LARGEST_BYTES:
         raise UserError(f"An ONNX file holds up to 2 GB, and the weights are {size / 1e9:.1f} GB.")
@@ -38,7 +41,7 @@ def model_of(weights: Weights) -> tuple[Any, list[str]]:
         graph, metadata = onnx_dense.graph(weights), onnx_dense.metadata(weights)
         differences += onnx_dense.differences(weights)
     else:
-        graph, metadata = _classifier(weights), {"problem": weights.problem}
+        graph, metadata = _classifier(weights, keep_dense), {"problem": weights.problem}
     shared = {"labels": weights.labels, "preprocessing": dataclasses.asdict(weights.preprocessing)}
     for key, value in (shared | metadata).items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
@@ -55,14 +58,16 @@ def require_extra() -> None:
         raise MissingExtraError("An ONNX export", "onnx") from error
 
 
-def _classifier(weights: Weights) -> Any:
+def _classifier(weights: Weights, keep_dense: bool) -> Any:
     from vit_jax.export import onnx_graphs
 
     variables, images = as_variables(weights.params), fidelity.probe_images(weights, 2)
     name, shape = type(weights.module).__name__, ("batch", *images.shape[1:])
     apply = functools.partial(weights.module.apply, variables, train=False)
     try:
-        graph = onnx_graphs.converted(lambda x: apply(x), name, {"images": shape}, ["logits"])
+        graph = onnx_graphs.converted(
+            lambda x: apply(x), name, {"images": shape}, ["logits"], keep_dense=keep_dense
+        )
     except UserError:  # A module that asks for `len(images)` needs a known batch.
         graph = onnx_graphs.for_each(
             lambda image: apply(image[None])[0], name, {"images": images}, ["logits"], {}

@@ -26,6 +26,8 @@ def converted(
     inputs: Mapping[str, Any],
     outputs: Sequence[str],
     stand_ins: Sequence[Callable[..., Any]] = (),
+    *,
+    keep_dense: bool = False,
 ) -> Any:
     """A `ModelProto`. `inputs` has each one's shape."""
     stand_ins = (*onnx_layers.STAND_INS, *stand_ins)
@@ -39,7 +41,7 @@ def converted(
             input_names=[*inputs],
             output_names=outputs,
         )
-        return tidied(model)
+        return tidied(model, keep_dense=keep_dense)
 
 
 def for_each(

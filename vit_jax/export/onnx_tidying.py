@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 from vit_jax.export.onnx_mixing import as_convolutions
 
 
-def tidied(proto: Any) -> Any:
+def tidied(proto: Any, *, keep_dense: bool) -> Any:
     """With no idle dropout, and no arithmetic on shapes where the batch is all that is unknown."""
     model = onnx_ir.from_proto(proto)
     graph = model.graph
@@ -25,7 +25,8 @@ def tidied(proto: Any) -> Any:
                 graph.register_initializer(shape)
                 node.replace_input_with(1, shape)
     common.RemoveUnusedNodesPass()(model)
-    as_convolutions(graph)
-    common.RemoveUnusedNodesPass()(model)
+    if not keep_dense:
+        as_convolutions(graph)
+        common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
     return onnx_ir.to_proto(model)

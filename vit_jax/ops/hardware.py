@@ -116,7 +116,7 @@ def materialise(x: Arrays) -> Arrays:
 
 def zeros_after(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Made only once `x` is. On CPU, XLA makes plain zeros first, and holds them all that time."""
-    zero, _ = materialise((jnp.zeros(()), jax.lax.stop_gradient(x)))
+    zero, _ = materialise(jax.lax.stop_gradient((jnp.zeros_like(x, shape=()), x)))
     return jnp.broadcast_to(zero, shape)
 
 

@@ -74,7 +74,7 @@ class Classify(Task):
         """With a head for its `outputs`."""
         outputs = tuple(self.outputs(data.classes))
         problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
-        probed = bool(settings.head_shots) and problem == "single_label"
+        probed = bool(settings.head_shots) and (problem, outputs) == ("single_label", data.classes)
         weights = start.first_weights(settings, outputs, read, problem, zero_head=probed)
         share, places = settings.merged_share, depths(settings.merged_at)
         return savings.with_merged_share(weights, share, places, settings.model)

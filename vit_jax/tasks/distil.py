@@ -35,7 +35,7 @@ from vit_jax.tasks.classify import Classify, ClassifySettings
 from vit_jax.tasks.features import loader_for
 from vit_jax.tasks.forward import Forward
 from vit_jax.tasks.single_label import SingleLabel
-from vit_jax.tasks.start import Data
+from vit_jax.tasks.start import Data, ReadWeights
 from vit_jax.tasks.stored_outputs import WithOutputs, outputs_of
 
 _LOG = logging.getLogger(__name__)
@@ -151,12 +151,16 @@ class Distil(Classify):
         both = Split.joined(data.train.name, [data.train, without_labels(extra)])
         return data.training_on(both, digests)
 
+    def first_weights(self, settings: Any, data: Data, read: ReadWeights) -> Weights:
+        """A classifier's, with no probe for a head."""
+        if settings.head_shots:
+            effects.report_idle("head_shots", "the head learns from the teacher", refuse=False)
+        return super().first_weights(dataclasses.replace(settings, head_shots=0), data, read)
+
     def fitted_weights(
         self, settings: Any, data: Data, weights: Weights, context: Context
     ) -> Weights:
         """As they are."""
-        if settings.head_shots:
-            effects.report_idle("head_shots", "the head learns from the teacher", refuse=False)
         return weights
 
     def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:

@@ -76,7 +76,8 @@ def export_int8(
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        exact, differences = onnx.model_of(weights)
+        # The quantiser would round a convolution's output too.
+        exact, differences = onnx.model_of(weights, keep_dense=True)
         _LOG.info(
             "Calibrating on %d images of %s, and scoring %s.", images.size, calibration, scored
         )

@@ -125,8 +125,12 @@ class MaskRCNN(Detector):
         ideal = boxes.encode(regions, objects, _DELTA_SCALES)
         count = targets.normaliser(sampled.sum(axis=1))
         first = (x[:, : self._positives] for x in (regions, assigned, labels))
-        at_anchors = functools.partial(rpn.outputs_at, self.rpn_head, pyramid)
-        return rpn.sampled_losses(at_anchors, maps, targets, anchor_key, self.rpn_samples) | {
+        if type(self) is MaskRCNN:  # A subclass's proposals may read more than a 3x3 window.
+            at_anchors = functools.partial(rpn.outputs_at, self.rpn_head, pyramid)
+            terms = rpn.sampled_losses(at_anchors, maps, targets, anchor_key, self.rpn_samples)
+        else:
+            terms = rpn.losses(maps, moves, targets, anchor_key, self.rpn_samples)
+        return terms | {
             "classes": jnp.where(sampled, entropy, 0).sum(axis=1) / count,
             "boxes": box_errors(deltas, ideal, labels) / count,
             "masks": self._mask_loss(pyramid, targets, *first),

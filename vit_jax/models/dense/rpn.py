@@ -18,9 +18,6 @@ from vit_jax.ops.activations import relu
 from vit_jax.ops.anchors import Anchors
 from vit_jax.ops.assignment import BACKGROUND, sample
 from vit_jax.ops.nms import nms
-from vit_jax.released import moved
-
-__getattr__ = moved(losses="vit_jax.released.rpn")
 
 Places = Int[Array, "batch count"]  # Counted over all the levels.
 
@@ -71,6 +68,18 @@ def propose(
 def assignments(maps: Sequence[Map], targets: Targets) -> Int[Array, "batch anchors"]:
     """An IoU of 0.7 assigns an anchor, and one under 0.3 makes it background."""
     return targets.assigned_to(Anchors.on(maps, STRIDES, _SCALES), low=0.3, high=0.7, least=0.3)
+
+
+def losses(
+    maps: Sequence[Map], moves: Sequence[Map], targets: Targets, key: Array, samples: int
+) -> Terms:
+    """`sampled_losses`, of any head's whole maps."""
+
+    def at(places: Places, levels: Sequence[Map], width: int) -> Array:
+        rows = jnp.concatenate([x.reshape(len(x), -1, width) for x in levels], axis=1)
+        return jnp.take_along_axis(rows, places[..., None], axis=1)
+
+    return sampled_losses(lambda x: (at(x, maps, 1), at(x, moves, 4)), maps, targets, key, samples)
 
 
 def sampled_losses(

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from vit_jax.checkpoints.weights import Weights
+from vit_jax.config import effects
 from vit_jax.config.settings import FewshotSettings
 from vit_jax.data.source import Split
 from vit_jax.data.tones import UnreadableImageError
@@ -46,8 +47,10 @@ def support(train: Split, classes: int, shots: int, draws: int, seed: int) -> li
     found = collections.Counter[Any]()
     for index in order[: None if train.read_label else _TRIES * shots * classes].tolist():
         with contextlib.suppress(UnreadableImageError):
-            found[label := train.label(index)] += 1
-            chosen += [index] * (found[label] <= shots)
+            label = train.label(index)
+            found[label] += 1
+            if found[label] <= shots:
+                chosen.append(index)
         if len(chosen) == shots * classes:
             break
     return sorted(chosen)
@@ -63,12 +66,10 @@ def with_probe(
         raise UserError(f"The model's features of {images.name} are not finite.")
     found = hosts.on_first(lambda: probe(values, labels, weights.module.num_classes))
     if found is None:
-        _LOG.warning("head_shots has no effect, because no features tell two classes apart.")
+        effects.report_idle("head_shots", "no features tell two classes apart", refuse=False)
         return weights
-    (layer,), flat = (
-        head_layers(weights.module, weights.preprocessing.size),
-        flatten(weights.params),
-    )
+    (layer,) = head_layers(weights.module, weights.preprocessing.size)
+    flat = flatten(weights.params)
     flat[f"{layer}/kernel"] = np.asarray(found[0], np.float32)
     flat[f"{layer}/bias"] = (np.asarray(flat[f"{layer}/bias"]) + found[1]).astype(np.float32)
     _LOG.info("The head starts as a ridge probe on %d images.", len(labels))

@@ -27,10 +27,12 @@ def with_merged_share(
 ) -> Weights:
     """The run's model merges tokens from its first step, and keeps doing so afterwards."""
     module, chosen = weights.module, given.overrides()
-    merges = hasattr(module, "merging_fields") and chosen.get("merge_tokens") != 0
+    if chosen.get("merge_tokens") == 0:  # That turns a recipe's merging off.
+        share = 0
+    merges = hasattr(module, "merging_fields")
     depths = () if "merge_blocks" in chosen else depths
     fields = module.merging_fields(share, weights.preprocessing.size, depths) if merges else {}
-    if share and not fields and chosen.get("merge_tokens") != 0:
+    if share and not fields:
         reason = f"this {type(module).__name__} can't merge that share of its tokens"
         effects.report_idle("merged_share", reason, refuse=False)
     for name in _INHERITED:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vit_jax.data.dense import class_tables, headers, map_coding, map_files, map_places, places
 from vit_jax.data.dense.class_tables import ClassTable, read_table
+from vit_jax.data.dense.digests import label_map_digest
 from vit_jax.data.dense.map_coding import Coding, coding_of
 from vit_jax.data.dense.map_coding import first_label as first_label  # Public here too.
 from vit_jax.data.dense.map_files import Contents
@@ -71,8 +72,10 @@ class LabelMaps(DenseDataset):
         for image, path in pairs:
             contents = self._contents.get(path) or map_files.contents_of(path)
             read = functools.partial(map_files.read_labels, path, labels_of)
-            held = tuple({*labels_of(contents)})
-            scenes.append(Scene.of_file(image, contents.size, read_labels=read, held=held))
+            labels = labels_of(contents)
+            of_map = label_map_digest(zip(labels, contents.checksums, strict=True))
+            fields = {"read_labels": read, "held": tuple({*labels}), "map_digest": of_map}
+            scenes.append(Scene.of_file(image, contents.size, is_measured=False, **fields))
         fingerprint = digest(image.name for image, _ in pairs)
         return Scenes(spec, scenes, self.classes, fingerprint, ignore_label=self.ignore_label)
 

@@ -11,6 +11,7 @@ from PIL import Image
 from vit_jax.data import descriptors
 from vit_jax.data.decode import MAX_PIXELS
 from vit_jax.data.dense.class_tables import Colour
+from vit_jax.data.dense.digests import region_checksums
 from vit_jax.data.dense.source import Size
 from vit_jax.errors import UserError
 
@@ -30,13 +31,17 @@ class Mark(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """A map's marks. Three equal channels are `grey`, and one bit is a `palette` of two."""
+    """A map's marks. Three equal channels are `grey`, and one bit is a `palette` of two.
+
+    `checksums` tells where each mark lies. Only `contents_of` fills it in.
+    """
 
     path: Path
     size: Size
     kind: Literal["grey", "palette", "colours"]
     marks: tuple[Mark, ...]
     palette: bytes = b""
+    checksums: tuple[int, ...] = ()
 
     def shows(self, mark: Mark) -> bool:
         """Whether its palette has that colour at that index, used or not."""
@@ -46,23 +51,33 @@ class Contents(NamedTuple):
 def contents_of(path: Path) -> Contents:
     """Reads the whole file."""
     with _opened(path) as image:
-        return _contents(image, path)
+        contents, checksums = _contents(image, path), region_checksums(_stored(image))
+    return contents._replace(checksums=tuple(checksums.values()))
 
 
 def read_labels(path: Path, labels_of: Callable[[Contents], Sequence[int]]) -> np.ndarray:
     """Each pixel's label, given one for each mark."""
     with _opened(path) as image:
-        contents, stored = _contents(image, path), np.asarray(image).astype(np.int32)
+        contents, stored = _contents(image, path), _stored(image)
+        is_rgb = image.mode == "RGB"
     labels = np.array(labels_of(contents), np.int16)
     keys = np.array([mark.number for mark in contents.marks])
-    if stored.ndim == 3:
-        stored = stored[..., 0] << 16 | stored[..., 1] << 8 | stored[..., 2]
+    if is_rgb:
         keys = np.array([mark.colour for mark in contents.marks]) @ (1 << 16, 1 << 8, 1)
     elif keys[0] >= 0 and keys[-1] < 1 << 16:
         table = np.zeros(keys[-1] + 1, np.int16)
         table[keys] = labels
         return table[stored]
     return labels[np.searchsorted(keys, stored)]
+
+
+def _stored(image: Image.Image) -> np.ndarray:
+    """Returns one whole number for each pixel. The numbers sort as the map's marks do."""
+    stored = np.asarray(image)
+    if stored.ndim == 3:
+        stored = stored.astype(np.int32)
+        return stored[..., 0] << 16 | stored[..., 1] << 8 | stored[..., 2]
+    return stored.astype(np.uint8) if stored.dtype == np.bool_ else stored
 
 
 def _contents(image: Image.Image, path: Path) -> Contents:

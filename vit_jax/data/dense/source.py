@@ -3,10 +3,9 @@
 import collections
 import dataclasses
 import functools
-import hashlib
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -14,7 +13,8 @@ import numpy as np
 
 from vit_jax.config.preprocessing import Tones
 from vit_jax.data.decode import Pixels, decode_image, read_file
-from vit_jax.data.dense import headers
+from vit_jax.data.dense import digests, headers
+from vit_jax.data.dense.digests import digest as digest
 from vit_jax.data.source import first_examples, select
 from vit_jax.errors import UserError, abridged
 
@@ -38,6 +38,7 @@ class Scene:
       read_labels: gives each pixel's class, or -1 where it is ignored.
       path: the image's file, if it has one whose header is yet to be compared with `size`.
       held: the values that `read_labels` gives, if they are known.
+      map_digest: the digest of the label map, if the reader has already taken it.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Scene:
     read_labels: Callable[[], np.ndarray] | None = None
     path: Path | None = None
     held: tuple[int, ...] | None = None
+    map_digest: str | None = None
 
     @classmethod
     def of_file(cls, path: Path, size: Size, is_measured: bool = False, **fields: Any) -> Self:
@@ -61,6 +63,13 @@ class Scene:
         if (size := pixels.shape[:2]) != self.size:
             raise UserError(self.mismatch(size))
         return pixels
+
+    def label_digest(self) -> str:
+        """Returns a digest of the objects and the label map. It reads the map only if it must."""
+        of_map = self.map_digest
+        if self.read_labels and not of_map:
+            of_map = digests.label_map_digest(digests.region_checksums(self.read_labels()).items())
+        return digest([*map(int, self.size), of_map, digests.objects_digest(self.objects)])
 
     def mismatch(self, size: Sequence[int]) -> str:
         """The message for an image that turns out to have another size."""
@@ -115,6 +124,12 @@ class Scenes:
             return None
         counts = collections.Counter(label for x in self.scenes for label in x.held or ())
         return tuple(counts[label] for label in range(len(self.classes)))
+
+    @functools.cached_property
+    def label_fingerprint(self) -> str:
+        """A digest of the class names and of every annotation, whatever the files' paths."""
+        header = [*map(str, self.classes)], [*map(int, self.category_ids)]
+        return digest([header, *(scene.label_digest() for scene in self.scenes)])
 
     def read(self, index: int) -> tuple[Pixels, Scene]:
         """An image and its annotations."""
@@ -225,14 +240,6 @@ def report_empty(count: int, where: object) -> None:
     """Says how many annotations were left out."""
     if count:
         _LOG.warning("%d empty annotation(s) in %s are left out.", count, where)
-
-
-def digest(parts: Iterable[object]) -> str:
-    """A fingerprint."""
-    hashed = hashlib.sha256()
-    for part in parts:
-        hashed.update(ascii(part).encode())
-    return hashed.hexdigest()
 
 
 def _resolved(typed: str, names: Collection[str]) -> str:

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from vit_jax.data.decode import read_file
 from vit_jax.data.folder_names import SPELLINGS, SPLIT_NAMES
 from vit_jax.data.source import Address
-from vit_jax.data.tables import labels
-from vit_jax.data.tables.columns import likely_groups
+from vit_jax.data.tables import groups, labels
+from vit_jax.data.tables.columns import names_row
 from vit_jax.data.tables.dataset import Images, TableDataset
 from vit_jax.data.tables.files import MISSING
 from vit_jax.data.tables.labels import Cells
@@ -83,22 +83,51 @@ def assemble(seen: Survey, address: Address) -> TableDataset:
     splits = {name: splits[name] for name in (*SPELLINGS, *names) if len(splits.get(name, ()))}
     targets = targets.take(kept)
     targets.compare(splits)
-    groups = None
-    if columns.group:  # A row with none stands alone.
-        groups = rows.cells(
-            columns.group, lambda part: None if part.split in (None, "train") else ""
-        )
-        groups = groups.text.take(kept)
-        groups = pc.if_else(pc.equal(groups, ""), images.names, groups)
+    given = _given_groups(rows, columns.group, kept, images, splits) if columns.group else None
+    possible = {} if address.group_column else _possible_groups(seen, rows, kept, targets, codes)
     _give_back_memory()
-    dataset = TableDataset(_layout(seen), images, targets, splits, groups)
-    if dataset.holds_out and not columns.group:
-        for name in {*likely_groups(seen.parts[0].sheet)} - {*columns.labels}:
-            _LOG.warning("The hold-out may split a %s; group_column=%s prevents it.", name, name)
+    dataset = TableDataset(_layout(seen), images, targets, splits, given, possible)
     if others := [name for name in splits if name not in SPELLINGS]:
         _LOG.warning("Only pp.train, pp.test or --split reads the split(s) %s.", abridged(others))
     _give_back_memory()
     return dataset
+
+
+def _given_groups(
+    rows: _Rows, heading: str, kept: np.ndarray, images: Images, splits: dict[str, np.ndarray]
+) -> Text:
+    """Returns the name of each kept row's group. A row with a blank group stands alone."""
+    cells = rows.cells(heading, lambda part: None if part.split in (None, "train") else "")
+    text = cells.text.take(kept)
+    numbers = groups.number_values(text)
+    if (numbers < 0).any():  # Two splits may each have an image called 0.jpg.
+        prefixes = np.full(len(kept), "", object)
+        for name in splits.keys() - {"train"}:
+            prefixes[splits[name]] = f"{name}:"
+        alone = pc.binary_join_element_wise(pa.array(prefixes, pa.string()), images.names, "")
+        return pc.if_else(numbers < 0, alone, text.take(numbers.clip(0)))
+    return text.take(numbers)
+
+
+def _possible_groups(
+    seen: Survey, rows: _Rows, kept: np.ndarray, targets: Targets, split_codes: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns the kept rows' group numbers, for each unused column that looks like groups."""
+    used = {*seen.columns.labels, seen.columns.split or "", *(x.image for x in seen.parts)}
+    headings = {fold(x): x for part in reversed(seen.parts) for x in part.sheet.columns}
+    classes = targets.values if targets.problem == "single_label" else None
+    found = {}
+    for heading in (headings[x] for x in sorted(headings.keys() - {*map(fold, used)})):
+        column = taken(rows.cells(heading, lambda _: "").text, kept)
+        if (numbers := groups.group_numbers(heading, column, classes)) is None:
+            continue
+        if names_row(heading):  # A row's own id may start again in each table and each split.
+            places = np.searchsorted(rows.starts, kept, "right") * (split_codes.max() + 1)
+            keys = ((places + split_codes[kept]) * len(kept) + numbers)[numbers >= 0]
+            if len(np.unique(keys)) == len(keys):
+                continue
+        found[heading] = numbers
+    return found
 
 
 def _give_back_memory() -> None:

@@ -11,6 +11,7 @@ from vit_jax.data.list_files import MAX_CLASSES
 from vit_jax.data.listing import has_image_ending
 from vit_jax.data.source import Address
 from vit_jax.data.tables import labels
+from vit_jax.data.tables.groups import names_group
 from vit_jax.data.tables.sheet import Sheet, Text
 from vit_jax.errors import UserError, abridged, suggestion
 from vit_jax.names import fold
@@ -72,7 +73,8 @@ def image_column(sheet: Sheet, address: Address, are_files: Callable[[Text], boo
 def choose(sheet: Sheet, image: str, address: Address) -> Columns:
     """With no labels, if the table has nothing but its images and splits."""
     split = _given(sheet, address.split_column, "split_column") or _split_column(sheet)
-    group = _given(sheet, address.group_column, "group_column")
+    group = None if is_none(address.group_column) else address.group_column
+    group = _given(sheet, group, "group_column")
     if text := address.label_column:
         names = [text] if sheet.heading(text) else text.split(",")
         chosen = [_given(sheet, name, "label_column") for name in names if name.strip()]
@@ -82,6 +84,7 @@ def choose(sheet: Sheet, image: str, address: Address) -> Columns:
         for name, column in sheet.columns.items()
         if name not in (image, split, group)
         and not _is_counter(name)
+        and not ("." in name and names_group(name))
         and pc.any(pc.not_equal(column, "")).as_py()
     ]
     chosen_labels, is_marked = _label_columns(sheet, rest, address)
@@ -91,7 +94,17 @@ def choose(sheet: Sheet, image: str, address: Address) -> Columns:
     return Columns(image, tuple(chosen_labels), split, group, is_marked)
 
 
-def likely_groups(sheet: Sheet) -> list[str]:
+def is_none(key: str | None) -> bool:
+    """Returns whether a key such as `group_column` says that the table has no such column."""
+    return fold(key or "") == "none"
+
+
+def names_row(heading: str) -> bool:
+    """Returns whether a heading names the row or its image, as `id` and `file_name` do."""
+    return bool(_called(_ID, [heading]) or _called(_IMAGE, [heading]) or _is_counter(heading))
+
+
+def _likely_groups(sheet: Sheet) -> list[str]:
     """Columns such as `patient_id`."""
     ids = [x for x in sheet.columns if {*words(x)} <= _GROUP_WORDS | {"id", "group"}]
     return [x for x in ids if {*words(x)} - {"id"} and not labels.is_binary(sheet.columns[x])]
@@ -104,7 +117,7 @@ def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[lis
     if known and len(headings) == len(known) and (are_flags or problem == "regression"):
         return headings, True
     if len(rest) > 1:
-        keys = {*likely_groups(sheet), *_called(_IMAGE, rest), *_called(_FOLD, rest)}
+        keys = {*_likely_groups(sheet), *_called(_IMAGE, rest), *_called(_FOLD, rest)}
         keys |= {x for x in rest if words(x)[-1:] in (["id"], ["uid"]) and not _called(_LABEL, [x])}
         rest = [x for x in rest if x not in keys or labels.is_binary(sheet.columns[x])] or rest
     binary = [name for name in rest if labels.is_binary(sheet.columns[name])]

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +19,6 @@ from vit_jax.data.tables.sheet import Text, each, hashes
 from vit_jax.data.tables.targets import Targets
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
-
-_LOG = logging.getLogger(__name__)
 
 
 class Images(NamedTuple):
@@ -48,19 +45,19 @@ class TableDataset:
         targets: Targets,
         splits: Mapping[str, np.ndarray],
         groups: Text | None,
+        possible_groups: Mapping[str, np.ndarray],
     ) -> None:
         self.layout, self.problem = layout, targets.problem
         self.classes, self.ordered = targets.classes, targets.ordered
         self._images, self._targets = images, targets
         self._digests = _digests(images.names, targets)
         self._groups = None if groups is None else _numbered(groups)
+        self._possible_groups = possible_groups
         self._strata = np.zeros(len(targets.values), np.int32)
         for rows in splits.values():  # So that the test labels have no say in the training order.
             self._strata[rows] = targets.take(rows).strata()
         splits = {name: self._shuffled(rows) for name, rows in splits.items()}
         self.holds_out = "train" in splits and not {"test", "validation"} & {*splits}
-        if groups is not None:
-            _warn_of_shared(groups, splits)
         if self.holds_out:
             whole = splits["all"] = splits["train"]
             held = self._held_out(whole)
@@ -89,6 +86,15 @@ class TableDataset:
             groups=None if self._groups is None else self._groups[rows],
             stored_at=stored_at and functools.partial(stored_at, rows),
         )
+
+    def possible_groups(self, spec: str) -> dict[str, np.ndarray]:
+        """Returns the columns that look like groups, such as `patient_id`, by their headings.
+
+        Each has a number for every image of the split, in its order. Numbers can be compared across
+        splits, and a blank is -1. There are none if `group_column` is set, even to `none`.
+        """
+        rows = self._rows(spec) if self._possible_groups else None
+        return {heading: numbers[rows] for heading, numbers in self._possible_groups.items()}
 
     def paths(self, spec: str) -> Callable[[int], Path]:
         """From an index in a split to the file that holds the image."""
@@ -187,11 +193,3 @@ def _numbered(groups: Text) -> np.ndarray:
     digests = (hashlib.sha256(name.encode()).digest() for name in each(encoded.dictionary))
     order = np.fromiter(digests, "S8", len(encoded.dictionary)).argsort().argsort()
     return np.asarray(order[encoded.indices.to_numpy()], np.int32)
-
-
-def _warn_of_shared(groups: Text, splits: Mapping[str, np.ndarray]) -> None:
-    for first, second in itertools.combinations(splits, 2):
-        ours = groups.take(splits[first]).unique()
-        if len(shared := ours.filter(pc.is_in(ours, groups.take(splits[second])))):
-            message = "%s and %s share %d group(s), such as %r, which flatters the score."
-            _LOG.warning(message, first, second, len(shared), shared[0].as_py())

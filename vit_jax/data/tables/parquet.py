@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from vit_jax.data.decode import read_file
+from vit_jax.data.tables.groups import names_group
 from vit_jax.data.tables.scratch import Scratch as Scratch  # Public here too.
 from vit_jax.data.tables.sheet import ITEM, Sheet, Stored, Text, reading, text_of
 from vit_jax.errors import UserError
@@ -48,6 +49,8 @@ def read(path: Path, image_column: str | None, scratch: Scratch) -> Sheet:
         plain = [field.name for field in schema if _is_plain(field.name, field.type)]
         table = file.read(plain, use_threads=False)
         columns = {name.strip(): _text(table[name]) for name in plain}
+        for name in (x for field in schema for x in _nested_groups(field.name, field.type)):
+            columns[name] = text_of(_leaf(file.read([name], use_threads=False)))
         sheet = Sheet(path, columns, lambda row: f"row {row + 1} of {path}", _class_names(schema))
         if image_column:
             holders = [name for name in holders if fold(name) == fold(image_column)]
@@ -91,6 +94,20 @@ def _is_plain(name: str, kind: Any) -> bool:
         return fold(name).startswith(("label", "target"))
     kind = kind.value_type if _is_list(kind) else kind
     return not (pa.types.is_nested(kind) or _holds_bytes(kind) or hasattr(kind, "storage_type"))
+
+
+def _nested_groups(name: str, kind: Any) -> Iterator[str]:
+    """Yields the paths of the fields within a struct that name a group, as `meta.patient_id`."""
+    for field in kind if pa.types.is_struct(kind) else ():
+        path = f"{name}.{field.name}"
+        yield from _nested_groups(path, field.type)
+        if names_group(path) and _is_plain(path, field.type) and not _is_list(field.type):
+            yield path
+
+
+def _leaf(table: Any) -> Any:
+    """Returns the one field of a table that was read by a path such as `meta.patient_id`."""
+    return _leaf(table.flatten()) if pa.types.is_struct(table.schema[0].type) else table.column(0)
 
 
 def _text(column: Any) -> Text:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vit_jax.data.tables.groups import names_group
 from vit_jax.data.tables.sheet import ITEM, Sheet, Text, reading, text_of
 from vit_jax.errors import UserError
 from vit_jax.names import printable
@@ -28,11 +29,17 @@ def read(path: Path) -> Sheet:
 
 
 def cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    """An object's fields, or else one cell called `name`. Objects within it are passed over."""
+    """An object's fields, or else one cell called `name`. Lists keep their items.
+
+    Of an object within it, only the fields that name a group are kept, as in `meta.patient_id`.
+    """
     for key, cell in value.items() if isinstance(value, dict) else [(name, value)]:
         if isinstance(cell, list):
             yield key, printable(ITEM + ITEM.join(map(str, cell)))
-        elif cell is not None and not isinstance(cell, dict):
+        elif isinstance(cell, dict):
+            inner = cells(key, {f"{key}.{field}": x for field, x in cell.items()})
+            yield from ((field, x) for field, x in inner if names_group(field))
+        elif cell is not None:
             yield key, printable(str(cell))
 
 

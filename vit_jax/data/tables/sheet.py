@@ -19,6 +19,16 @@ Text = Any  # An Arrow array of strings, with no nulls.
 # A cell that was a list has this before each item, and alone if it was empty.
 ITEM = "\x00"
 
+# How programs write a missing value, in small letters: pandas' `na_values`, spreadsheets' errors,
+# and the marks of databases and Weka. None of these could be the name of a class.
+MISSING_MARKS = frozenset(
+    {"", "#n/a", "#n/a n/a", "#na", "<na>", "<null>", "(null)", "\\n", "-nan"}
+    | {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan", "#value!", "#ref!", "#div/0!", "#name?"}
+    | {"#num!", "#null!", "#spill!", "#calc!", "#error!", "#nv"}
+)
+# These also mean a missing value, but among names they could be a class.
+MISSING_WORDS = frozenset({"na", "n/a", "n.a.", "nan", "null", "none", "?"})
+
 
 class Stored(NamedTuple):
     """Images that lie in the file itself. `read` takes a row, and threads call it at once."""
@@ -63,6 +73,11 @@ def text_of(values: Any) -> Text:
 def mask(values: Any) -> np.ndarray:
     """Arrow's booleans as numpy's."""
     return np.array(values.to_numpy(zero_copy_only=False), bool)
+
+
+def is_missing(column: Text) -> np.ndarray:
+    """Returns which cells are blank or spell a missing value, in a column of numbers or ids."""
+    return mask(pc.is_in(pc.utf8_lower(column), pa.array([*MISSING_MARKS, *MISSING_WORDS])))
 
 
 def distinct(column: Text) -> tuple[list[str], np.ndarray]:

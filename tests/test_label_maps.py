@@ -82,16 +82,19 @@ def test_a_wrong_label_map_is_named(maps, pixels, message):
         checked_split(LabelMaps(maps, 4, 255), "train")
 
 
-def test_labels_that_are_probably_misread_are_warned_of(maps, caplog):
-    checked_split(LabelMaps(maps, 4, 255), "train")
-    assert not caplog.text
+def test_a_split_whose_foreground_would_be_ignored_is_refused(maps):
     for path in (maps / "annotations/training").iterdir():
         Image.open(path).point(lambda x: 255 * (x == 3)).save(path)
-    checked_split(LabelMaps(maps, 2, 255), "train")
-    assert "only one class and the ignored label" in caplog.text
-    (maps / "classes.txt").write_text("_background_\ncat\n")
-    LabelMaps(maps, None, 0)
-    assert "'_background_' is the name of the label 1" in caplog.text
+    with pytest.raises(UserError, match="train hold only 0 and 255, and ignoring 255 leaves one"):
+        LabelMaps(maps, 4, 255).split("train")
+
+
+def test_a_list_that_starts_with_the_background_must_fit_an_ignored_zero(maps):
+    (maps / "classes.txt").write_text("_background_\ncat\ndog\nbird\n")
+    with pytest.raises(UserError, match=r"'_background_' in .* would name the label 1"):
+        LabelMaps(maps, None, 0)
+    (maps / "classes.txt").write_text("_background_\ncat\ndog\n")
+    assert LabelMaps(maps, None, 0).classes == ("_background_", "cat", "dog")
 
 
 def test_a_segmenters_classes_must_be_in_the_datas_order(caplog):

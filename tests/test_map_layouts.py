@@ -134,11 +134,63 @@ def test_white_is_the_foreground_though_the_first_masks_are_empty(tmp_path, draw
         assert_reads(opened(root, num_classes=2, model_classes=dataset.classes), part)
 
 
-def test_a_model_that_ignores_white_is_scored_with_a_warning(tmp_path, caplog):
+def test_a_model_that_ignores_white_is_scored_only_with_another_ignored_label(tmp_path):
     write(tmp_path, lambda x: Image.fromarray(np.uint8(x > 0) * 255))
-    dataset = opened(tmp_path, num_classes=2, ignore_label=255, model_classes=("0", "1"))
-    assert_reads(dataset, -np.int16(np.array(MAPS) > 0))
-    assert "leaves one class" in caplog.text
+    keys = {"num_classes": 2, "model_classes": ("0", "1")}
+    with pytest.raises(UserError, match=r"leaves one class.*--ignore_label"):
+        opened(tmp_path, ignore_label=255, **keys)
+    assert_reads(opened(tmp_path, ignore_label=254, **keys), np.array(MAPS) > 0)
+
+
+@pytest.mark.parametrize("paths", [ADE, VOC])
+@pytest.mark.parametrize(
+    "keys", [{}, {"ignore_label": 255}, {"ignore_label": 255, "model_classes": ("0", "1")}]
+)
+def test_masks_that_mix_1_and_255_are_refused(tmp_path, paths, keys):
+    write(tmp_path, paths=paths, maps=[np.resize(np.uint8([0, x]), (4, 6)) for x in (1, 255)])
+    with pytest.raises(UserError, match=r"with 1, as .*00\.png does, .* 255, as .*01\.png"):
+        opened(tmp_path, num_classes=2, **keys)
+
+
+def test_ignoring_the_background_of_binary_masks_is_refused(tmp_path):
+    write(tmp_path, maps=[np.minimum(x, 1) for x in MAPS])
+    with pytest.raises(UserError, match="only 0 and 1, and ignoring 0 leaves one class"):
+        opened(tmp_path, num_classes=2, ignore_label=0)
+
+
+def test_a_named_model_needs_a_table_unless_the_maps_are_plain_numbers(tmp_path):
+    keys = {"num_classes": 3, "model_classes": NAMES}
+    assert_reads(opened(write(tmp_path), **keys))
+    with pytest.raises(UserError, match="--class_table"):
+        opened(tmp_path, ignore_label=1, **keys)
+    write(tmp_path, lambda x: with_palette(2 - x, COLOURS[::-1]))
+    with pytest.raises(UserError, match="--class_table"):
+        opened(tmp_path, **keys)
+    (table := tmp_path / "mine.csv").write_text(COLOUR_TABLES["class_dict.csv"])
+    assert_reads(opened(tmp_path, class_table=str(table), **keys))
+
+
+def test_pages_rotations_and_mappings_of_label_maps_are_refused(tmp_path):
+    path, picture = write(tmp_path) / "annotations/val/10.png", Image.fromarray(MAPS[10])
+    (tags := Image.Exif())[0x0112] = 3
+    for message, how in {
+        "2 pages": {"format": "TIFF", "save_all": True, "append_images": [picture.copy()]},
+        "EXIF rotation": {"exif": tags},
+    }.items():
+        picture.save(path, **how)
+        with pytest.raises(UserError, match=rf"10\.png: it has .*{message}"):
+            opened(tmp_path, num_classes=3).split("val")
+    (tmp_path / "data.yaml").write_text("label_mapping:\n  1: 2\n  2: 1\n")
+    with pytest.raises(UserError, match="has a label_mapping"):
+        opened(tmp_path, num_classes=3)
+
+
+def test_a_list_of_names_may_have_comments_but_no_name_twice(tmp_path):
+    (names := write(tmp_path) / "classes.txt").write_text("# Classes\nground\n#parts\nnut\nbolt")
+    assert opened(tmp_path).classes == NAMES
+    names.write_text("ground\nRed Nut\nred  nut")
+    with pytest.raises(UserError, match="have the same name"):
+        opened(tmp_path)
 
 
 @pytest.mark.parametrize("name", COLOUR_TABLES)
@@ -234,7 +286,7 @@ def test_vocs_maps_have_a_void_and_lists(tmp_path):
     maps, palette = [*MAPS, np.resize(np.uint8([255, 1]), (4, 6))], np.arange(768) % 251
     root = write(tmp_path / "VOCdevkit/VOC2012", lambda x: with_palette(x, palette), VOC, maps)
     (lists := root / "ImageSets/Segmentation").mkdir(parents=True)
-    (lists / "val.txt").write_text("".join(f"val.{n:02}\n" for n in range(12)))
+    (lists / "val.txt").write_text("# Maps\n" + "".join(f"val.{n:02}\n" for n in range(12)))
     (lists / "test.txt").write_text("unlabelled")
     dataset = opened(tmp_path)
     assert (dataset.classes, dataset.ignore_label) == (("0", "1", "2"), 255)

@@ -178,10 +178,10 @@ def test_wrong_yolo_is_named(yolo, name, text, message):
         opened(yolo).split("val")
 
 
-def test_yolos_lost_labels_are_not_taken_for_backgrounds_in_silence(yolo, caplog):
+def test_yolos_lost_labels_are_not_taken_for_backgrounds_in_silence(yolo):
     (yolo / "labels/val/0.txt").rename(yolo / "labels/val/zero.txt")
-    opened(yolo).split("val")
-    assert "no image for the labels in" in caplog.text and "zero.txt" in caplog.text
+    with pytest.raises(UserError, match=r"labels in .*zero\.txt, and no label file for .*0\.png"):
+        opened(yolo).split("val")
     (yolo / "labels").rename(yolo / "texts")
     with pytest.raises(UserError, match="No image of val has a label file"):
         opened(yolo).split("val")
@@ -336,7 +336,9 @@ def test_roboflows_placeholder_is_a_class_only_for_a_model_that_has_it(coco, tru
     assert split.known_as(("red", *COLOURS)).category_ids == (0, 2, 5, 9)
     edit_json(coco, lambda x: x["annotations"][0].update(category_id=0), "val2017")
     edit_json(coco, add, "train2017")
-    assert {opened(coco).split(x).classes for x in ("train", "val")} == {("red", *COLOURS)}
+    assert opened(coco).split("train").classes == ("red", *COLOURS)
+    with pytest.raises(UserError, match=r"classes 0 \('red'\) and 9 \('red'\)"):
+        opened(coco).split("val")
 
 
 def test_empty_annotations_are_left_out_and_counted(coco, truth, caplog):

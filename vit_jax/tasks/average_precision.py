@@ -1,5 +1,6 @@
 """Box and mask AP from pycocotools, in the original images' pixels."""
 
+import collections
 import contextlib
 import io
 import json
@@ -32,6 +33,12 @@ _STATISTICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 def score_names(*, with_masks: bool) -> tuple[str, ...]:
     """Those that a detector may get."""
     return tuple(f"{kind}_{name}" for kind in [*_KINDS][: 1 + with_masks] for name in _STATISTICS)
+
+
+def _is_crowded(truths: Sequence[Entry]) -> bool:
+    """Returns whether COCO's limit on detections would keep a perfect model from an AP of 1."""
+    counts = collections.Counter((x["image_id"], x["category_id"]) for x in truths)
+    return max(counts.values(), default=0) > MOST_SCORED
 
 
 class AveragePrecision:
@@ -102,13 +109,17 @@ class AveragePrecision:
             evaluation = COCOeval(
                 *(self._indexed(x, found) for x in (truths, guesses)), _KINDS[kind][0]
             )
+            evaluation.params.maxDets = [len(guesses) + 1 if _is_crowded(truths) else MOST_SCORED]
             evaluation.evaluate()
             evaluation.accumulate()
-            evaluation.summarize()
-        if evaluation.stats[0] < 0:
+        # Its axes are the IoU threshold, the recall, the class and the range of sizes.
+        precision = evaluation.eval["precision"][..., 0]
+        overall = precision[..., 0]
+        parts = overall, overall[0], overall[5], *(precision[..., size] for size in (1, 2, 3))
+        if (overall < 0).all():
             raise UserError(f"No readable image of {self._split.name} has an object to score.")
-        figures = zip(_STATISTICS, evaluation.stats.tolist(), strict=False)
-        return {f"{kind}_{name}": value for name, value in figures if value >= 0}
+        figures = zip(_STATISTICS, (x[x >= 0] for x in parts), strict=True)
+        return {f"{kind}_{name}": float(x.mean()) for name, x in figures if x.size}
 
     def _indexed(self, entries: list[Entry], images: dict[int, Any]) -> COCO:
         """Numbered anew, since pycocotools mistakes an id of 0, and one that is repeated."""

@@ -13,7 +13,7 @@ from vit_jax.data.dense.examples import Examples
 from vit_jax.data.dense.source import Scenes
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
-from vit_jax.tasks.average_precision import MOST_SCORED, AveragePrecision, score_names
+from vit_jax.tasks.average_precision import AveragePrecision, score_names
 from vit_jax.tasks.bound import Scorer
 from vit_jax.tasks.dense import DenseSettings, DenseTask
 from vit_jax.tasks.start import Data
@@ -57,12 +57,12 @@ class Detect(DenseTask):
         counts = [sum(not x["iscrowd"] for x in scene.objects) for scene in split.scenes]
         if not any(counts):
             raise UserError(f"The split {split.name} has no objects to score; choose another.")
-        if max(counts) > (limit := min(module.max_detections, module.most_objects, MOST_SCORED)):
+        if max(counts) > (limit := min(module.max_detections, module.most_objects)):
             _LOG.warning(
-                "%d image(s) of %s have more than %d objects, which lowers the AP: the model "
-                "returns up to %d, and COCO's score reads %d of each class.",
+                "%d image(s) of %s have more than %d objects, which is the most that the model "
+                "returns. The AP counts the rest as missed; head.max_detections and DETR's "
+                "head.num_queries set that limit.",
                 *(sum(count > limit for count in counts), split.name, limit),
-                *(min(module.max_detections, module.most_objects), MOST_SCORED),
             )
         if module.predicts_masks:
             masks.require_masks(split)

@@ -1,5 +1,6 @@
 """Showing a user what was read, so that a misreading is seen before it is trained on."""
 
+import collections
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from vit_jax.console import columns
 from vit_jax.data import contents
+from vit_jax.data.dense.class_names import class_key
 from vit_jax.data.source import problem_of
 from vit_jax.errors import abridged
 from vit_jax.names import printable
@@ -79,8 +81,15 @@ def _splits(data: Data) -> list[Any]:
 
 
 def _class_sizes(split: Any, classes: Sequence[str]) -> Sequence[int] | None:
-    """None if that would take reading the images."""
+    """Returns a split's count for each of `classes`, or None if that would take reading images."""
     sizes = getattr(split, "class_sizes", None)
+    own = getattr(split, "classes", classes)
+    if sizes and getattr(split, "category_ids", None) and tuple(own) != tuple(classes):
+        # Each split's file numbers its own categories, and scoring matches them by name.
+        by_name: collections.Counter[str] = collections.Counter()
+        for name, size in zip(own, sizes, strict=True):
+            by_name[class_key(name)] += size
+        return [by_name[class_key(name)] for name in classes]
     if sizes is None and getattr(split, "read_label", None):
         labels = np.array(split.labels())
         counts = labels.sum(0) if labels.ndim > 1 else np.bincount(labels, minlength=len(classes))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vit_jax.data.dense import places
+from vit_jax.data.dense.class_names import require_distinct
 from vit_jax.errors import UserError
 
 Colour = tuple[int, ...]
@@ -52,10 +53,11 @@ def read_table(path: Path) -> ClassTable:
     rows = [x._replace(value=n) if x.value is None else x for n, x in enumerate(rows)]
     names, values, colours = zip(*sorted(rows, key=lambda row: row.value or 0), strict=True)
     colours = tuple(filter(None, colours))
-    for kind, column in {"name": names, "value": values, "colour": colours}.items():
+    for kind, column in {"value": values, "colour": colours}.items():
         if len(set(column)) < len(column):
             twice = next(x for x in column if column.count(x) > 1)
             raise UserError(f"{path} gives two classes the {kind} {twice!r}.")
+    require_distinct(dict(zip(values, names, strict=True)), path)
     return ClassTable(path, names, values, colours)
 
 

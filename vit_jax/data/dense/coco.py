@@ -1,16 +1,21 @@
 """COCO's JSON, in its own layout or at any path."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
 import math
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vit_jax.data.decode import MAX_PIXELS
-from vit_jax.data.dense import coco_places, headers, masks, places
+from vit_jax.data.dense import boxes, coco_annotations, coco_places, headers, places
+from vit_jax.data.dense.boxes import Annotation
+from vit_jax.data.dense.class_names import require_distinct
+from vit_jax.data.dense.coco_box_forms import require_xywh
 from vit_jax.data.dense.source import (
     DenseDataset,
     Scene,
@@ -18,7 +23,6 @@ from vit_jax.data.dense.source import (
     Size,
     digest,
     named_in,
-    report_empty,
     selected,
 )
 from vit_jax.data.source import Address
@@ -27,8 +31,7 @@ from vit_jax.errors import UserError
 _LOG = logging.getLogger(__name__)
 
 _MALFORMED = (ValueError, TypeError, AttributeError, OverflowError, RecursionError)
-
-Annotation = dict[str, Any]
+_FEDERATED = ("neg_category_ids", "not_exhaustive_category_ids")
 
 
 class _Image(NamedTuple):
@@ -39,6 +42,7 @@ class _Image(NamedTuple):
 
 
 class _File(NamedTuple):
+    path: Path
     images: list[_Image]
     categories: dict[int, str]
     placeholder: str | None = None
@@ -79,6 +83,11 @@ class CocoFiles(DenseDataset):
         categories = files[0].categories
         if any(file.categories != categories for file in files):
             raise UserError(f"The parts of {spec} have different categories.")
+        alike = [
+            x for file in self._read.values() if file.categories == categories for x in file.images
+        ]
+        used = {x["category_id"] for image in alike for x in image.scene.objects}
+        require_distinct({n: x for n, x in categories.items() if n in used}, files[0].path)
         return Scenes(
             spec,
             [image.scene for image in images],
@@ -109,7 +118,7 @@ class CocoFiles(DenseDataset):
         """A category with an object in any split is a class in them all."""
         for path in self._paths.values():
             # A split that uses a wrong file will say why.
-            with contextlib.suppress(OSError, KeyError, *_MALFORMED):
+            with contextlib.suppress(KeyError, *_MALFORMED):
                 if _uses_zero(json.loads(path.read_bytes())):
                     return True
         return False
@@ -127,21 +136,24 @@ def open_layout(address: Address) -> CocoFiles | None:
 
 
 def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -> _File:
-    categories = dict(
-        sorted((int(x["id"]), str(x["name"]).strip()) for x in contents["categories"])
-    )
+    categories = dict(sorted((int(x["id"]), _category_name(x)) for x in contents["categories"]))
     objects: dict[Any, list[Annotation]] = {image["id"]: [] for image in contents["images"]}
     for kind, distinct in {"categories": len(categories), "images": len(objects)}.items():
         if not distinct or distinct < len(contents[kind]):
             raise ValueError(f"it needs {kind}, each with an id of its own")
-    empty, ids = 0, {*categories, *map(str, categories)}
-    for number, annotation in enumerate(contents["annotations"]):
-        name = f"annotation {annotation.get('id', number)}"
-        is_listed = annotation.get("image_id") in objects and annotation.get("category_id") in ids
-        if not (is_listed or _has_shape(annotation) or any(annotation.get("bbox") or ())):
+    if any(image.get(key) for image in contents["images"] for key in _FEDERATED):
+        raise ValueError(
+            f"its images have LVIS's {' or '.join(_FEDERATED)}, so not every object is annotated "
+            "and COCO's AP would be wrong; use a file whose images are fully annotated"
+        )
+    empty, repeated, ids = 0, 0, {*categories, *map(str, categories)}
+    for number, entry in enumerate(contents["annotations"]):
+        name = f"annotation {entry.get('id', number)}"
+        is_listed = entry.get("image_id") in objects and entry.get("category_id") in ids
+        if coco_annotations.is_blank(entry, name) and not is_listed:
             empty += 1
             continue
-        ours, image_id = _checked(annotation, name), annotation["image_id"]
+        ours, image_id = coco_annotations.parse(entry, name), entry["image_id"]
         if image_id not in objects:
             raise ValueError(f"{name} has the image_id {image_id!r}, which is not listed")
         if ours["category_id"] not in categories:
@@ -152,17 +164,20 @@ def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) 
 
     names = [image["file_name"].replace("\\", "/") for image in contents["images"]]
     files, images = coco_places.image_files(path, names, image_folder), []
+    _require_one_entry_each(contents["images"], files)
     for image, file in zip(contents["images"], files, strict=True):
-        listed = objects[image["id"]]
+        scene = Scene.of_file(file, _size(image, file, is_annotated=bool(objects[image["id"]])))
+        listed = [coco_annotations.upright(x, scene) for x in objects[image["id"]]]
         facts = image["id"], [(x["category_id"], x["bbox"]) for x in listed]
-        size = _size(image, file, is_annotated=bool(listed))
-        kept = _not_empty(listed, Scene.of_file(file, size))
-        images.append(_Image(Scene.of_file(file, size, image_id=image["id"], objects=kept), facts))
-        empty += len(listed) - len(kept)
-    report_empty(empty, path)
-    if brushed := sum(map(_is_brushed, contents["annotations"])):
+        filled = coco_annotations.without_empty(listed, scene)
+        kept = boxes.without_repeats(filled)
+        images.append(_Image(dataclasses.replace(scene, image_id=image["id"], objects=kept), facts))
+        empty, repeated = empty + len(listed) - len(filled), repeated + len(filled) - len(kept)
+    require_xywh([image.scene for image in images], path)
+    boxes.report_left_out(empty, repeated, path)
+    if brushed := sum(map(coco_annotations.is_cvat_mask, contents["annotations"])):
         _LOG.info("%d of CVAT's masks in %s are marked as crowds, and are objects.", brushed, path)
-    return _File(images, categories)
+    return _File(path, images, categories)
 
 
 def _size(image: Mapping[str, Any], file: Path, *, is_annotated: bool) -> Size:
@@ -175,45 +190,22 @@ def _size(image: Mapping[str, Any], file: Path, *, is_annotated: bool) -> Size:
     return size
 
 
-def _checked(annotation: Mapping[str, Any], name: str) -> Annotation:
-    box = [float(x) for x in annotation.get("bbox") or (0, 0, 0, 0)]
-    if len(box) != 4 or not all(map(math.isfinite, box)) or min(box[2:]) < 0:
-        raise ValueError(f"{name} has the bbox {box}, which is not x, y, width and height")
-    return {
-        "name": name,
-        "category_id": int(annotation["category_id"]),
-        "bbox": box,
-        "area": float(annotation.get("area") or box[2] * box[3]),
-        "iscrowd": 0 if _is_brushed(annotation) else int(annotation.get("iscrowd") or 0),
-        "segmentation": annotation.get("segmentation"),
-    }
+def _category_name(category: Mapping[str, Any]) -> str:
+    name = category["name"]
+    if type(name) not in (str, int, float) or name != name or not str(name).strip():
+        raise ValueError(f"category {category['id']} has the name {name!r}; give it a name")
+    return str(name).strip()
 
 
-def _not_empty(objects: list[Annotation], scene: Scene) -> list[Annotation]:
-    """Without those that cover nothing. One with a mask and no box gets the mask's."""
-    kept = []
-    for annotation in objects:
-        sides, has_shape = annotation["bbox"][2:], _has_shape(annotation)
-        if has_shape and not any(sides):
-            box, area = masks.extent(masks.rle_of(annotation, scene))
-            kept += [annotation | {"bbox": box, "area": area}] * bool(area)
-        elif has_shape or all(sides):
-            kept.append(annotation)
-    return kept
-
-
-def _has_shape(annotation: Mapping[str, Any]) -> bool:
-    shape = annotation.get("segmentation")
-    return bool(shape.get("counts") if isinstance(shape, dict) else shape and shape != [[]])
-
-
-def _is_brushed(annotation: Mapping[str, Any]) -> bool:
-    """CVAT marks every mask as a crowd, and gives every shape the attribute `occluded`."""
-    said = annotation.get("attributes")
-    if not (annotation.get("iscrowd") and isinstance(said, dict) and "occluded" in said):
-        return False
-    is_crowd = any(str(said.get(x)).lower() in ("1", "true") for x in ("iscrowd", "is_crowd"))
-    return isinstance(annotation.get("segmentation"), dict) and not is_crowd
+def _require_one_entry_each(images: Sequence[Mapping[str, Any]], files: Sequence[Path]) -> None:
+    """Two entries for one file may each hold half of its objects, or all of them twice."""
+    first: dict[str, Any] = {}
+    for image, file in zip(images, files, strict=True):
+        if (other := first.setdefault(os.path.normpath(file), image["id"])) != image["id"]:
+            raise ValueError(
+                f"it lists {image['file_name']} twice, with the ids {other!r} and {image['id']!r}; "
+                "keep one entry, and give its id to all of that image's annotations"
+            )
 
 
 def _has_placeholder(contents: Mapping[str, Any]) -> bool:

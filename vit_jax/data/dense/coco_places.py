@@ -1,6 +1,7 @@
 """Where COCO's JSON files and their images lie, in its own folder and in labelling tools'."""
 
 import filecmp
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ _COMPARED_WHOLE = 16
 
 def split_files(folder: Path) -> dict[str, Path]:
     """`annotations/instances_SPLIT.json`, `SPLIT.json` or, as exporters write, `SPLIT/X.json`."""
-    found: dict[str, Path] = {}
+    candidates: dict[str, list[Path]] = {}
     for place in (folder, *listing.entries(folder)[0]):
         named = place == folder or place.name.lower() == "annotations"
         for path in places.all_files(place, ".json"):
@@ -27,12 +28,24 @@ def split_files(folder: Path) -> dict[str, Path]:
             own_name = name.removesuffix(".json").removeprefix("instances_")
             split = own_name if named else place.name.lower()
             split = re.sub(r"^.*[\W_](?=train|val|test)", "", split)
-            is_split = name.startswith("instances_") or places.is_split(split)
-            if is_split and found.setdefault(split, path) != path:
-                raise UserError(
-                    f"Both {found[split]} and {path} could be the split {split}; name one of them "
-                    "as the data."
-                )
+            if _has_cocos_name(path) or places.is_split(split):
+                candidates.setdefault(split, []).append(path)
+    official = [split for split, paths in candidates.items() if any(map(_has_cocos_name, paths))]
+    found: dict[str, Path] = {}
+    for split, paths in candidates.items():
+        rivals = paths
+        if is_taken := any(split in (name, name.rstrip("0123456789")) for name in official):
+            # COCO's own name comes before one such as `labels_train.json`.
+            rivals = [x for x in paths if _has_cocos_name(x) or x.stem.lower() == split]
+        if len(rivals) > 1 or (is_taken and split not in official):
+            rivals = [*filter(_may_be_coco, rivals)]
+        if len(rivals) > 1:
+            raise UserError(
+                f"Both {rivals[0]} and {rivals[1]} could be the split {split}; name one of them "
+                "as the data."
+            )
+        if rivals:
+            found[split] = rivals[0]
     if not found and (path_of_all := places.first_of(places.files(folder, ".json"), _LONE_FILES)):
         return places.unsplit(path_of_all)
     return places.with_train(found)
@@ -58,6 +71,19 @@ def image_files(path: Path, names: Sequence[str], given: Path | None) -> list[Pa
         f"{path} lists images that are not in {folder}: {abridged(missing, 3)}. If they are "
         "elsewhere, set image_folder."
     )
+
+
+def _has_cocos_name(path: Path) -> bool:
+    return path.name.lower().startswith("instances_")
+
+
+def _may_be_coco(path: Path) -> bool:
+    """A damaged file may be, so that reading it reports the damage."""
+    try:
+        contents = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return True
+    return isinstance(contents, dict) and {"images", "annotations"} <= contents.keys()
 
 
 def _fullest(folders: list[Path], names: Sequence[str], path: Path) -> tuple[Path, list[str]]:

@@ -56,6 +56,8 @@ class TfdsCoco(DenseDataset):
             width, height = Image.open(io.BytesIO(example["image"])).size
         except OSError as error:
             raise UserError(f"The image {name} is damaged; prepare the set again.") from error
+        if (columns["label"] < 0).any():
+            raise UserError(f"An object in the image {name} has no class; choose another split.")
         objects = [
             {
                 "category_id": self._ids[label],

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -51,14 +52,16 @@ class LabelMaps(DenseDataset):
         table = table or (None if coding else self._own_table(maps))
         self._coding = coding or self._coding_of(maps, table, num_classes, ignore_label)
         self.classes, self.ignore_label = self._coding.classes, self._coding.ignore_label
+        self._refuse_label_mapping()
         if has_names and not self._coding.table:
-            _LOG.warning(
-                "No table names the classes of %s, so its values are taken for the model's class "
-                "numbers. If the model was trained with a class_table, give it here too.",
-                folder,
-            )
-        if model_classes is None:
-            self._require_learnable(maps)
+            self._require_class_numbers(maps)
+        # A model with many classes may well be scored on a few maps that show only one of them.
+        if model_classes is None or len(self.classes) <= 2:
+            _require_one_foreground(maps, self._coding)
+            _require_two_classes(maps, self._coding, folder)
+        if model_classes is None and self.ignore_label is None and self._coding.by != "colour":
+            for contents in maps:  # A value outside the classes needs a key, in any split.
+                self._coding.labels_of(contents)
 
     @property
     def split_names(self) -> Collection[str]:
@@ -69,8 +72,10 @@ class LabelMaps(DenseDataset):
         """It is an error if any of its maps has a value that is no class."""
         pairs = selected(spec, self.split_names, lambda name: self._splits[name].pairs())
         scenes, labels_of = [], self._coding.labels_of
-        for image, path in pairs:
-            contents = self._contents.get(path) or map_files.contents_of(path)
+        maps = [self._contents.get(path) or map_files.contents_of(path) for _, path in pairs]
+        if "[" not in spec and map_coding.is_black_and_white(maps):
+            _require_two_classes(maps, self._coding, f"the split {spec}")
+        for (image, path), contents in zip(pairs, maps, strict=True):
             read = functools.partial(map_files.read_labels, path, labels_of)
             labels = labels_of(contents)
             of_map = label_map_digest(zip(labels, contents.checksums, strict=True))
@@ -128,25 +133,51 @@ class LabelMaps(DenseDataset):
                 return [*filter(None, found)]
         return []
 
-    def _require_learnable(self, maps: list[Contents]) -> None:
-        coding, ignored = self._coding, self.ignore_label
-        if coding.by == "colour":
-            return
-        if ignored is None:  # A value outside the classes then needs a key.
-            for contents in maps:
-                coding.labels_of(contents)
-        each = {frozenset(getattr(mark, coding.by) for mark in x.marks) for x in maps}
-        if ignored in (0, 255) and (values := frozenset().union(*each)) == {0, 255}:
+    def _refuse_label_mapping(self) -> None:
+        """Ultralytics' YAML can give the maps' values other meanings."""
+        for path in places.all_files(self._folder, ".yaml", ".yml"):
+            is_mapped = re.search(rb"(?m)^label_mapping *:", path.read_bytes())
+            if is_mapped and not (self._coding.table and self._coding.table.values):
+                raise UserError(
+                    f"{path} has a label_mapping, which is not supported. Save the label maps with "
+                    "the mapped values and remove that key, or give each value's class in a CSV "
+                    "file with the columns `Pixel Value` and `Class`, and set class_table to it."
+                )
+
+    def _require_class_numbers(self, maps: list[Contents]) -> None:
+        """With no table, a model that names its classes is scored only on plain class numbers."""
+        has_colours = any(mark.level is None for x in maps for mark in x.marks)
+        if has_colours or 0 < (self.ignore_label or 0) < len(self.classes):
             raise UserError(
-                f"The label maps in {self._folder} hold only 0 and 255, and ignoring {ignored} "
-                "leaves one class. Leave head.ignore_label unset, and 255 is the foreground."
+                f"No table names the classes of the label maps in {self._folder}, and their values "
+                "may not be the model's class numbers. Set --class_table to the table that the "
+                "model was trained with, or to a text file with its class names in order."
             )
-        if ignored == 255 and values == {0, 1, 255} and not any(x >= {1, 255} for x in each):
-            _LOG.warning(
-                "Some label maps in %s have 1 and others 255, which is ignored. If both mark the "
-                "foreground, save them all alike.",
-                self._folder,
-            )
+
+
+def _require_two_classes(maps: Sequence[Contents], coding: Coding, where: object) -> None:
+    """Refuses binary masks whose foreground or background would be ignored."""
+    values = sorted({getattr(mark, coding.by) for x in maps for mark in x.marks}, key=str)
+    labels = [coding.labels[x] for x in values if x in coding.labels]
+    if len(values) == len(labels) == 2 and labels.count(-1) == 1:
+        raise UserError(
+            f"The label maps in {where} hold only {values[0]} and {values[1]}, and ignoring "
+            f"{coding.ignore_label} leaves one class. Leave head.ignore_label unset, or give "
+            "eval an --ignore_label that the maps don't use."
+        )
+
+
+def _require_one_foreground(maps: Sequence[Contents], coding: Coding) -> None:
+    """Refuses binary masks of which some have 1 for the foreground, and the others 255."""
+    values = {x.path: {getattr(mark, coding.by) for mark in x.marks} for x in maps}
+    is_mixed = set().union(*values.values()) - {0} == {1, 255} and coding.labels.get(255, -1) < 0
+    if is_mixed and not any(x >= {1, 255} for x in values.values()):
+        one, other = (next(path for path in values if n in values[path]) for n in (1, 255))
+        raise UserError(
+            f"Some label maps mark pixels with 1, as {one} does, and the others with 255, as "
+            f"{other} does. If both are the foreground, save them all alike. If 255 marks no "
+            "class, save it as 254 and set head.ignore_label=254."
+        )
 
 
 def open_layout(address: Address) -> LabelMaps:

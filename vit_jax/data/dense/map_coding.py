@@ -111,11 +111,12 @@ def coding_of(
         raise UserError(_how_many(maps, found))
     if first and count < 255 and 255 not in labels:  # mmsegmentation ignores 255 in ADE20K too.
         labels[255] = -1
-    if first and table and not rows and fold(classes[0]).strip("_ ") in _NO_CLASS:
-        _LOG.warning(
-            "The label 0 is ignored, so %r is the name of the label 1. If it means the label "
-            "0, remove its line from %s.",
-            *(classes[0], table.path.name),
+    may_start_at_zero = not rows and count not in found  # A list that starts at 1 ends at `count`.
+    if first and table and may_start_at_zero and fold(classes[0]).strip("_ ") in _NO_CLASS:
+        raise UserError(
+            f"The label 0 is ignored, so {classes[0]!r} in {table.path} would name the label 1. If "
+            "it names the label 0, remove its line. Otherwise set class_table to a CSV file with "
+            "the columns `Pixel Value` and `Class`."
         )
     classes = classes or tuple(map(str, values))
     return Coding(classes, ignored, by, labels | {ignored: -1}, table)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from vit_jax.data import descriptors
 from vit_jax.data.decode import MAX_PIXELS
@@ -114,6 +114,11 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
             if len(image.getbands()) > 1 and ";16" in str(image.tile):  # Pillow keeps the top 8.
                 raise ValueError("it has several channels of 16 bits; save it with one")
+            if (pages := getattr(image, "n_frames", 1)) > 1:
+                raise ValueError(f"it has {pages} pages; save one, with a value for each class")
+            # Pillow applies a TIFF's orientation, and no other format's.
+            if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) > 1:
+                raise ValueError("it has an EXIF rotation; save it upright, without that tag")
             if image.mode not in ("RGBA", "LA"):
                 yield image
             elif image.getchannel("A").getextrema() == (255, 255):

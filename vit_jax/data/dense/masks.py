@@ -72,6 +72,8 @@ def _check_polygons(parts: list[Any], thickness: float, image_side: int) -> None
         raise ValueError("polygons must have the form [[x1, y1, x2, y2, ...], ...]")
     if thickness > 1 and all(len(x) < 6 for x in parts):
         raise ValueError("it has no polygon of the form [x1, y1, x2, y2, x3, y3, ...]")
+    if thickness > 2 and all(max(x, default=0) <= 1 for x in parts):
+        raise ValueError("its polygons are in fractions of the image, and must be in pixels")
     if not all(sum(map(abs, x)) <= 10 * image_side * len(x) for x in parts):
         raise ValueError("a polygon lies far outside the image")
 

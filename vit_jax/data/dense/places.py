@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from vit_jax.data import listing
+from vit_jax.data.dense.class_names import require_distinct
 from vit_jax.errors import UserError
 from vit_jax.names import fold
 
@@ -28,6 +29,12 @@ def all_files(folder: Path, *endings: str) -> list[Path]:
 def files(folder: Path, *endings: str) -> dict[str, Path]:
     """`all_files`, by their names in lower case."""
     return {path.name.lower(): path for path in all_files(folder, *endings)}
+
+
+def files_under(folder: Path, ending: str) -> dict[str, Path]:
+    """Returns the files with an ending at any depth, by their names within the folder."""
+    below = (place for place, _ in listing.walk(folder))
+    return {place + x.name: x for place in below for x in all_files(folder / place, ending)}
 
 
 def first_of(found: Mapping[str, T], names: Iterable[str]) -> T | None:
@@ -97,8 +104,9 @@ def lines_of(path: Path) -> dict[int, str]:
 
 
 def names_in(path: Path) -> tuple[str, ...]:
-    """A class on each line."""
-    names = tuple(lines_of(path).values())
-    if not names or len(set(names)) < len(names):
+    """Returns the class name on each line. A line that starts with `#` and a word is a comment."""
+    names = tuple(x for x in lines_of(path).values() if not re.match(r"#+(\s|[^\W\d])", x))
+    if not names:
         raise UserError(f"{path} must have a different class name on each line, in UTF-8.")
+    require_distinct(dict(enumerate(names)), path)
     return names

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,6 @@ from vit_jax.data.dense.digests import digest as digest
 from vit_jax.data.source import first_examples, select
 from vit_jax.errors import UserError, abridged
 
-_LOG = logging.getLogger(__name__)
 _CHECKED_FIRST = 8
 
 T = TypeVar("T")
@@ -162,17 +160,7 @@ class Scenes:
     def check(self) -> None:
         """Compares every image's header with its annotations, and reads the first few."""
         self._check_sizes()
-        first = [scene for _, scene in first_examples(self, _CHECKED_FIRST)]
-        maps = (x.read_labels() for x in first if x.read_labels and x.held is None)
-        labels = {label for x in maps for label in np.unique(x).tolist()}
-        labels |= {label for scene in self.scenes for label in scene.held or ()}
-        if len(labels) == 2 and -1 in labels:
-            _LOG.warning(
-                "The label maps of %s hold only one class and the ignored label, which leaves one "
-                "class to score. If that label marks a second class, as in black and white masks, "
-                "ignore another or none.",
-                self.name,
-            )
+        list(first_examples(self, _CHECKED_FIRST))
 
     def _check_sizes(self) -> None:
         scenes = [scene for scene in self.scenes if scene.path]
@@ -234,12 +222,6 @@ def of_objects(spec: str, scenes: Sequence[Scene], categories: Mapping[int, str]
 def image_id_of(path: Path) -> int | str:
     """For COCO's results files: the file's stem, as a number if it is one."""
     return int(path.stem) if path.stem.isdecimal() else path.stem
-
-
-def report_empty(count: int, where: object) -> None:
-    """Says how many annotations were left out."""
-    if count:
-        _LOG.warning("%d empty annotation(s) in %s are left out.", count, where)
 
 
 def _resolved(typed: str, names: Collection[str]) -> str:

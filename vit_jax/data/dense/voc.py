@@ -1,21 +1,21 @@
 """Pascal VOC's boxes: an XML file for each image, in `Annotations` or beside the images."""
 
+import dataclasses
 import logging
 import math
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from vit_jax.data.decode import MAX_PIXELS
-from vit_jax.data.dense import headers, places, voc_places
+from vit_jax.data.dense import boxes, headers, places, voc_places
+from vit_jax.data.dense.class_names import usual_spellings
 from vit_jax.data.dense.source import (
     DenseDataset,
     Scene,
     Scenes,
     image_id_of,
     of_objects,
-    report_empty,
     selected,
 )
 from vit_jax.data.dense.voc_xml import read_sheet
@@ -42,10 +42,14 @@ class Voc(DenseDataset):
         self._parts = parts
         paths = sorted({path for part in parts.values() for path in part.sheets.values()})
         self._sheets = {path: read_sheet(path) for path in paths}
-        names = sorted({x["label"] for sheet in self._sheets.values() for x in sheet.objects})
-        if not names:
+        usual = usual_spellings(x["label"] for y in self._sheets.values() for x in y.objects)
+        if not usual:
             raise UserError(f"None of the XML files in {paths[0].parent} has an object.")
-        self._ids = {name: number for number, name in enumerate(names, 1)}
+        self._classes = dict(enumerate(sorted({*usual.values()}), 1))
+        ids = {name: number for number, name in self._classes.items()}
+        self._ids = {spelling: ids[name] for spelling, name in usual.items()}
+        if merged := [f"{x!r} as {name!r}" for x, name in usual.items() if x != name]:
+            _LOG.info("Some classes have several spellings. Reading %s.", abridged(merged))
         self.only_file = places.only_split(parts)
 
     @property
@@ -56,13 +60,13 @@ class Voc(DenseDataset):
     def split(self, spec: str) -> Scenes:
         """Difficult objects are neither learned nor scored."""
         scenes = selected(spec, self.split_names, self._scenes)
-        return of_objects(spec, scenes, {number: name for name, number in self._ids.items()})
+        return of_objects(spec, scenes, self._classes)
 
     def _scenes(self, split: str) -> list[Scene]:
         sheets, folder, listed = self._parts[split]
         named, stems = places.images_in(folder), sorted(sheets)
-        if listed:  # Some lists have their images' endings.
-            stems = [x if x in sheets else places.stem_of(x) for x in voc_places.stems_in(listed)]
+        if listed:
+            stems = voc_places.stems_in(listed, sheets)
             if missing := [stem for stem in stems if stem not in sheets]:
                 raise UserError(f"{listed} lists images with no XML file: {abridged(missing, 3)}.")
         images = places.by_stem(named)
@@ -80,9 +84,11 @@ class Voc(DenseDataset):
             _LOG.warning(
                 "%d image(s) with no XML are left out: %s.", len(alone), abridged(alone, 3)
             )
-        scenes = [self._scene(*pair) for pair in pairs.items()]
+        found = [self._scene(*pair) for pair in pairs.items()]
+        scenes = [dataclasses.replace(x, objects=boxes.without_repeats(x.objects)) for x in found]
         written = sum(len(self._sheets[path].objects) for path in pairs.values())
-        report_empty(written - sum(len(scene.objects) for scene in scenes), split)
+        filled, kept = (sum(len(x.objects) for x in each) for each in (found, scenes))
+        boxes.report_left_out(written - filled, filled - kept, split)
         return scenes
 
     def _scene(self, image: Path, path: Path) -> Scene:
@@ -91,8 +97,13 @@ class Voc(DenseDataset):
             size = headers.upright_size(image) or size
         if not size or math.prod(size) > MAX_PIXELS:
             raise UserError(f"{path} needs its image's size, of up to {MAX_PIXELS:,} pixels.")
-        kept = [x for x in objects if min(x["bbox"][2:]) > 0]
-        kept = [x | {"category_id": self._ids[x["label"]]} for x in kept]
+        kept = []
+        for x in objects:
+            box = x["bbox"]
+            if x["rotation"]:
+                box = boxes.enclosing_box(boxes.corners_of(box, x["rotation"]), size)
+            if min(box[2:]) > 0:
+                kept.append(x | {"bbox": box, "category_id": self._ids[x["label"]]})
         return Scene.of_file(image, size, image_id=image_id_of(image), objects=kept)
 
 
@@ -119,7 +130,7 @@ def _part_in(folder: Path, images: Path | None) -> Part | None:
     top = places.subfolders(folder)
     images = images or places.first_of(top, voc_places.IMAGE_FOLDERS) or folder
     apart = places.first_of(top, ("annotations", "xmls", "labels"))
-    sheets = _sheets_under(apart) if apart else {}
+    sheets = places.files_under(apart, ".xml") if apart else {}
     for place in (folder, images):
         sheets = sheets or {x.name: x for x in places.all_files(place, ".xml")}
     return Part(places.by_stem(sheets), images) if sheets else None
@@ -135,12 +146,3 @@ def _by_folder(whole: Part) -> dict[str, Part]:
             return {}
         parts.setdefault(split, Part({}, folders.get(split, whole.images))).sheets[rest] = path
     return parts
-
-
-def _sheets_under(folder: Path) -> dict[str, Path]:
-    found = {}
-    for place, below, _ in os.walk(folder):
-        below[:] = [name for name in below if not name.startswith((".", "__MACOSX"))]
-        for path in places.all_files(Path(place), ".xml"):
-            found[path.relative_to(folder).as_posix()] = path
-    return found

@@ -39,7 +39,7 @@ class VocMaps(LabelMaps):
 
         splits = {}
         for name, path in voc_places.image_sets(folder, "segmentation").items():
-            stems = [x if x in maps else places.stem_of(x) for x in voc_places.stems_in(path)]
+            stems = voc_places.stems_in(path, maps)
             missing = abridged([stem for stem in stems if stem not in maps], 3)
             splits[name] = files(stems, missing and f"{path} lists images with no map: {missing}.")
         return places.with_train(splits) or places.unsplit(files([*maps]))

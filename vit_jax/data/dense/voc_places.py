@@ -1,6 +1,7 @@
 """Finding Pascal VOC's folders and its lists of images."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from vit_jax.data.dense import places
@@ -29,13 +30,27 @@ def image_sets(root: Path, kind: str) -> dict[str, Path]:
     return {name.removesuffix(".txt"): x for name, x in lists.items() if not _is_of_a_class(x)}
 
 
-def stems_in(path: Path) -> list[str]:
-    """The images of a list, by their names without endings."""
-    return [*dict.fromkeys(fold(x.replace("\\", "/")) for x in places.lines_of(path).values())]
+def stems_in(path: Path, known: Container[str]) -> list[str]:
+    """Returns the images of a list, by their names without endings.
+
+    A `#` starts a comment, unless it is part of a name that is `known`.
+    """
+    stems = []
+    for line in places.lines_of(path).values():
+        whole = fold(line.replace("\\", "/"))
+        bare = _without_comment(whole)
+        spellings = whole, bare, places.stem_of(whole)
+        stems.append(next((x for x in spellings if x in known), places.stem_of(bare)))
+    return [*dict.fromkeys(filter(None, stems))]
+
+
+def _without_comment(line: str) -> str:
+    return re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip()
 
 
 def _is_of_a_class(path: Path) -> bool:
     """`cat_train.txt` marks each image with 1, 0 or -1."""
-    return "_" in path.stem and all(
-        re.search(r"\s(-?1|0)$", line) for line in places.lines_of(path).values()
-    )
+    if "_" not in path.stem:
+        return False
+    lines = filter(None, map(_without_comment, places.lines_of(path).values()))
+    return all(re.search(r"\s(-?1|0)$", line) for line in lines)

@@ -1,24 +1,24 @@
 """YOLO's text files of boxes or polygons, one for each image."""
 
+import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from vit_jax.data import listing
-from vit_jax.data.dense import headers, places, yolo_rows
+from vit_jax.data.dense import boxes, headers, places, yolo_labels, yolo_rows
+from vit_jax.data.dense.class_names import require_distinct
 from vit_jax.data.dense.source import (
     DenseDataset,
     Scene,
     Scenes,
     image_id_of,
     of_objects,
-    report_empty,
     selected,
 )
 from vit_jax.data.dense.yolo_config import Config, config_at, located
 from vit_jax.data.source import Address
 from vit_jax.errors import UserError, abridged
-from vit_jax.names import fold
 
 _LOG = logging.getLogger(__name__)
 
@@ -57,37 +57,44 @@ class Yolo(DenseDataset):
                 "polygons; give data.yaml the poses' kpt_shape, or the line `task: segment`."
             )
         scenes, sizes = [], headers.of_each(headers.upright_size, images)
+        empty = repeated = 0
         for image, own_rows, size in zip(images, rows, sizes, strict=True):
             size = size or _UNREADABLE_SIZE
-            objects = [x for row in own_rows if (x := yolo_rows.annotation_of(row, size))]
-            fields = {"image_id": image_id_of(image), "objects": objects}
+            filled = [x for row in own_rows if (x := yolo_rows.annotation_of(row, size))]
+            kept = boxes.without_repeats(filled)
+            empty, repeated = (
+                empty + len(own_rows) - len(filled),
+                repeated + len(filled) - len(kept),
+            )
+            fields = {"image_id": image_id_of(image), "objects": kept}
             scenes.append(Scene.of_file(image, size, is_measured=True, **fields))
-        report_empty(sum(map(len, rows)) - sum(len(x.objects) for x in scenes), split)
+        boxes.report_left_out(empty, repeated, split)
+        everything = itertools.chain(scenes, *self._read.values())
+        used = {x["category_id"] for scene in everything for x in scene.objects}
+        require_distinct({n: config.classes[n] for n in sorted(used)}, config.file)
         return self._read.setdefault(split, scenes)
 
     def _files(self, split: str) -> tuple[list[Path], list[Path | None]]:
         """The images, and each one's label file."""
         entries = [self._entry(written) for written in self._config.splits[split]]
         images = [*dict.fromkeys(image for entry in entries for image in self._images(entry))]
-        in_folders = {folder: _label_files(folder) for folder in {x.parent for x in images}}
-        labels = [in_folders[x.parent].get(x.stem) for x in images]
-        taken = {*labels}  # The rest may have an image's name in another letter case.
-        spare = {x: {*files.values()} - taken for x, files in in_folders.items()}
-        folded = {(folder, fold(x.stem)): x for folder in spare for x in spare[folder]}
-        pairs = zip(images, labels, strict=True)
-        labels = [path or folded.get((x.parent, fold(x.stem))) for x, path in pairs]
-        if images and not any(labels):
+        found = yolo_labels.label_files(images)
+        if images and not found:
             raise UserError(
                 f"No image of {split} has a label file. That of {images[0]} would be "
                 f"{images[0].stem}.txt, under labels/ in place of images/, or beside it."
             )
-        if backgrounds := labels.count(None):
-            _LOG.info("%d image(s) of %s have no label file, so no objects.", backgrounds, split)
-        if all(map(Path.is_dir, entries)):  # A list may well take only some of a folder.
-            files = {path for paths in spare.values() for path in paths}
-            if alone := sorted(str(x) for x in files - {*labels} if x.stem.lower() != "classes"):
-                _LOG.warning("There is no image for the labels in %s.", abridged(alone, 3))
-        return images, labels
+        if backgrounds := [str(image) for image in images if image not in found]:
+            folders = [_image_folder(entry) for entry in entries if entry.is_dir()]
+            if lost := [*map(str, yolo_labels.lost_labels(images, folders))]:
+                raise UserError(
+                    f"There is no image for the labels in {abridged(lost, 3)}, and no label file "
+                    f"for {abridged(backgrounds, 3)}. Give each label file its image's name and "
+                    "subfolder, or remove it if its image is gone."
+                )
+            count = len(backgrounds)
+            _LOG.info("%d image(s) of %s have no label file, so no objects.", count, split)
+        return images, [found.get(image) for image in images]
 
     def _entry(self, written: str) -> Path:
         if not (path := located(written, self._config.tops)):
@@ -99,12 +106,19 @@ class Yolo(DenseDataset):
 
     def _images(self, entry: Path) -> list[Path]:
         if entry.is_dir():
-            return [*listing.images_under(places.subfolders(entry).get("images", entry))]
+            return [*listing.images_under(_image_folder(entry))]
         lines, tops = places.lines_of(entry), [entry.parent, *self._config.tops]
         found = {number: located(line, tops) for number, line in lines.items()}
+        found = {
+            n: x for n, x in found.items() if not lines[n].startswith("#") or (x and x.is_file())
+        }
         if missing := [f"{lines[n]} (line {n})" for n, x in found.items() if not x or x.is_dir()]:
             raise UserError(f"{entry} lists images that are not there: {abridged(missing, 3)}.")
         return [*filter(None, found.values())]
+
+
+def _image_folder(entry: Path) -> Path:
+    return places.subfolders(entry).get("images", entry)
 
 
 def open_layout(address: Address) -> Yolo | None:
@@ -116,19 +130,3 @@ def open_layout(address: Address) -> Yolo | None:
     if address.image_folder:
         raise UserError(f"Nothing would read image_folder: {config.file} places YOLO's images.")
     return Yolo(config)
-
-
-def _label_files(folder: Path) -> dict[str, Path]:
-    """For a folder of images: those with `labels` for the last `images`, or else its own."""
-    for candidate in (*_twins(folder), folder):
-        if candidate.is_dir() and (found := places.all_files(candidate, ".txt")):
-            return {path.stem: path for path in found}
-    return {}
-
-
-def _twins(folder: Path) -> Sequence[Path]:
-    for above in (folder, *folder.parents):
-        if above.name.lower() in ("images", "jpegimages"):
-            labels = places.subfolders(above.parent).get("labels")
-            return [labels / folder.relative_to(above)] if labels else []
-    return []

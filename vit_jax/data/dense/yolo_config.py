@@ -10,6 +10,7 @@ import yaml
 
 from vit_jax.data import listing
 from vit_jax.data.dense import places
+from vit_jax.data.dense.yolo_labels import has_rows
 from vit_jax.errors import UserError, abridged
 
 _YAML = (".yaml", ".yml")
@@ -78,6 +79,12 @@ def _of_yaml(path: Path) -> Config:
         if not isinstance(said, dict):
             raise ValueError("it has no keys")
         said = {key: value for key, value in said.items() if value not in _NOTHING}
+        if (channels := said.get("channels", "3")) not in ("1", "3"):
+            raise UserError(
+                f"{path} has `channels: {channels}`, so its images have {channels} bands, and the "
+                "models read 1 or 3. Save the bands that you need as grey or RGB images, and "
+                "remove that line."
+            )
         # CVAT writes a subset's name as it was typed.
         keys = [key for key in said if key.lower() in _SPLIT_KEYS]
         splits = {key.lower(): _texts(said[key], key) for key in keys}
@@ -133,6 +140,11 @@ def _of_darknet(folder: Path, data_file: Path | None) -> Config | None:
     if not (splits := splits or (_splits_in(folder) if _has_rows(folder) else {})):
         return None
     classes = places.names_in(files[0])
+    if (count := said.get("classes", "")).isdecimal() and int(count) != len(classes):
+        raise UserError(
+            f"{data_file} has `classes = {count}`, and {files[0]} names {len(classes)}; make them "
+            "agree."
+        )
     if other := next((x for x in files if places.names_in(x) != classes), None):
         raise UserError(f"{files[0]} and {other} name different classes; make them agree.")
     return Config(files[0], classes, splits, [folder])
@@ -142,10 +154,8 @@ def _has_rows(folder: Path) -> bool:
     """Other layouts may have a classes.txt too."""
     tops = (folder, *filter(Path.is_symlink, places.subfolders(folder).values()))
     for place, _, _ in (step for top in tops for step in os.walk(top)):
-        for path in places.files(Path(place), ".txt").values():
-            with path.open("rb") as file:
-                if re.search(rb"\d([ \t]+[-.e\d]+){4}", file.read(1000)):
-                    return True
+        if any(map(has_rows, places.all_files(Path(place), ".txt"))):
+            return True
     return False
 
 

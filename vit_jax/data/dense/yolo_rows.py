@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vit_jax.data.dense import places
+from vit_jax.data.dense.boxes import enclosing_box
 from vit_jax.data.dense.source import Size
 from vit_jax.errors import UserError
 
@@ -42,15 +43,17 @@ def annotation_of(row: Row, size: Size) -> dict[str, Any] | None:
     points, scale = np.reshape(row.numbers, (-1, 2)), size[::-1]
     is_box = len(points) == 2
     points = (points[0] + [[-0.5], [0.5]] * points[1] if is_box else points) * scale
-    low, high = (np.clip(corner, 0, scale) for corner in (points.min(0), points.max(0)))
-    if not all(sides := high - low):
+    box = enclosing_box(points, size)
+    if not all(box[2:]):
         return None
     x, y = points.T
     return {
         "name": row.name,
         "category_id": row.label,
-        "bbox": [*low.tolist(), *sides.tolist()],
-        "area": float(sides.prod() if is_box else abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2),
+        "bbox": box,
+        "area": float(
+            box[2] * box[3] if is_box else abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2
+        ),
         "iscrowd": 0,
         "segmentation": None if is_box else [points.ravel().tolist()],
     }

@@ -67,7 +67,7 @@ def test_an_export_is_loaded_as_it_now_is_and_downloaded_once(bucket, format, na
     before = downloads(bucket)
     assert vit_jax.load(address).labels == ("d", "e", "f") and downloads(bucket) == before
     with pytest.raises(UserError, match="--overwrite"):
-        model_of(tiny_vit()).export(address, format)
+        model_of(tiny_vit(num_layers=1)).export(address, format)
 
 
 def test_weights_need_no_right_to_list_and_their_copy_outlives_the_right_to_read(bucket, caplog):

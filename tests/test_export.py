@@ -157,19 +157,32 @@ def test_a_trained_model_keeps_its_predictions(command, trained, colours, tmp_pa
     assert [labels[n] for n in np.argmax(run(images), -1)[::7]] == ["blue", "green", "red"]
 
 
-def test_numerics_that_a_format_lacks_are_named_and_measured(tmp_path, caplog):
-    module = tiny_vit(gelu="exact", norm_eps=0.1, position_resize="bicubic", **SINCOS)
+@pytest.mark.parametrize("format", ["npz", "timm"])
+@pytest.mark.parametrize("has_zero_head", [False, True])
+def test_numerics_that_move_the_outputs_are_refused(tmp_path, format, has_zero_head):
+    model = model_of(tiny_vit(norm_eps=0.1))
+    if has_zero_head:
+        model.variables["params"]["head"]["kernel"] *= 0
+    with pytest.raises(UserError, match=r"norm_eps 1e-0. where the model has 0.1.*by 0.1%"):
+        model.export(tmp_path / "new" / "a.npz", format)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_harmless_numerics_pass_without_a_warning(tmp_path, caplog):
+    assert model_of(tiny_vit(norm_eps=1e-12)).export(tmp_path / "timm", "timm") == []
+    assert not caplog.text
+
+
+def test_what_another_program_must_be_told_is_returned(tmp_path):
+    module = tiny_vit(gelu="exact", norm_eps=1e-12, position_resize="bicubic", **SINCOS)
     model, images = model_of(module), random_images(1, 24, 16)
-    said = " ".join(model.export(tmp_path / "a.npz", "npz"))
-    assert "gelu tanh where the model has exact" in said and "mean (0.485" in said
-    assert "moves the outputs by up to" in caplog.text
+    assert "mean (0.485" in " ".join(model.export(tmp_path / "a.npz", "npz"))
     loaded = vit_jax.load(tmp_path / "a.npz")
     assert (loaded.module, loaded.labels) == (module, LABELS)
     assert loaded.preprocessing == model.preprocessing
     np.testing.assert_array_equal(loaded(images), model(images))
 
     said = " ".join(model_of(module, GOOGLE_VIT).export(tmp_path / "timm", "timm"))
-    assert "norm_eps 1e-06 where the model has 0.1" in said and "gelu" not in said
     assert "no bilinear_aliased filter" in said
     assert said in (tmp_path / "timm" / "config.json").read_text()
 
@@ -217,8 +230,9 @@ def test_a_grey_model_takes_one_channel(tmp_path, format):
 
 def test_more_names_than_an_npz_holds(tmp_path):
     model = model_of(tiny_vit(), GOOGLE_VIT, labels=("a" * 70_000, "b", "c"))
-    (said,) = model.export(tmp_path / "a.npz", "npz")
-    assert "class names" in said and vit_jax.load(tmp_path / "a.npz").labels is None
+    with pytest.raises(UserError, match="class names take more than the 64 KB"):
+        model.export(tmp_path / "a.npz", "npz")
+    assert not [*tmp_path.iterdir()]
 
 
 @pytest.mark.parametrize(
@@ -254,6 +268,10 @@ def test_nothing_is_replaced_unasked(command, trained, tmp_path):
 
     for format, out in (("NPZ", tmp_path / "a.NPZ"), ("timm", tmp_path / "folder")):
         assert export(format, out).status == 0
+        assert export(format, out).status == 0
+        with pytest.raises(UserError, match="another model"):
+            model_of(tiny_vit()).export(out, format.lower())
+        model_of(tiny_vit()).export(out, format.lower(), overwrite=True)
         assert "--overwrite" in export(format, out).refusal()
         assert export(format, out, "--overwrite").status == 0
         assert vit_jax.load(out).labels == ("blue", "green", "red")
@@ -272,7 +290,9 @@ def test_a_folder_or_a_link_stays_itself(tmp_path, monkeypatch):
     for out, labels in ((".", "abc"), (".", "def"), (link, "ghi")):
         model_of(tiny_vit(), labels=(*labels,)).export(out, "timm", overwrite=labels != "abc")
         assert vit_jax.load(".").labels == (*labels,)
-    assert link.is_symlink() and len([*Path().iterdir()]) == 4
+    assert (
+        link.is_symlink() and (folder / ".DS_Store").exists() and len([*Path().glob("[!.]*")]) == 3
+    )
 
     (tmp_path / "link.npz").symlink_to("a.npz")
     model_of(tiny_vit()).export(tmp_path / "link.npz", "npz")

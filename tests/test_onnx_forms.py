@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+import shutil
 
 import flax.linen as nn
 import numpy as np
@@ -19,9 +20,11 @@ from tests.samples import (
     tiny_vit,
 )
 from tests.test_export import in_onnxruntime
+from vit_jax.data.datasets import open_dataset
 from vit_jax.models.layers import Dense, to_map, to_tokens
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.convolution import depthwise_3x3
+from vit_jax.training import quantising
 
 pytest.importorskip("jax2onnx", reason="`make test-install` runs this with the onnx extra")
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -68,6 +71,27 @@ def test_the_same_operators_with_another_meaning_are_left_alone(tmp_path, own):
     assert operators(tmp_path / "a.onnx")["Conv"] == 1
 
 
+def test_int8_is_calibrated_on_images_that_are_not_scored(tmp_path):
+    colour_folders(tmp_path / "train", 4)
+    colour_folders(tmp_path / "test", 1, seed=1)
+    shutil.copy(tmp_path / "train/red/2.png", tmp_path / "test/red/copy.png")
+    dataset = open_dataset(str(tmp_path))
+    images = quantising._calibration_images(dataset.split("train"), dataset.split("test"))
+    names = {images.name_of(x) for x in range(images.size)}
+    assert names == {str(x) for x in tmp_path.glob("train/*/*")} - {f"{tmp_path}/train/red/2.png"}
+
+
+def test_int8_that_lowers_the_score_is_refused(command, trained, colours, tmp_path, monkeypatch):
+    scores = iter([{"top1": 0.9}, {"top1": 0.85}])
+    monkeypatch.setattr(quantising.onnx, "model_of", lambda *_, **__: (None, []))
+    monkeypatch.setattr("vit_jax.export.int8.quantised", lambda *_: None)
+    monkeypatch.setattr("vit_jax.export.onnx_graphs.runner", lambda _: None)
+    monkeypatch.setattr(quantising.Evaluator, "__call__", lambda *_: next(scores))
+    flags = [f"--model={trained}", "--format=onnx", f"--out={tmp_path}/a.onnx", f"--int8={colours}"]
+    assert "top1 from 0.9000 to 0.8500" in command("export", *flags).refusal()
+    assert not [*tmp_path.iterdir()]
+
+
 def test_int8_is_scored_as_onnxruntime_runs_it(command, tmp_path):
     data, run, out = tmp_path / "data", tmp_path / "run", tmp_path / "a.onnx"
     colour_folders(data / "train", 8)
@@ -77,6 +101,7 @@ def test_int8_is_scored_as_onnxruntime_runs_it(command, tmp_path):
     assert "--format=onnx" in command(*export, f"--int8={data}", "--format=timm").refusal()
     assert "--int8" in command(*export, "--split=test").refusal()
     assert command(*export, f"--int8={data}", "--split=nowhere").refusal()
+    assert "none is left" in command(*export, f"--int8={data}", "--split=train").refusal()
     assert not out.exists()
 
     outcome = command(*export, f"--int8={data}")

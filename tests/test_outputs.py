@@ -246,7 +246,7 @@ def test_the_file_of_embeddings_is_aligned_and_whole(command, saved, files, tmp_
     before = out.read_bytes()
     assert "pass --skip_unreadable" in command("embed", flag, f"--out={out}", folder).refusal()
     assert "None of" in command("embed", flag, f"--out={out}", "--skip_unreadable", bad).refusal()
-    assert ([*out.parent.iterdir()], out.read_bytes()) == ([out], before)
+    assert ([*out.parent.glob("*.npz")], out.read_bytes()) == ([out], before)
 
 
 @pytest.mark.parametrize(

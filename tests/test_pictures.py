@@ -110,7 +110,7 @@ def test_figures(command, trained, colours, tmp_path, monkeypatch):
     assert "none are named" in command("figures", *flags).err
     assert command("figures", *flags, colours / "test" / "red").status == 0
     names = {"filters", "compute", "attention_distance", "positions"}
-    assert {path.stem for path in tmp_path.iterdir()} == names
+    assert {path.stem for path in tmp_path.glob("*.png")} == names
 
 
 def test_a_position_is_most_like_itself():

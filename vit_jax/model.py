@@ -106,10 +106,20 @@ class Model:
         return dict(jax.device_get(_attention_maps(self.module, self.variables, images, block)))
 
     def export(self, path: PathLike, format: str, *, overwrite: bool = False) -> list[str]:
-        """Writes `npz`, `timm` or `onnx`. Returns and logs what the format could not hold."""
+        """Writes the model for other programs, or refuses if they would get other outputs.
+
+        Args:
+          path: a file, or a folder for `timm`. It may be a `gs://` address.
+          format: `npz`, `timm` or `onnx`.
+          overwrite: whether to replace a file that is not an earlier export of this model.
+
+        Returns:
+          What the other program has to be told, such as to apply a sigmoid. It is logged too.
+        """
         from vit_jax.export import export
 
-        return export(self.to_weights(), format, locate(path), overwrite=overwrite)
+        weights = self.to_weights()
+        return export(weights, format, locate(path), overwrite=overwrite, source=self.source)
 
     def detect(self, images: Images, sizes: ArrayLike | None = None) -> list[dict[str, np.ndarray]]:
         """Finds objects in normalised images. `sizes` has each one's height and width, if padded.

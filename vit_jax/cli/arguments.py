@@ -86,6 +86,18 @@ def define_merging_flag(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("merge_tokens", None, meaning, lower_bound=0, flag_values=values)
 
 
+def define_overwrite_flag(values: flags.FlagValues) -> None:
+    """Adds `--overwrite` to a command that writes outputs."""
+    meaning = "replace files even if they are not this command's own earlier output."
+    flags.DEFINE_bool("overwrite", False, meaning, flag_values=values)
+
+
+def require_out(values: flags.FlagValues) -> None:
+    """Refuses `--overwrite` where an optional `--out` is not given."""
+    if values.overwrite and not values.out:
+        raise UserError("--overwrite has no effect without --out. Add --out=DIR, or leave it out.")
+
+
 def define_model_flags(values: flags.FlagValues) -> None:
     """The flags of the commands that run a trained model."""
     define_source_flag(values)

@@ -10,9 +10,9 @@ from pathlib import PurePath
 
 from absl import flags
 
-from vit_jax.cli.arguments import parse
+from vit_jax.cli.arguments import define_overwrite_flag, parse
 from vit_jax.errors import UserError
-from vit_jax.files import replacing
+from vit_jax.outputs import writing_file
 from vit_jax.storage import Location, locate
 from vit_jax.training.metrics import METRICS_FILE, read_metrics
 from vit_jax.visualize.curves import draw_runs, thinned
@@ -26,6 +26,7 @@ def run(arguments: Sequence[str]) -> None:
     """A folder of runs, such as a sweep's, stands for all of them."""
     values = flags.FlagValues()
     flags.DEFINE_string("out", None, "a .png, .svg or .pdf file.", flag_values=values)
+    define_overwrite_flag(values)
     folders = parse(values, arguments, __doc__, required=["out"], positional=True)
     out = locate(values.out)
     if not folders:
@@ -39,8 +40,7 @@ def run(arguments: Sequence[str]) -> None:
     runs = {str(places[file].relative_to(top)): thinned(read_metrics(file)) for file in files}
     if empty := [name for name, rows in runs.items() if not rows]:
         _LOG.warning("No step has been reported yet by %s.", ", ".join(empty))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as scratch:
+    with writing_file(out, "curves", overwrite=values.overwrite) as scratch:
         draw_runs(runs, scratch)
     _LOG.info("Wrote %s.", out)
 

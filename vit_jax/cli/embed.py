@@ -4,21 +4,24 @@ Writes the vector that the model's head reads for each image: the array `embeddi
 of each row's image in `files`.
 """
 
-import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import define_merging_flag, define_model_flags, parse
+from vit_jax.cli.arguments import (
+    define_merging_flag,
+    define_model_flags,
+    define_overwrite_flag,
+    parse,
+)
 from vit_jax.cli.compilation import use_cache
 from vit_jax.console import progress_bar
 from vit_jax.errors import UserError
-from vit_jax.files import replacing
+from vit_jax.outputs import writing_file
 from vit_jax.storage import Location, as_path, is_bucket, locate
 
 _LOG = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ def run(arguments: Sequence[str]) -> None:
     # Vectors are kept, and compared with those of other machines and libraries.
     values.set_default("precision", "float32")
     flags.DEFINE_string("out", None, "the .npz file to write.", flag_values=values)
+    define_overwrite_flag(values)
     inputs = parse(values, arguments, __doc__, required=["model", "out"], positional=True)
     if not inputs:
         raise UserError("No images are named; give files or folders after the flags.")
@@ -42,31 +46,24 @@ def run(arguments: Sequence[str]) -> None:
 
     use_cache()
     paths, out = expand(inputs), locate(values.out)
-    with _writing(out, as_path(values.model)) as stream:
+    _check_out(out, as_path(values.model))
+    with writing_file(out, "embed", overwrite=values.overwrite) as scratch:
         model = vit_jax.load(
             values.model, precision=values.precision, merge_tokens=values.merge_tokens
         )
         _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
         files, vectors = _embedded(model, paths, values.skip_unreadable)
-        np.savez(stream, allow_pickle=False, files=np.array(files), embeddings=vectors)
+        with scratch.open("wb") as stream:
+            np.savez(stream, allow_pickle=False, files=np.array(files), embeddings=vectors)
     _LOG.info("Wrote %s, with embeddings of shape %s.", out, vectors.shape)
 
 
-@contextlib.contextmanager
-def _writing(out: Location, source: Location) -> Iterator[BinaryIO]:
-    """The file is opened first, so that no work is lost to a place that can't be written."""
+def _check_out(out: Location, source: Location) -> None:
     if out.suffix.lower() != ".npz" or out.is_dir():
         raise UserError(f"--out must name a file that ends in .npz, and {out} is not one.")
     is_local = not (is_bucket(out) or is_bucket(source))
     if out == source or (is_local and out.exists() and source.exists() and out.samefile(source)):
         raise UserError(f"{out} holds the model itself; choose another --out.")
-    with contextlib.ExitStack() as stack:
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            stream = stack.enter_context(stack.enter_context(replacing(out)).open("wb"))
-        except OSError as error:
-            raise UserError(f"Can't write {out}: {error.strerror}.") from error
-        yield stream
 
 
 def _embedded(

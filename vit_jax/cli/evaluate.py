@@ -9,7 +9,14 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from vit_jax.cli.arguments import define_data_flags, define_merging_flag, define_model_flags, parse
+from vit_jax.cli.arguments import (
+    define_data_flags,
+    define_merging_flag,
+    define_model_flags,
+    define_overwrite_flag,
+    parse,
+    require_out,
+)
 from vit_jax.cli.compilation import use_cache
 from vit_jax.console import columns
 
@@ -29,6 +36,7 @@ def run(arguments: Sequence[str]) -> None:
     define_merging_flag(values)
     define_data_flags(values)
     flags.DEFINE_string("out", None, "a folder for the details.", flag_values=values)
+    define_overwrite_flag(values)
     flags.DEFINE_string("image_folder", None, "where the listed images are.", flag_values=values)
     flags.DEFINE_integer(
         "ignore_label",
@@ -40,6 +48,7 @@ def run(arguments: Sequence[str]) -> None:
     for name, meaning in _OF_THE_DATA.items():
         flags.DEFINE_string(name, None, meaning, flag_values=values)
     parse(values, arguments, __doc__, required=["model", "dataset"])
+    require_out(values)
 
     from vit_jax.training.evaluation import describe
     from vit_jax.training.scoring import score
@@ -57,6 +66,7 @@ def run(arguments: Sequence[str]) -> None:
         image_folder=values.image_folder,
         ignore_label=values.ignore_label,
         out=values.out,
+        overwrite=values.overwrite,
         merge_tokens=values.merge_tokens,
         keys={name: values[name].value for name in _OF_THE_DATA},
     )

@@ -1,6 +1,6 @@
 """vit-jax export --model=SOURCE --format=npz|timm|onnx --out=PATH [--image_size=SIZE] [--overwrite]
 
-Writes a model for other programs. Whatever the format can't hold is an error or a warning.
+Writes a model for other programs, unless the format can't hold it or would change its outputs.
 With --int8=DATA, an ONNX classifier is quantised on some training images of DATA, and its scores
 on the evaluation split are printed beside those in float32.
 """
@@ -14,7 +14,12 @@ from collections.abc import Sequence
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import define_merging_flag, define_source_flag, parse
+from vit_jax.cli.arguments import (
+    define_merging_flag,
+    define_overwrite_flag,
+    define_source_flag,
+    parse,
+)
 from vit_jax.errors import UserError
 from vit_jax.storage import Location, locate
 
@@ -28,7 +33,7 @@ def run(arguments: Sequence[str]) -> None:
     define_merging_flag(values)
     flags.DEFINE_string("format", None, "npz, timm or onnx.", flag_values=values)
     flags.DEFINE_string("out", None, "a file, or a folder for timm.", flag_values=values)
-    flags.DEFINE_bool("overwrite", False, "replace what is at --out.", flag_values=values)
+    define_overwrite_flag(values)
     flags.DEFINE_string(
         "image_size",
         None,
@@ -41,15 +46,18 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_string(
         "calibration_split", "train", "the one that it calibrates on.", flag_values=values
     )
+    flags.DEFINE_float(
+        "max_score_drop", 0.01, "how much --int8 may lower the main score.", 0, flag_values=values
+    )
     parse(values, arguments, __doc__, required=["model", "format", "out"])
 
     from vit_jax.export import check_destination
 
     format, out = values.format.lower(), locate(values.out)
-    check_destination(format, out, overwrite=values.overwrite)
+    check_destination(format, out, values.model, overwrite=values.overwrite)
     if values.int8 is not None and (format != "onnx" or not values.int8):
         raise UserError("--int8 takes the name of some data, and needs --format=onnx.")
-    for name in ("split", "calibration_split"):
+    for name in ("split", "calibration_split", "max_score_drop"):
         if values[name].present and not values.int8:
             raise UserError(f"Nothing would read --{name}; it needs --int8.")
     size = None if values.image_size is None else _size(values.image_size)
@@ -72,8 +80,16 @@ def _export_int8(values: flags.FlagValues, model: "vit_jax.Model", out: Location
     from vit_jax.training.evaluation import describe
     from vit_jax.training.quantising import export_int8
 
-    splits = {"split": values.split, "calibration": values.calibration_split}
-    scores = export_int8(values.model, model.to_weights(), values.int8, out, **splits)
+    scores = export_int8(
+        values.model,
+        model.to_weights(),
+        values.int8,
+        out,
+        split=values.split,
+        calibration=values.calibration_split,
+        max_score_drop=values.max_score_drop,
+        overwrite=values.overwrite,
+    )
     for precision, metrics in scores.items():
         print(f"{precision}: {describe(metrics)}")
 

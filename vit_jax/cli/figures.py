@@ -6,13 +6,14 @@ on the images that are named, attention_distance.png.
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import define_source_flag, parse
+from vit_jax.cli.arguments import define_overwrite_flag, define_source_flag, parse
 from vit_jax.cli.compilation import use_cache
-from vit_jax.files import replacing
+from vit_jax.outputs import writing_folder
 from vit_jax.storage import locate
 
 _LOG = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ def run(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     define_source_flag(values)
     flags.DEFINE_string("out", None, "a folder for the figures.", flag_values=values)
+    define_overwrite_flag(values)
     inputs = parse(values, arguments, __doc__, required=["model", "out"], positional=True)
 
     from vit_jax.data.listing import expand
@@ -32,19 +34,25 @@ def run(arguments: Sequence[str]) -> None:
 
     use_cache()
     paths, out = expand(inputs), locate(values.out)
-    model = vit_jax.load(values.model)
     spread = paths[:: -(-len(paths) // _MOST_IMAGES) or 1]
-    images = (model.preprocess(path)[0] for path in spread)
-    out.mkdir(parents=True, exist_ok=True)
-    for name, draw in {
-        "attention_distance.png": lambda model: figures.attention_distance(model, images),
+    drawings = {
+        "attention_distance.png": lambda model: figures.attention_distance(
+            model, (model.preprocess(path)[0] for path in spread)
+        ),
         "filters.png": figures.filters,
         "positions.png": figures.position_similarity,
         "compute.png": figures.compute,
-    }.items():
-        try:
-            with replacing(out / name) as scratch:
-                draw(model).savefig(scratch, dpi=110)
-            _LOG.info("Wrote %s.", out / name)
-        except figures.NoSuchFigureError as reason:
-            _LOG.info("No %s: %s", name, reason)
+    }
+    drawn = []
+    with writing_folder(
+        out, "figures", overwrite=values.overwrite, inputs=[*map(Path, inputs)]
+    ) as folder:
+        folder.claim(name for name in drawings if paths or name != "attention_distance.png")
+        model = vit_jax.load(values.model)
+        for name, draw in drawings.items():
+            try:
+                draw(model).savefig(folder.scratch / name, dpi=110)
+                drawn.append(name)
+            except figures.NoSuchFigureError as reason:
+                _LOG.info("No %s: %s", name, reason)
+    _LOG.info("Wrote %s in %s.", ", ".join(drawn), out)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from vit_jax.cli.arguments import parse
+from vit_jax.cli.arguments import define_overwrite_flag, parse
 from vit_jax.storage import locate
 
 
@@ -23,6 +23,7 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_bool(
         "skip_unreadable", False, "leave out images that can't be read.", flag_values=values
     )
+    define_overwrite_flag(values)
     parse(values, arguments, __doc__, required=["dataset", "out"])
 
     from vit_jax.data.prepare import prepare
@@ -34,4 +35,5 @@ def run(arguments: Sequence[str]) -> None:
         shard_images=values.shard_images,
         skip_unreadable=values.skip_unreadable,
         tfds_data_dir=values.tfds_data_dir,
+        overwrite=values.overwrite,
     )

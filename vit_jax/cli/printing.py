@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.names import printable
+from vit_jax.names import one_line
 
 Result = Mapping[str, Any]
 
@@ -27,7 +27,7 @@ def as_text(result: Result) -> str:
             box = f"  {[round(x) for x in found['box']]}" if "box" in found else ""
             number = f"{found['value']:11.6g}" if "value" in found else f"{found[share]:6.1%}"
             lines.append(f"  {number}  {found['label']}{box}")
-    return printable("\n".join(lines))
+    return "\n".join(map(one_line, lines))
 
 
 def heading(result: Result, kind: str) -> list[str]:

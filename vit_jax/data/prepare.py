@@ -10,7 +10,6 @@ import json
 import logging
 import math
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,7 +28,9 @@ from vit_jax.data.decode import UnreadableImageError, decode_image, is_plain
 from vit_jax.data.source import Dataset, Encoded, Split, name_of_copies
 from vit_jax.data.tfds_source import EXACT_NAMES, TfdsDataset
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import locked, replacing, write_json
+from vit_jax.files import locked, read_json, replacing, write_json
+from vit_jax.names import quoted
+from vit_jax.outputs import OutputFolder, writing_folder
 from vit_jax.storage import Location
 
 _LOG = logging.getLogger(__name__)
@@ -49,8 +50,12 @@ def prepare(
     shard_images: int = 2048,
     skip_unreadable: bool = False,
     tfds_data_dir: str | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """Copies every labelled split, in its order. `short_side` shrinks the images that exceed it."""
+    """Copies every labelled split, in its order. `short_side` shrinks the images that exceed it.
+
+    With `overwrite`, the files that describe the shards are replaced even if a user changed them.
+    """
     if storage.as_path(source).resolve() in (out.resolve(), *out.resolve().parents):
         raise UserError(f"{out} lies within the data; choose an --out outside it.")
     dataset: Any = open_dataset(source, tfds_data_dir)
@@ -69,11 +74,25 @@ def prepare(
         )
 
     out.mkdir(parents=True, exist_ok=True)
-    with locked(out, f"Another process is writing in {out}."):
+    with (
+        locked(out, f"Another process is writing in {out}."),
+        writing_folder(out, "prepare", overwrite=overwrite, hide_from_data=False) as output,
+    ):
+        _remove_damaged_json(out)
+        output.claim([*_METADATA, EXACT_NAMES])  # A shard is known as ours by its name.
         record = functools.partial(_record, short_side=short_side, skip=skip_unreadable)
         shards = {x.name: _copy_split(dataset, x, out / name, shard_images, record) for x in splits}
-        _write_metadata(out, name, dataset.classes, shards)
-    _LOG.info("Use it with --config.dataset=%s", out)
+        _write_metadata(output, out, name, dataset.classes, shards)
+    _LOG.info("Use it with --config.dataset=%s", quoted(out))
+
+
+def _remove_damaged_json(out: Location) -> None:
+    """Removes a description of the shards that can't be parsed, so that it is written again."""
+    for path in (out / name for name in (*_METADATA, EXACT_NAMES) if name.endswith(".json")):
+        try:
+            read_json(path)
+        except (UserError, FileNotFoundError):
+            path.unlink(missing_ok=True)
 
 
 def _copy_split(
@@ -171,12 +190,16 @@ def _plain_file(image: Encoded, short_side: int | None) -> bytes:
 
 
 def _write_metadata(
-    out: Location, name: str, classes: Sequence[str], shards: Mapping[str, list[int]]
+    output: OutputFolder,
+    out: Location,
+    name: str,
+    classes: Sequence[str],
+    shards: Mapping[str, list[int]],
 ) -> None:
     # TFDS keeps a name on each line of UTF-8, strips them, and drops the blank ones.
     listed = [x if x and x == x.strip() and x.isprintable() else json.dumps(x) for x in classes]
     if exact := {x: meant for x, meant in zip(listed, classes, strict=True) if x != meant}:
-        write_json(out / EXACT_NAMES, exact)
+        write_json(output.scratch / EXACT_NAMES, exact)
     features = tfds.features.FeaturesDict(
         {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=listed)}
     )
@@ -185,7 +208,8 @@ def _write_metadata(
     info.set_file_format("array_record")
     splits = [tfds.core.SplitInfo(split, lengths, num_bytes=0) for split, lengths in shards.items()]
     info.set_splits(tfds.core.SplitDict(splits))
-    with tempfile.TemporaryDirectory() as scratch:
-        info.write_to_directory(scratch)
-        for file in _METADATA:
-            storage.write_whole(out / file, Path(scratch, file).read_bytes())
+    info.write_to_directory(output.scratch)
+    description = (output.scratch / _INFO).read_bytes()
+    (output.scratch / _INFO).unlink()
+    output.publish()  # The set counts as whole once it has its description, so that comes last.
+    (output.scratch / _INFO).write_bytes(description)

@@ -1,12 +1,20 @@
 """Weights in other programs' formats. Each has a module, whose `write` says what is lost."""
 
+import contextlib
 import dataclasses
+import hashlib
 import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
 
+import jax
+import numpy as np
+
+from vit_jax import outputs
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError
 from vit_jax.export import npz, onnx, timm_folder
-from vit_jax.files import filling, replacing
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.fields import plainly_run, with_execution
 from vit_jax.storage import Location
@@ -15,21 +23,26 @@ _LOG = logging.getLogger(__name__)
 
 FORMATS = {"npz": npz.write, "timm": timm_folder.write, "onnx": onnx.write}
 
-_LITTER = ("lost+found", "thumbs.db", "desktop.ini")  # Systems make these, and hidden files.
 
+def export(
+    weights: Weights,
+    format: str,
+    path: Location,
+    *,
+    overwrite: bool = False,
+    source: str | None = None,
+) -> list[str]:
+    """Writes all of `path` or none of it. Returns and logs what its reader has to be told.
 
-def export(weights: Weights, format: str, path: Location, *, overwrite: bool = False) -> list[str]:
-    """Writes all of `path` or none of it. Returns and logs what the format could not hold."""
-    check_destination(format, path, overwrite=overwrite)
+    `source` is what the weights were loaded from, as `destination` explains.
+    """
     if format != "onnx" and is_dense(weights.module):
         raise UserError(
             f"These weights are a {type(weights.module).__name__}, and the {format} format needs "
             "a classifier's; use onnx."
         )
-    weights, path = plain(weights), path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (filling if format == "timm" else replacing)(path) as scratch:
-        differences = FORMATS[format](weights, scratch)
+    with destination(format, path, source or weights, overwrite=overwrite) as scratch:
+        differences = FORMATS[format](plain(weights), scratch)
     for difference in differences:
         _LOG.warning("%s", difference)
     return differences
@@ -41,21 +54,48 @@ def plain(weights: Weights) -> Weights:
     return dataclasses.replace(weights, module=module)
 
 
-def check_destination(format: str, path: Location, *, overwrite: bool) -> None:
-    """Refuses an unknown format, and a place where something would be lost."""
+@contextlib.contextmanager
+def destination(
+    format: str, path: Location, source: str | Weights, *, overwrite: bool
+) -> Iterator[Path]:
+    """Yields the scratch file or folder that becomes the export at `path`.
+
+    An export may be the only copy of its weights. So without `overwrite`, it is replaced only by an
+    export of the same `source`, which is a model's name or place, or else the weights themselves.
+    """
+    writer = f"export {_digest(source)}"
     if format not in FORMATS:
         raise UserError(f"The format is {', '.join(FORMATS)}, not {format!r}.")
     if format == "npz" and path.suffix.lower() != ".npz":
         raise UserError(f"Loaders know an npz file by its ending; name it {path.name}.npz.")
-    if not path.exists():
+    if format != "timm":
+        with outputs.writing_file(path, writer, overwrite=overwrite) as scratch:
+            yield scratch
         return
-    if not (path.is_dir() or path.is_file()):
-        raise UserError(f"{path} is a device or a pipe; name a file or a folder.")
-    if path.is_dir() != (format == "timm"):
-        found, wanted = ("folder", "file") if path.is_dir() else ("file", "folder")
-        raise UserError(f"{path} is a {found}, and the {format} format is a {wanted}.")
-    names = {x.name for x in path.glob("[!.]*") if x.name.lower() not in _LITTER}
-    if others := sorted(x for x in names if x not in timm_folder.FILES or (path / x).is_dir()):
+    if others := sorted(outputs.visible_names(path) - {*timm_folder.FILES}):
         raise UserError(f"{path} holds other files, such as {others[0]}; name a new folder.")
-    if (names or path.is_file()) and not overwrite:
-        raise UserError(f"{path} exists; name another path, or pass --overwrite.")
+    with outputs.writing_folder(path, writer, overwrite=overwrite, hide_from_data=False) as folder:
+        folder.claim(timm_folder.FILES)
+        yield folder.scratch
+        folder.publish(together=True)
+
+
+def check_destination(format: str, path: Location, source: str, *, overwrite: bool) -> None:
+    """Raises what `destination` would, so that a command can refuse before it loads the model."""
+    with contextlib.suppress(_CheckedError), destination(format, path, source, overwrite=overwrite):
+        raise _CheckedError
+
+
+class _CheckedError(Exception):
+    """Leaves a `destination` without publishing or removing anything."""
+
+
+def _digest(source: str | Weights) -> str:
+    """A digest keeps local paths out of the record, which may be shared along with the export."""
+    digest = hashlib.sha256()
+    if isinstance(source, str):
+        digest.update(os.fsencode(Path(source).resolve() if Path(source).exists() else source))
+    else:
+        for array in jax.tree.leaves(source.params):
+            digest.update(np.asarray(array).tobytes())
+    return digest.hexdigest()[:16]

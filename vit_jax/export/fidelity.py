@@ -10,11 +10,16 @@ from jaxtyping import Float
 from vit_jax import models
 from vit_jax.checkpoints.description import describe_type
 from vit_jax.checkpoints.weights import Weights, overlaid
-from vit_jax.errors import UserError
+from vit_jax.errors import NotFiniteOutputError, UserError
 from vit_jax.models.fields import is_stock
+from vit_jax.models.inference import embeddings, infer
 from vit_jax.models.params import as_variables
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import resize
+
+# How far another program's numerics may move the outputs, as a share of the largest of them.
+# In ViT-B/16, another epsilon moves them by 0.004%, and the other form of GELU by 0.5%.
+TOLERANCE = 1e-3
 
 NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps", "resnet_numerics")
 
@@ -49,25 +54,42 @@ def with_stored_table(weights: Weights) -> tuple[Weights, list[str]]:
     return dataclasses.replace(weights, module=module, params=params), differences
 
 
-def changed_numerics(weights: Weights, theirs: models.Classifier, reader: str) -> list[str]:
-    """Names the numerics in which the `reader`'s module differs, and measures their effect."""
+def require_close_numerics(
+    weights: Weights, theirs: models.Classifier, reader: str, remedy: str
+) -> None:
+    """Refuses the export if the numerics of the `reader`'s module move the model's outputs.
+
+    The features that the head reads are compared too. A head that is still zero, or that adds a
+    regression's large mean, would otherwise hide the difference.
+    """
     ours = models.fields_of(weights.module)
     changed = {x: getattr(theirs, x) for x in NUMERICS if getattr(theirs, x, None) != ours.get(x)}
     idle = getattr(weights.module, "idle_fields", {})
     changed = {name: x for name, x in changed.items() if name not in idle}
     if not changed:
-        return []
-    images = probe_images(weights, 2)
-    other = dataclasses.replace(weights, module=models.with_fields(weights.module, **changed))
-    expected = outputs(weights, images)
-    gap = np.abs(outputs(other, images) - expected).max()
+        return
+    images, variables = probe_images(weights, 2), as_variables(weights.params)
+
+    def run(module: models.Classifier) -> list[np.ndarray]:
+        results = (
+            infer(module, "__call__", variables, images),
+            embeddings(module, variables, images),
+        )
+        return [np.asarray(x) for x in results]
+
+    expected, found = run(weights.module), run(models.with_fields(weights.module, **changed))
+    if not all(np.isfinite(x).all() for x in expected):
+        raise NotFiniteOutputError
+    pairs = zip(expected, found, strict=True)
+    gap = np.max([np.abs(y - x).max() / (np.abs(x).max() or 1) for x, y in pairs])
     fields = ", and ".join(
         f"{name} {x} where the model has {ours[name]}" for name, x in changed.items()
     )
-    return [
-        f"{reader} will use {fields}. On two synthetic images, that moves the outputs by up to "
-        f"{gap:.1e}; the largest is {np.abs(expected).max():.2g}. The onnx format keeps them."
-    ]
+    if not gap <= TOLERANCE:
+        raise UserError(
+            f"{reader} would use {fields}. That moves the outputs by {gap:.2%} of the largest, and "
+            f"an export may differ by {TOLERANCE:.1%}. Export with {remedy} instead."
+        )
 
 
 def left_to_the_reader(weights: Weights) -> list[str]:

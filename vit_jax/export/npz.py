@@ -16,7 +16,7 @@ from vit_jax.errors import UserError
 from vit_jax.export import fidelity
 
 _LONGEST_COMMENT = 2**16 - 1
-# The fields that the layout holds at any value, or that get a warning. Others need their defaults.
+# The fields that the layout holds at any value, or that are checked. Others need their defaults.
 _FREE = {
     *("patch_size", "hidden_size", "num_layers", "mlp_dim", "num_heads", "num_classes"),
     *("representation_size", "resnet_layers", "resnet_width_factor", "resnet_numerics"),
@@ -45,16 +45,15 @@ def write(weights: Weights, path: Path) -> list[str]:
             f"Google's npz layout can't hold a ViT with {', '.join(others)}; use timm or onnx."
         )
     stored, differences = fidelity.with_stored_table(weights)
-    reader = "A loader other than vit_jax"
-    differences += fidelity.changed_numerics(weights, models.VARIANTS["ViT-B_16"], reader)
+    reader, remedy = "A loader other than vit_jax", "--format=timm or --format=onnx"
+    fidelity.require_close_numerics(weights, models.VARIANTS["ViT-B_16"], reader, remedy)
     differences += _unusual_input(weights) + fidelity.left_to_the_reader(weights)
 
     description = describe(weights)
     if len(_comment(description)) > _LONGEST_COMMENT:
-        description["labels"] = None
-        differences.append(
-            "The class names take more than the 64 KB that an npz file has for them, so they are "
-            "left out; the timm and onnx formats keep them."
+        raise UserError(
+            "The class names take more than the 64 KB that an npz file has for them. Use "
+            "--format=timm or --format=onnx, which keep them."
         )
     arrays = {published_name(name): np.asarray(x) for name, x in flatten(stored.params).items()}
     with path.open("wb") as stream:

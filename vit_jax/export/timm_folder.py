@@ -22,7 +22,7 @@ _Architecture = tuple[str, dict[str, Any], Names]
 
 
 def write(weights: Weights, path: Path) -> list[str]:
-    """What timm can't reproduce is also written into config.json, as the `description`."""
+    """What timm's users must be told is also written into config.json, as the `description`."""
     fidelity.require_stock(weights, "timm")
     if getattr(weights.module, "image_size", None) not in (None, weights.preprocessing.size):
         weights = adapt.with_image_size(weights, weights.preprocessing.size)  # timm has one size.
@@ -57,7 +57,7 @@ def write(weights: Weights, path: Path) -> list[str]:
         **({"label_names": weights.labels} if weights.labels else {}),
     }
     in_timm = (tnt if is_tnt else layout).read_timm(arrays, config, {})
-    differences += fidelity.changed_numerics(weights, in_timm.module, "timm")
+    fidelity.require_close_numerics(weights, in_timm.module, "timm", "--format=onnx")
     if pp.filter != in_timm.preprocessing.filter:
         differences.append(
             f"timm has no {pp.filter} filter, so it will resize images with its antialiased "
@@ -66,7 +66,7 @@ def write(weights: Weights, path: Path) -> list[str]:
     differences += fidelity.left_to_the_reader(weights)
     pretrained["description"] = " ".join(["Exported by vit_jax.", *differences])
 
-    path.mkdir()
+    path.mkdir(exist_ok=True)
     write_json(path / FILES[0], config)
     (path / FILES[1]).write_bytes(safetensors.numpy.save(arrays))
     return differences

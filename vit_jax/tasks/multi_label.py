@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Self
 
 import jax
@@ -13,10 +14,13 @@ from jaxtyping import Array
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.head import Scaling
+from vit_jax.spreadsheets import write_table
 from vit_jax.tasks.bound import Arrays
 from vit_jax.tasks.problem import Outputs, Problem, calibration_gaps
 
 _LOG = logging.getLogger(__name__)
+
+_MOST_COLUMNS, _LIKELIEST = 1000, 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +78,28 @@ class Rankings(Outputs):
     def shown(self, outputs: np.ndarray) -> np.ndarray:
         """Probabilities."""
         return np.exp(-np.logaddexp(0, -outputs))
+
+    def write(
+        self, split: Split, outputs: Sequence[int], names: Sequence[str], folder: Path
+    ) -> None:
+        """Writes predictions.csv. With very many classes it has a row for an image and a class.
+
+        The rows are then only those of each image's labels and of its likeliest classes.
+        """
+        if len(self.names) <= _MOST_COLUMNS:
+            super().write(split, outputs, names, folder)
+            return
+
+        def rows() -> Iterator[tuple[str, str, float, float]]:
+            for place, logits, labels in zip(*self._own(), strict=True):
+                image, likeliest = split.name_of(int(place)), np.argpartition(-logits, _LIKELIEST)
+                kept = np.union1d(np.flatnonzero(labels), likeliest[:_LIKELIEST])
+                for x, probability in zip(
+                    kept, self.shown(logits[kept].astype(float)), strict=True
+                ):
+                    yield image, self.names[int(x)], float(labels[x]), float(probability)
+
+        write_table(folder / "predictions.csv", ["image", "class", "label", "predicted"], rows())
 
     def of(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         """F1 takes a class as predicted if its probability is over a half."""

@@ -62,7 +62,10 @@ class Outputs(Scorer):
 
     Attributes:
       table: after `metrics`, a heading and a row for each class.
+      files: the names of the files that `eval --out` writes with this scorer.
     """
+
+    files = ("classes.csv", "predictions.csv")
 
     def __init__(self, names: Sequence[str] = ()) -> None:
         self.names, self._seen = names, 0

@@ -23,7 +23,13 @@ class Review(Means):
 
     Attributes:
       table: after `metrics`, a heading and a row for each class that is a label or a prediction.
+      files: the names of the files that `eval --out` writes with this scorer.
     """
+
+    files = (
+        *("classes.csv", "predictions.csv", "confusion.csv", "confusion.png"),
+        *("mistakes.csv", "mistakes.png"),
+    )
 
     def __init__(self, names: Sequence[str] = ()) -> None:
         super().__init__()
@@ -75,13 +81,15 @@ class Review(Means):
         self, split: Split, outputs: Sequence[int], names: Sequence[str], folder: Path
     ) -> None:
         """`outputs` has the model's output for each of the data's classes; `names` are its own."""
+        from scipy import sparse
+
         from vit_jax.visualize import mistakes  # matplotlib is slow to import.
 
         places, truth, predicted, probabilities, losses = self._own()
         classes = [*dict.fromkeys(outputs)]
         columns = {x: n for n, x in enumerate(dict.fromkeys([*classes, *np.unique(predicted)]))}
-        counts = np.zeros((len(classes), len(columns)), np.int32)
-        np.add.at(counts, ([columns[x] for x in truth], [columns[x] for x in predicted]), 1)
+        cells = [columns[x] for x in truth], [columns[x] for x in predicted]
+        counts = sparse.csr_array((np.ones(len(truth), int), cells), (len(classes), len(columns)))
         mistakes.write_confusion(counts, [names[x] for x in columns], folder)
 
         every = [

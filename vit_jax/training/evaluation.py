@@ -15,6 +15,7 @@ from vit_jax.devices import hosts, parallel
 from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.errors import UserError
 from vit_jax.models.params import Params
+from vit_jax.names import one_line
 from vit_jax.spreadsheets import write_table
 from vit_jax.tasks.bound import BoundTask, Means, Scorer
 from vit_jax.training.programs import compiled_scores
@@ -95,4 +96,4 @@ def describe(metrics: dict[str, float]) -> str:
     """An evaluation, or a run's results, as one line of text."""
     means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(_UNSAID)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
-    return f"{', '.join(means)} on {metrics['examples']} images{skipped}"
+    return f"{one_line(', '.join(means))} on {metrics['examples']} images{skipped}"

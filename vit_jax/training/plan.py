@@ -12,12 +12,16 @@ from vit_jax.data.batch import Batch
 from vit_jax.data.loader import Feed, Loader
 from vit_jax.data.source import problem_of
 from vit_jax.devices import parallel
-from vit_jax.files import cache_folder, replacing
+from vit_jax.errors import UserError
+from vit_jax.files import cache_folder
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.params import parameter_count, shapes_of
+from vit_jax.names import escape_controls
 from vit_jax.ops import hardware
 from vit_jax.optim.schedule import ScheduleSettings, warmup_steps
+from vit_jax.outputs import writing_file
+from vit_jax.storage import Location, as_path
 from vit_jax.tasks.bound import Job
 from vit_jax.tasks.features import FeatureFeed
 from vit_jax.tasks.start import Data
@@ -29,16 +33,36 @@ from vit_jax.training.run import as_it_began, check_settings, make_job, open_dat
 from vit_jax.visualize.examples import SHOWN, draw_examples
 
 
-def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | None = None) -> str:
+def plan(
+    settings: Settings,
+    folder: str | Path | None = None,
+    sheet: Location | None = None,
+    *,
+    overwrite: bool = False,
+) -> str:
     """Checks the config and the data, compiles the step, and describes the run.
 
-    It draws some training images in `sheet`, or else in the cache.
+    It draws some training images in `sheet`, or else in the cache. Only with `overwrite` does the
+    sheet replace a file that is not an earlier sheet.
     """
     settings = as_it_began(settings, folder)
     workdir = open_workdir(folder, settings) if folder else None
     check_settings(settings)
-    data = open_data(settings)
-    job, weights = make_job(settings, workdir, data, Reuse(is_dry=True))
+    places = (as_path(x) for x in (settings.dataset, settings.image_folder) if x and sheet)
+    inputs = [place for place in places if place.is_dir()]
+    path = sheet or cache_folder() / "examples.png"
+    with writing_file(path, "sheet", overwrite=overwrite or not sheet, inputs=inputs) as scratch:
+        data = open_data(settings)
+        job, weights = make_job(settings, workdir, data, Reuse(is_dry=True))
+        lines = _describe(settings, data, job, weights)
+        if _draw(settings, job.train, data, weights, scratch):
+            lines.append(f"Examples, as the model will see them: {path}")
+        elif sheet:
+            raise UserError("This task's batches can't be drawn, so leave out --sheet.")
+    return escape_controls("\n".join(lines))
+
+
+def _describe(settings: Settings, data: Data, job: Job, weights: Weights) -> list[str]:
     steps, (update, arguments, batch) = job.total_steps, first_step(settings, job, weights)
     program = update.lower(*arguments).compile(hardware.compiler_options(settings.precision))
     memory = program.memory_analysis()
@@ -55,7 +79,7 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
     )
     arithmetic = multiply_accumulates(weights.module, weights.params, canvas)
     epochs = steps * settings.batch / job.train.split.size
-    lines = [
+    return [
         f"Parameters: {parameters:,}",
         f"Multiply-accumulates for an image: {arithmetic:,}",
         f"Steps: {steps:,} of {settings.batch:,} images ({epochs:.1f} epochs), "
@@ -66,10 +90,6 @@ def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | Non
         *(f"  {message}" for message in batch.unreadable[:5]),
         *survey.images_in_two_splits(data),
     ]
-    sheet = sheet or cache_folder() / "examples.png"
-    if _draw(settings, job.train, data, weights, sheet):
-        lines.append(f"Examples, as the model will see them: {sheet}")
-    return "\n".join(lines)
 
 
 def first_step(settings: Settings, job: Job, weights: Weights) -> tuple[Any, Any, Batch]:
@@ -97,9 +117,7 @@ def _draw(settings: Settings, feed: Feed, data: Data, weights: Weights, path: Pa
     if "image" not in batch or not batch.keys() & {"label", "labels"}:
         return False
     meaning = data.classes, problem_of(data.dataset), settings.aug, weights.preprocessing
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
-        draw_examples(batch, *meaning).save(scratch, "PNG")
+    draw_examples(batch, *meaning).save(path, "PNG")
     return True
 
 

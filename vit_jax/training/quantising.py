@@ -5,7 +5,6 @@ import dataclasses
 import json
 import logging
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -16,12 +15,12 @@ from vit_jax import export
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.data.device import to_model_input
 from vit_jax.data.loader import Loader
-from vit_jax.data.source import Address, Split, overlap
+from vit_jax.data.source import Address, Split
 from vit_jax.errors import UserError
 from vit_jax.export import onnx
-from vit_jax.files import replacing
 from vit_jax.models.backbone import is_dense
 from vit_jax.storage import Location
+from vit_jax.tasks import leaks
 from vit_jax.tasks.calibration import at_random
 from vit_jax.tasks.classify import PROBLEMS
 from vit_jax.tasks.table import USUAL
@@ -30,7 +29,7 @@ from vit_jax.training.evaluation import Evaluator
 
 _LOG = logging.getLogger(__name__)
 
-_CALIBRATION_IMAGES, _BATCH, _NOTABLE_LOSS = 128, 8, 0.01
+_CALIBRATION_IMAGES, _BATCH = 128, 8
 
 
 class _Runtime(nn.Module):
@@ -45,11 +44,21 @@ class _Runtime(nn.Module):
 
 
 def export_int8(
-    source: str, weights: Weights, data: str, path: Location, *, split: str | None, calibration: str
+    source: str,
+    weights: Weights,
+    data: str,
+    path: Location,
+    *,
+    split: str | None,
+    calibration: str,
+    max_score_drop: float = 0.01,
+    overwrite: bool = False,
 ) -> dict[str, dict[str, float]]:
     """Writes the `weights` that came from `source`. Returns the scores in `float32` and `int8`.
 
-    The ranges come from the data's `calibration` split. The scores are by default from `eval`'s.
+    The ranges come from the data's `calibration` split, and the scores from `split`, which is by
+    default the one that `eval` scores. Nothing is written if int8 lowers the main score by more
+    than `max_score_drop`.
     """
     if is_dense(weights.module):
         raise UserError("int8 is for classifiers; export this model without --int8.")
@@ -60,10 +69,7 @@ def export_int8(
     task, weights = USUAL["classes"], export.plain(weights)
     dataset = scoring.open_data(source, weights, task, Address(data), {})
     scored = scoring.evaluation_of(source, weights, task, data, dataset, split).feed.split.name
-    whole = dataset.split(calibration)
-    images = whole.subset(whole.name, at_random(np.arange(whole.size), _CALIBRATION_IMAGES))
-    if scored == calibration or overlap(dataset, images, dataset.split(scored)):
-        _LOG.warning("%s has images of %s, which may flatter int8.", scored, calibration)
+    images = _calibration_images(dataset.split(calibration), dataset.split(scored))
 
     def scores(graph: Any) -> dict[str, float]:
         run = onnx_graphs.runner(graph)
@@ -73,9 +79,7 @@ def export_int8(
             job.task, job.feed, _BATCH, skip_unreadable=True, scorer=lambda: job.scorer
         )({})
 
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
+    with export.destination("onnx", path, source, overwrite=overwrite) as scratch:
         # The quantiser would round a convolution's output too.
         exact, differences = onnx.model_of(weights, keep_dense=True)
         _LOG.info(
@@ -83,14 +87,32 @@ def export_int8(
         )
         graph = int8.quantised(exact, _normalised(images, weights))
         results = {"float32": scores(exact), "int8": scores(graph)}
+        name = PROBLEMS[weights.problem].score_names[0]
+        before, after = results["float32"][name], results["int8"][name]
+        if not round(before - after, 9) <= max_score_drop:
+            raise UserError(
+                f"int8 lowers {name} from {before:.4f} to {after:.4f}, which is by more than "
+                f"{max_score_drop}, so nothing is written. Export without --int8, or accept the "
+                "loss with a larger --max_score_drop."
+            )
         graph.metadata_props.add(key="scores", value=json.dumps(results | {"split": scored}))
-        Path(scratch).write_bytes(graph.SerializeToString())
-    name = PROBLEMS[weights.problem].score_names[0]
-    if (lost := results["float32"][name] - results["int8"][name]) > _NOTABLE_LOSS:
-        differences.append(f"In int8, {name} is lower by {lost:.4f}.")
+        scratch.write_bytes(graph.SerializeToString())
     for difference in differences:
         _LOG.warning("%s", difference)
     return results
+
+
+def _calibration_images(whole: Split, scored: Split) -> Split:
+    """Returns random images of `whole`. Any that are also scored would flatter int8."""
+    drawn = at_random(np.arange(whole.size), _CALIBRATION_IMAGES + scored.size)
+    digests = leaks.digests_of(whole.subset(whole.name, drawn))
+    unscored = np.array(drawn)[~leaks.among(digests, leaks.digests_of(scored))]
+    if not len(unscored):
+        raise UserError(
+            f"Every image of {whole.name} is also in {scored.name}, so none is left to calibrate "
+            "int8 on. Name two different splits with --calibration_split and --split."
+        )
+    return whole.subset(whole.name, at_random(unscored, _CALIBRATION_IMAGES))
 
 
 def _normalised(split: Split, weights: Weights) -> Iterator[np.ndarray]:

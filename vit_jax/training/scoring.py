@@ -1,8 +1,9 @@
 """Evaluating a saved or published model, apart from any run."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
 from vit_jax.model import in_precision, summary
 from vit_jax.models.backbone import predicts
-from vit_jax.storage import locate
+from vit_jax.names import quoted
+from vit_jax.outputs import writing_folder
+from vit_jax.storage import as_path, locate
 from vit_jax.tasks.base import Evaluation, Task
+from vit_jax.tasks.mae import Sketches
 from vit_jax.tasks.start import TABLE_KEYS, require_heeded
 from vit_jax.tasks.table import TASKS, USUAL
 from vit_jax.training import default_splits, provenance
@@ -25,6 +29,11 @@ from vit_jax.training.evaluation import Evaluator, write_classes
 from vit_jax.training.workdir import stored_config
 
 _LOG = logging.getLogger(__name__)
+
+_DENSE_FILES = {
+    "pixels": ("confusion.csv", "confusion.png"),
+    "objects": ("coco_boxes.json", "coco_masks.json"),
+}
 
 
 def score(
@@ -40,12 +49,14 @@ def score(
     image_folder: str | None = None,
     ignore_label: int | None = None,
     out: str | None = None,
+    overwrite: bool = False,
     keys: Mapping[str, str | None] | None = None,
     merge_tokens: int | None = None,
 ) -> dict[str, float]:
     """Returns the metrics of the weights at `source`, on a split of the set called `data`.
 
-    `out` gets a detector's results, a confusion matrix, and a classifier's worst mistakes.
+    `out` gets a detector's results, a confusion matrix, and a classifier's worst mistakes. Only
+    with `overwrite` do they replace files that an earlier `eval` did not write.
     `ignore_label` takes the place of a segmenter's. `keys` are other fields of an `Address`.
     """
     own_task = _task_of(source)
@@ -59,14 +70,43 @@ def score(
         raise UserError(f"Nothing would read --{idle[0]}, since {source} predicts {target}.")
     if ignore_label is not None and target != "pixels":
         raise UserError(f"--ignore_label is for segmentation, and {source} does not segment.")
-    task, folder = own_task or USUAL[target], locate(out) if out else None
+    task = own_task or USUAL[target]
     address = Address(data, tfds_data_dir, tfds_manual_dir, image_folder, None, ignore_label)
     dataset = open_data(source, weights, task, address, keys)
-    job = evaluation_of(source, weights, task, data, dataset, split, folder)
-    _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
-    _LOG.info("Data: %s, with %d images in %s.", data, job.feed.split.size, job.feed.split.name)
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        folder = None
+        if out:
+            inputs = [path for x in (data, image_folder) if x and (path := as_path(x)).is_dir()]
+            output = stack.enter_context(
+                writing_folder(locate(out), "eval", overwrite=overwrite, inputs=inputs)
+            )
+            folder = output.scratch
+        job = evaluation_of(source, weights, task, data, dataset, split, folder)
+        if out:
+            output.claim(_files_of(job, target))
+        _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
+        _LOG.info("Data: %s, with %d images in %s.", data, job.feed.split.size, job.feed.split.name)
+        metrics = _metrics(source, weights, job, batch, precision, skip_unreadable)
+        job.write()
+        write_classes(getattr(job.scorer, "table", []), folder)
+    return metrics
+
+
+def _files_of(job: Evaluation, target: str) -> Sequence[str]:
+    """Returns the names of the files that may be written. Any others are checked afterwards."""
+    if isinstance(job.scorer, Sketches):
+        return ("reconstructions.png",)
+    return getattr(job.scorer, "files", _DENSE_FILES.get(target, ()))
+
+
+def _metrics(
+    source: str,
+    weights: Weights,
+    job: Evaluation,
+    batch: int | None,
+    precision: str,
+    skip_unreadable: bool,
+) -> dict[str, float]:
     layout = LAYOUTS[_config_of(source).get("sharding", "pmap")]  # The model may need it, to fit.
     evaluate = Evaluator(
         job.task,
@@ -80,8 +120,6 @@ def score(
     metrics = evaluate(layout.place(weights.params))
     if not all(map(math.isfinite, metrics.values())):
         raise UserError(f"The outputs of {source} are not finite, so it has no score.")
-    job.write()
-    write_classes(getattr(job.scorer, "table", []), folder)
     return metrics
 
 
@@ -115,7 +153,7 @@ def evaluation_of(
     is_classifier = predicts(weights.module) == "classes"
     default = default_splits.for_classifier if is_classifier else default_splits.for_dense_model
     job = task.evaluation(weights, dataset, split or default(source, data, dataset), folder)
-    remedy = None if split else f"to score them anyway, pass --split='{job.feed.split.name}'"
+    remedy = None if split else f"to score them anyway, pass --split={quoted(job.feed.split.name)}"
     provenance.require_unseen(source, provenance.seen_by(source), job.feed.split, remedy)
     return job
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from vit_jax.visualize.text import drawable
+
 _POINTS = 1000
 _DASHES = ("-", "--", ":", "-.")
 _PANELS = {
@@ -60,7 +62,8 @@ def draw_runs(runs: Mapping[str, Sequence[Mapping[str, float]]], path: Path) -> 
         for run, rows in runs.items():
             axes.plot(*_series(rows, name), markersize=4, **styles[run])
     handles = [Line2D([], [], **style) for style in styles.values()]
-    legend = figure.legend(handles, [*runs], loc="outside lower center", ncols=3, frameon=False)
+    titles = [*map(drawable, runs)]
+    legend = figure.legend(handles, titles, loc="outside lower center", ncols=3, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(path, dpi=100)

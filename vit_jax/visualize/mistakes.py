@@ -1,5 +1,6 @@
 """What `eval --out` writes of a model's errors: a confusion matrix, and the worst mistakes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,16 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 from matplotlib.figure import Figure
+from scipy import sparse
 
 from vit_jax.data.decode import Pixels
 from vit_jax.files import replacing
-from vit_jax.names import printable
 from vit_jax.spreadsheets import write_table
 from vit_jax.visualize.sheets import contact_sheet
+from vit_jax.visualize.text import drawable
 
 PICTURED = 30
 
 _MOST_NAMED, _MOST_NUMBERED, _NAME_LENGTH = 50, 20, 24
+_MOST_CELLS = 1000 * 1000  # ImageNet's matrix is still written whole.
 
 
 class Mistake(NamedTuple):
@@ -30,19 +33,50 @@ class Mistake(NamedTuple):
 
 
 def write_confusion(
-    counts: Int[np.ndarray, "labels predictions"], names: Sequence[str], folder: Path
+    counts: Int[np.ndarray, "labels predictions"] | sparse.csr_array,
+    names: Sequence[str],
+    folder: Path,
 ) -> None:
-    """confusion.csv and confusion.png. `names` are the columns', of which the rows' come first."""
-    rows = ([name, *row.tolist()] for name, row in zip(names, counts, strict=False))
-    write_table(folder / "confusion.csv", ["label \\ predicted", *names], rows)
+    """Writes confusion.csv and confusion.png. `names` are the columns', and the rows' come first.
 
+    Of a very large matrix, the table lists the cells that are not zero, and the picture shows the
+    classes that take part in the most mistakes.
+    """
+    matrix = sparse.csr_array(counts)
+    sizes = matrix.sum(axis=1)
+    if math.prod(matrix.shape) <= _MOST_CELLS:
+        whole = matrix.toarray()
+        rows = ([name, *row.tolist()] for name, row in zip(names, whole, strict=False))
+        write_table(folder / "confusion.csv", ["label \\ predicted", *names], rows)
+        _draw_confusion(whole, sizes, names, "Confusion matrix", folder)
+        return
+
+    cells = matrix.tocoo()
+    pairs = zip(cells.row, cells.col, cells.data.tolist(), strict=True)
+    listed = ((names[label], names[predicted], count) for label, predicted, count in pairs)
+    write_table(folder / "confusion.csv", ["label", "predicted", "count"], listed)
+    wrong = cells.data * (cells.row != cells.col)
+    errors = np.bincount(cells.row, wrong, len(names)) + np.bincount(cells.col, wrong, len(names))
+    columns = np.sort(np.argsort(-errors, kind="stable")[:_MOST_NAMED])
+    columns = np.union1d(columns, [errors[: len(sizes)].argmax()])[
+        :_MOST_NAMED
+    ]  # At least one row.
+    labels = columns[columns < len(sizes)]
+    title = f"The {len(columns)} most confused of {len(names):,} classes"
+    part = matrix[labels][:, columns].toarray()
+    _draw_confusion(part, sizes[labels], [names[x] for x in columns], title, folder)
+
+
+def _draw_confusion(
+    counts: np.ndarray, sizes: np.ndarray, names: Sequence[str], title: str, folder: Path
+) -> None:
     figure = Figure(figsize=(8.5, 7.5) if len(names) > 12 else (6.5, 5.5), layout="constrained")
-    axes = figure.add_subplot(title="Confusion matrix", xlabel="predicted", ylabel="label")
-    shares = counts.astype(np.float32) / counts.sum(axis=1, keepdims=True, dtype=np.float32).clip(1)
+    axes = figure.add_subplot(title=title, xlabel="predicted", ylabel="label")
+    shares = (counts / sizes[:, None].clip(1)).astype(np.float32)
     drawn = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     figure.colorbar(drawn, label="share of the label", shrink=0.8)
     if len(names) <= _MOST_NAMED:
-        short = [printable(name)[:_NAME_LENGTH] for name in names]
+        short = [drawable(name)[:_NAME_LENGTH] for name in names]
         axes.set_xticks(range(len(short)), short, rotation=90, parse_math=False)
         axes.set_yticks(range(len(counts)), short[: len(counts)], parse_math=False)
     if len(names) <= _MOST_NUMBERED:
@@ -59,11 +93,13 @@ def write_mistakes(mistakes: Sequence[Mistake], images: Iterable[Pixels], folder
     """mistakes.csv has them all, and mistakes.png those that `images` has the pixels of."""
     write_table(folder / "mistakes.csv", Mistake._fields, mistakes)
     tiles = [
-        (f"label: {x.label}\n{x.predicted_probability:.0%}: {x.predicted}", pixels)
+        (
+            f"label: {drawable(x.label)}\n{x.predicted_probability:.0%}: {drawable(x.predicted)}",
+            pixels,
+        )
         for x, pixels in zip(mistakes, images, strict=False)
     ]
     if not tiles:
-        (folder / "mistakes.png").unlink(missing_ok=True)  # It would be another evaluation's.
         return
     with replacing(folder / "mistakes.png") as scratch:
         contact_sheet(tiles, columns=6).save(scratch)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from vit_jax.config.preprocessing import Tones
 from vit_jax.data.decode import Pixels
@@ -13,6 +13,7 @@ from vit_jax.data.dense import masks
 from vit_jax.data.image_files import AnyImage
 from vit_jax.data.images import pixels_of
 from vit_jax.errors import UserError
+from vit_jax.visualize.text import drawable, font
 
 _OPACITY = 0.5
 _LEGEND_ROWS = 12
@@ -78,10 +79,10 @@ def _indexed(labels: np.ndarray, first: int) -> Image.Image:
 
 def _caption(picture: Image.Image, corner: Sequence[float], text: str, index: int) -> float:
     """Returns where it ends, downwards."""
-    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(max(max(picture.size) // 55, 10))
-    _, _, right, bottom = draw.textbbox((corner[0] + 2, corner[1]), text, font)
+    draw, face = ImageDraw.Draw(picture), font(max(max(picture.size) // 55, 10))
+    _, _, right, bottom = draw.textbbox((corner[0] + 2, corner[1]), text := drawable(text), face)
     draw.rectangle((corner[0], corner[1], right + 2, bottom + 2), fill=_colour(index))
-    draw.text((corner[0] + 2, corner[1]), text, "black", font)
+    draw.text((corner[0] + 2, corner[1]), text, "black", face)
     return bottom + 3
 
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from vit_jax.data.decode import Pixels
-from vit_jax.names import printable
+from vit_jax.visualize.text import drawable, font
 
 _SIDE, _GAP, _LINE = 224, 8, 18
 
@@ -17,10 +17,11 @@ def contact_sheet(tiles: Sequence[tuple[str, Pixels]], columns: int) -> Image.Im
     above = _LINE * max(caption.count("\n") + 1 for caption, _ in tiles)
     width, height = _SIDE + _GAP, above + max(image.height for image in images) + _GAP
     size = (min(columns, len(tiles)) * width + _GAP, math.ceil(len(tiles) / columns) * height)
-    sheet, font = Image.new("RGB", size, "white"), ImageFont.load_default(13)
+    sheet = Image.new("RGB", size, "white")
     for index, ((caption, _), image) in enumerate(zip(tiles, images, strict=True)):
         tile = Image.new("RGB", (_SIDE, height), "white")
-        ImageDraw.Draw(tile).text((0, 1), printable(caption), "black", font)
+        lines = "\n".join(map(drawable, caption.split("\n")))
+        ImageDraw.Draw(tile).text((0, 1), lines, "black", font(13))
         tile.paste(image, (0, above))
         sheet.paste(tile, (_GAP + index % columns * width, index // columns * height))
     return sheet

@@ -145,6 +145,11 @@ def test_cocos_flags_and_areas(coco):
         masks.require_masks(val_of(coco))
 
 
+def test_an_image_with_no_objects_may_be_listed_twice(coco, truth):
+    edit(coco, lambda x: x["images"].append(x["images"][4] | {"id": 99}))
+    assert boxes_of(val_of(coco)) == [*boxes_of(truth), []]
+
+
 def test_unused_categories_may_share_a_name(coco, truth):
     edit(coco, lambda x: x["categories"].extend({"id": n, "name": "N/A"} for n in (20, 21)))
     assert boxes_of(val_of(coco)) == boxes_of(truth)

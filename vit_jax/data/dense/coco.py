@@ -164,7 +164,7 @@ def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) 
 
     names = [image["file_name"].replace("\\", "/") for image in contents["images"]]
     files, images = coco_places.image_files(path, names, image_folder), []
-    _require_one_entry_each(contents["images"], files)
+    _require_one_entry_each(contents["images"], files, objects)
     for image, file in zip(contents["images"], files, strict=True):
         scene = Scene.of_file(file, _size(image, file, is_annotated=bool(objects[image["id"]])))
         listed = [coco_annotations.upright(x, scene) for x in objects[image["id"]]]
@@ -197,11 +197,14 @@ def _category_name(category: Mapping[str, Any]) -> str:
     return str(name).strip()
 
 
-def _require_one_entry_each(images: Sequence[Mapping[str, Any]], files: Sequence[Path]) -> None:
-    """Two entries for one file may each hold half of its objects, or all of them twice."""
+def _require_one_entry_each(
+    images: Sequence[Mapping[str, Any]], files: Sequence[Path], objects: Mapping[Any, list[Any]]
+) -> None:
+    """Two entries for an annotated file may each hold half of its objects, or all of them twice."""
     first: dict[str, Any] = {}
     for image, file in zip(images, files, strict=True):
-        if (other := first.setdefault(os.path.normpath(file), image["id"])) != image["id"]:
+        other = first.setdefault(os.path.normpath(file), image["id"])
+        if other != image["id"] and (objects[other] or objects[image["id"]]):
             raise ValueError(
                 f"it lists {image['file_name']} twice, with the ids {other!r} and {image['id']!r}; "
                 "keep one entry, and give its id to all of that image's annotations"

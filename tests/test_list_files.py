@@ -89,3 +89,10 @@ def test_a_folder_of_lists_is_a_data_set_like_any_other(folder):
     shutil.rmtree(folder / "images")
     with pytest.raises(UserError, match=r"line 2 of .*test\.txt"):
         dataset.split(dataset.evaluation_split()).read(1)
+
+
+def test_an_image_with_two_labels(folder):
+    with (folder / "test.txt").open("a") as stream:
+        stream.write("\nimages/test set/0.png 2\n")
+    with pytest.raises(UserError, match="has two labels, on line 1 of"):
+        ListDataset(folder)

@@ -77,21 +77,20 @@ def test_a_flag_for_each_class_in_one_cell(tmp_path):
     assert contents(opened(tmp_path / "train.parquet")) == {0: [0, 1], 1: [1, 0]}
 
 
-def test_a_column_of_splits_by_any_name_and_doubtful_labels(tmp_path, caplog):
-    dataset = table(tmp_path, "kind,mode", ["a,train", "NA,train", "a,test"])
+def test_a_column_of_splits_by_any_name(tmp_path):
+    dataset = table(tmp_path, "kind,mode", ["a,train", "b,train", "a,test"])
     assert contents(dataset, "test") == {2: "a"}
-    assert "may be a placeholder" in caplog.text
-    assert "NA is taken as a class" in caplog.text
 
 
 @pytest.mark.parametrize("twin", ["v1/train-00000-of-00003", "v2/train-00000-of-00002"])
-def test_shards_of_two_versions_are_not_pooled(tmp_path, caplog, twin):
+def test_shards_of_two_versions_are_not_pooled(tmp_path, twin):
     def add(name):
         cells = [{"bytes": png(x), "path": None} for x in range(2)]
         hugging_face(tmp_path / f"{name}.parquet", cells, [0, 1], ["a", "b"])
         return opened(tmp_path)
 
-    add("v1/train-00000-of-00002")
-    assert "Only 1 of the shards" in caplog.text
+    with pytest.raises(UserError, match="Only 1 of the 2 shards"):
+        add("v1/train-00000-of-00002")
+    assert opened(tmp_path / "v1/train-00000-of-00002.parquet").split("all").size == 2
     with pytest.raises(UserError, match="labels of train may be in any of"):
         add(twin)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vit_jax.data.folder_names import ROBOFLOW_MARK
 from vit_jax.names import fold
 
 _DIGEST = np.dtype("S32")
@@ -46,6 +47,16 @@ class FileIndex:
         """Each row's class."""
         of_folders = np.array([label for _, _, label in self._folders], np.int32)
         return of_folders.repeat(np.diff(self._starts))[rows]
+
+    def sources(self) -> np.ndarray | None:
+        """Numbers each row's source, if some are Roboflow's augmented versions of the same one."""
+        mark = ROBOFLOW_MARK.encode()
+        if not any(mark in names.tobytes() for _, names, _ in self._folders):
+            return None
+        numbers: dict[tuple[int, bytes], int] = {}
+        keys = [(y, x.partition(mark)[0]) for _, names, y in self._folders for x in names.tolist()]
+        sources = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int32)
+        return sources if len(numbers) < len(keys) else None
 
     def interleaved(self, classes: Sequence[np.ndarray]) -> np.ndarray:
         """Merges the rows of several classes, so that each is spread evenly."""

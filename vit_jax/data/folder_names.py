@@ -1,6 +1,8 @@
 """What the name of a folder or a table says of its contents."""
 
 import re
+import unicodedata
+from collections.abc import Collection
 
 from vit_jax.names import fold
 
@@ -10,6 +12,13 @@ SPELLINGS = {
     "validation": ("validation", "val", "valid"),
 }
 SPLIT_NAMES = {spelling: name for name, spellings in SPELLINGS.items() for spelling in spellings}
+# Other names of scored splits, with the splits that each may be. Hugging Face reads dev and eval.
+_RARER_NAMES = {
+    "dev": ("validation",),
+    **dict.fromkeys(("eval", "evaluation", "holdout", "heldout"), ("test", "validation")),
+}
+# Roboflow calls each augmented version of `a.jpg` by a name like `a_jpg.rf.HASH.jpg`.
+ROBOFLOW_MARK = ".rf."
 
 IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "jpegimages", "data", "dataset"})
 ANNOTATION_WORDS = frozenset(
@@ -34,6 +43,25 @@ def split_in(path: str) -> str | None:
         if named := {SPLIT_NAMES[word] for word in words(part) if word in SPLIT_NAMES}:
             return named.pop() if len(named) == 1 else None
     return None
+
+
+def rarer_split(path: str, taken: Collection[str | None]) -> str | None:
+    """Returns the split that a word such as `dev` or `eval` in a path names, unless it is taken."""
+    named = (split for word in words(path) for split in _RARER_NAMES.get(word, ()))
+    return next((split for split in named if split not in taken), None)
+
+
+def split_folder(name: str) -> str | None:
+    """Returns the split that a folder is named for: `test_images` is one, and `test_tube` none."""
+    if fold(name) in _RARER_NAMES:
+        return rarer_split(name, ())
+    return split_in(name) if is_packaging(name) else None
+
+
+def lookalike_key(name: str) -> str:
+    """Returns the same text for names that differ only in case, spacing or Unicode form."""
+    shown = (x for x in unicodedata.normalize("NFKC", name) if unicodedata.category(x) != "Cf")
+    return " ".join(fold("".join(shown)).split())
 
 
 def is_packaging(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Class folders: `ROOT/SPLIT/CLASS/image`, or `ROOT/CLASS/image` with no splits."""
+"""Class folders: `ROOT/SPLIT/CLASS/image`, `ROOT/CLASS/SPLIT/image`, or `ROOT/CLASS/image`."""
 
 import dataclasses
 import logging
@@ -10,10 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
-from vit_jax.data import listing, misreadings
+from vit_jax.data import inner_splits, listing, misreadings
 from vit_jax.data.decode import read_file
 from vit_jax.data.file_index import FileIndex
-from vit_jax.data.folder_names import SPELLINGS, SPLIT_NAMES
+from vit_jax.data.folder_names import (
+    SPELLINGS,
+    SPLIT_NAMES,
+    is_packaging,
+    lookalike_key,
+    rarer_split,
+    words,
+)
 from vit_jax.data.misreadings import ClassFiles as ClassFiles  # Public here too.
 from vit_jax.data.source import Address, Encoded, Split, select
 from vit_jax.errors import UserError, abridged
@@ -36,25 +43,21 @@ class FolderDataset:
     ordered = False
     problem = "single_label"
     layout = "class folders"
+    _groups: np.ndarray | None = None
 
     def __init__(self, root: Path) -> None:
-        found = misreadings.labelled(_find_splits(root))
-        misreadings.check(found)
-        names: dict[str, str] = {}
-        for classes in found.values():
-            for folder in classes:
-                names.setdefault(fold(folder.name), unicodedata.normalize("NFC", folder.name))
-        self.classes = tuple(sorted(names.values()))
-        labels = {fold(name): index for index, name in enumerate(self.classes)}
+        found = find_images(root)
+        self.classes, labels = number_classes(found)
         self._index = index = FileIndex()
         splits = {
-            split: [index.add(f, files, labels[fold(f.name)]) for f, files in classes.items()]
+            split: [index.add(f, files, labels[f]) for f, files in classes.items()]
             for split, classes in found.items()
         }
 
         self.holds_out = set(splits) == {"train"}
         self.split_names = ("train", "test") if self.holds_out else tuple(splits)
         if self.holds_out:
+            self._groups = index.sources()
             whole = splits["all"] = splits["train"]
             splits["test"] = [files[: held_out(len(files))] for files in whole]
             splits["train"] = [files[held_out(len(files)) :] for files in whole]
@@ -76,6 +79,7 @@ class FolderDataset:
             split,
             class_sizes=tuple(sizes.tolist()),
             read_label=lambda index: self._index[rows[index]][1],
+            groups=None if self._groups is None else self._groups[rows],
         )
 
     def paths(self, spec: str) -> Callable[[int], Path]:
@@ -100,7 +104,7 @@ def open_layout(address: Address) -> FolderDataset | None:
     """Any folder that is not TFDS's."""
     if address.is_tfds or not address.path.is_dir():
         return None
-    if any(address.path.glob("*.array_record-*")):
+    if any(".array_record-" in entry.name for entry in listing.visible(address.path)):
         raise UserError(f"{address.name} is half prepared; run the same `vit-jax prepare` again.")
     return FolderDataset(address.path)
 
@@ -108,6 +112,22 @@ def open_layout(address: Address) -> FolderDataset | None:
 def split_named(name: str) -> str | None:
     """`train`, `validation` or `test`, if the name is a spelling of one."""
     return SPLIT_NAMES.get(fold(name))
+
+
+def find_images(root: Path) -> dict[str, ClassFiles]:
+    """Returns the images of each split, by class folder. It refuses folders that are no classes."""
+    found = misreadings.labelled(_find_splits(root))
+    misreadings.check(found)
+    return inner_splits.divide(found)
+
+
+def number_classes(found: dict[str, ClassFiles]) -> tuple[tuple[str, ...], dict[Path, int]]:
+    """Returns the sorted names of the classes of all splits, and each folder's number."""
+    every = [folder for classes in found.values() for folder in classes]
+    names = {fold(x.name): unicodedata.normalize("NFC", x.name) for x in reversed(every)}
+    classes = tuple(sorted(names.values()))
+    numbers = {fold(name): number for number, name in enumerate(classes)}
+    return classes, {folder: numbers[fold(folder.name)] for folder in every}
 
 
 def _find_splits(root: Path) -> dict[str, ClassFiles]:
@@ -124,8 +144,12 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
         else:
             splits[name] = classes
     if splits:
-        if ignored := [folder.name for folder in others if any(listing.images_under(folder))]:
-            _LOG.warning("Ignored in %s, as not a labelled split: %s.", root, abridged(ignored))
+        for folder in others:
+            name = rarer_split(folder.name, splits) if len(words(folder.name)) == 1 else None
+            if name and _shares_classes(folder, splits):
+                splits[name] = _find_classes(folder, fences)
+        read = {folder.parent for classes in splits.values() for folder in classes}
+        _leave_out([x for x in others if x not in read and any(listing.names_under(x))], splits)
         return {name: splits[name] for name in SPELLINGS if name in splits}
 
     classes = _find_classes(root, fences)
@@ -145,6 +169,31 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
     return {"train": classes}
 
 
+def _shares_classes(folder: Path, splits: dict[str, ClassFiles]) -> bool:
+    trained = {fold(x.name) for x in splits.get("train", ())}
+    inner = (x for x in listing.subfolders(folder) if fold(x.name) in trained)
+    return any(any(listing.names_under(x)) for x in inner)
+
+
+def _leave_out(folders: list[Path], splits: dict[str, ClassFiles]) -> None:
+    """Reports the folders of images beside the splits, and refuses any that may have been meant."""
+    if set(splits) == {"train"}:
+        for folder in (x for x in folders if _shares_classes(x, splits)):
+            raise UserError(
+                f"{folder} has the classes of train, and there is no split to score on. Rename it "
+                "to test or validation if it is one, and otherwise move it out of the data."
+            )
+        if len(classes := [x.name for x in folders if not is_packaging(x.name)]) > 1:
+            raise UserError(
+                f"In {folders[0].parent}, train may be a split, or a class like "
+                f"{abridged(classes, 3)}. If it is a class, rename it; otherwise name the train "
+                "folder itself as the data set."
+            )
+    if folders:
+        names = abridged([folder.name for folder in folders])
+        _LOG.warning("Ignored in %s, as not a labelled split: %s.", folders[0].parent, names)
+
+
 def _find_classes(folder: Path, fences: misreadings.Fences) -> ClassFiles:
     subfolders, loose = listing.entries(folder)
     listed = (
@@ -153,7 +202,7 @@ def _find_classes(folder: Path, fences: misreadings.Fences) -> ClassFiles:
     classes = {sub: files for sub, files in listed if len(files)}
     seen: dict[str, Path] = {}
     for sub in classes:
-        if (twin := seen.setdefault(fold(sub.name), sub)) != sub:
+        if (twin := seen.setdefault(lookalike_key(sub.name), sub)) != sub:
             raise UserError(f"{twin} and {sub} may be one class or two; merge or rename them.")
     if classes and loose:
         names = abridged([path.name for path in loose])

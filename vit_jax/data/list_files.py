@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vit_jax.data.decode import UnreadableImageError, read_file
+from vit_jax.data import listing
+from vit_jax.data.decode import read_file
 from vit_jax.data.source import Address, Encoded, Split, select
 from vit_jax.errors import UserError
 from vit_jax.names import fold
@@ -31,7 +32,8 @@ class _Line(NamedTuple):
 def find_lists(folder: Path) -> dict[str, Path]:
     """Each split's list file, in any letter case, if the folder has it."""
     found: dict[str, Path] = {}
-    for path in sorted(folder.glob("*.[tT][xX][tT]")):
+    names = (entry.name for entry in listing.visible(folder)) if folder.is_dir() else ()
+    for path in sorted(folder / x for x in names if x.lower().endswith(".txt")):
         name = fold(path.stem)
         if name in SPLITS and (twin := found.setdefault(name, path)) != path:
             raise UserError(f"Both {twin} and {path} may be the list for {name}; keep one.")
@@ -67,8 +69,9 @@ class ListDataset:
             name = f"{line.path} ({line.place})"
             try:
                 return Encoded(read_file(self._folder / line.path), name, line.label)
-            except UnreadableImageError as error:
-                raise UnreadableImageError(name, str(error.__cause__)) from error
+            except UserError as error:
+                error.args = (f"{error} It is listed on {line.place}.",)
+                raise
 
         identity = repr([(line.path, line.label) for line in lines]).encode()
         split = Split.of_encoded(
@@ -97,6 +100,8 @@ def _read_list(file: Path, num_classes: int) -> list[_Line]:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text; save it in that encoding.") from error
+    except OSError as error:
+        raise listing.UnreachableError(file, error) from error
     lines = [
         _read_line(line, file.parent, f"line {number} of {file}", num_classes)
         for number, line in enumerate(text.split("\n"), 1)
@@ -132,6 +137,12 @@ def _check_repeats(lines: Mapping[str, Sequence[_Line]]) -> None:
                     "those splits must have none in common."
                 )
     for name in SPLITS:
+        for line in lines[name]:
+            if (twin := first_lines[name][line.real_path]).label != line.label:
+                raise UserError(
+                    f"The image {line.path!r} has two labels, on {twin.place} and {line.place}; "
+                    "keep one."
+                )
         if again := [x for x in lines[name] if first_lines[name][x.real_path] != x]:
             _LOG.warning(
                 "%d line(s) repeat an earlier one, such as %s.", len(again), again[0].place

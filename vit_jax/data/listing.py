@@ -1,11 +1,13 @@
 """Finding the image files among whatever else a folder holds."""
 
+import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import cv2
 
+from vit_jax.data import descriptors
 from vit_jax.errors import UserError
 
 # A file with one of these endings counts even if it can't be read, so that it gets reported.
@@ -13,8 +15,29 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif", ".bmp"}
     | {".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".jp2", ".heic", ".heif", ".jxl"}
 )
-WORKDIR_FILES = {"config.json", "metrics.jsonl"}  # A run's curves.png is not data.
-_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+# Images in these formats can't be decoded. Where they are examples, they must not go unnoticed.
+UNSUPPORTED_SUFFIXES = (
+    *(".dcm", ".dicom", ".nii", ".nii.gz", ".nrrd", ".mha", ".svs", ".ndpi", ".czi", ".nd2"),
+    *(".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2"),
+    *(".fits", ".exr", ".tga", ".pcx", ".dds", ".qoi", ".psd", ".svg"),
+)
+# A folder that has all the files of one of these sets was written by this program: it holds a
+# command's outputs, or is a workdir. Its pictures are not data.
+_OUTPUT_MARKS = ({".vit_jax_outputs.json"}, {".place.json"}, {"config.json", "metrics.jsonl"})
+_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
+
+
+class UnreachableError(UserError):
+    """Storage did not hand over a file or a folder. No reader may go on without it."""
+
+    def __init__(self, path: Path, cause: OSError | str) -> None:
+        if isinstance(cause, OSError):
+            descriptors.raise_if_exhausted(cause)
+            cause = os.strerror(cause.errno) if cause.errno else str(cause)
+        super().__init__(
+            f"Can't read {path}: {cause}. Check that its storage is mounted and that you may read "
+            "it, and then run the same command again."
+        )
 
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -43,12 +66,18 @@ def walk(
     parents: frozenset[Path] = frozenset(),
     is_barred: Callable[[Path], bool] | None = None,
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each folder, as "" or "a/b/", and its images. `is_barred` is asked of links to folders."""
+    """Yields each folder, as "" or "a/b/", with the names of its images.
+
+    Subfolders that this program wrote are skipped, and so are the links to folders for which
+    `is_barred` is true. `parents` are the folders that the walk has come through.
+    """
     real = folder.resolve()
     if any(parent.is_relative_to(real) for parent in parents):
         return
-    inner, images = scan(folder)
-    yield "", images
+    inner, files = _names_in(folder)
+    if parents and any(all(name in files for name in marks) for marks in _OUTPUT_MARKS):
+        return
+    yield "", _images_among(folder, files)
     for sub in inner:
         if not (is_barred and (folder / sub).is_symlink() and is_barred(folder / sub)):
             below = walk(folder / sub, parents | {real}, is_barred)
@@ -69,36 +98,44 @@ def expand(files_and_folders: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Sorted, without the hidden ones."""
-    return sorted(folder / entry.name for entry in visible(folder) if is_folder(entry))
+    """Returns the subfolders, sorted, without hidden ones and those that this program wrote."""
+    found = (folder / entry.name for entry in visible(folder) if is_folder(entry))
+    return sorted(path for path in found if not holds_outputs(path))
+
+
+def holds_outputs(folder: Path) -> bool:
+    """Returns whether a folder is a workdir or holds a command's outputs, and so is not data."""
+    return any(all(os.path.lexists(folder / name) for name in marks) for marks in _OUTPUT_MARKS)
 
 
 def visible(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """What a folder holds that is not hidden, in any order."""
-    try:
-        with os.scandir(folder) as found:
-            yield from (entry for entry in found if not entry.name.startswith(_HIDDEN))
-    except OSError as error:
-        raise UserError(f"Can't list the folder {folder}: {error.strerror}.") from error
+    """Yields what a folder holds that is not hidden, in any order."""
+    return (entry for entry in _listed(folder) if not entry.name.startswith(_HIDDEN))
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
-    """A link that leads only to itself is none."""
+    """Returns whether an entry is a folder, or a link to one.
+
+    A broken link is an error, because it may stand for a folder on storage that has gone. One that
+    is named as an image is reported when that image is read.
+    """
     try:
+        if entry.is_symlink() and not has_image_ending(entry.name):
+            entry.stat()
         return entry.is_dir()
-    except OSError:
-        return False
+    except FileNotFoundError as error:
+        cause = "it is a link to something that is not there (remove the link if it is stale)"
+        raise UnreachableError(Path(entry), cause) from error
+    except OSError as error:
+        if error.errno == errno.ELOOP:  # A link that leads only to itself hides nothing.
+            return False
+        raise UnreachableError(Path(entry), error) from error
 
 
 def scan(folder: Path) -> tuple[list[str], list[str]]:
-    """`entries`, as names."""
-    folders: list[str] = []
-    files: list[str] = []
-    for entry in visible(folder):
-        (folders if is_folder(entry) else files).append(entry.name)
-    if all(name in files for name in WORKDIR_FILES):
-        return [], []
-    return sorted(folders), sorted(name for name in files if _is_image(folder, name))
+    """Returns the names of the subfolders and the images that `entries` gives."""
+    inner, files = _names_in(folder)
+    return [x for x in inner if not holds_outputs(folder / x)], _images_among(folder, files)
 
 
 def has_image_ending(name: str) -> bool:
@@ -106,8 +143,36 @@ def has_image_ending(name: str) -> bool:
     return name[name.rfind(".") :].lower() in SUFFIXES
 
 
-def _is_image(folder: Path, name: str) -> bool:
-    if has_image_ending(name):
-        return True
-    path = folder / name
-    return path.is_file() and cv2.haveImageReader(os.fsencode(path))  # type: ignore[arg-type]
+def _listed(folder: Path) -> Iterator[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as found:
+            yield from found
+    except OSError as error:
+        raise UnreachableError(folder, error) from error
+
+
+def _names_in(folder: Path) -> tuple[list[str], list[str]]:
+    """Returns the sorted names of the visible subfolders, and all the other names."""
+    inner: list[str] = []
+    others: list[str] = []
+    for entry in _listed(folder):
+        is_inner = not entry.name.startswith(_HIDDEN) and is_folder(entry)
+        (inner if is_inner else others).append(entry.name)
+    return sorted(inner), others
+
+
+def _images_among(folder: Path, names: Iterable[str]) -> list[str]:
+    shown = (name for name in names if not name.startswith(_HIDDEN))
+    return sorted(x for x in shown if has_image_ending(x) or _has_image_header(folder / x))
+
+
+def _has_image_header(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        if not path.suffix[1:].isalpha():  # OpenCV would call an unreachable file no image.
+            with path.open("rb") as stream:
+                stream.read(1)
+    except OSError as error:
+        raise UnreachableError(path, error) from error
+    return cv2.haveImageReader(os.fsencode(path))  # type: ignore[arg-type]

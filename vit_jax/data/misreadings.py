@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from vit_jax.data.folder_names import (
     IMAGE_WORDS,
     SPLIT_NAMES,
     is_packaging,
+    lookalike_key,
     split_in,
     words,
 )
@@ -26,7 +28,9 @@ ClassFiles = Mapping[Path, np.ndarray]  # The names under each class folder, as 
 
 _LABEL_FILES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".mat")
 _NOTES = frozenset({"readme", "license", "licence", "notes", "submission"})
-_ADVICE = (
+_MAP_SUFFIX = re.compile(rb"[-_. ](?:mask|seg|segmentation|gt|label)(?:_\d{1,3})?(?=\.)", re.I)
+_NO_CLASSES = ("test", "testing", "val", "validation", "unlabeled", "unlabelled")
+ADVICE = (
     "A classifier needs a folder for each class, or a table of labels (docs/tables.md); "
     "boxes and label maps need a dense recipe."
 )
@@ -71,9 +75,13 @@ class Fences:
 
         for place, names in listing.walk(folder, is_barred=is_barred):
             here = folder / place
-            links = (
-                x for x in listing.visible(here) if x.is_symlink() and not listing.is_folder(x)
-            )
+            links, unsupported = [], []
+            for entry in listing.visible(here):
+                if entry.is_symlink() and not listing.is_folder(entry):
+                    links.append(entry)
+                if entry.name.lower().endswith(listing.UNSUPPORTED_SUFFIXES) and entry.is_file():
+                    unsupported.append(entry.name)
+            _require_converted(here, unsupported, names)
             barred = {x.name for x in links if is_other_class(str((here / os.readlink(x)).parent))}  # noqa: PTH115
             if barred:
                 message = "Ignored %s in %s, as links to images of another class or split."
@@ -89,9 +97,8 @@ def labelled(splits: Mapping[str, ClassFiles]) -> dict[str, ClassFiles]:
         folder = next(iter(classes))
         if not trained or len(classes) > 1 or fold(folder.name) in trained:
             continue
-        beside = (
-            x for x in sorted(folder.parent.glob("[!.]*")) if x.suffix.lower() in _LABEL_FILES
-        )
+        names = sorted(entry.name for entry in listing.visible(folder.parent))
+        beside = (Path(x) for x in names if x.lower().endswith(_LABEL_FILES))
         if files := [x for x in beside if _NOTES.isdisjoint(words(x.stem))]:
             raise UserError(
                 f"{folder} is not a class, and its labels seem to be in {files[0].name}. Move its "
@@ -105,55 +112,89 @@ def labelled(splits: Mapping[str, ClassFiles]) -> dict[str, ClassFiles]:
 
 
 def check(splits: Mapping[str, ClassFiles]) -> None:
-    """Refuses what can't be classes, and warns of what may not be."""
+    """Refuses folders that can't be classes, or that may not be."""
     for classes in splits.values():
         _refuse_packaging([*classes])
-        _warn_of_contents(classes)
+        for folder, files in classes.items():
+            _refuse_label_maps(folder, files)
     seen: dict[Path, Path] = {}
+    spellings: dict[str, Path] = {}
+    trained = splits.get("train", {})
     for folder in (folder for classes in splits.values() for folder in classes):
-        if (twin := seen.setdefault(folder.resolve(), folder)) == folder:
-            continue
+        twin = spellings.setdefault(lookalike_key(folder.name), folder)
+        if fold(twin.name) != fold(folder.name):
+            raise UserError(f"{twin} and {folder} may be one class or two; give them one name.")
+        twin = seen.setdefault(folder.resolve(), folder)
         if fold(twin.name) != fold(folder.name):
             raise UserError(f"{twin} and {folder} are one folder, so its images have two classes.")
-        _LOG.warning("%s and %s are one folder, so its images are in two splits.", twin, folder)
-    names = {name: {fold(x.name) for x in classes} for name, classes in splits.items()}
-    for name in names:
-        if "train" in names and names[name].isdisjoint(names["train"]):
-            _LOG.warning("The %s split has none of the classes of train.", name)
+        if twin != folder and twin in trained:
+            raise UserError(
+                f"{twin} and {folder} are one folder, so the score would be on training images. "
+                "Remove the link; with no split to score on, a tenth of train is held out."
+            )
+    names = {fold(folder.name) for folder in trained}
+    for split, classes in splits.items():
+        if trained and names.isdisjoint(fold(folder.name) for folder in classes):
+            raise UserError(
+                f"The {split} split has none of the classes of train: compare {min(classes)} with "
+                f"{min(trained)}. Give the classes the same names, or name one split's folder as "
+                "the data set."
+            )
+
+
+def _require_converted(folder: Path, unsupported: list[str], images: list[str]) -> None:
+    """Refuses an image that can't be decoded, unless a readable one of its name lies beside it."""
+    stems = {name.rpartition(".")[0] for name in images} if unsupported else set()
+    for name in sorted(unsupported):
+        if name.removesuffix(".gz").rpartition(".")[0] not in stems:
+            raise UserError(
+                f"{folder / name} is an image in a format that can't be read. Convert such files "
+                "to PNG or TIFF, or move them out of the data."
+            )
 
 
 def _refuse_packaging(folders: list[Path]) -> None:
     parent, names = folders[0].parent, [folder.name for folder in folders]
     plain = [x for x in names if is_packaging(x) and (split_in(x) or IMAGE_WORDS & {*words(x)})]
     is_numbered = len(names) > 1 and len({tuple(words(name)) for name in names}) == 1
-    annotations = [
-        x.name
-        for x in listing.subfolders(parent)
-        if fold(x.name) in ("label", "mask", "annotation")
-        or (is_packaging(x.name) and ANNOTATION_WORDS & {*words(x.name)})
-    ]
+    annotations = [x.name for x in listing.subfolders(parent) if _names_annotations(x.name)]
     holders = [name for name in plain if fold(name) not in SPLIT_NAMES]
     if (holders and annotations) or (plain and all(map(is_packaging, names)) and not is_numbered):
         listed = abridged(sorted({*plain, *annotations, *filter(is_packaging, names)}))
-        raise UserError(f"{parent} has {listed}, which can't be classes. {_ADVICE}")
+        raise UserError(f"{parent} has {listed}, which can't be classes. {ADVICE}")
     stems: dict[tuple[str, ...], str] = {}
     for name in filter(split_in, names):
         twin = stems.setdefault(tuple(x for x in words(name) if x not in SPLIT_NAMES), name)
         if split_in(twin) != split_in(name):
-            raise UserError(f"{twin} and {name} in {parent} are splits, not classes. {_ADVICE}")
-    if holders and not is_numbered:
-        _LOG.warning("%s is taken as a class; if it is none, move it.", parent / holders[0])
+            raise UserError(f"{twin} and {name} in {parent} are splits, not classes. {ADVICE}")
+    doubtful = [*(() if is_numbered else holders), *(x for x in names if fold(x) in _NO_CLASSES)]
+    if doubtful and len(names) > 1:
+        raise UserError(
+            f"{parent / doubtful[0]} is not named like a class, but lies among classes. Move it "
+            "out of the data, or rename it if it is a class."
+        )
 
 
-def _warn_of_contents(classes: ClassFiles) -> None:
-    def count(files: np.ndarray, *starts: bytes) -> int:
-        return sum(int(np.strings.startswith(files, start).sum()) for start in starts)
+def _refuse_label_maps(folder: Path, files: np.ndarray) -> None:
+    """Refuses masks among a class's images, as in `masks/1.png`, or `1_mask.png` beside `1.png`."""
+    text = files.tobytes()
+    if b"/" not in text and not _MAP_SUFFIX.search(text):
+        return
+    names = files.tolist()
+    places = {os.fsdecode(x) for x in {name.rpartition(b"/")[0] for name in names}}
+    maps = sorted(x for x in places if any(map(_names_annotations, x.split("/"))))
+    maps = maps if len(maps) < len(places) else []
+    if marked := [name for name in names if _MAP_SUFFIX.search(name)]:
+        stems = {name.rpartition(b".")[0] for name in names}
+        paired = (x for x in marked if _MAP_SUFFIX.sub(b"", x).rpartition(b".")[0] in stems)
+        maps += map(os.fsdecode, paired)
+    if maps:
+        raise UserError(
+            f"{folder} seems to hold label maps ({abridged(maps, 2)}), which would be taken as "
+            "images of that class. Move them out of the class folders, or use a dense recipe."
+        )
 
-    for folder, files in classes.items():
-        masks = count(files, b"masks/", b"labels/") + (np.strings.find(files, b"_mask.") > 0).sum()
-        if 0 < masks < len(files):
-            _LOG.warning("%s seems to hold label maps, which are taken as images.", folder)
-            return
-        if count(files, b"train/") and count(files, b"test/", b"val/", b"valid/", b"validation/"):
-            _LOG.warning("The splits inside %s are pooled; lay them out as SPLIT/CLASS.", folder)
-            return
+
+def _names_annotations(name: str) -> bool:
+    is_plural = is_packaging(name) and not ANNOTATION_WORDS.isdisjoint(words(name))
+    return is_plural or fold(name) in ("label", "mask", "annotation")

@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vit_jax.data.decode import read_file
-from vit_jax.data.folder_names import SPELLINGS, SPLIT_NAMES
+from vit_jax.data.folder_names import ROBOFLOW_MARK, SPELLINGS, SPLIT_NAMES, split_folder, split_in
 from vit_jax.data.source import Address
-from vit_jax.data.tables import groups, labels
+from vit_jax.data.tables import groups, labels, split_columns
 from vit_jax.data.tables.columns import names_row
 from vit_jax.data.tables.dataset import Images, TableDataset
-from vit_jax.data.tables.files import MISSING
+from vit_jax.data.tables.files import MISSING, folder_parts
 from vit_jax.data.tables.labels import Cells
-from vit_jax.data.tables.sheet import Text, distinct, taken
+from vit_jax.data.tables.sheet import Text, distinct, is_missing, is_none, is_roboflows, mask, taken
 from vit_jax.data.tables.survey import Part, Survey
 from vit_jax.data.tables.targets import Targets
 from vit_jax.errors import UserError, abridged
@@ -65,32 +65,57 @@ def assemble(seen: Survey, address: Address) -> TableDataset:
     if not targets.known.any():
         raise UserError(f"No row of {seen.parts[0].sheet.path} has a label.")
     _report_unlabelled(seen, rows, targets)
-    names, codes = _splits(rows, columns.split, targets.known)
+    names, codes = _splits(rows, columns.splits, targets.known)
+    is_divided = columns.splits or any(x.split for x in seen.parts)
     _give_back_memory()
     if all(part.sheet.stored for part in seen.parts):
         kept = np.flatnonzero(targets.known)
         images = _stored(rows, kept)
+        if not is_divided:
+            places = distinct(folder_parts(rows.images().text))
+            names, codes = _splits_of_folders(*places, targets.known, address) or (names, codes)
     else:
         if address.path.is_dir():
             seen.files.walk()
         found = _find(seen, rows, names, codes, targets.known)
-        if not (columns.split or any(part.split for part in seen.parts)):
-            names, codes = _splits_of_folders(seen, found, targets.known) or (names, codes)
+        if not is_divided:
+            places = seen.files.folders, seen.files.folder_of[found]
+            names, codes = _splits_of_folders(*places, targets.known, address) or (names, codes)
         kept = _without_repeats(rows, found, targets, names, codes)
         seen.files.report_unused(found[kept])
         images = _in_files(seen.files.root, seen.files.paths(found[kept]))
     splits = {name: np.flatnonzero(codes[kept] == code) for code, name in enumerate(names)}
     splits = {name: splits[name] for name in (*SPELLINGS, *names) if len(splits.get(name, ()))}
     targets = targets.take(kept)
-    targets.compare(splits)
+    targets.compare(splits, are_classes=address.problem == "single_label")
     given = _given_groups(rows, columns.group, kept, images, splits) if columns.group else None
+    if not address.group_column and [*splits] == ["train"]:
+        given = _roboflow_sources(images.names)
     possible = {} if address.group_column else _possible_groups(seen, rows, kept, targets, codes)
     _give_back_memory()
     dataset = TableDataset(_layout(seen), images, targets, splits, given, possible)
+    trains = address.needs_labels and not address.model_classes
+    if dataset.holds_out and trains and not address.split_column:
+        _refuse_doubtful_splits(seen)
     if others := [name for name in splits if name not in SPELLINGS]:
         _LOG.warning("Only pp.train, pp.test or --split reads the split(s) %s.", abridged(others))
     _give_back_memory()
     return dataset
+
+
+def _refuse_doubtful_splits(seen: Survey) -> None:
+    """Asks what a column such as `fold` means, before a hold-out is drawn across it."""
+    sheet, columns = seen.parts[0].sheet, seen.columns
+    for name in split_columns.doubtful(sheet):
+        if name not in (*columns.labels, *columns.splits, columns.group):
+            values = sorted(x for x in sheet.columns[name].unique().to_pylist() if x)
+            first, *rest = [*map(_split_name, values)]
+            how = f" with, for example, pp.test={first} and pp.train={'+'.join(rest)}"
+            raise UserError(
+                f"The column {name} of {sheet.path} may divide the images into splits. To use it, "
+                f"set split_column={name}{'' if split_columns.are_flags(sheet, [name]) else how}. "
+                "To hold out a tenth of the images instead, set split_column=none."
+            )
 
 
 def _given_groups(
@@ -109,11 +134,19 @@ def _given_groups(
     return text.take(numbers)
 
 
+def _roboflow_sources(names: Text) -> Text | None:
+    """Returns each image's source, if some are Roboflow's augmented versions of the same one."""
+    if not pc.any(pc.match_substring(names, ROBOFLOW_MARK)).as_py():
+        return None
+    sources = pc.list_element(pc.split_pattern(names, ROBOFLOW_MARK, max_splits=1), 0)
+    return sources if len(sources.unique()) < len(sources) else None
+
+
 def _possible_groups(
     seen: Survey, rows: _Rows, kept: np.ndarray, targets: Targets, split_codes: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Returns the kept rows' group numbers, for each unused column that looks like groups."""
-    used = {*seen.columns.labels, seen.columns.split or "", *(x.image for x in seen.parts)}
+    used = {*seen.columns.labels, *seen.columns.splits, *(x.image for x in seen.parts)}
     headings = {fold(x): x for part in reversed(seen.parts) for x in part.sheet.columns}
     classes = targets.values if targets.problem == "single_label" else None
     found = {}
@@ -138,7 +171,7 @@ def _give_back_memory() -> None:
 
 def _targets(rows: _Rows, headings: Sequence[str], address: Address) -> Targets:
     def absent(part: Part) -> str | None:
-        return "0" if part.sheet.path.name.lower() == "_classes.csv" else None
+        return "0" if is_roboflows(part.sheet) else None
 
     declared = {
         tuple(names): part.sheet.path
@@ -153,14 +186,37 @@ def _targets(rows: _Rows, headings: Sequence[str], address: Address) -> Targets:
     return labels.targets_of(columns, address.problem, names, address.model_classes)
 
 
-def _splits(rows: _Rows, column: str | None, known: np.ndarray) -> tuple[list[str], np.ndarray]:
+def _split_name(value: str) -> str:
+    """Returns a cell's split in the spelling that `pp.train` and `pp.test` take."""
+    name = "_".join(re.findall(r"[\w-]+", fold(unicodedata.normalize("NFKC", value))))
+    return SPLIT_NAMES.get(name, name)
+
+
+def _split_cells(rows: _Rows, headings: Sequence[str], known: np.ndarray) -> Cells:
+    """Returns each row's split, from the columns for it or else from its table's name."""
+    if headings and not split_columns.are_flags(rows.parts[0].sheet, headings):
+        return rows.cells(headings[0], lambda part: part.split or "train")
+    text = pa.concat_arrays([pa.repeat(x.split or "train", len(x.sheet)) for x in rows.parts])
+    if headings:  # Flags divide only the rows that would otherwise train.
+        trains = pc.equal(text, "train")
+        spare = "validation" if any(part.split == "test" for part in rows.parts) else "test"
+        flags = [rows.cells(name, lambda _: "") for name in headings]
+        flagged = split_columns.names_from_flags(flags, known & mask(trains), spare)
+        text = pc.if_else(trains, flagged, text)
+    return Cells("split", text, rows.place)
+
+
+def _splits(
+    rows: _Rows, headings: Sequence[str], known: np.ndarray
+) -> tuple[list[str], np.ndarray]:
     """The splits' names, and each row's place among them."""
-    cells = rows.cells(column or "split", lambda part: part.split or "train")
+    cells = _split_cells(rows, headings, known)
     values, codes = distinct(cells.text)
+    blanks = is_missing(pa.array(values))
     meant = [
-        "_".join(re.findall(r"[\w-]+", fold(unicodedata.normalize("NFKC", x)))) for x in values
+        "" if blank and not is_none(x) else _split_name(x)
+        for x, blank in zip(values, blanks, strict=True)
     ]
-    meant = [SPLIT_NAMES.get(name, name) for name in meant]
     cells.refuse(np.array([not x for x in meant])[codes] & known, "is blank, in a labelled row")
     names = sorted({*meant})
     places = {name: number for number, name in enumerate(names)}
@@ -168,12 +224,22 @@ def _splits(rows: _Rows, column: str | None, known: np.ndarray) -> tuple[list[st
 
 
 def _splits_of_folders(
-    seen: Survey, found: np.ndarray, known: np.ndarray
+    folders: list[str], folder_of: np.ndarray, known: np.ndarray, address: Address
 ) -> tuple[list[str], np.ndarray] | None:
-    """For one table over folders such as `train/` and `test/`."""
-    names, codes = distinct(pa.array(seen.files.splits(found), pa.string()))
-    used = {names[code] for code in np.unique(codes[known])}
-    return (names, codes) if "train" in used and "" not in used else None
+    """Returns the rows' splits, if one table's images lie in `train/`, `test/` and so on."""
+    splits = [split_in(folder) or "" for folder in folders]
+    used = {folders[x]: splits[x] for x in np.unique(folder_of[known])}
+    if "" not in used.values() and ("train" in used.values() or len({*used.values()}) > 1):
+        names, codes = np.unique(splits, return_inverse=True)
+        return names.tolist(), codes[folder_of]
+    scored = [x for x in used if {*map(split_folder, x.split("/"))} & {"test", "validation"}]
+    if 0 < len(scored) < len(used) and not is_none(address.split_column):
+        raise UserError(
+            f"Some labelled images lie in {scored[0]}, which is named like a split, and others in "
+            f"{min(used.keys() - scored) or 'no folder'}. Add a split column to the table, or set "
+            "split_column=none to pool them."
+        )
+    return None
 
 
 def _find(
@@ -186,7 +252,7 @@ def _find(
         ours = np.flatnonzero(known[start : start + len(sheet)])
         for code in np.unique(codes[start + ours]):
             chosen = ours[codes[start + ours] == code]
-            hint = names[code] if seen.columns.split else split
+            hint = names[code] if _has_split_names(seen) else split
             found[start + chosen] = seen.files.find(
                 taken(sheet.columns[image], chosen), seen.homes(sheet), hint
             )
@@ -196,6 +262,13 @@ def _find(
     if missing.any():
         rows.images().refuse(missing, f"is missing from {seen.files.root}{rest}{advice}")
     return found
+
+
+def _has_split_names(seen: Survey) -> bool:
+    """Returns whether a column names the splits. Flagged rows stay in their table's own folders."""
+    first = seen.parts[0]
+    is_flagged = split_columns.are_flags(first.sheet, seen.columns.splits)
+    return bool(seen.columns.splits) and not (is_flagged and first.split)
 
 
 def _without_repeats(
@@ -266,5 +339,5 @@ def _layout(seen: Survey) -> str:
     files = abridged([str(x.sheet.path.relative_to(seen.root)) for x in seen.parts], 3)
     columns = seen.columns
     roles = {"images": columns.image, "labels": abridged(columns.labels)}
-    roles |= {"splits": columns.split or "", "groups": columns.group or ""}
+    roles |= {"splits": ", ".join(columns.splits), "groups": columns.group or ""}
     return f"{files} ({'; '.join(f'{role} in {name}' for role, name in roles.items() if name)})"

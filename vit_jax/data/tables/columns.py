@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from vit_jax.data.folder_names import SPLIT_NAMES, split_in, words
+from vit_jax.data.folder_names import split_in, words
 from vit_jax.data.list_files import MAX_CLASSES
 from vit_jax.data.listing import has_image_ending
 from vit_jax.data.source import Address
-from vit_jax.data.tables import labels
+from vit_jax.data.tables import labels, split_columns
 from vit_jax.data.tables.groups import names_group
-from vit_jax.data.tables.sheet import Sheet, Text
+from vit_jax.data.tables.sheet import Sheet, Text, is_none, is_roboflows
 from vit_jax.errors import UserError, abridged, suggestion
 from vit_jax.names import fold
 
@@ -22,10 +22,6 @@ _IMAGE = re.compile(
     r"((image|img|file|photo|picture)s?(file)?(id|name|path|index)?s?|paths?|fname)"
 )
 _ID = re.compile(r"id(code)?|name|uid|key")
-_LABEL = re.compile(
-    r"(label|class|target|category|tag)(e?s)?(name|id|index|idx)?s?|categories|cls|diagnosis|dx|y"
-)
-_SPLIT = re.compile(r"(data)?(set|subset|split)|partition|usage|phase")
 _FOLD = re.compile(r"(k|cv)?folds?")
 _ASIDE = re.compile(r"is(train(ing)?|test|val(id(ation)?)?)|width|height")
 _GROUP_WORDS = {"patient", "subject", "participant", "lesion"}
@@ -36,7 +32,7 @@ class Columns(NamedTuple):
 
     image: str
     labels: tuple[str, ...]
-    split: str | None
+    splits: tuple[str, ...]
     group: str | None
     is_marked: bool
 
@@ -54,7 +50,7 @@ def image_column(sheet: Sheet, address: Address, are_files: Callable[[Text], boo
     pool = with_endings or [*samples]
     found = _called(_IMAGE, pool) or with_endings or _called(_ID, pool)
     if not found:
-        keys = [x for x in pool if not _called(_LABEL, [x])]
+        keys = [x for x in pool if not labels.names_labels(x)]
         keys = [x for x in keys if not _is_counter(x)] or keys
         found = [x for x in keys if len(samples[x].unique()) > len(samples[x]) * 0.9]
     if not (with_endings or _called(_IMAGE, found)) and _lists_classes(sheet):
@@ -72,31 +68,42 @@ def image_column(sheet: Sheet, address: Address, are_files: Callable[[Text], boo
 
 def choose(sheet: Sheet, image: str, address: Address) -> Columns:
     """With no labels, if the table has nothing but its images and splits."""
-    split = _given(sheet, address.split_column, "split_column") or _split_column(sheet)
-    group = None if is_none(address.group_column) else address.group_column
-    group = _given(sheet, group, "group_column")
+    chosen: tuple[str, ...] = ()
     if text := address.label_column:
         names = [text] if sheet.heading(text) else text.split(",")
-        chosen = [_given(sheet, name, "label_column") for name in names if name.strip()]
-        return Columns(image, tuple(dict.fromkeys(filter(None, chosen))), split, group, True)
+        given = (_given(sheet, name, "label_column") for name in names if name.strip())
+        chosen = tuple(dict.fromkeys(given))
+    splits = split_columns.choose(sheet, address, chosen)
+    group = sheet.heading(key) if (key := address.group_column) and not is_none(key) else None
+    if text:
+        return Columns(image, chosen, splits, group, True)
     rest = [
         name
         for name, column in sheet.columns.items()
-        if name not in (image, split, group)
+        if name not in (image, group, *splits)
         and not _is_counter(name)
-        and not ("." in name and names_group(name))
+        and not ("." in name and names_group(name) and name not in sheet.class_names)
         and pc.any(pc.not_equal(column, "")).as_py()
     ]
     chosen_labels, is_marked = _label_columns(sheet, rest, address)
-    blank = [x for x in _called(_LABEL, [*sheet.columns]) if x not in (*rest, image, split, group)]
+    if len(chosen_labels) > 1 and not (address.model_classes or is_roboflows(sheet)):
+        doubtful = {x for x in split_columns.doubtful(sheet) if fold(x) != "train"}  # VOC's class.
+        if not doubtful.isdisjoint(chosen_labels):
+            raise _unclear(sheet, "labels", rest, "label_column", " (several, with commas)")
+    used = {*rest, image, group, *splits}
+    blank = [x for x in sheet.columns if labels.names_labels(x) and x not in used]
     if blank and not is_marked:  # No other column stands in for labels that are withheld.
         chosen_labels = blank[:1]
-    return Columns(image, tuple(chosen_labels), split, group, is_marked)
+    return Columns(image, tuple(chosen_labels), splits, group, is_marked)
 
 
-def is_none(key: str | None) -> bool:
-    """Returns whether a key such as `group_column` says that the table has no such column."""
-    return fold(key or "") == "none"
+def with_keys(sheet: Sheet, columns: Columns, address: Address) -> Columns:
+    """Returns `columns` with the splits and groups of `sheet`, which side tables may have added."""
+    if address.split_column and not is_none(address.split_column):
+        _given(sheet, address.split_column, "split_column")
+    if address.group_column and not is_none(address.group_column):
+        columns = columns._replace(group=_given(sheet, address.group_column, "group_column"))
+    return columns._replace(splits=split_columns.choose(sheet, address, columns.labels))
 
 
 def names_row(heading: str) -> bool:
@@ -118,13 +125,15 @@ def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[lis
         return headings, True
     if len(rest) > 1:
         keys = {*_likely_groups(sheet), *_called(_IMAGE, rest), *_called(_FOLD, rest)}
-        keys |= {x for x in rest if words(x)[-1:] in (["id"], ["uid"]) and not _called(_LABEL, [x])}
+        keys |= {
+            x for x in rest if words(x)[-1:] in (["id"], ["uid"]) and not labels.names_labels(x)
+        }
         rest = [x for x in rest if x not in keys or labels.is_binary(sheet.columns[x])] or rest
     binary = [name for name in rest if labels.is_binary(sheet.columns[name])]
-    marked = _called(_LABEL, rest)
+    marked = [*filter(labels.names_labels, rest)]
     if len(rest) > 1 and binary == rest:
         is_plain = problem == "multi_label" or not (marked or _called(_ASIDE, rest))
-        if is_plain or sheet.path.name.lower() == "_classes.csv":
+        if is_plain or is_roboflows(sheet):
             return rest, True
         if len(rest) > 2 and not problem:
             marked = []
@@ -135,7 +144,9 @@ def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[lis
         if not marked and (are_all or len(numbers) == 1):
             return numbers, False
     else:
-        marked = [x for x in rest if x in sheet.class_names or x == "cls"] or marked
+        marked = [
+            x for x in rest if x in sheet.class_names or x.rpartition(".")[2] in ("cls", "cls2")
+        ] or marked
         marked = [x for x in marked if fold(x) != "y" or not any("x" in words(y) for y in rest)]
     if problem == "multi_label" and len(binary) > 1 and not marked:
         return binary, False
@@ -147,26 +158,10 @@ def _label_columns(sheet: Sheet, rest: list[str], address: Address) -> tuple[lis
     return found, bool(marked)
 
 
-def _split_column(sheet: Sheet) -> str | None:
-    def names_splits(name: str) -> bool:
-        pattern = f"(?i)^({'|'.join(SPLIT_NAMES)})$"
-        if not pc.any(pc.match_substring_regex(sheet.columns[name], pattern)).as_py():
-            return False
-        values = pc.utf8_lower(sheet.columns[name].unique())
-        found = {SPLIT_NAMES.get(x) for x in values.to_pylist() if x} if len(values) < 10 else set()
-        are_all = found > {"train"} and all(found) and not _called(_LABEL, [name])
-        return bool(are_all or (found and _called(_SPLIT, [name])))
-
-    found = [*filter(names_splits, sheet.columns)]
-    if len(found) > 1 and not sheet.heading("split"):
-        raise _unclear(sheet, "splits", found, "split_column")
-    return sheet.heading("split") or (found[0] if found else None)
-
-
-def _given(sheet: Sheet, name: str | None, key: str) -> str | None:
-    if name and not sheet.heading(name):
+def _given(sheet: Sheet, name: str, key: str) -> str:
+    if not (heading := sheet.heading(name)):
         raise no_such_column(sheet, name, key)
-    return sheet.heading(name) if name else None
+    return heading
 
 
 def no_such_column(sheet: Sheet, name: str, key: str) -> UserError:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from vit_jax.data.folder_names import SPLIT_NAMES
+from vit_jax.data.folder_names import SPELLINGS, SPLIT_NAMES, rarer_split
 from vit_jax.data.folders import HELD_OUT_FRACTION, held_out
 from vit_jax.data.source import Encoded, Split, select
 from vit_jax.data.tables.files import last_parts
@@ -107,6 +107,14 @@ class TableDataset:
 
     def evaluation_split(self) -> str:
         """`test` if there is one, and otherwise `validation`."""
+        others = [name for name in self.split_names if name not in SPELLINGS]
+        if self.holds_out and (
+            scored := [x for x in others if "test" in x or "val" in x or rarer_split(x, ())]
+        ):
+            raise UserError(
+                f"The table has a split called {scored[0]}. Set pp.test={scored[0]} to score on "
+                "it, or pp.test=test to score on a tenth of train."
+            )
         for name in ("test", "validation"):
             if name in self._splits:
                 return name

@@ -63,10 +63,6 @@ class Files:
         """From `root`."""
         return _joined(self.folders, self.folder_of[files], self.names.take(files))
 
-    def splits(self, files: np.ndarray) -> np.ndarray:
-        """The split that each file's folder is named for, or ""."""
-        return np.array([split_in(x) or "" for x in self.folders], object)[self.folder_of[files]]
-
     def report_unused(self, used: np.ndarray) -> None:
         """Logs the images under `root` that have no label."""
         unused = np.array([not x.startswith("../") for x in self.folders], bool)[self.folder_of]
@@ -86,7 +82,7 @@ class Files:
         self.names = pa.concat_arrays([self.names, *listed.values()]) if listed else self.names
 
     def _from(self, home: Path, names: Text) -> np.ndarray:
-        written, which = distinct(_folder_parts(names))
+        written, which = distinct(folder_parts(names))
         places = [os.path.relpath(home / (x[2:] or "."), self.root) for x in written]
         places = ["" if place == "." else f"{place}/" for place in places]
         new = [x for x in sorted({*places} - {*self.folders}) if os.path.isdir(self.root / x)]  # noqa: PTH112
@@ -121,6 +117,7 @@ class Files:
         """A name may lack the start of its path, or have that of another machine."""
         found = np.full(len(names), MISSING, np.int32)
         depths = pc.count_substring(names, "/").to_numpy()
+        deepest = max((folder.count("/") for folder in self.folders), default=0)
         for depth in np.unique(depths).tolist() if len(pool) else ():
             rows = np.flatnonzero(depths == depth)
             ours = taken(names, rows)
@@ -130,10 +127,11 @@ class Files:
                 return _joined(tails, self.folder_of[files], self.names.take(files))
 
             found[rows] = self._match(ours, pool, ends)
-            for _ in range(depth):
+            cut = max(depth - deepest, 1)  # No longer tail could be the path of a file.
+            for count in [cut, *[1] * (depth - cut)] if depth else ():
                 if (found[rows] != MISSING).any():
                     break
-                ours = pc.list_element(pc.split_pattern(ours, "/", max_splits=1), 1)
+                ours = pc.list_element(pc.split_pattern(ours, "/", max_splits=count), count)
                 found[rows] = self._match(ours, pool, self.paths)
         return found
 
@@ -172,7 +170,7 @@ def last_parts(paths: Text) -> Text:
     return _each_part(paths, 1)
 
 
-def _folder_parts(paths: Text) -> Text:
+def folder_parts(paths: Text) -> Text:
     """After "./", so that a path from the root stays apart from a bare name."""
     return _each_part(paths, 0)
 
@@ -187,8 +185,8 @@ def _each_part(paths: Text, part: int) -> Text:
 def _are_copies(first: Path, second: Path) -> bool:
     try:
         return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
-    except OSError:
-        return False
+    except OSError as error:
+        raise listing.UnreachableError(Path(error.filename or first), error) from error
 
 
 def _keys(names: Text, loose: bool, bare: bool) -> np.ndarray:

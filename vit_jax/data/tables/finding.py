@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vit_jax.data import listing
-from vit_jax.data.folder_names import SPLIT_NAMES, is_packaging, words
+from vit_jax.data.folder_names import SPLIT_NAMES, is_packaging, split_in, words
 from vit_jax.errors import UserError
 from vit_jax.names import fold
 
@@ -13,9 +13,10 @@ TABLES = (".csv", ".tsv", ".parquet", ".pq")
 LISTS = (".txt", ".jsonl")
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
-_SPLIT = rf"({'|'.join(SPLIT_NAMES)}|trainval)([_-]?(list|labels|annotations))?"
+_SPLIT = rf"({'|'.join(SPLIT_NAMES)}|trainval|dev)([_-]?(list|labels|annotations))?"
 _LIST = re.compile(rf"{_SPLIT}\.(txt|jsonl)|(metadata|labels)\.jsonl")
 _NEVER_LABELS = {"submission", "submissions", "samplesubmission", "predictions", "mistakes"}
+_LABEL_WORDS = {"label", "labels", "metadata", "classes"}
 _DEPTH = 2
 
 
@@ -28,10 +29,16 @@ def _is_answer_sheet(path: Path) -> bool:
     return not _NEVER_LABELS.isdisjoint(words(path.stem))
 
 
+def is_named_for_labels(path: Path) -> bool:
+    """Returns whether a table has a name such as `labels.csv`, `train.txt` or `metadata.csv`."""
+    stem = path.stem
+    return bool(is_packaging(stem) or split_in(stem) or _LABEL_WORDS & {*words(stem)})
+
+
 def label_files(folder: Path, depth: int = 0) -> list[Path]:
     """Tables, lists and tars. A class folder is left as soon as it shows an image."""
     may_be_class = depth > 0 and not is_packaging(folder.name)
-    files, inner, marks = [], [], set()
+    files, inner = [], []
     for entry in listing.visible(folder):
         name = entry.name.lower()
         if listing.is_folder(entry):
@@ -40,12 +47,8 @@ def label_files(folder: Path, depth: int = 0) -> list[Path]:
             return []
         elif name.endswith(TABLES + TARS) or (name.endswith(LISTS) and _LIST.fullmatch(name)):
             files.append(folder / entry.name)
-        elif name in listing.WORKDIR_FILES:
-            marks.add(name)
-    if marks == listing.WORKDIR_FILES:
-        return []
     for sub in inner if depth < _DEPTH else ():
-        if not folder.resolve().is_relative_to(sub.resolve()):
+        if not (listing.holds_outputs(sub) or folder.resolve().is_relative_to(sub.resolve())):
             files += label_files(sub, depth + 1)
     return sorted(x for x in files if not (_is_answer_sheet(x) or x.name.startswith("~$")))
 

@@ -15,7 +15,7 @@ _GROUP = (
     "|lesion|nodule|specimen|biopsy|slide|wsi|study|series|exam|examination|scan|volume|accession"
     "|visit|encounter|session|video|vid|clip|movie|recording|sequence|seq|track|burst|scene"
     "|site|location|hospital|clinic|center|centre|institution|station|camera|scanner|device"
-    "|plate|well|plot|farm|user|owner|author|photographer|writer|speaker|signer|driver|actor"
+    "|plate|well|plot|farm|user|owner|photographer|writer|speaker|signer|driver|actor"
     "|group|cluster|(source|src|original|orig|parent)(image|img|photo|file)"
 )
 _QUALIFIER = (
@@ -25,7 +25,7 @@ _QUALIFIER = (
 _GROUP_HEADING = re.compile(f"({_QUALIFIER}){{0,2}}(({_GROUP})s?){{1,2}}({_QUALIFIER}){{0,3}}")
 _ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "identifier", "key", "hash", "serial", "barcode"}
 _NOT_IDS = re.compile(r".*(valid|grid|brid|[aou]id|acid|solid|rigid|humid|lipid|rapid)|mid|lid")
-_ATTRIBUTES = {"age", "sex", "gender", "stage", "grade", "type", "size", "fold", "license"}
+_ATTRIBUTES = {"age", "sex", "gender", "stage", "grade", "type", "size", "fold", "kfold", "license"}
 _ATTRIBUTES |= {"label", "class", "category", "target", "split", "version", "color", "colour"}
 # Values such as P017, HAM_0000118, a hexadecimal digest or a DICOM UID.
 _CODE = r"^(\pL[\pL_ -]*\d[\w-]*|[0-9a-f-]*[a-f][0-9a-f-]{7,}|\d+(\.\d+){4,})$"
@@ -49,6 +49,13 @@ def names_id(heading: str) -> bool:
     return is_joined or parts[0] == "id" or parts[-1] in _ID_WORDS
 
 
+def may_be_groups(heading: str, column: Text) -> bool:
+    """Returns whether a column holds ids, to judge by its heading or by a sample of its values."""
+    if names_group(heading) or names_id(heading):
+        return True
+    return _ATTRIBUTES.isdisjoint(words(heading)) and _holds_codes(column)
+
+
 def group_numbers(heading: str, column: Text, classes: np.ndarray | None) -> np.ndarray | None:
     """Returns a number for each row's group, or None if the column doesn't look like groups.
 
@@ -57,10 +64,9 @@ def group_numbers(heading: str, column: Text, classes: np.ndarray | None) -> np.
       column: its cells. A blank one gets -1.
       classes: each row's class, if it has just one. An id that only restates it is no group.
     """
-    is_group, is_id = names_group(heading), names_id(heading)
-    is_attribute = not _ATTRIBUTES.isdisjoint(words(heading))
-    if not (is_group or is_id or (not is_attribute and _holds_codes(column))):
+    if not may_be_groups(heading, column):
         return None
+    is_group, is_id = names_group(heading), names_id(heading)
     numbers = number_values(column)
     filled = numbers >= 0
     count = np.count_nonzero(numbers == np.arange(len(numbers)))

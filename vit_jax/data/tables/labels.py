@@ -1,6 +1,5 @@
 """From columns of text to classes, sets of classes, or numbers."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -10,17 +9,30 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vit_jax.data.folder_names import lookalike_key
 from vit_jax.data.list_files import MAX_CLASSES
-from vit_jax.data.tables.sheet import ITEM, Sheet, Text, distinct, mask
+from vit_jax.data.tables.sheet import (
+    ITEM,
+    MISSING_MARKS,
+    MISSING_WORDS,
+    Sheet,
+    Text,
+    distinct,
+    is_missing,
+    mask,
+)
 from vit_jax.data.tables.targets import Targets
 from vit_jax.errors import UserError
 from vit_jax.names import fold
 
-_LOG = logging.getLogger(__name__)
-
-_NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
+_NUMBER = r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?"
 _WHOLE = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?")
-_NO_NUMBER = ("", "nan", "na", "n/a", "#n/a", "null", "none")
+_NO_NUMBER = MISSING_MARKS | MISSING_WORDS
+# Among names, these may be a class or a missing value. Only pandas' `None` has a capital.
+_DOUBTFUL = MISSING_WORDS - {"none"} | {"-", "--", ".", "?", "unlabeled", "unlabelled"}
+_HEADING = re.compile(
+    r"(label|class|target|category|tag)(e?s)?(name|id|index|idx)?s?|categories|cls|diagnosis|dx|y"
+)
 _BITS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 
 
@@ -39,6 +51,17 @@ class Cells(NamedTuple):
             raise UserError(f"The {self.name} {value!r} on {self.place(row)} {complaint}.")
 
 
+def names_labels(heading: str) -> bool:
+    """Returns whether a heading says that its column holds labels, as `class_name` does."""
+    return bool(_HEADING.fullmatch(re.sub(r"[\W_]", "", fold(heading))))
+
+
+def flags_of(column: Text) -> np.ndarray:
+    """Returns 1 for a true cell, 0 for a false one, -1 for a blank, and 2 for anything else."""
+    values, codes = distinct(column)
+    return np.asarray(np.array([*map(_bit, values)], np.int8)[codes])
+
+
 def is_binary(column: Text) -> bool:
     """Whether it holds only 0 and 1, in any spelling, or no label."""
     values = column.unique()
@@ -47,7 +70,7 @@ def is_binary(column: Text) -> bool:
 
 def is_numeric(column: Text) -> bool:
     """Whether most of its cells that have anything are numbers."""
-    return bool(_are_numbers(column).sum() > (~_are_blank(column)).sum() / 2)
+    return bool(_are_numbers(column).sum() > (~is_missing(column)).sum() / 2)
 
 
 def are_among(sheet: Sheet, column: str, classes: Sequence[str]) -> bool:
@@ -72,6 +95,9 @@ def targets_of(
     if len(columns) > 1 or (is_flag and len(model_classes or ()) < 2):
         return _from_flags(columns, problem)
     values, codes = distinct(cells.text)
+    values = ["" if fold(value) in MISSING_MARKS else value for value in values]
+    if problem != "single_label":
+        _refuse_doubtful(cells, values, codes, [*(names or ()), *(model_classes or ())], problem)
     if any(value.startswith(ITEM) for value in values):
         problem = problem or "multi_label"
     if problem == "multi_label":
@@ -86,16 +112,46 @@ def targets_of(
     return Targets("single_label", classes, labels, labels >= 0, bool(names))
 
 
+def _refuse_doubtful(
+    cells: Cells, values: list[str], codes: np.ndarray, classes: Sequence[str], problem: str | None
+) -> None:
+    """Refuses a cell such as NA unless it is a known class. Among numbers it is plainly a blank."""
+    blanks = [fold(x) in _NO_NUMBER for x in values]
+    are_numbers = not all(blanks) and all(
+        is_blank or re.fullmatch(_NUMBER, x) for x, is_blank in zip(values, blanks, strict=True)
+    )
+    known = {*classes}
+    doubtful = [(fold(x) in _DOUBTFUL or x in ("None", "NaT")) and x not in known for x in values]
+    advice = "write [] for no tags, or rename the tag" if problem else "set problem=single_label"
+    cells.refuse(
+        np.array(doubtful)[codes] & (not are_numbers),
+        f"may be a missing value or a class. Leave it blank if it is missing; if not, {advice}",
+    )
+
+
 def _from_flags(columns: Sequence[Cells], problem: str | None) -> Targets:
+    seen: dict[str, str] = {}
+    for name in (cells.name for cells in columns):
+        if (twin := seen.setdefault(lookalike_key(name), name)) != name:
+            raise UserError(
+                f"The columns {twin!r} and {name!r} may be one class or two; merge or rename them."
+            )
     flags = np.empty((len(columns[0].text), len(columns)), np.int8)
     for number, cells in enumerate(columns):
-        values, codes = distinct(cells.text)
-        flags[:, number] = np.array([*map(_bit, values)], np.int8)[codes]
+        flags[:, number] = flags_of(cells.text)
         cells.refuse(flags[:, number] > 1, "is not 0 or 1; for numbers, set problem=regression")
     if not (flags == 0).any():  # They are 1 and -1, as in CelebA.
-        flags[np.stack([mask(pc.starts_with(x.text, "-")) for x in columns], axis=1)] = 0
+        flags[
+            np.stack(
+                [mask(pc.match_substring_regex(x.text, r"^-1([.,]0+)?$")) for x in columns], axis=1
+            )
+        ] = 0
     known = _whole_rows(columns, flags < 0, "is not 0 or 1, unlike the row's other labels")
     classes = tuple(cells.name for cells in columns)
+    if len(classes) > 1 and "Unlabeled" in classes:  # Roboflow marks such images with a column.
+        place = classes.index("Unlabeled")
+        known &= flags[:, place] != 1
+        flags, classes = np.delete(flags, place, 1), classes[:place] + classes[place + 1 :]
     if problem != "single_label":
         return Targets("multi_label", classes, np.packbits(flags > 0, axis=1), known, True)
     if (bad := known & (flags.sum(axis=1) != 1)).any():
@@ -152,7 +208,7 @@ def _classes(
     rows_with: Callable[[str], np.ndarray],
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The classes in order, and the number of each value that is a label."""
-    values = sorted(filter(None, values))
+    values = sorted(x for x in values if fold(x) not in MISSING_MARKS)
     if names or {*map(_whole, values)} != {-1, 1}:
         values = [x for x in values if _whole(x) != -1]
     wholes = {x: number for x in values if (number := _whole(x)) is not None}
@@ -165,12 +221,8 @@ def _classes(
     else:
         meant = {x: unicodedata.normalize("NFC", x) for x in values}
         classes, seen = tuple(sorted({*meant.values()})), dict[str, str]()
-        for name in sorted({"NA", "N/A", "#N/A", "NaN", "nan", "NULL"} & {*classes}):
-            _LOG.warning("%s is taken as a class; if it means no label, leave it blank.", name)
         for value, name in meant.items():
-            if (
-                twin := seen.setdefault(" ".join(fold(name).replace(ITEM, " ").split()), name)
-            ) != name:
+            if (twin := seen.setdefault(lookalike_key(name.replace(ITEM, " ")), name)) != name:
                 complaint = f"and {twin!r} may be one class or two; merge or rename them"
                 cells.refuse(rows_with(value), complaint)
     if len(classes) > MAX_CLASSES:
@@ -221,7 +273,7 @@ def _require_classes(cells: Cells, values: list[str], codes: np.ndarray) -> None
 
 def _numbers(cells: Cells) -> np.ndarray:
     """NaN where a cell is blank."""
-    text, blank = cells.text, _are_blank(cells.text)
+    text, blank = cells.text, is_missing(cells.text)
     cells.refuse(~(blank | _are_numbers(text)), "is not a number")
     commas = mask(pc.match_substring(text, ","))
     if commas.any():
@@ -244,10 +296,6 @@ def _whole_rows(columns: Sequence[Cells], blank: np.ndarray, complaint: str) -> 
 
 def _are_numbers(text: Text) -> np.ndarray:
     return mask(pc.match_substring_regex(text, f"^{_NUMBER}$"))
-
-
-def _are_blank(text: Text) -> np.ndarray:
-    return mask(pc.is_in(pc.utf8_lower(text), pa.array(_NO_NUMBER)))
 
 
 def _whole(value: str) -> int | None:

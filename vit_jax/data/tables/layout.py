@@ -4,10 +4,12 @@ import logging
 from pathlib import Path
 
 from vit_jax.data.folder_names import IMAGE_WORDS, SPLIT_NAMES, is_packaging, words
+from vit_jax.data.listing import UnreachableError
+from vit_jax.data.misreadings import ADVICE
 from vit_jax.data.source import Address, Dataset
 from vit_jax.data.tables import finding
 from vit_jax.data.tables.finding import NoLabelsError
-from vit_jax.errors import UserError
+from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
 
 _LOG = logging.getLogger(__name__)
@@ -38,42 +40,71 @@ def open_layout(address: Address) -> Dataset | None:
     for files in filter(None, (tables, tars if len(folders) < 2 else [])):
         try:
             return _read(address, path, files, folders)
+        except UnreachableError:
+            raise
         except UserError as error:
             failure = error if failure is None or isinstance(failure, NoLabelsError) else failure
     if failure is None:
         return None
-    if isinstance(failure, NoLabelsError) and any(fold(x.name) not in SPLIT_NAMES for x in folders):
-        if not _may_be_classes(folders):
-            _LOG.warning("%s", failure)
-        return None
+    if not _may_be_classes(folders):
+        if isinstance(failure, NoLabelsError) and any(
+            fold(x.name) not in SPLIT_NAMES for x in folders
+        ):
+            names = abridged(sorted({folder.name for folder in folders}))
+            raise NoLabelsError(f"{failure} And the folders ({names}) can't be classes. {ADVICE}")
+        raise failure
     is_meant = _is_asked_for(address) or isinstance(failure, _OverrulingError)
-    if is_meant or not _may_be_classes(folders):
+    if len(folders) > 1 or (is_meant and not isinstance(failure, NoLabelsError)):
         raise failure
     _LOG.warning("The folders are taken as the classes, and no table is read. %s", failure)
     return None
 
 
 def _read(address: Address, root: Path, files: list[Path], folders: list[Path]) -> Dataset | None:
-    from vit_jax.data.tables import assembly, precedence, survey  # Class folders need no Arrow.
+    """Returns None if the folders are the classes, and the tables add nothing to them."""
+    # Class folders need no Arrow, which is slow to import.
+    from vit_jax.data.tables import assembly, lists, precedence, side_tables, survey
 
-    seen = survey.survey(root, files, address)
-    if _is_asked_for(address) or precedence.overrules(seen, folders, _may_be_classes(folders)):
+    tables = survey.read_tables(root, files, address)
+    may_be_classes = _may_be_classes(folders)
+    is_column = any(part.sheet.heading(lists.FOLDER) for part in tables.parts)
+    if folders and fold(address.label_column or "") == lists.FOLDER and not is_column:
+        return side_tables.class_folders_with(tables, address)
+    try:
+        seen = survey.survey(tables, address)
+    except UserError as error:
+        is_meant = _is_asked_for(address) and not isinstance(error, NoLabelsError)
+        if (
+            is_meant
+            or len(folders) < 2
+            or not may_be_classes
+            or isinstance(error, UnreachableError)
+        ):
+            raise
+        survey.pass_over_failures(tables)
+        _LOG.info("The folders are taken as the classes, and no table gives labels. %s", error)
+        return side_tables.class_folders_with(tables, address)
+    has_keys = bool(address.split_column or address.group_column)
+    if _is_asked_for(address) or precedence.overrules(seen, folders, may_be_classes, has_keys):
         try:
-            return assembly.assemble(precedence.with_folders(seen, folders, address), address)
+            seen = side_tables.joined(precedence.with_folders(seen, folders, address), address)
+            return assembly.assemble(seen, address)
+        except UnreachableError:
+            raise
         except UserError as error:
             raise _OverrulingError(str(error)) from error
     _LOG.warning(
-        "The folders are taken as the classes, and %s is passed over; to take labels and splits "
-        "from it, set label_column=%s.",
+        "The folders are taken as the classes; to take the labels from %s, set label_column=%s.",
         seen.parts[0].sheet.path,
         ",".join(seen.columns.labels),
     )
-    return None
+    return side_tables.class_folders_with(tables, address)
 
 
 def _is_asked_for(address: Address) -> bool:
-    keys = address.image_column, address.label_column, address.split_column, address.group_column
-    return any((*keys, address.image_folder)) or address.problem not in (None, "single_label")
+    """Returns whether a key says that the labels are in a table."""
+    keys = address.image_column, address.label_column, address.image_folder
+    return any(keys) or address.problem not in (None, "single_label")
 
 
 def _may_be_classes(folders: list[Path]) -> bool:

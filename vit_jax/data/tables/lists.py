@@ -1,5 +1,6 @@
 """Plain lists such as `train.txt`. A line is an image's path, and a class's number or name."""
 
+import os
 import re
 from pathlib import Path
 
@@ -14,7 +15,6 @@ FOLDER = "folder"
 
 _ENDINGS = "|".join(map(re.escape, sorted(listing.SUFFIXES)))
 _UP_TO_ENDING = re.compile(rf'"?(.*?(?:{_ENDINGS}))"?(?:[\s,;]+(.*))?', re.IGNORECASE)
-_UP_TO_LAST_GAP = re.compile(r'"?(.*?)"?(?:\s+([^\s/]+))?')
 _BEFORE_BOX = re.compile(r"([^\d\t][^\t]*)(?:\t\d+){4}")  # As in Tiny ImageNet.
 _NUMBERED = re.compile(r"(\d{1,9})[\s:,]+(.+)")
 
@@ -24,9 +24,9 @@ def read(path: Path) -> Sheet:
     images, labels, numbers = [], [], []
     with reading(path), path.open(encoding="utf-8-sig") as stream:
         for number, line in enumerate(map(str.strip, stream), 1):
-            if line and (match := _UP_TO_ENDING.fullmatch(line) or _UP_TO_LAST_GAP.fullmatch(line)):
-                images.append(match[1])
-                label = (match[2] or "").strip('"')
+            if line:
+                image, label = _image_and_label(line)
+                images.append(image)
                 labels.append(boxed[1] if (boxed := _BEFORE_BOX.fullmatch(label)) else label)
                 numbers.append(number)
     columns = {"image": text_of(images)}
@@ -40,9 +40,19 @@ def read(path: Path) -> Sheet:
     return Sheet(path, columns, lambda row: f"line {lines[row]} of {path}")
 
 
+def _image_and_label(line: str) -> tuple[str, str]:
+    """Divides a line after the image's ending or, if it has none, before its last word."""
+    if match := _UP_TO_ENDING.fullmatch(line):
+        return match[1], (match[2] or "").strip('"')
+    *start, last = line.rsplit(maxsplit=1)
+    if not start or "/" in last or (line[0] == line[-1] == '"' and line.count('"') == 2):
+        return line.strip('"'), ""
+    return start[0].strip('"'), last.strip('"')
+
+
 def class_names(*folders: Path) -> list[str] | None:
     """Those of the first `classes.txt`, by number. A number that it leaves out has ""."""
-    files = (x for folder in folders for x in sorted(folder.glob("[cC]*.[tT][xX][tT]")))
+    files = (Path(x) for folder in folders for x in sorted(map(os.fspath, listing.visible(folder))))
     if not (path := next((x for x in files if x.name.lower() == "classes.txt"), None)):
         return None
     with reading(path):

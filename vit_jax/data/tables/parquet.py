@@ -1,6 +1,7 @@
 """Parquet, with the images' names or, as Hugging Face writes it, their bytes."""
 
 import bisect
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -64,15 +65,19 @@ def read(path: Path, image_column: str | None, scratch: Scratch) -> Sheet:
         names = text_of([""] * sum(sizes))
         if pa.types.is_struct(kind) and kind.get_field_index("path") >= 0:
             names = text_of(pc.struct_field(file.read([f"{column}.path"])[column], "path"))
+    paths = names
     if pc.any(pc.equal(names, "")).as_py():
         digests = text_of([hashlib.sha256(data).hexdigest()[:16] for data in images.stream()])
         names = pc.if_else(pc.equal(names, ""), digests, names)
-    sheet.columns = {column: names, **columns}
-    # Hugging Face may leave an image in its own file.
-    sheet.stored = Stored(
-        column, lambda row: images.read(row) or read_file(path.parent / names[row].as_py())
+
+    def read_image(row: int) -> bytes:
+        data, file = images.read(row), paths[row].as_py()
+        # Hugging Face may leave an image in its own file.
+        return read_file(path.parent / file) if file and not data else data
+
+    return dataclasses.replace(
+        sheet, columns={column: names, **columns}, stored=Stored(column, read_image)
     )
-    return sheet
 
 
 def _open(path: Path) -> Any:

@@ -5,60 +5,94 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow.compute as pc
 
-from vit_jax.data.folder_names import SPLIT_NAMES, is_packaging, split_in, words
+from vit_jax.data.folder_names import SPLIT_NAMES, is_packaging, words
+from vit_jax.data.listing import UnreachableError
 from vit_jax.data.misreadings import Fences
 from vit_jax.data.source import Address
+from vit_jax.data.tables import finding
 from vit_jax.data.tables.files import MISSING
-from vit_jax.data.tables.sheet import Sheet, distinct, text_of
+from vit_jax.data.tables.sheet import Sheet, distinct, is_missing, mask, text_of
 from vit_jax.data.tables.survey import Part, Survey
 from vit_jax.errors import UserError
 from vit_jax.names import fold, printable
 
 _AGREEMENT = 0.9
-_TABLE_WORDS = {"label", "labels", "metadata", "classes"}
 
 
-def overrules(seen: Survey, folders: Sequence[Path], may_be_classes: bool) -> bool:
-    """A table wins if it is plainly one of labels, and those are not the folders over again."""
+def overrules(seen: Survey, folders: Sequence[Path], may_be_classes: bool, has_keys: bool) -> bool:
+    """Returns whether the labels are the table's. If it and the folders are at odds, it asks.
+
+    A table wins if it is plainly one of labels, and those are not the folders over again. If the
+    user `has_keys` for its splits or groups, it also wins where it agrees with the folders.
+    """
     sheet, image, split = seen.parts[0]
     names = {fold(folder.name) for folder in folders}
     labels = [distinct(sheet.columns[x]) for x in seen.columns.labels if x in sheet.columns]
     if len(names) < 2:
-        return not may_be_classes or any(len(values) > 1 for values, _ in labels)
+        return has_keys or not may_be_classes or any(len(values) > 1 for values, _ in labels)
     if sheet.stored:
         return not may_be_classes
     try:
         found = seen.files.find(sheet.columns[image], seen.homes(sheet), split)
+    except UnreachableError:
+        raise
     except UserError:
         return not may_be_classes
-    rows = np.flatnonzero(found != MISSING)
+    first = sheet.columns.get(seen.columns.labels[0])
+    blank = (
+        len(labels) == 1 and first is not None and is_missing(first) | mask(pc.equal(first, "-1"))
+    )
+    rows = np.flatnonzero((found != MISSING) & np.logical_not(blank))
     tops, top_of = _class_folder_of(seen, folders)
     homes = top_of[found[rows]]
     used = tops[np.unique(homes)].tolist()
     may_be_classes = may_be_classes and not (used and all(map(is_packaging, used)))
     if not may_be_classes and len(used) < 2:
         return True
-    stem = sheet.path.stem
-    is_named = bool(is_packaging(stem) or split_in(stem) or _TABLE_WORDS & {*words(stem)})
-    if "metadata" in words(stem):  # It may only describe the images.
+    is_named = finding.is_named_for_labels(sheet.path)
+    if "metadata" in words(sheet.path.stem):  # It may only describe the images.
         is_named = len(labels) == 1 and not fold(seen.columns.labels[0]).startswith(("cat", "tag"))
-    if may_be_classes and not (is_named and seen.columns.is_marked):
-        return False
     said = {*map(fold, seen.columns.labels if len(labels) > 1 else labels[0][0])}
-    if not len(rows) or (len(labels) == 1 and len(said & names) > len(said) / 2):
+    if not len(rows):
         return False
+    if len(labels) == 1 and len(said & names) > len(said) / 2 and seen.columns.is_marked:
+        values, codes = labels[0]
+        differ = np.array([*map(fold, values)])[codes[rows]] != tops[homes]
+        if (differ := differ & (tops[homes] != "")).any():
+            raise _at_odds(
+                seen, f"differs from the image's folder on {sheet.place(rows[differ][0])}"
+            )
+        return has_keys
+    if may_be_classes and not (is_named and seen.columns.is_marked):
+        if has_keys and seen.columns.is_marked:
+            raise _at_odds(seen, f"of {sheet.path} may hold the labels, and so may the folders")
+        return False
+    if len(labels) == 1 and len(said & names) > len(said) / 2:
+        return has_keys
     kinds = np.unique([codes[rows] for _, codes in labels], axis=1, return_inverse=True)[1]
     if len(labels) > 1 and said >= names:  # Flags, of which each image's folder is one.
-        return False
+        return has_keys
     if may_be_classes and (len(used) < 2 or not kinds.any()):
         return bool(kinds.any())
     counts = collections.Counter(zip(kinds.ravel().tolist(), homes.tolist(), strict=True))
     usual = {kind: (home, count) for (kind, home), count in reversed(counts.most_common())}
     covers = {home for home, _ in usual.values()} == {*homes.tolist()}
-    agrees = covers and sum(count for _, count in usual.values()) >= _AGREEMENT * len(rows)
+    agreeing = sum(count for _, count in usual.values())
+    agrees = covers and agreeing >= _AGREEMENT * len(rows)
+    if agrees and may_be_classes and (agreeing < len(rows) or len(usual) > len(used)):
+        raise _at_odds(seen, f"of {sheet.path} follows the folders, but not exactly")
     is_incidental = len(usual) == len(names) and not seen.columns.is_marked
-    return not (agrees and (may_be_classes or is_incidental))
+    return has_keys or not (agrees and (may_be_classes or is_incidental))
+
+
+def _at_odds(seen: Survey, how: str) -> UserError:
+    column = ",".join(seen.columns.labels)
+    return UserError(
+        f"The column {column} {how}. Set label_column={column} to take the labels from the table, "
+        "or label_column=folder to take them from the folders."
+    )
 
 
 def with_folders(seen: Survey, folders: Sequence[Path], address: Address) -> Survey:

@@ -25,7 +25,7 @@ def read(path: Path) -> Sheet:
                     raise UserError(f"Line {number} of {path} is not JSON: {error}.") from error
                 numbers.append(number)
     lines = np.array(numbers)
-    return Sheet(path, columns(rows), lambda row: f"line {lines[row]} of {path}")
+    return Sheet(path, _columns(rows), lambda row: f"line {lines[row]} of {path}")
 
 
 def cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
@@ -43,7 +43,7 @@ def cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
             yield key, printable(str(cell))
 
 
-def columns(rows: Sequence[Mapping[str, str]], *first: str) -> dict[str, Text]:
+def _columns(rows: Sequence[Mapping[str, str]]) -> dict[str, Text]:
     """One for each field that any row has."""
-    headings = dict.fromkeys(first) | dict.fromkeys(name for row in rows for name in row)
+    headings = dict.fromkeys(name for row in rows for name in row)
     return {name: text_of([row.get(name, "") for row in rows]) for name in headings}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vit_jax.data import descriptors
+from vit_jax.data.listing import UnreachableError
 from vit_jax.errors import UserError
 from vit_jax.names import fold
 
@@ -27,7 +29,7 @@ MISSING_MARKS = frozenset(
     | {"#num!", "#null!", "#spill!", "#calc!", "#error!", "#nv"}
 )
 # These also mean a missing value, but among names they could be a class.
-MISSING_WORDS = frozenset({"na", "n/a", "n.a.", "nan", "null", "none", "?"})
+MISSING_WORDS = frozenset({"na", "n/a", "n.a.", "nan", "null", "none"})
 
 
 class Stored(NamedTuple):
@@ -59,7 +61,16 @@ class Sheet:
         """The column of that name, in any letter case."""
         if name in self.columns:
             return name
-        return next((x for x in self.columns if fold(x) == fold(name)), None)
+        return self._by_folded.get(fold(name))
+
+    @functools.cached_property
+    def _by_folded(self) -> dict[str, str]:
+        return {fold(heading): heading for heading in reversed(self.columns)}
+
+
+def is_roboflows(sheet: Sheet) -> bool:
+    """Returns whether a table is Roboflow's, in which every column but the image's is a class."""
+    return sheet.path.name.lower() == "_classes.csv"
 
 
 def text_of(values: Any) -> Text:
@@ -73,6 +84,11 @@ def text_of(values: Any) -> Text:
 def mask(values: Any) -> np.ndarray:
     """Arrow's booleans as numpy's."""
     return np.array(values.to_numpy(zero_copy_only=False), bool)
+
+
+def is_none(key: str | None) -> bool:
+    """Returns whether a key such as `group_column` says that the table has no such column."""
+    return fold(key or "") == "none"
 
 
 def is_missing(column: Text) -> np.ndarray:
@@ -111,6 +127,8 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is not UTF-8 text; save it in that encoding.") from error
     except (OSError, pa.ArrowException) as error:
         descriptors.raise_if_exhausted(error)
+        if isinstance(error, OSError) and error.errno:  # Arrow gives damaged bytes no number.
+            raise UnreachableError(path, error) from error
         if "invalid UTF8" in str(error):
             raise UserError(f"{path} is not UTF-8 text; save it in that encoding.") from error
         raise UserError(f"Can't read {path}: {str(error)[:300].rstrip('.')}.") from error

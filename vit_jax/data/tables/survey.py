@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vit_jax.data.folder_names import is_packaging, split_in
-from vit_jax.data.listing import has_image_ending
+import pyarrow.compute as pc
+
+from vit_jax.data.folder_names import is_packaging, rarer_split, split_in
+from vit_jax.data.listing import UnreachableError, has_image_ending
 from vit_jax.data.source import Address
 from vit_jax.data.tables import columns as choosing
-from vit_jax.data.tables import delimited, finding, lists, parquet, records, tars
+from vit_jax.data.tables import delimited, finding, groups, labels, lists, parquet, records, tars
 from vit_jax.data.tables.columns import Columns
 from vit_jax.data.tables.files import MISSING, Files
 from vit_jax.data.tables.finding import NoLabelsError
-from vit_jax.data.tables.sheet import Sheet, text_of
+from vit_jax.data.tables.sheet import Sheet, Text, is_missing, is_roboflows, reading, text_of
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
 
@@ -30,12 +32,35 @@ class Part(NamedTuple):
     split: str | None
 
 
+class Tables(NamedTuple):
+    """A folder's tables as they were read.
+
+    Attributes:
+      parts: those that name images.
+      others: those that don't, such as a list of the classes.
+      failures: why each of the rest could not be read.
+    """
+
+    root: Path
+    parts: list[Part]
+    others: list[Sheet]
+    failures: dict[Path, UserError]
+    files: Files
+
+
 class Survey(NamedTuple):
-    """The tables with labels, the first of which settled the columns, and those without."""
+    """The tables of a data set, by their roles.
+
+    Attributes:
+      parts: those with labels, the first of which settled the columns.
+      unlabelled: those of the splits that have no labels.
+      sides: all that give no labels. They may still give splits or groups.
+    """
 
     root: Path
     parts: list[Part]
     unlabelled: list[Part]
+    sides: list[Part]
     columns: Columns
     files: Files
 
@@ -44,68 +69,114 @@ class Survey(NamedTuple):
         return _homes(sheet, self.root, self.files)
 
 
-def survey(root: Path, paths: Sequence[Path], address: Address) -> Survey:
-    """Tables that name no images, such as a list of the classes, are passed over."""
-    files, scratch = Files(_image_folder(root, address)), parquet.Scratch()
-    parts, others, failures = [], [], []
-    for path in paths:
-        split = split_in(str(path.relative_to(root)))
+def read_tables(root: Path, paths: Sequence[Path], address: Address) -> Tables:
+    """Reads the files, and finds each one's column of images."""
+    tables = Tables(root, [], [], {}, Files(_image_folder(root, address)))
+    scratch = parquet.Scratch()
+    splits = {path: split_in(str(path.relative_to(root))) for path in paths}
+    taken = {*splits.values()}
+    for path, split in splits.items():
+        if not split and "train" in taken:
+            split = rarer_split(str(path.relative_to(root)), taken)
         try:
             sheet = _read(path, root, address, scratch)
+            if image := _image_column(tables, sheet, split, address):
+                tables.parts.append(Part(sheet, image, split))
+            else:
+                tables.others.append(sheet)
+        except UnreachableError:
+            raise
         except UserError as error:
-            if split or not path.name.lower().endswith((".csv", ".tsv")) or is_packaging(path.stem):
-                raise
-            failures.append(error)
-            continue
+            tables.failures[path] = error
+    return tables
 
-        def are_files(names: object, sheet: Sheet = sheet, split: str | None = split) -> bool:
-            return bool((files.find(names, _homes(sheet, root, files), split) != MISSING).any())
 
-        try:
-            image = choosing.image_column(sheet, address, are_files) if len(sheet) else None
-        except UserError as error:
-            if split != "test":
-                raise
-            failures.append(error)
-            continue
-        if image:
-            is_bare = not has_image_ending(sheet.columns[image][0].as_py())
-            if is_bare and re.search(r"\d", image) and are_files(text_of([image])):
-                raise UserError(f"{path} has no header; add a first line such as image,label.")
-            parts.append(Part(sheet, image, split))
-        else:
-            others.append(sheet)
+def survey(tables: Tables, address: Address) -> Survey:
+    """Settles which tables hold the labels of which split."""
+    root, parts = tables.root, sorted(tables.parts, key=_rank)
+    for path, failure in tables.failures.items():
+        is_text = path.name.lower().endswith((".csv", ".tsv"))
+        is_named = split_in(str(path.relative_to(root))) or is_packaging(path.stem)
+        if is_named or not (is_text and parts):
+            raise failure
     if not parts:
-        others.sort(key=lambda sheet: split_in(sheet.path.name) != "train")
-        raise failures[0] if failures else _no_images(root, others, address)
-    for failure in failures:
-        _LOG.warning("Passed over: %s", failure)
-    for sheet in others:
-        if split_in(str(sheet.path.relative_to(root))):
-            _LOG.warning("Passed over %s, which names no images that are there.", sheet.path)
-    return _settled(root, parts, files, address)
-
-
-def _settled(root: Path, parts: list[Part], files: Files, address: Address) -> Survey:
-    parts.sort(key=_rank)
+        others = sorted(tables.others, key=lambda sheet: split_in(sheet.path.name) != "train")
+        raise _no_images(root, others, address)
+    pass_over_failures(tables)
     columns = _columns(parts, address)
-    if (
-        all(map(_is_roboflows, parts)) and not address.label_column
-    ):  # Each may list only its own classes.
-        every = (x for part in parts for x in part.sheet.columns if x != part.image)
-        columns = columns._replace(labels=tuple(dict.fromkeys(every)))
+    if all(is_roboflows(part.sheet) for part in parts) and not address.label_column:
+        every: dict[str, str] = {}  # Each file may list only its own classes.
+        for sheet, image, _ in parts:
+            every |= {fold(x): x for x in sheet.columns if x != image and fold(x) not in every}
+        columns = columns._replace(labels=tuple(every.values()))
 
     labelled = [x for x in parts if any(map(x.sheet.heading, columns.labels))]
-    unlabelled = [x for x in parts if x.split not in {part.split for part in labelled}]
-    for part in parts:
-        if part not in labelled and part not in unlabelled:
-            _LOG.warning("Passed over %s, which has no %s.", part.sheet.path, columns.labels[0])
     if any(part.split == "train" for part in labelled):
-        for part in (part for part in labelled if part.split is None):
-            _LOG.warning("Passed over %s, as there is a table for each split.", part.sheet.path)
         labelled = [part for part in labelled if part.split]
-    _require_one_series(root, labelled)
-    return Survey(root, labelled, unlabelled, columns, files)
+    read, covered = {x.sheet for x in labelled}, {x.split for x in labelled}
+    sides = [part for part in parts if part.sheet not in read]
+    unlabelled = [part for part in sides if part.split and part.split not in covered]
+    _refuse_lost_splits(tables, labelled, unlabelled, columns)
+    for part in (part for part in sides if part not in unlabelled):
+        _LOG.info("No labels are taken from %s.", part.sheet.path)
+    _require_one_series(root, labelled, is_one_file=address.path.is_file())
+    return Survey(root, labelled, unlabelled, sides, columns, tables.files)
+
+
+def pass_over_failures(tables: Tables) -> None:
+    """Reports the tables that can't be read, and refuses one that may bear on the images."""
+    for path, failure in tables.failures.items():
+        with reading(path), path.open("rb") as stream:
+            start = stream.read(1 << 16).replace(b"\0", b"").decode("latin-1")
+        headings = re.split(r"[,;|\t]", start.partition("\n")[0])
+        is_telling = finding.is_named_for_labels(path) or any(
+            groups.names_group(x) or "split" in x.lower() for x in headings
+        )
+        if is_telling and any(map(has_image_ending, re.split(r'[\s,;|"]', start))):
+            raise failure
+        _LOG.warning("Passed over: %s", failure)
+
+
+def _image_column(tables: Tables, sheet: Sheet, split: str | None, address: Address) -> str | None:
+    def are_files(names: Text) -> bool:
+        homes = _homes(sheet, tables.root, tables.files)
+        return bool((tables.files.find(names, homes, split) != MISSING).any())
+
+    try:
+        image = choosing.image_column(sheet, address, are_files) if len(sheet) else None
+    except UserError as error:
+        if split != "test" or isinstance(error, UnreachableError):
+            raise
+        return None  # If it has labels, `_refuse_lost_splits` says so.
+    is_bare = image and not has_image_ending(sheet.columns[image][0].as_py())
+    if image and is_bare and re.search(r"\d", image) and are_files(text_of([image])):
+        raise UserError(f"{sheet.path} has no header; add a first line such as image,label.")
+    return image
+
+
+def _refuse_lost_splits(
+    tables: Tables, labelled: list[Part], unlabelled: list[Part], columns: Columns
+) -> None:
+    """Refuses a split's table that has labels and would not be read."""
+    covered, label = {part.split for part in labelled}, columns.labels[0]
+    for sheet in tables.others:
+        split = split_in(str(sheet.path.relative_to(tables.root)))
+        if split and split not in covered and len(sheet) and sheet.heading(label):
+            raise UserError(
+                f"{sheet.path} has labels, but none of its columns plainly names images that are "
+                f"under {tables.files.root}. Set image_column, add the images, or move the table."
+            )
+    first = labelled[0].sheet
+    for sheet, image, _ in unlabelled:
+        for name in (x for x in sheet.columns if x not in (image, lists.FOLDER)):
+            values = pc.unique(sheet.columns[name].filter(~is_missing(sheet.columns[name])))
+            own = first.columns.get(label, text_of([]))
+            is_alike = labels.names_labels(name) or pc.all(pc.is_in(values, own)).as_py()
+            if len(values) and is_alike and not first.heading(name):
+                raise UserError(
+                    f"{first.path} has its labels in {label}, and {sheet.path} seems to have its "
+                    f"own in {name}. Give the two columns the same heading."
+                )
 
 
 def _rank(part: Part) -> int:
@@ -127,7 +198,7 @@ def _columns(parts: list[Part], address: Address) -> Columns:
             continue
         if chosen.labels:
             standing = chosen.labels == (lists.FOLDER,), _rank(part), not chosen.is_marked
-            name = "" if _is_roboflows(part) else repr(sorted(map(fold, chosen.labels)))
+            name = "" if is_roboflows(part.sheet) else repr(sorted(map(fold, chosen.labels)))
             offers.setdefault(standing, {}).setdefault(name, (chosen, str(part.sheet.path)))
     if not offers and not failures:
         what = "an example needs a .cls, .json or .txt" if parts[0].sheet.stored else "add them"
@@ -141,11 +212,7 @@ def _columns(parts: list[Part], address: Address) -> Columns:
     return best[0][0]
 
 
-def _is_roboflows(part: Part) -> bool:
-    return part.sheet.path.name.lower() == "_classes.csv"
-
-
-def _require_one_series(root: Path, parts: list[Part]) -> None:
+def _require_one_series(root: Path, parts: list[Part], *, is_one_file: bool) -> None:
     """A split's tables differ only in their numbers. Shards also share their folder and count."""
     series: dict[str | None, dict[str, list[Path]]] = collections.defaultdict(dict)
     for sheet, _, split in parts:
@@ -161,8 +228,12 @@ def _require_one_series(root: Path, parts: list[Part]) -> None:
                 "the others."
             )
         [paths] = alike.values()
-        if (count := re.search(r"-of-(\d+)", paths[0].name)) and int(count[1]) > len(paths):
-            _LOG.warning("Only %d of the shards of %s are read.", len(paths), paths[0])
+        count = re.search(r"-of-(\d+)", paths[0].name)
+        if count and int(count[1]) > len(paths) and not is_one_file:
+            raise UserError(
+                f"Only {len(paths)} of the {int(count[1])} shards like {paths[0]} are there. Fetch "
+                f"the others or, to use only these, remove {count[0]} from their names."
+            )
 
 
 def _read(path: Path, root: Path, address: Address, scratch: parquet.Scratch) -> Sheet:
@@ -174,9 +245,15 @@ def _read(path: Path, root: Path, address: Address, scratch: parquet.Scratch) ->
     if name.endswith(finding.TABLES):
         return parquet.read(path, address.image_column, scratch)
     sheet = lists.read(path) if name.endswith(".txt") else tars.read(path, address.image_column)
-    column = next((x for x in ("cls", "label") if x in sheet.columns), None)
-    if column and (names := lists.class_names(path.parent, root)):
-        sheet.class_names = {column: names}
+    numbered = [x for x in sheet.columns if x.rpartition(".")[2] in ("cls", "cls2")]
+    numbered = numbered or [x for x in sheet.columns if x == "label"]
+    if numbered and (names := lists.class_names(path.parent, root)):
+        if len(numbered) > 1 and address.label_column:
+            raise UserError(
+                f"The classes.txt beside {path} may name the numbers of any of "
+                f"{abridged(numbered)}. Move it, or pack one .cls file for each example."
+            )
+        sheet.class_names = dict.fromkeys(numbered, names)
     return sheet
 
 

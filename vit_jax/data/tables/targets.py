@@ -1,6 +1,5 @@
 """Every row's label, in few bytes."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -8,8 +7,6 @@ import numpy as np
 
 from vit_jax.data.source import Label
 from vit_jax.errors import UserError
-
-_LOG = logging.getLogger(__name__)
 
 _CHUNK = 4096
 _MOST_BINS, _LEAST_IN_BIN = 10, 20
@@ -61,23 +58,36 @@ class Targets(NamedTuple):
         bins = np.clip(len(first) // _LEAST_IN_BIN, 1, _MOST_BINS)
         return np.searchsorted(np.quantile(first, np.arange(1, bins) / bins), first)
 
-    def compare(self, splits: Mapping[str, np.ndarray]) -> None:
-        """Another split may have placeholders for labels, or numbers where `train` has names."""
-        if self.problem != "single_label" or "train" not in splits:
+    def compare(self, splits: Mapping[str, np.ndarray], are_classes: bool) -> None:
+        """Refuses a split whose labels are placeholders, or are not spelled as those of `train`.
+
+        Args:
+          splits: each split's rows.
+          are_classes: whether the user has said that the labels are classes, however they look.
+        """
+        if "train" not in splits:
             return
-        used = {x: {self.classes[i] for i in np.unique(self.values[splits[x]])} for x in splits}
-        for name, classes in used.items():
-            if classes.isdisjoint(used["train"]):
-                message = f"The {name} split has none of the classes of train"
-                if all(map(str.isdecimal, classes)) != all(map(str.isdecimal, used["train"])):
+        trained, test = self.values[splits["train"]], self.values[splits.get("test", [])]
+        if self.problem == "single_label":
+            for name in sorted(splits.keys() & {"test", "validation"}):
+                if not np.isin(values := self.values[splits[name]], trained).any():
                     raise UserError(
-                        f"{message}: one has {min(classes)}, and one {min(used['train'])}."
+                        f"The {name} split has none of the classes of train: it has "
+                        f"{self.classes[values[0]]}, and train has {self.classes[trained[0]]}. "
+                        "Spell the classes alike, or leave its labels blank if they are unknown."
                     )
-                _LOG.warning("%s.", message)
-            elif len(classes) == 1 < len(used["train"]):
-                _LOG.warning(
-                    "All of the %s split is %s, which may be a placeholder.", name, *classes
-                )
+        if len(test) < 2 or (test != test[0]).any() or (trained == test[0]).all():
+            return
+        if self.problem != "single_label":
+            is_placeholder, advice = self.problem == "regression" or not test.any(), ""
+        else:
+            is_placeholder = self.classes[test[0]].isdecimal() and not are_classes
+            advice = ", or set problem=single_label if they are true"
+        if is_placeholder:
+            raise UserError(
+                f"All {len(test)} rows of the test split have the same label, which looks like a "
+                f"placeholder. Leave those labels blank{advice}."
+            )
 
     def _flags(self) -> Iterator[np.ndarray]:
         for start in range(0, len(self.values), _CHUNK):

@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from vit_jax.checkpoints import peft_adapter
-from vit_jax.checkpoints.opened import model_files
+from vit_jax.checkpoints.model_files import file_names, model_files
 from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
@@ -55,22 +55,24 @@ def fetch_repository(address: str, check: Callable[[Path], None] | None = None) 
             fetch(name, folder.name)
     if check:
         check(folder)
-    if not (files := _weights(names)):
+    if not (files := _weights(names, lambda name: fetch(name, folder.name) / name)):
         raise UserError("the repository has no model.safetensors or pytorch_model.bin.")
     for name in files:
         fetch(name, folder.name)
     return folder
 
 
-def _weights(names: list[str]) -> list[str]:
-    return [*peft_adapter.files(names), *model_files(names)]
+def _weights(names: list[str], locate: Callable[[str], Path]) -> list[str]:
+    return [*peft_adapter.files(names), *model_files(names, locate)]
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
     for name in _CONFIGS:
         path = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
-        if isinstance(path, str) and _weights([x.name for x in Path(path).parent.iterdir()]):
-            return Path(path).parent
+        if isinstance(path, str):
+            folder = Path(path).parent
+            if _weights(file_names(folder), folder.joinpath):
+                return folder
     return None
 
 

@@ -1,26 +1,21 @@
 """The reader seam: a file or a folder, as each reader of weights is shown it."""
 
-import fnmatch
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import safetensors.numpy
 
-from vit_jax.checkpoints import pth
+from vit_jax.checkpoints import model_files, pth
+from vit_jax.checkpoints.model_files import SUFFIXES, TORCH_SUFFIXES
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.unwrap import unwrap
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import DamagedFileError, UserError, abridged
 from vit_jax.files import read_json
-
-_TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
-SUFFIXES = (*_TORCH_SUFFIXES, ".safetensors")
-# What transformers' Trainer and peft save beside a model.
-_NOT_MODELS = (".", "adapter_model", "optimizer", "scheduler", "scaler", "rng_state", "training_")
 
 
 class Opened:
@@ -45,7 +40,7 @@ class Opened:
 
     @property
     def notes(self) -> Mapping[str, Any]:
-        """What a run saved of itself beside the arrays: `arch`, `args` or `meta`."""
+        """What a run saved of itself beside the arrays: `arch`, `args`, `meta` or class names."""
         return self._contents[1]
 
     @property
@@ -64,17 +59,18 @@ class Opened:
 
     @functools.cached_property
     def _contents(self) -> tuple[Arrays, Mapping[str, Any]]:
-        files = [self.path] if self.is_file else self._files()
-        if len(files) == 1 and files[0].name.lower().endswith(_TORCH_SUFFIXES):
-            return pth.read_with_notes(files[0], self.part)
-        arrays = {key: x for file in files for key, x in read_arrays(file).items()}
+        file = self.path if self.is_file else self._main_file()
+        if file.name.lower().endswith(TORCH_SUFFIXES):
+            return pth.read_with_notes(file, self.part)
+        is_index = file.name.endswith(model_files.INDEX_SUFFIX)
+        arrays = _read_shards(file) if is_index else read_arrays(file)
         return unwrap(arrays, np.ndarray, self.part), {}
 
-    def _files(self) -> list[Path]:
-        names = model_files([path.name for path in self.path.iterdir() if path.is_file()])
-        if not names or not (self.path / "config.json").exists():
-            raise UserError(_not_weights(self.path, names))
-        return [self.path / name for name in names]
+    def _main_file(self) -> Path:
+        name = model_files.main_file(model_files.file_names(self.path))
+        if not name or not (self.path / "config.json").exists():
+            raise UserError(_not_weights(self.path, name))
+        return self.path / name
 
 
 @runtime_checkable
@@ -88,30 +84,10 @@ class Reader(Protocol):
         """`overrides` are fields of the module, which a file may be unable to state."""
 
 
-def published_files(names: Collection[str]) -> list[str]:
-    """Among a folder's files, one copy of a model as timm or transformers names it."""
-    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
-        for pattern in (f"{stem}.{suffix}", f"{stem}-*-of-*.{suffix}"):
-            if found := sorted(x for x in names if fnmatch.fnmatchcase(x, pattern)):
-                return found
-    return []
-
-
-def model_files(names: Collection[str]) -> list[str]:
-    """The published files or, failing those, the only checkpoint."""
-    if found := published_files(names):
-        return found
-    found = sorted(x for x in names if x.lower().endswith(SUFFIXES))
-    found = [name for name in found if not name.startswith(_NOT_MODELS)]
-    if len(found) > 1:
-        raise UserError(f"it holds several checkpoints; name one of {abridged(found)}.")
-    return found
-
-
 def read_arrays(path: Path) -> Arrays:
-    """All of a safetensors file, or the model in one of torch's."""
-    if path.name.lower().endswith(_TORCH_SUFFIXES):
-        return pth.read_state_dict(path)
+    """Returns every array of a safetensors file or a flat torch state dict, under its own name."""
+    if path.name.lower().endswith(TORCH_SUFFIXES):
+        return pth.read_flat(path)
     if path.suffix.lower() != ".safetensors":
         raise UserError(f"weights are a folder, or a file that ends in .npz {' '.join(SUFFIXES)}.")
     try:
@@ -122,11 +98,25 @@ def read_arrays(path: Path) -> Arrays:
         raise UserError(f"{path.name} has arrays of an unsupported type ({error}).") from error
 
 
-def _not_weights(folder: Path, files: list[str]) -> str:
+def _read_shards(index: Path) -> Arrays:
+    """Takes each array from the shard that the index names for it."""
+    arrays = {}
+    for shard, keys in model_files.read_index(index, model_files.file_names(index.parent)).items():
+        stored = read_arrays(index.parent / shard)
+        if missing := [key for key in keys if key not in stored]:
+            raise UserError(
+                f"{shard} lacks {abridged(missing, 3)}, which {index.name} places there, so the "
+                "two come from different saves; save or download the model again."
+            )
+        arrays |= {key: stored[key] for key in keys}
+    return arrays
+
+
+def _not_weights(folder: Path, file: str | None) -> str:
     if runs := sorted(x for up in ("", "*/") for x in folder.glob(f"{up}seed*/checkpoints")):
         names = abridged([str(path.parent) for path in runs], 3)
         return f"it holds a sweep; name one of its final runs: {names}."
     return (
         "a folder must be a workdir with a checkpoint, or hold config.json and "
         "model.safetensors or pytorch_model.bin."
-    ) + (f" With no config, name the file itself, {files[0]}." if files else "")
+    ) + (f" With no config, name the file itself, {file}." if file else "")

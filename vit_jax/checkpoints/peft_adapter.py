@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from vit_jax.checkpoints import transformers_names
-from vit_jax.checkpoints.opened import Opened, published_files, read_arrays
+from vit_jax.checkpoints.model_files import file_names, has_standard_model
+from vit_jax.checkpoints.opened import Opened, read_arrays
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.errors import UserError, abridged
 
@@ -69,7 +70,7 @@ def base_of(adapter: Opened) -> str:
     """The source of the model beside the adapter or, with none there, of the one that it names."""
     folder, config = adapter.folder, adapter.json(CONFIG) or {}
     require_supported(config)
-    if published_files([path.name for path in folder.iterdir()]):
+    if has_standard_model(file_names(folder)):
         return str(folder)
     if name := str(config.get("base_model_name_or_path") or ""):
         for root in (folder.absolute().parent, folder, Path()):
@@ -111,7 +112,7 @@ class Adapted(Opened):
     @functools.cached_property
     def _changes(self) -> Arrays:
         folder = self._adapter.folder
-        if not (found := files([path.name for path in folder.iterdir()])):
+        if not (found := files(file_names(folder))):
             raise UserError(f"it has {CONFIG}, and no {_FILES[0]}.")
         return {
             re.sub(r"^(base_model\.model\.)|\.base_layer|\.modules_to_save(\.default)?", "", x): y
@@ -129,7 +130,7 @@ class Adapted(Opened):
         if len(head) == len(names):
             _LOG.info("The adapter has its own head, which is taken to have the base's classes.")
             return config
-        _LOG.warning("The adapter's head has %d classes, and it does not name them.", len(head))
+        _LOG.info("The adapter does not name its %d classes, so they go by number.", len(head))
         stale = (*_NAMES, "problem_type")
         return {key: value for key, value in config.items() if key not in stale}
 

@@ -27,6 +27,7 @@ _DTYPES = {
     "ByteStorage": np.uint8,
     "BoolStorage": np.bool_,
 }
+_NOTES = ("meta", "arch", "args", "class_to_idx", "classes", "class_names")
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _PARSE_ERRORS = (
     pickle.UnpicklingError,
@@ -119,13 +120,26 @@ def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 def read_with_notes(
     path: Path, part: str | None = None
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The arrays that `unwrap` finds, and what the run noted of itself: `meta`, `arch`, `args`."""
+    """Returns the arrays that `unwrap` finds, and what the run recorded of itself beside them."""
+    arrays, saved = _read(path, lambda saved: unwrap(saved, _Tensor, part))
+    return arrays, {key: saved[key] for key in _NOTES if key in saved}
+
+
+def read_flat(path: Path) -> dict[str, np.ndarray]:
+    """Returns the arrays at the top of a file, such as a shard, with their names unchanged."""
+    return _read(path, lambda saved: {x: y for x, y in saved.items() if isinstance(y, _Tensor)})[0]
+
+
+def _read(
+    path: Path, select: Callable[[dict[Any, Any]], dict[str, _Tensor]]
+) -> tuple[dict[str, np.ndarray], dict[Any, Any]]:
+    """Returns the arrays that `select` picks from the saved dictionary, and that dictionary."""
     try:
         with path.open("rb") as stream:
             zipped = stream.read(2) == b"PK"
             stream.seek(0)
             saved, storage = _open_zip(stream) if zipped else _open_legacy(stream)
-            tensors = unwrap(saved, _Tensor, part) if isinstance(saved, dict) else {}
+            tensors = select(saved) if isinstance(saved, dict) else {}
             arrays = {key: tensor.view(storage(tensor.storage)) for key, tensor in tensors.items()}
     except UserError:
         raise
@@ -133,7 +147,7 @@ def read_with_notes(
         raise DamagedFileError(path, error) from error
     if not arrays:
         raise UserError(f"{path.name} holds no state dict; save `model.state_dict()` instead.")
-    return arrays, {key: saved[key] for key in ("meta", "arch", "args") if key in saved}
+    return arrays, saved
 
 
 def _open_zip(stream: IO[bytes]) -> tuple[Any, Callable[[str], bytes]]:

@@ -32,7 +32,8 @@ from vit_jax.checkpoints import (
     unwrap,
 )
 from vit_jax.checkpoints.catalogue import CATALOGUE
-from vit_jax.checkpoints.opened import Opened, Reader, model_files
+from vit_jax.checkpoints.model_files import model_files
+from vit_jax.checkpoints.opened import Opened, Reader
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import DamagedFileError, UserError, abridged, suggestion
@@ -201,7 +202,8 @@ def _fetch_folder(folder: Location) -> Location:
     if saved.knows(Opened(folder)):
         return folder
     names = [path.name for path in folder.iterdir()]
-    arrays = model_files(names) + [x for x in names if x.startswith("adapter_model.")]
+    arrays = model_files(names, lambda name: folder / name)
+    arrays += [x for x in names if x.startswith("adapter_model.")]
     configs = [name for name in names if name.endswith(".json")]
     return download.fetch_files(str(folder), arrays + configs) if arrays else folder
 

@@ -70,13 +70,15 @@ def test_an_export_is_loaded_as_it_now_is_and_downloaded_once(bucket, format, na
         model_of(tiny_vit(num_layers=1)).export(address, format)
 
 
-def test_weights_need_no_right_to_list_and_their_copy_outlives_the_right_to_read(bucket, caplog):
+def test_weights_need_no_right_to_list_and_an_unchecked_copy_is_only_offered(bucket):
     model_of(tiny_vit(), labels=(*"abc",)).export(f"{bucket}/a.npz", "npz")
     bucket.before = lambda _, url, __: 403 if "/o?" in url else None
     assert vit_jax.load(f"{bucket}/a.npz").labels == ("a", "b", "c")
     bucket.before = lambda *_: 403
-    assert vit_jax.load(f"{bucket}/a.npz").labels == ("a", "b", "c")
-    assert "can't be checked" in caplog.text
+    with pytest.raises(UserError, match="can't be checked") as refusal:
+        vit_jax.load(f"{bucket}/a.npz")
+    copy = str(refusal.value).rpartition(", load ")[2].removesuffix(".")
+    assert vit_jax.load(copy).labels == ("a", "b", "c")
 
 
 def test_a_refusal_and_a_missing_file_are_told_apart(bucket, command, train):

@@ -159,8 +159,10 @@ def test_a_thousand_unnamed_classes_are_imagenets(tmp_path):
 
 
 def test_a_model_without_names_never_guesses_a_folders_order():
-    assert match_classes(["1", "10", "2"], None, 11, ordered=False) == [1, 10, 2]
-    assert match_classes(["dog", "cat"], None, 2, ordered=True) == [0, 1]
+    assert match_classes(["1", "10", "2"], None, 11, ordered=True) == [1, 10, 2]
+    assert match_classes(["1", "9", "2"], None, 10, ordered=False) == [1, 9, 2]
+    with pytest.raises(UserError, match="#class_order=data if their order is dog, cat"):
+        match_classes(["dog", "cat"], None, 2, ordered=True)
     with pytest.raises(UserError, match="by number"):
         match_classes(["cat", "dog"], None, 2, ordered=False)
 

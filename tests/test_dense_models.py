@@ -140,7 +140,7 @@ def test_published_files_are_loaded_strictly(reference):
     renamed = {
         functools.reduce(lambda x, y: x.replace(*y), older.items(), k): v for k, v in arrays.items()
     }
-    config = "img_scale=(1333, 800) img_scale=(1067, 640)"
+    config = "test_pipeline = [dict(type='Resize', img_scale=(1067, 640))]"
     weights, expected = (
         mmlab.read_dense(renamed, {"config": config}, {}),
         mmlab.read_dense(arrays, meta, {}),

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 import vit_jax
+from tests.test_model_files import assert_is_the_source, sharded
 from tests.write_peer_fixtures import FOLDER
 from vit_jax.checkpoints import hub as client
 from vit_jax.errors import UserError
@@ -74,6 +75,15 @@ def test_one_copy_is_fetched_and_then_serves_offline(hub, monkeypatch):
     assert vit_jax.load("hf://me/vit").preprocessing.size == (32, 32)
     with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
         vit_jax.load("hf://me/other")
+
+
+def test_only_the_shards_in_the_index_are_fetched(hub, tmp_path, monkeypatch):
+    folder = sharded(tmp_path, "model", "safetensors")
+    hub.files = {x.name: x.read_bytes() for x in folder.iterdir()}
+    assert_is_the_source("hf://me/vit")
+    assert not any("of-00003" in path for path in hub.requests)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_is_the_source("hf://me/vit")
 
 
 def test_a_timm_name_is_fetched_from_timms_repository(hub):

@@ -97,12 +97,12 @@ def test_a_list_that_starts_with_the_background_must_fit_an_ignored_zero(maps):
     assert LabelMaps(maps, None, 0).classes == ("_background_", "cat", "dog")
 
 
-def test_a_segmenters_classes_must_be_in_the_datas_order(caplog):
+def test_a_segmenters_classes_must_be_in_the_datas_order():
     require_same_order(("Wall", "building, edifice"), ("wall ", "building"))
     require_same_order(("0", "1"), ("wall", "building"))
-    assert not caplog.text
-    require_same_order(("wall", "house"), ("wall", "building"))
-    assert "has no house" in caplog.text
+    require_same_order(("wall", "house"), ("output 0", "output 1"))
+    with pytest.raises(UserError, match=r"house for its building.*#class_order=data"):
+        require_same_order(("wall", "house"), ("wall", "building"))
     with pytest.raises(UserError, match="different numbers"):
         require_same_order(("building", "wall"), ("wall", "building"))
 

@@ -142,15 +142,18 @@ def test_a_teacher_that_classifies_is_not_taken_for_an_average(tmp_path):
     assert found(saved(path, {"model": state(RAW), "teacher": state(OTHER)})) == RAW
 
 
-def test_an_average_that_cannot_be_read_is_warned_of(tmp_path, caplog):
-    tree = {"state_dict": state(RAW), "callbacks": {"EMACallback": state(AVERAGE)}}
-    assert found(saved(tmp_path / "w.ckpt", tree)) == RAW
-    assert "EMACallback may be an average" in caplog.text
-    tree = {"model": state(RAW), "ema_params": [peer("torch").ones(2)]}
-    assert found(saved(tmp_path / "w.pt", tree)) == RAW
-    assert "ema_params may be an average" in caplog.text
-    assert found(saved(tmp_path / "w.pt", {"model": state(RAW), "ema": {"decay": ONE}})) == RAW
-    assert "ema may be an average" in caplog.text
+def test_an_average_that_cannot_be_read_is_refused(tmp_path):
+    arrays = [peer("torch").ones(2)]
+    for name, average in {
+        "EMACallback": {"callbacks": {"EMACallback": state(AVERAGE)}},
+        "ema_params": {"ema_params": arrays},
+        "ema": {"ema": {"decay": 0.9, "shadow_params": arrays}},
+    }.items():
+        path = saved(tmp_path / "w.pt", {"model": state(RAW), **average})
+        with pytest.raises(UserError, match=f"{name} seems to hold averaged.*#raw"):
+            found(path)
+        assert found(path, "raw") == found(path, "model") == RAW
+    assert found(saved(path, {"model": state(RAW), "ema": {"decay": ONE}})) == RAW
 
 
 def test_odd_values_in_timms_config(tmp_path):

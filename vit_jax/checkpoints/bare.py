@@ -13,27 +13,19 @@ from vit_jax.checkpoints import (
     strict,
     timm_folder,
     torch_layout,
+    training_args,
     vit_shapes,
 )
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
-from vit_jax.checkpoints.transformers_processor import CLIP_MEAN, CLIP_STD
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import GOOGLE_VIT, PVT_AUTHORS, Preprocessing
 
 _LOG = logging.getLogger(__name__)
 
 _TORCHVISION = dataclasses.replace(PVT_AUTHORS, filter="bilinear")
-# What timm's own weights mostly have, by a pattern of the architecture's name.
-_USUAL_IN_TIMM = {
-    r".*_clip_.*": dataclasses.replace(
-        PVT_AUTHORS, crop_fraction=1.0, mean=CLIP_MEAN, std=CLIP_STD
-    ),
-    r"(?!.*(dino|mae))(vit|tnt)_.*": dataclasses.replace(
-        GOOGLE_VIT, squash=False, crop_fraction=0.9, filter="bicubic"
-    ),
-}
-_RECORDED = {"mean": "mean", "std": "std", "crop_pct": "crop_fraction", "interpolation": "filter"}
+# What timm gives a ViT for which it has no weights.
+_TIMM_VIT = dataclasses.replace(GOOGLE_VIT, squash=False, crop_fraction=0.9, filter="bicubic")
 _PVT = "stages.0.blocks.0.attn.kv.weight"
 _RESNET = "layer1.0.conv1.weight"
 
@@ -59,15 +51,14 @@ def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     else:
         weights = _vit(arrays, overrides)
 
-    usual = next((y for x, y in _USUAL_IN_TIMM.items() if re.fullmatch(x, name)), PVT_AUTHORS)
-    if not run and (_RESNET in arrays or vit_shapes.is_torchvision(arrays)):
-        usual = _TORCHVISION
-    stated = {ours: run[theirs] for theirs, ours in _RECORDED.items() if run.get(theirs)}
-    size = _size(_arguments(run)) or weights.preprocessing.size
-    usual = usual.with_channels(weights.preprocessing.channels)
-    weights = dataclasses.replace(
-        weights, preprocessing=dataclasses.replace(usual, size=size, **stated)
-    )
+    if run:
+        usual = training_args.timm_defaults(name)
+        usual = usual or (_TIMM_VIT if name.startswith("vit_") else PVT_AUTHORS)
+    else:
+        is_torchvision = _RESNET in arrays or vit_shapes.is_torchvision(arrays)
+        usual = _TORCHVISION if is_torchvision else PVT_AUTHORS
+    usual = dataclasses.replace(usual, size=_size(_arguments(run)) or weights.preprocessing.size)
+    weights = training_args.with_recorded(dataclasses.replace(weights, preprocessing=usual), opened)
     if opened.preprocessing is None:
         _log_assumed(weights.preprocessing)
     return weights
@@ -82,7 +73,7 @@ def _run(opened: Opened) -> Mapping[str, Any]:
 def _arguments(run: Mapping[str, Any]) -> dict[str, Any]:
     """What the run changed in its architecture."""
     flags = {"global_pool": run.get("gp"), "bn_eps": run.get("bn_eps")}
-    flags["img_size"] = (run.get("input_size") or [0])[1:] or run.get("img_size")
+    flags["img_size"] = training_args.image_size(run)
     return {x: y for x, y in flags.items() if y} | dict(run.get("model_kwargs") or {})
 
 
@@ -95,7 +86,8 @@ def _recorded(
     arrays: Arrays, name: str, arguments: dict[str, Any], overrides: Mapping[str, Any]
 ) -> Weights:
     _LOG.info("The checkpoint records that it is timm's %s.", name)
-    size = _size(arguments) or vit_shapes.side_of(arrays) or (224, 224)
+    usual = training_args.timm_defaults(name) or PVT_AUTHORS
+    size = _size(arguments) or vit_shapes.side_of(arrays) or usual.size
     if "pos_embed" in arrays:
         arguments = arguments | {"img_size": size}
     else:

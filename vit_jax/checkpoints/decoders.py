@@ -46,9 +46,11 @@ _SIZES = ("decoder_width", "decoder_layers")
 def with_published(weights: Weights, opened: Opened) -> Weights:
     """The encoder that was read from a file of transformers' or of the authors', and its decoder.
 
-    The authors' decoders all have 16 heads, and their files say nothing of the targets.
+    The authors' decoders all have 16 heads. Their targets are normalised unless the run's flags
+    say otherwise.
     """
-    config = opened.config or {}
+    config, args = opened.config or {}, opened.notes.get("args")
+    recorded = config or (args if isinstance(args, Mapping) else {})
     arrays = canonical(opened.arrays, str(config.get("model_type")))
     arrays = {name.removeprefix("decoder."): x for name, x in arrays.items()}
     arrays = {x: y for x, y in arrays.items() if x.startswith(("decoder_", "mask_token"))}
@@ -62,7 +64,7 @@ def with_published(weights: Weights, opened: Opened) -> Weights:
         decoder_layers=strict.highest_index(arrays, r"decoder_\w+\.(\d+)\.") + 1,
         decoder_heads=config.get("decoder_num_attention_heads", 16),
         decoder_mlp_dim=hidden,
-        normalised_targets=config.get("norm_pix_loss", "model_type" not in config),
+        normalised_targets=recorded.get("norm_pix_loss", "model_type" not in config),
     )
     shapes = param_shapes(module, weights.preprocessing.size).items()
     own = {x.partition("/")[2]: shape for x, shape in shapes if x.startswith(f"{DECODER}/")}

@@ -92,8 +92,10 @@ def _is_current(address: str, path: Path) -> bool:
         with path.open("rb") as stream:
             return _has_contents_of(BucketPath(address), stream)
     except (OSError, MissingExtraError) as error:
-        _LOG.warning("Using an earlier download of %s, which can't be checked. %s", address, error)
-        return True
+        raise UserError(
+            f"its earlier download can't be checked against the bucket ({error}). Try again or, "
+            f"to use that copy as it is, load {path}."
+        ) from error
 
 
 def _has_contents_of(source: BucketPath, stream: IO[bytes]) -> bool:

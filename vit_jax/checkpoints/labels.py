@@ -2,15 +2,12 @@
 
 import collections
 import functools
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vit_jax.errors import UserError, abridged
 from vit_jax.names import fold
-
-_LOG = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -29,30 +26,49 @@ def names_in_order(names: Mapping[str, str] | Sequence[str] | None) -> tuple[str
     return tuple(map(str, names))
 
 
+def labels_for_order(order: str, num_classes: int) -> tuple[str, ...]:
+    """Returns the labels that a source's `#class_order=` stands for.
+
+    `numeric` and `text` name the outputs by numbers, sorted in that way. `data` gives placeholders,
+    which match the classes of any data set in its own order.
+    """
+    numbers = tuple(map(str, range(num_classes)))
+    orders = {
+        "numeric": numbers,
+        "text": tuple(sorted(numbers)),
+        "data": tuple(f"output {number}" for number in numbers),
+    }
+    if order not in orders:
+        raise UserError(f"class_order is {' or '.join(orders)}, not {order!r}.")
+    return orders[order]
+
+
 def match_classes(
     classes: Sequence[str], labels: Sequence[str] | None, num_classes: int, *, ordered: bool
 ) -> list[int]:
-    """For each of a data set's classes, the model's output that has its name.
+    """Returns, for each of a data set's classes, the model's output that has its name.
 
     Args:
       classes: the data set's class names.
       labels: the model's, if it has any.
       num_classes: the model's number of outputs.
-      ordered: whether the data set fixes its classes' order, as TFDS does and folders do not.
+      ordered: whether the data set numbers its classes itself, as TFDS does and folders do not.
     """
-    if labels is not None and tuple(labels) == tuple(classes):
+    if len(classes) == num_classes and tuple(labels or ()) in (
+        tuple(classes),
+        labels_for_order("data", num_classes),
+    ):
         return list(range(num_classes))
-    if labels is None and ordered and len(classes) == num_classes:
-        _LOG.warning("The model has no class names, so it is taken to follow the data's order.")
-        return list(range(num_classes))
+    if labels is None and not ordered:
+        _require_one_order(classes, num_classes)
 
     tiers = _spellings(labels or [str(index) for index in range(num_classes)])
     found = {name: next((t[fold(name)] for t in tiers if fold(name) in t), []) for name in classes}
     if unknown := [name for name in classes if not found[name]]:
         known = f"its classes are {abridged(labels)}" if labels else "it knows classes by number"
         raise UserError(
-            f"The model has no class called {abridged(unknown)} ({known}); "
-            "rename the data's classes, or fine-tune the model on them."
+            f"The model has no class called {abridged(unknown)} ({known}); rename the data's "
+            f"classes, or fine-tune the model on them. {_how_to_name(classes, num_classes)}"
         )
     for name, outputs in found.items():
         if len(outputs) > 1:
@@ -61,18 +77,47 @@ def match_classes(
 
 
 def require_same_order(classes: Sequence[str], labels: Sequence[str] | None) -> None:
-    """For label maps, whose classes go by number. Only a name's first synonym is compared."""
+    """Refuses label maps whose class names are not the model's, number for number.
+
+    Two names agree if they share a synonym. Classes that have only numbers agree with any names.
+    """
     if not labels or any(all(map(str.isdecimal, names)) for names in (classes, labels)):
         return
-    data, model = ([fold(x.split(",")[0].strip()) for x in names] for names in (classes, labels))
-    others = [name for name, label in zip(data, model, strict=True) if name != label]
-    if moved := [name for name in others if name in model]:
+    if tuple(labels) == labels_for_order("data", len(labels)):
+        return
+    data, model = ([{*map(fold, x.split(","))} for x in names] for names in (classes, labels))
+    others = [index for index, words in enumerate(data) if words.isdisjoint(model[index])]
+    if moved := [classes[n] for n in others if any(data[n] & words for words in model)]:
         raise UserError(
             f"The data and the model give {abridged(moved)} different numbers. The model's order "
             f"is {abridged(labels)}; number the label maps like that, or fine-tune it on them."
         )
     if others:
-        _LOG.warning("The model has no %s, so classes are matched by number.", abridged(others))
+        pairs = [f"{classes[n]} for its {labels[n]}" for n in others]
+        raise UserError(
+            f"The data's classes are not the model's: the data has {abridged(pairs, 3)}. If these "
+            "are other names for the same classes, end the model's source with #class_order=data."
+        )
+
+
+def _require_one_order(classes: Sequence[str], num_classes: int) -> None:
+    """Refuses numbered classes whose outputs depend on how the model's trainer sorted them."""
+    as_text = {name: index for index, name in enumerate(labels_for_order("text", num_classes))}
+    names = [*map(fold, classes)]
+    if as_text.keys() >= set(names) and any(as_text[name] != int(name) for name in names):
+        raise UserError(
+            "The model has no class names, and the data's numbered classes have two orders. End "
+            "the model's source with #class_order=text if it was trained on them sorted as text "
+            "(0, 1, 10, 11, 2), as torchvision's ImageFolder does, or with #class_order=numeric if "
+            "class 2 is output 2, as in timm."
+        )
+
+
+def _how_to_name(classes: Sequence[str], num_classes: int) -> str:
+    advice = "To name the model's outputs, end its source with #labels=FIRST,SECOND,..."
+    if len(classes) != num_classes:
+        return advice
+    return f"{advice}, or with #class_order=data if their order is {abridged(classes, 3)}."
 
 
 def _spellings(labels: Sequence[str]) -> list[dict[str, list[int]]]:

@@ -1,5 +1,6 @@
 """Checkpoints of mmdetection and mmsegmentation: the PVT authors', and OpenMMLab's RetinaNets."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from vit_jax import models
-from vit_jax.checkpoints import mmlab_port, pvt_authors, strict, torch_layout
+from vit_jax.checkpoints import mmlab_model, mmlab_port, pvt_authors, strict, torch_layout
+from vit_jax.checkpoints.mmlab_config import Config, lookup, parse_config
+from vit_jax.checkpoints.mmlab_pipeline import read_pipeline
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays, Stored
 from vit_jax.checkpoints.weights import Shape, Weights
-from vit_jax.config.preprocessing import PVT_AUTHORS
 from vit_jax.errors import UserError
 
 _BACKBONE = "backbone."
+_FIRST_KERNEL = "backbone.patch_embed1.proj.weight"
+_PIXEL_CLASSIFIER = "decode_head.conv_seg"
+_BINARY_THRESHOLD = 0.3  # mmsegmentation's default.
 _LAYER = r"bbox_head.transformer.\1.layers.\2"
 _ATTENTION = {"query": "in_proj[0/3]", "key": "in_proj[1/3]", "value": "in_proj[2/3]"}
 _ATTENTION["out"] = "out_proj"
@@ -73,32 +78,94 @@ def is_dense(arrays: Arrays) -> bool:
 
 
 def read_dense(arrays: Arrays, meta: Mapping[str, Any], overrides: Mapping[str, Any]) -> Weights:
-    """Works out the architecture from the arrays. `meta` has the class names and the config."""
+    """Works out the architecture from the arrays, and the rest from the config in `meta`.
+
+    A setting that can't be reproduced is refused, unless the override `ignore` names it.
+    """
+    overrides = dict(overrides)
+    ignored = str(overrides.pop("ignore", "")).split(",")
+    config = {} if "config" in ignored else parse_config(meta)
+    labels = _class_names(meta)
     arrays = {_respelled(key): array for key, array in arrays.items()}
+    if np.shape(arrays.get(f"{_PIXEL_CLASSIFIER}.bias", ())) == (1,):
+        arrays |= _two_class_layer(arrays, config)
+        labels = ("background", *labels) if labels and len(labels) == 1 else labels
     body = {
         key.removeprefix(_BACKBONE): x for key, x in arrays.items() if key.startswith(_BACKBONE)
     }
     head, fields = _head(arrays)
-    if mmlab_port.is_port(body):
+    if is_port := mmlab_port.is_port(body):
         body = mmlab_port.as_authors(body)
-        fields |= mmlab_port.FIELDS | ({"candidate_rule": "pairs"} if head == "retinanet" else {})
+        fields |= mmlab_port.FIELDS
         arrays = {key: x for key, x in arrays.items() if not key.startswith(_BACKBONE)}
         arrays |= {_BACKBONE + key: array for key, array in body.items()}
     if not pvt_authors.is_authors_layout(body):
         raise UserError(f"its backbone, with {next(iter(body))}, is not a PVT.")
-    fields = pvt_authors.architecture(body) | fields | dict(overrides)
+    if head == "retinanet" and (is_port or _ranks_pairs(meta)):
+        fields["candidate_rule"] = "pairs"
+
+    try:
+        stated, unsupported = mmlab_model.model_fields(config, head, is_port=is_port)
+        pipeline = read_pipeline(config, models.HEADS[head].published_size)
+    except (TypeError, AttributeError) as error:
+        raise UserError(
+            f"the config in its meta has a value of the wrong kind ({error}); to assume the "
+            "published settings, end the source with #ignore=config."
+        ) from error
+    if head == "semantic_fpn":
+        stated["ignore_label"], others = mmlab_model.ignored_label(config, fields["num_classes"])
+        unsupported |= others
+    _refuse(unsupported | pipeline.unsupported, ignored)
+    if pipeline.is_bgr:  # Reversing the kernel's inputs gives the same outputs for RGB images.
+        strict.shape_of(arrays, _FIRST_KERNEL, 4)
+        arrays[_FIRST_KERNEL] = arrays[_FIRST_KERNEL][:, ::-1]
+
+    fields = pvt_authors.architecture(body) | fields | stated | overrides
     module = models.get_model("pvt_tiny", head=head, **fields)
     params = strict.take_params(arrays, module, _locate)
     strict.refuse_lost_last_block(
         module.backbone, "depths", overrides, lambda stage, n: f"{_BACKBONE}block{stage + 1}.{n}"
     )
+    return Weights(module, params, pipeline.preprocessing, labels)
 
-    # The config's last scale is that of its test pipeline.
-    scales = re.findall(r"img_scale=\((\d+), (\d+)\)", str(meta.get("config")))
-    limits = (int(scales[-1][0]), int(scales[-1][1])) if scales else module.published_size
-    names = meta.get("CLASSES")
-    labels = tuple(map(str, names)) if isinstance(names, list | tuple) else None
-    return Weights(module, params, PVT_AUTHORS.for_whole_images(limits), labels)
+
+def _refuse(unsupported: Mapping[str, Any], ignored: list[str]) -> None:
+    names = {path: path.rpartition(".")[2] for path in unsupported}
+    if left := [path for path, name in names.items() if name not in ignored]:
+        settings = "; ".join(f"{path}={unsupported[path]}" for path in left)
+        raise UserError(
+            f"its config has {settings}, which can't be reproduced, so its outputs would differ "
+            "from OpenMMLab's. To use it only as a start for fine-tuning, end the source with "
+            f"#ignore={','.join(dict.fromkeys(names.values()))}."
+        )
+
+
+def _class_names(meta: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """Returns the names that mmengine keeps in `dataset_meta`, or mmcv in `CLASSES`."""
+    places = ("dataset_meta.classes", "dataset_meta.CLASSES", "CLASSES")
+    names = next(filter(None, (lookup(meta, place) for place in places)), None)
+    names = [names] if isinstance(names, str) else names
+    return tuple(map(str, names)) if isinstance(names, list | tuple) else None
+
+
+def _ranks_pairs(meta: Mapping[str, Any]) -> bool:
+    """Returns whether mmdetection 2.18 or later wrote the file, which changed the candidates."""
+    version = re.findall(r"\d+", str(meta.get("mmdet_version")))
+    return "cfg" in meta or [*map(int, version[:2])] >= [2, 18]
+
+
+def _two_class_layer(arrays: Arrays, config: Config) -> dict[str, np.ndarray]:
+    """Rewrites a sigmoid's one output as two, of which the second wins above the threshold."""
+    threshold = lookup(config, "model.decode_head.threshold")
+    threshold = _BINARY_THRESHOLD if threshold is None else threshold
+    if not (isinstance(threshold, float) and 0 < threshold < 1):
+        raise UserError(f"its config's threshold, {threshold}, must be between 0 and 1.")
+    weight, bias = f"{_PIXEL_CLASSIFIER}.weight", f"{_PIXEL_CLASSIFIER}.bias"
+    strict.shape_of(arrays, weight, 4)
+    return {
+        weight: np.concatenate([np.zeros_like(arrays[weight]), arrays[weight]]),
+        bias: np.array([math.log(threshold / (1 - threshold)), arrays[bias].item()]),
+    }
 
 
 def _head(arrays: Arrays) -> tuple[str, dict[str, Any]]:
@@ -122,10 +189,8 @@ def _head(arrays: Arrays) -> tuple[str, dict[str, Any]]:
         }
     neck = {"fpn_channels": outputs("neck.*")}
     if has("decode_head.scale_heads."):
-        classes = outputs("decode_head.conv_seg")
         return "semantic_fpn", neck | {
-            "num_classes": classes,
-            "ignore_label": 0 if classes == models.SemanticFPN.num_classes else 255,
+            "num_classes": outputs(_PIXEL_CLASSIFIER),
             "head_channels": outputs("decode_head.scale_heads.*"),
         }
     if has("bbox_head.retina_"):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vit_jax import models
-from vit_jax.checkpoints import strict, torch_layout
+from vit_jax.checkpoints import strict, torch_layout, training_args
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.weights import Weights
@@ -43,7 +43,7 @@ def knows(opened: Opened) -> bool:
 
 def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     """See `read_pvt`."""
-    return read_pvt(opened.arrays, overrides)
+    return training_args.with_recorded(read_pvt(opened.arrays, overrides), opened)
 
 
 def is_authors_layout(arrays: Arrays) -> bool:

@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ from vit_jax.storage import Location
 _LOG = logging.getLogger(__name__)
 
 _SUFFIX = re.compile(r"(.+)#([\w.]+)(?:=([^#/]+))?")
+_MEANING = ("labels", "class_order", "problem")
 _NO_TYPE = "its config lacks the key 'model_type', and timm's 'architecture'."
 
 REGISTERED: dict[str, Reader] = {}  # These are asked first.
@@ -69,6 +70,7 @@ def read_weights(
     """Loads weights as they were saved. `overrides` are module fields that a file can't state.
 
     A source may end in `#PART`, which `unwrap` explains, and in more fields as `#FIELD=VALUE`.
+    `#labels=`, `#class_order=` and `#problem=` say what the outputs mean.
     Given the `preprocessing` that the caller will use, a reader does not refuse the file's own.
     A masked autoencoder is read as its encoder alone, unless it is wanted `with_decoder`.
     """
@@ -80,6 +82,7 @@ def read_weights(
             base = stack.enter_context(_opened(peft_adapter.base_of(opened), preprocessing))
             opened = peft_adapter.Adapted(opened, base)
         fields, is_workdir = fields | dict(overrides), saved.knows(opened)
+        meaning = {key: fields.pop(key) for key in _MEANING if key in fields}
         if is_workdir and not opened.part:
             weights = _read(opened, {})
             weights = weights if with_decoder else decoders.without_decoder(weights)
@@ -88,16 +91,39 @@ def read_weights(
             weights = _read(opened, fields)
             if with_decoder and not npz.knows(opened):
                 weights = decoders.with_published(weights, opened)
-    return weights if is_dense(weights.module) or is_workdir else _with_meaning(weights)
+        weights = _with_stated_meaning(weights, meaning)
+    if is_dense(weights.module) or is_workdir:
+        return weights
+    return _with_usual_meaning(weights, meaning)
 
 
-def _with_meaning(weights: Weights) -> Weights:
-    """What the number of a classifier's outputs says of them. A workdir records it."""
+def _with_stated_meaning(weights: Weights, meaning: Mapping[str, Any]) -> Weights:
+    """Applies the class names and the problem that follow a source."""
+    if "labels" in meaning and "class_order" in meaning:
+        raise UserError("A source takes #labels= or #class_order=, and this has both.")
+    if "labels" in meaning:
+        names = tuple(name.strip() for name in meaning["labels"].split(","))
+        weights = dataclasses.replace(weights, labels=names)
+    if "class_order" in meaning:
+        names = labels.labels_for_order(meaning["class_order"], weights.module.num_classes)
+        weights = dataclasses.replace(weights, labels=names)
+    if "problem" in meaning:
+        weights.require_classifier()
+        weights = dataclasses.replace(weights, problem=meaning["problem"])
+    return weights
+
+
+def _with_usual_meaning(weights: Weights, stated: Collection[str]) -> Weights:
+    """Applies what the number of a classifier's outputs suggests, unless the user states it."""
     if weights.labels is None and weights.module.num_classes == 1000:
         _LOG.info("The weights name no classes, so their 1,000 are taken to be ImageNet's.")
         return dataclasses.replace(weights, labels=tuple(labels.imagenet().values()))
-    if weights.module.num_classes == 1 and weights.problem == "single_label":
-        _LOG.info("The one output is taken to be a sigmoid's logit; problem= says otherwise.")
+    if (
+        weights.module.num_classes == 1
+        and weights.problem == "single_label"
+        and "problem" not in stated
+    ):
+        _LOG.info("The one output is taken to be a sigmoid's logit; #problem= says otherwise.")
         return dataclasses.replace(weights, problem="multi_label")
     return weights
 
@@ -138,7 +164,7 @@ def _split(source: str) -> tuple[str, str | None, dict[str, Any]]:
     while (found := _SUFFIX.fullmatch(source)) and not Path(source).expanduser().exists():
         source, key, value = found.groups()
         if value is not None:
-            fields[key] = _literal(value)
+            fields[key] = value if key in _MEANING else _literal(value)
         elif part:
             raise UserError(f"A source takes one part, and this has #{key} and #{part}.")
         else:

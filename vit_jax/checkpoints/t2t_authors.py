@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vit_jax import models
-from vit_jax.checkpoints import strict, torch_layout
+from vit_jax.checkpoints import strict, torch_layout, training_args
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.weights import Weights
@@ -64,7 +64,7 @@ def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     params = torch_layout.take_params(arrays, module, names(module.token_block))
     strict.refuse_lost_last_block(module, "num_layers", overrides, lambda _, n: f"blocks.{n}")
     preprocessing = dataclasses.replace(module.default_preprocessing, size=module.image_size)
-    return Weights(module, params, preprocessing)
+    return training_args.with_recorded(Weights(module, params, preprocessing), opened)
 
 
 def names(token_block: str) -> torch_layout.Names:

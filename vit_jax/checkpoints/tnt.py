@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from vit_jax import models
-from vit_jax.checkpoints import strict, timm_folder, torch_layout
+from vit_jax.checkpoints import strict, timm_folder, torch_layout, training_args
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
 from vit_jax.checkpoints.timm_vit import ratio
+from vit_jax.checkpoints.transformers_config import problem_of
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.errors import UserError
 from vit_jax.models import TransformerInTransformer
@@ -102,7 +103,7 @@ def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     params = _params(opened.arrays, module)
     strict.refuse_lost_last_block(module, "num_layers", overrides, lambda _, n: f"blocks.{n}")
     preprocessing = dataclasses.replace(module.default_preprocessing, size=module.image_size)
-    return Weights(module, params, preprocessing)
+    return training_args.with_recorded(Weights(module, params, preprocessing), opened)
 
 
 def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Weights:
@@ -110,7 +111,7 @@ def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str,
     module = models.with_fields(from_config(config), **_ends(arrays) | dict(overrides))
     preprocessing = timm_folder.preprocessing_of(config, module.image_size)
     labels = timm_folder.labels_of(config) if module.num_classes else None
-    problem = (config.get("vit_jax") or {}).get("problem", "single_label")
+    problem = (config.get("vit_jax") or {}).get("problem", problem_of(config))
     return Weights(module, _params(arrays, module), preprocessing, labels, problem)
 
 

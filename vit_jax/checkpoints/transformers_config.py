@@ -10,7 +10,11 @@ _GELUS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"), "tanh"),
     "quick_gelu": "quick",
 }
-_PROBLEMS = {"multi_label_classification": "multi_label", "regression": "regression"}
+_PROBLEMS = {
+    "single_label_classification": "single_label",
+    "multi_label_classification": "multi_label",
+    "regression": "regression",
+}
 
 
 def gelu_of(activation: str) -> str:
@@ -22,7 +26,10 @@ def gelu_of(activation: str) -> str:
 
 def problem_of(config: Mapping[str, Any]) -> str:
     """Our name for its `problem_type`."""
-    return _PROBLEMS.get(str(config.get("problem_type")), "single_label")
+    name = str(config.get("problem_type") or "single_label_classification")
+    if name not in _PROBLEMS:
+        raise UserError(f"its problem_type, {name!r}, is not {' or '.join(_PROBLEMS)}.")
+    return _PROBLEMS[name]
 
 
 def require_values(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:

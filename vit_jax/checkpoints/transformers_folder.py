@@ -13,7 +13,7 @@ from vit_jax.checkpoints import (
 from vit_jax.checkpoints.labels import names_in_order
 from vit_jax.checkpoints.opened import Opened
 from vit_jax.checkpoints.strict import Arrays
-from vit_jax.checkpoints.transformers_config import problem_of
+from vit_jax.checkpoints.transformers_config import problem_of, require_values
 from vit_jax.checkpoints.transformers_processor import preprocessing_of, processor_of
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
@@ -81,5 +81,11 @@ def _family_of(config: Mapping[str, Any]) -> Any:
         )
     if config.get("quantization_config"):
         raise UserError("its config.json has a quantization_config, and only floats are supported.")
+    if any(key.startswith("AutoModel") for key in config.get("auto_map") or ()):
+        raise UserError(
+            "its config.json has an auto_map, so the model is defined by its own code; if that "
+            f"computes the same as transformers' {name}, remove auto_map from config.json."
+        )
+    require_values(config, {"is_causal": False, "transformers_weights": "model.safetensors"})
     _FAMILIES[name].require_supported(config)
     return _FAMILIES[name]

@@ -65,7 +65,7 @@ class _Search:
     """Each step down takes the next name that the user gave, or else the usual one."""
 
     def __init__(self, part: str | None) -> None:
-        self.is_raw = part == RAW
+        self.has_part, self.is_raw = bool(part), part == RAW
         self.wanted = part.split(".") if part and not self.is_raw else []
         self.seen: list[str] = []
         self.notes: list[str] = []
@@ -73,8 +73,12 @@ class _Search:
     def in_dictionaries(self, state: Mapping[Any, Any], leaf: type) -> Mapping[Any, Any]:
         for _ in range(_DEEPEST):
             keys = [x for x, y in state.items() if isinstance(x, str) and _holds(y, leaf)]
-            if not self.is_raw and (unread := _unread_averages(state, leaf)):
-                _LOG.warning("The file's %s may be an average, and is passed over.", unread[0])
+            if not self.has_part and (unread := _unread_averages(state, leaf)):
+                raise UserError(
+                    f"its {unread[0]} seems to hold averaged (EMA) weights, in a form that can't "
+                    "be read; save the averaged model's state_dict(), or end the source with "
+                    f"#{RAW} for the weights that the optimizer updated."
+                )
             others = [x for x in keys if not _TRAINING_ONLY.fullmatch(x)]
             key = self._named(keys) or self._usual(
                 {x: _names(state[x], leaf) for x in others}, _swapped(state, leaf)
@@ -177,17 +181,21 @@ def _is_average(key: str) -> bool:
 
 
 def _unread_averages(state: Mapping[Any, Any], leaf: type) -> list[str]:
-    """Those that are no state dict, such as a list of arrays, or that a callback keeps."""
+    """Returns the averages that are a list of arrays or in a callback, unless one can be read."""
     averages = {x: y for x, y in state.items() if isinstance(x, str) and _is_average(x)}
-    found = [
-        x
-        for x, y in averages.items()
-        if isinstance(y, dict) and "." not in "".join(_names(y, leaf))
-    ]
-    found += [x for x, y in averages.items() if isinstance(y, list) and leaf in map(type, y)]
+    if _swapped(state, leaf) or any("." in "".join(_names(x, leaf)) for x in averages.values()):
+        return []
+    found = [x for x, y in averages.items() if _holds_list(y, leaf)]
     callbacks = state["callbacks"] if isinstance(state.get("callbacks"), dict) else {}
-    kept = [x for x, y in callbacks.items() if _is_average(str(x)) and _holds(y, leaf)]
+    kept = [x for x, y in callbacks.items() if _is_average(str(x))]
+    kept = [x for x in kept if _holds(callbacks[x], leaf) or _holds_list(callbacks[x], leaf)]
     return found + [f"callback {x}" for x in kept]
+
+
+def _holds_list(value: Any, leaf: type) -> bool:
+    """Returns whether it is a list of arrays, or a dictionary with one, as torch-ema saves."""
+    candidates = value.values() if isinstance(value, dict) else [value]
+    return any(type(x) in (list, tuple) and leaf in map(type, x) for x in candidates)
 
 
 def _names(state: Any, leaf: type, depth: int = _DEEPEST) -> list[str]:

@@ -29,6 +29,8 @@ _FROM_TORCHVISION = {
     r"^encoder\.ln\.": "norm.",
     r"^heads\.(head\.)?(?=weight|bias)": "head.",
 }
+# DINOv2's trainer names a block `blocks.CHUNK.N`, where N counts through all the chunks.
+_CHUNK = re.compile(r"^blocks\.\d+\.(?=\d+\.)")
 _PRETRAINING = ("mask_token", "decoder_")  # MAE's and DINOv2's.
 _CONFIG = "put the config.json that timm writes beside it"
 
@@ -40,14 +42,17 @@ def is_torchvision(arrays: Arrays) -> bool:
 
 def is_vit(arrays: Arrays) -> bool:
     """Whether it is one with those names or timm's, which DeiT, DINO and MAE have too."""
-    return is_torchvision(arrays) or (_PATCHES in arrays and "blocks.0.attn.qkv.weight" in arrays)
+    has_block = any(f"blocks.{x}.attn.qkv.weight" in arrays for x in ("0", "0.0"))
+    return is_torchvision(arrays) or (_PATCHES in arrays and has_block)
 
 
 def in_timms_names(arrays: Arrays) -> dict[str, np.ndarray]:
     """Without what served only pretraining."""
     if unused := [name for name in arrays if name.startswith(_PRETRAINING)]:
         _LOG.info("Left out %s, which only pretraining needs.", abridged(unused, 2))
-    result = {name: array for name, array in arrays.items() if name not in unused}
+    result = {_CHUNK.sub("blocks.", name): x for name, x in arrays.items() if name not in unused}
+    if len(result) + len(unused) < len(arrays):
+        raise UserError("two of its chunks of blocks hold a block with the same number.")
     for pattern, name in _FROM_TORCHVISION.items() if is_torchvision(arrays) else ():
         result = {re.sub(pattern, name, key): array for key, array in result.items()}
     if {"register_tokens", "cls_token", "pos_embed"} <= result.keys():

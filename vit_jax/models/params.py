@@ -6,7 +6,6 @@ any other that the module keeps. Names are joined by `/`, so one within a name i
 
 import collections
 import functools
-import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -20,8 +19,6 @@ from flax import traverse_util
 from vit_jax.errors import UserError
 from vit_jax.models.backbone import Size, channels_of, size_of
 from vit_jax.models.fields import is_stock, with_fields
-
-_LOG = logging.getLogger(__name__)
 
 Params = dict[str, Any]
 Shape = tuple[int, ...]
@@ -120,11 +117,6 @@ def _respelled(tree: Any, old: str, new: str) -> Any:
     return {name.replace(old, new): _respelled(x, old, new) for name, x in tree.items()}
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    _LOG.warning("%s", message)
-
-
 @functools.lru_cache(maxsize=32)
 def _shapes(module: nn.Module, size: Size) -> Mapping[str, Shape]:
     return shapes_of(jax.eval_shape(functools.partial(_init, module, size), jax.random.key(0)))
@@ -139,7 +131,10 @@ def _init(module: nn.Module, size: Size, key: jax.Array) -> Params:
     others = {x: flatten(variables[x]) for x in variables if x not in ("params", LOSSES)}
     sown = [x for x in others if any(type(y) is tuple for y in others[x].values())]
     for path in (f"{x}/{y}" for x in sown for y in others[x] if "loss" in y.lower()):
-        _warn_once(f"{name} sows {path}, which is not added to the loss; only {LOSSES!r} is.")
+        raise UserError(
+            f"{name} sows {path}, which would not be added to the loss. Sow it into {LOSSES!r} to "
+            "train on it, or give it a name without the word loss."
+        )
     flat = flatten(from_variables({x: variables[x] for x in variables if x not in sown}))
     for path, x in flat.items():
         if not (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)):

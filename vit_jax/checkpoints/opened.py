@@ -100,7 +100,7 @@ def read_arrays(path: Path) -> Arrays:
 
 def _read_shards(index: Path) -> Arrays:
     """Takes each array from the shard that the index names for it."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for shard, keys in model_files.read_index(index, model_files.file_names(index.parent)).items():
         stored = read_arrays(index.parent / shard)
         if missing := [key for key in keys if key not in stored]:

@@ -65,7 +65,7 @@ def timm_defaults(name: str) -> Preprocessing | None:
 
 @functools.cache
 def _timm_table() -> dict[str, Preprocessing]:
-    table = {}
+    table: dict[str, Preprocessing] = {}
     text = Path(__file__).with_name("timm_preprocessing.txt").read_text("utf-8")
     for paragraph in text.split("\n\n")[1:]:
         side, crop, mode, resize, *rest = paragraph.split()
@@ -84,10 +84,9 @@ def _with_openmmlab_pixels(weights: Weights, config: Config) -> Weights:
             "its config has BGR images or style='caffe', which a backbone alone can't reproduce; "
             "load the whole model, or other weights."
         )
-    pixels = {"mean": pipeline.preprocessing.mean, "std": pipeline.preprocessing.std}
-    return dataclasses.replace(
-        weights, preprocessing=dataclasses.replace(weights.preprocessing, **pixels)
-    )
+    mean, std = pipeline.preprocessing.mean, pipeline.preprocessing.std
+    preprocessing = dataclasses.replace(weights.preprocessing, mean=mean, std=std)
+    return dataclasses.replace(weights, preprocessing=preprocessing)
 
 
 def _preprocessing_fields(args: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def _evaluate(node: ast.expr, variables: Config) -> Any:
         case ast.Call(ast.Name("dict"), [], keywords):
             pairs = [(keyword.arg, keyword.value) for keyword in keywords]
         case ast.Dict(keys, values):
-            names = [key and str(_evaluate(key, variables)) for key in keys]
+            names = [str(_evaluate(key, variables)) if key else None for key in keys]
             pairs = [*zip(names, values, strict=True)]
         case _:
             try:

@@ -1,6 +1,8 @@
 import csv
 import json
 import shutil
+import tracemalloc
+import types
 
 import jax
 import numpy as np
@@ -20,6 +22,8 @@ from tests.samples import (
 from vit_jax.errors import UserError
 from vit_jax.models import inspection
 from vit_jax.models.cost import multiply_accumulates
+from vit_jax.tasks.multi_label import Rankings
+from vit_jax.tasks.review import Review
 from vit_jax.visualize import figures
 
 
@@ -162,6 +166,32 @@ def test_names_stay_text(command, tmp_path):
     assert (
         (tmp_path / "confusion.csv").read_text().startswith("label \\ predicted,$\\frac$,'-x,'=1+1")
     )
+
+
+def test_very_many_classes_give_a_list_of_the_confused_pairs(tmp_path):
+    names, truth = [f"n{x}" for x in range(21_000)], np.arange(21_000)
+    predicted, ones = np.where(truth == 20_000, 7, truth), np.ones(21_000)
+    review = Review(names)
+    scores = dict.fromkeys(("probability", "loss", "top1", "top5"), ones)
+    tracemalloc.start()
+    review.add({"label": truth}, scores | {"truth": truth, "predicted": predicted}, truth)
+    split = types.SimpleNamespace(name_of=str, read=lambda _: (np.zeros((4, 4, 3), np.uint8), 0))
+    review.write(split, range(21_000), names, tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    lines = (tmp_path / "confusion.csv").read_text().splitlines()
+    assert (lines[0], lines[20_001], len(lines)) == ("label,predicted,count", "n20000,n7,1", 21_001)
+    assert peak < 200e6 and sum(x.stat().st_size for x in tmp_path.iterdir()) < 3e6
+
+
+def test_very_many_tags_give_each_images_labels_and_likeliest_classes(tmp_path):
+    rankings, labels = Rankings([f"n{x}" for x in range(2000)]), np.eye(1, 2000, 5)
+    rankings.add({"label": labels}, {"logits": np.arange(2000.0)[None] - 1999}, [0])
+    rankings.write(types.SimpleNamespace(name_of=str), (), (), tmp_path)
+    heading, *rows = csv.reader((tmp_path / "predictions.csv").read_text().splitlines())
+    assert heading == ["image", "class", "label", "predicted"]
+    assert [x[1] for x in rows] == ["n5", *(f"n{x}" for x in range(1980, 2000))]
+    assert (rows[0][2], rows[-1][2:]) == ("1.0", ["0.0", "0.5"])
 
 
 def test_curves_of_several_runs(command, trained, tmp_path):

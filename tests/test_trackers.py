@@ -6,12 +6,13 @@ import shutil
 import socket
 import sys
 import types
+from unittest import mock
 
 import pytest
 
 from tests.samples import TINY_RUN, read_metrics, read_results, settings_of
 from vit_jax.errors import DivergedError, StoppedError
-from vit_jax.training import trackers
+from vit_jax.training import trackers, tracking
 from vit_jax.training.workdir import Workdir
 
 QUIET = {
@@ -193,6 +194,39 @@ def test_a_real_tracker_gets_each_run_of_a_sweep(real, train):
         (run,) = (x for x in runs if x["rows"] == read_metrics(folder))
         results = {x: y for x, y in read_results(folder).items() if y is not None}
         assert run["ending"] == "finished" and run["results"].items() >= results.items()
+
+
+SECRET = "https://me:s3cret@127.0.0.1/a.npz?X-Signature=s3cret#num_heads=2"
+
+
+def test_a_tracker_gets_no_secret_of_an_address(fake, tmp_path):
+    (tmp_path / "results.json").write_text(json.dumps({"best": {"pretrained": SECRET}}))
+    (tmp_path / "metrics.jsonl").touch()
+    config = {"pretrained": SECRET, "distil": {"teachers": (SECRET,)}, "batch": 8}
+    with tracking.tracked("wandb", tmp_path, config, tmp_path / "results.json"):
+        pass
+    (run,), public = fake.runs.values(), "https://***@127.0.0.1/a.npz?***#num_heads=2"
+    assert run["config"] == {"pretrained": public, "distil": {"teachers": [public]}, "batch": 8}
+    assert run["results"] == {"best": {"pretrained": public}}
+
+
+def test_a_real_tracker_stores_no_secret(real, tmp_path, monkeypatch):
+    (name, _), results = real, tmp_path / "results.json"
+    monkeypatch.setattr(sys, "argv", ["vit-jax", f"--config.pretrained={SECRET}"])
+    results.write_text("{}")
+    (tmp_path / "metrics.jsonl").touch()
+    with tracking.tracked(name, tmp_path, {"pretrained": SECRET}, results):
+        pass
+    stored = b"".join(x.read_bytes() for x in tmp_path.rglob("*") if x.is_file())
+    assert b"127.0.0.1/a.npz" in stored and b"s3cret" not in stored
+
+
+def test_wandb_does_not_record_a_command_line_with_a_secret(fake, tmp_path, monkeypatch):
+    sys.modules["wandb"].init = init = mock.Mock()
+    for address, is_disabled in (("hf://me/model", False), (SECRET, True)):
+        monkeypatch.setattr(sys, "argv", ["vit-jax", f"--config.pretrained={address}"])
+        trackers.WandbRun(tmp_path, {}, None)
+        assert init.call_args.kwargs["settings"].get("x_disable_meta", False) == is_disabled
 
 
 def test_a_run_that_has_ended_is_sent_once(fake, train, trained):

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from tests.samples import colour_folders
+from tests.samples import TINY_RUN, colour_folders, settings_of
 from vit_jax import outputs, storage
 from vit_jax.errors import UserError
+from vit_jax.training import plan
 from vit_jax.visualize import figures
 
 
@@ -160,3 +161,20 @@ def test_prepare_keeps_a_description_that_a_user_changed(command, colours, tmp_p
     assert "label.labels.txt has changed" in command(*flags).refusal()
     assert command(*flags, "--overwrite").status == 0
     assert not (tmp_path / outputs.MARKER).exists()
+
+
+def test_a_sheet_is_refused_before_the_data_is_read(colours, tmp_path, monkeypatch):
+    monkeypatch.delattr(plan, "make_job")
+    settings = settings_of(*TINY_RUN, f"--config.dataset={colours}")
+    put(tmp_path / "mine.png", "mine")
+    with pytest.raises(UserError, match="--overwrite"):
+        plan.plan(settings, sheet=tmp_path / "mine.png")
+    with pytest.raises(UserError, match="read as data"):
+        plan.plan(settings, sheet=colours / "train/red/sheet.png")
+
+
+def test_flags_with_no_effect_are_errors(command, trained, colours):
+    model = f"--model={trained}"
+    assert "no effect" in command("predict", model, "--min_score=0.5", colours).refusal()
+    flags = [model, f"--dataset={colours}", "--tfds_data_dir=elsewhere"]
+    assert "no effect" in command("eval", *flags).refusal()

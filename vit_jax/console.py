@@ -4,13 +4,29 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from rich import progress
 from rich.console import Console
 
-from vit_jax.names import printable
+from vit_jax.names import one_line, safe_message
 
 STDERR = Console(stderr=True)
+_make_record = logging.getLogRecordFactory()
+
+
+def _make_safe_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    """Cleans this package's messages for every handler, including those of a user's program."""
+    record = _make_record(*args, **kwargs)
+    if (record.name or "").partition(".")[0] == "vit_jax":
+        message = record.getMessage()
+        if (safe := safe_message(message)) != message:
+            record.msg, record.args = safe, ()
+    return record
+
+
+# A filter on the package's logger would not see the records of its modules' loggers.
+logging.setLogRecordFactory(_make_safe_record)
 
 
 class ConsoleHandler(logging.Handler):
@@ -19,7 +35,7 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         """Prints one record."""
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        STDERR.out(prefix + printable(record.getMessage()), highlight=False)
+        STDERR.out(prefix + record.getMessage(), highlight=False)
 
 
 @contextlib.contextmanager
@@ -40,7 +56,7 @@ def logging_to_console() -> Iterator[None]:
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
     """A table as plain text."""
-    rows = [[" ".join(printable(cell).splitlines()) for cell in row] for row in rows]
+    rows = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -61,7 +77,7 @@ def hide_echoes_of_failed_saves() -> None:
 def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
     """Shows a bar if standard error is a terminal, and yields the function that advances it."""
     with progress.Progress(
-        progress.TextColumn(title),
+        progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
@@ -71,5 +87,5 @@ def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[],
         speed_estimate_period=300,
         disable=not STDERR.is_terminal,
     ) as bar:
-        task = bar.add_task(title, total=total, completed=done)
+        task = bar.add_task(one_line(title), total=total, completed=done)
         yield lambda: bar.advance(task)

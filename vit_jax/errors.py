@@ -4,11 +4,17 @@ import difflib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from vit_jax.names import one_line, safe_message
+
 NOT_IMPORTED = "One of your own is known once its file is imported, with --import=FILE_OR_MODULE."
 
 
 class UserError(ValueError):
     """Bad input. The message names the cause; the command line prints it with no traceback."""
+
+    def __str__(self) -> str:
+        """Returns the message, safe to show whatever names and addresses were put into it."""
+        return safe_message(super().__str__())
 
 
 class DamagedFileError(UserError):
@@ -52,4 +58,4 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
 def abridged(items: Sequence[str], limit: int = 6) -> str:
     """Joins the first few items, and counts the rest."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + rest
+    return ", ".join(map(one_line, items[:limit])) + rest

@@ -1,4 +1,4 @@
-"""Comparing and showing names that people typed."""
+"""Comparing and showing the names, paths and addresses that people typed."""
 
 import os
 import re
@@ -8,6 +8,10 @@ import unicodedata
 # Unicode's controls apart from tab and newline, its line separators, and the characters that
 # reverse the direction of the text after them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# The user and password of an address. A password may hold a slash that should have been encoded.
+_CREDENTIALS = re.compile(r"(?<!\bhf)://(?:[^\s/]*|[^\s/:]*:[^\s@]*)@")
+# An address's query. The errors of `requests` give it after "url: ", with no scheme or host.
+_QUERY = re.compile(r"((?:://|url: /)[^\s?]*\?)[^\s#]+")
 
 
 def fold(name: str) -> str:
@@ -28,6 +32,16 @@ def escape_controls(text: str) -> str:
 def one_line(name: str) -> str:
     """Returns `escape_controls(name)`, with escapes for its tabs and newlines too."""
     return escape_controls(name).replace("\t", r"\t").replace("\n", r"\n")
+
+
+def without_secrets(text: str) -> str:
+    """Returns text with stars for the user, the password and the query of each address in it."""
+    return _QUERY.sub(r"\1***", _CREDENTIALS.sub("://***@", text))
+
+
+def safe_message(text: str) -> str:
+    """Returns a message as it may be shown or logged: with no secret and no control character."""
+    return escape_controls(without_secrets(text))
 
 
 def quoted(argument: object) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 from vit_jax.files import replacing
-from vit_jax.names import printable
+from vit_jax.names import escape_controls
 
 
 def write_rows(stream: TextIO, rows: Iterable[Sequence[object]]) -> None:
@@ -22,8 +22,11 @@ def write_table(path: Path, heading: Sequence[str], rows: Iterable[Sequence[obje
 
 
 def _as_text(cell: object) -> object:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    """An apostrophe keeps a spreadsheet from running a name as a formula.
+
+    Control characters are escaped, because a table is often printed or shown with `cat`.
+    """
     if not isinstance(cell, str):
         return cell
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return "'" * is_formula + printable(cell)
+    return "'" * is_formula + escape_controls(cell)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from vit_jax.cli.arguments import HelpRequestedError
 from vit_jax.console import STDERR, logging_to_console
 from vit_jax.errors import StoppedError, UserError, suggestion
+from vit_jax.names import safe_message
 
 _COMMANDS = {
     "train": "train",
@@ -42,6 +43,7 @@ SOURCE is a name from `vit-jax models`, hf://OWNER/NAME, a gs:// or https:// add
 folder of weights, or a workdir. DATA is class folders, a table, lists, tar shards or a TFDS name;
 for dense models it is COCO, YOLO or VOC annotations, or label maps.
 Every command takes --import=FILE_OR_MODULE, for what that registers: your own model, task or data.
+A command replaces only its own earlier outputs, unless it is given --overwrite.
 `vit-jax COMMAND --help` lists a command's flags."""
 
 
@@ -64,12 +66,12 @@ def run(arguments: Sequence[str]) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        STDERR.out(f"Error: {error}", highlight=False)
+        STDERR.out(safe_message(f"Error: {error}"), highlight=False)
         return 1
     except StoppedError as stop:
-        STDERR.out(f"Stopped by SIGTERM. {stop}", highlight=False)
+        STDERR.out(safe_message(f"Stopped by SIGTERM. {stop}"), highlight=False)
         return 143
     except KeyboardInterrupt as stop:
-        STDERR.out(f"Interrupted. {stop}".strip(), highlight=False)
+        STDERR.out(safe_message(f"Interrupted. {stop}".strip()), highlight=False)
         return 130
     return 0

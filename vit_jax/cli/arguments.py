@@ -1,6 +1,7 @@
 """Parsing one command's absl flags."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from absl import flags
 
@@ -52,7 +53,18 @@ def parse(
     for name in required:
         if not values[name].value:
             raise UserError(f"--{name} is required: {values[name].help}")
+    _check_tfds_flags(values)
     return rest
+
+
+def _check_tfds_flags(values: flags.FlagValues) -> None:
+    """TFDS's folders are searched only for a data set that is given by its name."""
+    for name in ("tfds_data_dir", "tfds_manual_dir"):
+        if name in values and values[name].value and Path(values.dataset).expanduser().exists():
+            raise UserError(
+                f"--{name} has no effect, because {values.dataset} is a path and not the name of a "
+                "TFDS data set. Leave it out."
+            )
 
 
 def _apply_jax_flags(values: flags.FlagValues) -> None:

@@ -9,6 +9,7 @@ import jax
 
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
+from vit_jax.names import safe_message
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ def outcome(name: str, check: Callable[[], str]) -> Check:
         own = Check(name, False, str(error))
     except Exception as error:  # Whatever a driver raises belongs in the report.
         own = Check(name, False, f"{type(error).__name__}: {error}")
-    each = [Check(*x) for x in hosts.gather(own)]
+    each = [Check(*x) for x in hosts.gather(own._replace(detail=safe_message(own.detail)))]
     failed = [host for host, x in enumerate(each) if not x.passed]
     if failed and len(failed) < len(each):
         places = ", ".join(map(str, failed))

@@ -17,7 +17,7 @@ from vit_jax.files import cache_folder
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.params import parameter_count, shapes_of
-from vit_jax.names import escape_controls
+from vit_jax.names import safe_message
 from vit_jax.ops import hardware
 from vit_jax.optim.schedule import ScheduleSettings, warmup_steps
 from vit_jax.outputs import writing_file
@@ -59,7 +59,7 @@ def plan(
             lines.append(f"Examples, as the model will see them: {path}")
         elif sheet:
             raise UserError("This task's batches can't be drawn, so leave out --sheet.")
-    return escape_controls("\n".join(lines))
+    return safe_message("\n".join(lines))
 
 
 def _describe(settings: Settings, data: Data, job: Job, weights: Weights) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from typing import Any, Literal, Protocol
 
 from vit_jax.config.schema import flatten
 from vit_jax.files import cache_folder
+from vit_jax.names import without_secrets
 from vit_jax.storage import is_bucket
 
 Ending = Literal["finished", "stopped", "failed"]
@@ -39,6 +41,9 @@ class WandbRun:
     def __init__(self, folder: Path, config: Mapping[str, Any], id: str | None) -> None:
         import wandb
 
+        settings: dict[str, Any] = {"console": "off"}  # It would wrap the progress bar's stream.
+        if any(without_secrets(argument) != argument for argument in sys.argv):
+            settings["x_disable_meta"] = True  # W&B's record of the system has the command line.
         self.id = id or uuid.uuid4().hex
         self._run = wandb.init(
             id=self.id,
@@ -47,7 +52,7 @@ class WandbRun:
             project=os.environ.get("WANDB_PROJECT") or _PROJECT,
             name=os.environ.get("WANDB_NAME") or _name(folder),
             dir=os.environ.get("WANDB_DIR") or (cache_folder() if is_bucket(folder) else folder),
-            settings={"console": "off"},  # It would wrap the progress bar's stream.
+            settings=settings,
         )
         self._run.config.update(dict(config), allow_val_change=True)
 

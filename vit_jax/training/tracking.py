@@ -9,6 +9,7 @@ from typing import Any
 
 from vit_jax.errors import MissingExtraError, StoppedError
 from vit_jax.files import read_json, write_json
+from vit_jax.names import without_secrets
 from vit_jax.storage import Location
 from vit_jax.training.metrics import METRICS_FILE, read_metrics
 from vit_jax.training.trackers import TRACKERS, Ending, Tracker
@@ -45,7 +46,7 @@ def tracked(
         yield lambda _: None
         return
     copy = _Copy(name, folder, results, local or folder)
-    copy.open(config)
+    copy.open(_public(config))
     ending: Ending = "failed"
     try:
         yield copy.add
@@ -55,6 +56,15 @@ def tracked(
         raise
     finally:
         copy.close(ending)
+
+
+def _public(value: Any) -> Any:
+    """Returns a config or results without the passwords and tokens of any address in them."""
+    if isinstance(value, Mapping):
+        return {_public(key): _public(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_public(x) for x in value]
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 class _Copy:
@@ -94,7 +104,7 @@ class _Copy:
                 if self._is_behind:
                     self._catch_up(self._run)
                 if ending == "finished":
-                    self._run.conclude(self._record["step"], read_json(self._results))
+                    self._run.conclude(self._record["step"], _public(read_json(self._results)))
             finally:
                 self._run.close(ending)
             self._note(has_results=ending == "finished")

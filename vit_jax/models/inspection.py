@@ -219,7 +219,7 @@ def _vit_readout(
     tokens = np.arange(count) <= vit.distillation_token
     pooled = np.arange(count) >= (0 if vit.pool_prefix else sum(vit.prefix_tokens.values()))
     if pooling:
-        return jnp.pad(pooling[0].mean(axis=(1, 2)), ((0, 0), (count - pooled.sum(), 0)))
+        return jnp.pad(pooling[0].mean(axis=(1, 2)), ((0, 0), (count - int(pooled.sum()), 0)))
     read = [tokens] if vit.classifier.startswith("token") else [pooled]
     read += [pooled] if vit.classifier == "token_gap" else []
     return jnp.broadcast_to(np.mean([x / x.sum() for x in read], axis=0), (batch, count))

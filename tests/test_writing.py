@@ -6,6 +6,8 @@ import pytest
 
 from tests.samples import TINY_RUN, colour_folders, settings_of
 from vit_jax import outputs, storage
+from vit_jax.data import listing
+from vit_jax.data.datasets import open_dataset
 from vit_jax.errors import UserError
 from vit_jax.training import plan
 from vit_jax.visualize import figures
@@ -178,3 +180,14 @@ def test_flags_with_no_effect_are_errors(command, trained, colours):
     assert "no effect" in command("predict", model, "--min_score=0.5", colours).refusal()
     flags = [model, f"--dataset={colours}", "--tfds_data_dir=elsewhere"]
     assert "no effect" in command("eval", *flags).refusal()
+
+
+def test_pictures_inside_the_data_become_no_class_and_no_input(command, trained, tmp_path):
+    data = colour_folders(tmp_path / "data", 1, seed=5)
+    images, model = listing.expand([data]), f"--model={trained}"
+    for _ in range(2):
+        outcome = command("predict", model, "--attention", "--json", f"--out={data}/looks", data)
+        assert len(outcome.out.splitlines()) == 3
+        assert command("eval", model, f"--dataset={data}", f"--out={data}/a/review").status == 0
+    assert listing.expand([data]) == images and len([*data.glob("looks/*/*.png")]) == 3
+    assert open_dataset(str(data)).classes == ("blue", "green", "red")

@@ -30,4 +30,4 @@ test -s pictures/attention.jpg.attention.png
 
 cp -r "$root"/{tests,docs} .
 python -m pytest --quiet -W ignore::pytest.PytestUnknownMarkWarning \
-  tests/test_{export,dense_export,onnx_forms,merging,own_models,promises,trackers}.py -k 'onnx or stored or released or real_tracker'
+  tests/test_{export,dense_export,onnx_forms,merging,own_models,promises,trackers}.py -k 'onnx or stored or real_tracker'

@@ -8,6 +8,8 @@ import numpy as np
 from PIL import Image
 
 from tests.samples import COLOURS, flags_of
+from vit_jax.data.datasets import open_source
+from vit_jax.data.source import Address
 
 MIXED = ((45, 60), (60, 45), (40, 100), (45, 60), (50, 50), (90, 120))
 CATEGORIES = dict(zip((2, 5, 9), COLOURS, strict=True))
@@ -34,6 +36,16 @@ TINY_HEADS = {
         "num_queries": 5,
     },
 }
+
+
+def open_objects(name, image_folder, tfds_data_dir, tfds_manual_dir):
+    return open_source(Address(name, tfds_data_dir, tfds_manual_dir, image_folder), "objects")
+
+
+def checked_split(dataset, spec):
+    split = dataset.split(spec)
+    split.check()
+    return split
 
 
 def scene(rng, size, count):

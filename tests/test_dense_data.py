@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from vit_jax.data.dense.datasets import checked_split, open_objects
 
 from tests.samples import COLOURS
-from tests.scenes import CATEGORIES, MIXED, coco_folder, edit_json
+from tests.scenes import CATEGORIES, MIXED, checked_split, coco_folder, edit_json, open_objects
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.dense import canvas, masks, objects
 from vit_jax.data.dense.coco import CocoFiles

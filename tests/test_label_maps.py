@@ -5,10 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 from PIL import Image
-from vit_jax.data.dense.datasets import checked_split
 
 from tests.samples import COLOURS
-from tests.scenes import MIXED, label_folder
+from tests.scenes import MIXED, checked_split, label_folder
 from vit_jax.checkpoints.labels import require_same_order
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.dense import restore

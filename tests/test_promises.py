@@ -3,9 +3,7 @@
 The fixtures are never written again. A new format gets a new one.
 """
 
-import importlib
 import inspect
-import operator
 import re
 import shutil
 from pathlib import Path
@@ -65,26 +63,6 @@ def test_the_interface_is_pinned(command):
     assert {x: set(y) for x, y in present.items()} == {x: set(y) for x, y in pinned.items()}, (
         "Add what is new to interface.txt."
     )
-
-
-def test_every_released_name_imports_and_takes_its_arguments():
-    """modules.txt has each module's public names. A parameter with a default ends in `=`."""
-    for line in (FIXTURES / "modules.txt").read_text().splitlines():
-        path, _, words = line.partition(":")
-        module = importlib.import_module(path)
-        for name, listed in re.findall(r"([\w.]+)(?:\((\S*)\))?", words):
-            found = operator.attrgetter(name)(module)
-            if not listed:
-                continue
-            pinned, hidden = listed.split(","), {"self", "parent"}
-            hidden |= {"name"} if hasattr(found, "apply") else set()
-            present = [
-                x.name + "=" * (x.default is not x.empty)
-                for x in inspect.signature(found).parameters.values()
-                if x.name not in hidden
-            ]
-            assert present[: len(pinned)] == pinned, f"This breaks callers of {path}.{name}."
-            assert all(x.endswith("=") for x in present[len(pinned) :]), f"{path}.{name}"
 
 
 @pytest.mark.parametrize("version", range(1, saved.FORMAT_VERSION + 1))

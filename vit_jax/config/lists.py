@@ -6,11 +6,8 @@ from typing import Any
 
 from vit_jax.config.settings import FewshotSettings, ImageSettings, LoraSettings, Settings
 from vit_jax.errors import UserError
-from vit_jax.released import moved
 
 LORA_TARGETS = ("query", "key", "value", "out", "mlp")
-
-__getattr__ = moved(lora_targets="vit_jax.models.lora")
 
 
 def items(text: str) -> list[str]:

@@ -2,10 +2,6 @@
 
 from typing import NamedTuple
 
-from vit_jax.released import moved
-
-__getattr__ = moved(upstream_config="vit_jax.recipes.upstream")
-
 
 class Preset(NamedTuple):
     """How long upstream fine-tunes on a TFDS set, and on which splits."""

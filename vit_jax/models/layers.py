@@ -15,14 +15,6 @@ from vit_jax.ops import convolution, devices, positions
 from vit_jax.ops.matmul import affine, matmul
 from vit_jax.ops.norm import layer_norm
 from vit_jax.ops.positions import Grid
-from vit_jax.released import moved
-
-__getattr__ = moved(
-    as_variables="vit_jax.models.params",
-    from_variables="vit_jax.models.params",
-    in_chunks="vit_jax.ops.chunks",
-    ModuleT="vit_jax.ops.chunks",
-)
 
 HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 

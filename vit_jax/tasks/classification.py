@@ -17,11 +17,8 @@ from vit_jax.data import augment
 from vit_jax.data.device import to_model_input
 from vit_jax.models.head import apply_head
 from vit_jax.models.params import Params
-from vit_jax.released import moved
 from vit_jax.tasks.bound import Arrays, Losses
 from vit_jax.tasks.forward import Forward
-
-__getattr__ = moved(HeadOnly="vit_jax.released.functions")
 
 # `accuracy_test` is upstream's name for top-1.
 _CURVES = {"top1": "accuracy_test", "loss": "test_loss"}

@@ -8,12 +8,9 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data.source import Split
-from vit_jax.released import moved
 from vit_jax.spreadsheets import write_table
 from vit_jax.tasks.bound import Means, Rows
 from vit_jax.tasks.problem import calibration_gaps
-
-__getattr__ = moved(Reviewed="vit_jax.released.functions")
 
 _MEANS = ("top1", "top5", "loss")
 

@@ -11,11 +11,8 @@ from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.models import lora
 from vit_jax.models.roles import Roles, roles_of
 from vit_jax.optim.optimizer import RuleSettings, update_rule
-from vit_jax.released import moved
 from vit_jax.tasks.bound import BoundTask
 from vit_jax.training.step import make_update
-
-__getattr__ = moved(shaping="vit_jax.released.functions")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 from tests.tabular import contents, hugging_face, opened, png, shard, write
 from tests.test_tables import CLEAN, FOUR, PETS
 from vit_jax.data import listing
-from vit_jax.data.listing import UnreachableError
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.source import Address
 from vit_jax.data.unlabelled import open_images
 

@@ -167,25 +167,44 @@ def test_the_keys_decide_and_plain_data_keeps_the_weights_choice():
         (np.dstack([RAMP * 255, RAMP * 0]).astype(np.uint8), Tones(255)),
         (stored((RAMP * 4095).astype(np.uint16)), Tones()),
         ((RAMP * 4095).astype(np.uint16), Tones()),
-        (stored((RAMP * 4095).astype(np.uint16), ".png"), Tones(None, (0, 65535))),
         (stored((RAMP * 200 + 30_000).astype(np.uint16), ".png"), Tones()),
         (stored((RAMP * 60_000 - 30_000).astype(np.int16)), Tones()),
-        (stored(RAMP.astype(np.float32)), Tones(None, (0, 4095))),
         (stored((RAMP / 100).astype(np.float32)), Tones()),
     ],
     ids=lambda x: str(x) if isinstance(x, Tones) else "",
 )
-def test_an_image_that_the_choice_spoils_is_named_once(caplog, image, choice):
+def test_an_image_that_the_choice_spoils_is_refused(image, choice):
+    with pytest.raises(UnreadableImageError, match=r"that image: .*pp\."):
+        seen(image, choice)
+
+
+@pytest.mark.parametrize(
+    ("image", "choice"),
+    [
+        (stored((RAMP * 4095).astype(np.uint16), ".png"), Tones(None, (0, 65535))),
+        (stored(RAMP.astype(np.float32)), Tones(None, (0, 4095))),
+    ],
+    ids=["integers", "floats"],
+)
+def test_an_image_that_is_dark_in_the_weights_own_range_is_named_once(caplog, image, choice):
     for _ in range(2):
         seen(image, choice)
     (record,) = caplog.records
     assert "that image" in record.message and "pp." in record.message
 
 
-def test_pillows_narrowed_colour_is_named(caplog):
+def test_pillows_narrowed_colour_is_refused():
     data = stored(np.dstack([RAMP * 4095] * 3).astype(np.uint16), ".png")
-    seen(Image.open(io.BytesIO(data)), Tones(None, (0, 4095)))
-    assert "give the file" in caplog.text
+    with pytest.raises(vit_jax.errors.UserError, match="give the file"):
+        seen(Image.open(io.BytesIO(data)), Tones(None, (0, 4095)))
+
+
+def test_a_stack_of_bands_is_refused_and_a_preview_is_ignored():
+    page = Image.fromarray(PICTURE)
+    with pytest.raises(UnreadableImageError, match="several pages, such as the bands"):
+        seen(encoded(page, "TIFF", save_all=True, append_images=[page.copy()]), Tones())
+    with_preview = encoded(page, "TIFF", save_all=True, append_images=[page.resize((2, 2))])
+    np.testing.assert_array_equal(seen(with_preview, Tones()), PICTURE)
 
 
 @pytest.mark.parametrize(
@@ -224,10 +243,10 @@ def test_odd_tiffs_are_right_or_refused():
 
 def test_weights_without_tones_see_the_decoders_own_pixels():
     noise = np.random.default_rng(0).integers(65536, size=(9, 7, 4), dtype=np.uint16)
-    files = [drawing(90, kind, mode) for kind, mode in DRAWN]
+    files = []
     for values in (noise, noise[..., :3], noise[..., 0], (noise >> 8).astype(np.uint8)):
         files += [cv2.imencode(ending, values)[1].tobytes() for ending in (".png", ".tif")]
-    for data in [*files, stored(noise[..., 0].astype(np.int16))]:
+    for data in files:
         image = Image.open(io.BytesIO(data))
         expected = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
         if (image.format, image.mode) in (("WEBP", "RGBA"), ("TIFF", "RGBA")):

@@ -1,6 +1,7 @@
 """From an image file's bytes to upright, 8-bit RGB pixels."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from vit_jax.config.preprocessing import Tones
 from vit_jax.data import descriptors, headers
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.headers import LONGEST_IN_OPENCV, MAX_PIXELS
-from vit_jax.data.tones import Layers, rendered, warn, warn_if_squeezed
+from vit_jax.data.tones import Layers, check_grey_levels, rendered
 from vit_jax.data.tones import Pixels as Pixels  # Public here too.
 from vit_jax.data.tones import UnreadableImageError as UnreadableImageError
 from vit_jax.errors import MissingExtraError
@@ -31,12 +33,11 @@ def read_image(path: Path, needed_side: int | None = None, tones: Tones | None =
 
 
 def read_file(path: Path) -> bytes:
-    """An image file's bytes."""
+    """Returns an image file's bytes. A file that can't be read is no mere damaged image."""
     try:
         return path.read_bytes()
     except OSError as error:
-        descriptors.raise_if_exhausted(error)
-        raise UnreadableImageError(str(path), error.strerror or str(error)) from error
+        raise UnreachableError(path, error) from error
 
 
 def decode_image(
@@ -57,9 +58,11 @@ def decode_image(
         else:
             layers = _eight_bits(header, data, name, with_alpha=tones is not None)
             if tones and headers.is_signed(header):
-                warn(f"{name} has signed values, and weights without pp.levels drop the sign.")
-            elif tones and _is_deep(header, data, name):
-                warn_if_squeezed(layers.colour, name)
+                cause = "it has signed values, and weights without pp.levels would drop the sign"
+                raise UnreadableImageError(name, cause)
+            if tones and _is_deep(header, data, name):
+                stored = functools.partial(_decoded, data, name, _AS_STORED)
+                check_grey_levels(layers.colour, name, stored, has_levels=False)
     return rendered(layers, name, tones)
 
 
@@ -135,8 +138,9 @@ def _with_alpha(colour: np.ndarray, header: Image.Image, name: str) -> Layers:
         header.load()
         header.info = {x: y for x, y in header.info.items() if x in ("exif", "transparency")}
     if header.mode in ("LA", "PA") and headers.tiff_tags(header).get(_TAG.PlanarConfiguration) == 2:
-        warn(f"The transparency of {name} is in a plane that can't be read.")
-        return Layers(colour)
+        raise UnreadableImageError(
+            name, "its transparency is in a plane of its own; save it as PNG"
+        )
     alpha = _alpha(ImageOps.exif_transpose(header))
     if alpha.shape != colour.shape[:2]:
         raise UnreadableImageError(name, "its colours and its transparency differ in size")
@@ -157,7 +161,7 @@ def _is_deep(header: Image.Image, data: bytes, name: str) -> bool:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except UnreadableImageError:
+    except (UnreadableImageError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         cause = f"it has more than the limit of {MAX_PIXELS:,} pixels"
@@ -166,6 +170,8 @@ def _reading(name: str) -> Iterator[None]:
         raise UnreadableImageError(name, str(error).rstrip(".")) from error
     except Exception as error:  # Each of Pillow's parsers fails in its own way.
         descriptors.raise_if_exhausted(error)
+        if isinstance(error, OSError) and error.errno:  # A Pillow image reads its file lazily.
+            raise UnreachableError(name, error) from error
         raise UnreadableImageError(name, "it is damaged, or in no supported format") from error
 
 

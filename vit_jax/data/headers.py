@@ -26,6 +26,8 @@ def read_header(data: bytes, name: str) -> Image.Image:
     except UnidentifiedImageError:
         header = _heif(data) if data[8:12] in _HEIF_BRANDS else _float_tiff(data)
     _require_small(header.size)
+    if header.format == "TIFF":
+        _require_one_page(header, name)
     return header
 
 
@@ -86,6 +88,21 @@ def _float_tiff(data: bytes) -> Image.Image:
     blank = Image.new("1", size, None)
     blank.info["tiff_tags"] = dict(tags)
     return blank
+
+
+def _require_one_page(header: Image.Image, name: str) -> None:
+    """Refuses a stack of bands or slices. Smaller pages are only previews of the first."""
+    if getattr(header, "is_animated", False):
+        size = header.size
+        header.seek(1)
+        is_stack = header.size == size
+        header.seek(0)
+        if is_stack:
+            raise UnreadableImageError(
+                name,
+                "it is a TIFF with several pages, such as the bands of a multispectral image, and "
+                "a model takes one grey or RGB image; save the bands that you need as one",
+            )
 
 
 def _require_small(size: tuple[int, int]) -> None:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from vit_jax.config.preprocessing import Tones
 from vit_jax.data.decode import Pixels, decode_image, decode_layers, pillow_layers, read_file
-from vit_jax.data.tones import Layers, rendered, warn
+from vit_jax.data.tones import Layers, rendered
 from vit_jax.errors import UserError
 
 _loading = threading.Lock()  # Pillow reads a file when it must, and two threads may have one image.
@@ -50,7 +50,9 @@ def _layers_in_memory(image: Any, name: str, levels: tuple[float, float] | None)
         with _loading:
             layers = pillow_layers(image, name)
         if levels and image.format and image.mode.startswith("RGB") and layers.colour.max() < 16:
-            warn(f"{name} is nearly black. Pillow drops the low bits of colour; give the file.")
+            raise UserError(
+                f"{name} is nearly black, as Pillow drops the low bits of colour; give the file."
+            )
         is_eight_bits = image.mode == "I" and not levels and _is_within(layers.colour, 255)
         return layers._replace(colour=layers.colour.astype(np.uint8)) if is_eight_bits else layers
     colour, alpha = layers = _split(_channels_last(image, name))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vit_jax.data import listing
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.decode import read_file
 from vit_jax.data.source import Address, Encoded, Split, select
 from vit_jax.errors import UserError
@@ -101,7 +102,7 @@ def _read_list(file: Path, num_classes: int) -> list[_Line]:
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text; save it in that encoding.") from error
     except OSError as error:
-        raise listing.UnreachableError(file, error) from error
+        raise UnreachableError(file, error) from error
     lines = [
         _read_line(line, file.parent, f"line {number} of {file}", num_classes)
         for number, line in enumerate(text.split("\n"), 1)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import cv2
 
-from vit_jax.data import descriptors
+from vit_jax import outputs
+from vit_jax.data.damage import UnreachableError
 from vit_jax.errors import UserError
 
 # A file with one of these endings counts even if it can't be read, so that it gets reported.
@@ -25,19 +26,6 @@ UNSUPPORTED_SUFFIXES = (
 # command's outputs, or is a workdir. Its pictures are not data.
 _OUTPUT_MARKS = ({".vit_jax_outputs.json"}, {".place.json"}, {"config.json", "metrics.jsonl"})
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
-
-
-class UnreachableError(UserError):
-    """Storage did not hand over a file or a folder. No reader may go on without it."""
-
-    def __init__(self, path: Path, cause: OSError | str) -> None:
-        if isinstance(cause, OSError):
-            descriptors.raise_if_exhausted(cause)
-            cause = os.strerror(cause.errno) if cause.errno else str(cause)
-        super().__init__(
-            f"Can't read {path}: {cause}. Check that its storage is mounted and that you may read "
-            "it, and then run the same command again."
-        )
 
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -161,8 +149,10 @@ def _names_in(folder: Path) -> tuple[list[str], list[str]]:
     return sorted(inner), others
 
 
-def _images_among(folder: Path, names: Iterable[str]) -> list[str]:
-    shown = (name for name in names if not name.startswith(_HIDDEN))
+def _images_among(folder: Path, names: list[str]) -> list[str]:
+    """Returns the images among a folder's files, without any pictures that this program drew."""
+    ours = outputs.written_in(folder) if outputs.RECORD in names else ()
+    shown = (name for name in names if not name.startswith(_HIDDEN) and name not in ours)
     return sorted(x for x in shown if has_image_ending(x) or _has_image_header(folder / x))
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ _LOG = logging.getLogger(__name__)
 Pixels = UInt8[np.ndarray, "height width 3"]
 
 _MOST_CLIPPED = 0.01  # Of an image's values. A few hot pixels are no reason to refuse it.
-_MOST_LOST = 0.25  # Of an image's ink.
+_MOST_LOST, _NEARLY_ALL = 0.25, 0.9  # Of an image's ink.
 _NEAR = 24  # Grey levels from the ground, within which ink does not show.
 _FEW_LEVELS = 20  # 12 bits in 16 get 16, and hot pixels add some.
 _SAMPLE = 16_384
@@ -55,12 +56,16 @@ def rendered(layers: Layers, name: str, tones: Tones | None) -> Pixels:
         pixels = _checked(pixels, name, tones.levels) if tones else scaled(pixels, None)[0]
     if alpha is None or tones is None or alpha.min() == 255:
         return pixels
-    if (lost := lost_share(pixels, alpha, tones.background)) > _MOST_LOST:
+    lost = lost_share(pixels, alpha, tones.background)
+    if lost > (_MOST_LOST if tones.background is None else _NEARLY_ALL):
         fault = "drop its transparency" if tones.background is None else "lay it on their ground"
-        warn(
-            f"{lost:.0%} of what {name} shows is lost when these weights {fault}; "
-            "pp.background sets the ground in training."
+        raise UnreadableImageError(
+            name,
+            f"{lost:.0%} of what it shows is lost when these weights {fault}; save it on a "
+            "background, or choose one with pp.background in training",
         )
+    if lost > _MOST_LOST:
+        warn(f"{lost:.0%} of {name} has the colour of the ground that pp.background lays it on.")
     if tones.background is None:
         return pixels
     ground = Image.new("RGB", alpha.shape[::-1], (tones.background,) * 3)
@@ -105,14 +110,23 @@ def sampled(image: np.ndarray) -> np.ndarray:
     return flat[:: next(n for n in itertools.count(step) if math.gcd(n, image.shape[1]) == 1)]
 
 
-def warn_if_squeezed(pixels: Pixels, name: str, stored: np.ndarray | None = None) -> None:
-    """Names a deep image that comes out with few levels, unless it is `stored` with as few."""
+def check_grey_levels(
+    pixels: Pixels, name: str, stored: Callable[[], np.ndarray], *, has_levels: bool
+) -> None:
+    """Refuses a deep image that loses most of its `stored` grey levels on the way to 8 bits.
+
+    Weights that have their own `levels` were trained on that range, so they only get a warning.
+    """
     count = np.count_nonzero(np.bincount(sampled(pixels).ravel()))
-    if count <= _FEW_LEVELS and (stored is None or len(np.unique(sampled(stored))) > 2 * count):
-        warn(
-            f"{name} has over 8 bits, of which these weights see {count} grey level(s); "
-            "pp.levels sets the range in training."
+    if count > _FEW_LEVELS or len(np.unique(sampled(stored()))) <= 2 * count:
+        return
+    if not has_levels:
+        raise UnreadableImageError(
+            name,
+            f"it has over 8 bits, of which these weights would see {count} grey level(s); scale "
+            "it to 8 bits, or set the range with pp.levels in training",
         )
+    warn(f"{name} has only {count} grey level(s) in the range that pp.levels sets.")
 
 
 def warn(message: str) -> None:
@@ -142,7 +156,7 @@ def _checked(values: np.ndarray, name: str, levels: tuple[float, float] | None) 
             f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}, and the model "
             f"takes {low:g} to {high:g}, which pp.levels sets in training",
         )
-    warn_if_squeezed(pixels, name, values)
+    check_grey_levels(pixels, name, lambda: values, has_levels=bool(levels))
     return pixels
 
 

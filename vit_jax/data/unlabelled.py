@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data import list_files, listing
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.datasets import REGISTERED, open_source
 from vit_jax.data.file_index import FileIndex
 from vit_jax.data.folder_names import ANNOTATION_WORDS, is_packaging, split_in, words
@@ -56,7 +57,7 @@ def open_images(address: Address, given: Any = None) -> Dataset:
         try:
             return open_source(address, "classes")
         except UserError as error:
-            if not any(listing.names_under(path)):
+            if isinstance(error, UnreachableError) or not any(listing.names_under(path)):
                 raise
             _LOG.info("Reading %s as a folder of images, since as labelled data: %s", path, error)
     return ImageFolder(path)

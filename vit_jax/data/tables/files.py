@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vit_jax.data import listing
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.folder_names import split_in
 from vit_jax.data.tables.sheet import Text, distinct, hashes, mask, taken, text_of
 from vit_jax.errors import UserError, abridged
@@ -186,7 +187,7 @@ def _are_copies(first: Path, second: Path) -> bool:
     try:
         return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
     except OSError as error:
-        raise listing.UnreachableError(Path(error.filename or first), error) from error
+        raise UnreachableError(Path(error.filename or first), error) from error
 
 
 def _keys(names: Text, loose: bool, bare: bool) -> np.ndarray:

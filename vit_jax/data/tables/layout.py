@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.folder_names import IMAGE_WORDS, SPLIT_NAMES, is_packaging, words
-from vit_jax.data.listing import UnreachableError
 from vit_jax.data.misreadings import ADVICE
 from vit_jax.data.source import Address, Dataset
 from vit_jax.data.tables import finding

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.folder_names import SPLIT_NAMES, is_packaging, words
-from vit_jax.data.listing import UnreachableError
 from vit_jax.data.misreadings import Fences
 from vit_jax.data.source import Address
 from vit_jax.data.tables import finding

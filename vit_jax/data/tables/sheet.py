@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vit_jax.data import descriptors
-from vit_jax.data.listing import UnreachableError
+from vit_jax.data.damage import UnreachableError
 from vit_jax.errors import UserError
 from vit_jax.names import fold
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.folder_names import is_packaging, rarer_split, split_in
-from vit_jax.data.listing import UnreachableError, has_image_ending
+from vit_jax.data.listing import has_image_ending
 from vit_jax.data.source import Address
 from vit_jax.data.tables import columns as choosing
 from vit_jax.data.tables import delimited, finding, groups, labels, lists, parquet, records, tars

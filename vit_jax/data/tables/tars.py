@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data import byte_ranges
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.folder_names import split_in
-from vit_jax.data.listing import UNSUPPORTED_SUFFIXES, UnreachableError, has_image_ending
+from vit_jax.data.listing import UNSUPPORTED_SUFFIXES, has_image_ending
 from vit_jax.data.tables import records
 from vit_jax.data.tables.groups import names_group
 from vit_jax.data.tables.sheet import Sheet, Stored, Text, reading, text_of

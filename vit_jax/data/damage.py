@@ -1,0 +1,42 @@
+"""Telling a damaged image, which may be skipped, from data that can't be reached, which may not."""
+
+import os
+from collections.abc import Sequence
+
+from vit_jax.data import descriptors
+from vit_jax.errors import UserError
+
+_SKIPPED_SHARE, _SKIPPED_IN_ANY_SPLIT = 0.05, 2
+
+
+class UnreachableError(UserError):
+    """Storage did not hand over a file or a folder. No reader may go on without it."""
+
+    def __init__(self, path: object, cause: OSError | str) -> None:
+        if isinstance(cause, OSError):
+            descriptors.raise_if_exhausted(cause)
+            cause = os.strerror(cause.errno) if cause.errno else str(cause)
+        super().__init__(
+            f"Can't read {path}: {cause}. Check that it is there, that its storage is mounted and "
+            "that you may read it, and then repeat the command."
+        )
+
+
+def require_few_damaged(messages: Sequence[str], size: int, where: str) -> None:
+    """Refuses to skip more than a twentieth of some images, or two if that is more.
+
+    Args:
+      messages: why each of the damaged images can't be read.
+      size: the number of images, damaged or not.
+      where: what those images are, such as the name of their split.
+    """
+    if len(messages) > min(max(_SKIPPED_SHARE * size, _SKIPPED_IN_ANY_SPLIT), size - 1):
+        raise too_many_damaged(messages, size, where)
+
+
+def too_many_damaged(messages: Sequence[str], size: int, where: str) -> UserError:
+    """Returns the error for more damaged images than may be skipped."""
+    return UserError(
+        f"{len(messages)} of the {size} images in {where} can't be read, which is too many to "
+        f"skip. {messages[-1]} Restore or remove those files, and repeat the command."
+    )

@@ -36,8 +36,7 @@ def finetune(dataset: Path, precision: str, workdir: Path) -> None:
     """Trains, saves a checkpoint and evaluates, as `vit-jax train` does."""
     torch.manual_seed(0)
     device, size = "cuda" if torch.cuda.is_available() else "cpu", [case.FINETUNE_SIZE] * 2
-    crop = [v2.RandomResizedCrop(size, scale=(0.7, 1)), v2.RandomHorizontalFlip()]
-    train = _loader(dataset / "train", crop, shuffle=True)
+    train = _loader(dataset / "train", [v2.Resize((size, size))], shuffle=True)
     model = _pretrained(len(train.dataset.classes)).to(device)
     optimizer = _optimizer(model)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, _rate)

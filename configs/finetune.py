@@ -32,7 +32,9 @@ def get_config(method: str = "full") -> ConfigDict:
         config.merged_share = 0.75
         config.merged_at = "0.5,0.85"
         config.head_shots = 10
-    config.pp.min_area = 0.7
+    # A flip or a crop can change a label, such as a direction, a position or a count.
+    config.pp.flip = False
+    config.pp.min_area = 1.0
     config.batch = 64
     config.optimizer = "adamw"
     config.weight_decay = 0.05

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests.registry import IMPORT, KEYS
+from tests.registry import KEYS
 from tests.samples import flags_of, random_params, tiny_pvt, tiny_resnet, tiny_vit
 from vit_jax import models
 from vit_jax.config.settings import Settings
@@ -36,12 +36,9 @@ from vit_jax.optim.optimizer import make_optimizer
     ],
     ids=lambda keys: next(iter(keys)),
 )
-def test_an_idle_key_is_refused_unless_the_command_is_a_released_one(
-    train, colours, tmp_path, keys
-):
-    key, stop = next(iter(keys)), "--config.accum_steps=3"  # It ends the command before it trains.
-    assert f"Warning: {key} has no effect, because" in train(*flags_of(**keys), stop).err
-    assert f"{key} would have no effect, because" in train(*flags_of(**keys), IMPORT).refusal()
+def test_a_key_that_nothing_reads_is_refused(train, colours, tmp_path, keys):
+    key = next(iter(keys))
+    assert f"{key} would have no effect, because" in train(*flags_of(**keys)).refusal()
     with pytest.raises(UserError, match=f"{key} would have no effect"):
         vit_jax.train("small_data_plain:testing", tmp_path, KEYS | keys | {"dataset": colours})
 
@@ -49,10 +46,17 @@ def test_an_idle_key_is_refused_unless_the_command_is_a_released_one(
 def test_a_recipes_own_keys_may_be_switched_off_but_a_users_recipe_is_checked(train, tmp_path):
     flags = flags_of(aug__randaugment="none", accum_steps=3)
     assert "no effect" not in train(*flags, recipe=["--config=pvt_i1k"]).err
-    (tmp_path / "mine.py").write_text("from configs.pvt_i1k import get_config")
-    assert (
-        "aug.magnitude has no effect" in train(*flags, recipe=[f"--config={tmp_path}/mine.py"]).err
+    mine, recipe = tmp_path / "mine.py", [f"--config={tmp_path}/mine.py"]
+    mine.write_text("from configs.pvt_i1k import get_config")
+    assert "no effect" not in train(*flags, recipe=recipe).refusal()
+    mine.write_text(
+        "from configs import pvt_i1k\n"
+        "def get_config():\n"
+        "    config = pvt_i1k.get_config()\n"
+        "    config.aug.randaugment = 'none'\n"
+        "    return config\n"
     )
+    assert "aug.magnitude would have no effect" in train(recipe=recipe).refusal()
 
 
 @pytest.mark.parametrize(

@@ -256,7 +256,9 @@ def test_sr_ratios_change_the_count_as_the_paper_says_and_survive_the_save(train
     saved = reduction((8, 4, 2, 1)) - reduction((4, 2, 1, 1))
     count = sum(x.size for x in params_of(train.workdir).values())
     assert count == parameter_count(param_shapes(stock)) - saved
-    assert "model.sr_ratios was [4, 2, 1, 1] and is now 'unset'" in train(*flags[1:]).refusal()
+    assert train(*flags[1:]).status == 0  # The workdir has the key.
+    outcome = train(*flags[1:], "--config.model.sr_ratios=(8,4,2,1)")
+    assert "model.sr_ratios was [4, 2, 1, 1] and is now [8, 4, 2, 1]" in outcome.refusal()
 
 
 @pytest.mark.parametrize(

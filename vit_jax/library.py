@@ -49,14 +49,16 @@ def train(
         given = flatten(overrides or {}) | ({"task": task} if isinstance(task, str) else {})
         own = _checked(model, None if isinstance(task, str) else task, data, given)
         is_file = isinstance(config, str | os.PathLike)
-        is_shipped = is_file and files.is_shipped(str(config))
+        recipe_name = files.shipped_name(str(config)) if is_file else None
         recipe = _values(files.read_recipe(str(config)) if is_file else config)
         if own.weights:
-            recipe |= {"pretrained": GIVEN_MODEL, "pretrained_dir": None, "model_or_filename": None}
+            recipe |= {"pretrained_dir": None, "model_or_filename": None}
             recipe["model"] = _for_module(recipe.get("model", {}), own.weights.module)
-        recipe |= {"dataset": GIVEN_DATA} if data is not None else {}
+            given["pretrained"] = GIVEN_MODEL
+        if data is not None:
+            given["dataset"] = GIVEN_DATA
         recipe |= {"task": None} if own.task else {}
-        settings = changes.settings_for(recipe, given, is_shipped=is_shipped, is_strict=True)
+        settings = changes.settings_for(recipe, given, recipe_name, workdir)
         if data is not None and settings.tasks:
             raise UserError("VTAB reads each task's own images, so it takes no data.")
         return run.train(settings, os.fspath(workdir), own)
@@ -101,4 +103,4 @@ def _checked(model: Any, task: Any, data: Any, given: dict[str, Any]) -> Own:
     for key, argument in replaced.items():
         if argument is not None and given.pop(key, None):
             raise UserError(f"{key} would have no effect, because an argument takes its place.")
-    return Own(model.to_weights() if model else None, task, data, model.source if model else None)
+    return Own(model.to_weights() if model else None, task, data)

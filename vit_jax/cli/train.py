@@ -12,11 +12,12 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from vit_jax.cli import launch
-from vit_jax.cli.arguments import HelpRequestedError, parse
+from vit_jax.cli.arguments import HelpRequestedError, define_overwrite_flag, parse
 from vit_jax.cli.compilation import use_cache
-from vit_jax.config.schema import flatten, is_model_field, kind_of, parsed, read_values
+from vit_jax.config.schema import flatten, is_model_field, kind_of, parsed
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError, abridged
+from vit_jax.names import safe_message
 from vit_jax.recipes import changes, files
 from vit_jax.storage import locate
 
@@ -27,22 +28,21 @@ def run(arguments: Sequence[str]) -> None:
     settings = _settings(values, given)
     launch.connect(values)
     use_cache()
-    if values.workdir and files.shipped()["small_data"].samefile(_config_file(values)):
-        settings = _as_it_began(settings, arguments, values.workdir)
 
     from vit_jax.transfer import run, vtab_report
 
     if values.dry_run:
-        print(run.plan(settings, values.workdir, values.sheet and locate(values.sheet)))
+        sheet = values.sheet and locate(values.sheet)
+        print(safe_message(run.plan(settings, values.workdir, sheet, overwrite=values.overwrite)))
         return
     results = run.train(settings, values.workdir)
     if settings.tasks:
-        print(vtab_report.table(results))
+        print(safe_message(vtab_report.table(results)))
         if failed := results["failed"]:
             first = next(iter(failed))
             raise UserError(f"No score for {abridged([*failed])}. {first}: {failed[first]}")
     elif not settings.is_one_run:
-        print(run.table(results))
+        print(safe_message(run.table(results)))
 
 
 def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
@@ -57,40 +57,21 @@ def read_settings(arguments: Sequence[str]) -> Settings:
 
 
 def _settings(values: flags.FlagValues, given: dict[str, Any]) -> Settings:
-    return changes.settings_for(
-        values.config.to_dict(),
-        given,
-        is_shipped=files.is_shipped(_config_file(values)),
-        is_strict=bool(values["import"].value)
-        or "task" in given
-        or any(map(is_model_field, given)),
-    )
+    file = str(config_flags.get_config_filename(values["config"]))
+    name = files.shipped_name(file)
+    as_written = None if name or not given else files.read_recipe(file).to_dict()
+    return changes.settings_for(values.config.to_dict(), given, name, values.workdir, as_written)
 
 
-def _as_it_began(settings: Settings, arguments: Sequence[str], workdir: str) -> Settings:
-    """A run that began when `small_data` meant `small_data_plain` goes on under its command."""
-    from vit_jax.training.workdir import holds_run
-
-    values, given = _parse(arguments, "small_data_plain")
-    plain = read_values(changes.changed(values.config.to_dict(), given))
-    return plain if holds_run(locate(workdir), plain) else settings
-
-
-def _config_file(values: flags.FlagValues) -> str:
-    return str(config_flags.get_config_filename(values["config"])).partition(":")[0]
-
-
-def _parse(
-    arguments: Sequence[str], recipe: str | None = None
-) -> tuple[flags.FlagValues, dict[str, Any]]:
-    """Also returns the keys that flags give. `recipe` takes the place of the one that is named."""
+def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
+    """Returns the parsed flags, and the config keys that they give."""
     arguments, fields = _without_model_fields(arguments)
     keys = set()
     for index, argument in enumerate(arguments):
         if argument.startswith("--config="):
-            arguments[index] = f"--config={_locate(argument.removeprefix('--config='), recipe)}"
+            arguments[index] = f"--config={files.locate(argument.removeprefix('--config='))}"
         elif index and arguments[index - 1] == "--config":
-            arguments[index] = _locate(argument, recipe)
+            arguments[index] = files.locate(argument)
         elif key := re.match(r"--(?:no)?config\.([^=]*)", argument):
             kind_of(key[1])
             keys.add(key[1])
@@ -106,6 +87,7 @@ def _parse(
         "dry_run", False, "check and size the run, and make no workdir.", flag_values=values
     )
     flags.DEFINE_string("sheet", None, "a PNG file for the dry run's examples.", flag_values=values)
+    define_overwrite_flag(values)
     launch.define_flags(values)
     try:
         parse(values, arguments, __doc__, required=["config"])
@@ -117,6 +99,8 @@ def _parse(
         raise UserError(f"--workdir is required: {values['workdir'].help}")
     if values.sheet and not (values.dry_run and values.sheet.lower().endswith(".png")):
         raise UserError("--sheet goes with --dry_run, and names a .png file.")
+    if values.overwrite and not values.sheet:
+        raise UserError("--overwrite is only for --sheet. A workdir is never written over.")
     config = flatten(values.config.to_dict())
     return values, {key: config[key] for key in sorted(keys)} | fields
 
@@ -136,8 +120,3 @@ def _without_model_fields(arguments: Sequence[str]) -> tuple[list[str], dict[str
             has_value = queue and not flag[1] and not queue[0].startswith("--")
             fields[flag[2]] = parsed(queue.pop(0)) if has_value else not flag[1]
     return rest, fields
-
-
-def _locate(value: str, recipe: str | None) -> str:
-    _, colon, argument = value.partition(":")
-    return f"{files.shipped()[recipe]}{colon}{argument}" if recipe else files.locate(value)

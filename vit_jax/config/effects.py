@@ -1,7 +1,9 @@
 """The keys that other keys leave with no effect, beyond those that `schema` always refuses."""
 
+import contextlib
+import contextvars
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from vit_jax.config.schema import as_dict, flatten
@@ -12,6 +14,7 @@ from vit_jax.storage import is_bucket
 _LOG = logging.getLogger(__name__)
 
 _DEFAULTS = flatten(as_dict(Settings()))
+_EXCUSED = contextvars.ContextVar[Collection[str]]("excused", default=())
 _NOISE = ("dropout_rate", "attention_dropout_rate")
 _BY_EPOCH = ("cosine_by_epoch", "steps")
 
@@ -20,6 +23,11 @@ def _is_local(run: Settings) -> bool:
     name = run.dataset or ""
     is_path = is_bucket(name) or Path(name).expanduser().exists()
     return is_path and not (run.fewshot.datasets or run.tasks)
+
+
+def _draws_an_area(run: Settings) -> bool:
+    kind = run.pp.augment or ("resize_crop" if run.pp.resize else "inception")
+    return kind in ("inception", "resized_crop") and run.method != "linear"
 
 
 def _has_warmup_epochs(run: Settings) -> bool:
@@ -35,7 +43,7 @@ _IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
     ),
     (
         ("pp.min_area",),
-        lambda x: x.pp.augmentation not in ("inception", "resized_crop") or x.method == "linear",
+        lambda x: not _draws_an_area(x),
         "only pp.augment=inception and resized_crop draw an area",
     ),
     (("pp.resize_on_host",), lambda x: x.head.name, "a dense model's images always are"),
@@ -47,11 +55,6 @@ _IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
     (("loss",), lambda x: x.problem == "multi_label", "many labels always have the sigmoid"),
     (("calibrate",), lambda x: x.head.name, "it is for classifiers"),
     (("adam_b2",), lambda x: x.optimizer not in ("adamw", "muon"), "the optimizer is not Adam"),
-    (
-        ("leaks",),
-        lambda x: not (x.task or x.teacher or x.pretrained or x.unlabelled),
-        "no images are trained on without labels",
-    ),
     (("shuffle_buffer",), lambda _: True, "every source is shuffled whole, or by stream_window"),
     (("cache_mb",), lambda x: x.stream_window, "a stream keeps no decoded images"),
     (("tfds_data_dir", "tfds_manual_dir"), _is_local, "the data is named by its own path"),
@@ -106,8 +109,28 @@ def idle_keys(keys: Collection[str], runs: Sequence[Settings]) -> dict[str, str]
     }
 
 
-def report_idle(key: str, reason: str, *, refuse: bool) -> None:
-    """What an earlier release accepted only gets a warning."""
-    if refuse:
-        raise UserError(f"{key} would have no effect, because {reason}; leave it out.")
-    _LOG.warning("%s has no effect, because %s.", key, reason)
+def unused_key_error(key: str, reason: str) -> UserError:
+    """Returns the error for a key that the user set, and that nothing would read."""
+    return UserError(f"{key} would have no effect, because {reason}; leave it out.")
+
+
+def report_unused(key: str, reason: str) -> None:
+    """Refuses a key that turns out to have no effect, unless `excusing` names it."""
+    if not is_excused(key):
+        raise unused_key_error(key, reason)
+    _LOG.info("%s does not apply to this run, because %s.", key, reason)
+
+
+def is_excused(key: str) -> bool:
+    """Whether a key may go unused, because `excusing` names it."""
+    return key in _EXCUSED.get()
+
+
+@contextlib.contextmanager
+def excusing(keys: Collection[str]) -> Iterator[None]:
+    """Names the keys that are not the user's choice, such as those that a shipped recipe sets."""
+    token = _EXCUSED.set(keys)
+    try:
+        yield
+    finally:
+        _EXCUSED.reset(token)

@@ -105,6 +105,12 @@ def read_values(values: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def typed_values(values: Mapping[str, Any]) -> Settings:
+    """Returns nested values as settings. It checks each key's type, and not how they combine."""
+    settings: Settings = _read(Settings, values, prefix="")
+    return settings
+
+
 def with_keys(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """The settings with other values for some dotted keys, checked as a config is."""
     return _checked(with_values(as_dict(settings), changes))
@@ -156,7 +162,7 @@ def kind_of(key: str) -> type:
 
 
 def _checked(config: Mapping[str, Any]) -> Settings:
-    settings: Settings = _read(Settings, config, prefix="")
+    settings = typed_values(config)
     pp = settings.pp
     if not settings.dataset:
         raise UserError("No data is named; set --config.dataset to a folder or a TFDS name.")

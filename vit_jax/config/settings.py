@@ -160,8 +160,12 @@ class ImageSettings:
 
     @property
     def augmentation(self) -> str:
-        """`augment`, or what it stands for when it is unset."""
-        return self.augment or ("resize_crop" if self.resize else "inception")
+        """Returns `augment`. If that is unset, `resize` or `min_area` decides the kind of crop."""
+        if self.augment:
+            return self.augment
+        if self.resize:
+            return "resize_crop"
+        return "inception" if self.min_area < 1 else "none"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -345,6 +349,9 @@ class Settings:
     merged_at: str | None = None
     head_shots: Count = 0
 
+    # The shipped recipe that these settings came from, as `NAME[:ARG]`. It is only a record.
+    recipe: str | None = None
+
     @property
     def task_name(self) -> str | None:
         """`task`, or the one that another key implies."""
@@ -382,6 +389,7 @@ FREE_ON_RESUME = frozenset(
         "prefetch",
         "profile_steps",
         "progress_every",
+        "recipe",
         "remat",
         "scan_layers",
         "sharding",

@@ -18,7 +18,7 @@ _FIXED = (
     *("dataset", "pp.train", "pp.validation", "pp.test", "tfds_", "download", "tasks"),
     *("sweep", "seeds", "keep_models", "fewshot.", "calibrate", "tracker", "problem"),
     *("image_column", "label_column", "split_column", "group_column", "image_folder"),
-    "fused_attention",
+    *("fused_attention", "leaks", "recipe"),
     *("mae.mask_ratio", "mae.normalised_targets"),  # They change what the score means.
 )
 _OUTRANKED_BY = {"epochs": "total_steps", "warmup_epochs": "warmup_steps", "seed": "seeds"}

@@ -74,6 +74,8 @@ def needed_side(preprocessing: Preprocessing, pp: ImageSettings) -> int | None:
         return None
     if pp.augmentation in ("inception", "resized_crop") and pp.min_area:
         return math.ceil(max(preprocessing.size) / math.sqrt(pp.min_area * _ASPECTS[0]))
+    if pp.augmentation == "none" and not pp.augment:  # `min_area` is 1.
+        return math.ceil(max(preprocessing.size) / preprocessing.crop_fraction)
     return pp.resize if pp.augmentation == "resize_crop" else None
 
 

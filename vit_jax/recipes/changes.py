@@ -10,36 +10,87 @@ from vit_jax.config.schema import (
     flatten,
     is_model_field,
     read_values,
+    typed_values,
     with_keys,
     with_values,
 )
 from vit_jax.config.settings import MODEL_ALIASES, Settings
 from vit_jax.errors import UserError
+from vit_jax.recipes import files
+from vit_jax.recipes.stored import stored_config, stored_values, values_to_resume
+from vit_jax.storage import locate
 
 
 def settings_for(
-    recipe: Mapping[str, Any], given: Mapping[str, Any], *, is_shipped: bool, is_strict: bool
+    recipe: Mapping[str, Any],
+    given: Mapping[str, Any],
+    recipe_name: str | None = None,
+    workdir: str | os.PathLike[str] | None = None,
+    as_written: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """Checks a recipe's values with the `given` ones, under dotted keys, in their place.
+    """Returns the checked settings of a command.
 
-    A key that would have no effect is refused if `is_strict` and it is given, and otherwise gets a
-    warning. A shipped recipe's own are no mistake: they serve it when other keys are left alone.
+    Args:
+      recipe: the recipe's nested values.
+      given: the values that the user set in their place, under dotted keys.
+      recipe_name: the recipe as `NAME[:ARG]` if it is shipped, and otherwise None.
+      workdir: if it already holds a run, the keys that the command doesn't set come from there.
+      as_written: the recipe's values as its file has them, if `recipe` already has the given ones.
     """
-    values = changed(recipe, given)
-    settings = read_values(values)
+    if "recipe" in given:
+        raise UserError("config.recipe only records a recipe's name; choose one with --config.")
+    stored = stored_config(locate(workdir)) if workdir else None
+    if stored:
+        recipe = values_to_resume(stored, recipe, recipe_name)
+    elif recipe_name and given.get("problem") == "regression":
+        recipe = _for_regression(recipe, recipe_name)
+    settings = read_values(changed(recipe, given) | {"recipe": recipe_name})
+
+    began_with = flatten(stored_values(stored)) if stored else {}
+    values = flatten(as_dict(settings))
+    unused = _unused_keys(settings, as_written or recipe, given, bool(recipe_name))
+    for key, reason in unused.items():
+        # A run that has begun can't drop the key, since that would make it another run.
+        if key not in began_with or began_with[key] != values.get(key):
+            raise effects.unused_key_error(key, reason)
+    return settings
+
+
+def keys_left_to_recipe(settings: Settings) -> set[str]:
+    """Returns the keys that still have the values of the shipped recipe that the run names."""
+    if not settings.recipe:
+        return set()
+    recipe = flatten(files.read_shipped(settings.recipe).to_dict())
+    return {key for key, value in flatten(as_dict(settings)).items() if recipe.get(key) == value}
+
+
+def _for_regression(recipe: Mapping[str, Any], recipe_name: str) -> Mapping[str, Any]:
+    """Turns off the shifts and flips of the small-data recipes, since they can change a target."""
+    if not recipe_name.startswith("small_data"):
+        return recipe
+    return with_values(recipe, {"pp.flip": False, "pp.augment": "none"})
+
+
+def _unused_keys(
+    settings: Settings, recipe: Mapping[str, Any], given: Mapping[str, Any], is_shipped: bool
+) -> dict[str, str]:
+    """Returns each key that the user set and that no run would read, with the reason.
+
+    A recipe's own key may be switched off by a given one, as `total_steps` switches off `epochs`.
+    """
     runs = [with_keys(settings, x) for x in sweep.grid(settings)] if settings.sweep else [settings]
-    asked = {*given, *(sweep.swept_keys(settings.sweep) if "sweep" in given else ())}
-    keys = asked if is_shipped else asked | {*flatten(as_dict(runs[0]))}
-    idle = effects.idle_keys(keys, runs)
+    keys = {*given, *(sweep.swept_keys(settings.sweep) if "sweep" in given else ())}
+    if not is_shipped:
+        alone = typed_values(recipe)
+        keys |= effects.idle_keys(flatten(as_dict(alone)), [alone]).keys()
+    unused = effects.idle_keys(keys, runs)
     if settings.pretrained and "model.model_name" in given and _is_built_in(settings):
-        idle["model.model_name"] = "pretrained is set, and brings its own architecture"
+        unused["model.model_name"] = "pretrained is set, and brings its own architecture"
     before = flatten(recipe)
     for key in (x for x in given if x.startswith("model.") and not is_model_field(x)):
         if given[key] is None and before.get(key) is None:
-            idle[key] = "None keeps the variant's value for this key"
-    for key, reason in idle.items():
-        effects.report_idle(key, reason, refuse=is_strict and key in asked)
-    return settings
+            unused[key] = "None keeps the variant's value for this key"
+    return unused
 
 
 def changed(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

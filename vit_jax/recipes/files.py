@@ -16,9 +16,17 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def is_shipped(value: str) -> bool:
-    """Whether `RECIPE[:ARG]` is one of the package's."""
-    return any(map(Path(locate(value).partition(":")[0]).samefile, shipped().values()))
+def shipped_name(value: str) -> str | None:
+    """Returns `RECIPE[:ARG]` with the recipe's bare name if it is shipped, and otherwise None."""
+    path, colon, argument = locate(value).partition(":")
+    names = [name for name, file in shipped().items() if file.samefile(path)]
+    return f"{names[0]}{colon}{argument}" if names else None
+
+
+def read_shipped(name: str) -> ConfigDict:
+    """Returns the config of a `shipped_name`, whatever files the current folder has."""
+    stem, colon, argument = name.partition(":")
+    return read_recipe(f"{shipped()[stem]}{colon}{argument}")
 
 
 def locate(value: str) -> str:

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import pytest
 from filelock import FileLock
 from hypothesis import settings
@@ -72,6 +73,15 @@ def _compile_quickly(request):
     """Only the modules marked `optimised` are compiled as a user's programs are."""
     with nullcontext() if request.node.get_closest_marker("optimised") else compiler.quickly():
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_compiled_programs():
+    """Each program takes some of the 65,530 memory maps that Linux allows a process."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -185,7 +185,8 @@ def test_a_workdir_that_is_copied_to_a_bucket_ends_there_as_on_a_disk(
     image = min(colours.glob("test/red/*"))
     (expected,) = vit_jax.load(trained).predict([image])
     for source in (run, run / "checkpoints" / "12"):
-        assert command("predict", f"--model={source}", "--json", image).json() == expected
+        outcome = command("predict", f"--model={source}", "--precision=float32", "--json", image)
+        assert outcome.json() == expected
     assert command("curves", f"--out={bucket}/curves.svg", run, trained).status == 0
     assert b"<svg" in bucket.files()["curves.svg"]
 

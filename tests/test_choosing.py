@@ -10,11 +10,11 @@ from PIL import Image
 
 import vit_jax
 from tests.samples import colour_folders, flip, params_of, read_metrics, read_results
-from tests.test_targets import split_of
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.data import contents
 from vit_jax.data.folders import FolderDataset
-from vit_jax.data.holdout import set_aside, validation_split
+from vit_jax.splits.holdout import last_part
+from vit_jax.splits.owner import SplitOwner
 from vit_jax.training import loop
 from vit_jax.visualize import examples
 
@@ -116,7 +116,7 @@ def test_a_run_that_begins_again_forgets_the_best_of_its_first_try(train, data):
     swap(data / "val/red", data / "val/blue")
     assert train(*flags).status == 0
     swap(data / "val/red", data / "val/blue")
-    assert "validation images have changed" in train(*flags).refusal()
+    assert "validation images or labels have changed" in train(*flags).refusal()
     shutil.rmtree(train.workdir / "checkpoints")  # As if it was killed before it saved.
     (train.workdir / "results.json").unlink()
     assert train(*flags).status == 0
@@ -127,21 +127,15 @@ def test_a_run_that_begins_again_forgets_the_best_of_its_first_try(train, data):
 
 def test_another_run_called_best_is_left_alone(train, trained):
     shutil.copytree(trained, train.workdir / "best")
-    assert "holds another run" in train(*KEEP).refusal()
+    assert "holds other work" in train(*KEEP).refusal()
     assert SavedRun(train.workdir / "best").steps() == SavedRun(trained).steps()
-
-
-def test_a_validation_split_that_copies_the_reported_one_is_flagged(data, caplog):
-    for seed, is_copy in ((2, False), (1, True)):
-        shutil.rmtree(data / "val", ignore_errors=True)
-        dataset = FolderDataset(colour_folders(data / "val", 7, seed=seed).parent)
-        validation_split(dataset, None, dataset.split("train"), dataset.split("test"))
-        assert ("is a copy of test" in caplog.text) == is_copy
 
 
 def test_two_swapped_classes_of_many_are_seen_when_a_part_is_set_aside(tmp_path):
     colour_folders(tmp_path, 12, colours={x: (30 * n + 20,) * 3 for n, x in enumerate("abcdef")})
-    train, validation = set_aside(FolderDataset(tmp_path).split("train"), 10)
+    owner = SplitOwner(dataset := FolderDataset(tmp_path))
+    train, _ = owner.separate(dataset.split("train"), dataset.split("test"))
+    train, validation = owner.set_aside(train, 10)
     for split in (train, validation):
         assert split.class_sizes == tuple(np.bincount(split.labels(), minlength=6))
     marks = contents.marks_of(train)
@@ -152,10 +146,9 @@ def test_two_swapped_classes_of_many_are_seen_when_a_part_is_set_aside(tmp_path)
 
 def test_a_group_is_never_on_both_sides_of_validation():
     groups = np.random.default_rng(0).integers(30, size=200)
-    train, validation = set_aside(split_of(np.arange(200), groups), 10)
-    assert not {*train.groups} & {*validation.groups}
-    assert sorted(train.labels() + validation.labels()) == [*range(200)]
-    assert 20 <= validation.size < 35
+    aside = last_part(200, 20, groups)
+    assert not {*groups[aside]} & {*groups[~aside]}
+    assert 20 <= aside.sum() < 35
 
 
 def test_a_tables_groups_hold_through_slices_and_eval(train, command, tmp_path):
@@ -165,7 +158,7 @@ def test_a_tables_groups_hold_through_slices_and_eval(train, command, tmp_path):
     (data / "t.csv").write_text("file,colour,owner\n" + "".join(rows))
     flags = [f"--config.dataset={data}/t.csv", "--config.group_column=owner"]
     slices = ["--config.pp.train=train[:50%]", "--config.pp.validation=train[50%:]", *KEEP]
-    assert "has groups that are also in" in train(*flags, *slices).refusal()
+    assert "out of validation" in train(*flags, *slices, "--dry_run").err
     assert train(*flags).status == 0
     scores = command("eval", f"--model={train.workdir}", f"--dataset={data}/t.csv", "--json").json()
     assert scores["examples"] == read_results(train.workdir)["examples"] == 12
@@ -206,8 +199,8 @@ def test_eval_knows_the_training_images_in_a_moved_and_changed_folder(train, com
     moved, model = data.rename(tmp_path / "moved"), f"--model={train.workdir}"
     assert command("eval", model, f"--dataset={moved}", "--json").json()["examples"] == 6
     (moved / "red/0.png").rename(moved / "red/renamed.png")
-    (moved / "red/1.png").unlink()
-    assert "may now include training" in command("eval", model, f"--dataset={moved}").refusal()
+    shutil.rmtree(moved / "green")
+    assert "would flatter the score" in command("eval", model, f"--dataset={moved}").refusal()
     others = colour_folders(data.with_name("others"), 20, seed=5)  # With the same names.
     assert command("eval", model, f"--dataset={others}", "--json").json()["examples"] == 60
 
@@ -216,8 +209,8 @@ def test_the_dry_run_shows_the_counts_the_examples_and_shared_images(train, data
     shutil.copy(data / "train/red/5.png", data / "test/blue/copy.png")
     outcome = train(f"--config.dataset={data}", "--dry_run", f"--sheet={tmp_path}/sheet.png")
     assert ["blue", "16", "8"] in [line.split() for line in outcome.err.splitlines()]
-    assert "Images in two splits: 1\n" in outcome.out
-    assert f"copy.png (test) is also {data}/train/red/5.png (train)" in outcome.out
+    assert "left out as copies of scored ones: 1\n" in outcome.out
+    assert f"such as {data}/train/red/5.png" in outcome.err
     sheet = np.asarray(Image.open(tmp_path / "sheet.png")).astype(int)
     shares = [(sheet[..., x] - np.delete(sheet, x, -1).max(-1) > 100).mean() for x in range(3)]
     assert min(shares) > 0.1

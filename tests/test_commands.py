@@ -53,7 +53,7 @@ def test_eval_leaves_out_the_images_that_a_model_was_trained_on(command, tmp_pat
     assert command(*evaluate, f"--dataset={copy}").json()["examples"] == 6
 
     shutil.copytree(copy / "red", data / "red" / "more")
-    assert "may now include training images" in command(*evaluate, f"--dataset={data}").refusal()
+    assert command(*evaluate, f"--dataset={data}").json()["examples"] == 6
     assert command(*evaluate, f"--dataset={data}", "--split=all").json()["examples"] == 40
 
 

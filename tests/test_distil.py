@@ -143,7 +143,7 @@ def test_evaluation_images_do_not_enter(train, trained, colours, extra):
     assert f"other name.tiff is {colours}/test/blue/0.png" in refusal
     whole = flags_of(unlabelled=colours, pp__unlabelled="train+test")
     assert "21 of the unlabelled images" in train(*flags, *whole).refusal()
-    assert "1 of the unlabelled" in train(*flags, "--config.sweep=weight_decay=0.1,0.2").refusal()
+    assert "teacher have seen them" in train(*flags, "--config.sweep=weight_decay=0,1").refusal()
     assert not (train.workdir / "trials").exists()
     shutil.rmtree(train.workdir, ignore_errors=True)
     dry = train(*flags, "--config.leaks=drop", "--config.distillation.once", "--dry_run")

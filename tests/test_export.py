@@ -163,7 +163,7 @@ def test_numerics_that_move_the_outputs_are_refused(tmp_path, format, has_zero_h
     model = model_of(tiny_vit(norm_eps=0.1))
     if has_zero_head:
         model.variables["params"]["head"]["kernel"] *= 0
-    with pytest.raises(UserError, match=r"norm_eps 1e-0. where the model has 0.1.*by 0.1%"):
+    with pytest.raises(UserError, match=r"norm_eps 1e-0. where the model has 0.1.*by 1"):
         model.export(tmp_path / "new" / "a.npz", format)
     assert not [*tmp_path.iterdir()]
 

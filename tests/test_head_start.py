@@ -10,7 +10,6 @@ from tests.samples import flags_of, params_of, read_results
 from vit_jax.data.source import Split
 from vit_jax.data.tones import UnreadableImageError
 from vit_jax.ops.ridge import ridge
-from vit_jax.tasks import calibration
 from vit_jax.tasks.head_start import probe, support
 
 
@@ -76,16 +75,14 @@ def test_another_module_gets_one_and_a_kept_head_does_not(own, colours, tmp_path
     model = vit_jax.create("plain", num_classes=5)
     assert vit_jax.train("finetune", tmp_path / "a", keys, model=model)["top1"] == 1
     assert "no effect" not in caplog.text
-    vit_jax.train("finetune", tmp_path / "b", keys | {"pretrained": str(tmp_path / "a")})
-    assert "head_shots has no effect" in caplog.text
+    with pytest.raises(vit_jax.errors.UserError, match="head_shots would have no effect"):
+        vit_jax.train("finetune", tmp_path / "b", keys | {"pretrained": str(tmp_path / "a")})
 
 
-def test_a_run_that_learns_nothing_classifies_by_its_probe(train, backbone, monkeypatch):
-    """Calibration must not take the probe's images for unseen ones."""
-    monkeypatch.setattr(calibration, "_FEWEST_UNSEEN", 1)
+def test_a_run_that_learns_nothing_classifies_by_its_probe(train, backbone):
     recipe = ["--config=finetune", *flags_of(pretrained=backbone, batch=8, total_steps=1)]
     log = train(*flags_of(head_shots=2, base_lr=0.0, warmup_steps=0), recipe=recipe).err
     assert "ridge probe on 6 images" in log
     assert read_results(train.workdir)["top1"] == 1
     assert np.any(params_of(train.workdir)["head/kernel"])
-    assert "calibrated on 35 images" in log  # Of 48, less a batch of 8 and 5 more of the probe's.
+    assert "calibrated on 9 images of a part of train that is set aside" in log

@@ -19,8 +19,8 @@ from vit_jax.data.source import Address
 from vit_jax.data.unlabelled import open_images
 from vit_jax.errors import UserError
 from vit_jax.models.mae import images_of, patches_of
+from vit_jax.splits.hashing import hash_images
 from vit_jax.tasks.forward import Forward
-from vit_jax.tasks.leaks import digests_of
 from vit_jax.tasks.mae import Reconstruction
 
 MAE = [
@@ -180,12 +180,12 @@ def test_its_workdir_is_a_plain_vit_that_remembers_its_images(pretrained, train,
     assert "decoder" not in model.variables["params"]
     flags = flags_of(pretrained=pretrained, batch=8, total_steps=2, precision="float32")
     refusal = train(*flags, recipe=["--config=finetune"]).refusal()
-    assert re.search(r"trained on 1 of the images in test .*red/3\.png.*leaks=allow", refusal)
+    assert re.search(r"trained on 1 of the images in test, .*red/3\.png.*leaks=allow", refusal)
     assert not train.workdir.exists()
     assert train(*flags, "--config.leaks=allow", recipe=["--config=finetune"]).status == 0
     scoring = ["eval", f"--model={train.workdir}", f"--dataset={colours}"]
-    assert "as unlabelled ones" in command(*scoring).refusal()
-    assert "flatters the score" in command(*scoring, "--split=test").err
+    assert "would flatter" in command(*scoring).refusal()
+    assert "a score on training images" in command(*scoring, "--split=test").err
 
 
 def test_it_goes_on_from_a_decoder_at_another_size(pretrained, train):
@@ -202,7 +202,7 @@ def test_it_goes_on_from_a_decoder_at_another_size(pretrained, train):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"pp__test": "train[:4]"}, "4 of the unlabelled images are also in train"),
+        ({"pp__test": "train[:4]"}, "have a copy or a group in train"),
         ({"mae__mask_ratio": 0.99}, "leaves 0 of an image's 16 patches"),
         ({"model__model_name": "ViT-Mini_conv"}, "needs plain patches"),
         ({"aug__mixup": 0.2}, "Nothing would read aug.mixup"),
@@ -261,21 +261,23 @@ def test_images_that_differ_only_in_alpha_or_in_depth_are_not_copies(tmp_path):
         Image.new("RGBA", (4, 4), (0, 0, 0, 255 - index)).save(tmp_path / f"{index}.png")
         Image.new("F", (4, 4), 100 + index).save(tmp_path / f"{index}.tiff")
     Image.new("L", (4, 4)).save(tmp_path / "as the first.bmp")
-    assert len({*digests_of(open_images(Address(str(tmp_path))).split("all"))}) == 6
+    assert len({*hash_images(open_images(Address(str(tmp_path))).split("all"))["digest"]}) == 6
 
 
 def test_every_way_to_a_score_reads_the_record(pretrained, command, colours, train, tmp_path):
     probe = command("fewshot", f"--model={pretrained}", f"--dataset={colours}", "--shots=1")
-    assert "as unlabelled ones" in probe.refusal()
+    assert "would flatter" in probe.refusal()
     flags = flags_of(dataset=pretrained.parent / "flat", fewshot__datasets=colours)
-    assert "as unlabelled ones" in train(*flags, recipe=MAE).refusal()
-    with pytest.raises(UserError, match="as unlabelled ones"):
+    assert "would flatter" in train(*flags, recipe=MAE).refusal()
+    with pytest.raises(UserError, match="would flatter"):
         vit_jax.train("finetune", tmp_path / "a", {"dataset": colours}, vit_jax.load(pretrained))
     maps = label_folder(tmp_path / "maps")
     copy = shutil.copytree(pretrained, tmp_path / "copy")
-    np.save(copy / "unlabelled.npy", digests_of(open_images(Address(str(maps))).split("val")))
+    (copy / "seen.npz").unlink()  # As in a workdir of format 4.
+    hashes = hash_images(open_images(Address(str(maps))).split("val"))
+    np.save(copy / "unlabelled.npy", hashes["digest"])
     flags = flags_of(pretrained=copy, dataset=maps, head__num_classes=4, head__ignore_label=255)
-    assert "as unlabelled ones" in train(*flags, recipe=["--config=semantic_fpn"]).refusal()
+    assert "would flatter" in train(*flags, recipe=["--config=semantic_fpn"]).refusal()
 
 
 @pytest.mark.slow

@@ -141,7 +141,7 @@ def test_features_are_the_heads_inputs_and_skip_unreadable_images(colours, backb
 def test_splits_with_the_same_file_names_have_their_own_features(train, backbone, tmp_path):
     colour_folders(tmp_path / "data/train", 8)
     moved = dict(zip(("green", "red", "blue"), COLOURS.values(), strict=True))
-    colour_folders(tmp_path / "data/test", 8, colours=moved)
+    colour_folders(tmp_path / "data/test", 8, seed=1, colours=moved)
     flags = flags_of(pretrained=backbone, dataset=tmp_path / "data", batch=8, total_steps=8)
     assert train(*flags, "--config.base_lr=0.1", recipe=["--config=finetune:linear"]).status == 0
     assert read_results(train.workdir)["top1"] == 0

@@ -135,7 +135,7 @@ def test_a_copy_keeps_its_hold_out_and_its_overlaps(prepare, colours, train, com
         log = command("eval", f"--model={model}", f"--dataset={colours}/train").err
         assert "6 images in test" in log
     log = command("eval", f"--model={train.workdir}", f"--dataset={colours}/test").err
-    assert "trained on prepared shards" in log
+    assert "21 images in all" in log
     copy = open_dataset(str(prepare.out))
     assert copy.overlap("train[:25]", "train[8:]+test") == 17
     assert copy.overlap("train", "test") == 0

@@ -79,10 +79,11 @@ def test_that_check_finds_what_it_looks_for(parts, line):
 
 
 def test_the_whole_config_stops_where_a_run_is_assembled():
-    allowed = ("config/", "recipes/", "cli/", "transfer/", "released/", "library.py")
+    allowed = ("config/", "recipes/", "cli/", "transfer/", "library.py")
     allowed += ("doctor/examine.py", "doctor/trial.py")
     allowed += (
         "training/run.py",
+        "training/run_splits.py",
         "training/plan.py",
         "training/workdir.py",
     )  # The last records it.

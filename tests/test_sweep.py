@@ -9,6 +9,7 @@ import pytest
 
 from tests.samples import (
     TINY_RUN,
+    colour_folders,
     finish,
     flags_of,
     launch,
@@ -20,10 +21,10 @@ from tests.samples import (
 from vit_jax import cli
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.sweep import grid
-from vit_jax.data.datasets import open_dataset
 from vit_jax.errors import UserError
-from vit_jax.training import run
+from vit_jax.training import run, run_splits
 from vit_jax.training.evaluation import Evaluator
+from vit_jax.training.run import named_data
 from vit_jax.transfer.holdout import sweep_splits
 from vit_jax.transfer.sweep import Sweep
 
@@ -150,11 +151,16 @@ def test_mistakes_in_a_sweep(sweep, flags, message):
 def test_a_sweep_never_validates_on_test_images(colours, tmp_path):
     def validation(data, *flags):
         settings = settings_of(*SWEEP, f"--config.dataset={data}", *flags)
-        return sweep_splits(open_dataset(str(data)), settings).validation
+        named = named_data(settings)
+        apart = run_splits.separated(named, Sweep(settings).make_owner(named))
+        return sweep_splits(apart, settings).validation
 
     assert np.bincount(validation(colours).labels()).tolist() == [3, 3, 3]
     data = shutil.copytree(colours, tmp_path / "data")
     shutil.copytree(data / "test", data / "val")
+    assert validation(data).name == "the last fifth of train"
+    shutil.rmtree(data / "val")
+    colour_folders(data / "val", 7, seed=2)
     assert validation(data).name == "validation"
     assert validation(data, "--config.pp.test=val").name == "the last fifth of train"
     for key in ("pp.validation=test[:5]", "pp.validation=train[:5]", "pp.train=train+test"):

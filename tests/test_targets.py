@@ -19,17 +19,19 @@ from tests.samples import (
     finish,
     launch,
     params_of,
+    read_metrics,
     read_results,
     tiny_vit,
 )
 from tests.test_hosts import two_hosts
+from tests.test_splits import MEMORISING, write
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data.loader import Loader
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError
 from vit_jax.models.head import Scaling
-from vit_jax.tasks.calibration import calibration_split
+from vit_jax.tasks.calibration import images_to_set_aside, never_drawn
 from vit_jax.tasks.classify import balanced
 from vit_jax.tasks.multi_label import MultiLabel
 from vit_jax.tasks.regression import Regression
@@ -140,7 +142,7 @@ def runs(made_once, trained):
 def test_each_score_is_scikit_learns(command, runs, tmp_path, problem, devices):
     data = scrambled(tmp_path, problem) if problem in TARGETS else muddled(tmp_path / "data")
     flags = ["eval", f"--model={runs[problem]}", f"--dataset={data}", "--json", "--batch=8"]
-    flags += [f"--out={tmp_path}/out", "--precision=float32"]
+    flags += [f"--out={tmp_path}/out", "--precision=float32", "--split=test"]
     if devices == 1:
         scores = command(*flags).json()
     else:
@@ -306,15 +308,24 @@ def test_calibration_finds_the_honest_outputs_again(kind):
     )
 
 
-def test_a_regression_is_not_bent_to_two_images():
-    outputs, labels = np.array([[1.0], [1.01]]), np.array([[0.5], [1.5]])
-    assert task_of(Regression, 1).calibrated(outputs, labels, 0.25) == Scaling.of(1, 0)
+def test_calibration_sets_aside_a_tenth_or_what_a_small_set_can_spare():
+    sizes = (39, 40, 100, 1000, 10**6)
+    assert [*map(images_to_set_aside, sizes)] == [0, 8, 16, 100, 512]
 
 
-def test_a_target_that_float32_cannot_hold_is_flagged(caplog):
+def test_a_model_that_knows_its_training_images_by_heart_is_not_made_surer(command, tmp_path):
+    """The labels are random, so the best that any temperature gives is the loss of guessing."""
+    data, run = write(tmp_path / "data", range(400)), tmp_path / "run"
+    flags = f"--config.dataset={data}", f"--workdir={run}", "--config.calibrate"
+    assert command(*MEMORISING, *flags).status == 0
+    assert read_metrics(run)[-1]["train_loss"] < np.log(4) / 2
+    assert read_results(run)["loss"] < 1.1 * np.log(4)
+
+
+def test_a_target_that_float32_cannot_hold_is_refused():
     labels = np.float32([[n, 1.7e9 + 10 * n] for n in range(20)])
-    task_of(Regression, 2).fitted(split_of(labels), can_scale=True)
-    assert "Target number 2 is constant, or" in caplog.text
+    with pytest.raises(UserError, match="Target number 2 is constant, or"):
+        task_of(Regression, 2).fitted(split_of(labels), can_scale=True)
 
 
 def test_the_outputs_of_hosts_are_joined_even_if_one_has_none():
@@ -343,22 +354,22 @@ def test_eval_reads_an_objectives_table_as_its_run_did(command, tmp_path):
 
 def test_calibration_keeps_clear_of_the_images_and_groups_that_were_drawn():
     train = split_of(np.arange(1000), groups=np.arange(1000) // 10)
-    split, doubt = calibration_split(train, None, 60, lambda: range(5, 600, 10))
-    assert (sorted(split.labels()), doubt) == ([*range(600, 1000)], 1 / 402)
+    assert never_drawn(train, range(5, 600, 10)).labels() == [*range(600, 1000)]
 
 
-def test_calibration_changes_the_probabilities_alone(
-    train, backbone, colours, command, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("vit_jax.tasks.calibration._OF_TRAINING", 40)
+def test_calibration_changes_the_probabilities_alone(train, backbone, colours, command, tmp_path):
+    colours = shutil.copytree(colours, tmp_path / "data")
+    colour_folders(colours / "val", 20, seed=2)
+
+    keys = f"--config.pretrained={backbone}", f"--config.dataset={colours}"
 
     def fit(name, *flags):
         shutil.rmtree(train.workdir, ignore_errors=True)
-        assert train(f"--config.pretrained={backbone}", *flags, recipe=PROBE).status == 0
+        assert train(*keys, *flags, recipe=PROBE).status == 0
         return train.workdir.rename(tmp_path / name)
 
     plain, tuned = fit("plain", "--noconfig.calibrate"), fit("tuned")
-    assert (tuned / "train.log").read_text().count("Computing the features") == 2
+    assert "calibrated on 60 images of validation" in (tuned / "train.log").read_text()
     before, after = read_results(plain), read_results(tuned)
     assert after["top1"] == before["top1"] == 1
     assert after["calibration_error"] < 0.05 < 0.2 < before["calibration_error"]
@@ -366,6 +377,5 @@ def test_calibration_changes_the_probabilities_alone(
     assert again["loss"] == pytest.approx(after["loss"], abs=5e-3)
 
     plain.rename(train.workdir)  # As a run that began before its recipe had the key.
-    outcome = train(f"--config.pretrained={backbone}", recipe=PROBE)
-    assert "goes on without it" in outcome.err
+    assert train(*keys, recipe=PROBE).status == 0
     assert read_results(train.workdir) == before

@@ -127,7 +127,7 @@ def test_a_batch_with_no_readable_image_has_no_loss(train, tmp_path):
     (data / "red" / "0.png").write_bytes(b"")
     flags = ["--config.batch=1", "--config.progress_every=1", "--config.total_steps=3"]
     outcome = train(f"--config.dataset={data}", "--config.pp.test=all", *flags)
-    assert "3 of the evaluation images are also training images" in outcome.err
+    assert "the model was trained on 3 of them" in outcome.err
     assert sum("train_loss" in row for row in read_metrics(train.workdir)) == 2
 
 

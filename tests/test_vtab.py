@@ -104,8 +104,8 @@ def test_a_task_that_fails_loses_no_other(backbone, root, command, tmp_path):
 
     shutil.copy(root / "dtd/images/train800 set/1.png", root / "dtd/images/test set/0.png")
     outcome = command(*arguments(backbone, root, run, tasks="dtd", **keys))
-    assert f"line 1 of {root}/dtd/test.txt), which equals images/train800 set/1" in outcome.err
-    assert "dtd: 1 test image(s) have the same bytes" in outcome.out
+    assert "such as images/train800 set/1" in outcome.err
+    assert "dtd: 1 training image(s) are left out" in outcome.out
     assert (outcome.status, [*read_results(run)["tasks"]]) == (0, ["cifar", "dtd"])
     shutil.copy(root / "dtd/images/test set/1.png", root / "dtd/images/test set/0.png")
     outcome = command(*arguments(backbone, root, run, tasks="dtd", **keys))

@@ -59,6 +59,7 @@ class Model:
         self.labels: tuple[str, ...] | None = weights.labels
         self.problem: str = weights.problem
         self.source: str | None = None
+        self._seen = weights.seen
 
     def __repr__(self) -> str:
         params = from_variables(self.variables)
@@ -67,7 +68,9 @@ class Model:
     def to_weights(self) -> Weights:
         """The model as it is now, on the host."""
         params = jax.device_get(from_variables(self.variables))
-        return Weights(self.module, params, self.preprocessing, self.labels, self.problem)
+        return Weights(
+            self.module, params, self.preprocessing, self.labels, self.problem, self._seen
+        )
 
     def __call__(self, images: Images) -> Any:
         """Logits for normalised images of any size, or a segmenter's for each of their pixels.

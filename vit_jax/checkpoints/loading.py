@@ -24,6 +24,7 @@ def read_as_asked(
     if head := overrides.pop("head", None):
         fields = {x: overrides.pop(x) for x in models.head_fields(head) if x in overrides}
     weights = read_weights(source, overrides, preprocessing)
+    seen = weights.seen  # A new head or size makes new weights, which have seen the same images.
     if head:
         keep = num_classes in (None, weights.module.num_classes)
         fields |= {} if num_classes is None else {"num_classes": num_classes}
@@ -39,4 +40,4 @@ def read_as_asked(
     if problem is not None:
         weights.require_classifier()
         weights = dataclasses.replace(weights, problem=problem)
-    return adapt.with_merging(weights, merge_tokens)
+    return dataclasses.replace(adapt.with_merging(weights, merge_tokens), seen=seen)

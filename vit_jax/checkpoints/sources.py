@@ -24,6 +24,7 @@ from vit_jax.checkpoints import (
     peft_adapter,
     pvt_authors,
     saved,
+    seen_files,
     t2t_authors,
     timm_folder,
     timm_hub,
@@ -91,7 +92,8 @@ def read_weights(
             weights = _read(opened, fields)
             if with_decoder and not npz.knows(opened):
                 weights = decoders.with_published(weights, opened)
-        weights = _with_stated_meaning(weights, meaning)
+        seen = seen_files.read_workdir(path) if is_workdir else seen_files.read_export(path)
+        weights = dataclasses.replace(_with_stated_meaning(weights, meaning), seen=seen)
     if is_dense(weights.module) or is_workdir:
         return weights
     return _with_usual_meaning(weights, meaning)

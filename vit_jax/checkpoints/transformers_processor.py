@@ -97,7 +97,7 @@ def preprocessing_of(
         numbers = {x: y for x, y in processor.items() if re.search("rescale|normalize|mean|std", x)}
         plain = _reproduced(numbers, family, size)
         _LOG.warning(
-            "The model runs on arrays and refuses images, and an export of it squashes them: %s",
+            "The model runs on arrays and refuses images and exports: %s",
             error,
         )
         return _ForArraysOnly(

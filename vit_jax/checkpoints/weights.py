@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from vit_jax import models
+from vit_jax.checkpoints.seen import SeenImages
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import backbone
@@ -51,6 +52,7 @@ class Weights:
     The preprocessing is fitted to the module's input channels.
     `problem` says what a classifier's outputs are: the logits of a softmax (`single_label`), of a
     sigmoid for each class (`multi_label`), or values in their targets' units (`regression`).
+    `seen` records the images that they were trained on, if this project trained them.
     """
 
     module: Any  # A linen module, as `models.backbone` describes it.
@@ -58,6 +60,7 @@ class Weights:
     preprocessing: Preprocessing
     labels: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
     problem: str = "single_label"
+    seen: SeenImages | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.problem not in PROBLEMS:

@@ -39,7 +39,6 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.checkpoints.sources import read_weights
     from vit_jax.model import in_precision, summary
     from vit_jax.tasks.features import ReadingSettings
-    from vit_jax.training import provenance
     from vit_jax.transfer.fewshot import Probe, ProbeSettings, extractor_for
 
     use_cache()
@@ -50,11 +49,10 @@ def run(arguments: Sequence[str]) -> None:
         pp=ImageSettings(values.train_split, values.split),
         fewshot=FewshotSettings(None, values.shots, values.seeds, values.l2),
     )
-    probe = Probe(part_of(settings, ProbeSettings), skip_unreadable=values.skip_unreadable)
     weights = in_precision(read_weights(values.model, {}), values.precision)
     weights.require_classifier()
-    remedy = None if values.split else f"to score them anyway, pass --split='{probe.test.name}'"
-    provenance.require_unseen(values.model, provenance.seen_by(values.model), probe.test, remedy)
+    keys = part_of(settings, ProbeSettings)
+    probe = Probe(keys, skip_unreadable=values.skip_unreadable, seen=weights.seen)
     if values.image_size:
         weights = with_image_size(weights, values.image_size)
     _LOG.info("%s", summary(weights.module, train=False, params=weights.params))

@@ -1,4 +1,4 @@
-"""Knowing images by their contents. A split's fingerprint covers only their names and labels."""
+"""Digests of a sample of a split's files, by which a resumed run notices that they have changed."""
 
 import collections
 import hashlib
@@ -23,7 +23,7 @@ def marks_of(split: Any) -> list[Mark]:
     """Images from all through a split, and a few of each class. It needs `read_stored`."""
     if not getattr(split, "read_stored", None):
         return []
-    chosen: dict[int, int | None] = dict.fromkeys(_cheap_spread(split))
+    chosen: dict[int, int | None] = dict.fromkeys(cheap_spread(split, _SPREAD))
     sizes = getattr(split, "class_sizes", None)
     if sizes and getattr(split, "read_label", None) and np.ndim(split.read_label(0)) == 0:
         wanted = collections.Counter({n: min(x, _OF_A_CLASS) for n, x in enumerate(sizes) if x})
@@ -53,36 +53,22 @@ def has_changed(split: Any, marks: Sequence[Mark]) -> bool:
     return sum(every) > len(every) / 2 or sum(map(len, classes)) > 1
 
 
-def share_among(split: Any, marks: Sequence[Mark], marked_size: int) -> float:
-    """About how much of a split is images of another, of that size, which has those marks."""
-    if not (marks and getattr(split, "read_stored", None)):
-        return 0.0
-    found = {digest for *_, digest in marks}.intersection(digests(split, range(split.size)))
-    return len(found) * marked_size / len(marks) / split.size
-
-
-def are_copies(first: Any, second: Any) -> bool:
-    """Whether two splits are the same images. Large ones must be in the same order too."""
-    if first.size != second.size or not all(
-        getattr(x, "read_stored", None) for x in (first, second)
-    ):
-        return False
-    ours, theirs = ({*digests(x, spread(x.size, _SPREAD))} - {None} for x in (first, second))
-    return bool(ours) and ours == theirs
-
-
 def spread(size: int, most: int) -> list[int]:
     """Up to `most` indices, evenly through a split."""
     return list(np.linspace(0, size - 1, min(size, most), dtype=int).tolist())
 
 
-def _cheap_spread(split: Any) -> list[int]:
-    """Of many shards, the first records: to reach the middle of a TFRecord is to read half."""
+def cheap_spread(split: Any, most: int) -> list[int]:
+    """Returns up to `most` indices from all through a split, which are cheap to read.
+
+    If there are many shards, they are each one's first records, since reaching the middle of a
+    TFRecord file means reading half of it.
+    """
     shards = split.stored_at()[:, 0] if getattr(split, "stored_at", None) else np.zeros(1)
     if shards[-1] < _MANY_SHARDS or (np.diff(shards) < 0).any():  # Only TFDS's are in order.
-        return spread(split.size, _SPREAD)
+        return spread(split.size, most)
     depths = np.arange(split.size) - shards.searchsorted(shards)
-    return sorted(depths.argsort(kind="stable")[:_SPREAD].tolist())
+    return sorted(depths.argsort(kind="stable")[:most].tolist())
 
 
 def digests(split: Any, indices: Sequence[int]) -> Iterable[str | None]:

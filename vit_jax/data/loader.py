@@ -209,6 +209,9 @@ class Loader:
             pixels, label = read(index)
         except UnreadableImageError as error:
             return str(error)
+        for screen in self.split.screens:
+            if message := screen(pixels):
+                return message
         view = choose(pixels)
         small = pixels.shape == self._small_shape
         return _Example(view if small else crops.render(view, self._preprocessing), label)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import logging
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -19,8 +18,6 @@ from vit_jax.data.images import layers_of, pixels_of
 from vit_jax.data.list_files import MAX_CLASSES
 from vit_jax.data.source import Label, Split, select
 from vit_jax.errors import UserError, abridged
-
-_LOG = logging.getLogger(__name__)
 
 _AT_ONCE = 256
 
@@ -57,11 +54,11 @@ class SequenceDataset:
             self.classes, self._labels = _numbered(labels, named)
         # What a hold-out and a slice keep in proportion.
         self._strata = self._labels if self._labels.ndim == 1 else np.zeros(len(labels), int)
-        if rows.keys() == {"train"}:
-            _LOG.info("The data has no evaluation split, so a tenth of each class is `test`.")
-            rows |= self._with_hold_out(rows["train"])
+        self.holds_out = rows.keys() == {"train"}
+        self.split_names = ("train", "test") if self.holds_out else tuple(rows)
+        if self.holds_out:
+            rows |= self._with_hold_out(rows["train"]) | {"all": rows["train"]}
         self._rows = {name: self._spread(x).tolist() for name, x in rows.items()}
-        self.split_names = tuple(rows)
         if "validation" in rows:
             self._rows["val"] = self._rows["valid"] = self._rows["validation"]
 

@@ -4,7 +4,6 @@ import bisect
 import dataclasses
 import hashlib
 import itertools
-import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,11 +17,10 @@ from vit_jax.data.decode import Pixels, UnreadableImageError, decode_image
 from vit_jax.data.images import pixels_of
 from vit_jax.errors import UserError
 
-_LOG = logging.getLogger(__name__)
-
 T = TypeVar("T")
 # A class's number; or, for many labels and for regression, a float32 value for each class.
 Label = Any
+Screen = Callable[[Pixels], str | None]
 
 COPY_PREFIX = "images_"
 
@@ -117,6 +115,8 @@ class Split:
       groups: if some images belong together, such as one patient's, a number for each's group.
       within: if it is a `subset`, the split that it is of, and the indices there.
       stored_at: if the images lie in shards, gives a row for each: its shard, and its place there.
+      screens: a loader shows each of these an image's pixels, and masks the image out if one
+        returns a message. They keep copies of held-out images out of a large training split.
     """
 
     name: str
@@ -132,6 +132,7 @@ class Split:
     groups: np.ndarray | None = dataclasses.field(default=None, compare=False)
     within: tuple["Split", Sequence[int]] | None = dataclasses.field(default=None, compare=False)
     stored_at: Callable[[], np.ndarray] | None = None
+    screens: tuple[Screen, ...] = dataclasses.field(default=(), compare=False)
 
     @classmethod
     def of_encoded(
@@ -169,6 +170,7 @@ class Split:
             read_label=through([part.read_label for part in parts]),
             parts=tuple(parts),
             read_stored=through([part.read_stored for part in parts]),
+            screens=tuple(screen for part in parts for screen in part.screens),
         )
 
     def __post_init__(self) -> None:
@@ -203,6 +205,7 @@ class Split:
             read_stored=self.read_stored and through(self.read_stored),
             groups=None if self.groups is None else self.groups[list(indices)],
             within=(self, indices),
+            screens=self.screens,
         )
 
     def in_tones(self, tones: Tones) -> Self:
@@ -254,12 +257,8 @@ class Dataset(Protocol):
 
 
 def checked_splits(dataset: Any, train: str, test: str | None) -> tuple[Any, Any]:
-    """The training and the evaluation split of any data set, with a warning if they overlap."""
+    """Returns the named training and evaluation splits, once their first images have been read."""
     splits = dataset.split(train), dataset.split(test or dataset.evaluation_split())
-    if shared := overlap(dataset, *splits):
-        _LOG.warning("%d of the evaluation images are also training images.", shared)
-    elif "[" in train and share_groups(*splits):
-        _LOG.warning("The slice %s divides some groups, which flatters the score.", train)
     for split in splits:
         split.check()
     return splits
@@ -307,12 +306,6 @@ def no_such_split(spec: str, names: Sequence[str]) -> UserError:
         f"The data has no split {spec!r}; use one of {', '.join(names)}, "
         f"or a slice such as {names[0]}[:90%]."
     )
-
-
-def share_groups(first: Any, second: Any) -> bool:
-    """Whether two splits of one data set have images of the same group."""
-    ours, theirs = (getattr(split, "groups", None) for split in (first, second))
-    return ours is not None and theirs is not None and bool(np.isin(ours, theirs).any())
 
 
 def problem_of(dataset: Any) -> str:

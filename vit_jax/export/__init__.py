@@ -41,6 +41,8 @@ def export(
             f"These weights are a {type(weights.module).__name__}, and the {format} format needs "
             "a classifier's; use onnx."
         )
+    if weights.preprocessing.channels in (1, 3):  # No format can hold an unknown preprocessing.
+        weights.preprocessing.require_rgb_or_grey()
     with destination(format, path, source or weights, overwrite=overwrite) as scratch:
         differences = FORMATS[format](plain(weights), scratch)
     for difference in differences:

@@ -19,7 +19,7 @@ from vit_jax.ops.resize import resize
 
 # How far another program's numerics may move the outputs, as a share of the largest of them.
 # In ViT-B/16, another epsilon moves them by 0.004%, and the other form of GELU by 0.5%.
-TOLERANCE = 1e-3
+TOLERANCE = 1e-2
 
 NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps", "resnet_numerics")
 

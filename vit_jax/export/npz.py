@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vit_jax import models
+from vit_jax.checkpoints import seen_files
 from vit_jax.checkpoints.description import describe
 from vit_jax.checkpoints.npz import COMMENT_PREFIX, published_name
 from vit_jax.checkpoints.weights import Weights, flatten
@@ -59,6 +60,8 @@ def write(weights: Weights, path: Path) -> list[str]:
     with path.open("wb") as stream:
         np.savez(stream, allow_pickle=False, **arrays)
     with zipfile.ZipFile(path, "a") as archive:
+        if weights.seen:
+            seen_files.add_to_npz(archive, weights.seen)
         archive.comment = _comment(description)
     return differences
 

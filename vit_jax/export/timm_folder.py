@@ -6,7 +6,7 @@ from typing import Any
 import safetensors.numpy
 
 from vit_jax import models
-from vit_jax.checkpoints import adapt, timm_layout, tnt
+from vit_jax.checkpoints import adapt, seen_files, timm_layout, tnt
 from vit_jax.checkpoints import timm_folder as layout
 from vit_jax.checkpoints.timm_vit import ratio
 from vit_jax.checkpoints.torch_layout import Names, state_dict
@@ -68,7 +68,8 @@ def write(weights: Weights, path: Path) -> list[str]:
 
     path.mkdir(exist_ok=True)
     write_json(path / FILES[0], config)
-    (path / FILES[1]).write_bytes(safetensors.numpy.save(arrays))
+    metadata = seen_files.safetensors_metadata(weights.seen)
+    (path / FILES[1]).write_bytes(safetensors.numpy.save(arrays, metadata))
     return differences
 
 

@@ -115,7 +115,7 @@ def _mixed(matrix: np.ndarray, parts: list[Array], axis: int) -> Array:
     """`matrix @ parts`, on a new axis. As one fused loop, it is faster than a product so thin."""
     others = [n for n in range(parts[0].ndim + 1) if n != axis]
     terms = [
-        jnp.expand_dims(part, axis) * np.expand_dims(column, others)
+        jnp.expand_dims(part, axis) * np.expand_dims(column, tuple(others))
         for part, column in zip(parts, matrix.T, strict=True)
     ]
     return hardware.materialise(sum(terms[1:], terms[0]))

@@ -56,6 +56,10 @@ class Task(abc.ABC):
         """The last word on what is trained on, once any validation split is set aside."""
         return data
 
+    def can_calibrate(self) -> bool:
+        """Whether `calibrate` applies to this task, so that it is worth setting images aside."""
+        return False
+
     def definitions(self, settings: Any) -> dict[str, str]:
         """What some names in the settings stand for. A run can't go on once that has changed."""
         return {}
@@ -90,7 +94,7 @@ class Task(abc.ABC):
         self, settings: Any, data: Data, split: Any, weights: Weights, context: Context
     ) -> tuple[Feed, Callable[[], Scorer]]:
         """How a run scores another split than `data.test`. It leaves no files."""
-        other = Data.of(data.dataset, data.classes, data.train, split)
+        other = data.replace(test=split, validation=None)
         job = self.job(settings, other, weights, dataclasses.replace(context, folder=None))
         return job.test, job.scorer
 

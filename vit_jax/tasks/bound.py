@@ -129,6 +129,7 @@ class Job:
       scaling: from what the head learns to give to what is scored and handed over.
       calibration: then scales the last weights' outputs again.
       constants: more branches of the `params` that `losses` gets. They are not trained or saved.
+      notes: what the results say of the splits, such as that the score is on training images.
     """
 
     task: BoundTask
@@ -144,3 +145,4 @@ class Job:
     calibration: Calibration | None = None
     choice: Choice | None = None
     constants: Params = dataclasses.field(default_factory=dict, repr=False)
+    notes: Mapping[str, int] = dataclasses.field(default_factory=dict)

@@ -1,49 +1,45 @@
-"""`calibrate`: the images on which a run's last outputs are fitted to their labels."""
+"""How many unseen images `calibrate` fits the model's outputs on."""
 
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from vit_jax.data.source import Split
 
-_LOG = logging.getLogger(__name__)
-
-FEWEST_OF_VALIDATION = 32
-_OF_VALIDATION, _OF_TRAINING, _FEWEST_UNSEEN = 4096, 512, 128
-# A model may know its training images by heart, so being right on them proves less.
-_DOUBT_OF_SEEN = 0.02
+FEWEST = 8  # A run that has fewer unseen images is not calibrated.
+ENOUGH = 32  # A validation split of this size is used in preference to setting images aside.
+_MOST_SET_ASIDE, _MOST_USED = 512, 4096
+_FEWEST_NEVER_DRAWN = 128
 
 
-def calibration_split(
-    train: Split, validation: Split | None, draws: int, drawn: Callable[[], Iterable[int]]
-) -> tuple[Split, float]:
-    """Never the reported split. The number is the doubt in each label: Platt's, for unseen ones.
+def images_to_set_aside(train_size: int) -> int:
+    """Returns how many training images to keep for calibration, or 0 if too few can be spared.
 
-    The run will draw `draws` training images, and `drawn` gives them.
+    That is a tenth, up to 512. A small set gives 16, or a fifth if that is less.
     """
-    if validation:
-        return _some_of(validation, np.arange(validation.size), _OF_VALIDATION, validation.name)
-    unseen = np.arange(0)
-    if draws < train.size:
-        seen = np.fromiter(drawn(), int)
-        groups = np.arange(train.size) if train.groups is None else train.groups
-        unseen = np.flatnonzero(~np.isin(groups, groups[seen]))
-    if len(unseen) >= _FEWEST_UNSEEN:
-        return _some_of(train, unseen, _OF_TRAINING, f"{train.name} that the run never draws")
-    split, doubt = _some_of(train, np.arange(train.size), _OF_TRAINING, train.name)
-    _LOG.info("The model will have seen those, and may end too sure; pp.validation avoids that.")
-    return split, max(doubt, _DOUBT_OF_SEEN)
+    count = min(max(train_size // 10, min(16, train_size // 5)), _MOST_SET_ASIDE)
+    return count if count >= FEWEST else 0
+
+
+def calibration_split(validation: Split) -> Split:
+    """Returns the validation split, or a random part of it if it is larger than is needed."""
+    if validation.size <= _MOST_USED:
+        return validation
+    chosen = at_random(np.arange(validation.size), _MOST_USED)
+    return validation.subset(f"{_MOST_USED} images of {validation.name}", chosen)
+
+
+def never_drawn(train: Split, drawn: Iterable[int]) -> Split | None:
+    """Returns up to 512 training images whose groups a short run never draws, if there are 128."""
+    groups = np.arange(train.size) if train.groups is None else train.groups
+    unseen = np.flatnonzero(~np.isin(groups, groups[np.fromiter(drawn, int)]))
+    if len(unseen) < _FEWEST_NEVER_DRAWN:
+        return None
+    return train.subset(
+        f"{train.name} that the run never draws", at_random(unseen, _MOST_SET_ASIDE)
+    )
 
 
 def at_random(indices: np.ndarray, most: int) -> list[int]:
-    """Always the same ones, in order. An even stride might fall in step with the classes."""
+    """Returns up to `most` of some indices, in order. The choice is random, and always the same."""
     return sorted(np.random.default_rng(0).permutation(indices)[:most].tolist())
-
-
-def _some_of(split: Split, indices: np.ndarray, most: int, title: str) -> tuple[Split, float]:
-    chosen = at_random(indices, most)
-    _LOG.info("The outputs will be calibrated on %d images of %s.", len(chosen), title)
-    if len(chosen) < split.size:
-        split = split.subset(f"{len(chosen)} images of {title}", chosen)
-    return split, 1 / (len(chosen) + 2)

@@ -1,9 +1,8 @@
 """The run of a classifier, on whichever problem its data poses."""
 
 import dataclasses
-import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,7 +21,7 @@ from vit_jax.models.head import Scaling, can_scale_head
 from vit_jax.tasks import head_start, savings, start
 from vit_jax.tasks.base import Context, Evaluation, Task
 from vit_jax.tasks.bound import Calibration, Job, Scorer
-from vit_jax.tasks.calibration import FEWEST_OF_VALIDATION, calibration_split
+from vit_jax.tasks.calibration import FEWEST, calibration_split, never_drawn
 from vit_jax.tasks.features import ReadingSettings, loader_for
 from vit_jax.tasks.multi_label import MultiLabel
 from vit_jax.tasks.problem import Outputs, Problem
@@ -64,6 +63,10 @@ class Classify(Task):
         dataset = start.open_data(settings, given)
         return start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, settings))
 
+    def can_calibrate(self) -> bool:
+        """A classifier's outputs can be calibrated."""
+        return True
+
     def compared(self, data: start.Data) -> tuple[str, ...]:
         """The problem's."""
         return PROBLEMS[problem_of(data.dataset)].score_names
@@ -87,7 +90,7 @@ class Classify(Task):
             return weights
         obstacle = head_start.obstacle(weights, data.classes)
         if obstacle or weights.has_trained_head:
-            effects.report_idle("head_shots", obstacle or "the head is not zero", refuse=False)
+            effects.report_unused("head_shots", obstacle or "the head is not zero")
             return weights
         images = data.train.subset("the head's start", _shots(settings, data, context))
         return head_start.with_probe(weights, images, context.features.under(weights, settings))
@@ -114,8 +117,6 @@ class Classify(Task):
         """A fall back to the loss of guessing is flagged."""
         can_scale = can_scale_head(weights.module, weights.preprocessing.size)
         task = self._problem(settings, weights).fitted(data.train, can_scale=can_scale)
-        if isinstance(task, Regression) and settings.pp.flip:
-            _LOG.info("Training mirrors images. If that changes the target, set pp.flip=False.")
         task, chances = balanced(task, data.train, settings.class_balance)
         train = self.feed(settings, data.train, weights, context, trains=True, chances=chances)
         test, scorer = self.scoring(settings, data, data.test, weights, context)
@@ -123,22 +124,19 @@ class Classify(Task):
         job = Job(task, train, test, context.total_steps, chance, scorer=scorer)
         job = dataclasses.replace(job, scaling=task.scaling, score_names=task.score_names)
         if settings.calibrate and not can_scale:
-            _LOG.warning("calibrate has no effect, because the model ends in no dense layer.")
+            effects.report_unused("calibrate", "the model ends in no dense layer")
         if not (settings.calibrate and can_scale):
             return job
+        validation = data.validation or _never_drawn(settings, data, context, train)
+        if not validation or validation.size < FEWEST:
+            _LOG.info("The outputs will not be calibrated, since too few images are unseen.")
+            return job
 
-        steps = range(context.total_steps)
-
-        def drawn() -> Iterable[int]:
-            shots = _shots(settings, data, context) if isinstance(task, SingleLabel) else []
-            batches = train.drawn(settings.batch, settings.seed, steps, settings.aug)
-            return itertools.chain(shots, batches)
-
-        is_enough = data.validation and data.validation.size >= FEWEST_OF_VALIDATION
-        validation = data.validation if is_enough or settings.pp.validation else None
-        split, doubt = calibration_split(data.train, validation, len(steps) * settings.batch, drawn)
+        split = calibration_split(validation)
+        _LOG.info("The outputs will be calibrated on %d images of %s.", split.size, validation.name)
 
         def fit(seen: Outputs) -> Scaling:
+            doubt = 1 / (split.size + 2)  # Platt's smoothing keeps a perfect fit from being sure.
             return task.calibrated(seen.outputs, seen.labels, doubt)
 
         calibration = Calibration(self.feed(settings, split, weights, context), Outputs, fit)
@@ -185,6 +183,20 @@ class Classify(Task):
         return PROBLEMS[weights.problem](
             *model, settings.loss, settings.label_smoothing, settings.aug
         )
+
+
+def _never_drawn(
+    settings: ClassifySettings, data: start.Data, context: Context, feed: Any
+) -> Split | None:
+    """Returns unseen images for a run that has set none aside, if it is shorter than an epoch."""
+    steps = range(context.total_steps)
+    if len(steps) * settings.batch >= data.train.size or data.owner is None:
+        return None
+    shots = _shots(settings, data, context) if problem_of(data.dataset) == "single_label" else []
+    drawn = [*shots, *feed.drawn(settings.batch, settings.seed, steps, settings.aug)]
+    spare = never_drawn(data.train, drawn)
+    seen = data.train.subset(data.train.name, sorted({*drawn}))
+    return spare and data.owner.unseen_part(spare, seen, data.test)
 
 
 def _shots(settings: ClassifySettings, data: start.Data, context: Context) -> list[int]:

@@ -28,7 +28,7 @@ from vit_jax.errors import UserError, abridged
 from vit_jax.model import in_precision
 from vit_jax.models.head import require_logits
 from vit_jax.models.params import Params
-from vit_jax.tasks import leaks
+from vit_jax.splits.unlabelled import usable_unlabelled
 from vit_jax.tasks.base import Context
 from vit_jax.tasks.bound import Arrays, Job, Losses
 from vit_jax.tasks.classify import Classify, ClassifySettings
@@ -128,6 +128,10 @@ class Distil(Classify):
 
     reads: ClassVar[type] = DistilSettings
 
+    def can_calibrate(self) -> bool:
+        """A student's outputs follow its teacher's, so they are left as they are."""
+        return False
+
     def definitions(self, settings: DistilSettings) -> dict[str, str]:
         """A run goes on only with the same teacher, wherever that now is."""
         if not settings.teacher:  # It may be swept.
@@ -145,16 +149,16 @@ class Distil(Classify):
             )
         if not settings.unlabelled:
             return data
-        labelled = leaks.digests_of(data.train)
-        extra, digests = leaks.screened(_unlabelled(settings, data), data, settings.leaks, labelled)
+        splits = data.train, data.validation, data.reported or data.test
+        extra, hashes = usable_unlabelled(_unlabelled(settings, data), *splits, settings.leaks)
         _LOG.info("Unlabelled: %d more images, from %s.", extra.size, settings.unlabelled)
         both = Split.joined(data.train.name, [data.train, without_labels(extra)])
-        return data.training_on(both, digests)
+        return data.replace(train=both, unlabelled=hashes)
 
     def first_weights(self, settings: Any, data: Data, read: ReadWeights) -> Weights:
         """A classifier's, with no probe for a head."""
         if settings.head_shots:
-            effects.report_idle("head_shots", "the head learns from the teacher", refuse=False)
+            effects.report_unused("head_shots", "the head learns from the teacher")
         return super().first_weights(dataclasses.replace(settings, head_shots=0), data, read)
 
     def fitted_weights(
@@ -167,7 +171,7 @@ class Distil(Classify):
         """The teacher is among the job's constants, which no checkpoint holds."""
         teacher, how = in_precision(_teacher(settings), settings.precision), settings.distillation
         if settings.calibrate:
-            _LOG.info("The outputs are not calibrated, since they follow the teacher's.")
+            effects.report_unused("calibrate", "the outputs follow the teacher's")
         view = weights.preprocessing
         if not how.once:
             view = _view(view, teacher.preprocessing, data.train, settings.pp)

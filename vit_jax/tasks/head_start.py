@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from vit_jax.checkpoints.weights import Weights
-from vit_jax.config import effects
 from vit_jax.config.settings import FewshotSettings
 from vit_jax.data.source import Split
 from vit_jax.data.tones import UnreadableImageError
@@ -66,7 +65,7 @@ def with_probe(
         raise UserError(f"The model's features of {images.name} are not finite.")
     found = hosts.on_first(lambda: probe(values, labels, weights.module.num_classes))
     if found is None:
-        effects.report_idle("head_shots", "no features tell two classes apart", refuse=False)
+        _LOG.info("The head starts at zero, because no feature tells two classes apart.")
         return weights
     (layer,) = head_layers(weights.module, weights.preprocessing.size)
     flat = flatten(weights.params)

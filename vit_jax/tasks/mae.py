@@ -28,7 +28,7 @@ from vit_jax.models.backbone import size_of
 from vit_jax.models.mae import images_of, patches_of
 from vit_jax.models.params import Params
 from vit_jax.models.shapes import Images
-from vit_jax.tasks import leaks, start
+from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Evaluation, Task
 from vit_jax.tasks.bound import Arrays, Job, Losses, Means, Rows, Scorer
 from vit_jax.tasks.features import LoaderSettings, loader_for
@@ -128,7 +128,6 @@ class MaskingSettings(start.DataSettings, start.StartSettings, LoaderSettings):
 
     mae: MaeSettings
     cache_mb: int
-    leaks: str
 
 
 class Mae(Task):
@@ -143,10 +142,6 @@ class Mae(Task):
         start.require_heeded(address, dataset)
         splits = checked_splits(dataset, settings.pp.train, settings.pp.test)
         return start.Data.of(dataset, (), *splits)
-
-    def training_data(self, settings: MaskingSettings, data: start.Data) -> start.Data:
-        """None of it may be an evaluation image."""
-        return data.training_on(*leaks.screened(data.train, data, settings.leaks))
 
     def has_classes(self, weights: Weights, data: start.Data) -> bool:
         """It needs none."""

@@ -1,7 +1,6 @@
 """The short way to a new task: another loss on labelled images."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from vit_jax.checkpoints.weights import Weights
+from vit_jax.config import effects
 from vit_jax.data import augment
 from vit_jax.data.device import to_model_input
 from vit_jax.data.loader import Feed, Loader
@@ -24,8 +24,6 @@ from vit_jax.tasks.classify import PROBLEMS, Classify, ClassifySettings, balance
 from vit_jax.tasks.forward import Forward
 from vit_jax.tasks.single_label import SingleLabel
 from vit_jax.tasks.start import Data
-
-_LOG = logging.getLogger(__name__)
 
 
 class Examples:
@@ -67,23 +65,31 @@ class Objective(Classify):
         """A value for each example, under each name. A result is its mean over the split."""
         return top_scores(model(batch.images), batch.labels)
 
+    def can_calibrate(self) -> bool:
+        """An objective has its own loss, so its outputs are left as they are."""
+        return False
+
     def job(
         self, settings: ClassifySettings, data: Data, weights: Weights, context: Context
     ) -> Job:
         """A classifier's batches. What loss is chance is unknown, so no collapse is flagged."""
         if settings.loss != "softmax":
-            _LOG.warning("loss has no effect, because %s has its own.", type(self).__name__)
+            effects.report_unused("loss", f"{type(self).__name__} has its own")
         if settings.calibrate:
-            _LOG.info(
-                "The outputs are not calibrated, since %s has its own loss.", type(self).__name__
-            )
+            effects.report_unused("calibrate", f"{type(self).__name__} has its own loss")
         if settings.class_balance == "weights":
             raise UserError(
                 f"class_balance=weights would have no effect, because {type(self).__name__} has "
                 "its own loss; use sampling."
             )
         task = self._bound(weights, data.classes, problem_of(data.dataset))
-        task = dataclasses.replace(task, label_smoothing=settings.label_smoothing, aug=settings.aug)
+        task = dataclasses.replace(
+            task,
+            label_smoothing=settings.label_smoothing,
+            aug=settings.aug,
+            must_read_targets=bool(settings.label_smoothing)
+            and not effects.is_excused("label_smoothing"),
+        )
         problem = PROBLEMS[problem_of(data.dataset)](task.module, task.preprocessing, task.outputs)
         _, chances = balanced(problem, data.train, settings.class_balance)
         train = self.feed(settings, data.train, weights, context, trains=True, chances=chances)
@@ -129,6 +135,7 @@ class Objective(Classify):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Bound(SingleLabel):
     objective: Objective = dataclasses.field(hash=False)
+    must_read_targets: bool = False  # The user has set `label_smoothing`, which only they have.
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
         targets = self._targets(batch, len(self.outputs))
@@ -137,9 +144,9 @@ class _Bound(SingleLabel):
         for_model, for_objective = jax.random.split(key)
         model = Forward(self.module, params, for_model)
         terms = self.objective.losses(model, examples, for_objective)
-        if self.label_smoothing and "targets" not in examples.read:
+        if self.must_read_targets and "targets" not in examples.read:
             name = type(self.objective).__name__
-            _LOG.warning("label_smoothing has no effect, because %s reads no batch.targets.", name)
+            raise effects.unused_key_error("label_smoothing", f"{name} reads no batch.targets")
         return model.with_sown(terms, len(images))
 
     def _targets(self, batch: Arrays, classes: int) -> Array:

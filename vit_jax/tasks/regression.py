@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from vit_jax.config import effects
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.head import Scaling
@@ -16,8 +17,6 @@ from vit_jax.tasks.bound import Arrays
 from vit_jax.tasks.problem import Outputs, Problem
 
 _LOG = logging.getLogger(__name__)
-
-_FEWEST_FOR_A_LINE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,20 +27,22 @@ class Regression(Problem):
 
     def fitted(self, train: Split, *, can_scale: bool) -> Self:
         """The saved head gives the targets' own units."""
-        if self.label_smoothing or self.loss != "softmax":
-            _LOG.warning("loss and label_smoothing have no effect on a regression.")
+        if self.label_smoothing:
+            effects.report_unused("label_smoothing", "a regression has the squared error")
+        if self.loss != "softmax":
+            effects.report_unused("loss", "a regression has the squared error")
         if not can_scale:
             _LOG.warning("The model ends in no dense layer, so the targets are not standardised.")
             return self
         values = np.array(train.labels(), float)
         deviations = values.std(axis=0)
         if len(flat := np.flatnonzero(deviations <= 1e-6 * np.abs(values).max(axis=0))):
-            _LOG.warning(
-                "Target number %s is constant, or varies only in its seventh digit, which float32 "
-                "loses; leave it out, or subtract a constant from it.",
-                abridged([str(x + 1) for x in flat]),
+            raise UserError(
+                f"Target number {abridged([str(x + 1) for x in flat])} is constant, or varies only "
+                "in its seventh digit, which float32 loses; leave it out of label_column, or "
+                "subtract a constant from it."
             )
-        scaling = Scaling.of(np.where(deviations, deviations, 1), values.mean(axis=0))
+        scaling = Scaling.of(deviations, values.mean(axis=0))
         return dataclasses.replace(self, scaling=scaling)
 
     def balancing(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,9 +55,6 @@ class Regression(Problem):
 
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
         """For each target, the line of least squares, which never turns the order round."""
-        if len(labels) < _FEWEST_FOR_A_LINE:
-            _LOG.warning("%d images are too few to calibrate a regression on.", len(labels))
-            return Scaling.of(1, 0)
         centred, variances = outputs - outputs.mean(axis=0), outputs.var(axis=0)
         slopes = (centred * (labels - labels.mean(axis=0))).mean(axis=0)
         slopes = np.divide(slopes, variances, np.ones_like(slopes), where=variances > 0)

@@ -34,7 +34,7 @@ def with_merged_share(
     fields = module.merging_fields(share, weights.preprocessing.size, depths) if merges else {}
     if share and not fields:
         reason = f"this {type(module).__name__} can't merge that share of its tokens"
-        effects.report_idle("merged_share", reason, refuse=False)
+        effects.report_unused("merged_share", reason)
     for name in _INHERITED:
         if (value := getattr(module, name, 0)) and name not in chosen | fields:
             _LOG.warning("The weights bring %s=%s; model.%s=0 turns that off.", name, value, name)

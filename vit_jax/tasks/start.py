@@ -11,6 +11,7 @@ from vit_jax.checkpoints import adapt
 from vit_jax.checkpoints.augreg import augreg_filename
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.checkpoints.weights import Weights, initialised
+from vit_jax.config import effects
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import HeadSettings, ImageSettings, ModelSettings
 from vit_jax.config.upstream import PRESETS
@@ -79,14 +80,19 @@ class _Splits(NamedTuple):
 
 
 class Data(_Splits):
-    """The classes and the two splits of a run. It may also know their data set, and a third.
+    """The classes, the training split and the scored split of a run.
 
-    `unlabelled` has the digests of the images that are trained on without their labels.
-    In a sweep's trial `test` is the validation split, and `reported` is the one that counts.
+    Attributes:
+      dataset: the data set that the splits come from, if the task says.
+      validation: the split on which a step is chosen and the outputs are calibrated, if any.
+      owner: the `SplitOwner` that has kept the splits apart. The run sets it.
+      unlabelled: the hashes of any extra images that are trained on without labels.
+      reported: in a sweep's trial, where `test` is the validation split, the real test split.
     """
 
     dataset: Any = None
     validation: Any = None
+    owner: Any = None
     unlabelled: Any = None
     reported: Any = None
 
@@ -94,15 +100,15 @@ class Data(_Splits):
     def of(
         cls, dataset: Any, classes: tuple[str, ...], train: Any, test: Any, validation: Any = None
     ) -> Self:
-        """With all five."""
-        data = cls(classes, train, test)
-        data.dataset, data.validation = dataset, validation
-        return data
+        """Builds `Data` with its data set and its validation split."""
+        return cls(classes, train, test).replace(dataset=dataset, validation=validation)
 
-    def training_on(self, train: Any, unlabelled: Any) -> Self:
-        """With another training split."""
-        data = self.of(self.dataset, self.classes, train, self.test, self.validation)
-        data.unlabelled, data.reported = unlabelled, self.reported
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with other values for some fields and attributes."""
+        data = self._replace(
+            **{name: changes.pop(name) for name in self._fields if name in changes}
+        )
+        vars(data).update(vars(self) | changes)
         return data
 
 
@@ -247,7 +253,7 @@ def first_weights(
         if same_task and problem == weights.problem == "single_label" and not settings.reset_head:
             _LOG.info("Kept the head, which has the data's classes.")
             if settings.model.head_bias_init is not None:
-                _LOG.warning("model.head_bias_init has no effect, because the head is kept.")
+                effects.report_unused("model.head_bias_init", "the head is kept")
         else:
             keep = settings.model.representation_size is not None
             weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)

@@ -22,7 +22,7 @@ from vit_jax.errors import NotFiniteOutputError
 from vit_jax.files import cache_folder, replacing
 from vit_jax.models.backbone import precision_of
 from vit_jax.models.params import Params
-from vit_jax.tasks import leaks
+from vit_jax.splits.hashing import hash_images
 from vit_jax.tasks.features import Extractor, ReadingSettings
 from vit_jax.tasks.forward import Forward
 
@@ -74,7 +74,7 @@ def outputs_of(
     @functools.cache
     def outputs() -> np.ndarray:
         model = f"{digest_of(weights)} {precision_of(weights.module)} {settings.pp.resize_on_host}"
-        images = leaks.digests_of(split)
+        images = hash_images(split)["digest"]
         name = hashlib.sha256(model.encode() + images.tobytes()).hexdigest()[:32]
         path, stored = cache_folder() / "outputs" / f"{name}.npy", None
         with contextlib.suppress(OSError, ValueError, EOFError):

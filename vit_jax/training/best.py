@@ -11,11 +11,12 @@ from vit_jax.data import contents
 from vit_jax.devices.sharding import Layout
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.params import Params
+from vit_jax.recipes.stored import stored_config
 from vit_jax.tasks.bound import Choice, Job
 from vit_jax.training.evaluation import describe
 from vit_jax.training.outcome import Outcome
 from vit_jax.training.saver import Saver
-from vit_jax.training.workdir import Workdir, stored_config
+from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
 
@@ -71,15 +72,17 @@ class Best:
         split = self._choice.feed.split
         self._images: dict[str, Any] = {
             "chosen_with": [job.train.split.fingerprint, split.fingerprint],
+            "validation_labels": getattr(split, "label_fingerprint", None),
             "validation_marks": kept.get("validation_marks") or contents.marks_of(split),
         }
         if kept and (
             kept["chosen_with"] != self._images["chosen_with"]
+            or kept.get("validation_labels") not in (None, self._images["validation_labels"])
             or contents.has_changed(split, self._images["validation_marks"])
         ):
             raise UserError(
-                f"{workdir.path} holds a different run: the validation images have changed since "
-                "it began; restore them, or choose another --workdir."
+                f"{workdir.path} holds a different run: the validation images or labels have "
+                "changed since it began; restore them, or choose another --workdir."
             )
 
     def tidy(self) -> None:

@@ -1,6 +1,7 @@
 """Scoring a model on a split, with every image counted once."""
 
 import contextlib
+import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -10,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from vit_jax.console import columns, progress_bar
+from vit_jax.data import damage
 from vit_jax.data.loader import Feed
 from vit_jax.devices import hosts, parallel
 from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.errors import UserError
 from vit_jax.models.params import Params
 from vit_jax.names import one_line
+from vit_jax.splits.scoring import SEEN_IN_TRAINING
 from vit_jax.spreadsheets import write_table
 from vit_jax.tasks.bound import BoundTask, Means, Scorer
 from vit_jax.training.programs import compiled_scores
@@ -62,14 +65,17 @@ class Evaluator:
     def __call__(self, params: Params) -> dict[str, float]:
         """Returns `examples`, each metric, and `skipped`. `params` are in the layout."""
         scorer, examples, own = self._scorer(), 0, parallel.own_examples
+        split, damaged = self._loader.split, []
         with (
             contextlib.closing(self._loader.evaluation(self._batch)) as batches,
-            progress_bar("Evaluating", math.ceil(self._loader.split.size / self._batch)) as advance,
+            progress_bar("Evaluating", math.ceil(split.size / self._batch)) as advance,
         ):
             for batch in parallel.on_devices(batches, prefetch=1):
                 for message in batch.unreadable:
                     if not self._skip_unreadable:
                         raise UserError(f"{message} Remove it, or pass --skip_unreadable.")
+                    damaged.append(message)
+                    damage.require_few_damaged(damaged, split.size, split.name)
                     _LOG.warning("%s It is left out of the evaluation.", message)
                 scores = self._scores(params, self._layout.fed(batch.arrays))
                 facts = {name: own(x) for name, x in batch.arrays.items() if name != "image"}
@@ -77,10 +83,13 @@ class Evaluator:
                 scorer.add(facts, {name: own(x) for name, x in scores.items()}, rows)
                 examples += len(rows)
                 advance()
-        counts, totals = zip(*hosts.gather([examples, scorer.totals()]), strict=True)
+        counts, totals, messages = zip(
+            *hosts.gather([examples, scorer.totals(), damaged]), strict=True
+        )
+        damage.require_few_damaged([*itertools.chain(*messages)], split.size, split.name)
         examples = sum(counts)
         metrics = scorer.metrics(totals, examples)
-        return {"examples": examples, **metrics, "skipped": self._loader.split.size - examples}
+        return {"examples": examples, **metrics, "skipped": split.size - examples}
 
 
 def write_classes(table: Sequence[Sequence[Any]], folder: Path | None) -> None:
@@ -96,4 +105,6 @@ def describe(metrics: dict[str, float]) -> str:
     """An evaluation, or a run's results, as one line of text."""
     means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(_UNSAID)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
-    return f"{one_line(', '.join(means))} on {metrics['examples']} images{skipped}"
+    seen = metrics.get(SEEN_IN_TRAINING)
+    flattered = f"; the model was trained on {seen} of them" if seen else ""
+    return f"{one_line(', '.join(means))} on {metrics['examples']} images{skipped}{flattered}"

@@ -29,6 +29,7 @@ from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
 from vit_jax.training.outcome import Outcome
 from vit_jax.training.profiler import Profiler
 from vit_jax.training.programs import Programs, ProgramSettings
+from vit_jax.training.run_splits import label_fingerprints
 from vit_jax.training.saver import Saver
 from vit_jax.training.workdir import Workdir
 
@@ -87,6 +88,7 @@ class Trainer:
             "test_split": job.test.split.name,
             "fingerprint": job.train.split.fingerprint,
             "test_fingerprint": job.test.split.fingerprint,
+            "label_fingerprints": label_fingerprints(job.train.split, job.test.split),
             "train_size": job.train.split.size,
             "marks": self._record.get("marks") or contents.marks_of(job.train.split),
         }
@@ -100,7 +102,8 @@ class Trainer:
             job.constants,
         )
         self._watch = CollapseWatch(**self._record.get("watch", {"chance": job.chance_loss}))
-        self._monitor = Monitor(Tally.restored(self._record["tally"]), self._watch.observe)
+        tally = Tally.restored(self._record["tally"])
+        self._monitor = Monitor(tally, self._watch.observe, job.train.split.size)
 
     def run(self) -> None:
         """Trains, and leaves the results in the workdir. SIGTERM and Ctrl-C save and end it."""
@@ -161,6 +164,7 @@ class Trainer:
                     scalars |= self._watch.flags() | (self._choose(step) if chooses else {})
                     stops = stops and step < self.total_steps
                     if step == self.total_steps:
+                        self._monitor.require_trained(step - self._first)
                         self._scaling = self._outcome.calibrated(step, self._learner.model())
                         saves = self._job.saves_last
                     if saves:
@@ -218,7 +222,7 @@ class Trainer:
         scoring = self._job.test, self._job.scorer
         metrics = self._outcome.scores(step, self._learner.model(), self._scaling, *scoring)
         speed = metrics["examples"] / (time.perf_counter() - started) / devices
-        _LOG.info("Step %d/%d: %s", step, total, evaluation.describe(metrics))
+        _LOG.info("Step %d/%d: %s", step, total, evaluation.describe(metrics | {**self._job.notes}))
         if step == total:
             self._saver.wait()  # Results say that the run has ended, so its model must be whole.
             hosts.on_first(
@@ -232,15 +236,20 @@ class Trainer:
 
     def _results(self, metrics: dict[str, float]) -> dict[str, Any]:
         tally, is_early = self._monitor.tally, self.total_steps < self._job.total_steps
-        if tally.unreadable:
-            _LOG.warning("Training skipped %d unreadable image(s).", len(tally.unreadable))
+        notes = dict(self._job.notes)
+        if tally.damaged:
+            _LOG.warning("Training skipped %d unreadable image(s).", len(tally.damaged))
+        if copied := len(tally.unreadable) - len(tally.damaged):
+            _LOG.info("Training left out the copies of %d held-out image(s).", copied)
+            notes["train_copies_left_out"] = notes.get("train_copies_left_out", 0) + copied
         return {
             **metrics,
+            **notes,
             **self._watch.flags(),
             **({"stopped_at_step": self.total_steps} if is_early else {}),
             "train_images_per_second": tally.images_per_second,
             "train_data_wait_fraction": tally.wait_fraction,
-            "train_images_skipped": len(tally.unreadable),
+            "train_images_skipped": len(tally.damaged),
         }
 
     def _diverged(self, bad_step: int) -> str:

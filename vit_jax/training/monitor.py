@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -12,11 +13,15 @@ from typing import Any, Self
 import jax
 from jaxtyping import Array
 
-from vit_jax.data.batch import Batch
+from vit_jax.data import damage
+from vit_jax.data.batch import LEFT_OUT, Batch
 from vit_jax.devices import parallel
+from vit_jax.errors import UserError
 from vit_jax.tasks.forward import SOWN
 
 _LOG = logging.getLogger(__name__)
+
+_DAMAGED_BY_CHANCE = 7  # So many in one batch may be chance, even if few images are damaged.
 
 
 class NotFiniteError(ArithmeticError):
@@ -43,6 +48,11 @@ class Tally:
         return tally if "seconds_waiting" in record else cls(unreadable=tally.unreadable)
 
     @property
+    def damaged(self) -> list[str]:
+        """The messages in `unreadable`, without those of copies that were left out on purpose."""
+        return _about_damage(self.unreadable)
+
+    @property
     def images_per_second(self) -> float | None:
         """None if every step so far included a compilation."""
         return self.timed_images / self.seconds if self.seconds else None
@@ -56,10 +66,17 @@ class Tally:
 class Monitor:
     """Reads each loss one step late, so that the devices never wait for the host.
 
-    `on_loss` is given each step and its loss, less what the module has sown.
+    `on_loss` is given each step and its loss, less what the module has sown. The run stops if too
+    many of its `train_size` images are damaged.
     """
 
-    def __init__(self, tally: Tally, on_loss: Callable[[int, float], None] | None = None) -> None:
+    def __init__(
+        self,
+        tally: Tally,
+        on_loss: Callable[[int, float], None] | None = None,
+        train_size: int = sys.maxsize,
+    ) -> None:
+        self._train_size, self._empty_steps = train_size, 0
         self.tally, self._recent, self._on_loss = tally, Tally(), on_loss
         self._pending: tuple[int, Any, Mapping[str, Any]] | None = None
         self._losses: dict[str, list[float]] = collections.defaultdict(list)
@@ -81,12 +98,20 @@ class Monitor:
             asked = time.perf_counter()
 
     def note_unreadable(self, messages: Iterable[str]) -> None:
-        """Warns of each image once."""
-        for message in messages:
-            if message not in self._skipped:
-                _LOG.warning("%s It is skipped.", message)
-                self._skipped.add(message)
-                self.tally.unreadable.append(message)
+        """Counts each masked image once, and stops the run if too many are damaged."""
+        new = [message for message in dict.fromkeys(messages) if message not in self._skipped]
+        self._skipped.update(new)
+        self.tally.unreadable += new
+        for message in _about_damage(new):
+            damage.require_few_damaged(self.tally.damaged, self._train_size, "training")
+            _LOG.warning("%s It is skipped.", message)
+
+    def require_trained(self, steps: int) -> None:
+        """Refuses to end a run whose steps had no usable image, unless there was only one."""
+        if self._empty_steps == steps > 1:
+            raise UserError(
+                f"No image was left to train on in {steps} steps. {self.tally.unreadable[-1]}"
+            )
 
     def record(
         self,
@@ -98,14 +123,22 @@ class Monitor:
         terms: Mapping[str, Array] | None = None,
     ) -> None:
         """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
-        self.note_unreadable(batch.unreadable)
         shapes = tuple(x.shape for x in batch.arrays.values())
-        images = jax.process_count() * math.prod(shapes[0][:2])
+        own_images = math.prod(shapes[0][:2])
+        images = jax.process_count() * own_images
+        damaged = [*dict.fromkeys(_about_damage(batch.unreadable))]
+        if len(damaged) > max(
+            own_images / 2, _DAMAGED_BY_CHANCE
+        ):  # A large split's cap comes late.
+            raise damage.too_many_damaged(damaged, own_images, f"the batch of step {step}")
+        self.note_unreadable(batch.unreadable)
         compiles = shapes not in self._compiled
         self._compiled.add(shapes)
         self._check_pending()
         if len(batch.unreadable) < images:  # Otherwise the batch has no loss.
             self._pending = (step, loss, terms or {})
+        else:
+            self._empty_steps += 1
         if wait or compiles:
             self._check_pending()
         if not compiles:
@@ -122,8 +155,8 @@ class Monitor:
             scalars["images_per_second"] = speed
             scalars["img_sec_core_train"] = speed / jax.device_count()
             scalars["data_wait_fraction"] = self._recent.wait_fraction or 0.0
-        if self.tally.unreadable:
-            scalars["train_images_skipped"] = len(self.tally.unreadable)
+        if damaged := self.tally.damaged:
+            scalars["train_images_skipped"] = len(damaged)
         self._losses.clear()
         self._recent = Tally()
         return scalars
@@ -140,3 +173,7 @@ class Monitor:
                 total -= term * name.startswith(SOWN)
             if self._on_loss:
                 self._on_loss(step, total)
+
+
+def _about_damage(messages: Iterable[str]) -> list[str]:
+    return [message for message in messages if not message.startswith(LEFT_OUT)]

@@ -25,11 +25,10 @@ from vit_jax.storage import Location, as_path
 from vit_jax.tasks.bound import Job
 from vit_jax.tasks.features import FeatureFeed
 from vit_jax.tasks.start import Data
-from vit_jax.training import survey
 from vit_jax.training.learner import LearnerSettings, first_state
 from vit_jax.training.programs import Programs, ProgramSettings
 from vit_jax.training.reuse import Reuse
-from vit_jax.training.run import as_it_began, check_settings, make_job, open_data, open_workdir
+from vit_jax.training.run import check_settings, excusing_recipe, make_job, open_data, open_workdir
 from vit_jax.visualize.examples import SHOWN, draw_examples
 
 
@@ -45,15 +44,16 @@ def plan(
     It draws some training images in `sheet`, or else in the cache. Only with `overwrite` does the
     sheet replace a file that is not an earlier sheet.
     """
-    settings = as_it_began(settings, folder)
     workdir = open_workdir(folder, settings) if folder else None
     check_settings(settings)
     places = (as_path(x) for x in (settings.dataset, settings.image_folder) if x and sheet)
     inputs = [place for place in places if place.is_dir()]
     path = sheet or cache_folder() / "examples.png"
     with writing_file(path, "sheet", overwrite=overwrite or not sheet, inputs=inputs) as scratch:
-        data = open_data(settings)
-        job, weights = make_job(settings, workdir, data, Reuse(is_dry=True))
+        reuse = Reuse(is_dry=True)
+        data = open_data(settings, reuse, workdir)
+        with excusing_recipe(settings, workdir):
+            job, weights = make_job(settings, workdir, data, reuse)
         lines = _describe(settings, data, job, weights)
         if _draw(settings, job.train, data, weights, scratch):
             lines.append(f"Examples, as the model will see them: {path}")
@@ -88,7 +88,7 @@ def _describe(settings: Settings, data: Data, job: Job, weights: Weights) -> lis
         *(f"  {name}: {_megabytes(size)}" for name, size in parts.items()),
         f"Unreadable images in the first batch: {len(batch.unreadable)}",
         *(f"  {message}" for message in batch.unreadable[:5]),
-        *survey.images_in_two_splits(data),
+        f"Training images left out as copies of scored ones: {data.owner.left_out}",
     ]
 
 

@@ -19,8 +19,10 @@ from vit_jax.data.source import Address, Split
 from vit_jax.errors import UserError
 from vit_jax.export import onnx
 from vit_jax.models.backbone import is_dense
+from vit_jax.ops.image_hashes import find_copies, has_digest
+from vit_jax.splits.hashing import hash_images
+from vit_jax.splits.scoring import choose_scored
 from vit_jax.storage import Location
-from vit_jax.tasks import leaks
 from vit_jax.tasks.calibration import at_random
 from vit_jax.tasks.classify import PROBLEMS
 from vit_jax.tasks.table import USUAL
@@ -68,16 +70,24 @@ def export_int8(
     weights.require_trained_head()
     task, weights = USUAL["classes"], export.plain(weights)
     dataset = scoring.open_data(source, weights, task, Address(data), {})
-    scored = scoring.evaluation_of(source, weights, task, data, dataset, split).feed.split.name
-    images = _calibration_images(dataset.split(calibration), dataset.split(scored))
+    chosen = choose_scored(dataset, split, weights.seen)
+    scored, images = (
+        chosen.split.name,
+        _calibration_images(dataset.split(calibration), chosen.split),
+    )
 
     def scores(graph: Any) -> dict[str, float]:
         run = onnx_graphs.runner(graph)
         module = _Runtime(lambda x: run(images=np.asarray(x))["logits"], weights.module.num_classes)
-        job = task.evaluation(dataclasses.replace(weights, module=module), dataset, scored, None)
-        return Evaluator(
-            job.task, job.feed, _BATCH, skip_unreadable=True, scorer=lambda: job.scorer
-        )({})
+        job = scoring.evaluation_of(
+            dataclasses.replace(weights, module=module), task, dataset, chosen
+        )
+        return (
+            Evaluator(job.task, job.feed, _BATCH, skip_unreadable=True, scorer=lambda: job.scorer)(
+                {}
+            )
+            | chosen.marks()
+        )
 
     with export.destination("onnx", path, source, overwrite=overwrite) as scratch:
         # The quantiser would round a convolution's output too.
@@ -105,8 +115,9 @@ def export_int8(
 def _calibration_images(whole: Split, scored: Split) -> Split:
     """Returns random images of `whole`. Any that are also scored would flatter int8."""
     drawn = at_random(np.arange(whole.size), _CALIBRATION_IMAGES + scored.size)
-    digests = leaks.digests_of(whole.subset(whole.name, drawn))
-    unscored = np.array(drawn)[~leaks.among(digests, leaks.digests_of(scored))]
+    hashes = hash_images(whole, drawn)
+    copies = find_copies(hash_images(scored), hashes)
+    unscored = np.array(drawn)[~has_digest(hashes, copies.second)]
     if not len(unscored):
         raise UserError(
             f"Every image of {whole.name} is also in {scored.name}, so none is left to calibrate "

@@ -4,26 +4,23 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from vit_jax.checkpoints.seen import SeenImages
 from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import part_of
 from vit_jax.data.source import Split
 from vit_jax.tasks.base import Task
 from vit_jax.tasks.bound import BoundTask
 from vit_jax.tasks.features import FeatureCache, Features, ReadingSettings
-from vit_jax.tasks.start import Origin, ReadWeights
+from vit_jax.tasks.start import GIVEN_MODEL, Origin, ReadWeights
 from vit_jax.training.programs import Programs, ProgramSettings
 
 
 class Own(NamedTuple):
-    """Objects that take the place of what `pretrained`, `task` and `dataset` would name.
-
-    `source` is where the weights were loaded from.
-    """
+    """Objects that take the place of what `pretrained`, `task` and `dataset` would name."""
 
     weights: Weights | None = None
     task: Task | None = None
     data: Any = None
-    source: str | None = None
 
 
 NOTHING = Own()
@@ -37,6 +34,12 @@ class Reuse:
         read = functools.partial(Origin.read, given=own.weights)
         self.weights: ReadWeights = functools.lru_cache(maxsize=1)(read)
         self._programs: Callable[..., Programs] = functools.lru_cache(maxsize=8)(Programs)
+
+    def seen_by(self, origin: Origin) -> SeenImages | None:
+        """Returns the record of the images that some starting weights were trained on, if any."""
+        if origin.name == GIVEN_MODEL and self.own.weights:
+            return self.own.weights.seen
+        return self.weights(origin._replace(into=None)).seen
 
     def programs(self, task: BoundTask, settings: ProgramSettings) -> Programs:
         """The same for equal tasks, if only the rates, length, seed or images differ."""

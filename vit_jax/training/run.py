@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from vit_jax.checkpoints.description import described, own_code
 from vit_jax.checkpoints.weights import Params, Weights, body_digest
@@ -17,9 +16,6 @@ from vit_jax.code_digest import code_of
 from vit_jax.config import effects
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import ModelSettings, Settings, part_of
-from vit_jax.data import contents
-from vit_jax.data.holdout import set_aside, validation_split
-from vit_jax.data.source import overlap
 from vit_jax.data.tone_survey import with_tones
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import UserError
@@ -27,23 +23,24 @@ from vit_jax.identity import text_of
 from vit_jax.model import summary
 from vit_jax.models.backbone import body_of
 from vit_jax.models.fields import with_execution
+from vit_jax.names import quoted
 from vit_jax.ops import hardware
 from vit_jax.ops.attention import fused_attention
 from vit_jax.optim import optimizer
 from vit_jax.optim.schedule import ScheduleSettings, drop_steps, warmup_steps
-from vit_jax.storage import locate
+from vit_jax.recipes.changes import keys_left_to_recipe
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Task
 from vit_jax.tasks.bound import Choice, Job
 from vit_jax.tasks.table import chosen_task
-from vit_jax.training import provenance, survey
+from vit_jax.training import run_splits, survey
 from vit_jax.training.best import require_score
 from vit_jax.training.evaluation import describe
 from vit_jax.training.learner import LearnerSettings
 from vit_jax.training.loop import LoopSettings, Trainer
 from vit_jax.training.programs import ProgramSettings
 from vit_jax.training.reuse import NOTHING, Own, Reuse
-from vit_jax.training.workdir import Workdir, stored_config
+from vit_jax.training.workdir import Workdir
 
 _LOG = logging.getLogger(__name__)
 
@@ -60,7 +57,6 @@ def train(
     """
     if not settings.is_one_run or (settings.fewshot.datasets and not make_probe):
         raise UserError("sweep, seeds, tasks and fewshot.datasets need vit_jax.transfer.run.train.")
-    settings = as_it_began(settings, folder)
     workdir = open_workdir(folder, settings, own)
     check_settings(settings)
     log = workdir.logging() if hosts.is_first() else contextlib.nullcontext()
@@ -68,7 +64,7 @@ def train(
         assemble(settings, workdir, Reuse(own), make_probe=make_probe).run()
         results = hosts.on_first(workdir.results)
         _LOG.info("The run has ended, with %s.", describe(results))
-        _LOG.info("Use it with --model=%s", workdir.path)
+        _LOG.info("Use it with --model=%s", quoted(workdir.path))
     return results
 
 
@@ -82,12 +78,22 @@ def assemble(
     saves_last: bool = True,
 ) -> Trainer:
     """Any run, ready for its next step. Only the devices then keep its weights."""
-    job, weights = make_job(settings, workdir, data, reuse, getattr(make_probe, "scored", ()))
+    with excusing_recipe(settings, workdir):
+        job, weights = make_job(settings, workdir, data, reuse, getattr(make_probe, "scored", ()))
     job = dataclasses.replace(job, probe=make_probe and make_probe(weights), saves_last=saves_last)
     programs = reuse.programs(job.task, part_of(settings, ProgramSettings))
     loop, learning = part_of(settings, LoopSettings), part_of(settings, LearnerSettings)
     learning = dataclasses.replace(learning, backbone_lr_scale=_backbone_scale(settings, weights))
     return Trainer(loop, job, weights, workdir, programs, learning)
+
+
+def excusing_recipe(
+    settings: Settings, workdir: Workdir | None
+) -> contextlib.AbstractContextManager[None]:
+    """Lets a shipped recipe's own keys go unused, and any key of a run that has already begun."""
+    if workdir and workdir.saved.steps():
+        return effects.excusing(flatten(as_dict(settings)).keys())
+    return effects.excusing(keys_left_to_recipe(settings))
 
 
 def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> Workdir:
@@ -135,9 +141,10 @@ def make_job(
     name, reuse = settings.dataset, reuse or Reuse()
     task = task_of(settings, reuse.own)
     own_settings: Any = part_of(settings, task.reads)
-    data = _with_validation(settings, data) if data else open_data(settings, reuse.own)
-    survey.log_data(name, data, every_class=reuse.is_dry)
-    data = task.training_data(own_settings, data)
+    labelled = open_data(settings, reuse, workdir, data)
+    survey.log_data(name, labelled, every_class=reuse.is_dry)
+    data = task.training_data(own_settings, labelled)
+    data = data.replace(owner=labelled.owner)  # A task may have built its `Data` anew.
     classes, train_split, test_split = data
     total_steps = settings.total_steps or math.ceil(
         (settings.epochs or 0) * train_split.size / settings.batch
@@ -152,25 +159,16 @@ def make_job(
         "the checkpoints": steps,
     }
     hosts.require_same(seen, "each needs the same data, and the workdir on shared storage")
+    record, scored = run_splits.record_seen(data, labelled, workdir)
+    if settings.leaks != "allow":
+        run_splits.require_probes_unseen(record, probed)
     if workdir and steps:
-        weights, run = workdir.saved.weights_in_training(), workdir.saved.run()
-        same_images = run["fingerprint"] == train_split.fingerprint
-        same_images = same_images and not contents.has_changed(train_split, run.get("marks", ()))
-        if not same_images or not task.has_classes(weights, data):
-            raise UserError(
-                f"{workdir.path} holds a different run: the training images or classes of {name} "
-                "have changed since it began; restore them, or choose another --workdir."
-            )
-        scored = run.get("test_fingerprint", test_split.fingerprint)
-        if workdir.has_results() and scored != test_split.fingerprint:
-            raise UserError(
-                f"The run in {workdir.path} has ended, and was scored on other images than "
-                f"{test_split.name} now has; score them with `vit-jax eval`."
-            )
+        run_splits.require_same_data(name, data, workdir)
+        weights = workdir.saved.weights_in_training()
+        if not task.has_classes(weights, data):
+            raise run_splits.changed_data_error(name, workdir, "the training images or classes")
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
-        if len(digests := _seen_unlabelled(settings, data, reuse.own, probed)) and workdir:
-            workdir.attach(provenance.RECORD, provenance.as_file(digests))
         weights = task.first_weights(own_settings, data, reuse.weights)
         preprocessing = with_tones(weights.preprocessing, settings.pp, (train_split, test_split))
         weights = dataclasses.replace(weights, preprocessing=preprocessing)
@@ -185,6 +183,8 @@ def make_job(
     if not (steps or context.is_dry):
         weights = task.fitted_weights(own_settings, data, weights, context)
     job = task.job(own_settings, data, weights, context)
+    left_out = {"train_copies_left_out": data.owner.left_out} if data.owner.left_out else {}
+    job = dataclasses.replace(job, notes=scored.marks() | left_out)
     if settings.keep_best:
         require_score(settings.keep_best, job.score_names or [settings.keep_best])
         scoring = task.scoring(own_settings, data, data.validation, weights, context)
@@ -194,41 +194,30 @@ def make_job(
     return job, weights
 
 
-def open_data(settings: Settings, own: Own = NOTHING) -> start.Data:
-    """The splits that the settings name, as their task reads them."""
-    return _with_validation(settings, named_data(settings, own))
+def open_data(
+    settings: Settings,
+    reuse: Reuse | None = None,
+    workdir: Workdir | None = None,
+    data: start.Data | None = None,
+) -> start.Data:
+    """Returns a run's splits, kept apart by content, with a validation split if it needs one.
+
+    `data` takes the place of the data set and the splits that the settings name.
+    """
+    reuse = reuse or Reuse()
+    data = data or named_data(settings, reuse.own)
+    has_begun = bool(workdir and workdir.saved.steps())
+    if data.owner is None:
+        owner = run_splits.make_owner([settings], data, reuse, workdir, has_begun)
+        data = run_splits.separated(data, owner)
+    calibrates = settings.calibrate and task_of(settings, reuse.own).can_calibrate()
+    return run_splits.with_validation(settings, data, calibrates=calibrates)
 
 
 def named_data(settings: Settings, own: Own = NOTHING) -> start.Data:
-    """`open_data`, before any images are set aside."""
+    """Returns the splits as the data set names them, before their contents are looked at."""
     task = task_of(settings, own)
     return task.data(part_of(settings, task.reads), own.data)
-
-
-def _seen_unlabelled(
-    settings: Settings, data: start.Data, own: Own, probed: Sequence[Any]
-) -> np.ndarray:
-    """The run's record of them. Those that its sources saw must not be scored either."""
-    named = (own.source if own.weights else settings.pretrained, settings.teacher)
-    sources = {source: provenance.seen_by(source) for source in named if source}
-    remedy = None if settings.leaks == "allow" else "score other images, or set leaks=allow"
-    for source, seen in sources.items():
-        provenance.require_unseen(source, seen, data.reported or data.test, remedy)
-    seen = provenance.union([data.unlabelled, *sources.values()])
-    for split in probed:
-        provenance.require_unseen("The model", seen, split, remedy)
-    return seen
-
-
-def as_it_began(settings: Settings, folder: str | Path | None) -> Settings:
-    """A run goes on without what its recipe has since got: calibration, or the weights' rate."""
-    stored = folder and stored_config(locate(folder))
-    if stored and settings.calibrate and not stored.get("calibrate"):
-        _LOG.info("The run began without calibrate, and goes on without it.")
-        settings = dataclasses.replace(settings, calibrate=False)
-    if stored and settings.backbone_lr_scale is None and stored.get("backbone_lr_scale", 1) == 1:
-        settings = dataclasses.replace(settings, backbone_lr_scale=1.0)
-    return settings
 
 
 def _backbone_scale(settings: Settings, weights: Weights) -> float:
@@ -241,23 +230,6 @@ def _backbone_scale(settings: Settings, weights: Weights) -> float:
         return 1.0
     _LOG.info("Below the head, the rate is held to %g; backbone_lr_scale changes that.", most)
     return float(most / settings.base_lr)
-
-
-def _with_validation(settings: Settings, data: start.Data) -> start.Data:
-    """Only `keep_best` is worth taking images from training for."""
-    if data.validation or not (settings.keep_best or settings.calibrate):
-        return data
-    classes, train, test = data
-    if data.dataset is None and settings.pp.validation:
-        raise UserError("pp.validation needs a task whose data comes from Data.of.")
-    validation = data.dataset and validation_split(
-        data.dataset, settings.pp.validation, train, test
-    )
-    if settings.keep_best and not validation:
-        if data.dataset and overlap(data.dataset, train, test):
-            raise UserError(f"{train.name} has images of {test.name}, which would sway the choice.")
-        train, validation = set_aside(train, 10)
-    return start.Data.of(data.dataset, classes, train, test, validation)
 
 
 def task_of(settings: Settings, own: Own = NOTHING) -> Task:
@@ -275,7 +247,7 @@ def task_of(settings: Settings, own: Own = NOTHING) -> Task:
 def _report_idle_fields(model: ModelSettings, module: Any) -> None:
     idle, given = getattr(body_of(module), "idle_fields", {}), model.overrides()
     for name in (name for name in idle if given.get(name)):
-        effects.report_idle(f"model.{name}", idle[name], refuse=name in dict(model.fields))
+        effects.report_unused(f"model.{name}", idle[name])
 
 
 def _log_schedule(settings: ScheduleSettings, total_steps: int) -> None:

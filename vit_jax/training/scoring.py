@@ -17,16 +17,15 @@ from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
 from vit_jax.model import in_precision, summary
 from vit_jax.models.backbone import predicts
-from vit_jax.names import quoted
 from vit_jax.outputs import writing_folder
+from vit_jax.recipes.stored import stored_config
+from vit_jax.splits.scoring import Scored, WithSplit, choose_scored
 from vit_jax.storage import as_path, locate
 from vit_jax.tasks.base import Evaluation, Task
 from vit_jax.tasks.mae import Sketches
 from vit_jax.tasks.start import TABLE_KEYS, require_heeded
 from vit_jax.tasks.table import TASKS, USUAL
-from vit_jax.training import default_splits, provenance
 from vit_jax.training.evaluation import Evaluator, write_classes
-from vit_jax.training.workdir import stored_config
 
 _LOG = logging.getLogger(__name__)
 
@@ -81,7 +80,8 @@ def score(
                 writing_folder(locate(out), "eval", overwrite=overwrite, inputs=inputs)
             )
             folder = output.scratch
-        job = evaluation_of(source, weights, task, data, dataset, split, folder)
+        scored = choose_scored(dataset, split, weights.seen, is_dense=target != "classes")
+        job = evaluation_of(weights, task, dataset, scored, folder)
         if out:
             output.claim(_files_of(job, target))
         _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
@@ -89,7 +89,7 @@ def score(
         metrics = _metrics(source, weights, job, batch, precision, skip_unreadable)
         job.write()
         write_classes(getattr(job.scorer, "table", []), folder)
-    return metrics
+    return metrics | scored.marks()
 
 
 def _files_of(job: Evaluation, target: str) -> Sequence[str]:
@@ -141,21 +141,10 @@ def open_data(
 
 
 def evaluation_of(
-    source: str,
-    weights: Weights,
-    task: Task,
-    data: str,
-    dataset: Any,
-    split: str | None,
-    folder: Any = None,
+    weights: Weights, task: Task, dataset: Any, scored: Scored, folder: Any = None
 ) -> Evaluation:
-    """On the named split, or else on one that keeps clear of what `source` trained on."""
-    is_classifier = predicts(weights.module) == "classes"
-    default = default_splits.for_classifier if is_classifier else default_splits.for_dense_model
-    job = task.evaluation(weights, dataset, split or default(source, data, dataset), folder)
-    remedy = None if split else f"to score them anyway, pass --split={quoted(job.feed.split.name)}"
-    provenance.require_unseen(source, provenance.seen_by(source), job.feed.split, remedy)
-    return job
+    """Returns the task's evaluation of some weights on the images that `choose_scored` chose."""
+    return task.evaluation(weights, WithSplit(dataset, scored.split), scored.split.name, folder)
 
 
 def _config_of(source: str) -> dict[str, Any]:

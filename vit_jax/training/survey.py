@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from vit_jax.console import columns
-from vit_jax.data import contents
 from vit_jax.data.dense.class_names import class_key
 from vit_jax.data.source import problem_of
 from vit_jax.errors import abridged
-from vit_jax.names import printable
 from vit_jax.tasks.start import Data
 
 _LOG = logging.getLogger(__name__)
 
-_MOST_LISTED, _MOST_COMPARED = 100, 200_000
+_MOST_LISTED = 100
 
 
 def log_data(name: str | None, data: Data, *, every_class: bool = False) -> None:
@@ -51,29 +49,6 @@ def log_data(name: str | None, data: Data, *, every_class: bool = False) -> None
         table.sort(key=lambda row: row[1])
         table = table[:5] + table[-5:]
     _LOG.info("%s", columns([("Class", *names), *([*map(str, row)] for row in table)]))
-
-
-def images_in_two_splits(data: Data) -> list[str]:
-    """Lines that count and name the files which have the same contents, under any names."""
-    splits = [x for x in _splits(data) if getattr(x, "read_stored", None)]
-    if len(splits) < 2:
-        return ["Images in two splits: not checked, since the source gives no files"]
-    first_seen: dict[str, tuple[Any, int]] = {}
-    twins = []
-    for split in splits:
-        indices = contents.spread(split.size, _MOST_COMPARED)
-        for index, digest in zip(indices, contents.digests(split, indices), strict=True):
-            if digest and (twin := first_seen.setdefault(digest, (split, index)))[0] is not split:
-                twins.append(((split, index), twin))
-    partly = any(x.size > _MOST_COMPARED for x in splits)
-    named = (
-        " is also ".join(f"{printable(x.read_stored(n)[1])} ({x.name})" for x, n in pair)
-        for pair in twins[:10]
-    )
-    return [
-        f"Images in two splits: {len(twins)}" + f", among {_MOST_COMPARED:,} of each" * partly,
-        *(f"  {line}" for line in named),
-    ]
 
 
 def _splits(data: Data) -> list[Any]:

@@ -1,6 +1,7 @@
 """A run's folder: whose it is, and its log, metrics, curves and results."""
 
 import contextlib
+import fnmatch
 import functools
 import json
 import logging
@@ -10,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax import storage
-from vit_jax.bucket_path import BucketError
-from vit_jax.checkpoints import saved
+from vit_jax.checkpoints import saved, seen_files
 from vit_jax.checkpoints.description import differences
 from vit_jax.code_digest import changed_code
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import json_object, locked, read_json, replacing, write_json
+from vit_jax.files import locked, read_json, replacing, write_json
 from vit_jax.lease import Lease
+from vit_jax.recipes.stored import CONFIG_FILE, DEFINITIONS, stored_config
 from vit_jax.storage import Location
 from vit_jax.training import places, tracking
 from vit_jax.training.events import open_events
@@ -28,9 +29,16 @@ from vit_jax.visualize.curves import draw_curves, thinned
 
 _LOGGER = logging.getLogger(__name__)
 
-_CONFIG, _LOG = "config.json", "train.log"
+_LOG = "train.log"
 _CURVES, _RESULTS = "curves.png", "results.json"
-_DEFINITIONS = "definitions"
+_ABOUT_THE_DATA = ("split_column", "group_column", "label_column", "problem")
+# What any task, sweep or tracker may write in a workdir. A folder that has one is not taken over.
+_WRITTEN_BY_A_RUN = (
+    *(CONFIG_FILE, _LOG, METRICS_FILE, _CURVES, "results.*", "checkpoint*", saved.BEST),
+    *(seen_files.SEEN_FILE, seen_files.INHERITED_FILE, "unlabelled.npy", tracking.record_name("*")),
+    *("classes.csv", "reconstructions.png", "coco_boxes.json", "coco_masks.json"),
+    *("splits.json", "weights.json", "trials", "seed[0-9]*"),
+)
 
 
 class Workdir:
@@ -48,7 +56,7 @@ class Workdir:
         self._rows: list[dict[str, float]] = []
         self._has_warned = False
         self._held: tuple[Lease, Mirror] | None = None
-        self._attached: dict[str, bytes] = {}
+        self._attached: dict[str, bytes | None] = {}
         self._tracker = settings.tracker
         tracking.require_installed(self._tracker)
         if settings.dataset and places.resolved(settings.dataset) == self.path.resolve():
@@ -61,8 +69,7 @@ class Workdir:
             raise UserError(f"{self.path} is a file; {remedy}")
         stored = stored_config(self.path)
         if stored is None:
-            ours = (_CONFIG, _LOG, METRICS_FILE, _CURVES, _RESULTS, "checkpoint*")
-            if found := [path.name for name in ours for path in self.path.glob(name)]:
+            if found := _names_in_the_way(self.path):
                 raise UserError(f"{self.path} holds other work ({abridged(found)}); {remedy}")
             return
         if changes := _changes(stored, self._config, self.path) or self._redefined(stored):
@@ -70,9 +77,9 @@ class Workdir:
 
     def _redefined(self, stored: Mapping[str, Any]) -> list[str]:
         """A run that is older than the record of definitions has its model in its checkpoints."""
-        before, changes = dict(stored.get(_DEFINITIONS, {})), []
+        before, changes = dict(stored.get(DEFINITIONS, {})), []
         from_scratch = not (stored.get("pretrained") or stored.get("pretrained_dir"))
-        if _DEFINITIONS not in stored and from_scratch and self.saved.steps():
+        if DEFINITIONS not in stored and from_scratch and self.saved.steps():
             before["model"] = self.saved.backbone()
         dropped = dict.fromkeys(before if self._definitions else ())
         for name, now in (dropped | dict(self._definitions)).items():
@@ -94,8 +101,8 @@ class Workdir:
             self._has_warned, edits = True, []
         return edits
 
-    def attach(self, name: str, contents: bytes) -> None:
-        """Adds a file, which is written with the config."""
+    def attach(self, name: str, contents: bytes | None) -> None:
+        """Adds a file, which is written with the config. With None, there is to be no such file."""
         self._attached[name] = contents
 
     @contextlib.contextmanager
@@ -142,10 +149,13 @@ class Workdir:
             self._refuse_another_run()
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
-            write_json(self.path / _CONFIG, self._config | {_DEFINITIONS: self._definitions})
+            write_json(self.path / CONFIG_FILE, self._config | {DEFINITIONS: self._definitions})
             places.record(self.path)
             for name, contents in self._attached.items():
-                storage.write_whole(self.path / name, contents)
+                if contents is None:
+                    (self.path / name).unlink(missing_ok=True)
+                else:
+                    storage.write_whole(self.path / name, contents)
             growing = _LOG, METRICS_FILE, tracking.record_name("*")
             mirror = self._with_the_log.enter_context(mirrored(self.path, growing, lease.require))
             self._local, self._held = mirror.local, (lease, mirror)
@@ -213,30 +223,20 @@ class Workdir:
         write_json(self.path / _RESULTS, results)
 
 
-def stored_config(workdir: Location) -> dict[str, Any] | None:
-    """The config of the run in a folder, or None if the folder holds no run of this project's."""
-    try:
-        config = json_object((workdir / _CONFIG).read_bytes())
-    except BucketError:
-        raise
-    except (OSError, ValueError):
-        return None
-    is_ours = {"pp", "trainer"} <= config.keys() and isinstance(config.get(_DEFINITIONS, {}), dict)
-    return config if is_ours else None
-
-
-def holds_run(workdir: Location, settings: Settings) -> bool:
-    """Whether these settings would resume a run in the folder."""
-    stored = stored_config(workdir)
-    return stored is not None and not _changes(stored, _recorded(settings), workdir)
+def _names_in_the_way(folder: Location) -> list[str]:
+    """Returns the entries of a folder that a run would write over or delete."""
+    names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+    return [x for x in names if any(fnmatch.fnmatchcase(x.lower(), y) for y in _WRITTEN_BY_A_RUN)]
 
 
 def _changes(stored: Mapping[str, Any], config: Mapping[str, Any], workdir: Location) -> list[str]:
     # A key that is newer than the run had its default.
-    before = flatten(_recorded(Settings())) | flatten({**stored, _DEFINITIONS: {}})
+    before = flatten(_recorded(Settings())) | flatten({**stored, DEFINITIONS: {}})
     now = flatten(config)
     pairs = {key: (before.get(key, "unset"), now.get(key, "unset")) for key in before | now}
     same = places.unchanged(before, now, workdir)
+    # These answer a question about the data. The fingerprints show if that changes the splits.
+    same |= {key for key in _ABOUT_THE_DATA if before[key] is None}
     if bool(before["tasks"]) == bool(now["tasks"]):  # A VTAB run may go on with other tasks.
         same.add("tasks")
     return [

@@ -10,12 +10,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from vit_jax.checkpoints.seen import SeenImages
 from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config import lists
 from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
+from vit_jax.data import damage
+from vit_jax.data.batch import LEFT_OUT
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
 from vit_jax.ops.ridge import ridge
+from vit_jax.splits import older_runs
+from vit_jax.splits.owner import SplitOwner
+from vit_jax.splits.scoring import Scored, check_unseen
 from vit_jax.storage import as_path
 from vit_jax.tasks import start
 from vit_jax.tasks.features import Extractor, Features, ReadingSettings
@@ -57,15 +63,28 @@ class ProbeSettings(start.DataSettings):
 
 
 class Probe:
-    """The set and the splits that the settings name, with the images drawn for each seed."""
+    """The data set and the splits that the settings name, with the images drawn for each seed.
 
-    def __init__(self, settings: ProbeSettings, *, skip_unreadable: bool) -> None:
+    Given what the model has `seen`, the probe is scored on images that it was not trained on.
+
+    Attributes:
+      marks: the entry that marks its scores, if they are on images of the support or of training.
+    """
+
+    def __init__(
+        self, settings: ProbeSettings, *, skip_unreadable: bool, seen: SeenImages | None = None
+    ) -> None:
         dataset = start.open_data(settings)
         if problem_of(dataset) != "single_label":
             raise UserError(
                 f"The few-shot probe needs one label for each of {settings.dataset}'s images."
             )
-        train, self.test = start.choose_splits(dataset, settings)
+        # A split that the user has named is scored whatever the model has seen, and is marked.
+        seen, is_named = seen and older_runs.completed(seen, dataset), bool(settings.pp.test)
+        owner = SplitOwner(dataset, None if is_named else seen)
+        train, self.test = owner.separate(*start.choose_splits(dataset, settings))
+        flattered = check_unseen(self.test, seen, is_named=True).seen if is_named else 0
+        self.marks = Scored(self.test, max(flattered, owner.named_twice)).marks()
         self._shots, seeds = lists.shots_and_seeds(settings.fewshot)
         self._classes, self._l2 = len(dataset.classes), settings.fewshot.l2
         self._skip_unreadable = skip_unreadable
@@ -101,6 +120,7 @@ class Probe:
         by_seed = {shots: [accuracy(x, shots) for x in self._draws] for shots in self._shots}
         return {
             "examples": int(counted.sum()),
+            **self.marks,
             "shots": {
                 str(shots): {"top1": statistics.fmean(scores), "top1_by_seed": scores}
                 for shots, scores in by_seed.items()
@@ -108,7 +128,9 @@ class Probe:
         }
 
     def _checked(self, features: Features, split: Split) -> tuple[Features, np.ndarray]:
-        for message in filter(None, features.failures):
+        damaged = [x for x in features.failures if x and not x.startswith(LEFT_OUT)]
+        damage.require_few_damaged(damaged, split.size, split.name)
+        for message in damaged:
             if not self._skip_unreadable:
                 raise UserError(f"{message} Remove it, or pass --skip_unreadable.")
             _LOG.warning("%s It is left out of the few-shot probe.", message)

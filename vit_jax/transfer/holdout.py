@@ -2,30 +2,32 @@
 
 import dataclasses
 
-from vit_jax.config.settings import Settings, part_of
-from vit_jax.data.holdout import set_aside, validation_split
-from vit_jax.data.source import Dataset
+from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
-from vit_jax.tasks import start
+from vit_jax.tasks.start import Data
 from vit_jax.transfer.sweep import Splits
 
 
-def sweep_splits(dataset: Dataset, settings: Settings, data: start.Data | None = None) -> Splits:
-    """Validates on `pp.validation`, the set's own if it is free, or the last fifth of training.
+def sweep_splits(data: Data, settings: Settings) -> Splits:
+    """Returns the splits of a sweep, from data whose training and test splits are already apart.
 
-    `data` has the training and the test split, if a task has chosen them.
+    The trials are scored on `pp.validation`, or else on the data set's own validation split if it
+    is free, or else on the last fifth of the training split.
     """
-    keys = part_of(settings, start.DataSettings)
-    whole, test = data[1:] if data else start.choose_splits(dataset, keys)
-    if not hasattr(dataset, "overlap"):
+    (_, whole, test), owner = data, data.owner
+    if not hasattr(data.dataset, "overlap"):
         raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
-    if settings.sweep and dataset.overlap(whole.name, test.name):
+    if settings.sweep and owner.named_twice:
         raise UserError(f"{whole.name} has images of {test.name}, which would sway the choice.")
     name = settings.pp.validation
-    has_one = name or "validation" in getattr(dataset, "split_names", ())
-    if has_one and (validation := validation_split(dataset, name, whole, test)):
-        return Splits(whole, validation, whole, test)
-    parts = set_aside(whole, 5)
-    if whole.groups is None:  # They lie end to end, so their features serve for the whole.
-        whole = dataclasses.replace(whole, parts=parts)
-    return Splits(*parts, whole, test)
+    if name or "validation" in getattr(data.dataset, "split_names", ()):
+        train, validation = owner.own_validation(name, whole, test)
+        if validation:
+            return Splits(train, validation, whole, test)
+    if owner.named_twice:  # There are only seeds, so no trial runs.
+        return Splits(whole, test, whole, test)
+    train, validation = owner.set_aside(whole, one_in=5)
+    if validation.within and validation.within[1] == [*range(train.size, whole.size)]:
+        # The two parts lie end to end, so their features also serve for the whole.
+        whole = owner.same_images(whole, dataclasses.replace(whole, parts=(train, validation)))
+    return Splits(train, validation, whole, test)

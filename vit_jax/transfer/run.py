@@ -9,11 +9,17 @@ from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.config.sweep import describe
 from vit_jax.console import columns
+from vit_jax.errors import UserError
+from vit_jax.names import quoted
 from vit_jax.ops.attention import fused_attention
+from vit_jax.splits.scoring import SEEN_IN_TRAINING
+from vit_jax.storage import Location
 from vit_jax.tasks import start
 from vit_jax.training import plan as one_plan
 from vit_jax.training import run as one_run
+from vit_jax.training import run_splits
 from vit_jax.training.reuse import NOTHING, Own
+from vit_jax.training.workdir import Workdir
 from vit_jax.transfer import vtab
 from vit_jax.transfer.fewshot import probes_for_training
 from vit_jax.transfer.holdout import sweep_splits
@@ -25,7 +31,7 @@ _LOG = logging.getLogger(__name__)
 def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[str, Any]:
     """Runs or resumes the work in a folder, and returns the contents of its results.json."""
     with fused_attention(settings.fused_attention):
-        return _train(one_run.as_it_began(settings, folder), folder, own)
+        return _train(settings, folder, own)
 
 
 def _train(settings: Settings, folder: str | Path, own: Own) -> dict[str, Any]:
@@ -36,26 +42,28 @@ def _train(settings: Settings, folder: str | Path, own: Own) -> dict[str, Any]:
 
     workdir, sweep = one_run.open_workdir(folder, settings, own), Sweep(settings, own)
     with workdir.logging():
-        data, splits = _open(settings, own)
+        data, splits = _open(settings, own, sweep, workdir)
+        run_splits.store_record(workdir, data.owner.record(splits.whole, splits.test), data.owner)
         with opened(workdir, sweep) as heading:
-            workdir.finish(
-                sweep.run(data.classes, splits, workdir.path, dataset=data.dataset) | heading
-            )
+            workdir.finish(sweep.run(data, splits, workdir.path) | heading)
             results = workdir.results()
             model = workdir.path / f"seed{results['tests'][0]['seed']}"
             if SavedRun(model).steps():
-                _LOG.info("Use it with --model=%s", model)
+                _LOG.info("Use it with --model=%s", quoted(model))
     return results
 
 
-def _open(settings: Settings, own: Own) -> tuple[start.Data, Splits]:
+def _open(
+    settings: Settings, own: Own, sweep: Sweep, workdir: Workdir | None = None
+) -> tuple[start.Data, Splits]:
     """A sweep's data. A task that does not tell its data set gets a classifier's."""
     data = one_run.named_data(settings, own)
     if data.dataset is None:
         keys = part_of(settings, start.DataSettings)
         dataset = start.open_data(keys, own.data)
         data = start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, keys))
-    return data, sweep_splits(data.dataset, settings, data)
+    data = run_splits.separated(data, sweep.make_owner(data, workdir))
+    return data, sweep_splits(data, settings)
 
 
 def table(results: dict[str, Any]) -> str:
@@ -69,27 +77,40 @@ def table(results: dict[str, Any]) -> str:
         rows.append((describe(trial["setting"]), score, mark))
     by_seed = ", ".join(f"{x[name]:.4f} with seed {x['seed']}" for x in results["tests"])
     test = f"Test {title} {results[name]:.4f} on {results['examples']} images: {by_seed}."
+    if seen := results.get(SEEN_IN_TRAINING):
+        test += f" The models were trained on {seen} of those images."
     return f"{columns(rows)}\n{test}" if results["trials"] else test
 
 
-def plan(settings: Settings, folder: str | Path | None = None, sheet: Path | None = None) -> str:
+def plan(
+    settings: Settings,
+    folder: str | Path | None = None,
+    sheet: Location | None = None,
+    *,
+    overwrite: bool = False,
+) -> str:
     """A dry run. Of a sweep, it lists the settings and sizes the first."""
     with fused_attention(settings.fused_attention):
-        return _plan(one_run.as_it_began(settings, folder), folder, sheet)
+        return _plan(settings, folder, sheet, overwrite)
 
 
-def _plan(settings: Settings, folder: str | Path | None, sheet: Path | None) -> str:
+def _plan(
+    settings: Settings, folder: str | Path | None, sheet: Location | None, overwrite: bool
+) -> str:
     if settings.is_one_run:
         probes_for_training(settings)
-        return one_plan.plan(settings, folder, sheet)
+        return one_plan.plan(settings, folder, sheet, overwrite=overwrite)
     if folder:
         one_run.open_workdir(folder, settings)
     sweep = Sweep(settings)
     lines = [f"Setting {n}: {describe(x)}" for n, x in enumerate(sweep.points, 1) if x]
     lines.append(f"Seeds: {', '.join(map(str, sweep.seeds))}")
     if settings.tasks:
+        if sheet:
+            raise UserError("--sheet draws one data set, and VTAB has many; leave it out.")
         sources, failed = vtab.take_stock(dataclasses.replace(settings, download=False))
         sweep.heading()
         return "\n".join([*lines, f"Tasks: {len(sources)} ready, and {len(failed)} not"])
-    _open(settings, NOTHING)
-    return "\n".join([*lines, one_plan.plan(sweep.settings_of(sweep.points[0]), sheet=sheet)])
+    _open(settings, NOTHING, sweep)
+    first = one_plan.plan(sweep.settings_of(sweep.points[0]), sheet=sheet, overwrite=overwrite)
+    return "\n".join([*lines, first])

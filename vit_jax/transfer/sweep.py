@@ -24,9 +24,12 @@ from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
 from vit_jax.files import read_json, write_json
+from vit_jax.splits.owner import SplitOwner
+from vit_jax.splits.scoring import SEEN_IN_TRAINING, Scored
 from vit_jax.storage import Location
 from vit_jax.tasks import start
 from vit_jax.tasks.classify import PROBLEMS
+from vit_jax.training import run_splits
 from vit_jax.training.best import is_better_lower
 from vit_jax.training.reuse import NOTHING, Own, Reuse
 from vit_jax.training.run import assemble, check_settings, open_workdir, task_of
@@ -67,6 +70,12 @@ class Sweep:
         """Those of one run."""
         return with_keys(self._base, point)
 
+    def make_owner(self, data: start.Data, workdir: Workdir | None = None) -> SplitOwner:
+        """Returns the owner of the splits that all the runs on some data share."""
+        runs = [self.settings_of(point) for point in self.points]
+        has_begun = bool(workdir and (workdir.path / SPLITS_RECORD).exists())
+        return run_splits.make_owner(runs, data, self._reuse, workdir, has_begun)
+
     def heading(self) -> dict[str, Any]:
         """What all the results share. It reads the weights, so bad ones fail before training."""
         origins = dict.fromkeys(_origin(self.settings_of(x), 0) for x in self.points)
@@ -82,22 +91,29 @@ class Sweep:
 
     def run(
         self,
-        classes: tuple[str, ...],
+        source: start.Data,
         splits: Splits,
         folder: Location,
         fitted: Callable[[Settings], Settings] = lambda settings: settings,
-        dataset: Any = None,
     ) -> dict[str, Any]:
-        """Runs whatever the folder lacks. `fitted` has the last word on each run's settings."""
+        """Runs whatever the folder lacks, and returns the sweep's results.
+
+        Args:
+          source: the classes, the data set and the owner of the splits.
+          splits: the images to try the settings on, and to train and score the best on.
+          folder: where the runs go.
+          fitted: has the last word on each run's settings.
+        """
         self._reuse.forget_features()
         hashes = {x.name: {"images": x.size, "hash": x.fingerprint} for x in splits}
-        _require_unchanged(folder / SPLITS_RECORD, hashes)
+        leak = " It held out copies of training images." * source.owner.has_left_out
+        _require_unchanged(folder / SPLITS_RECORD, hashes, leak * source.owner.keeps_hold_outs)
 
-        whole, own = start.Data.of(dataset, classes, splits.whole, splits.test), self._reuse.own
+        whole, own = source.replace(train=splits.whole, test=splits.test), self._reuse.own
         compared = task_of(self.settings_of(self.points[0]), own).compared(whole)
         name = compared[0]
-        data = start.Data.of(dataset, classes, splits.train, splits.validation, splits.validation)
-        data.reported = splits.test
+        data = source.replace(train=splits.train, test=splits.validation, reported=splits.test)
+        data = data.replace(validation=splits.validation)
         trials = self._trials(data, folder, fitted, name)
         selected = _best(trials, name) if trials else self.points[0]
         chosen = dataclasses.replace(fitted(self.settings_of(selected)), eval_every=0)
@@ -109,13 +125,14 @@ class Sweep:
             )
             settings = dataclasses.replace(chosen, seed=seed)
             results = self._fit(settings, data, folder / f"seed{seed}", keep=self._keeps_models)
-            names = ("examples", "skipped", *compared)
+            names = ("examples", "skipped", SEEN_IN_TRAINING, *compared)
             tests.append({"seed": seed} | {x: results[x] for x in names if x in results})
 
         scores = [test[name] for test in tests]
-        pp = self._reuse.weights(_origin(chosen, len(classes))).preprocessing
+        pp = self._reuse.weights(_origin(chosen, len(source.classes))).preprocessing
         return {
             "examples": tests[0]["examples"],
+            **Scored(splits.test, tests[0].get(SEEN_IN_TRAINING, 0)).marks(),
             name: statistics.fmean(scores),
             f"{name}_std": statistics.stdev(scores) if len(scores) > 1 else None,
             "selected": selected,
@@ -196,7 +213,7 @@ def _compared(results: dict[str, Any], name: str) -> dict[str, Any]:
     return results
 
 
-def _require_unchanged(record: Location, facts: dict[str, Any]) -> None:
+def _require_unchanged(record: Location, facts: dict[str, Any], note: str = "") -> None:
     """Notes what a folder's runs are made from, or refuses if that differs from the note."""
     if not record.exists():
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -205,7 +222,7 @@ def _require_unchanged(record: Location, facts: dict[str, Any]) -> None:
     if changed := [repr(name) for name in stored | facts if stored.get(name) != facts.get(name)]:
         raise UserError(
             f"{' and '.join(changed)} changed after the runs in {record.parent} began; "
-            "undo that, remove that folder, or choose another --workdir."
+            "undo that, remove that folder, or choose another --workdir." + note
         )
 
 

@@ -9,11 +9,13 @@ from typing import Any
 from vit_jax.config.settings import ImageSettings, Settings
 from vit_jax.errors import StoppedError, UserError
 from vit_jax.files import read_json, write_json
+from vit_jax.recipes.stored import stored_config
+from vit_jax.tasks.start import Data
+from vit_jax.training import run_splits
 from vit_jax.training.reuse import NOTHING, Own
 from vit_jax.training.run import open_workdir
-from vit_jax.training.workdir import stored_config
 from vit_jax.transfer import vtab_report
-from vit_jax.transfer.sweep import SPLITS_RECORD, Sweep, opened
+from vit_jax.transfer.sweep import SPLITS_RECORD, Splits, Sweep, opened
 from vit_jax.transfer.vtab_sources import MissingTaskError, Source, check_root, open_task
 from vit_jax.transfer.vtab_survey import survey
 from vit_jax.transfer.vtab_tasks import TASKS, VtabTask, chosen_tasks
@@ -79,9 +81,22 @@ def _run_task(task: VtabTask, source: Source, sweep: Sweep, folder: Path) -> Non
     if not _is_ours(folder) and any(folder.glob("[!.]*")):
         raise UserError(f"{folder} holds other work; move it, or choose another --workdir.")
     splits, source = survey(task, source, decode=not (folder / _RESULTS).exists())
-    results = sweep.run(source.classes, splits, folder, functools.partial(_within_limits, task))
-    caveats = {"departures": source.departures, "doubts": source.doubts}
+    data = Data(source.classes, splits.whole, splits.test)
+    data = run_splits.separated(data, owner := sweep.make_owner(data))
+    splits, doubts = _kept_apart(splits, data), [*source.doubts]
+    if owner.left_out:  # An official set may repeat an image.
+        doubts.append(f"{owner.left_out} training image(s) are left out, as copies of test images")
+    results = sweep.run(data, splits, folder, functools.partial(_within_limits, task))
+    caveats = {"departures": source.departures, "doubts": doubts}
     write_json(folder / _RESULTS, results | {"group": task.group, "source": source.name} | caveats)
+
+
+def _kept_apart(splits: Splits, data: Data) -> Splits:
+    """Returns a task's splits with no image of one in another. The test split stays as it is."""
+    train = data.owner.without(splits.train, splits.test)
+    if not (validation := data.owner.unseen_part(splits.validation, train, splits.test)):
+        raise UserError(f"Every image of {splits.validation.name} is also trained on or scored.")
+    return Splits(train, validation, data.train, splits.test)
 
 
 def _is_ours(folder: Path) -> bool:

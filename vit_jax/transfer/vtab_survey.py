@@ -23,7 +23,6 @@ _LOG = logging.getLogger(__name__)
 class _Image(NamedTuple):
     digest: bytes
     label: int
-    name: str
 
 
 def survey(task: VtabTask, source: Source, *, decode: bool) -> tuple[Splits, Source]:
@@ -44,16 +43,6 @@ def survey(task: VtabTask, source: Source, *, decode: bool) -> tuple[Splits, Sou
             "train800val200 does not hold the files and labels of train800 and val200"
         )
         _LOG.warning("%s: %s.", task.name, departures[-1])
-
-    # An official set may repeat an image, so this is no error.
-    seen = {image.digest: image for image in both + images["train800val200"]}
-    if copies := [image for image in images["test"] if image.digest in seen]:
-        _LOG.warning(
-            "%s: %d test image(s) are copies of training images, such as %s, which equals %s.",
-            *(task.name, len(copies), copies[0].name, seen[copies[0].digest].name),
-        )
-        doubt = f"{len(copies)} test image(s) have the same bytes as a training image"
-        source = source._replace(doubts=[*source.doubts, doubt])
     return splits, source._replace(departures=departures)
 
 
@@ -65,7 +54,7 @@ def _read(split: Split, task: VtabTask, decode: bool) -> list[_Image]:
             raise UserError(f"The label {label} of {name} is not from 0 to {task.num_classes - 1}.")
         if decode:
             decode_image(data, name, needed_side=1)
-        return _Image(hashlib.sha256(data).digest(), label, name)
+        return _Image(hashlib.sha256(data).digest(), label)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(read, range(split.size)))

@@ -117,6 +117,8 @@ class DenseLoader:
             pixels, failure = scene.pixels(self.split.tones), ""
         except UnreadableImageError as error:
             pixels, failure = np.full((*scene.size, 3), 128, np.uint8), str(error)
+        for screen in self.split.screens:
+            failure = failure or screen(pixels) or ""
         return make(pixels) | {"mask": np.array(not failure)}, failure
 
     def _batches(self, starts: Sequence[int], row: Callable[[int], _Row]) -> Batches:

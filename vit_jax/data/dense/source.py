@@ -14,7 +14,7 @@ from vit_jax.config.preprocessing import Tones
 from vit_jax.data.decode import Pixels, decode_image, read_file
 from vit_jax.data.dense import digests, headers
 from vit_jax.data.dense.digests import digest as digest
-from vit_jax.data.source import first_examples, select
+from vit_jax.data.source import Screen, first_examples, select
 from vit_jax.errors import UserError, abridged
 
 _CHECKED_FIRST = 8
@@ -91,6 +91,7 @@ class Scenes:
       category_ids: for objects, the annotations' number for each class.
       placeholder: the name of a category 0 that the annotations list, and that is no class.
       tones: those of the model that reads it.
+      screens: as in `data.source.Split`.
     """
 
     name: str
@@ -101,6 +102,7 @@ class Scenes:
     ignore_label: int | None = None
     placeholder: str | None = None
     tones: Tones | None = None
+    screens: tuple[Screen, ...] = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if not self.scenes:

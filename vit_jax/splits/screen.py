@@ -1,0 +1,51 @@
+"""Finding copies of held-out images as training reads them, for sets too large to check first."""
+
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data.batch import LEFT_OUT
+from vit_jax.data.decode import Pixels
+from vit_jax.ops.image_hashes import UNREADABLE, near_copies, perceptual_hash
+from vit_jax.splits.hashing import name_of
+
+_BANDS = np.arange(8, dtype=np.uint64) << np.uint64(32)
+_MOST_COMPARED = 4
+
+
+class Screen:
+    """Recognises the images of one held-out split in the pixels that a loader has decoded.
+
+    Hashes that differ in under eight bits share one of their eight 32-bit bands, so one look-up of
+    the bands clears nearly every image. Only the rest are compared with the whole split.
+    """
+
+    def __init__(self, held_out: Any, hashes: np.ndarray) -> None:
+        digests, indices = np.unique(hashes["digest"], return_index=True)
+        self._split, self._indices = held_out, indices[digests != UNREADABLE]
+        self._hashes = hashes[self._indices]
+        self._bits = np.ascontiguousarray(self._hashes["perceptual"])
+        self._bands = np.unique(np.append(self._bits.view(np.uint32) + _BANDS, ~np.uint64(0)))
+
+    def __call__(self, pixels: Pixels) -> str | None:
+        """Returns a message if the image is a copy of a held-out one, and otherwise None."""
+        bits = perceptual_hash(pixels)
+        bands = bits.view(np.uint32) + _BANDS
+        if not (self._bands[self._bands.searchsorted(bands)] == bands).any():
+            return None
+        differences = self._bits.view(np.uint64) ^ bits.view(np.uint64)
+        distances = np.bitwise_count(differences).sum(axis=1, dtype=int)
+        near = near_copies(distances)
+        for row in distances.argsort(kind="stable")[:_MOST_COMPARED].tolist():
+            if self._is_copy(pixels, row, is_near=row in near):
+                return f"{LEFT_OUT} {name_of(self._split, self._indices[row])}."
+        return None
+
+    def _is_copy(self, pixels: Pixels, row: int, *, is_near: bool) -> bool:
+        index, image = int(self._indices[row]), self._hashes[row]
+        reduced = getattr(self._split, "read_reduced", None)
+        other = (reduced(index, min(pixels.shape[:2])) if reduced else self._split.read(index))[0]
+        is_resampled = not image["lossless_size"] or other.shape != pixels.shape
+        return (is_near and is_resampled and not image["exact_only"]) or np.array_equal(
+            pixels, other
+        )

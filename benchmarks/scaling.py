@@ -15,6 +15,7 @@ _JPEGS = flags.DEFINE_string("jpegs", None, "A folder with JPEG files under it."
 _IMAGES, _STEPS = 10_000, 500
 # A tiny model, so that the time and the memory are the loader's and the loop's.
 _RUN = ["--config=small_data_plain:testing", "--config.batch=16", "--config.pp.augment=inception"]
+_RUN += ["--config.leaks=allow"]  # Both splits repeat the same few files.
 
 
 def main(_: list[str]) -> None:

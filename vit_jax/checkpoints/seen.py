@@ -45,11 +45,13 @@ class SeenImages:
 
     def trained_on(self, images: np.ndarray) -> Bool[np.ndarray, " images"]:
         """Returns which of some hashed images are training images, or copies of them."""
-        digests = self.trained["digest"]
-        is_exact = has_digest(images, digests)
-        is_exact |= np.isin(images["file_digest"], digests) & (images["file_digest"] != 0)
+        is_exact = has_digest(images, self.trained["digest"])
         unchecked = images[~is_exact & ~has_digest(images, self.scored)]
         return is_exact | has_digest(images, find_copies(unchecked, self.trained).first)
+
+    def has_all_scored(self, images: np.ndarray) -> bool:
+        """Whether some hashed images include every one that the run was scored on."""
+        return bool(np.isin(self.scored, np.append(images["digest"], images["file_digest"])).all())
 
     def sample(self, most: int) -> Self:
         """Returns the record with at most that many training images."""

@@ -27,6 +27,7 @@ IMAGE_HASH = np.dtype(
     ]
 )
 
+_NO_DIGEST = np.array([UNREADABLE], np.uint64)
 _THUMBNAIL, _FREQUENCIES, _COLOUR_FREQUENCIES = 32, 8, 4
 _RGB_TO_YCBCR = np.array([[0.299, -0.169, 0.5], [0.587, -0.331, -0.419], [0.114, 0.5, -0.081]])
 
@@ -87,8 +88,9 @@ def _bases() -> tuple[np.ndarray, np.ndarray]:
 
 
 def has_digest(images: np.ndarray, digests: np.ndarray) -> Bool[np.ndarray, " images"]:
-    """Returns which of some hashed images have one of the digests."""
-    return np.isin(images["digest"], digests) & (images["digest"] != UNREADABLE)
+    """Returns which of some hashed images have one of the digests, for their pixels or file."""
+    digests = digests[digests != UNREADABLE]
+    return np.isin(images["digest"], digests) | np.isin(images["file_digest"], digests)
 
 
 def find_copies(queries: np.ndarray, references: np.ndarray, *, loose: bool = False) -> Copies:
@@ -102,7 +104,7 @@ def find_copies(queries: np.ndarray, references: np.ndarray, *, loose: bool = Fa
       references: the images to search.
       loose: also pair images that may only be similar, for when pairing too many does no harm.
     """
-    exact = np.unique(queries["digest"][has_digest(queries, references["digest"])])
+    exact = np.setdiff1d(np.intersect1d(queries["digest"], references["digest"]), _NO_DIGEST)
     pairs = [(exact, exact)]
     queries, references = _distinct(queries), _distinct(references)
     if not len(references):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from vit_jax.console import progress_bar
-from vit_jax.data.decode import UnreadableImageError, decode_layers
+from vit_jax.data.decode import UnreadableImageError, decode_image, decode_layers
 from vit_jax.data.images import encoded_of, layers_of
 from vit_jax.data.tones import Layers
 from vit_jax.devices import hosts
@@ -18,18 +18,23 @@ from vit_jax.names import printable
 from vit_jax.ops.image_hashes import IMAGE_HASH, digest, mark_look_alikes, perceptual_hash
 
 _CHUNK = 64
+_QUICK_SIDE = 64  # At this size, a hash is within a few bits of the whole image's.
+_JPEG = b"\xff\xd8"
 
 
-def hash_images(split: Any, indices: Sequence[int] | None = None) -> np.ndarray:
+def hash_images(
+    split: Any, indices: Sequence[int] | None = None, *, quickly: bool = False
+) -> np.ndarray:
     """Returns a row of `IMAGE_HASH` for each image of a split, or for those at some indices.
 
-    The hosts share the reading, and each gets the whole result.
+    The hosts share the reading, and each gets the whole result. With `quickly`, a JPEG is decoded
+    at a reduced size, and the digest of its file stands in for that of its pixels.
     """
     chosen = np.arange(split.size) if indices is None else np.asarray(indices, int)
     ours = np.array_split(chosen, jax.process_count())[jax.process_index()].tolist()
     rows, failure = b"", None
     try:
-        rows = _hash_on_threads(split, ours)
+        rows = _hash_on_threads(split, ours, quickly)
     except (UserError, OSError) as error:
         if jax.process_count() == 1:
             raise
@@ -57,9 +62,9 @@ def name_of(split: Any, index: int | np.integer) -> str:
     return printable(getattr(split, "name_of", f"{split.name}[{{}}]".format)(int(index)))
 
 
-def _hash_on_threads(split: Any, indices: list[int]) -> bytes:
+def _hash_on_threads(split: Any, indices: list[int], quickly: bool) -> bytes:
     def hash_chunk(start: int) -> bytes:
-        rows = [_hash_image(split, index) for index in indices[start : start + _CHUNK]]
+        rows = [_hash_image(split, index, quickly) for index in indices[start : start + _CHUNK]]
         return np.array(rows, IMAGE_HASH).tobytes()
 
     starts, chunks = range(0, len(indices), _CHUNK), []
@@ -74,9 +79,9 @@ def _hash_on_threads(split: Any, indices: list[int]) -> bytes:
     return b"".join(chunks)
 
 
-def _hash_image(split: Any, index: int) -> tuple[Any, ...]:
+def _hash_image(split: Any, index: int, quickly: bool) -> tuple[Any, ...]:
     try:
-        (colour, alpha), file = _read(split, index)
+        (colour, alpha), file = _read(split, index, quickly)
     except UnreadableImageError:
         return 0, 0, 0, 0, True
     parts = [np.ascontiguousarray(colour).data]
@@ -86,19 +91,23 @@ def _hash_image(split: Any, index: int) -> tuple[Any, ...]:
     height, width = colour.shape[:2]
     size = 0 if _may_be_lossy(file) else (height * 65_521 + width) % 2**32
     perceptual = perceptual_hash(colour)
-    return digest(*parts), digest(file) if file else 0, perceptual, size, not perceptual.any()
+    of_file = digest(file) if file else 0
+    of_pixels = of_file if quickly and file.startswith(_JPEG) else digest(*parts)
+    return of_pixels, of_file, perceptual, size, not perceptual.any()
 
 
-def _read(split: Any, index: int) -> tuple[Layers, bytes]:
+def _read(split: Any, index: int, quickly: bool) -> tuple[Layers, bytes]:
     """Returns an image as it is stored, and its file's bytes, which are empty if it has no file."""
     if not getattr(split, "read_stored", None):
         return Layers(split.read(index)[0]), b""
     image, name = split.read_stored(index)[:2]
     if encoded := encoded_of(image, name):
+        if quickly and encoded[0].startswith(_JPEG):
+            return Layers(decode_image(*encoded, needed_side=_QUICK_SIDE)), encoded[0]
         return decode_layers(*encoded), encoded[0]
     return layers_of(image, name), b""
 
 
 def _may_be_lossy(file: bytes) -> bool:
     """Whether a file starts as JPEG, lossy WebP, AVIF or HEIC does."""
-    return file[:2] == b"\xff\xd8" or file[12:16] in (b"VP8 ", b"VP8X") or file[4:8] == b"ftyp"
+    return file.startswith(_JPEG) or file[12:16] in (b"VP8 ", b"VP8X") or file[4:8] == b"ftyp"

@@ -62,7 +62,7 @@ class SplitOwner:
         self.named_twice = 0  # The images that the user has named for both training and scoring.
         self._dataset, self._leaks = dataset, leaks
         self._limit = CHECKED_AT_START if checked_at_start is None else checked_at_start
-        self._is_large, self._test = False, None
+        self._is_large, self._is_quick, self._test = False, False, None
         self._hashes: dict[int, tuple[Any, np.ndarray]] = {}
 
     def separate(self, train: Any, test: Any) -> tuple[Any, Any]:
@@ -72,6 +72,9 @@ class SplitOwner:
         then shows that the score is on training images.
         """
         self._is_large, self._test = train.size > self._limit, test
+        # A quick hash has no digest of the pixels, and some records match by nothing else.
+        needs_pixels = self.inherited and self.inherited.trained["exact_only"].any()
+        self._is_quick = self._is_large and not needs_pixels
         if self._leaks in (None, "allow"):
             self.named_twice = _count_named_twice(self._dataset, train, test)
         if self._leaks == "allow" or self.named_twice:
@@ -164,7 +167,7 @@ class SplitOwner:
         """Returns what a model will have seen once it is trained and scored on these splits."""
         is_large = train.size > self._limit
         sample = contents.cheap_spread(train, _RECORDED_SAMPLE) if is_large else None
-        trained = self.hashes(train) if sample is None else hash_images(train, sample)
+        trained = self.hashes(train) if sample is None else hash_images(train, sample, quickly=True)
         scored = self.hashes(test)
         own = SeenImages(
             trained,
@@ -189,7 +192,7 @@ class SplitOwner:
     def hashes(self, split: Any) -> np.ndarray:
         """Returns the hashes of a split's images. It reads them once, and refuses many damaged."""
         if id(split) not in self._hashes:
-            hashes = hash_images(split)
+            hashes = hash_images(split, quickly=self._is_quick)
             damaged = np.flatnonzero(hashes["digest"] == UNREADABLE).tolist()
             damage.require_few_damaged(_failures(split, damaged), split.size, split.name)
             self._hashes[id(split)] = split, hashes

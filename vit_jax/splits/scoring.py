@@ -107,7 +107,7 @@ def _find_hold_out(dataset: Any, name: str, seen: SeenImages) -> Any:
     if split is None:
         return None
     hashes = hash_images(split)
-    if not np.isin(seen.scored, hashes["digest"]).all():
+    if not seen.has_all_scored(hashes):
         return None
     is_held = has_digest(hashes, seen.scored)
     if name != seen.scored_split and not seen.trained_on(hashes[~is_held]).any():

@@ -5,15 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from vit_jax.checkpoints import seen_files
 from vit_jax.checkpoints.seen import SeenImages
 from vit_jax.checkpoints.sources import read_weights
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.data import contents
 from vit_jax.errors import UserError
-from vit_jax.ops.image_hashes import UNREADABLE
 from vit_jax.splits import older_runs
 from vit_jax.splits.hashing import hash_images, name_of
 from vit_jax.splits.owner import SplitOwner
@@ -121,8 +118,7 @@ def require_same_data(name: str | None, data: Data, workdir: Workdir) -> None:
         return
     is_same = run.get("test_fingerprint", test.fingerprint) == test.fingerprint
     if record := seen_files.read_file(workdir.path / seen_files.SEEN_FILE):
-        digests = np.append(owner.hashes(test)["digest"], np.uint64(UNREADABLE))
-        is_same = is_same and np.isin(record.scored, digests).all()
+        is_same = is_same and record.has_all_scored(owner.hashes(test))
     if not is_same or before.get("test", labels["test"]) != labels["test"]:
         raise UserError(
             f"The run in {workdir.path} has ended, and was scored on other images or labels than "

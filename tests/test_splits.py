@@ -13,7 +13,8 @@ from PIL import Image
 
 import vit_jax
 import vit_jax.cli
-from tests.samples import TINY_RUN, read_results
+from tests.samples import TINY_RUN, flags_of, read_results
+from tests.scenes import label_folder, tiny_run
 from vit_jax.checkpoints.seen import SeenImages
 from vit_jax.data.dense.source import Scene, Scenes
 from vit_jax.data.sequences import SequenceDataset
@@ -192,6 +193,33 @@ def test_a_run_that_began_on_a_leaking_split_loads_but_does_not_resume(memorise,
     (tmp_path / "run/config.json").write_text(json.dumps(config | {"leaks": "refuse"}))
     assert "its split leaks" in memorise(data, "--config.total_steps=1").refusal()
     assert vit_jax.load(tmp_path / "run").labels == tuple(CLASSES)
+
+
+@pytest.mark.slow
+def test_a_resume_refuses_masks_that_were_corrected_in_place(command, tmp_path):
+    data = label_folder(tmp_path / "maps")
+    flags = [*tiny_run("semantic_fpn", data), f"--workdir={tmp_path}/run"]
+    assert command(*flags).status == 0
+    shutil.rmtree(tmp_path / "run/checkpoints/4")
+    (tmp_path / "run/results.json").unlink()
+    labels = np.array(Image.open(path := data / "annotations/training/1.png"))
+    labels[-1, -1] = 0
+    Image.fromarray(labels).save(path)
+    assert "the training labels" in command(*flags).refusal()
+
+
+@pytest.mark.slow
+def test_fine_tuning_learns_a_label_that_mirroring_would_change(command, backbone, tmp_path):
+    for number in range(200):
+        side = ("left", "right")[number % 2]
+        pixels = np.array(picture(number)) // 4
+        pixels[:, slice(8) if side == "left" else slice(24, None)] += 128
+        (tmp_path / "data" / side).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "data" / side / f"{number}.png")
+    keys = flags_of(pretrained=backbone, dataset=tmp_path / "data", total_steps=150, batch=32)
+    keys += flags_of(base_lr=0.003, pp__crop=32, precision="float32")
+    assert command("--config=finetune", f"--workdir={tmp_path}/run", *keys).status == 0
+    assert read_results(tmp_path / "run")["top1"] == 1
 
 
 def pairs(numbers, form="png"):

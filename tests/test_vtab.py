@@ -13,6 +13,7 @@ import vit_jax
 from tests import vtab_stand_ins
 from tests.samples import flags_of, list_folder, read_results, settings_of
 from vit_jax import cli
+from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.transfer import vtab, vtab_report
 from vit_jax.transfer.vtab_sources import open_task
 from vit_jax.transfer.vtab_survey import survey
@@ -191,5 +192,5 @@ def test_all_19_tasks_run_from_tfds(backbone, command, tmp_path, monkeypatch):
         expected = [task.label_of(examples[index][task.feature]) for index in range(split.size)]
         assert split.labels() == expected
         assert len(set(expected)) > 1
-    pixels = ours_and_tfdss("dsprites_loc")[0].read(0)[0]
+    pixels = ours_and_tfdss("dsprites_loc")[0].in_tones(Preprocessing().tones).read(0)[0]
     assert (pixels.shape, np.unique(pixels).tolist()) == ((64, 64, 3), [0, 255])

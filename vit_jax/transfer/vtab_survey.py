@@ -76,7 +76,7 @@ def _brightened(split: Split) -> Split:
         pixels, label = split.read(index)
         return pixels * np.uint8(255 if pixels.max() == 1 else 1), label
 
-    return dataclasses.replace(split, read=read, read_reduced=None)
+    return dataclasses.replace(split, read=read, read_reduced=None, read_stored=None)
 
 
 def _contents(images: list[_Image]) -> collections.Counter[tuple[bytes, int]]:

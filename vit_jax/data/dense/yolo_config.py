@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from vit_jax.data import listing
+from vit_jax.data.damage import UnreachableError
 from vit_jax.data.dense import places
 from vit_jax.data.dense.yolo_labels import has_rows
 from vit_jax.errors import UserError, abridged
@@ -153,10 +154,14 @@ def _of_darknet(folder: Path, data_file: Path | None) -> Config | None:
 def _has_rows(folder: Path) -> bool:
     """Other layouts may have a classes.txt too."""
     tops = (folder, *filter(Path.is_symlink, places.subfolders(folder).values()))
-    for place, _, _ in (step for top in tops for step in os.walk(top)):
+    for place, _, _ in (step for top in tops for step in os.walk(top, onerror=_raise)):
         if any(map(has_rows, places.all_files(Path(place), ".txt"))):
             return True
     return False
+
+
+def _raise(error: OSError) -> None:
+    raise UnreachableError(error.filename, error) from error
 
 
 def _name_files(folder: Path) -> list[Path]:

@@ -286,7 +286,8 @@ def test_two_hosts_with_no_shared_folder_are_killed_in_a_save_and_resume_bit_for
     assert [x["train_loss"] for x in read_metrics(run)[:6]] == [x["train_loss"] for x in rows]
     assert (run / "curves.png").exists()
 
-    scores = command("eval", f"--model={run}", f"--dataset={data}", "--json", f"--out={run}/eval")
+    flags = ["--json", "--precision=float32", f"--out={run}/eval"]
+    scores = command("eval", f"--model={run}", f"--dataset={data}", *flags)
     assert scores.json()["loss"] == pytest.approx(read_results(run)["loss"], abs=1e-5)
     assert "run/eval/confusion.png" in bucket.files()
     assert command("export", f"--model={run}", "--format=npz", f"--out={run}.npz").status == 0

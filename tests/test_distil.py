@@ -11,6 +11,7 @@ from PIL import Image
 import vit_jax
 from tests.samples import (
     COLOURS,
+    TINY_RUN,
     colour_folders,
     flags_of,
     model_of,
@@ -26,6 +27,7 @@ from vit_jax.config.preprocessing import GOOGLE_VIT
 from vit_jax.config.settings import AugmentSettings, DistillationSettings
 from vit_jax.data import augment
 from vit_jax.data.device import normalise
+from vit_jax.export import export
 from vit_jax.tasks.distil import Distillation, advice, distillation_losses
 from vit_jax.tasks.forward import Forward
 
@@ -185,9 +187,14 @@ def test_refusals(train, keys, message):
 
 @pytest.mark.slow
 def test_a_sweep_keeps_its_validation_images_out_and_computes_outputs_once(
-    train, trained, colours, command
+    train, trained, colours, command, tmp_path
 ):
-    flags = flags_of(teacher=trained, unlabelled=colours, pp__train="train[:20]", batch=8)
+    sweep = "--config.sweep=base_lr=0,0.03", f"--config.teacher={trained}"
+    assert "the teacher have seen them all" in train(*sweep, recipe=TINY_RUN).refusal()
+    weights = dataclasses.replace(vit_jax.load(trained).to_weights(), seen=None)
+    export(weights, "npz", teacher := tmp_path / "teacher.npz")  # As if it were published.
+    shutil.rmtree(train.workdir, ignore_errors=True)
+    flags = flags_of(teacher=teacher, unlabelled=colours, pp__train="train[:20]", batch=8)
     flags += flags_of(pp__crop=16, total_steps=12, distillation__once=True, optimizer="adamw")
     outcome = train(
         *flags, "--config.sweep=base_lr=0,0.03", recipe=["--config=distil:testing,hard"]

@@ -11,6 +11,7 @@ from vit_jax.data import listing
 from vit_jax.data.damage import UnreachableError
 from vit_jax.data.source import Address
 from vit_jax.data.unlabelled import open_images
+from vit_jax.errors import UserError
 
 FOLDERS = {f"{name}/{x}.png": x for x, name in PETS.items()}
 
@@ -19,12 +20,19 @@ FOLDERS = {f"{name}/{x}.png": x for x, name in PETS.items()}
 @pytest.mark.parametrize("place", ["out", "cat/out"])
 @pytest.mark.parametrize("data", [FOLDERS, {"labels.csv": CLEAN, **FOUR}])
 def test_outputs_are_not_data(tmp_path, mark, place, data):
-    outputs = {mark: "{}", "0.png": 8, "deep/9.png": 9, "train.csv": "image,label\n0.png,eel"}
+    outputs = {"0.png": 8, "deep/9.png": 9, "train.csv": "image,label\n0.png,eel"}
+    outputs[mark] = '{"0.png": {}}'
     write(tmp_path, data | {f"{place}/{name}": value for name, value in outputs.items()})
     assert contents(opened(tmp_path)) == PETS
     assert contents(open_images(Address(str(tmp_path)))) == PETS
     assert len(listing.expand([tmp_path])) == 4
     assert len(listing.expand([tmp_path / place])) == 2
+
+
+def test_images_that_were_added_to_a_folder_of_outputs_are_not_lost(tmp_path):
+    write(tmp_path, FOLDERS | {"eel/.vit_jax_outputs.json": "{}", "eel/mine.png": 8})
+    with pytest.raises(UserError, match=r"also other images such as mine\.png"):
+        opened(tmp_path)
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO, errno.EACCES])

@@ -15,6 +15,7 @@ from tests.samples import flags_of, settings_of
 from tests.scenes import coco_folder, label_folder
 from vit_jax import models
 from vit_jax.checkpoints import weights
+from vit_jax.config.effects import excusing
 from vit_jax.models.params import abstract_params
 from vit_jax.recipes.files import shipped
 from vit_jax.training.plan import first_step
@@ -78,7 +79,8 @@ def test_a_recipes_step_lowers(platform, recipe, inputs, monkeypatch):
         monkeypatch.setitem(models.VARIANTS, name, shallow(models.VARIANTS[name]))
     monkeypatch.setattr(weights, "drawn_params", zeros)
     check_settings(settings)
-    job, first = make_job(settings, None, reuse=Reuse(is_dry=True))
+    with excusing(["model.drop_path_rate"]):  # A single block drops no paths.
+        job, first = make_job(settings, None, reuse=Reuse(is_dry=True))
     update, arguments, _ = first_step(settings, job, first)
     program = jax.jit(update).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 

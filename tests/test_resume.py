@@ -54,6 +54,7 @@ def assert_identical(workdir, unbroken):
 def test_kills_a_move_and_other_workers_change_no_bit(colours, tmp_path):
     keys = [f"dataset={colours}", f"total_steps={30 * KILLS}", "checkpoint_every=5"]
     keys += ["eval_every=25", "optimizer=muon", "ema_decay=0.9", "model.drop_path_rate=0.1"]
+    keys += ["model.num_layers=2"]  # The first block drops no paths.
     flags = [*TINY_RUN, *AUGMENTED, *(f"--config.{key}" for key in keys)]
     finish(launch(*flags, f"--workdir={tmp_path}/unbroken"))
 

@@ -22,6 +22,7 @@ from vit_jax.errors import UserError
 from vit_jax.ops.image_hashes import perceptual_hash
 from vit_jax.splits import owner as owner_module
 from vit_jax.splits.owner import SplitOwner
+from vit_jax.splits.screen import Screen
 
 CLASSES = "abcd"
 # Long enough for this model to learn random labels by heart, so any leak shows in the score.
@@ -236,6 +237,21 @@ def test_validation_loses_what_is_trained_on_or_scored():
         assert (train.size, test.size, validation and validation.size) == (40, 20, size)
     with pytest.raises(UserError, match="can't choose a setting fairly"):
         owner.own_validation("val", train, test)
+
+
+@pytest.mark.parametrize("form", ["jpeg", "gif"])
+def test_a_lossy_copy_in_a_lossless_file_of_the_same_size_is_found(form):
+    def copy(number):
+        picture(number).save(lossy := io.BytesIO(), form)
+        Image.open(lossy).convert("RGB").save(file := io.BytesIO(), "png")
+        return file.getvalue(), number % 4
+
+    dataset = SequenceDataset({"train": pairs(range(40)), "test": [*map(copy, range(8))]})
+    owner = SplitOwner(dataset)
+    train, test = owner.separate(dataset.split("train"), dataset.split("test"))
+    assert (train.size, owner.left_out) == (32, 8)
+    screen = Screen(test, owner.hashes(test))
+    assert [bool(screen(np.asarray(picture(n)))) for n in range(16)] == [True] * 8 + [False] * 8
 
 
 def test_a_test_split_that_copies_all_of_training_is_refused():

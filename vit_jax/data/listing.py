@@ -10,6 +10,8 @@ import cv2
 from vit_jax import outputs
 from vit_jax.data.damage import UnreachableError
 from vit_jax.errors import UserError
+from vit_jax.files import read_json
+from vit_jax.outputs import MARKER
 
 # A file with one of these endings counts even if it can't be read, so that it gets reported.
 SUFFIXES = frozenset(
@@ -24,7 +26,7 @@ UNSUPPORTED_SUFFIXES = (
 )
 # A folder that has all the files of one of these sets was written by this program: it holds a
 # command's outputs, or is a workdir. Its pictures are not data.
-_OUTPUT_MARKS = ({".vit_jax_outputs.json"}, {".place.json"}, {"config.json", "metrics.jsonl"})
+_OUTPUT_MARKS = ({MARKER}, {".place.json"}, {"config.json", "metrics.jsonl"})
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
 
 
@@ -63,7 +65,7 @@ def walk(
     if any(parent.is_relative_to(real) for parent in parents):
         return
     inner, files = _names_in(folder)
-    if parents and any(all(name in files for name in marks) for marks in _OUTPUT_MARKS):
+    if parents and any(marks.issubset(files) for marks in _OUTPUT_MARKS) and holds_outputs(folder):
         return
     yield "", _images_among(folder, files)
     for sub in inner:
@@ -93,7 +95,19 @@ def subfolders(folder: Path) -> list[Path]:
 
 def holds_outputs(folder: Path) -> bool:
     """Returns whether a folder is a workdir or holds a command's outputs, and so is not data."""
+    if os.path.lexists(folder / MARKER):
+        _require_only_outputs(folder)
     return any(all(os.path.lexists(folder / name) for name in marks) for marks in _OUTPUT_MARKS)
+
+
+def _require_only_outputs(folder: Path) -> None:
+    """Refuses a folder of outputs to which images have been added, since they would be skipped."""
+    written = read_json(folder / MARKER)
+    if added := [x for x in _images_among(folder, _names_in(folder)[1]) if x not in written]:
+        raise UserError(
+            f"{folder} holds this program's outputs, and also other images such as {added[0]}. "
+            f"Move one kind out of it. To read it as data, also delete its {MARKER}."
+        )
 
 
 def visible(folder: Path) -> Iterator[os.DirEntry[str]]:

@@ -1,6 +1,5 @@
 """Data for a trial that names none."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,11 @@ _CLASSES, _IMAGES = 8, 32
 
 
 def write_photos(root: Path) -> None:
-    """Class folders of one JPEG, about as large as ImageNet's, and the same on every host."""
-    noise = np.random.default_rng(0).integers(256, size=(94, 125, 3), dtype=np.uint8)
-    Image.fromarray(noise).resize((500, 375)).save(photo := io.BytesIO(), "JPEG", quality=90)
+    """Writes class folders of JPEGs that are as large as ImageNet's, and the same on every host."""
+    rng = np.random.default_rng(0)
     for split, count in (("train", _IMAGES), ("test", 1)):
         for label in range(_CLASSES):
             (folder := root / split / str(label)).mkdir(parents=True)
             for index in range(count):
-                (folder / f"{index}.jpg").write_bytes(photo.getvalue())
+                noise = rng.integers(256, size=(94, 125, 3), dtype=np.uint8)
+                Image.fromarray(noise).resize((500, 375)).save(folder / f"{index}.jpg", quality=90)

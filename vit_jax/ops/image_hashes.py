@@ -33,6 +33,7 @@ _RGB_TO_YCBCR = np.array([[0.299, -0.169, 0.5], [0.587, -0.331, -0.419], [0.114,
 
 # Distances are in bits. A photograph and its copy are within 5, and unrelated ones are 128 apart.
 _STRICT_DISTANCE, _LOOSE_DISTANCE, _ALWAYS_GROUPED = 24, 48, 16
+_VERY_CLOSE, _FAR = 12, 64
 _NEIGHBOURS = 32
 _UNRELATED = 96  # Stands in for the next neighbour where there is none.
 
@@ -118,8 +119,11 @@ def find_copies(queries: np.ndarray, references: np.ndarray, *, loose: bool = Fa
         agreements[is_own, own[is_own]] = -HASH_BITS
         for row in np.flatnonzero(agreements.max(axis=1) >= HASH_BITS - 2 * _LOOSE_DISTANCE):
             query = chunk[row]
-            found = references[near_copies((HASH_BITS - agreements[row]) / 2, loose=loose)]
-            if query["lossless_size"] and not loose:  # Nothing has resampled such a pair.
+            distances = (HASH_BITS - agreements[row]) / 2
+            near = near_copies(distances, loose=loose)
+            found = references[near]
+            # Lossless files of one size are often rendered, and alike without being copies.
+            if query["lossless_size"] and not (loose or stand_alone(near, distances)):
                 found = found[found["lossless_size"] != query["lossless_size"]]
             pairs.append((np.full(len(found), query["digest"]), found["digest"]))
     return Copies(*map(np.concatenate, zip(*pairs, strict=True)))
@@ -139,6 +143,12 @@ def near_copies(distances: np.ndarray, *, loose: bool = False) -> np.ndarray:
         return nearest[:0]
     # Ties are all included, so that the result does not depend on the order of a sort.
     return np.flatnonzero(distances <= this[ends_copies].max())
+
+
+def stand_alone(near: np.ndarray, distances: np.ndarray) -> bool:
+    """Returns whether an image's near copies are very close to it, and all other images are far."""
+    farthest, next_nearest = distances[near].max(initial=0), np.delete(distances, near)
+    return bool(farthest <= _VERY_CLOSE and next_nearest.min(initial=HASH_BITS) >= _FAR)
 
 
 def mark_look_alikes(images: np.ndarray, classes: np.ndarray) -> None:

@@ -130,6 +130,7 @@ class SplitOwner:
             unfit |= has_digest(hashes, find_copies(hashes, self.hashes(other)).first)
         if not unfit.any():
             return validation
+        self.has_left_out = True
         _LOG.info(
             "Left %d of the %d images in %s out of validation, because they are also trained on "
             "or scored.",

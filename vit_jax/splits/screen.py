@@ -6,7 +6,7 @@ import numpy as np
 
 from vit_jax.data.batch import LEFT_OUT
 from vit_jax.data.decode import Pixels
-from vit_jax.ops.image_hashes import UNREADABLE, near_copies, perceptual_hash
+from vit_jax.ops.image_hashes import UNREADABLE, near_copies, perceptual_hash, stand_alone
 from vit_jax.splits.hashing import name_of
 
 _BANDS = np.arange(8, dtype=np.uint64) << np.uint64(32)
@@ -36,16 +36,17 @@ class Screen:
         differences = self._bits.view(np.uint64) ^ bits.view(np.uint64)
         distances = np.bitwise_count(differences).sum(axis=1, dtype=int)
         near = near_copies(distances)
+        is_certain = stand_alone(near, distances)
         for row in distances.argsort(kind="stable")[:_MOST_COMPARED].tolist():
-            if self._is_copy(pixels, row, is_near=row in near):
+            if self._is_copy(pixels, row, is_near=row in near, is_certain=is_certain):
                 return f"{LEFT_OUT} {name_of(self._split, self._indices[row])}."
         return None
 
-    def _is_copy(self, pixels: Pixels, row: int, *, is_near: bool) -> bool:
+    def _is_copy(self, pixels: Pixels, row: int, *, is_near: bool, is_certain: bool) -> bool:
         index, image = int(self._indices[row]), self._hashes[row]
         reduced = getattr(self._split, "read_reduced", None)
         other = (reduced(index, min(pixels.shape[:2])) if reduced else self._split.read(index))[0]
-        is_resampled = not image["lossless_size"] or other.shape != pixels.shape
+        is_resampled = is_certain or not image["lossless_size"] or other.shape != pixels.shape
         return (is_near and is_resampled and not image["exact_only"]) or np.array_equal(
             pixels, other
         )

@@ -128,9 +128,11 @@ def require_same_data(name: str | None, data: Data, workdir: Workdir) -> None:
 
 def changed_data_error(name: str | None, workdir: Workdir, what: str) -> UserError:
     """Returns the error for a workdir whose data is no longer what it was."""
+    is_older = not (workdir.path / seen_files.SEEN_FILE).exists()
+    misread = " If the files are the same, an earlier release misread them; see CHANGELOG.md."
     return UserError(
         f"{workdir.path} holds a different run: {what} of {name} have changed since it began; "
-        "restore them, or choose another --workdir."
+        f"restore them, or choose another --workdir.{misread if is_older else ''}"
     )
 
 

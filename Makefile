@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 # These run on their own, since the others are quicker with flags that XLA takes for a whole process.
-OPTIMISED = $(shell grep -l mark.optimised tests/test_*.py)
+OPTIMISED = $(shell grep -rl --include="test_*.py" mark.optimised tests)
 # The tests start many processes, and each would compile the package, or all that uv installed, again.
 unexport PYTHONDONTWRITEBYTECODE
 

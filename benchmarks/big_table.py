@@ -11,7 +11,7 @@ from absl import app, flags
 from PIL import Image
 
 from benchmarks.commands import cost, training
-from vit_jax.files import replacing
+from vit_jax.io.files import replacing
 
 _ROWS = flags.DEFINE_integer("rows", 1_000_000, "Images in the table.", lower_bound=1000)
 _FOLDER = flags.DEFINE_string("folder", None, "Keeps the set for another run.")

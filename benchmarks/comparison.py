@@ -18,7 +18,7 @@ from vit_jax import models
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.fields import with_execution
 from vit_jax.models.inference import infer
-from vit_jax.models.params import abstract_params, as_variables, param_shapes, parameter_count
+from vit_jax.models.params.tree import abstract_params, as_variables, param_shapes, parameter_count
 
 
 class Row(NamedTuple):

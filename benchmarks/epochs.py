@@ -12,15 +12,15 @@ from PIL import Image
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import ImageSettings
-from vit_jax.data import crops
+from vit_jax.data.augment import crops
 
 _BATCH = 64
 
 
 def our_epoch(folder: Path, resize_filter: str) -> Callable[[], object]:
     """Inception crops and flips at 224 px, with no image kept in memory."""
-    from vit_jax.data.folders import FolderDataset
-    from vit_jax.data.loader import Loader
+    from vit_jax.data.layouts.class_folders.folders import FolderDataset
+    from vit_jax.data.pipeline.loader import Loader
 
     split = FolderDataset(folder).split("train")
     loader, steps = Loader(split, Preprocessing(filter=resize_filter)), range(split.size // _BATCH)

@@ -16,7 +16,7 @@ from absl import app, flags
 
 from benchmarks.commands import cost, training
 from benchmarks.sides import cpu_name
-from vit_jax.files import read_json
+from vit_jax.io.files import read_json
 
 PUBLIC = {"pretrained": "hf://facebook/dinov2-small", "pp.crop": 84}
 _STEPS = {100: 150, 1000: 500, 10_000: 500}  # Of 128 images.

@@ -12,7 +12,7 @@ from absl import app, flags
 from benchmarks import case
 from benchmarks.commands import cost, training
 from benchmarks.sides import Side
-from vit_jax.ops import heap
+from vit_jax.ops.cpu import heap
 
 _DATASET = flags.DEFINE_string(
     "dataset", None, "For timm, it holds train/ and test/.", required=True

@@ -17,13 +17,13 @@ from benchmarks.sides import Ratio, Side, alternate
 def our_step(case: Case) -> Callable[[], object]:
     """The one that the recipe `mae` takes."""
     from vit_jax import models
-    from vit_jax.checkpoints.weights import initialised
     from vit_jax.config.settings import Settings, part_of
     from vit_jax.devices import parallel
-    from vit_jax.models.mae import autoencoder_of
+    from vit_jax.models.methods.mae import autoencoder_of
     from vit_jax.tasks.mae import Reconstruction
+    from vit_jax.training.compiled_steps import Programs, ProgramSettings
     from vit_jax.training.learner import Learner, LearnerSettings
-    from vit_jax.training.programs import Programs, ProgramSettings
+    from vit_jax.weights.weights import initialised
 
     fields = {"num_classes": 0, "position_embedding": "sincos2d", "precision": case.precision}
     weights = initialised(autoencoder_of(models.get_model(case.model, **fields)), 0, {})

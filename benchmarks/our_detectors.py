@@ -9,10 +9,10 @@ import vit_jax
 from benchmarks.case import FAVOUR, OBJECT_CLASSES, DetectorCase
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.devices import parallel
-from vit_jax.models.params import from_variables
-from vit_jax.tasks.dense import DensePrediction
+from vit_jax.models.params.tree import from_variables
+from vit_jax.tasks.dense.task import DensePrediction
+from vit_jax.training.compiled_steps import Programs, ProgramSettings
 from vit_jax.training.learner import Learner, LearnerSettings
-from vit_jax.training.programs import Programs, ProgramSettings
 
 
 def make_step(case: DetectorCase) -> Callable[[], object]:

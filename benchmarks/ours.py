@@ -12,15 +12,14 @@ import vit_jax
 from benchmarks.case import CLASSES, LEARNING_RATE, SIZE, WEIGHT_DECAY, Case, Machine
 from benchmarks.sides import cpu_name, peak_resident_bytes
 from vit_jax import models
-from vit_jax.checkpoints.weights import nest, param_shapes
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.devices import parallel
-from vit_jax.models.params import from_variables
+from vit_jax.models.params.tree import from_variables, nest, param_shapes
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
-from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.classification.losses import Classification
+from vit_jax.training.compiled_steps import Programs, ProgramSettings
 from vit_jax.training.learner import Learner, LearnerSettings
-from vit_jax.training.programs import Programs, ProgramSettings
 
 
 def machine(precision: str) -> Machine:

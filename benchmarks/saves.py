@@ -19,13 +19,13 @@ from absl import app, flags, logging
 
 import vit_jax
 from benchmarks.sides import cpu_name
-from vit_jax import storage
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.devices import parallel
-from vit_jax.tasks.classification import Classification
+from vit_jax.io import storage
+from vit_jax.tasks.classification.losses import Classification
+from vit_jax.training.compiled_steps import Programs, ProgramSettings
 from vit_jax.training.learner import Learner, LearnerSettings
-from vit_jax.training.programs import Programs, ProgramSettings
 from vit_jax.training.saver import Saver
 
 _MODEL = flags.DEFINE_string("model", "ViT-B_16", "A variant, trained with AdamW.")

@@ -16,11 +16,11 @@ from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.devices import parallel
-from vit_jax.models.params import abstract_params
+from vit_jax.models.params.tree import abstract_params
 from vit_jax.ops import hardware
-from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.classification.losses import Classification
+from vit_jax.training.compiled_steps import Programs, ProgramSettings
 from vit_jax.training.learner import LearnerSettings, first_state
-from vit_jax.training.programs import Programs, ProgramSettings
 
 
 def footprint(module: Any, settings: Settings, images: int = 1) -> dict[str, float]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 from unittest import mock
 
-from vit_jax.ops import heap
+from vit_jax.ops.cpu import heap
 
 _SHORTEST_TURN = 1.0  # Seconds. A GPU's steps are too short to time one by one.
 _steps: dict[int, Callable[[], object]] = {}  # Filled in each side's process.

@@ -14,7 +14,7 @@ from PIL import Image
 
 import vit_jax
 from benchmarks.case import PRETRAINED
-from vit_jax.spreadsheets import write_table
+from vit_jax.io.spreadsheets import write_table
 
 _DATASET = flags.DEFINE_string("dataset", None, "Holds train/ and test/.", required=True)
 _ONLY = flags.DEFINE_enum("only", None, ["multi_label", "regression"], "One of the two.")

@@ -21,9 +21,9 @@ from benchmarks.images import repeated_jpegs
 from benchmarks.sides import cpu_name
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
-from vit_jax.data.batching import process_count
-from vit_jax.data.folders import FolderDataset
-from vit_jax.data.loader import Loader
+from vit_jax.data.layouts.class_folders.folders import FolderDataset
+from vit_jax.data.pipeline.batching import process_count
+from vit_jax.data.pipeline.loader import Loader
 from vit_jax.data.source import Split
 
 _JPEGS = flags.DEFINE_string("jpegs", None, "A folder with JPEG files under it.", required=True)

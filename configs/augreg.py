@@ -5,9 +5,9 @@
 
 from ml_collections import ConfigDict
 
-from vit_jax.checkpoints.catalogue import AUGREG_FOLDER
 from vit_jax.errors import UserError
 from vit_jax.recipes.upstream import upstream_config
+from vit_jax.weights.catalogue import AUGREG_FOLDER
 
 _MODELS = {
     **{size: f"ViT-{size}" for size in ("Ti_16", "S_32", "S_16", "B_32", "B_16", "B_8", "L_16")},

@@ -30,4 +30,5 @@ test -s pictures/attention.jpg.attention.png
 
 cp -r "$root"/{tests,docs} .
 python -m pytest --quiet -W ignore::pytest.PytestUnknownMarkWarning \
-  tests/test_{export,dense_export,onnx_forms,merging,own_models,promises,trackers}.py -k 'onnx or stored or real_tracker'
+  tests/export tests/models/test_token_merging.py tests/integration/test_{own_models,promises}.py \
+  tests/training/test_trackers.py -k 'onnx or stored or real_tracker'

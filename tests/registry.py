@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 
 from vit_jax import models
-from vit_jax.checkpoints import sources
 from vit_jax.data import datasets
 from vit_jax.optim import optimizer
 from vit_jax.tasks import table
+from vit_jax.weights import sources
 
 OWN = Path(__file__).with_name("own.py")
 IMPORT = f"--import={OWN}"

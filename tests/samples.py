@@ -14,10 +14,11 @@ from PIL import Image
 from tests import compiler
 from vit_jax import Model, models
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.checkpoints.weights import Weights, flatten, nest, param_shapes
 from vit_jax.cli.train import parse_config
 from vit_jax.config.preprocessing import PVT_AUTHORS
 from vit_jax.config.schema import read_config
+from vit_jax.models.params.tree import flatten, nest, param_shapes
+from vit_jax.weights.weights import Weights
 
 COLOURS = {"blue": (20, 20, 220), "green": (20, 220, 20), "red": (220, 20, 20)}
 

@@ -1,5 +1,5 @@
 """Upstream's name for reading an `.npz` file."""
 
-from vit_jax.checkpoints.sources import read_npz_tree as load
+from vit_jax.weights.sources import read_npz_tree as load
 
 __all__ = ["load"]

@@ -10,8 +10,8 @@ from ml_collections import ConfigDict
 
 from vit_jax.config.schema import as_dict, flatten, with_values
 from vit_jax.config.settings import MODEL_ALIASES, Settings
-from vit_jax.console import logging_to_console
 from vit_jax.errors import UserError
+from vit_jax.io.console import logging_to_console
 from vit_jax.model import Model
 from vit_jax.models.backbone import body_of
 from vit_jax.models.fields import fields_of

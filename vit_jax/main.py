@@ -2,7 +2,8 @@
 
 import sys
 
-from vit_jax import cli, console
+from vit_jax import cli
+from vit_jax.io import console
 
 
 def main() -> None:

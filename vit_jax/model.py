@@ -12,25 +12,24 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
-from vit_jax.checkpoints import adapt
-from vit_jax.checkpoints.weights import Weights, fresh_weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.data import image_files
+from vit_jax.data.augment.on_device import on_canvas, to_model_input
 from vit_jax.data.decode import Pixels
 from vit_jax.data.dense import canvas, restore
-from vit_jax.data.device import on_canvas, to_model_input
 from vit_jax.data.image_files import AnyImage, AnyImages, OnUnreadable, PathLike
 from vit_jax.data.predictions import predictions
 from vit_jax.errors import NotFiniteOutputError, UserError
+from vit_jax.io.storage import locate
 from vit_jax.models import backbone, inspection
 from vit_jax.models.fields import with_execution
 from vit_jax.models.inference import embeddings, infer
-from vit_jax.models.params import Params, as_variables, from_variables
+from vit_jax.models.params.tree import Params, as_variables, from_variables
 from vit_jax.models.summary import architecture
-from vit_jax.models.summary import summary as summary  # Public here too.
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import wide_sums
-from vit_jax.storage import locate
+from vit_jax.weights import adapt
+from vit_jax.weights.weights import Weights, fresh_weights
 
 Images = Float[Array | np.ndarray, "batch height width channels"]
 
@@ -266,7 +265,7 @@ def load(
         head on the weights' backbone. `merge_tokens` trades a ViT's accuracy for speed.
     """
     # The readers bring in Orbax and the hub's client, which `create` does without.
-    from vit_jax.checkpoints.loading import read_as_asked
+    from vit_jax.weights.loading import read_as_asked
 
     hardware.resolve_precision(precision)
     weights = read_as_asked(os.fspath(source), num_classes, image_size, overrides)

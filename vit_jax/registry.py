@@ -9,8 +9,6 @@ import flax.linen as nn
 import optax
 
 from vit_jax import models
-from vit_jax.checkpoints import sources
-from vit_jax.checkpoints.opened import Reader
 from vit_jax.config.settings import BUILT_IN_OPTIMIZERS
 from vit_jax.data import datasets
 from vit_jax.errors import UserError
@@ -18,6 +16,8 @@ from vit_jax.models.backbone import is_dense
 from vit_jax.models.fields import fields_of, with_fields
 from vit_jax.models.variants import BUILT_IN
 from vit_jax.optim import optimizer
+from vit_jax.weights import sources
+from vit_jax.weights.reader import Reader
 
 _BUILT_IN_HEADS = frozenset(models.HEADS)
 

@@ -1,1 +1,1 @@
-"""Weights in and out: one reader for each format, the catalogue, and adapting to a new task."""
+"""Saves and restores the state of a run."""

@@ -22,8 +22,8 @@ import numpy as np
 from vit_jax.checkpoints import pieces
 from vit_jax.checkpoints.pieces import Share
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import json_object
-from vit_jax.storage import Location, is_bucket
+from vit_jax.io.files import json_object
+from vit_jax.io.storage import Location, is_bucket
 
 DESCRIPTION = "description/metadata"  # Where earlier releases look for the format's version.
 

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from etils import epath
 
-from vit_jax import storage
 from vit_jax.checkpoints.checksummed import DESCRIPTION, DamageError
-from vit_jax.files import json_object
+from vit_jax.io import storage
+from vit_jax.io.files import json_object
 
 
 class OrbaxFolder:

@@ -6,27 +6,26 @@ import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from vit_jax import storage
 from vit_jax.checkpoints import checksummed
-from vit_jax.checkpoints.adapt import with_overrides, with_scaled_head
 from vit_jax.checkpoints.checksummed import ALONE, Checksummed, DamageError, Writer
-from vit_jax.checkpoints.description import FORMAT_VERSION as FORMAT_VERSION  # Public here too.
-from vit_jax.checkpoints.description import (
+from vit_jax.checkpoints.orbax_folder import OrbaxFolder
+from vit_jax.code_digest import changed_code, code_of
+from vit_jax.errors import UserError, abridged
+from vit_jax.io import storage
+from vit_jax.io.storage import Location
+from vit_jax.models.fields import is_stock
+from vit_jax.models.head import Scaling
+from vit_jax.models.params.tree import abstract_params, param_shapes, shapes_of
+from vit_jax.weights.adapt import with_overrides, with_scaled_head
+from vit_jax.weights.description import (
     describe,
     own_code,
     problem_of,
     rebuild,
     require_known_format,
 )
-from vit_jax.checkpoints.opened import Opened
-from vit_jax.checkpoints.orbax_folder import OrbaxFolder
-from vit_jax.checkpoints.weights import Weights
-from vit_jax.code_digest import changed_code, code_of
-from vit_jax.errors import UserError, abridged
-from vit_jax.models.fields import is_stock
-from vit_jax.models.head import Scaling
-from vit_jax.models.params import abstract_params, param_shapes, shapes_of
-from vit_jax.storage import Location
+from vit_jax.weights.reader import Opened
+from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 

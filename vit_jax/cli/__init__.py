@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Sequence
 
 from vit_jax.cli.arguments import HelpRequestedError
-from vit_jax.console import STDERR, logging_to_console
 from vit_jax.errors import StoppedError, UserError, suggestion
+from vit_jax.io.console import STDERR, logging_to_console
 from vit_jax.names import safe_message
 
 _COMMANDS = {

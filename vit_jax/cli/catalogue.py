@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from vit_jax.checkpoints.catalogue import CATALOGUE
 from vit_jax.cli.arguments import parse
-from vit_jax.console import columns
 from vit_jax.errors import UserError
+from vit_jax.io.console import columns
+from vit_jax.weights.catalogue import CATALOGUE
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 
-from vit_jax.files import cache_folder
+from vit_jax.io.files import cache_folder
 
 _LOG = logging.getLogger(__name__)
 

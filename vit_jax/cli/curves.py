@@ -12,9 +12,9 @@ from absl import flags
 
 from vit_jax.cli.arguments import define_overwrite_flag, parse
 from vit_jax.errors import UserError
-from vit_jax.outputs import writing_file
-from vit_jax.storage import Location, locate
-from vit_jax.training.metrics import METRICS_FILE, read_metrics
+from vit_jax.io.outputs import writing_file
+from vit_jax.io.storage import Location, locate
+from vit_jax.training.logging.metrics_file import METRICS_FILE, read_metrics
 from vit_jax.visualize.curves import draw_runs, thinned
 
 _LOG = logging.getLogger(__name__)

@@ -15,7 +15,6 @@ from pathlib import Path
 import jax
 from absl import flags
 
-from vit_jax import storage
 from vit_jax.cli import launch, train
 from vit_jax.cli.arguments import parse
 from vit_jax.doctor import machine
@@ -23,6 +22,7 @@ from vit_jax.doctor.check import Check
 from vit_jax.doctor.examine import examine
 from vit_jax.doctor.photos import write_photos
 from vit_jax.errors import UserError
+from vit_jax.io import storage
 
 
 def run(arguments: Sequence[str]) -> None:

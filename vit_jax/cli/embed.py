@@ -19,10 +19,10 @@ from vit_jax.cli.arguments import (
     parse,
 )
 from vit_jax.cli.compilation import use_cache
-from vit_jax.console import progress_bar
 from vit_jax.errors import UserError
-from vit_jax.outputs import writing_file
-from vit_jax.storage import Location, as_path, is_bucket, locate
+from vit_jax.io.console import progress_bar
+from vit_jax.io.outputs import writing_file
+from vit_jax.io.storage import Location, as_path, is_bucket, locate
 
 _LOG = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ def run(arguments: Sequence[str]) -> None:
     if not inputs:
         raise UserError("No images are named; give files or folders after the flags.")
 
-    from vit_jax.data.listing import expand
-    from vit_jax.model import summary
+    from vit_jax.data.layouts.listing import expand
+    from vit_jax.models.summary import summary
 
     use_cache()
     paths, out = expand(inputs), locate(values.out)

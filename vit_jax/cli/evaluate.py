@@ -18,7 +18,7 @@ from vit_jax.cli.arguments import (
     require_out,
 )
 from vit_jax.cli.compilation import use_cache
-from vit_jax.console import columns
+from vit_jax.io.console import columns
 
 _OF_THE_DATA = {
     "class_table": "the file that names the classes of label maps.",

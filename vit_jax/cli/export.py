@@ -21,7 +21,7 @@ from vit_jax.cli.arguments import (
     parse,
 )
 from vit_jax.errors import UserError
-from vit_jax.storage import Location, locate
+from vit_jax.io.storage import Location, locate
 
 _LOG = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from absl import flags
 from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
-from vit_jax.console import columns
 from vit_jax.errors import UserError
+from vit_jax.io.console import columns
 
 _LOG = logging.getLogger(__name__)
 
@@ -35,11 +35,12 @@ def run(arguments: Sequence[str]) -> None:
     if not 0 < values.l2 < float("inf"):
         raise UserError(f"--l2 must be finite and above 0, not {values.l2}.")
 
-    from vit_jax.checkpoints.adapt import with_image_size
-    from vit_jax.checkpoints.sources import read_weights
-    from vit_jax.model import in_precision, summary
-    from vit_jax.tasks.features import ReadingSettings
+    from vit_jax.model import in_precision
+    from vit_jax.models.summary import summary
+    from vit_jax.tasks.classification.features import ReadingSettings
     from vit_jax.transfer.fewshot import Probe, ProbeSettings, extractor_for
+    from vit_jax.weights.adapt import with_image_size
+    from vit_jax.weights.sources import read_weights
 
     use_cache()
     settings = Settings(

@@ -13,8 +13,8 @@ from absl import flags
 import vit_jax
 from vit_jax.cli.arguments import define_overwrite_flag, define_source_flag, parse
 from vit_jax.cli.compilation import use_cache
-from vit_jax.outputs import writing_folder
-from vit_jax.storage import locate
+from vit_jax.io.outputs import writing_folder
+from vit_jax.io.storage import locate
 
 _LOG = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def run(arguments: Sequence[str]) -> None:
     define_overwrite_flag(values)
     inputs = parse(values, arguments, __doc__, required=["model", "out"], positional=True)
 
-    from vit_jax.data.listing import expand
+    from vit_jax.data.layouts.listing import expand
     from vit_jax.visualize import figures
 
     use_cache()

@@ -26,9 +26,9 @@ from vit_jax.cli.arguments import (
 )
 from vit_jax.cli.compilation import use_cache
 from vit_jax.errors import UserError
-from vit_jax.outputs import writing_folder
-from vit_jax.spreadsheets import write_rows
-from vit_jax.storage import locate
+from vit_jax.io.outputs import writing_folder
+from vit_jax.io.spreadsheets import write_rows
+from vit_jax.io.storage import locate
 
 _LOG = logging.getLogger(__name__)
 
@@ -59,9 +59,9 @@ def run(arguments: Sequence[str]) -> None:
     if values["block"].present and not values.attention:
         raise UserError("--block chooses what --attention draws; add --attention.")
 
-    from vit_jax.data.listing import expand
-    from vit_jax.model import summary
+    from vit_jax.data.layouts.listing import expand
     from vit_jax.models.backbone import predicts
+    from vit_jax.models.summary import summary
     from vit_jax.visualize.gallery import Gallery
 
     use_cache()
@@ -108,7 +108,7 @@ def run(arguments: Sequence[str]) -> None:
 
 def _artist(model: "vit_jax.Model", values: flags.FlagValues) -> tuple[Artist, list[str]]:
     """Returns the function that draws a result, and the endings of its pictures' names."""
-    from vit_jax.data.dense.label_maps import first_label
+    from vit_jax.data.layouts.label_maps.map_coding import first_label
     from vit_jax.models import backbone, inspection
     from vit_jax.visualize import attention, overlays
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from vit_jax.cli.arguments import define_overwrite_flag, parse
-from vit_jax.storage import locate
+from vit_jax.io.storage import locate
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -26,7 +26,7 @@ def run(arguments: Sequence[str]) -> None:
     define_overwrite_flag(values)
     parse(values, arguments, __doc__, required=["dataset", "out"])
 
-    from vit_jax.data.prepare import prepare
+    from vit_jax.data.layouts.tfds.prepare import prepare
 
     prepare(
         values.dataset,

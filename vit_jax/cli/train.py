@@ -17,9 +17,9 @@ from vit_jax.cli.compilation import use_cache
 from vit_jax.config.schema import flatten, is_model_field, kind_of, parsed
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError, abridged
+from vit_jax.io.storage import locate
 from vit_jax.names import safe_message
 from vit_jax.recipes import changes, files
-from vit_jax.storage import locate
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from vit_jax.data import descriptors
+from vit_jax.data import open_file_limit
 from vit_jax.errors import UserError
 
 _SKIPPED_SHARE, _SKIPPED_IN_ANY_SPLIT = 0.05, 2
@@ -14,7 +14,7 @@ class UnreachableError(UserError):
 
     def __init__(self, path: object, cause: OSError | str) -> None:
         if isinstance(cause, OSError):
-            descriptors.raise_if_exhausted(cause)
+            open_file_limit.raise_if_exhausted(cause)
             cause = os.strerror(cause.errno) if cause.errno else str(cause)
         super().__init__(
             f"Can't read {path}: {cause}. Check that it is there, that its storage is mounted and "

@@ -4,21 +4,27 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from vit_jax import storage
-from vit_jax.data.sequences import SequenceDataset
+from vit_jax.data.layouts.sequences import SequenceDataset
 from vit_jax.data.source import Address, Dataset
 from vit_jax.errors import UserError
+from vit_jax.io import storage
 
 REGISTERED: dict[str, Any] = {}
 
 _INFO = "dataset_info.json"
 
-# For each kind of target, the modules of `data` to try in turn. Each has `open_layout(address)`,
+# For each kind of target, the modules of `layouts` to try. Each has `open_layout(address)`,
 # which returns None for what is not its own. Some take seconds to import, so none is until asked.
 LAYOUTS = {
-    "classes": ("list_files", "tables.layout", "folders", "digits", "tfds_source"),
-    "pixels": ("dense.voc_maps", "dense.label_maps"),
-    "objects": ("dense.coco", "dense.yolo", "dense.voc", "dense.coco_tfds"),
+    "classes": (
+        "list_files",
+        "tables.layout",
+        "class_folders.folders",
+        "digits",
+        "tfds.tfds_source",
+    ),
+    "pixels": ("voc.voc_maps", "label_maps.label_maps"),
+    "objects": ("coco.coco", "yolo.yolo", "voc.voc", "coco.coco_tfds"),
 }
 
 
@@ -37,7 +43,7 @@ def open_source(address: Address, target: str, given: Any = None) -> Any:
     if storage.is_bucket(address.name):
         address = address._replace(name=_prepared_in_bucket(address.name, target))
     for layout in LAYOUTS[target]:
-        found = importlib.import_module(f"vit_jax.data.{layout}").open_layout(address)
+        found = importlib.import_module(f"vit_jax.data.layouts.{layout}").open_layout(address)
         if found is not None:
             return found
     raise UserError(f"No layout with {target} reads {address.name}.")

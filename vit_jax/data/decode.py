@@ -10,12 +10,16 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from vit_jax.config.preprocessing import Tones
-from vit_jax.data import descriptors, headers
+from vit_jax.data import headers, open_file_limit
 from vit_jax.data.damage import UnreachableError
 from vit_jax.data.headers import LONGEST_IN_OPENCV, MAX_PIXELS
-from vit_jax.data.tones import Layers, check_grey_levels, rendered
-from vit_jax.data.tones import Pixels as Pixels  # Public here too.
-from vit_jax.data.tones import UnreadableImageError as UnreadableImageError
+from vit_jax.data.pixel_range import (
+    Layers,
+    Pixels,
+    UnreadableImageError,
+    check_grey_levels,
+    rendered,
+)
 from vit_jax.errors import MissingExtraError
 
 _AS_STORED = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH  # Only so is a grey float TIFF read.
@@ -169,7 +173,7 @@ def _reading(name: str) -> Iterator[None]:
     except MissingExtraError as error:
         raise UnreadableImageError(name, str(error).rstrip(".")) from error
     except Exception as error:  # Each of Pillow's parsers fails in its own way.
-        descriptors.raise_if_exhausted(error)
+        open_file_limit.raise_if_exhausted(error)
         if isinstance(error, OSError) and error.errno:  # A Pillow image reads its file lazily.
             raise UnreachableError(name, error) from error
         raise UnreadableImageError(name, "it is damaged, or in no supported format") from error

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from vit_jax.data.tones import UnreadableImageError
+from vit_jax.data.pixel_range import UnreadableImageError
 from vit_jax.errors import MissingExtraError
 
 MAX_PIXELS = 80_000_000

@@ -14,9 +14,10 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.data import crops, listing
+from vit_jax.data.augment import crops
 from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.data.images import pixels_of
+from vit_jax.data.layouts import listing
 from vit_jax.errors import UserError
 
 T = TypeVar("T")

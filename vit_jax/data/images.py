@@ -10,7 +10,7 @@ from PIL import Image
 
 from vit_jax.config.preprocessing import Tones
 from vit_jax.data.decode import Pixels, decode_image, decode_layers, pillow_layers, read_file
-from vit_jax.data.tones import Layers, rendered
+from vit_jax.data.pixel_range import Layers, rendered
 from vit_jax.errors import UserError
 
 _loading = threading.Lock()  # Pillow reads a file when it must, and two threads may have one image.

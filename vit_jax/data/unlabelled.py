@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data import list_files, listing
 from vit_jax.data.damage import UnreachableError
 from vit_jax.data.datasets import REGISTERED, open_source
-from vit_jax.data.file_index import FileIndex
-from vit_jax.data.folder_names import ANNOTATION_WORDS, is_packaging, split_in, words
-from vit_jax.data.folders import FolderDataset, held_out
+from vit_jax.data.layouts import list_files, listing
+from vit_jax.data.layouts.class_folders.folders import FolderDataset, held_out
+from vit_jax.data.layouts.file_index import FileIndex
+from vit_jax.data.layouts.folder_names import ANNOTATION_WORDS, is_packaging, split_in, words
+from vit_jax.data.layouts.tables import finding
 from vit_jax.data.source import Address, Dataset, Split
-from vit_jax.data.tables import finding
 from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vit_jax.data.batch import Batch
+from vit_jax.data.pipeline.batch import Batch
 from vit_jax.devices import kernel_check
 from vit_jax.errors import UserError
-from vit_jax.ops import attention, hardware, heap
-from vit_jax.ops.devices import AXIS as AXIS  # Public here too.
+from vit_jax.ops import attention, hardware
+from vit_jax.ops.cpu import heap
+from vit_jax.ops.devices import AXIS
 
 _LOG = logging.getLogger(__name__)
 

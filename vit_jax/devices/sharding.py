@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxtyping import Array
 
 from vit_jax.devices import parallel
-from vit_jax.models.params import Params
+from vit_jax.models.params.tree import Params
 from vit_jax.ops import gathering, hardware
 from vit_jax.ops.devices import AXIS
 

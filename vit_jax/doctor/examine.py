@@ -8,9 +8,9 @@ from vit_jax.doctor import fast_paths, machine
 from vit_jax.doctor.check import Check, outcome
 from vit_jax.doctor.trial import Trial
 from vit_jax.errors import UserError
+from vit_jax.io.storage import Location
 from vit_jax.ops import hardware
 from vit_jax.ops.attention import fused_attention
-from vit_jax.storage import Location
 
 _FAST_PATHS = {
     "attention": fast_paths.check_attention,

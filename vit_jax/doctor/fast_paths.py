@@ -12,11 +12,12 @@ from jaxtyping import Array
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings
-from vit_jax.data import randaugment
+from vit_jax.data.augment import randaugment
 from vit_jax.doctor.check import FailedError
-from vit_jax.ops import activations, convolution, matmul, norm, roi_align
+from vit_jax.ops import activations, convolution, matmul, norm
 from vit_jax.ops.attention import Shape, kernel_name
 from vit_jax.ops.comparison import attention_errors, errors, fault
+from vit_jax.ops.detection import roi_align
 
 # Queries, keys, and the size of a head.
 ATTENTION = {

@@ -12,25 +12,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from vit_jax import storage
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import Settings, part_of
-from vit_jax.data.batch import Batch
+from vit_jax.data.pipeline.batch import Batch
 from vit_jax.devices import hosts, parallel
 from vit_jax.doctor.check import FailedError, on_all, seconds_for
+from vit_jax.io import storage
+from vit_jax.io.storage import Location
 from vit_jax.models.backbone import is_dense, precision_of
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.summary import architecture
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
-from vit_jax.storage import Location
-from vit_jax.tasks.bound import Job
+from vit_jax.tasks.job import Job
+from vit_jax.training.compiled_steps import Programs, ProgramSettings
 from vit_jax.training.learner import Learner, LearnerSettings
-from vit_jax.training.programs import Programs, ProgramSettings
 from vit_jax.training.reuse import Reuse
 from vit_jax.training.run import make_job, named_data
 from vit_jax.training.saver import Saver
+from vit_jax.weights.weights import Weights
 
 _ENOUGH_STEPS = range(5000)  # More than `seconds_for` takes.
 

@@ -11,13 +11,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from vit_jax import outputs
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError
-from vit_jax.export import npz, onnx, timm_folder
+from vit_jax.export import npz, timm_folder
+from vit_jax.export.onnx import writer as onnx
+from vit_jax.io import outputs
+from vit_jax.io.storage import Location
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.fields import plainly_run, with_execution
-from vit_jax.storage import Location
+from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 

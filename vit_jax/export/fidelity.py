@@ -8,14 +8,14 @@ import numpy as np
 from jaxtyping import Float
 
 from vit_jax import models
-from vit_jax.checkpoints.description import describe_type
-from vit_jax.checkpoints.weights import Weights, overlaid
 from vit_jax.errors import NotFiniteOutputError, UserError
 from vit_jax.models.fields import is_stock
 from vit_jax.models.inference import embeddings, infer
-from vit_jax.models.params import as_variables
+from vit_jax.models.params.tree import as_variables, overlaid
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import resize
+from vit_jax.weights.description import describe_type
+from vit_jax.weights.weights import Weights
 
 # How far another program's numerics may move the outputs, as a share of the largest of them.
 # In ViT-B/16, another epsilon moves them by 0.004%, and the other form of GELU by 0.5%.

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from vit_jax import models
-from vit_jax.checkpoints import seen_files
-from vit_jax.checkpoints.description import describe
-from vit_jax.checkpoints.npz import COMMENT_PREFIX, published_name
-from vit_jax.checkpoints.weights import Weights, flatten
 from vit_jax.config.preprocessing import GOOGLE_VIT
 from vit_jax.errors import UserError
 from vit_jax.export import fidelity
+from vit_jax.weights import seen_files
+from vit_jax.weights.description import describe
+from vit_jax.weights.formats.npz import COMMENT_PREFIX, published_name
+from vit_jax.weights.weights import Weights, flatten
 
 _LONGEST_COMMENT = 2**16 - 1
 # The fields that the layout holds at any value, or that are checked. Others need their defaults.

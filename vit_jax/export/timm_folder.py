@@ -6,14 +6,16 @@ from typing import Any
 import safetensors.numpy
 
 from vit_jax import models
-from vit_jax.checkpoints import adapt, seen_files, timm_layout, tnt
-from vit_jax.checkpoints import timm_folder as layout
-from vit_jax.checkpoints.timm_vit import ratio
-from vit_jax.checkpoints.torch_layout import Names, state_dict
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.export import fidelity, timm_vit
 from vit_jax.export.timm_vit import lacks
-from vit_jax.files import write_json
+from vit_jax.io.files import write_json
+from vit_jax.weights import adapt, seen_files
+from vit_jax.weights.formats import tnt
+from vit_jax.weights.formats.timm import timm_folder as layout
+from vit_jax.weights.formats.timm import vit_arrays
+from vit_jax.weights.formats.timm.vit_arguments import ratio
+from vit_jax.weights.formats.torch_layout import Names, state_dict
+from vit_jax.weights.weights import Weights
 
 FILES = ("config.json", "model.safetensors")
 
@@ -31,7 +33,7 @@ def write(weights: Weights, path: Path) -> list[str]:
     arrays, pp = state_dict(stored.params, names), weights.preprocessing
     head = names.get("head", "head")
     if is_vit := isinstance(stored.module, models.VisionTransformer):
-        arrays = timm_layout.fused(arrays, stored.module)
+        arrays = vit_arrays.fused(arrays, stored.module)
     if is_tnt := isinstance(stored.module, models.TransformerInTransformer):
         arrays = tnt.state_dict(stored.params, stored.module)
     if len(pp.mean) != 3:
@@ -45,7 +47,7 @@ def write(weights: Weights, path: Path) -> list[str]:
         "mean": pp.mean,
         "std": pp.std,
         "num_classes": stored.module.num_classes,
-        "first_conv": names.get("words/conv") or timm_layout.first_convolution(names),
+        "first_conv": names.get("words/conv") or vit_arrays.first_convolution(names),
         "classifier": [head, "head_dist"] if "dist_token" in arrays else head,
     }
     config: dict[str, Any] = {

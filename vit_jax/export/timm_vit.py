@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from vit_jax import models
-from vit_jax.checkpoints import timm_architectures, timm_vit
-from vit_jax.checkpoints.timm_architectures import Arguments
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.errors import UserError
 from vit_jax.export.fidelity import NUMERICS
+from vit_jax.weights.formats.timm import architectures, vit_arguments
+from vit_jax.weights.formats.timm.architectures import Arguments
+from vit_jax.weights.weights import Weights
 
 # What these change is a first value, a training run or another image size.
 _FREE: tuple[str, ...] = (
@@ -26,7 +26,7 @@ _FREE: tuple[str, ...] = (
 )
 _FREE += ("dropout_rate", "attention_dropout_rate", "drop_path_rate", "patch_drop_rate")
 _FREE += ("precision", "remat", "scan_layers")
-_SIZES = (*timm_vit.SIZES, "mlp_ratio", "dynamic_img_size")
+_SIZES = (*vit_arguments.SIZES, "mlp_ratio", "dynamic_img_size")
 
 
 def architecture(module: models.VisionTransformer) -> tuple[str, Arguments]:
@@ -36,11 +36,11 @@ def architecture(module: models.VisionTransformer) -> tuple[str, Arguments]:
     if module.representation_size:
         raise lacks("a pre_logits layer", "npz or onnx")
     wanted, found = _meaning(module), []
-    for name in filter(timm_architectures.is_vit, timm_architectures.default_tags()):
-        base = timm_architectures.arguments_of(name)
+    for name in filter(architectures.is_vit, architectures.default_tags()):
+        base = architectures.arguments_of(name)
         args = _changes(module, base)
         try:
-            reached = _meaning(timm_vit.module_of(timm_vit.with_arguments(base, args)))
+            reached = _meaning(vit_arguments.module_of(vit_arguments.with_arguments(base, args)))
         except UserError:
             continue
         wrong = [x for x in wanted if wanted[x] != reached.get(x, wanted[x])]
@@ -78,7 +78,7 @@ def lacks(what: str, others: str) -> UserError:
 
 
 def _changes(module: models.VisionTransformer, base: Arguments) -> Arguments:
-    args, have = timm_vit.arguments_for(module, base), timm_vit.defaults_of(base)
+    args, have = vit_arguments.arguments_for(module, base), vit_arguments.defaults_of(base)
     # Under another rule than timm's, other sizes had better be refused than give other logits.
     sides = zip(args["img_size"], module.patch_size, strict=True)
     resizes = module.position_resize == "bicubic" or module.position_embedding == "rotary"

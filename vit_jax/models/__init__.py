@@ -1,12 +1,12 @@
 """The linen modules, and the table of named variants."""
 
+from vit_jax.models.baselines.resnet import ResNet
+from vit_jax.models.baselines.t2t import TokensToTokenViT
+from vit_jax.models.baselines.tnt import TransformerInTransformer
 from vit_jax.models.dense import HEADS, DenseModel, Detector, SemanticFPN
 from vit_jax.models.fields import fields_of, with_fields
 from vit_jax.models.layers import Conv, Dense, LayerNorm, to_map, to_tokens
 from vit_jax.models.pvt import PyramidVisionTransformer
-from vit_jax.models.resnet import ResNet
-from vit_jax.models.t2t import TokensToTokenViT
-from vit_jax.models.tnt import TransformerInTransformer
 from vit_jax.models.transformer import Attention, Mlp
 from vit_jax.models.variants import (
     VARIANTS,

@@ -13,7 +13,7 @@ import numpy as np
 from vit_jax.models.backbone import channels_of, is_dense, is_ours, is_resizable, size_of
 from vit_jax.models.fields import plainly_run
 from vit_jax.models.layers import Upsample
-from vit_jax.models.params import abstract_params, as_variables
+from vit_jax.models.params.tree import abstract_params, as_variables
 from vit_jax.models.transformer import Attention
 
 

@@ -17,7 +17,7 @@ from vit_jax.errors import UserError
 from vit_jax.models.backbone import Size, channels_of, is_dense, is_ours, size_of
 from vit_jax.models.fields import with_fields
 from vit_jax.models.layers import Dense
-from vit_jax.models.params import (
+from vit_jax.models.params.tree import (
     Params,
     abstract_params,
     as_variables,

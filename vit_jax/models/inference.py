@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from vit_jax.models import head
 from vit_jax.models.backbone import precision_of
-from vit_jax.models.params import from_variables
+from vit_jax.models.params.tree import from_variables
 from vit_jax.ops import hardware
 
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from vit_jax.errors import UserError
 from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable, size_of
 from vit_jax.models.fields import plainly_run
-from vit_jax.models.params import Params, flatten, input_kernels
+from vit_jax.models.params.tree import Params, flatten, input_kernels
 from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.pvt import POOLED_GRID, PyramidVisionTransformer
 from vit_jax.models.shapes import Images

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
-from vit_jax.models.params import STATISTICS
+from vit_jax.models.params.tree import STATISTICS
 from vit_jax.models.shapes import Map, Tokens
 from vit_jax.ops import convolution, devices, positions
 from vit_jax.ops.matmul import affine, matmul

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vit_jax.models.merging import Merging
+from vit_jax.models.methods.token_merging import Merging
 from vit_jax.models.shapes import Tokens
 from vit_jax.models.transformer import Attention, BlockOptions, Mlp
 

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 from vit_jax.config.preprocessing import PVT_AUTHORS, Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import checks
-from vit_jax.models.depths import known_depths
 from vit_jax.models.layers import (
     HE_NORMAL,
     Conv,
@@ -21,6 +20,7 @@ from vit_jax.models.layers import (
     to_map,
     to_tokens,
 )
+from vit_jax.models.params.depths import known_depths
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.stack import apply_blocks
 from vit_jax.models.transformer import (

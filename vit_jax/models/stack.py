@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from vit_jax.errors import UserError
-from vit_jax.models.merging import Merging
-from vit_jax.models.params import LOSSES
+from vit_jax.models.methods.token_merging import Merging
+from vit_jax.models.params.tree import LOSSES
 from vit_jax.models.shapes import Tokens
 from vit_jax.models.transformer import EncoderBlock
 from vit_jax.ops import gathering

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from vit_jax.models import backbone
-from vit_jax.models.params import Params, param_shapes, parameter_count, shapes_of
+from vit_jax.models.params.tree import Params, param_shapes, parameter_count, shapes_of
 
 
 def summary(module: Any, *, train: bool, params: Params | None = None) -> str:

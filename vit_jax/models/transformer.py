@@ -13,11 +13,11 @@ from jax.nn.initializers import Initializer
 from jaxtyping import Array, Bool, Float
 
 from vit_jax.models.layers import NORMS, Dense, DropPath, LayerScale
-from vit_jax.models.merging import Merging
+from vit_jax.models.methods.token_merging import Merging
 from vit_jax.models.shapes import Tokens
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.attention import attention
-from vit_jax.ops.chunks import in_cache
+from vit_jax.ops.cpu.chunks import in_cache
 from vit_jax.ops.positions import Grid, rotate
 
 # Builds a layer, from tokens to tokens, inside the module that calls it.

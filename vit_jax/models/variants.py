@@ -6,12 +6,12 @@ import flax.linen as nn
 
 from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
 from vit_jax.models.backbone import USUAL_SIZE, is_ours, is_resizable
+from vit_jax.models.baselines.resnet import ResNet
+from vit_jax.models.baselines.t2t import TokensToTokenViT as T2T
+from vit_jax.models.baselines.tnt import TransformerInTransformer as TNT
 from vit_jax.models.dense import HEADS, DenseModel
 from vit_jax.models.fields import fields_of, with_fields
 from vit_jax.models.pvt import PyramidVisionTransformer as PVT
-from vit_jax.models.resnet import ResNet
-from vit_jax.models.t2t import TokensToTokenViT as T2T
-from vit_jax.models.tnt import TransformerInTransformer as TNT
 from vit_jax.models.vit import VisionTransformer as ViT
 
 Classifier = ViT | PVT | ResNet | TNT | T2T

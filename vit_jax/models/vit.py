@@ -11,11 +11,11 @@ from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
 from vit_jax.models import checks, hybrid, vit_checks
-from vit_jax.models.depths import known_depths
 from vit_jax.models.differential import DifferentialAttention
 from vit_jax.models.layers import Conv, Dense, PositionEmbedding, prepend, to_map, to_tokens
-from vit_jax.models.merging import Merging, blocks_at, count_for
-from vit_jax.models.patches import random_patches, some_patches
+from vit_jax.models.methods.patch_dropout import random_patches, some_patches
+from vit_jax.models.methods.token_merging import Merging, blocks_at, count_for
+from vit_jax.models.params.depths import known_depths
 from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.stack import apply_blocks

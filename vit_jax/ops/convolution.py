@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vit_jax.ops import hardware, winograd
+from vit_jax.ops import hardware
+from vit_jax.ops.cpu import winograd
 from vit_jax.ops.derivatives import differentiable
 from vit_jax.ops.matmul import contract, matmul
 

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from vit_jax.errors import UserError
-from vit_jax.ops import heap, huge_pages
-from vit_jax.ops.heap import release_freed_memory as release_freed_memory  # Public here too.
+from vit_jax.ops.cpu import heap, huge_pages
 
 Arrays = TypeVar("Arrays")
 Function = TypeVar("Function", bound=Callable[..., Any])

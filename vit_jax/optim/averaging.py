@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.models.params import Params
+from vit_jax.models.params.tree import Params
 
 STAGE = "average"
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from vit_jax.models.roles import Role, Roles, map_roles, roles_of
+from vit_jax.models.params.roles import Role, Roles, map_roles, roles_of
 from vit_jax.ops.matmul import contract
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)

@@ -11,11 +11,10 @@ import optax
 
 from vit_jax.config.settings import BUILT_IN_OPTIMIZERS
 from vit_jax.errors import NOT_IMPORTED, UserError, abridged
-from vit_jax.models.roles import Role, Roles, map_roles, roles_of
+from vit_jax.models.params.roles import Role, Roles, map_roles, roles_of
 from vit_jax.ops import hardware
 from vit_jax.optim import averaging
 from vit_jax.optim.muon import scale_by_muon
-from vit_jax.optim.schedule import make_schedule as make_schedule  # Public here too.
 
 # Each is a function of the learning rate, as optax's own are.
 REGISTERED: dict[str, Callable[[Any], optax.GradientTransformation]] = {}

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from vit_jax.errors import UserError, abridged
-from vit_jax.models import lora
-from vit_jax.models.params import Params, flatten, nest
-from vit_jax.models.roles import Role, Roles
+from vit_jax.models.methods import lora
+from vit_jax.models.params.roles import Role, Roles
+from vit_jax.models.params.tree import Params, flatten, nest
 
 # Running statistics follow the layers that adapters change.
 _PARTS = {"lora": ("head", "statistics"), "linear": ("head",)}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from vit_jax.config import effects, sweep
+from vit_jax.config import sweep, unused_keys
 from vit_jax.config.schema import (
     as_dict,
     flatten,
@@ -16,9 +16,9 @@ from vit_jax.config.schema import (
 )
 from vit_jax.config.settings import MODEL_ALIASES, Settings
 from vit_jax.errors import UserError
+from vit_jax.io.storage import locate
 from vit_jax.recipes import files
 from vit_jax.recipes.stored import stored_config, stored_values, values_to_resume
-from vit_jax.storage import locate
 
 
 def settings_for(
@@ -52,7 +52,7 @@ def settings_for(
     for key, reason in unused.items():
         # A run that has begun can't drop the key, since that would make it another run.
         if key not in began_with or began_with[key] != values.get(key):
-            raise effects.unused_key_error(key, reason)
+            raise unused_keys.unused_key_error(key, reason)
     return settings
 
 
@@ -82,8 +82,8 @@ def _unused_keys(
     keys = {*given, *(sweep.swept_keys(settings.sweep) if "sweep" in given else ())}
     if not is_shipped:
         alone = typed_values(recipe)
-        keys |= effects.idle_keys(flatten(as_dict(alone)), [alone]).keys()
-    unused = effects.idle_keys(keys, runs)
+        keys |= unused_keys.idle_keys(flatten(as_dict(alone)), [alone]).keys()
+    unused = unused_keys.idle_keys(keys, runs)
     if settings.pretrained and "model.model_name" in given and _is_built_in(settings):
         unused["model.model_name"] = "pretrained is set, and brings its own architecture"
     before = flatten(recipe)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vit_jax.bucket_path import BucketError
 from vit_jax.config.schema import as_dict, flatten, with_values
 from vit_jax.config.settings import Settings
-from vit_jax.files import json_object
-from vit_jax.storage import Location
+from vit_jax.io.bucket_path import BucketError
+from vit_jax.io.files import json_object
+from vit_jax.io.storage import Location
 
 CONFIG_FILE = "config.json"
 DEFINITIONS = "definitions"  # The entry of that file which is no config key.

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax.console import progress_bar
 from vit_jax.data.decode import UnreadableImageError, decode_image, decode_layers
 from vit_jax.data.images import encoded_of, layers_of
-from vit_jax.data.tones import Layers
+from vit_jax.data.pixel_range import Layers
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
+from vit_jax.io.console import progress_bar
 from vit_jax.names import printable
 from vit_jax.ops.image_hashes import IMAGE_HASH, digest, mark_look_alikes, perceptual_hash
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.checkpoints.seen import SeenImages
-from vit_jax.data import contents
+from vit_jax.data import sample_hashes
 from vit_jax.data.source import COPY_PREFIX, name_of_copies
 from vit_jax.errors import UserError
 from vit_jax.splits import groups, holdout
 from vit_jax.splits.owner import PARTS, SplitOwner
+from vit_jax.weights.seen import SeenImages
 
 
 def completed(seen: SeenImages, dataset: Any) -> SeenImages:
@@ -48,7 +48,7 @@ def _splits_of_run(dataset: Any, run: Mapping[str, Any]) -> tuple[Any, Any] | No
         for part in [_less_last(train, one_in) for one_in in PARTS] if has_set_aside else [train]:
             if fingerprint.startswith(f"{part.fingerprint}+"):
                 marks = [mark for mark in run.get("marks", ()) if mark[0] < part.size]
-                return None if contents.has_changed(part, marks) else (part, test)
+                return None if sample_hashes.has_changed(part, marks) else (part, test)
         if fingerprint.startswith(COPY_PREFIX) and hasattr(dataset, "classes"):
             every_split = map(dataset.split, getattr(dataset, "split_names", ()))
             if fingerprint.startswith(name_of_copies(dataset.classes, every_split)):

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.checkpoints.seen import SeenImages
-from vit_jax.data import contents, damage
+from vit_jax.data import damage, sample_hashes
 from vit_jax.data.decode import UnreadableImageError
 from vit_jax.data.source import overlap
 from vit_jax.errors import UserError
@@ -23,6 +22,7 @@ from vit_jax.splits import groups, holdout
 from vit_jax.splits.hashing import classes_of, hash_images, name_of
 from vit_jax.splits.holdout import Mask
 from vit_jax.splits.screen import Screen
+from vit_jax.weights.seen import SeenImages
 
 _LOG = logging.getLogger(__name__)
 
@@ -166,7 +166,7 @@ class SplitOwner:
     def record(self, train: Any, test: Any) -> SeenImages:
         """Returns what a model will have seen once it is trained and scored on these splits."""
         is_large = train.size > self._limit
-        sample = contents.cheap_spread(train, _RECORDED_SAMPLE) if is_large else None
+        sample = sample_hashes.cheap_spread(train, _RECORDED_SAMPLE) if is_large else None
         trained = self.hashes(train) if sample is None else hash_images(train, sample, quickly=True)
         scored = self.hashes(test)
         own = SeenImages(

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data.batch import LEFT_OUT
 from vit_jax.data.decode import Pixels
+from vit_jax.data.pipeline.batch import LEFT_OUT
 from vit_jax.ops.image_hashes import UNREADABLE, near_copies, perceptual_hash
 from vit_jax.splits.hashing import name_of
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from vit_jax.checkpoints.sources import read_weights
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.data.datasets import open_source
-from vit_jax.data.loader import Feed
+from vit_jax.data.pipeline.loader import Feed
 from vit_jax.data.source import Address
-from vit_jax.tasks.bound import BoundTask, Job, Scorer
-from vit_jax.tasks.features import FeatureCache
+from vit_jax.tasks.classification.features import FeatureCache
+from vit_jax.tasks.job import BoundTask, Job, Scorer
 from vit_jax.tasks.start import Data, ReadWeights
+from vit_jax.weights.sources import read_weights
+from vit_jax.weights.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

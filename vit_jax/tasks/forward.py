@@ -7,8 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from vit_jax.models.params import LOSSES, STATISTICS, Params, as_variables, flatten, from_variables
-from vit_jax.tasks.bound import NamedLosses
+from vit_jax.models.params.tree import (
+    LOSSES,
+    STATISTICS,
+    Params,
+    as_variables,
+    flatten,
+    from_variables,
+)
+from vit_jax.tasks.job import NamedLosses
 
 SOWN = "sown_"  # Starts the name of each loss that a module sows.
 

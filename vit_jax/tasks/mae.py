@@ -13,27 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from vit_jax.checkpoints import adapt, decoders
-from vit_jax.checkpoints.sources import read_weights
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import MaeSettings
-from vit_jax.data.device import to_model_input
-from vit_jax.data.loader import Feed, Loader
+from vit_jax.data.augment.on_device import to_model_input
+from vit_jax.data.pipeline.loader import Feed, Loader
 from vit_jax.data.source import Address, checked_splits
 from vit_jax.data.unlabelled import open_images, without_labels
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
 from vit_jax.models.backbone import size_of
-from vit_jax.models.mae import images_of, patches_of
-from vit_jax.models.params import Params
+from vit_jax.models.methods.mae import images_of, patches_of
+from vit_jax.models.params.tree import Params
 from vit_jax.models.shapes import Images
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Evaluation, Task
-from vit_jax.tasks.bound import Arrays, Job, Losses, Means, Rows, Scorer
-from vit_jax.tasks.features import LoaderSettings, loader_for
+from vit_jax.tasks.classification.features import LoaderSettings, loader_for
 from vit_jax.tasks.forward import Forward
+from vit_jax.tasks.job import Arrays, Job, Losses, Means, Rows, Scorer
 from vit_jax.visualize import reconstructions
+from vit_jax.weights import adapt, mae_decoder
+from vit_jax.weights.sources import read_weights
+from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ class Mae(Task):
             if settings.model.position_embedding not in (None, "sincos2d"):
                 raise UserError("MAE's positions are sincos2d; leave position_embedding unset.")
             weights = read(origin.with_fields(position_embedding="sincos2d"))
-        weights = decoders.with_decoder(weights, settings.mae.overrides(), settings.seed)
+        weights = mae_decoder.with_decoder(weights, settings.mae.overrides(), settings.seed)
         preprocessing = start.fitted_preprocessing(weights.preprocessing, settings.pp)
         return Weights(weights.module, weights.params, preprocessing)
 

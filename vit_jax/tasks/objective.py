@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from vit_jax.checkpoints.weights import Weights
-from vit_jax.config import effects
-from vit_jax.data import augment
-from vit_jax.data.device import to_model_input
-from vit_jax.data.loader import Feed, Loader
+from vit_jax.config import unused_keys
+from vit_jax.data.augment import batch_augment
+from vit_jax.data.augment.on_device import to_model_input
+from vit_jax.data.pipeline.loader import Feed, Loader
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
-from vit_jax.models.params import Params
+from vit_jax.models.params.tree import Params
 from vit_jax.tasks.base import Context, Evaluation
-from vit_jax.tasks.bound import Arrays, Job, Losses, Means, Scorer
-from vit_jax.tasks.classification import top_scores
-from vit_jax.tasks.classify import PROBLEMS, Classify, ClassifySettings, balanced
+from vit_jax.tasks.classification.losses import top_scores
+from vit_jax.tasks.classification.single_label import SingleLabel
+from vit_jax.tasks.classification.task import PROBLEMS, Classify, ClassifySettings, balanced
 from vit_jax.tasks.forward import Forward
-from vit_jax.tasks.single_label import SingleLabel
+from vit_jax.tasks.job import Arrays, Job, Losses, Means, Scorer
 from vit_jax.tasks.start import Data
+from vit_jax.weights.weights import Weights
 
 
 class Examples:
@@ -74,9 +74,9 @@ class Objective(Classify):
     ) -> Job:
         """A classifier's batches. What loss is chance is unknown, so no collapse is flagged."""
         if settings.loss != "softmax":
-            effects.report_unused("loss", f"{type(self).__name__} has its own")
+            unused_keys.report_unused("loss", f"{type(self).__name__} has its own")
         if settings.calibrate:
-            effects.report_unused("calibrate", f"{type(self).__name__} has its own loss")
+            unused_keys.report_unused("calibrate", f"{type(self).__name__} has its own loss")
         if settings.class_balance == "weights":
             raise UserError(
                 f"class_balance=weights would have no effect, because {type(self).__name__} has "
@@ -88,7 +88,7 @@ class Objective(Classify):
             label_smoothing=settings.label_smoothing,
             aug=settings.aug,
             must_read_targets=bool(settings.label_smoothing)
-            and not effects.is_excused("label_smoothing"),
+            and not unused_keys.is_excused("label_smoothing"),
         )
         problem = PROBLEMS[problem_of(data.dataset)](task.module, task.preprocessing, task.outputs)
         _, chances = balanced(problem, data.train, settings.class_balance)
@@ -139,14 +139,14 @@ class _Bound(SingleLabel):
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
         targets = self._targets(batch, len(self.outputs))
-        images, targets = augment.apply(batch, targets, self.aug, self.preprocessing)
+        images, targets = batch_augment.apply(batch, targets, self.aug, self.preprocessing)
         examples = Examples(images, None if self.aug.mixes else batch["label"], targets)
         for_model, for_objective = jax.random.split(key)
         model = Forward(self.module, params, for_model)
         terms = self.objective.losses(model, examples, for_objective)
         if self.must_read_targets and "targets" not in examples.read:
             name = type(self.objective).__name__
-            raise effects.unused_key_error("label_smoothing", f"{name} reads no batch.targets")
+            raise unused_keys.unused_key_error("label_smoothing", f"{name} reads no batch.targets")
         return model.with_sown(terms, len(images))
 
     def _targets(self, batch: Arrays, classes: int) -> Array:

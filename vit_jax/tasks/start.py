@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from vit_jax import models
-from vit_jax.checkpoints import adapt
-from vit_jax.checkpoints.augreg import augreg_filename
-from vit_jax.checkpoints.sources import read_weights
-from vit_jax.checkpoints.weights import Weights, initialised
-from vit_jax.config import effects
+from vit_jax.config import unused_keys
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import HeadSettings, ImageSettings, ModelSettings
 from vit_jax.config.upstream import PRESETS
 from vit_jax.data.datasets import open_source
-from vit_jax.data.folders import FolderDataset
+from vit_jax.data.layouts.class_folders.folders import FolderDataset
 from vit_jax.data.source import Address, Dataset, Split, checked_splits, problem_of
 from vit_jax.errors import UserError
 from vit_jax.models.backbone import size_of
 from vit_jax.models.head import Scaling, can_scale_head, require_logits
 from vit_jax.models.variants import BUILT_IN
+from vit_jax.weights import adapt
+from vit_jax.weights.augreg import augreg_filename
+from vit_jax.weights.sources import read_weights
+from vit_jax.weights.weights import Weights, initialised
 
 _LOG = logging.getLogger(__name__)
 
@@ -253,7 +253,7 @@ def first_weights(
         if same_task and problem == weights.problem == "single_label" and not settings.reset_head:
             _LOG.info("Kept the head, which has the data's classes.")
             if settings.model.head_bias_init is not None:
-                effects.report_unused("model.head_bias_init", "the head is kept")
+                unused_keys.report_unused("model.head_bias_init", "the head is kept")
         else:
             keep = settings.model.representation_size is not None
             weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)

@@ -13,18 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax.checkpoints.weights import Weights, digest_of
 from vit_jax.config.settings import AugmentSettings, ImageSettings
-from vit_jax.data.loader import Batches, Loader
+from vit_jax.data.pipeline.loader import Batches, Loader
 from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import NotFiniteOutputError
-from vit_jax.files import cache_folder, replacing
+from vit_jax.io.files import cache_folder, replacing
 from vit_jax.models.backbone import precision_of
-from vit_jax.models.params import Params
+from vit_jax.models.params.tree import Params
 from vit_jax.splits.hashing import hash_images
-from vit_jax.tasks.features import Extractor, ReadingSettings
+from vit_jax.tasks.classification.features import Extractor, ReadingSettings
 from vit_jax.tasks.forward import Forward
+from vit_jax.weights.weights import Weights, digest_of
 
 _LOG = logging.getLogger(__name__)
 

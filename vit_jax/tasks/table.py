@@ -4,12 +4,12 @@ from vit_jax import models
 from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
 from vit_jax.models.variants import require_head
 from vit_jax.tasks.base import Task
-from vit_jax.tasks.classify import Classify
-from vit_jax.tasks.detection import Detect
-from vit_jax.tasks.distil import Distil
-from vit_jax.tasks.linear import LinearProbe
+from vit_jax.tasks.classification.linear import LinearProbe
+from vit_jax.tasks.classification.task import Classify
+from vit_jax.tasks.dense.detection import Detect
+from vit_jax.tasks.dense.segmentation import Segment
+from vit_jax.tasks.distillation import Distil
 from vit_jax.tasks.mae import Mae
-from vit_jax.tasks.segmentation import Segment
 
 # What the key `task` names. `register` adds to it.
 TASKS: dict[str, Task] = {"mae": Mae(), "distil": Distil()}

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from vit_jax.checkpoints.saved import BEST, SavedRun
-from vit_jax.data import contents
+from vit_jax.data import sample_hashes
 from vit_jax.devices.sharding import Layout
 from vit_jax.errors import UserError, abridged
-from vit_jax.models.params import Params
+from vit_jax.models.params.tree import Params
 from vit_jax.recipes.stored import stored_config
-from vit_jax.tasks.bound import Choice, Job
+from vit_jax.tasks.job import Choice, Job
 from vit_jax.training.evaluation import describe
 from vit_jax.training.outcome import Outcome
 from vit_jax.training.saver import Saver
@@ -73,12 +73,12 @@ class Best:
         self._images: dict[str, Any] = {
             "chosen_with": [job.train.split.fingerprint, split.fingerprint],
             "validation_labels": getattr(split, "label_fingerprint", None),
-            "validation_marks": kept.get("validation_marks") or contents.marks_of(split),
+            "validation_marks": kept.get("validation_marks") or sample_hashes.marks_of(split),
         }
         if kept and (
             kept["chosen_with"] != self._images["chosen_with"]
             or kept.get("validation_labels") not in (None, self._images["validation_labels"])
-            or contents.has_changed(split, self._images["validation_marks"])
+            or sample_hashes.has_changed(split, self._images["validation_marks"])
         ):
             raise UserError(
                 f"{workdir.path} holds a different run: the validation images or labels have "

@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import Array
 
 from vit_jax.config.settings import LoraSettings
-from vit_jax.models import lora
-from vit_jax.models.params import Params, flatten, overlaid
+from vit_jax.models.methods import lora
+from vit_jax.models.params.tree import Params, flatten, overlaid
 from vit_jax.optim import averaging
 from vit_jax.optim.optimizer import Rates, RateSettings, require_effect, require_usable
 from vit_jax.optim.schedule import ScheduleSettings, make_schedule
 from vit_jax.optim.trained import divided
-from vit_jax.tasks.bound import Arrays
-from vit_jax.training.programs import Programs
+from vit_jax.tasks.job import Arrays
+from vit_jax.training.compiled_steps import Programs
 from vit_jax.training.step import TOTAL, Given, State
 
 

@@ -14,24 +14,24 @@ from typing import Any
 
 import jax
 
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import AugmentSettings, FewshotSettings, ImageSettings, part_of
-from vit_jax.console import progress_bar
-from vit_jax.data import contents
+from vit_jax.data import sample_hashes
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import DivergedError, StoppedError
-from vit_jax.tasks.bound import Job
+from vit_jax.io.console import progress_bar
+from vit_jax.tasks.job import Job
 from vit_jax.training import evaluation
 from vit_jax.training.best import Best
 from vit_jax.training.collapse import CollapseWatch
+from vit_jax.training.compiled_steps import Programs, ProgramSettings
 from vit_jax.training.learner import Learner, LearnerSettings
+from vit_jax.training.logging.profiler import Profiler
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
 from vit_jax.training.outcome import Outcome
-from vit_jax.training.profiler import Profiler
-from vit_jax.training.programs import Programs, ProgramSettings
 from vit_jax.training.run_splits import label_fingerprints
 from vit_jax.training.saver import Saver
 from vit_jax.training.workdir import Workdir
+from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Trainer:
             "test_fingerprint": job.test.split.fingerprint,
             "label_fingerprints": label_fingerprints(job.train.split, job.test.split),
             "train_size": job.train.split.size,
-            "marks": self._record.get("marks") or contents.marks_of(job.train.split),
+            "marks": self._record.get("marks") or sample_hashes.marks_of(job.train.split),
         }
         self._learner = Learner(
             learning or part_of(settings, LearnerSettings),

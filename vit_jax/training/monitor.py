@@ -14,7 +14,7 @@ import jax
 from jaxtyping import Array
 
 from vit_jax.data import damage
-from vit_jax.data.batch import LEFT_OUT, Batch
+from vit_jax.data.pipeline.batch import LEFT_OUT, Batch
 from vit_jax.devices import parallel
 from vit_jax.errors import UserError
 from vit_jax.tasks.forward import SOWN

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.checkpoints.weights import Weights
-from vit_jax.data.loader import Feed
+from vit_jax.data.pipeline.loader import Feed
 from vit_jax.errors import NotFiniteOutputError
 from vit_jax.models.head import Scaling, scaled_head, split_head
-from vit_jax.models.params import Params, overlaid
-from vit_jax.tasks.bound import Job, Scorer
+from vit_jax.models.params.tree import Params, overlaid
+from vit_jax.tasks.job import Job, Scorer
+from vit_jax.training.compiled_steps import Programs
 from vit_jax.training.evaluation import Evaluator
 from vit_jax.training.monitor import NotFiniteError
-from vit_jax.training.programs import Programs
+from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 

@@ -12,22 +12,22 @@ import jax
 import numpy as np
 
 from vit_jax import export
-from vit_jax.checkpoints.weights import Weights
-from vit_jax.data.device import to_model_input
-from vit_jax.data.loader import Loader
+from vit_jax.data.augment.on_device import to_model_input
+from vit_jax.data.pipeline.loader import Loader
 from vit_jax.data.source import Address, Split
 from vit_jax.errors import UserError
-from vit_jax.export import onnx
+from vit_jax.export.onnx import writer
+from vit_jax.io.storage import Location
 from vit_jax.models.backbone import is_dense
 from vit_jax.ops.image_hashes import find_copies, has_digest
 from vit_jax.splits.hashing import hash_images
 from vit_jax.splits.scoring import choose_scored
-from vit_jax.storage import Location
-from vit_jax.tasks.calibration import at_random
-from vit_jax.tasks.classify import PROBLEMS
+from vit_jax.tasks.classification.calibration import at_random
+from vit_jax.tasks.classification.task import PROBLEMS
 from vit_jax.tasks.table import USUAL
 from vit_jax.training import scoring
 from vit_jax.training.evaluation import Evaluator
+from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -64,8 +64,8 @@ def export_int8(
     """
     if is_dense(weights.module):
         raise UserError("int8 is for classifiers; export this model without --int8.")
-    onnx.require_extra()
-    from vit_jax.export import int8, onnx_graphs
+    writer.require_extra()
+    from vit_jax.export.onnx import graphs, int8
 
     weights.require_trained_head()
     task, weights = USUAL["classes"], export.plain(weights)
@@ -77,7 +77,7 @@ def export_int8(
     )
 
     def scores(graph: Any) -> dict[str, float]:
-        run = onnx_graphs.runner(graph)
+        run = graphs.runner(graph)
         module = _Runtime(lambda x: run(images=np.asarray(x))["logits"], weights.module.num_classes)
         job = scoring.evaluation_of(
             dataclasses.replace(weights, module=module), task, dataset, chosen
@@ -91,7 +91,7 @@ def export_int8(
 
     with export.destination("onnx", path, source, overwrite=overwrite) as scratch:
         # The quantiser would round a convolution's output too.
-        exact, differences = onnx.model_of(weights, keep_dense=True)
+        exact, differences = writer.model_of(weights, keep_dense=True)
         _LOG.info(
             "Calibrating on %d images of %s, and scoring %s.", images.size, calibration, scored
         )

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from vit_jax.checkpoints.seen import SeenImages
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.config.settings import part_of
 from vit_jax.data.source import Split
 from vit_jax.tasks.base import Task
-from vit_jax.tasks.bound import BoundTask
-from vit_jax.tasks.features import FeatureCache, Features, ReadingSettings
+from vit_jax.tasks.classification.features import FeatureCache, Features, ReadingSettings
+from vit_jax.tasks.job import BoundTask
 from vit_jax.tasks.start import GIVEN_MODEL, Origin, ReadWeights
-from vit_jax.training.programs import Programs, ProgramSettings
+from vit_jax.training.compiled_steps import Programs, ProgramSettings
+from vit_jax.weights.seen import SeenImages
+from vit_jax.weights.weights import Weights
 
 
 class Own(NamedTuple):

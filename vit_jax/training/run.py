@@ -10,19 +10,17 @@ from typing import Any
 
 import jax
 
-from vit_jax.checkpoints.description import described, own_code
-from vit_jax.checkpoints.weights import Params, Weights, body_digest
 from vit_jax.code_digest import code_of
-from vit_jax.config import effects
+from vit_jax.config import unused_keys
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import ModelSettings, Settings, part_of
-from vit_jax.data.tone_survey import with_tones
+from vit_jax.data.pixel_range_survey import with_tones
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import UserError
 from vit_jax.identity import text_of
-from vit_jax.model import summary
 from vit_jax.models.backbone import body_of
 from vit_jax.models.fields import with_execution
+from vit_jax.models.summary import summary
 from vit_jax.names import quoted
 from vit_jax.ops import hardware
 from vit_jax.ops.attention import fused_attention
@@ -31,16 +29,19 @@ from vit_jax.optim.schedule import ScheduleSettings, drop_steps, warmup_steps
 from vit_jax.recipes.changes import keys_left_to_recipe
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Task
-from vit_jax.tasks.bound import Choice, Job
+from vit_jax.tasks.job import Choice, Job
 from vit_jax.tasks.table import chosen_task
-from vit_jax.training import run_splits, survey
+from vit_jax.training import run_splits
 from vit_jax.training.best import require_score
+from vit_jax.training.compiled_steps import ProgramSettings
 from vit_jax.training.evaluation import describe
 from vit_jax.training.learner import LearnerSettings
+from vit_jax.training.logging import data_summary
 from vit_jax.training.loop import LoopSettings, Trainer
-from vit_jax.training.programs import ProgramSettings
 from vit_jax.training.reuse import NOTHING, Own, Reuse
 from vit_jax.training.workdir import Workdir
+from vit_jax.weights.description import described, own_code
+from vit_jax.weights.weights import Params, Weights, body_digest
 
 _LOG = logging.getLogger(__name__)
 
@@ -92,8 +93,8 @@ def excusing_recipe(
 ) -> contextlib.AbstractContextManager[None]:
     """Lets a shipped recipe's own keys go unused, and any key of a run that has already begun."""
     if workdir and workdir.saved.steps():
-        return effects.excusing(flatten(as_dict(settings)).keys())
-    return effects.excusing(keys_left_to_recipe(settings))
+        return unused_keys.excusing(flatten(as_dict(settings)).keys())
+    return unused_keys.excusing(keys_left_to_recipe(settings))
 
 
 def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> Workdir:
@@ -142,7 +143,7 @@ def make_job(
     task = task_of(settings, reuse.own)
     own_settings: Any = part_of(settings, task.reads)
     labelled = open_data(settings, reuse, workdir, data)
-    survey.log_data(name, labelled, every_class=reuse.is_dry)
+    data_summary.log_data(name, labelled, every_class=reuse.is_dry)
     data = task.training_data(own_settings, labelled)
     data = data.replace(owner=labelled.owner)  # A task may have built its `Data` anew.
     classes, train_split, test_split = data
@@ -247,7 +248,7 @@ def task_of(settings: Settings, own: Own = NOTHING) -> Task:
 def _report_idle_fields(model: ModelSettings, module: Any) -> None:
     idle, given = getattr(body_of(module), "idle_fields", {}), model.overrides()
     for name in (name for name in idle if given.get(name)):
-        effects.report_unused(f"model.{name}", idle[name])
+        unused_keys.report_unused(f"model.{name}", idle[name])
 
 
 def _log_schedule(settings: ScheduleSettings, total_steps: int) -> None:

@@ -5,20 +5,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from vit_jax.checkpoints import seen_files
-from vit_jax.checkpoints.seen import SeenImages
-from vit_jax.checkpoints.sources import read_weights
 from vit_jax.config.settings import Settings, part_of
-from vit_jax.data import contents
+from vit_jax.data import sample_hashes
 from vit_jax.errors import UserError
 from vit_jax.splits import older_runs
 from vit_jax.splits.hashing import hash_images, name_of
 from vit_jax.splits.owner import SplitOwner
 from vit_jax.splits.scoring import Scored
-from vit_jax.tasks import calibration, start
+from vit_jax.tasks import start
+from vit_jax.tasks.classification import calibration
 from vit_jax.tasks.start import Data
 from vit_jax.training.reuse import Reuse
 from vit_jax.training.workdir import Workdir
+from vit_jax.weights import seen_files
+from vit_jax.weights.seen import SeenImages
+from vit_jax.weights.sources import read_weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -109,7 +110,9 @@ def require_same_data(name: str | None, data: Data, workdir: Workdir) -> None:
             "copies or groups of images that it holds out. Its weights still load. Train again in "
             "a new --workdir, where they are kept apart."
         )
-    if run["fingerprint"] != train.fingerprint or contents.has_changed(train, run.get("marks", ())):
+    if run["fingerprint"] != train.fingerprint or sample_hashes.has_changed(
+        train, run.get("marks", ())
+    ):
         raise changed_data_error(name, workdir, "the training images or classes")
     labels, before = label_fingerprints(train, test), run.get("label_fingerprints", {})
     if before.get("train", labels["train"]) != labels["train"]:

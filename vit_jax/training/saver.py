@@ -12,14 +12,14 @@ import numpy as np
 
 from vit_jax.checkpoints.checksummed import Writer
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.devices import hosts
 from vit_jax.devices.sharding import Layout
 from vit_jax.devices.shares import own_shares
 from vit_jax.errors import UserError
 from vit_jax.models.head import Scaling
-from vit_jax.ops import heap
+from vit_jax.ops.cpu import heap
 from vit_jax.training.monitor import NotFiniteError
+from vit_jax.weights.weights import Weights
 
 # From the saved steps to those that must stay, beside the newest.
 Keep = Callable[[Sequence[int]], Collection[int]]

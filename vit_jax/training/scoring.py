@@ -7,25 +7,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vit_jax.checkpoints.adapt import with_merging
 from vit_jax.checkpoints.saved import workdir_of
-from vit_jax.checkpoints.sources import place_of
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.data.source import Address
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
-from vit_jax.model import in_precision, summary
+from vit_jax.io.outputs import writing_folder
+from vit_jax.io.storage import as_path, locate
+from vit_jax.model import in_precision
 from vit_jax.models.backbone import predicts
-from vit_jax.outputs import writing_folder
+from vit_jax.models.summary import summary
 from vit_jax.recipes.stored import stored_config
 from vit_jax.splits.scoring import Scored, WithSplit, choose_scored
-from vit_jax.storage import as_path, locate
 from vit_jax.tasks.base import Evaluation, Task
 from vit_jax.tasks.mae import Sketches
 from vit_jax.tasks.start import TABLE_KEYS, require_heeded
 from vit_jax.tasks.table import TASKS, USUAL
 from vit_jax.training.evaluation import Evaluator, write_classes
+from vit_jax.weights.adapt import with_merging
+from vit_jax.weights.sources import place_of
+from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 

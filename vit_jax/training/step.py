@@ -10,10 +10,10 @@ import optax
 from jaxtyping import Array
 
 from vit_jax.devices.sharding import LAYOUTS, Layout, Whole
-from vit_jax.models.params import STATISTICS, Params, overlaid
+from vit_jax.models.params.tree import STATISTICS, Params, overlaid
 from vit_jax.ops.devices import AXIS
 from vit_jax.optim.optimizer import Rates
-from vit_jax.tasks.bound import Arrays, BoundTask
+from vit_jax.tasks.job import Arrays, BoundTask
 
 TOTAL = ""  # The name of the whole loss, among its terms'.
 

@@ -10,22 +10,24 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vit_jax import storage
-from vit_jax.checkpoints import saved, seen_files
-from vit_jax.checkpoints.description import differences
+from vit_jax.checkpoints import saved
 from vit_jax.code_digest import changed_code
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import FREE_ON_RESUME, Settings
 from vit_jax.errors import UserError, abridged
-from vit_jax.files import locked, read_json, replacing, write_json
-from vit_jax.lease import Lease
+from vit_jax.io import storage
+from vit_jax.io.files import locked, read_json, replacing, write_json
+from vit_jax.io.lease import Lease
+from vit_jax.io.storage import Location
 from vit_jax.recipes.stored import CONFIG_FILE, DEFINITIONS, stored_config
-from vit_jax.storage import Location
-from vit_jax.training import places, tracking
-from vit_jax.training.events import open_events
-from vit_jax.training.metrics import METRICS_FILE, read_metrics
-from vit_jax.training.mirror import Mirror, mirrored
+from vit_jax.training import moved_paths
+from vit_jax.training.logging import tracking
+from vit_jax.training.logging.events import open_events
+from vit_jax.training.logging.metrics_file import METRICS_FILE, read_metrics
+from vit_jax.training.logging.mirror import Mirror, mirrored
 from vit_jax.visualize.curves import draw_curves, thinned
+from vit_jax.weights import seen_files
+from vit_jax.weights.description import differences
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class Workdir:
         self._attached: dict[str, bytes | None] = {}
         self._tracker = settings.tracker
         tracking.require_installed(self._tracker)
-        if settings.dataset and places.resolved(settings.dataset) == self.path.resolve():
+        if settings.dataset and moved_paths.resolved(settings.dataset) == self.path.resolve():
             raise UserError(f"The workdir and the data can't both be {path}.")
         self._refuse_another_run()
 
@@ -150,7 +152,7 @@ class Workdir:
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
             write_json(self.path / CONFIG_FILE, self._config | {DEFINITIONS: self._definitions})
-            places.record(self.path)
+            moved_paths.record(self.path)
             for name, contents in self._attached.items():
                 if contents is None:
                     (self.path / name).unlink(missing_ok=True)
@@ -234,7 +236,7 @@ def _changes(stored: Mapping[str, Any], config: Mapping[str, Any], workdir: Loca
     before = flatten(_recorded(Settings())) | flatten({**stored, DEFINITIONS: {}})
     now = flatten(config)
     pairs = {key: (before.get(key, "unset"), now.get(key, "unset")) for key in before | now}
-    same = places.unchanged(before, now, workdir)
+    same = moved_paths.unchanged(before, now, workdir)
     # These answer a question about the data. The fingerprints show if that changes the splits.
     same |= {key for key in _ABOUT_THE_DATA if before[key] is None}
     if bool(before["tasks"]) == bool(now["tasks"]):  # A VTAB run may go on with other tasks.
@@ -249,7 +251,7 @@ def _changes(stored: Mapping[str, Any], config: Mapping[str, Any], workdir: Loca
 def _recorded(settings: Settings) -> dict[str, Any]:
     """The settings as JSON holds them, with one spelling for each local path."""
     config = json.loads(json.dumps(as_dict(settings)))
-    for key in places.KEYS:
+    for key in moved_paths.KEYS:
         if config[key] and (path := Path(config[key]).expanduser()).exists():
             config[key] = str(path.resolve())
     return dict(config)

@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from vit_jax.checkpoints.seen import SeenImages
-from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config import lists
 from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
 from vit_jax.data import damage
-from vit_jax.data.batch import LEFT_OUT
+from vit_jax.data.pipeline.batch import LEFT_OUT
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
+from vit_jax.io.storage import as_path
 from vit_jax.ops.ridge import ridge
 from vit_jax.splits import older_runs
 from vit_jax.splits.owner import SplitOwner
 from vit_jax.splits.scoring import Scored, check_unseen
-from vit_jax.storage import as_path
 from vit_jax.tasks import start
-from vit_jax.tasks.features import Extractor, Features, ReadingSettings
+from vit_jax.tasks.classification.features import Extractor, Features, ReadingSettings
 from vit_jax.training.run import MakeProbe
+from vit_jax.weights.seen import SeenImages
+from vit_jax.weights.weights import Params, Weights
 
 _LOG = logging.getLogger(__name__)
 

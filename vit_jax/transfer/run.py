@@ -8,14 +8,14 @@ from typing import Any
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.settings import Settings, part_of
 from vit_jax.config.sweep import describe
-from vit_jax.console import columns
 from vit_jax.errors import UserError
+from vit_jax.io.console import columns
+from vit_jax.io.storage import Location
 from vit_jax.names import quoted
 from vit_jax.ops.attention import fused_attention
 from vit_jax.splits.scoring import SEEN_IN_TRAINING
-from vit_jax.storage import Location
 from vit_jax.tasks import start
-from vit_jax.training import plan as one_plan
+from vit_jax.training import dry_run as one_plan
 from vit_jax.training import run as one_run
 from vit_jax.training import run_splits
 from vit_jax.training.reuse import NOTHING, Own

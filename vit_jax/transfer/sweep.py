@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from vit_jax import storage
 from vit_jax.checkpoints import saved
-from vit_jax.checkpoints.weights import body_digest
 from vit_jax.config import lists
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.schema import with_keys
@@ -23,17 +21,19 @@ from vit_jax.config.sweep import describe, grid
 from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
-from vit_jax.files import read_json, write_json
+from vit_jax.io import storage
+from vit_jax.io.files import read_json, write_json
+from vit_jax.io.storage import Location
 from vit_jax.splits.owner import SplitOwner
 from vit_jax.splits.scoring import SEEN_IN_TRAINING, Scored
-from vit_jax.storage import Location
 from vit_jax.tasks import start
-from vit_jax.tasks.classify import PROBLEMS
+from vit_jax.tasks.classification.task import PROBLEMS
 from vit_jax.training import run_splits
 from vit_jax.training.best import is_better_lower
 from vit_jax.training.reuse import NOTHING, Own, Reuse
 from vit_jax.training.run import assemble, check_settings, open_workdir, task_of
 from vit_jax.training.workdir import Workdir
+from vit_jax.weights.weights import body_digest
 
 _LOG = logging.getLogger(__name__)
 

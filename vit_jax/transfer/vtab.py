@@ -8,7 +8,7 @@ from typing import Any
 
 from vit_jax.config.settings import ImageSettings, Settings
 from vit_jax.errors import StoppedError, UserError
-from vit_jax.files import read_json, write_json
+from vit_jax.io.files import read_json, write_json
 from vit_jax.recipes.stored import stored_config
 from vit_jax.tasks.start import Data
 from vit_jax.training import run_splits

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.config.sweep import describe
-from vit_jax.console import columns
-from vit_jax.files import replacing, write_json
+from vit_jax.io.console import columns
+from vit_jax.io.files import replacing, write_json
 from vit_jax.transfer.vtab_tasks import GROUPS, TASKS
 from vit_jax.visualize.scores import draw_scores
 

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vit_jax.config.settings import Settings
-from vit_jax.data.list_files import SPLITS, ListDataset, find_lists
+from vit_jax.data.layouts.list_files import SPLITS, ListDataset, find_lists
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError
-from vit_jax.storage import is_bucket
+from vit_jax.io.storage import is_bucket
 from vit_jax.transfer.vtab_tasks import VtabTask, find_task
 
 TFDS = "tfds"
@@ -72,7 +72,7 @@ def _from_lists(task: VtabTask, settings: Settings) -> Source:
 
 
 def _from_tfds(task: VtabTask, settings: Settings) -> Source:
-    from vit_jax.data import tfds_source  # It takes seconds to import.
+    from vit_jax.data.layouts.tfds import tfds_source  # It takes seconds to import.
 
     names, folder = [task.tfds, *filter(None, [task.newer])], settings.tfds_data_dir
     name = next((name for name in names if tfds_source.is_prepared(name, folder)), None)

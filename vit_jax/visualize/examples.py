@@ -8,7 +8,7 @@ from PIL import Image
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings
-from vit_jax.data import augment
+from vit_jax.data.augment import batch_augment
 from vit_jax.data.decode import Pixels
 from vit_jax.data.unlabelled import NO_LABEL
 from vit_jax.errors import abridged
@@ -30,7 +30,7 @@ def draw_examples(
     if "size" in batch:
         tiles = [_scene({name: x[row] for name, x in batch.items()}, classes) for row in rows]
     else:
-        inputs, _ = augment.apply(batch, np.zeros((len(rows), 1)), aug, preprocessing)  # type: ignore[arg-type]
+        inputs, _ = batch_augment.apply(batch, np.zeros((len(rows), 1)), aug, preprocessing)  # type: ignore[arg-type]
         levels = (np.asarray(inputs) * preprocessing.std + preprocessing.mean).clip(0, 1) * 255
         pixels = np.broadcast_to(levels.round(), (*levels.shape[:3], 3)).astype(np.uint8, "C")
         tiles = [(_caption(batch["label"][row], classes, problem), pixels[row]) for row in rows]

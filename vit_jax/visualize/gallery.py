@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from vit_jax.outputs import OutputFolder
+from vit_jax.io.outputs import OutputFolder
 
 
 class Gallery:

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from scipy import sparse
 
 from vit_jax.data.decode import Pixels
-from vit_jax.files import replacing
-from vit_jax.spreadsheets import write_table
+from vit_jax.io.files import replacing
+from vit_jax.io.spreadsheets import write_table
 from vit_jax.visualize.sheets import contact_sheet
 from vit_jax.visualize.text import drawable
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vit_jax.files import replacing
+from vit_jax.io.files import replacing
 from vit_jax.visualize.sheets import contact_sheet
 
 SHOWN = 8

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.data.crops import resized_whole
+from vit_jax.data.augment.crops import resized_whole
 from vit_jax.data.decode import Pixels
 from vit_jax.data.dense.source import Size
 

@@ -15,12 +15,12 @@ import numpy as np
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
-from vit_jax.data.batch import Batch
-from vit_jax.data.batching import Batches, Reading, starts_of
 from vit_jax.data.decode import Pixels, UnreadableImageError
 from vit_jax.data.dense import canvas
 from vit_jax.data.dense.examples import Example, Examples
 from vit_jax.data.dense.source import Scene, Scenes, Size
+from vit_jax.data.pipeline.batch import Batch
+from vit_jax.data.pipeline.batching import Batches, Reading, starts_of
 
 # An example, and why its image is unreadable if it is.
 _Row = tuple[Example, str]

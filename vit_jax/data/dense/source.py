@@ -13,7 +13,7 @@ import numpy as np
 from vit_jax.config.preprocessing import Tones
 from vit_jax.data.decode import Pixels, decode_image, read_file
 from vit_jax.data.dense import digests, headers
-from vit_jax.data.dense.digests import digest as digest
+from vit_jax.data.dense.digests import digest
 from vit_jax.data.source import Screen, first_examples, select
 from vit_jax.errors import UserError, abridged
 

@@ -15,8 +15,8 @@ from vit_jax.models.backbone import precision_of, require_maps
 from vit_jax.models.dense.necks import STRIDES, SimplePyramid, whole_patches
 from vit_jax.models.shapes import Images, Map
 from vit_jax.ops import devices, hardware
-from vit_jax.ops.anchors import Anchors
-from vit_jax.ops.assignment import assign
+from vit_jax.ops.detection.anchors import Anchors
+from vit_jax.ops.detection.assignment import assign
 
 Sizes = Int[Array, "batch 2"]  # The height and width of each image, at the canvas's top left.
 # Named terms for each image. A batch's loss is the mean over the images of their sum.

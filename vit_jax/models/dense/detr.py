@@ -15,8 +15,8 @@ from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_error
 from vit_jax.models.layers import Dense, LayerNorm, parameter, to_tokens
 from vit_jax.models.shapes import Images, Tokens
 from vit_jax.models.transformer import Attention, BlockOptions
-from vit_jax.ops import boxes
-from vit_jax.ops.assignment import match
+from vit_jax.ops.detection import boxes
+from vit_jax.ops.detection.assignment import match
 
 Logits = Float[Array, "layers batch queries classes+1"]
 Fractions = Float[Array, "layers batch queries 4"]  # Centre and size, over the image's size.

@@ -15,11 +15,12 @@ from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_error
 from vit_jax.models.dense.necks import FPN, STRIDES
 from vit_jax.models.layers import Dense, PaddedConv, Upsample
 from vit_jax.models.shapes import Images, Map
-from vit_jax.ops import boxes, hardware
+from vit_jax.ops import hardware
 from vit_jax.ops.activations import relu
-from vit_jax.ops.assignment import ABSENT, BACKGROUND, assign, sample
-from vit_jax.ops.nms import nms
-from vit_jax.ops.roi_align import crop_bitmaps, roi_align
+from vit_jax.ops.detection import boxes
+from vit_jax.ops.detection.assignment import ABSENT, BACKGROUND, assign, sample
+from vit_jax.ops.detection.nms import nms
+from vit_jax.ops.detection.roi_align import crop_bitmaps, roi_align
 
 Regions = Float[Array, "batch regions 4"]
 

@@ -16,11 +16,12 @@ from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_error
 from vit_jax.models.dense.necks import FPN
 from vit_jax.models.layers import PaddedConv
 from vit_jax.models.shapes import Images, Map
-from vit_jax.ops import boxes, hardware
+from vit_jax.ops import hardware
 from vit_jax.ops.activations import relu
-from vit_jax.ops.anchors import Anchors
-from vit_jax.ops.assignment import BACKGROUND
-from vit_jax.ops.nms import nms
+from vit_jax.ops.detection import boxes
+from vit_jax.ops.detection.anchors import Anchors
+from vit_jax.ops.detection.assignment import BACKGROUND
+from vit_jax.ops.detection.nms import nms
 
 _STRIDES = (8, 16, 32, 64, 128)
 _SCALES = tuple(4 * 2 ** (step / 3) for step in range(3))

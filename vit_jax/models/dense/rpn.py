@@ -13,11 +13,12 @@ from jaxtyping import Array, Float, Int
 from vit_jax.models.dense.base import Sizes, Targets, Terms, box_errors
 from vit_jax.models.layers import PaddedConv
 from vit_jax.models.shapes import Map
-from vit_jax.ops import boxes, hardware
+from vit_jax.ops import hardware
 from vit_jax.ops.activations import relu
-from vit_jax.ops.anchors import Anchors
-from vit_jax.ops.assignment import BACKGROUND, sample
-from vit_jax.ops.nms import nms
+from vit_jax.ops.detection import boxes
+from vit_jax.ops.detection.anchors import Anchors
+from vit_jax.ops.detection.assignment import BACKGROUND, sample
+from vit_jax.ops.detection.nms import nms
 
 Places = Int[Array, "batch count"]  # Counted over all the levels.
 

@@ -1,0 +1,328 @@
+"""Transparent and deep images: one choice for a set, and what happens to an image outside it."""
+
+import io
+import json
+import sys
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, TiffImagePlugin
+
+import vit_jax
+from tests.data.test_decode import PICTURE, encoded
+from tests.samples import TINY_RUN, colour_folders, model_of, read_results, tiny_vit
+from vit_jax.config.preprocessing import Preprocessing, Tones
+from vit_jax.config.settings import ImageSettings
+from vit_jax.data import pixel_range, pixel_range_survey
+from vit_jax.data.decode import decode_image
+from vit_jax.data.images import pixels_of
+from vit_jax.data.pixel_range import UnreadableImageError
+from vit_jax.data.source import Split
+
+RAMP = np.linspace(0, 1, 32 * 32).reshape(32, 32)
+STROKE = np.zeros((32, 32), bool)
+STROKE[12:18, 2:30] = True
+DRAWN = [("PNG", "RGBA"), ("PNG", "LA"), ("PNG", "P"), ("WEBP", "RGBA"), ("GIF", "P")]
+DRAWN += [("TIFF", "RGBA"), ("TIFF", "LA")]
+
+
+@pytest.fixture(autouse=True)
+def _nothing_warned_yet(monkeypatch):
+    monkeypatch.setattr(pixel_range, "_warned", {})
+
+
+def drawing(ink, kind="PNG", mode="RGBA", stroke=STROKE, **options):
+    """The ink's colour lies under the transparent ground too."""
+    if mode == "P":
+        image = Image.fromarray(stroke.astype(np.uint8))
+        image.putpalette([ink] * 6)
+        return encoded(image, kind, transparency=0, optimize=False, **options)
+    layers = np.dstack([np.full(stroke.shape, ink), stroke * 255]).astype(np.uint8)
+    return encoded(Image.fromarray(layers).convert(mode), kind, lossless=True, **options)
+
+
+def stored(values, ending=".tif"):
+    return cv2.imencode(ending, values[..., ::-1] if values.ndim == 3 else values)[1].tobytes()
+
+
+def chosen(*images, start=None, **keys):
+    split = Split("x", len(images), None, "", read_stored=lambda n: (images[n], f"image {n}", 0))
+    return pixel_range_survey.with_tones(
+        start or Preprocessing(), ImageSettings(**keys), [split]
+    ).tones
+
+
+def seen(image, choice):
+    return pixels_of(image, "that image", tones=choice).astype(int)
+
+
+@pytest.mark.parametrize(("kind", "mode"), DRAWN)
+@pytest.mark.parametrize(("inks", "ground"), [([0], 255), ([255], 0), ([0, 255], 128)])
+def test_ink_shows_on_one_ground_for_the_set(caplog, kind, mode, inks, ground):
+    files = [drawing(ink, kind, mode) for ink in inks]
+    choice = chosen(*files, encoded(Image.fromarray(PICTURE), "JPEG"))
+    assert choice == Tones(ground, None)
+    for ink, data in zip(inks, files, strict=True):
+        image = Image.open(io.BytesIO(data))
+        for form in (data, image, np.asarray(image.convert("RGBA") if mode == "P" else image)):
+            np.testing.assert_array_equal(seen(form, choice)[..., 1], np.where(STROKE, ink, ground))
+    assert "WARNING" not in caplog.text
+
+
+def test_ink_of_both_kinds_in_one_image_gets_a_grey_ground():
+    layers = np.dstack([(RAMP > 0.45) * 255, STROKE * 255]).astype(np.uint8)
+    assert chosen(layers).background == 128
+
+
+def test_faint_and_deep_drawings_show():
+    faint = np.dstack([np.zeros((32, 32)), RAMP * 200 + 10]).astype(np.uint8)
+    np.testing.assert_array_equal(seen(faint, chosen(faint))[..., 0], 255 - faint[..., 1])
+    deep = np.dstack([np.full((32, 32, 3), 4095), STROKE * 65535]).astype(np.uint16)
+    for data in (cv2.imencode(ending, deep)[1].tobytes() for ending in (".png", ".tif")):
+        np.testing.assert_array_equal(seen(data, chosen(data))[..., 0], STROKE * 255)
+
+
+@pytest.mark.parametrize(("kind", "mode"), [x for x in DRAWN if x[0] != "GIF"])
+def test_transparency_is_turned_with_its_image(kind, mode):
+    exif = Image.Exif()
+    exif[274] = 6
+    data = drawing(0, kind, mode, np.rot90(STROKE[:20]), exif=exif)
+    np.testing.assert_array_equal(seen(data, Tones(255))[..., 0], ~STROKE[:20] * 255)
+
+
+@pytest.mark.parametrize("alpha", [0, 255, RAMP * 200 + 20])
+def test_an_alpha_that_is_no_mask_is_dropped(caplog, alpha):
+    colour = np.dstack([RAMP * 255, RAMP.T * 255, RAMP * 99]).astype(np.uint8)
+    data = encoded(Image.fromarray(np.dstack([colour, RAMP * 0 + alpha]).astype(np.uint8)), "PNG")
+    np.testing.assert_array_equal(seen(data, chosen(data)), colour)
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize("colour", [False, True], ids=["grey", "colour"])
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "ending"),
+    [
+        (0, 4095, np.uint16, ".png"),
+        (0, 4095, np.uint16, ".tif"),
+        (64, 1000, np.uint16, ".png"),
+        (0, 65535, np.uint16, ".png"),
+        (30_000, 30_200, np.uint16, ".tif"),
+        (-1000, 3000, np.int16, ".tif"),
+        (-100, 100, np.int8, ".tif"),
+        (0, 10**6, np.int32, ".tif"),
+        (0, 1, np.float32, ".tif"),
+        (0.301, 0.302, np.float32, ".tif"),
+        (-40, 55, np.float32, ".tif"),
+        (1e9, 1e9 + 1, np.float64, ".tif"),
+    ],
+)
+def test_deep_values_fill_the_models_range(caplog, low, high, dtype, ending, colour):
+    shares = np.dstack([RAMP, RAMP.T, 1 - RAMP]) if colour else RAMP
+    values = (low + shares * (high - low)).astype(dtype)
+    choice = chosen(data := stored(values, ending))
+    pixels = seen(data, choice)
+    assert np.ptp(pixels) > 200
+    expected = (np.atleast_3d(values.astype(float)) - choice.levels[0]) / np.ptp(choice.levels)
+    assert abs(pixels - 255 * expected).max() < 0.52
+    np.testing.assert_array_equal(seen(values, choice), pixels)
+    if not colour and dtype not in (np.float64, np.int8):
+        np.testing.assert_array_equal(seen(Image.open(io.BytesIO(data)), choice), pixels)
+    if dtype in (np.uint16, np.int16) or 0 <= low < high <= 1:
+        assert chosen(values) == choice
+    assert "WARNING" not in caplog.text
+
+
+def test_one_range_serves_the_set_and_hot_pixels_do_not_widen_it():
+    images = [(RAMP * top).astype(np.uint16) for top in (4000, 1000, 0)]
+    for image in images:
+        image[5, 5] = 65535
+    choice = chosen(*map(stored, images))
+    assert choice.levels == (0, 4095)
+    assert [seen(stored(x), choice)[-1, -1, 0] for x in images] == [249, 62, 0]
+    spot = np.zeros((64, 64), np.uint16)
+    spot[3, 3] = 900
+    assert chosen(spot).levels == (0, 1023)
+
+
+def test_missing_values_are_black():
+    values = np.where(STROKE, np.nan, RAMP * 50 + 100).astype(np.float32)
+    values[0, 0] = np.inf
+    choice = chosen(data := stored(values), empty := stored(values * np.nan))
+    np.testing.assert_array_equal(seen(data, choice)[..., 0] == 0, STROKE)
+    with pytest.raises(UnreadableImageError, match="that image: all its values are NaN"):
+        seen(empty, choice)
+
+
+def test_the_keys_decide_and_plain_data_keeps_the_weights_choice():
+    deep, plain = stored((RAMP * 4095).astype(np.uint16)), encoded(Image.fromarray(PICTURE), "PNG")
+    assert chosen(deep, drawing(0), levels="5,9000", background="grey") == Tones(128, (5, 9000))
+    assert chosen(drawing(0), background="none") == chosen(plain, PICTURE / 255) == Tones()
+    assert chosen(plain, start=Preprocessing(background=0, levels=(1, 2))) == Tones(0, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("image", "choice"),
+    [
+        (drawing(0), Tones()),
+        (drawing(255, "GIF", "P"), Tones(255)),
+        (np.dstack([np.where(RAMP > 0.48, 200, 0) * STROKE, STROKE * 255]).astype("u1"), Tones()),
+        (np.dstack([RAMP * 255, RAMP * 0]).astype(np.uint8), Tones(255)),
+        (stored((RAMP * 4095).astype(np.uint16)), Tones()),
+        ((RAMP * 4095).astype(np.uint16), Tones()),
+        (stored((RAMP * 200 + 30_000).astype(np.uint16), ".png"), Tones()),
+        (stored((RAMP * 60_000 - 30_000).astype(np.int16)), Tones()),
+        (stored((RAMP / 100).astype(np.float32)), Tones()),
+    ],
+    ids=lambda x: str(x) if isinstance(x, Tones) else "",
+)
+def test_an_image_that_the_choice_spoils_is_refused(image, choice):
+    with pytest.raises(UnreadableImageError, match=r"that image: .*pp\."):
+        seen(image, choice)
+
+
+@pytest.mark.parametrize(
+    ("image", "choice"),
+    [
+        (stored((RAMP * 4095).astype(np.uint16), ".png"), Tones(None, (0, 65535))),
+        (stored(RAMP.astype(np.float32)), Tones(None, (0, 4095))),
+    ],
+    ids=["integers", "floats"],
+)
+def test_an_image_that_is_dark_in_the_weights_own_range_is_named_once(caplog, image, choice):
+    for _ in range(2):
+        seen(image, choice)
+    (record,) = caplog.records
+    assert "that image" in record.message and "pp." in record.message
+
+
+def test_pillows_narrowed_colour_is_refused():
+    data = stored(np.dstack([RAMP * 4095] * 3).astype(np.uint16), ".png")
+    with pytest.raises(vit_jax.errors.UserError, match="give the file"):
+        seen(Image.open(io.BytesIO(data)), Tones(None, (0, 4095)))
+
+
+def test_a_stack_of_bands_is_refused_and_a_preview_is_ignored():
+    page = Image.fromarray(PICTURE)
+    with pytest.raises(UnreadableImageError, match="several pages, such as the bands"):
+        seen(encoded(page, "TIFF", save_all=True, append_images=[page.copy()]), Tones())
+    with_preview = encoded(page, "TIFF", save_all=True, append_images=[page.resize((2, 2))])
+    np.testing.assert_array_equal(seen(with_preview, Tones()), PICTURE)
+
+
+@pytest.mark.parametrize(
+    ("image", "levels", "message"),
+    [
+        (stored((RAMP * 65535).astype(np.uint16)), (0, 4095), "from 0 to 65535, and the model"),
+        (
+            stored((RAMP * 255).astype(np.float32)),
+            None,
+            "from 0 to 255, and the model takes 0 to 1",
+        ),
+        (RAMP * 2 - 1, (0, 1), "from -1 to 1"),
+        (RAMP * 2 - 1, (-1000, 3000), "not normalised"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_an_image_outside_the_levels_is_refused(image, levels, message):
+    with pytest.raises(vit_jax.errors.UserError, match=f"that image.* {message}"):
+        seen(image, Tones(None, levels))
+
+
+def test_odd_tiffs_are_right_or_refused():
+    values = (RAMP * 65535).astype(np.uint16)
+    white_is_zero = encoded(Image.fromarray(values), "TIFF", tiffinfo={262: 0})
+    expected = decode_image(white_is_zero, "x")
+    assert abs(seen(white_is_zero, Tones(None, (0, 65535))) - expected).max() <= 1
+
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.update({256: 32, 257: 32, 258: (16,) * 3, 259: 1, 262: 2, 277: 3, 278: 32, 284: 2})
+    tags.update({273: (0, 2048, 4096), 279: (2048,) * 3})
+    planes = b"II*\0\x08\0\0\0" + tags.tobytes(8) + values.tobytes() * 3
+    assert abs(seen(planes, Tones())[..., 2] - RAMP * 255).max() <= 1
+    with pytest.raises(UnreadableImageError, match="interleaved"):
+        seen(planes, Tones(None, (0, 65535)))
+
+
+def test_weights_without_tones_see_the_decoders_own_pixels():
+    noise = np.random.default_rng(0).integers(65536, size=(9, 7, 4), dtype=np.uint16)
+    files = []
+    for values in (noise, noise[..., :3], noise[..., 0], (noise >> 8).astype(np.uint8)):
+        files += [cv2.imencode(ending, values)[1].tobytes() for ending in (".png", ".tif")]
+    for data in files:
+        image = Image.open(io.BytesIO(data))
+        expected = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+        if (image.format, image.mode) in (("WEBP", "RGBA"), ("TIFF", "RGBA")):
+            expected = image.convert("RGB")
+        for choice in (None, Tones()):
+            np.testing.assert_array_equal(decode_image(data, "x", tones=choice), expected)
+
+
+def test_a_damaged_pillow_image_is_named():
+    data = encoded(Image.fromarray((RAMP * 255).astype(np.uint8)), "BMP")
+    with pytest.raises(UnreadableImageError, match="that image: it is damaged"):
+        seen(Image.open(io.BytesIO(data[:-200])), Tones())
+
+
+def test_heic_is_upright_or_names_its_extra(monkeypatch):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    exif, stream = Image.Exif(), io.BytesIO()
+    exif[274] = 6
+    turned = pillow_heif.from_pillow(Image.fromarray(np.rot90(PICTURE)))
+    turned.save(stream, quality=95, chroma=444, exif=exif.tobytes())
+    assert abs(seen(stream.getvalue(), Tones()) - PICTURE).mean() < 4
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(UnreadableImageError, match=r"that image: HEIC needs .*vit_jax\[heic]"):
+        seen(stream.getvalue(), Tones())
+
+
+def test_a_very_long_png_is_predicted():
+    model = model_of(tiny_vit(num_layers=1), Preprocessing(levels=(0, 4095)))
+    long = encoded(Image.new("RGB", (2_000_000, 4), (9, 99, 199)), "PNG")
+    deep = encoded(Image.new("I;16", (1_100_000, 1), 4095), "PNG")
+    small = [Image.new("RGB", (4, 4), colour) for colour in ((9, 99, 199), "white")]
+    assert model.predict([long, deep]) == model.predict(small)
+
+
+@pytest.mark.slow
+def test_a_very_long_png_is_trained_on(command, tmp_path):
+    data = colour_folders(tmp_path / "data" / "train", 4).parent
+    colour_folders(data / "test", 1)
+    for split in ("train", "test"):
+        Image.new("RGB", (2_000_000, 4), (220, 20, 20)).save(data / split / "red" / "long.png")
+    outcome = command(*TINY_RUN, f"--config.dataset={data}", f"--workdir={tmp_path}/run")
+    assert outcome.status == 0, outcome.err
+    assert "long.png" not in outcome.err and read_results(tmp_path / "run")["examples"] == 4
+
+
+def test_the_choice_stays_with_the_weights(command, tmp_path):
+    rng, data, run = np.random.default_rng(0), tmp_path / "data", tmp_path / "run"
+    for name, stroke in {"across": STROKE, "down": STROKE.T}.items():
+        (data / name).mkdir(parents=True)
+        for index in range(10):
+            (data / name / f"{index}a.png").write_bytes(drawing(index, stroke=stroke))
+            values = np.where(stroke, 0, 3900) + rng.integers(190, size=stroke.shape)
+            (data / name / f"{index}b.tif").write_bytes(stored(values.astype(np.uint16)))
+    flags = [f"--config.dataset={data}", f"--workdir={run}", "--config.total_steps=40"]
+    assert command(*TINY_RUN, *flags).status == 0
+    model, source = vit_jax.load(run), [f"--model={run}", "--precision=float32", "--json"]
+    assert model.preprocessing.tones == Tones(255, (0, 4095))
+    scores = command("eval", *source, f"--dataset={data}").json()
+    assert (scores["top1"], scores["loss"]) == (1, pytest.approx(read_results(run)["loss"], 1e-4))
+    results = map(json.loads, command("predict", *source, data).out.splitlines())
+    assert [x["predictions"][0]["label"] for x in results] == ["across"] * 20 + ["down"] * 20
+    model.export(tmp_path / "model.npz", "npz")
+    assert vit_jax.load(tmp_path / "model.npz").preprocessing == model.preprocessing
+
+
+@pytest.mark.slow
+def test_training_names_what_the_survey_did_not_see(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(pixel_range_survey, "SURVEYED", 0)
+    data = colour_folders(tmp_path / "data" / "train", 4).parent
+    colour_folders(data / "test", 1)
+    (data / "train/red/drawn.png").write_bytes(drawing(0))
+    (data / "train/red/deep.tif").write_bytes(stored((RAMP * 4095).astype(np.uint16)))
+    (data / "test/red/float.tif").write_bytes(stored((RAMP * 99).astype(np.float32)))
+    log = command(*TINY_RUN, f"--config.dataset={data}", f"--workdir={tmp_path}/run").err
+    assert all(name in log for name in ("drawn.png", "deep.tif", "float.tif"))
+    assert read_results(tmp_path / "run")["skipped"] == 1

@@ -1,0 +1,217 @@
+"""Runs of two processes on loopback, and of weights that are split among devices."""
+
+import re
+import shutil
+import signal
+import socket
+
+import numpy as np
+import pytest
+
+from tests.samples import (
+    AUGMENTED,
+    TINY_RUN,
+    finish,
+    launch,
+    params_of,
+    read_metrics,
+    read_results,
+    wait_until,
+)
+from vit_jax import cli
+from vit_jax.checkpoints.saved import SavedRun
+
+STEPS = 100
+# A host that only joins the others, and then does what follows.
+JOINED = """
+import signal, sys, time
+from absl import flags
+from vit_jax.cli import launch
+from vit_jax.devices import hosts
+launch.define_flags(values := flags.FlagValues())
+values(sys.argv)
+launch.connect(values)
+hosts.gather(0)
+"""
+
+
+@pytest.fixture(scope="module")
+def flags(colours):
+    keys = ["optimizer=sgd", "optim_dtype=float32", "base_lr=0.01", "ema_decay=0.9"]
+    keys += ["model.transformer.dropout_rate=0", "model.hidden_size=12", f"dataset={colours}"]
+    keys += [f"total_steps={STEPS}", "checkpoint_every=50", "progress_every=1"]
+    keys += ["aug.randaugment=none"]  # It takes long to compile.
+    return [*TINY_RUN, *AUGMENTED, *(f"--config.{key}" for key in keys)]
+
+
+@pytest.fixture(scope="module")
+def alone(flags, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("alone")
+    assert cli.run([*flags, f"--workdir={workdir}"]) == 0
+    return workdir
+
+
+def two_hosts(*arguments, second=(), devices=(2, 2), **how):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        joining = [f"--coordinator=127.0.0.1:{server.getsockname()[1]}", "--num_processes=2"]
+    return [
+        launch(*arguments, *joining, f"--process_id={host}", *own, devices=devices[host], **how)
+        for host, own in enumerate([(), second])
+    ]
+
+
+def assert_same_run(workdir, alone):
+    ours = params_of(workdir)
+    for name, array in params_of(alone).items():
+        np.testing.assert_allclose(ours[name], array, atol=1e-5, err_msg=name)
+    losses = ([row["train_loss"] for row in read_metrics(path)] for path in (workdir, alone))
+    np.testing.assert_allclose(*losses, atol=1e-5)
+    assert read_results(workdir)["examples"] == 21
+    assert read_results(workdir)["loss"] == pytest.approx(read_results(alone)["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("sharding", ["pmap", "fsdp"])
+@pytest.mark.slow
+def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
+    first, second = map(
+        finish, two_hosts(*flags, f"--workdir={tmp_path}", f"--config.sharding={sharding}")
+    )
+    assert "Devices: 4 x cpu" in first
+    assert "Step" not in second
+    assert (tmp_path / "train.log").read_text().count("Step 1/") == 1
+    assert len(list(tmp_path.glob("events.*"))) == 1
+    assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["100", "50"]
+    *halves, whole = (
+        sum(path.stat().st_size for path in workdir.glob(f"checkpoints/100/*-{host}-*.bin"))
+        for workdir, host in [(tmp_path, 0), (tmp_path, 1), (alone, 0)]
+    )
+    assert sum(halves) == whole
+    assert max(halves) - min(halves) <= max(x.nbytes for x in params_of(alone).values()) < whole / 3
+    assert_same_run(tmp_path, alone)
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_host_stops_both_and_any_layout_goes_on(flags, alone, tmp_path):
+    arguments = [*flags, f"--workdir={tmp_path}"]
+    shutil.copytree(alone, tmp_path, dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "checkpoints" / str(STEPS))
+    (tmp_path / "train.log").write_text("")
+    slow = ["--config.sharding=fsdp", "--config.eval_every=1"]
+    hosts = two_hosts(*arguments, *slow)
+    wait_until(lambda: "Step 51/" in (tmp_path / "train.log").read_text(), hosts[0])
+    hosts[1].terminate()
+    (step,) = {re.search(r"Saved step (\d+)", finish(host, status=143))[1] for host in hosts}
+    assert SavedRun(tmp_path).steps() == [50, int(step)]
+    assert cli.run(arguments) == 0
+    assert_same_run(tmp_path, alone)
+
+
+@pytest.mark.slow
+def test_a_sigterm_before_the_first_step_of_a_resumed_run_is_kept():
+    program = """
+if not hosts.is_first():
+    signal.raise_signal(signal.SIGTERM)
+time.sleep(2)  # Meanwhile the hosts agree to stop at the step after 0.
+with hosts.catching_sigterm() as should_stop:
+    for step in range(5001, 5100):
+        if should_stop(step):
+            print("Stopped at", step)
+            break
+        hosts.gather(time.sleep(0.05))
+"""
+    hosts = two_hosts(python=["-c", JOINED + program])
+    assert len({re.search(r"Stopped at (\d+)", finish(host))[1] for host in hosts}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_host_ends_the_other_in_the_stated_time(frozen):
+    """Unlike one that is killed, it closes no connection."""
+    program = "print('Joined', flush=True)\nwhile True: hosts.gather(time.sleep(0.2))"
+    hosts = two_hosts("--host_timeout=6", python=["-c", JOINED + program])
+    try:
+        assert all("Joined\n" in host.stdout for host in hosts)
+        hosts[frozen].send_signal(signal.SIGSTOP)
+        output = hosts[1 - frozen].communicate(timeout=6 + 30)[0]
+        assert hosts[1 - frozen].returncode and "heartbeat" in output.lower(), output
+    finally:
+        for host in hosts:
+            host.kill()
+            host.wait()
+
+
+@pytest.mark.slow
+def test_hosts_with_unequal_devices_are_refused():
+    for host in two_hosts(python=["-c", JOINED], devices=(2, 1)):
+        assert "process 0 has 2, process 1 has 1" in finish(host, status=1)
+
+
+@pytest.mark.slow
+def test_one_hosts_failed_save_and_a_folder_that_is_not_shared_end_both(tmp_path):
+    program = """
+import dataclasses, pathlib, sys, jax
+from tests.samples import model_of, tiny_vit
+from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.devices.sharding import LAYOUTS
+from vit_jax.errors import UserError
+from vit_jax.training.saver import Saver
+folder, (address, _, host) = pathlib.Path(sys.argv[1]), (x.split("=")[1] for x in sys.argv[2:])
+jax.distributed.initialize(address, 2, int(host), cluster_detection_method="deactivate")
+weights, layout = model_of(tiny_vit(num_layers=1)).to_weights(), LAYOUTS["fsdp"]
+weights = dataclasses.replace(weights, params=layout.place(weights.params))
+with Saver(layout) as saver:
+    for name, step in [("shared", 1), ("shared", 2), (host, 1)]:
+        try:
+            saver.save(SavedRun(folder / name, kept=1), step, weights, None, {}, None)
+            while step == 2:
+                saver.check()
+            saver.wait()
+        except UserError as error:
+            print(error)
+"""
+    (tmp_path / "shared/checkpoints/2/params-1-0.bin").mkdir(parents=True)
+    for output in map(finish, two_hosts(program, tmp_path, python=["-c"])):
+        assert re.search(r"Can't save step 2 .*\(Is a directory\).* step 1 is whole", output)
+        assert "choose a --workdir that they share" in output
+    assert [path.name for path in tmp_path.glob("shared/checkpoints/*")] == ["1"]
+
+
+@pytest.mark.slow
+def test_hosts_with_different_commands_are_refused(flags, tmp_path):
+    for host in two_hosts(*flags, f"--workdir={tmp_path}/run", second=["--config.seed=1"]):
+        assert "Error: The hosts differ in seed" in finish(host, status=1)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--coordinator=127.0.0.1:1"], "--num_processes and --process_id"),
+        (["--coordinator=127.0.0.1", "--num_processes=2", "--process_id=0"], "HOST:PORT"),
+        (["--coordinator=127.0.0.1:1", "--num_processes=2", "--process_id=2"], "from 0 to 1"),
+        (["--host_timeout=10"], "goes with --coordinator"),
+        (["--expect_devices=32"], "--expect_devices is 32, but the run has 1 x cpu"),
+    ],
+)
+def test_mistakes_in_joining(train, arguments, message):
+    assert message in train(*arguments).refusal()
+
+
+def test_fsdp_on_eight_devices_holds_under_a_sixth_of_vit_l():
+    program = """
+import jax, numpy as np
+from vit_jax import models
+from vit_jax.weights.weights import nest, param_shapes
+from vit_jax.config.settings import Settings
+from vit_jax.optim.optimizer import make_optimizer
+from vit_jax.devices.sharding import LAYOUTS
+shapes = param_shapes(models.get_model("ViT-L_16", image_size=224))
+params = nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()})
+optimizer = make_optimizer(Settings(optimizer="adamw"), lambda _: 1.0)
+state = jax.tree.leaves(LAYOUTS["fsdp"].abstract((params, jax.eval_shape(optimizer.init, params))))
+print(sum(np.prod(x.shape) * x.dtype.itemsize for x in state))
+print(sum(np.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state))
+"""
+    whole, each = map(float, finish(launch(program, devices=8, python=["-c"])).split())
+    assert whole > 3e9
+    assert each < whole / 6

@@ -1,0 +1,1 @@
+"""Crops and augments images, on the host and on the device."""

@@ -1,0 +1,64 @@
+"""Reading parts of shards, on a disk or in a bucket. No file stays open."""
+
+import contextlib
+import contextvars
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+from vit_jax.io import storage
+from vit_jax.io.storage import Location
+
+ReadRange = Callable[[int, int], bytes]  # From a start and a length. It is short at the file's end.
+
+_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 23
+
+
+class _Ahead:
+    """The last block that was read. Blocks grow for as long as the reads go forward."""
+
+    def __init__(self) -> None:
+        self._path: Location | None = None
+        self._start, self._block, self._size = 0, b"", _FIRST_BLOCK
+
+    def read(self, path: Location, start: int, length: int) -> bytes:
+        place = start - self._start
+        if path != self._path or not 0 <= place <= len(self._block) + self._size:
+            self._path, self._start, self._block, self._size = path, start, b"", _FIRST_BLOCK
+        place = start - self._start
+        if place + length > len(self._block):
+            kept = self._block[place:]
+            more = storage.read_range(path, start + len(kept), max(length - len(kept), self._size))
+            self._start, self._block, place = start, kept + more, 0
+            self._size = min(2 * self._size, _LARGEST_BLOCK)
+        return self._block[place : place + length]
+
+
+_ahead: contextvars.ContextVar[_Ahead | None] = contextvars.ContextVar("ahead", default=None)
+
+
+@contextlib.contextmanager
+def in_order() -> Iterator[None]:
+    """Says that this thread will read forward through its shards, which then come in blocks."""
+    token = _ahead.set(_ahead.get() or _Ahead())
+    try:
+        yield
+    finally:
+        _ahead.reset(token)
+
+
+def is_in_order() -> bool:
+    """Whether this thread is within `in_order`."""
+    return _ahead.get() is not None
+
+
+@contextlib.contextmanager
+def opened(path: Location) -> Iterator[ReadRange]:
+    """Outside `in_order`, each read is one request for just those bytes."""
+    if ahead := _ahead.get():
+        yield functools.partial(ahead.read, path)
+    elif storage.is_bucket(path):
+        yield functools.partial(storage.read_range, path)
+    else:
+        with path.open("rb", buffering=0) as file:
+            yield lambda start, length: os.pread(file.fileno(), length, start)

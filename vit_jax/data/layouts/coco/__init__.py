@@ -1,0 +1,1 @@
+"""Reads COCO's annotations. `coco.py` is the place to start."""

@@ -1,0 +1,1 @@
+"""Reads YOLO's annotations. `yolo.py` is the place to start."""

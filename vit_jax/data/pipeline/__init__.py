@@ -1,0 +1,1 @@
+"""Turns a split into batches. `loader.py` is the place to start."""

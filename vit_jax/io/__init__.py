@@ -1,0 +1,1 @@
+"""Paths, buckets, locks, safe writes and the console."""

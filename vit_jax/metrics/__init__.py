@@ -1,0 +1,1 @@
+"""The scores that are computed over a whole split."""

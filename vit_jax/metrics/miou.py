@@ -1,0 +1,50 @@
+"""Mean intersection over union, from one confusion matrix over a whole split."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data.dense import restore
+from vit_jax.data.dense.source import Scenes
+from vit_jax.errors import UserError
+from vit_jax.tasks.job import Rows
+
+
+class Confusion:
+    """A `Scorer` that counts the pixels of each true and predicted class, at the images' size."""
+
+    def __init__(self, split: Scenes) -> None:
+        self._split = split
+        self._counts = np.zeros((len(split.classes),) * 2, np.int64)
+
+    def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
+        """Counts some images."""
+        for row in rows:
+            scene = self._split.scenes[batch["index"][row]]
+            assert scene.read_labels
+            truth = scene.read_labels()
+            guess = restore.label_map(scores["logits"][row], batch["size"][row], scene.size)
+            cells = (truth.astype(np.int64) * len(self._counts) + guess)[truth >= 0]
+            self._counts += np.bincount(cells, minlength=self._counts.size).reshape(
+                self._counts.shape
+            )
+
+    def totals(self) -> Any:
+        """The matrix."""
+        return self._counts.tolist()
+
+    def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
+        """A class that is neither present nor predicted has no IoU, and is left out of the mean."""
+        counts = np.sum(totals, axis=0)
+        if not counts.any():
+            raise UserError(f"Every pixel of {self._split.name} is ignored, so it has no score.")
+        right = counts.diagonal()
+        unions = counts.sum(axis=0) + counts.sum(axis=1) - right
+        each = {
+            f"iou/{name}": float(hits / union)
+            for name, hits, union in zip(self._split.classes, right, unions, strict=True)
+            if union
+        }
+        accuracy = float(right.sum() / counts.sum())
+        return {"miou": sum(each.values()) / len(each), "pixel_accuracy": accuracy, **each}

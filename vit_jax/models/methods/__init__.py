@@ -1,0 +1,1 @@
+"""Later papers' methods that change how a model is trained or run."""

@@ -1,0 +1,1 @@
+"""Describes a module's parameters: their names, shapes, roles and depths."""

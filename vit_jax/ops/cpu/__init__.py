@@ -1,0 +1,1 @@
+"""Speed-ups that only apply on a CPU."""

@@ -1,0 +1,1 @@
+"""The array functions of detectors: boxes, anchors, assignment, NMS and RoIAlign."""

@@ -1,0 +1,62 @@
+"""Which prediction answers for which object: by overlap and sampling, or by optimal matching."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from vit_jax.ops.detection.boxes import iou
+
+BACKGROUND, BETWEEN, ABSENT = -1, -2, -3
+
+
+def assign(
+    candidates: Float[Array, "candidates 4"],
+    present: Bool[Array, " candidates"],
+    objects: Float[Array, "objects 4"],
+    real: Bool[Array, " objects"],
+    *,
+    low: float,
+    high: float,
+    least: float,
+) -> Int[Array, " candidates"]:
+    """Each candidate's object, by mmdetection's rule.
+
+    An IoU of `high` or more assigns, and one under `low` is background. Then each object whose best
+    IoU is `least` or more takes every candidate that has that IoU; the last such object wins.
+    """
+    overlaps = jnp.where(real[:, None] & present, iou(objects[:, None], candidates), -1)
+    overlaps = jax.lax.optimization_barrier(overlaps)  # Ties need the same bits in every use.
+    best, closest = overlaps.max(axis=0), overlaps.max(axis=1, keepdims=True)
+    order = jnp.arange(len(objects))[:, None]
+    first_best = jnp.where(overlaps == best, order, len(objects)).min(axis=0)
+    assigned = jnp.where(best >= high, first_best, jnp.where(best < low, BACKGROUND, BETWEEN))
+    claims = (overlaps == closest) & (closest >= least) & (closest > 0)
+    claimant = jnp.where(claims, order, -1).max(axis=0)
+    return jnp.where(present, jnp.where(claimant >= 0, claimant, assigned), ABSENT)
+
+
+def sample(
+    key: Array, assigned: Int[Array, " candidates"], count: int, positives: int
+) -> tuple[Int[Array, " count"], Int[Array, " count"]]:
+    """Draws up to `positives` assigned candidates, which come first, and fills up with background.
+
+    Returns their places and their assignments, which are `ABSENT` where too few were left.
+    """
+    luck, size = jax.random.uniform(key, assigned.shape), len(assigned)
+    _, lucky = jax.lax.top_k(jnp.where(assigned >= 0, luck, -1), min(positives, size))
+    priority = jnp.where(assigned == BACKGROUND, luck, -1)
+    priority = priority.at[lucky].max(jnp.where(assigned[lucky] >= 0, 2.0, -1))
+    priority, places = jax.lax.top_k(priority, min(count, size))
+    return places, jnp.where(priority >= 0, assigned[places], ABSENT)
+
+
+def match(
+    costs: Float[Array, "objects predictions"], real: Bool[Array, " objects"]
+) -> Int[Array, " objects"]:
+    """A different prediction for each real object, at the least total cost. The others get -1."""
+    if not len(costs):
+        return jnp.zeros(0, int)
+    costs = jnp.where(real[:, None] & jnp.isfinite(costs), costs, 0)  # NaN would never end.
+    objects, predictions = optax.assignment.hungarian_algorithm(costs)
+    return jnp.where(real, jnp.zeros(len(real), int).at[objects].set(predictions), -1)

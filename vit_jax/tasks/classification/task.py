@@ -1,0 +1,219 @@
+"""The run of a classifier, on whichever problem its data poses."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vit_jax.config import unused_keys
+from vit_jax.config.lists import depths, resolutions
+from vit_jax.config.settings import AugmentSettings
+from vit_jax.data.pipeline.loader import Feed, Loader
+from vit_jax.data.source import Split, problem_of
+from vit_jax.errors import UserError
+from vit_jax.models.head import Scaling, can_scale_head
+from vit_jax.tasks import start
+from vit_jax.tasks.base import Context, Evaluation, Task
+from vit_jax.tasks.classification import ridge_head_init, speedups
+from vit_jax.tasks.classification.calibration import FEWEST, calibration_split, never_drawn
+from vit_jax.tasks.classification.features import ReadingSettings, loader_for
+from vit_jax.tasks.classification.multi_label import MultiLabel
+from vit_jax.tasks.classification.problem import Outputs, Problem
+from vit_jax.tasks.classification.regression import Regression
+from vit_jax.tasks.classification.single_label import SingleLabel
+from vit_jax.tasks.job import Calibration, Job, Scorer
+from vit_jax.weights.labels import match_classes
+from vit_jax.weights.weights import Weights
+
+_LOG = logging.getLogger(__name__)
+
+PROBLEMS: dict[str, type[Problem]] = {
+    "single_label": SingleLabel,
+    "multi_label": MultiLabel,
+    "regression": Regression,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassifySettings(start.DataSettings, start.StartSettings, ReadingSettings):
+    """The keys that classification reads."""
+
+    loss: str
+    label_smoothing: float
+    aug: AugmentSettings
+    cache_mb: int
+    class_balance: str
+    calibrate: bool
+    merged_share: float = dataclasses.field(default=0.0, kw_only=True)
+    resolution_schedule: str | None = dataclasses.field(default=None, kw_only=True)
+    merged_at: str | None = dataclasses.field(default=None, kw_only=True)
+    head_shots: int = dataclasses.field(default=0, kw_only=True)
+
+
+class Classify(Task):
+    """Trains on crops of labelled images."""
+
+    reads: ClassVar[type] = ClassifySettings
+
+    def data(self, settings: ClassifySettings, given: Any = None) -> start.Data:
+        """Any layout that has a class, several classes or some values for each image."""
+        dataset = start.open_data(settings, given)
+        return start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, settings))
+
+    def can_calibrate(self) -> bool:
+        """A classifier's outputs can be calibrated."""
+        return True
+
+    def compared(self, data: start.Data) -> tuple[str, ...]:
+        """The problem's."""
+        return PROBLEMS[problem_of(data.dataset)].score_names
+
+    def first_weights(
+        self, settings: ClassifySettings, data: start.Data, read: start.ReadWeights
+    ) -> Weights:
+        """With a head for its `outputs`."""
+        outputs = tuple(self.outputs(data.classes))
+        problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
+        probed = bool(settings.head_shots) and (problem, outputs) == ("single_label", data.classes)
+        weights = start.first_weights(settings, outputs, read, problem, zero_head=probed)
+        share, places = settings.merged_share, depths(settings.merged_at)
+        return speedups.with_merged_share(weights, share, places, settings.model)
+
+    def fitted_weights(
+        self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context
+    ) -> Weights:
+        """With `head_shots`, a zero head becomes a ridge probe."""
+        if not settings.head_shots:
+            return weights
+        obstacle = ridge_head_init.obstacle(weights, data.classes)
+        if obstacle or weights.has_trained_head:
+            unused_keys.report_unused("head_shots", obstacle or "the head is not zero")
+            return weights
+        images = data.train.subset("the head's start", _shots(settings, data, context))
+        return ridge_head_init.with_probe(
+            weights, images, context.features.under(weights, settings)
+        )
+
+    def feed(
+        self,
+        settings: ClassifySettings,
+        split: Split,
+        weights: Weights,
+        context: Context,
+        *,
+        trains: bool = False,
+        chances: np.ndarray | None = None,
+    ) -> Any:
+        """A `Feed` that also has `Loader.drawn`. It draws each image by its `chances`, if any."""
+        loader = partial(loader_for, split, cache_mb=settings.cache_mb * trains, chances=chances)
+        if trains and (schedule := resolutions(settings.resolution_schedule)):
+            return speedups.growing(loader, settings, weights, schedule, context.total_steps)
+        return loader(weights.preprocessing, settings)
+
+    def job(
+        self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context
+    ) -> Job:
+        """A fall back to the loss of guessing is flagged."""
+        can_scale = can_scale_head(weights.module, weights.preprocessing.size)
+        task = self._problem(settings, weights).fitted(data.train, can_scale=can_scale)
+        task, chances = balanced(task, data.train, settings.class_balance)
+        train = self.feed(settings, data.train, weights, context, trains=True, chances=chances)
+        test, scorer = self.scoring(settings, data, data.test, weights, context)
+        chance = task.guessing(data.train, is_balanced=settings.class_balance != "none")
+        job = Job(task, train, test, context.total_steps, chance, scorer=scorer)
+        job = dataclasses.replace(job, scaling=task.scaling, score_names=task.score_names)
+        if settings.calibrate and not can_scale:
+            unused_keys.report_unused("calibrate", "the model ends in no dense layer")
+        if not (settings.calibrate and can_scale):
+            return job
+        validation = data.validation or _never_drawn(settings, data, context, train)
+        if not validation or validation.size < FEWEST:
+            _LOG.info("The outputs will not be calibrated, since too few images are unseen.")
+            return job
+
+        split = calibration_split(validation)
+        _LOG.info("The outputs will be calibrated on %d images of %s.", split.size, validation.name)
+
+        def fit(seen: Outputs) -> Scaling:
+            doubt = 1 / (split.size + 2)  # Platt's smoothing keeps a perfect fit from being sure.
+            return task.calibrated(seen.outputs, seen.labels, doubt)
+
+        calibration = Calibration(self.feed(settings, split, weights, context), Outputs, fit)
+        if isinstance(task, SingleLabel):
+            task = dataclasses.replace(task, with_logits=True)
+        return dataclasses.replace(job, task=task, calibration=calibration)
+
+    def scoring(
+        self,
+        settings: ClassifySettings,
+        data: start.Data,
+        split: Split,
+        weights: Weights,
+        context: Context,
+    ) -> tuple[Feed, Callable[[], Scorer]]:
+        """Evaluation crops, and the problem's scores."""
+        scorer = partial(self._problem(settings, weights).scorer, data.classes)
+        return self.feed(settings, split, weights, context), scorer
+
+    def evaluation(
+        self, weights: Weights, dataset: Any, split: str, out: Path | None
+    ) -> Evaluation:
+        """Classes are matched by name. `out` gets the predictions, and any mistakes."""
+        if problem_of(dataset) != weights.problem:
+            raise UserError(
+                f"The model is for {weights.problem}, and the data is {problem_of(dataset)}."
+            )
+        images, count = dataset.split(split), weights.module.num_classes
+        outputs = match_classes(dataset.classes, weights.labels, count, ordered=dataset.ordered)
+        task = PROBLEMS[weights.problem](weights.module, weights.preprocessing, outputs)
+        names, loader = (
+            weights.labels or [*map(str, range(count))],
+            Loader(images, weights.preprocessing),
+        )
+        scorer = task.scorer(names)
+        if not out:
+            return Evaluation(task, loader, 64, scorer)
+        return Evaluation(
+            task, loader, 64, scorer, partial(scorer.write, loader.split, outputs, names, out)
+        )
+
+    def _problem(self, settings: ClassifySettings, weights: Weights) -> Problem:
+        model = weights.module, weights.preprocessing, range(weights.module.num_classes)
+        return PROBLEMS[weights.problem](
+            *model, settings.loss, settings.label_smoothing, settings.aug
+        )
+
+
+def _never_drawn(
+    settings: ClassifySettings, data: start.Data, context: Context, feed: Any
+) -> Split | None:
+    """Returns unseen images for a run that has set none aside, if it is shorter than an epoch."""
+    steps = range(context.total_steps)
+    if len(steps) * settings.batch >= data.train.size or data.owner is None:
+        return None
+    shots = _shots(settings, data, context) if problem_of(data.dataset) == "single_label" else []
+    drawn = [*shots, *feed.drawn(settings.batch, settings.seed, steps, settings.aug)]
+    spare = never_drawn(data.train, drawn)
+    seen = data.train.subset(data.train.name, sorted({*drawn}))
+    return spare and data.owner.unseen_part(spare, seen, data.test)
+
+
+def _shots(settings: ClassifySettings, data: start.Data, context: Context) -> list[int]:
+    shots, draws = settings.head_shots, context.total_steps * settings.batch
+    if not shots:
+        return []
+    return ridge_head_init.support(data.train, len(data.classes), shots, draws, settings.seed)
+
+
+def balanced(task: Problem, train: Split, how: str) -> tuple[Problem, np.ndarray | None]:
+    """`class_balance`: the task with its weights, or each image's chance of being drawn."""
+    if how == "none":
+        return task, None
+    weights, chances = task.balancing(np.array(train.labels()))
+    if how == "weights":
+        return dataclasses.replace(task, class_weights=tuple(weights.tolist())), None
+    return task, chances / chances.sum()

@@ -1,0 +1,63 @@
+"""A class for each pixel."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data.dense.examples import Crops, Examples
+from vit_jax.data.dense.source import Scenes
+from vit_jax.data.source import Address
+from vit_jax.metrics.miou import Confusion
+from vit_jax.tasks.base import Evaluation
+from vit_jax.tasks.dense.task import DenseSettings, DenseTask
+from vit_jax.tasks.job import Scorer
+from vit_jax.visualize.mistakes import write_confusion
+from vit_jax.weights.labels import require_same_order
+from vit_jax.weights.weights import Weights
+
+
+class Segment(DenseTask):
+    """Trains on random crops of label maps, and scores by mean IoU."""
+
+    target = "pixels"
+
+    def fields(self, split: Scenes) -> dict[str, Any]:
+        """The ignored label travels with the weights."""
+        return {"ignore_label": split.ignore_label}
+
+    def examples(self, settings: DenseSettings, split: Scenes, weights: Weights) -> Examples:
+        """Crops."""
+        return Crops(weights.preprocessing.size)
+
+    def score_names(self, weights: Weights) -> tuple[str, ...]:
+        """Two for the whole, and one for each class."""
+        return ("miou", "pixel_accuracy", *(f"iou/{name}" for name in weights.labels or ()))
+
+    def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
+        """Label maps know their classes by number."""
+        require_same_order(split.classes, weights.labels)
+        return functools.partial(Confusion, split)
+
+    def open_for(self, weights: Weights, address: Address) -> Any:
+        """The model tells the number of classes and, unless the address does, the ignored label."""
+        module, ignored = weights.module, address.ignore_label
+        ignored = module.ignore_label if ignored is None else ignored
+        address = address._replace(num_classes=module.num_classes, ignore_label=ignored)
+        numbers = tuple(map(str, range(module.num_classes)))
+        return super().open_for(weights, address._replace(model_classes=weights.labels or numbers))
+
+    def evaluation(
+        self, weights: Weights, dataset: Any, split: str, out: Path | None
+    ) -> Evaluation:
+        """`out` gets the confusion matrix."""
+        evaluation = super().evaluation(weights, dataset, split, out)
+        scenes: Any = evaluation.feed.split
+
+        def write() -> None:
+            if out:
+                write_confusion(np.array(evaluation.scorer.totals()), scenes.classes, out)
+
+        return evaluation._replace(write=write)

@@ -1,0 +1,176 @@
+"""What segmentation and detection share. Their losses are the modules' own."""
+
+import abc
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+from jaxtyping import Array
+
+from vit_jax import models
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.data.augment.on_device import on_canvas
+from vit_jax.data.datasets import open_source
+from vit_jax.data.dense.examples import Examples
+from vit_jax.data.dense.loader import DenseLoader
+from vit_jax.data.dense.source import Scenes
+from vit_jax.data.source import Address, checked_splits
+from vit_jax.models.backbone import body_of, predicts
+from vit_jax.models.dense import Targets
+from vit_jax.models.params.tree import Params, as_variables
+from vit_jax.tasks.base import Context, Evaluation, Task
+from vit_jax.tasks.forward import Forward
+from vit_jax.tasks.job import Arrays, Job, Losses, Scorer
+from vit_jax.tasks.start import Data, DataSettings, Origin, ReadWeights, StartSettings, variant_of
+from vit_jax.weights.dense_start import with_dense_head, with_limits
+from vit_jax.weights.weights import Weights, initialised
+
+_LOG = logging.getLogger(__name__)
+
+_CURVES = ("miou", "pixel_accuracy", "box_ap", "box_ap50", "mask_ap", "mask_ap50")
+
+
+@dataclasses.dataclass(frozen=True)
+class DensePrediction:
+    """Batches hold each `image` on a canvas, its `size` there, and in training its targets."""
+
+    module: models.DenseModel
+    preprocessing: Preprocessing
+
+    def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
+        """Each image's training loss."""
+        objects = {name: batch[name] for name in ("boxes", "masks") if name in batch}
+        targets = Targets(batch["size"], batch["mask"], batch["labels"], **objects)
+        images = on_canvas(batch["image"], batch["size"], self.preprocessing)
+        model = Forward(self.module, params, key)
+        return model.with_sown(model(images, targets, method="losses"), len(images))
+
+    def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
+        """The predictions on the canvas, which a `Scorer` compares with the annotations."""
+        images = on_canvas(batch["image"], batch["size"], self.preprocessing)
+        return self.module.apply(as_variables(params), images, batch["size"], method="predict")  # type: ignore[return-value]
+
+    def scalars(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """The main metrics keep their names."""
+        return {name: metrics[name] for name in _CURVES if name in metrics}
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseSettings(DataSettings, StartSettings):
+    """The keys that a dense task reads."""
+
+    class_table: str | None
+    batch: int
+    workers: int | None
+    loader: str = dataclasses.field(default="auto", kw_only=True)
+
+
+class DenseTask(Task):
+    """A head on a backbone, trained on images that lie on a canvas.
+
+    Attributes:
+      freezes_statistics: those of a published backbone, as in mmdetection and unlike in
+        mmsegmentation.
+    """
+
+    reads: ClassVar[type] = DenseSettings
+    freezes_statistics: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def examples(self, settings: DenseSettings, split: Scenes, weights: Weights) -> Examples:
+        """How the model sees its training images."""
+
+    @abc.abstractmethod
+    def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
+        """Makes the scorer of each evaluation."""
+
+    def score_names(self, weights: Weights) -> tuple[str, ...]:
+        """Those of the scorer's metrics, if they are known beforehand."""
+        return ()
+
+    def fields(self, split: Scenes) -> dict[str, Any]:
+        """Those of the head that the data decides, beside `num_classes`."""
+        return {}
+
+    def data(self, settings: DenseSettings, given: Any = None) -> Data:
+        """Any layout that has its kind of target."""
+        folders = settings.tfds_data_dir, settings.tfds_manual_dir, settings.image_folder
+        head, pp = settings.head, settings.pp
+        address = Address(settings.dataset or "", *folders, head.num_classes, head.ignore_label)
+        address = address._replace(class_table=settings.class_table)
+        dataset = open_source(address, self.target, given)
+        train, test = checked_splits(dataset, pp.train, pp.test)
+        return Data.of(dataset, train.classes, train, test)
+
+    def first_weights(self, settings: DenseSettings, data: Data, read: ReadWeights) -> Weights:
+        """Fresh, or from a classifier or a dense model."""
+        head, origin = settings.head.name or "", Origin.of(settings, len(data.classes))
+        fields = settings.head.overrides() | self.fields(data.train)
+        fields["num_classes"] = len(data.classes)
+        if origin.seed is None:
+            _LOG.info("Starting from %s.", origin.name)
+            weights = read(origin)
+            can_freeze = "frozen_statistics" in models.fields_of(body_of(weights.module))
+            if can_freeze and settings.model.frozen_statistics is None:
+                fields["frozen_statistics"] = self.freezes_statistics
+            keep = weights.labels == data.classes and not settings.reset_head
+            weights = with_dense_head(weights, head, fields, seed=settings.seed, keep_classes=keep)
+        else:
+            _LOG.info("Starting %s on %s from scratch.", head, origin.name)
+            module = models.with_head(variant_of(settings), head)
+            weights = initialised(module, settings.seed, fields)
+        weights = with_limits(weights, settings.pp.crop, settings.pp.max_aspect)
+        return dataclasses.replace(weights, labels=data.classes)
+
+    def job(self, settings: DenseSettings, data: Data, weights: Weights, context: Context) -> Job:
+        """A detector's results are written into the run's folder at each evaluation."""
+        examples, steps = self.examples(settings, data.train, weights), context.total_steps
+        feed = loader_for(data.train, weights, settings.workers, examples, settings.loader)
+        is_whole_epoch = steps * settings.batch >= data.train.size
+        if is_whole_epoch and (unseen := feed.never_reached(settings.pp, steps)):
+            _LOG.warning(
+                "The run ends before the turn of %d image(s) with a rare shape; a lower "
+                "pp.max_aspect puts them on a common canvas.",
+                unseen,
+            )
+        task = DensePrediction(weights.module, weights.preprocessing)
+        test = loader_for(data.test, weights, settings.workers, loader=settings.loader)
+        scorer, names = self.scorer(data.test, weights, context.folder), self.score_names(weights)
+        return Job(task, feed, test, steps, scorer=scorer, score_names=names)
+
+    def evaluation(
+        self, weights: Weights, dataset: Any, split: str, out: Path | None
+    ) -> Evaluation:
+        """One image on each device at a time."""
+        scenes = dataset.split(split)
+        scenes.check()
+        task, scorer = (
+            DensePrediction(weights.module, weights.preprocessing),
+            self.scorer(scenes, weights, out),
+        )
+        return Evaluation(task, loader_for(scenes, weights), jax.device_count(), scorer())
+
+
+def loader_for(
+    split: Scenes,
+    weights: Weights,
+    workers: int | None = None,
+    examples: Examples | None = None,
+    loader: str = "auto",
+) -> DenseLoader:
+    """This host's."""
+    return DenseLoader(
+        split.in_tones(weights.preprocessing.tones),
+        weights.preprocessing.size,
+        stretch=predicts(weights.module) == "pixels",
+        examples=examples,
+        devices=jax.device_count(),
+        host=jax.process_index(),
+        hosts=jax.process_count(),
+        workers=workers,
+        like=weights.preprocessing,
+        loader=loader,
+    )

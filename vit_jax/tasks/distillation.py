@@ -1,0 +1,252 @@
+"""Distillation: a student learns from a teacher's outputs, on images with and without labels.
+
+Soft targets are Hinton et al.'s (arXiv 1503.02531), on the same view for both models (Beyer et al.,
+arXiv 2106.05237). Hard ones, and the token that takes the teacher's side, are DeiT's.
+"""
+
+import dataclasses
+import logging
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from vit_jax.config import unused_keys
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import DistillationSettings, ImageSettings
+from vit_jax.data.augment import batch_augment, on_device
+from vit_jax.data.source import Address, Split, problem_of
+from vit_jax.data.unlabelled import NO_LABEL, open_images, without_labels
+from vit_jax.devices import hosts
+from vit_jax.errors import UserError, abridged
+from vit_jax.model import in_precision
+from vit_jax.models.head import require_logits
+from vit_jax.models.params.tree import Params
+from vit_jax.splits.unlabelled import usable_unlabelled
+from vit_jax.tasks.base import Context
+from vit_jax.tasks.classification.features import loader_for
+from vit_jax.tasks.classification.single_label import SingleLabel
+from vit_jax.tasks.classification.task import Classify, ClassifySettings
+from vit_jax.tasks.forward import Forward
+from vit_jax.tasks.job import Arrays, Job, Losses
+from vit_jax.tasks.start import Data, ReadWeights
+from vit_jax.tasks.stored_outputs import WithOutputs, outputs_of
+from vit_jax.weights.labels import match_classes
+from vit_jax.weights.sources import read_weights
+from vit_jax.weights.weights import Weights, digest_of
+
+_LOG = logging.getLogger(__name__)
+
+Rows = Float[Array, "batch classes"]
+
+_TEACHER = "@teacher"  # Its branch among the job's constants. No layer can have that name.
+
+
+def advice(logits: Rows, how: DistillationSettings) -> Rows:
+    """What a teacher's logits ask of the student."""
+    if how.targets == "hard":
+        return jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
+    return jax.nn.softmax(logits / how.temperature)
+
+
+def distillation_losses(
+    for_labels: Rows, for_teacher: Rows, labels: Rows, advised: Rows, how: DistillationSettings
+) -> dict[str, Array]:
+    """(1 - w) CE(labels) + w D(teacher), from the student's logits for each.
+
+    D is T^2 KL(teacher || student) at the temperature T, or CE with hard targets. The `labels` of
+    an unlabelled image sum to 0, and of a mixture to its labelled share. D stands in for the rest.
+    """
+
+    def divergence(logits: Rows) -> Array:
+        if how.targets == "hard":
+            return optax.softmax_cross_entropy(logits, advised)
+        softened = jax.nn.log_softmax(logits / how.temperature)
+        return how.temperature**2 * optax.kl_divergence(softened, advised)
+
+    unlabelled = (1 - how.weight) * (1 - labels.sum(-1))
+    return {
+        "labels": (1 - how.weight) * optax.softmax_cross_entropy(for_labels, labels),
+        "teacher": how.weight * divergence(for_teacher) + unlabelled * divergence(for_labels),
+    }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Distillation(SingleLabel):
+    """Scored as any classifier. A batch may bring the teacher's `outputs`, computed once.
+
+    Attributes:
+      view: the size at which images are cropped and augmented, for both models.
+      order: the teacher's output for each of the student's.
+    """
+
+    teacher: Any
+    teacher_preprocessing: Preprocessing
+    view: Preprocessing
+    order: tuple[int, ...]
+    how: DistillationSettings
+
+    def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
+        """Each example's two terms."""
+        params, order = dict(params), np.array(self.order)
+        targets = self._targets(batch, len(order)) * (batch["label"] != NO_LABEL)[:, None]
+        if self.how.once:  # They are mixed as labels are.
+            targets = jnp.hstack([targets, advice(batch["outputs"][:, order], self.how)])
+        views, targets = batch_augment.apply(batch, targets, self.aug, self.view)
+        if self.how.once:
+            targets, advised = jnp.hsplit(targets, 2)
+        else:
+            teacher = Forward(self.teacher, params.pop(_TEACHER))
+            logits = teacher(on_device.converted(views, self.view, self.teacher_preprocessing))
+            advised = advice(logits.astype(jnp.float32)[:, order], self.how)
+
+        student = Forward(self.module, params, key)
+        images = on_device.converted(views, self.view, self.preprocessing)
+        has_token = getattr(self.module, "distillation_token", False)
+        both = student(images, method="token_logits") if has_token else [student(images)] * 2
+        for_labels, for_teacher = (x.astype(jnp.float32) for x in both)
+        terms = distillation_losses(for_labels, for_teacher, targets, advised, self.how)
+        return student.with_sown(terms, len(images))
+
+
+@dataclasses.dataclass(frozen=True)
+class DistilSettings(ClassifySettings):
+    """A classifier's keys, and these."""
+
+    teacher: str | None
+    unlabelled: str | None
+    distillation: DistillationSettings
+    leaks: str
+    precision: str
+
+
+class Distil(Classify):
+    """Classification with a `teacher`."""
+
+    reads: ClassVar[type] = DistilSettings
+
+    def can_calibrate(self) -> bool:
+        """A student's outputs follow its teacher's, so they are left as they are."""
+        return False
+
+    def definitions(self, settings: DistilSettings) -> dict[str, str]:
+        """A run goes on only with the same teacher, wherever that now is."""
+        if not settings.teacher:  # It may be swept.
+            return {}
+        facts = {"teacher": f"weights {digest_of(_teacher(settings))[:16]}"}
+        hosts.require_same(facts, "give each the same weights")
+        return facts
+
+    def training_data(self, settings: DistilSettings, data: Data) -> Data:
+        """The labelled images, and then the unlabelled ones that are not among them."""
+        if problem_of(data.dataset) != "single_label":
+            raise UserError(
+                f"Distillation is for one label to an image, and the data is "
+                f"{problem_of(data.dataset)}."
+            )
+        if not settings.unlabelled:
+            return data
+        splits = data.train, data.validation, data.reported or data.test
+        extra, hashes = usable_unlabelled(_unlabelled(settings, data), *splits, settings.leaks)
+        _LOG.info("Unlabelled: %d more images, from %s.", extra.size, settings.unlabelled)
+        both = Split.joined(data.train.name, [data.train, without_labels(extra)])
+        return data.replace(train=both, unlabelled=hashes)
+
+    def first_weights(self, settings: Any, data: Data, read: ReadWeights) -> Weights:
+        """A classifier's, with no probe for a head."""
+        if settings.head_shots:
+            unused_keys.report_unused("head_shots", "the head learns from the teacher")
+        return super().first_weights(dataclasses.replace(settings, head_shots=0), data, read)
+
+    def fitted_weights(
+        self, settings: Any, data: Data, weights: Weights, context: Context
+    ) -> Weights:
+        """As they are."""
+        return weights
+
+    def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:
+        """The teacher is among the job's constants, which no checkpoint holds."""
+        teacher, how = in_precision(_teacher(settings), settings.precision), settings.distillation
+        if settings.calibrate:
+            unused_keys.report_unused("calibrate", "the outputs follow the teacher's")
+        view = weights.preprocessing
+        if not how.once:
+            view = _view(view, teacher.preprocessing, data.train, settings.pp)
+        task = Distillation(
+            weights.module,
+            weights.preprocessing,
+            range(len(data.classes)),
+            label_smoothing=settings.label_smoothing,
+            aug=settings.aug,
+            teacher=teacher.module,
+            teacher_preprocessing=teacher.preprocessing,
+            view=view,
+            order=_matched(teacher, data),
+            how=how,
+        )
+        train: Any = loader_for(data.train, view, settings, settings.cache_mb)
+        if how.once:
+            train = WithOutputs(train, outputs_of(teacher, data.train, settings, context.is_dry))
+        test, scorer = self.scoring(settings, data, data.test, weights, context)
+        job = Job(task, train, test, context.total_steps, scorer=scorer)
+        constants = {} if how.once else {_TEACHER: teacher.params}
+        return dataclasses.replace(job, score_names=task.score_names, constants=constants)
+
+
+def _teacher(settings: DistilSettings) -> Weights:
+    if not settings.teacher:
+        raise UserError("Distillation needs --config.teacher, which is any source of weights.")
+    teacher = read_weights(settings.teacher, {})
+    try:
+        teacher.require_classifier()
+        teacher.require_trained_head()
+        require_logits(teacher.module, teacher.preprocessing.size)
+        teacher.preprocessing.require_rgb_or_grey()
+        if teacher.problem != "single_label":
+            raise UserError(f"It is for {teacher.problem}, and not for one label to an image.")
+    except UserError as error:
+        raise UserError(f"{settings.teacher} can't be a teacher. {error}") from error
+    return teacher
+
+
+def _matched(teacher: Weights, data: Data) -> tuple[int, ...]:
+    count, ordered = teacher.module.num_classes, getattr(data.dataset, "ordered", False)
+    try:
+        order = match_classes(data.classes, teacher.labels, count, ordered=ordered)
+    except UserError as error:
+        raise UserError(f"The teacher's classes are not the data's. {error}") from error
+    if sorted(order) != [*range(count)]:
+        names = teacher.labels or [*map(str, range(count))]
+        extra = [name for index, name in enumerate(names) if index not in order]
+        raise UserError(
+            f"The teacher's classes are not the data's: it has {count} for {len(order)}"
+            + f", with {abridged(extra)} besides" * bool(extra)
+            + "; fine-tune it on the data first."
+        )
+    return tuple(order)
+
+
+def _unlabelled(settings: DistilSettings, data: Data) -> Split:
+    """By default the split `train`, or all of another set that has no splits."""
+    address = Address(settings.unlabelled or "", settings.tfds_data_dir, settings.tfds_manual_dir)
+    is_own = address.path.resolve() == Address(settings.dataset or "").path.resolve()
+    dataset = data.dataset if is_own else open_images(address)
+    is_whole = getattr(dataset, "holds_out", False) and not is_own
+    split: Split = dataset.split(settings.pp.unlabelled or ("all" if is_whole else "train"))
+    split.check()
+    return split
+
+
+def _view(
+    student: Preprocessing, teacher: Preprocessing, images: Split, pp: ImageSettings
+) -> Preprocessing:
+    """The student's in colour, and enlarged if that shows the teacher more of the images."""
+    side, scale = max(student.size), max(teacher.size) / max(student.size)
+    has_more = scale > 1 and any(min(x[:2]) > side for x in images.sample_shapes())
+    if has_more and pp.augmentation != "resize_crop":  # That one's crops are counted in pixels.
+        rows, columns = (round(n * scale) for n in student.size)
+        student = dataclasses.replace(student, size=(rows, columns))
+    return student.with_channels(3)

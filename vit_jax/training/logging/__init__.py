@@ -1,0 +1,1 @@
+"""Records a run's progress in files, in TensorBoard and in trackers."""

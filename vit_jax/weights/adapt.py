@@ -1,0 +1,207 @@
+"""Fitting weights to another size, other classes or a changed module. Each change is logged."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from vit_jax import models
+from vit_jax.errors import UserError, abridged
+from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable, size_of
+from vit_jax.models.fields import is_stock, size_fields
+from vit_jax.models.head import Scaling, scaled_head, split_head
+from vit_jax.models.params.tree import (
+    drawn_params,
+    flatten,
+    input_kernels,
+    nest,
+    overlaid,
+    param_shapes,
+    shapes_of,
+)
+from vit_jax.ops.positions import resize_patches, resize_table
+from vit_jax.weights import dense_start
+from vit_jax.weights.description import describe_type
+from vit_jax.weights.weights import Weights
+
+_LOG = logging.getLogger(__name__)
+
+
+def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weights:
+    """Resizes the position tables, by the rule that the weights came with."""
+    old = weights.module
+    if is_dense(old):  # It resizes its tables to each canvas.
+        if np.min(image_size) < 1:
+            raise UserError(f"image_size must be positive, not {image_size}.")
+        if isinstance(image_size, int):
+            return dense_start.with_limits(weights, image_size)
+        return dense_start.with_limits(weights, min(image_size), max(image_size) / min(image_size))
+    if not is_resizable(old):
+        size = (image_size, image_size) if isinstance(image_size, int) else image_size
+        preprocessing = dataclasses.replace(weights.preprocessing, size=size)
+        module = models.with_fields(old, **size_fields(old, size))
+        weights = dataclasses.replace(weights, module=module, preprocessing=preprocessing)
+        return _checked(weights, {"image_size": size})
+    new = models.with_fields(old, image_size=image_size)
+    if (count := getattr(old, "merge_tokens", 0)) and new.image_size != old.image_size:
+        _LOG.warning("merge_tokens=%d was chosen for another size, with other patches.", count)
+    preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
+    params = _with_tables(flatten(weights.params), old, new)
+    weights = Weights(new, nest(params), preprocessing, weights.labels, weights.problem)
+    return weights if is_stock(new) else _checked(weights, {"image_size": new.image_size})
+
+
+def with_overrides(weights: Weights, fields: Mapping[str, Any]) -> Weights:
+    """The same parameters, on a module with other fields."""
+    weights = _with_inputs(weights, fields)
+    module = models.with_fields(weights.module, **fields)
+    return _checked(dataclasses.replace(weights, module=module), fields) if fields else weights
+
+
+def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: int) -> Weights:
+    """Puts a stock model's weights into a registered relative. What that adds starts fresh.
+
+    The weights keep their numerics: they decide each field that the variant leaves at its default.
+    """
+    variant = models.get_model(name)
+    defaults = {field.name: field.default for field in dataclasses.fields(variant)}
+    chosen = {
+        x: y
+        for x, y in models.fields_of(variant).items()
+        if x not in ("num_classes", "image_size") and y != defaults[x]
+    } | dict(overrides)
+    weights = _with_channels(weights, chosen.get("in_channels"))
+    weights = _with_patches(weights, overrides.get("patch_size"))
+    old = weights.module
+    if not (is_stock(old) and isinstance(variant, type(old))):
+        if describe_type(body_of(old)) != describe_type(variant):
+            raise UserError(
+                f"The weights are a {describe_type(body_of(old))}, and {name} is a "
+                f"{describe_type(variant)}; name one of the two."
+            )
+        body = models.with_fields(body_of(old), **chosen)
+        module = models.with_fields(old, backbone=body) if is_dense(old) else body
+        return _checked(dataclasses.replace(weights, module=module), chosen)
+    module = models.with_fields(variant, **models.fields_of(old) | chosen)
+    stored, shapes = flatten(weights.params), param_shapes(module, weights.preprocessing.size)
+    if wrong := [x for x in stored if x in shapes and np.shape(stored[x]) != shapes[x]]:
+        raise UserError(f"The weights' {abridged(wrong, 3)} do not fit {name}.")
+    if unused := [x for x in stored if x not in shapes]:
+        _LOG.warning("%s has no place for the weights' %s.", name, abridged(unused, 3))
+    if new := [x for x in shapes if x not in stored]:
+        _LOG.info("Made %s's %s, which the weights lack.", name, abridged(new, 3))
+        stored = flatten(drawn_params(module, seed, weights.preprocessing.size)) | stored
+    return dataclasses.replace(weights, module=module, params=nest({x: stored[x] for x in shapes}))
+
+
+def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool = False) -> Weights:
+    """Gives the model a zero head, or another's module the one that it would start with.
+
+    As in the ViT paper, `pre_logits` goes with the old one.
+    """
+    if num_classes < 0:
+        raise UserError(f"num_classes can't be negative, and is {num_classes}.")
+    module, size = weights.module, weights.preprocessing.size
+    if is_dense(module):
+        head = next(name for name, kind in models.HEADS.items() if type(module) is kind)
+        fields = {"num_classes": num_classes}
+        return dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=False)
+    params, old_head = split_head(module, weights.params, size)
+    if old_head:
+        _LOG.info("Dropped the head, which had %d classes.", module.num_classes)
+    is_vit = isinstance(module, models.VisionTransformer)
+    if is_vit and not keep_pre_logits and params.pop("pre_logits", None):
+        _LOG.info("Dropped pre_logits.")
+        module = models.with_fields(module, representation_size=None)
+    module = models.with_fields(module, num_classes=num_classes)
+    if not is_ours(module):
+        params = overlaid(drawn_params(module, 0, size), params)
+    elif num_classes:
+        params["head"] = {
+            "kernel": np.zeros((module.head_inputs, num_classes), np.float32),
+            "bias": np.full(num_classes, module.head_bias_init if is_vit else 0.0, np.float32),
+        }
+    if num_classes:
+        _LOG.info("Made a new head for %d classes.", num_classes)
+    weights = Weights(module, params, weights.preprocessing)
+    return weights if is_ours(module) else _checked(weights, {"num_classes": num_classes})
+
+
+def with_merging(weights: Weights, count: int | None) -> Weights:
+    """A ViT whose blocks each merge so many tokens. With None, the weights are as they were."""
+    module = weights.module
+    if isinstance(module, models.VisionTransformer) and count is not None:
+        if blocks := module.merge_blocks * bool(count):
+            _LOG.info("Only the blocks %s merge tokens; merge_blocks says which.", blocks)
+        module = models.with_fields(module, merge_tokens=count, merge_blocks=blocks)
+        return dataclasses.replace(weights, module=module)
+    if count:
+        raise UserError(f"merge_tokens is for a ViT, and this is a {type(module).__name__}.")
+    return weights
+
+
+def with_scaled_head(weights: Weights, scaling: Scaling) -> Weights:
+    """The model whose outputs are those of this one, scaled."""
+    head = scaled_head(weights.module, weights.params, weights.preprocessing.size, scaling)
+    return dataclasses.replace(weights, params=overlaid(weights.params, head))
+
+
+def _with_tables(params: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
+    """Flat parameters, with their position tables fitted to another module's grids."""
+    stored, rule = old.position_grids(old.image_size), getattr(old, "position_resize", None)
+    for name, grid in new.position_grids(new.image_size).items():
+        if grid != stored[name]:
+            resize = jax.jit(resize_table, static_argnums=(1, 2, 3))
+            params[name] = np.asarray(resize(params[name], stored[name], grid, rule))
+            _LOG.info("Resized %s from %dx%d to %dx%d (%s).", name, *stored[name], *grid, rule)
+    return params
+
+
+def _with_inputs(weights: Weights, fields: Mapping[str, Any]) -> Weights:
+    weights = _with_channels(weights, fields.get("in_channels"))
+    return _with_patches(weights, fields.get("patch_size"))
+
+
+def _with_channels(weights: Weights, channels: int | None) -> Weights:
+    """RGB weights take any other number of channels as in timm. No others have a rule."""
+    old, params = weights.module, flatten(weights.params)
+    if channels is None or channels == 3 or channels_of(old) != 3:
+        return weights
+    module = models.with_fields(old, in_channels=channels)
+    for name in input_kernels(old, None if is_dense(old) else weights.preprocessing.size):
+        if np.ndim(params[name]) == 4 and channels == 1:
+            params[name] = np.sum(params[name], axis=2, keepdims=True)
+            _LOG.info("Summed %s over red, green and blue, for grey images.", name)
+        elif np.ndim(params[name]) == 4:
+            params[name] = np.take(params[name], np.arange(channels) % 3, axis=2) * (3 / channels)
+            _LOG.info("Repeated %s's red, green and blue over %d channels.", name, channels)
+    return dataclasses.replace(weights, module=module, params=nest(params))
+
+
+def _with_patches(weights: Weights, size: Any) -> Weights:
+    """A ViT for the same images in other patches, as in FlexiViT and timm."""
+    old, params = weights.module, flatten(weights.params)
+    if size is None or not (isinstance(old, models.VisionTransformer) and is_stock(old)):
+        return weights
+    new = models.with_fields(old, patch_size=size)
+    if new.patch_size == old.patch_size:
+        return weights
+    # Pixels are areas and not points, and a patch is never cropped.
+    rule = old.position_resize.replace("corners", "aliased").replace("crop", "bicubic_aliased")
+    params["embedding/kernel"] = resize_patches(params["embedding/kernel"], new.patch_size, rule)
+    _LOG.info("Resized the patches from %dx%d to %dx%d.", *old.patch_size, *new.patch_size)
+    sized = (models.with_fields(x, image_size=size_of(x)) for x in (old, new))
+    return dataclasses.replace(weights, module=new, params=nest(_with_tables(params, *sized)))
+
+
+def _checked(weights: Weights, changes: Mapping[str, Any]) -> Weights:
+    wanted = param_shapes(weights.module, weights.preprocessing.size)
+    given = shapes_of(weights.params)
+    if wrong := [name for name in {**wanted, **given} if wanted.get(name) != given.get(name)]:
+        raise UserError(
+            f"The weights' arrays do not fit a model with {changes}: {abridged(wrong, 3)}."
+        )
+    return weights

@@ -1,0 +1,173 @@
+"""All of a `Weights` but its arrays, as JSON. Checkpoints and exports carry it."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from vit_jax import models
+from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.errors import NOT_IMPORTED, UserError
+from vit_jax.identity import text_of
+from vit_jax.io.storage import Location
+from vit_jax.models.backbone import body_of, has_precision, is_dense
+from vit_jax.models.fields import frozen, is_plain, is_stock, objects_of
+from vit_jax.models.methods.mae import MaskedAutoencoder, autoencoder_of, encoder_of
+from vit_jax.weights.weights import Weights
+
+FORMAT_VERSION = 4
+
+_FAMILIES: dict[str, Any] = {
+    "vit": models.VisionTransformer,
+    "pvt": models.PyramidVisionTransformer,
+    "resnet": models.ResNet,
+    "tnt": models.TransformerInTransformer,
+    "t2t": models.TokensToTokenViT,
+}
+_REGISTERED, _MAE = "registered", "mae"
+_OF_THE_RUN = ("remat", "scan_layers")
+
+
+def describe(weights: Weights) -> dict[str, Any]:
+    """The architecture with its numerics, the preprocessing and the class names."""
+    return {
+        "format_version": FORMAT_VERSION,
+        **described(weights.module),
+        "preprocessing": dataclasses.asdict(weights.preprocessing),
+        "labels": weights.labels,
+        "problem": weights.problem,
+    }
+
+
+def rebuild(description: Mapping[str, Any]) -> tuple[Any, Preprocessing, tuple[str, ...] | None]:
+    """The module, the preprocessing and the class names that `describe` was given."""
+    preprocessing, labels = Preprocessing(**description["preprocessing"]), description["labels"]
+    return rebuilt(description), preprocessing, labels and tuple(labels)
+
+
+def problem_of(description: Mapping[str, Any]) -> str:
+    """Formats 1 and 2 know only one."""
+    return str(description.get("problem", "single_label"))
+
+
+def require_known_format(description: Mapping[str, Any], path: Location) -> None:
+    """Refuses what a later release wrote."""
+    if description["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format {description['format_version']}, and this release reads "
+            f"up to {FORMAT_VERSION}; upgrade vit_jax."
+        )
+
+
+def described(module: Any) -> dict[str, Any]:
+    """A module's exact type and fields.
+
+    What JSON can't hold, which is a user's class and any `objects` in its fields, is known by the
+    `names` that it is registered under.
+    """
+    kind, every = type(module), {x: frozen(y) for x, y in models.fields_of(module).items()}
+    fields = {name: x for name, x in every.items() if is_plain(x) and name not in _OF_THE_RUN}
+    if "precision" in fields and has_precision(module):
+        fields["precision"] = "float32"
+    if kind is MaskedAutoencoder:
+        own = {x: fields[x] for x in fields if x not in models.fields_of(encoder_of(module))}
+        return {"family": _MAE, "module": {"backbone": described(encoder_of(module)), **own}}
+    if is_dense(module):
+        family = next((name for name, head in models.HEADS.items() if head is kind), None)
+        if family is None or objects_of(module).keys() - {"backbone"}:
+            raise UserError(f"To be saved, {kind.__name__} must be registered, with plain fields.")
+        return {"family": family, "module": {"backbone": described(module.backbone), **fields}}
+    if is_stock(module):
+        return {"family": next(x for x in _FAMILIES if _FAMILIES[x] is kind), "module": fields}
+    identity = _identity(module)
+    alike = {name: x for name, x in models.VARIANTS.items() if _is(x, identity)}
+    names = [name for name, variant in alike.items() if _has_parts(variant, module)]
+    if not names and len(alike) == 1:  # Its file has been run again since the module was made.
+        names = [*alike]
+    if not names:
+        raise UserError(
+            f"This {_named(identity)} could not be opened again, since none like it is registered; "
+            "call vit_jax.register(NAME, module) first."
+        )
+    return {"family": _REGISTERED, **identity, "names": names, "module": fields}
+
+
+def rebuilt(description: Mapping[str, Any]) -> Any:
+    """The inverse of `described`. It imports nothing. A field that is newer takes its default."""
+    family, fields = description["family"], {x: frozen(y) for x, y in description["module"].items()}
+    if family in _FAMILIES:
+        return _FAMILIES[family](**fields)
+    if family == _MAE:
+        return autoencoder_of(rebuilt(fields.pop("backbone")), **fields)
+    if family in models.HEADS:
+        return models.HEADS[family](**fields | {"backbone": rebuilt(fields["backbone"])})
+    if family != _REGISTERED:
+        raise UserError(f"its head, {family}, is not registered. {NOT_IMPORTED}")
+    found = [models.VARIANTS[name] for name in description["names"] if name in models.VARIANTS]
+    like = next((module for module in found if _is(module, description)), None)
+    if like is None:
+        now = f"which now names a {describe_type(found[0])}" if found else "which is unknown"
+        raise UserError(
+            f"its model is a {_named(description)}, registered as "
+            f"{' and '.join(description['names'])}, {now}. {NOT_IMPORTED}"
+        )
+    taken = {*description["objects"], *_OF_THE_RUN}
+    fields |= {name: x for name, x in models.fields_of(like).items() if name in taken}
+    try:
+        return type(like)(**fields)
+    except TypeError as error:
+        raise UserError(f"its {description['type']} had other fields ({error}).") from error
+
+
+def own_code(module: Any) -> Any:
+    """What `code_digest` should follow in a backbone, or None if it is all this package's."""
+    return None if is_stock(module) else (type(body_of(module)), objects_of(body_of(module)))
+
+
+def describe_type(module: Any) -> str:
+    """Its class and the objects in its fields, in words."""
+    return _named(_identity(module))
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How one backbone's description differs from another's, but for its classes and its size."""
+    if _type(before) != _type(now):
+        return [f"the model was a {_named(before)} and is now a {_named(now)}"]
+    old, new = (x["module"] | x.get("objects", {}) for x in (before, now))
+    if added := new.keys() - old.keys():
+        old = _defaults(now, added) | old
+    return [
+        f"the model's {name} was {old.get(name, 'unset')!r} and is now {new.get(name, 'unset')!r}"
+        for name in old | new
+        if name not in ("num_classes", "image_size") and frozen(old.get(name)) != new.get(name)
+    ]
+
+
+def _defaults(description: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    fields = (x for x in dataclasses.fields(rebuilt(description)) if x.name in names)
+    return {x.name: x.default if is_plain(x.default) else text_of(x.default) for x in fields}
+
+
+def _identity(module: Any) -> dict[str, Any]:
+    objects = {name: text_of(x) for name, x in objects_of(module).items()}
+    return {"type": type(module).__qualname__, "objects": objects}
+
+
+def _is(module: Any, description: Mapping[str, Any]) -> bool:
+    """Whether a module has the type, and at least the objects."""
+    kind, objects = _identity(module).values()
+    return bool(kind == description["type"] and objects.items() >= description["objects"].items())
+
+
+def _has_parts(variant: Any, module: Any) -> bool:
+    """Whether it has the module's very class and objects. Others may have the same names."""
+    objects = objects_of(module).items()
+    return type(variant) is type(module) and all(getattr(variant, x) == y for x, y in objects)
+
+
+def _named(description: Mapping[str, Any]) -> str:
+    objects = ", ".join(f"{name}={x}" for name, x in description.get("objects", {}).items())
+    return _type(description) + f" with {objects}" * bool(objects)
+
+
+def _type(description: Mapping[str, Any]) -> str:
+    return str(description.get("type") or _FAMILIES[description["family"]].__name__)

@@ -1,0 +1,1 @@
+"""The readers of weights, with one file or folder for each format."""

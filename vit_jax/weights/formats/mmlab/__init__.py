@@ -1,0 +1,1 @@
+"""Reads OpenMMLab's checkpoints. `checkpoint.py` is the place to start."""

@@ -1,0 +1,233 @@
+"""The `.npz` files of Google's vision_transformer and big_vision repositories."""
+
+import dataclasses
+import logging
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from vit_jax import models
+from vit_jax.config.preprocessing import BIG_VISION, GOOGLE_VIT
+from vit_jax.errors import DamagedFileError, UserError
+from vit_jax.io.files import json_object
+from vit_jax.models.params.tree import Params, Shape, nest
+from vit_jax.weights import strict
+from vit_jax.weights.description import problem_of, rebuild, require_known_format
+from vit_jax.weights.reader import Opened
+from vit_jax.weights.strict import Arrays, Stored
+from vit_jax.weights.weights import Weights
+
+_LOG = logging.getLogger(__name__)
+
+# An export describes its model after this, in the zip comment, where other loaders never look.
+COMMENT_PREFIX = b"vit_jax "
+
+_WRAPPERS = ("params/", "opt/target/")
+_TABLE = "Transformer/posembed_input/pos_embedding"
+_TABLE_KEYS = (_TABLE, "pos_embedding", "Transformer/pos_embedding")
+_SCANNED = "Transformer/encoderblock/"
+_BLOCK = r"Transformer/encoderblock(_\d+)?/"
+_PRE_LINEN = {
+    "/MultiHeadDotProductAttention_0/": "/MultiHeadDotProductAttention_1/",
+    "/LayerNorm_1/": "/LayerNorm_2/",
+    "/MlpBlock_0/": "/MlpBlock_3/",
+}
+
+
+def knows(opened: Opened) -> bool:
+    """By its ending."""
+    return opened.is_file and opened.path.suffix.lower() == ".npz"
+
+
+def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    """See `read_npz`."""
+    return read_npz(opened.path, overrides)
+
+
+def read_npz(path: Path, overrides: Mapping[str, Any]) -> Weights:
+    """Works out the architecture from the arrays' names and shapes, and loads them strictly."""
+    arrays, wrapped = _read_arrays(path)
+    if description := _description(path):
+        return _read_exported(arrays, description, overrides)
+    layout = _Layout.of(arrays)
+    module = models.with_fields(_architecture(arrays, layout, overrides), **overrides)
+    params = strict.take_params(
+        arrays, module, lambda name, shape: layout.locate(name, shape, module)
+    )
+    strict.refuse_lost_last_block(
+        module, "num_layers", overrides, lambda _, index: f"Transformer/encoderblock_{index}"
+    )
+    strict.refuse_lost_last_block(
+        module, "resnet_layers", overrides, lambda stage, i: f"block{stage + 1}/unit{i + 1}"
+    )
+    big_vision = not layout.pre_linen and (wrapped or layout.scanned or layout.table != _TABLE)
+    assert module.image_size is not None
+    authors = BIG_VISION if big_vision else GOOGLE_VIT
+    return Weights(module, params, dataclasses.replace(authors, size=module.image_size))
+
+
+def read_tree(path: Path) -> Params:
+    """The file's arrays as they are, nested under linen's names."""
+    arrays, _ = _read_arrays(path)
+    if _Layout.of(arrays).pre_linen:
+        for linen, old in _PRE_LINEN.items():
+            arrays = {key.replace(old, linen): array for key, array in arrays.items()}
+    return nest(arrays)
+
+
+def published_name(name: str) -> str:
+    """A parameter's name in Google's files, most of which are older than linen."""
+    for linen, old in _PRE_LINEN.items():
+        name = name.replace(linen, old)
+    return name
+
+
+def _description(path: Path) -> dict[str, Any] | None:
+    with zipfile.ZipFile(path) as archive:
+        comment = archive.comment
+    if not comment.startswith(COMMENT_PREFIX):
+        return None
+    try:
+        description = json_object(comment.removeprefix(COMMENT_PREFIX))
+    except ValueError as error:
+        raise DamagedFileError(path, error) from error
+    require_known_format(description, path)
+    return description
+
+
+def _read_exported(
+    arrays: Arrays, description: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Weights:
+    stored, preprocessing, labels = rebuild(description)
+    module = models.with_fields(stored, **overrides)
+    if module.position_embedding != "learned":  # The table is there for other loaders.
+        arrays = {key: array for key, array in arrays.items() if key != _TABLE}
+    params = strict.take_params(
+        arrays, module, lambda name, shape: Stored(published_name(name), shape)
+    )
+    return Weights(module, params, preprocessing, labels, problem_of(description))
+
+
+def _read_arrays(path: Path) -> tuple[dict[str, np.ndarray], bool]:
+    """Returns the parameters, and whether they were wrapped in a training state."""
+    try:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
+            names = archive.files
+            wrapper = next((w for w in _WRAPPERS if any(n.startswith(w) for n in names)), "")
+            arrays = {n.removeprefix(wrapper): archive[n] for n in names if n.startswith(wrapper)}
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise DamagedFileError(path, error) from error
+    for key, array in arrays.items():
+        if array.dtype == np.dtype("V2"):  # How NumPy saves bfloat16.
+            arrays[key] = array.view(ml_dtypes.bfloat16)
+        if re.search(r"(^|/)gn(_root|_proj|\d)/", key):  # Old files keep axes of length one.
+            arrays[key] = arrays[key].squeeze()
+    return arrays, bool(wrapper)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """Which of the published conventions a file follows."""
+
+    pre_linen: bool
+    scanned: bool
+    table: str | None
+    slots: int
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> "_Layout":
+        table = next((key for key in _TABLE_KEYS if key in arrays), None)
+        votes = [
+            sum(name in key for key in arrays for name in names)
+            for names in (_PRE_LINEN.values(), _PRE_LINEN.keys())
+        ]
+        return cls(
+            pre_linen=votes[0] > votes[1],
+            scanned=any(key.startswith(_SCANNED) for key in arrays),
+            table=table,
+            slots=strict.shape_of(arrays, table, 3)[1] if table else 0,
+        )
+
+    @property
+    def class_slot(self) -> bool:
+        """Whether the table has a slot for the class token. big_vision's does not."""
+        return self.slots > 1 and math.isqrt(self.slots - 1) ** 2 == self.slots - 1
+
+    def locate(self, name: str, shape: Shape, module: Any) -> Stored:
+        if name == _TABLE and self.table not in (None, _TABLE) and not self.class_slot:
+            # big_vision adds no position to the class token, which is a slot of zeros here.
+            added = int(module.classifier.startswith("token"))
+            return Stored(
+                self.table or name,
+                (1, shape[1] - added, shape[2]),
+                lambda table: np.pad(table, ((0, 0), (added, 0), (0, 0))),
+            )
+        if name == _TABLE:
+            return Stored(self.table or name, shape)
+        if self.pre_linen:
+            name = published_name(name)
+        if self.scanned and (block := re.match(r"Transformer/encoderblock_(\d+)/(.*)", name)):
+            index = int(block[1])
+            return Stored(_SCANNED + block[2], (module.num_layers, *shape), lambda x: x[index])
+        return Stored(name, shape)
+
+
+def _architecture(
+    arrays: Arrays, layout: _Layout, overrides: Mapping[str, Any]
+) -> models.Classifier:
+    if not any(key.startswith("Transformer/") for key in arrays):
+        raise UserError("it does not hold a ViT, for no array's name starts with Transformer/.")
+    rows, columns, _, _ = strict.shape_of(arrays, "embedding/kernel", 4)
+    has_token = "cls" in arrays or layout.class_slot
+    if layout.scanned:
+        num_layers = strict.usual_size(arrays, _SCANNED + ".*", 0)
+    else:
+        num_layers = strict.highest_index(arrays, r"Transformer/encoderblock_(\d+)/") + 1
+
+    if not has_token and "classifier" not in overrides:
+        _LOG.info("The file has no class token, so mean pooling is assumed.")
+    # Only big_vision's mean-pooled models are published with no table, so others have lost it.
+    sincos = not (layout.table or has_token or layout.pre_linen)
+    if sincos and "position_embedding" not in overrides:
+        _LOG.info("The file has no position table, so big_vision's sincos2d is assumed.")
+
+    resnet = _resnet_fields(arrays)
+    module = models.VisionTransformer(
+        patch_size=(rows, columns),
+        hidden_size=strict.usual_size(arrays, r"Transformer/.*[nN]orm.*", -1),
+        num_layers=num_layers,
+        mlp_dim=strict.usual_size(arrays, _BLOCK + r"MlpBlock_\d/Dense_0/.*", -1),
+        num_heads=strict.usual_size(arrays, _BLOCK + r".*/(query|key|value)/.*", -2),
+        num_classes=strict.outputs_of(arrays, "head/bias", "head/kernel", 1),
+        classifier="token" if has_token else "gap",
+        position_embedding="sincos2d" if sincos else "learned",
+        representation_size=(
+            strict.outputs_of(arrays, "pre_logits/bias", "pre_logits/kernel", 1) or None
+        ),
+        in_channels=strict.inputs_of(arrays, f"{'conv_root' if resnet else 'embedding'}/kernel", 2),
+        **resnet,
+    )
+    if not layout.table:
+        return models.with_fields(module, image_size=224)
+    side = strict.square_side(layout.table, layout.slots - layout.class_slot)
+    height = side * module.strides[0]
+    return models.with_fields(module, image_size=(height, height // rows * columns))
+
+
+def _resnet_fields(arrays: Arrays) -> dict[str, Any]:
+    if not any(key.startswith(("conv_root/", "gn_root/")) for key in arrays):
+        return {}
+    stages = range(1, strict.highest_index(arrays, r"block(\d+)/") + 1)
+    return {
+        "resnet_layers": tuple(
+            strict.highest_index(arrays, rf"block{stage}/unit(\d+)/", default=1) for stage in stages
+        ),
+        "resnet_width_factor": strict.usual_size(arrays, r"(conv|gn)_root/.*", -1) / 64,
+    }

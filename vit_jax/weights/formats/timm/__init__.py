@@ -1,0 +1,1 @@
+"""Reads timm's model folders. `timm_folder.py` is the place to start."""

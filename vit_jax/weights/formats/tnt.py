@@ -1,0 +1,210 @@
+"""TNT: timm's folders, and state dicts under timm's names or the authors'."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vit_jax import models
+from vit_jax.errors import UserError
+from vit_jax.models import TransformerInTransformer
+from vit_jax.models.params.tree import Params
+from vit_jax.weights import strict
+from vit_jax.weights.formats import torch_layout, training_args
+from vit_jax.weights.formats.timm import timm_folder
+from vit_jax.weights.formats.timm.vit_arguments import ratio
+from vit_jax.weights.formats.transformers.config_json import problem_of
+from vit_jax.weights.reader import Opened
+from vit_jax.weights.strict import Arrays
+from vit_jax.weights.weights import Weights
+
+_LOG = logging.getLogger(__name__)
+
+ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
+    "tnt_s_patch16_224": ("tnt_s", {}),
+    "tnt_s_legacy_patch16_224": ("tnt_s", {"legacy": True}),
+    "tnt_b_patch16_224": ("tnt_b", {}),
+}
+# From timm's `model_args` to our fields.
+ARGS = {
+    "img_size": "image_size",
+    "patch_size": "patch_size",
+    "embed_dim": "hidden_size",
+    "inner_dim": "inner_size",
+    "depth": "num_layers",
+    "num_heads_inner": "inner_heads",
+    "num_heads_outer": "num_heads",
+    "first_stride": "word_stride",
+    "qkv_bias": "qkv_bias",
+    "legacy": "legacy",
+}
+POOLING = {"token": "token", "avg": "gap"}
+
+_ATTENTION = {"query": "qk[0/2]", "key": "qk[1/2]", "value": "v", "out": "proj"}
+_JOINING = {"norm_in": "norm1_proj", "projection": "proj", "norm_out": "norm2_proj"}
+
+
+def _block(side: str, attention: str, mlp: str, norms: tuple[str, str]) -> dict[str, str]:
+    return torch_layout.block_names(
+        f"block{{block}}/{side}",
+        "blocks.{block}",
+        norms=norms,
+        attention={ours: f"{attention}.{theirs}" for ours, theirs in _ATTENTION.items()},
+        mlp={"Dense_0": f"{mlp}.fc1", "Dense_1": f"{mlp}.fc2"},
+    )
+
+
+NAMES = {
+    "words/conv": "pixel_embed.proj",
+    "words/positions/pos_embedding": "pixel_pos",
+    "positions/pos_embedding": "patch_pos",
+    "cls": "cls_token",
+    **{f"sentences/{ours}": theirs for ours, theirs in _JOINING.items()},
+    **{f"block{{block}}/sentences/{x}": f"blocks.{{block}}.{y}" for x, y in _JOINING.items()},
+    **_block("inner", "attn_in", "mlp_in", ("norm_in", "norm_mlp_in")),
+    **_block("outer", "attn_out", "mlp", ("norm_out", "norm_mlp")),
+}
+# From the parts of timm's names to the authors'.
+_AUTHORS = {
+    "pixel_embed": "patch_embed",
+    "pixel_pos": "inner_pos",
+    "patch_pos": "outer_pos",
+    "norm1_proj": "proj_norm1",
+    "norm2_proj": "proj_norm2",
+    "norm_in": "inner_norm1",
+    "attn_in": "inner_attn",
+    "norm_mlp_in": "inner_norm2",
+    "mlp_in": "inner_mlp",
+    "norm_out": "outer_norm1",
+    "attn_out": "outer_attn",
+    "norm_mlp": "outer_norm2",
+    "mlp": "outer_mlp",
+}
+AUTHORS_NAMES = {
+    ours: ".".join(_AUTHORS.get(part, part) for part in theirs.split("."))
+    for ours, theirs in NAMES.items()
+}
+# Arguments that leave a trained model's output alone, or that the arrays' shapes reveal.
+_HARMLESS_ARGS = r"num_classes|in_chans|.*drop.*rate"
+
+
+def knows(opened: Opened) -> bool:
+    """By its config, or else by its arrays' names."""
+    return _is_named(opened) or (
+        opened.is_file and any(key in opened.arrays for key in ("pixel_pos", "inner_pos"))
+    )
+
+
+def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+    """Loads the arrays strictly."""
+    if _is_named(opened):
+        return read_timm(opened.arrays, opened.config or {}, overrides)
+    module = _from_shapes(opened.arrays, overrides)
+    params = _params(opened.arrays, module)
+    strict.refuse_lost_last_block(module, "num_layers", overrides, lambda _, n: f"blocks.{n}")
+    preprocessing = dataclasses.replace(module.default_preprocessing, size=module.image_size)
+    return training_args.with_recorded(Weights(module, params, preprocessing), opened)
+
+
+def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Weights:
+    """Builds the architecture that timm's config.json names."""
+    module = models.with_fields(from_config(config), **_ends(arrays) | dict(overrides))
+    preprocessing = timm_folder.preprocessing_of(config, module.image_size)
+    labels = timm_folder.labels_of(config) if module.num_classes else None
+    problem = (config.get("vit_jax") or {}).get("problem", problem_of(config))
+    return Weights(module, _params(arrays, module), preprocessing, labels, problem)
+
+
+def from_config(config: Mapping[str, Any]) -> TransformerInTransformer:
+    """Refuses any argument that it can't honour."""
+    variant, fields = ARCHITECTURES[config["architecture"]]
+    pretrained, given = config.get("pretrained_cfg", config), config.get("model_args") or {}
+    if not (isinstance(pretrained, Mapping) and isinstance(given, Mapping)):
+        raise UserError("in its config.json, pretrained_cfg and model_args must be objects.")
+    args = {x: pretrained[x] for x in ("global_pool", "label_offset") if pretrained.get(x)}
+    if pretrained.get("fixed_input_size", True) and pretrained.get("input_size"):
+        args["img_size"] = pretrained["input_size"][1:]
+    args |= {"global_pool": config["global_pool"]} if "global_pool" in config else {}
+    args |= {name: x for name, x in given.items() if not re.fullmatch(_HARMLESS_ARGS, name)}
+
+    fields = fields | {ours: args.pop(theirs) for theirs, ours in ARGS.items() if theirs in args}
+    if args.get("global_pool") in tuple(POOLING):
+        fields["classifier"] = POOLING[args.pop("global_pool")]
+    times = args.pop("mlp_ratio") if isinstance(args.get("mlp_ratio"), int | float) else 4
+    if args:
+        raise UserError(f"its config.json asks for {args}, which this TNT can't reproduce.")
+    module = models.get_model(variant, **fields)
+    return models.with_fields(module, mlp_dim=int(module.hidden_size * times))
+
+
+def timm_architecture(module: TransformerInTransformer) -> tuple[str, dict[str, Any]]:
+    """The inverse of `from_config`: timm's name, and the arguments that adjust it."""
+    args = {theirs: getattr(module, ours) for theirs, ours in ARGS.items()}
+    args["mlp_ratio"] = ratio(module.mlp_dim, module.hidden_size)
+    args["global_pool"] = next(x for x, ours in POOLING.items() if ours == module.classifier)
+    size = "b" if module.widths == models.get_model("tnt_b").widths else "s"
+    return f"tnt_{size}_patch16_224", args
+
+
+def state_dict(params: Params, module: TransformerInTransformer) -> dict[str, np.ndarray]:
+    """timm's arrays. It keeps the words' table as an image."""
+    arrays = torch_layout.state_dict(params, NAMES)
+    table = arrays["pixel_pos"].swapaxes(1, 2).reshape(1, -1, *module.word_grid)
+    return arrays | {"pixel_pos": np.ascontiguousarray(table)}
+
+
+def _is_named(opened: Opened) -> bool:
+    return str((opened.config or {}).get("architecture")) in ARCHITECTURES
+
+
+def _params(arrays: Arrays, module: TransformerInTransformer) -> Params:
+    if "inner_pos" in arrays:  # The authors store `outer_tokens`, and never read them.
+        used = {key: array for key, array in arrays.items() if key != "outer_tokens"}
+        return torch_layout.take_params(used, module, AUTHORS_NAMES)
+    shape = (1, module.inner_size, *module.word_grid)
+
+    def locate(name: str, ours: tuple[int, ...]) -> strict.Stored:
+        if NAMES.get(name) == "pixel_pos":
+            return strict.Stored("pixel_pos", shape, lambda x: x.transpose(0, 2, 3, 1))
+        return torch_layout.locate(name, ours, lambda layer: torch_layout.renamed(layer, NAMES))
+
+    return strict.take_params(arrays, module, locate)
+
+
+def _ends(arrays: Arrays) -> dict[str, Any]:
+    first = "patch_embed" if "inner_pos" in arrays else "pixel_embed"
+    return {
+        "in_channels": strict.inputs_of(arrays, f"{first}.proj.weight", 1),
+        "num_classes": strict.outputs_of(arrays, "head.bias", "head.weight", 0),
+        "drop_path_rate": 0.0,
+    }
+
+
+def _from_shapes(arrays: Arrays, overrides: Mapping[str, Any]) -> TransformerInTransformer:
+    """Shapes tell neither the heads nor the patches' size."""
+    block = r"blocks\.\d+\."
+    fields = _ends(arrays) | {
+        "hidden_size": strict.usual_size(arrays, block + r"(norm_out|outer_norm1)\..*", 0),
+        "inner_size": strict.usual_size(arrays, block + r"(norm_in|inner_norm1)\..*", 0),
+        "mlp_dim": strict.usual_size(arrays, block + r"(outer_)?mlp\.fc1\..*", 0),
+        "num_layers": strict.highest_index(arrays, r"blocks\.(\d+)") + 1,
+        "qkv_bias": any(key.endswith(".qk.bias") for key in arrays),
+        "legacy": any(re.fullmatch(block + r"proj\.bias", key) for key in arrays),
+    }
+    widths = (fields["inner_size"], fields["hidden_size"])
+    variant = next((x for x in ("tnt_s", "tnt_b") if models.get_model(x).widths == widths), None)
+    if variant is None and not {"num_heads", "inner_heads"} <= overrides.keys():
+        raise UserError(
+            f"the file does not record its heads, and no published TNT has its widths, {widths}; "
+            "load it with num_heads= and inner_heads=."
+        )
+    module = models.get_model(variant or "tnt_s", **fields | dict(overrides))
+    if guessed := [x for x in ("patch_size", "word_stride", "classifier") if x not in overrides]:
+        taken = ", ".join(f"{name}={getattr(module, name)!r}" for name in guessed)
+        _LOG.info("The file does not record them, so it is taken to have %s.", taken)
+    table = "outer_pos" if "inner_pos" in arrays else "patch_pos"
+    side = strict.square_side(table, strict.shape_of(arrays, table, 3)[1] - 1)
+    return models.with_fields(module, image_size=[side * pixels for pixels in module.patch_size])

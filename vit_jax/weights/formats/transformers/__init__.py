@@ -1,0 +1,1 @@
+"""Reads transformers' model folders. `transformers_folder.py` is the place to start."""

@@ -1,0 +1,207 @@
+"""What one of transformers' image processors does, as a `Preprocessing`."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vit_jax.config.preprocessing import PVT_AUTHORS, Preprocessing
+from vit_jax.errors import UserError
+from vit_jax.weights.reader import Opened
+
+_LOG = logging.getLogger(__name__)
+
+Size = tuple[int, int]
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
+_SHARED = {
+    **{"do_resize": True, "size": [224, 224], "default_to_square": True, "resample": 3},
+    **{"do_rescale": True, "rescale_factor": 1 / 255},
+    **{"do_normalize": True, "image_mean": 0.5, "image_std": 0.5},
+}
+_IMAGENET = {"image_mean": PVT_AUTHORS.mean, "image_std": PVT_AUTHORS.std}
+_CLIP = {
+    **{"size": 224, "default_to_square": False, "do_center_crop": True, "crop_size": 224},
+    **{"image_mean": CLIP_MEAN, "image_std": CLIP_STD, "do_convert_rgb": True},
+}
+# Each class's defaults, where they differ from the shared ones.
+_CLASSES: dict[str, dict[str, Any]] = {
+    "ViT": {"resample": 2},
+    "DeiT": {"size": [256, 256], "do_center_crop": True, "crop_size": 224},
+    "Beit": {"crop_size": 224},
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
+    "Siglip": {"default_to_square": False, "do_convert_rgb": True},
+    "Pvt": _IMAGENET,
+    "ConvNext": {"size": 384, "default_to_square": False, "crop_pct": 0.875},
+    "Detr": {"size": {"shortest_edge": 800, "longest_edge": 1333}, "resample": 2, **_IMAGENET},
+}
+# Each type of model's class, and how its published processor differs from that class's defaults.
+_DINOV2 = ("Bit", {"size": 256, **_IMAGENET})
+_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "vit": ("ViT", {}),
+    "vit_mae": ("ViT", _IMAGENET),
+    "deit": ("DeiT", _IMAGENET),
+    **dict.fromkeys(("dinov2", "dinov2_with_registers"), _DINOV2),
+    **dict.fromkeys(("clip", "clip_vision_model"), ("CLIP", {})),
+    **dict.fromkeys(("siglip", "siglip_vision_model"), ("Siglip", {})),
+    **dict.fromkeys(("pvt", "pvt_v2"), ("Pvt", {})),
+    "detr": ("Detr", {}),
+}
+_PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
+_LARGEST_CROPPED = 383  # Above it, ConvNeXt's processor squashes.
+
+
+class _IrreproducibleError(UserError):
+    """The processor is sound, and no `Preprocessing` does what it does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForArraysOnly(Preprocessing):
+    """Has a processor's normalisation, and refuses images. What is stored is a `Preprocessing`."""
+
+    reason: dataclasses.InitVar[str] = ""
+
+    def __post_init__(self, reason: str) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "reason", reason)  # `dataclasses.replace` hands it on.
+
+    def require_rgb_or_grey(self) -> None:
+        """Whatever reads images asks this first."""
+        if reason := vars(self)["reason"]:
+            raise UserError(f"This model can't read images: {reason}")
+        super().require_rgb_or_grey()
+
+
+def processor_of(opened: Opened) -> Mapping[str, Any] | None:
+    """The settings, from the file that transformers would take them from."""
+    nested = (opened.json("processor_config.json") or {}).get("image_processor")
+    return nested if isinstance(nested, dict) else opened.json("preprocessor_config.json")
+
+
+def preprocessing_of(
+    processor: Mapping[str, Any] | None, family: str, size: Size | None
+) -> Preprocessing:
+    """`family` is the model's type. With no processor, its images have the model's own `size`.
+
+    A classifier whose processor can't be reproduced still runs on arrays of that size.
+    """
+    try:
+        return _reproduced(processor, family, size)
+    except _IrreproducibleError as error:
+        if size is None or processor is None:
+            raise
+        numbers = {x: y for x, y in processor.items() if re.search("rescale|normalize|mean|std", x)}
+        plain = _reproduced(numbers, family, size)
+        _LOG.warning(
+            "The model runs on arrays and refuses images and exports: %s",
+            error,
+        )
+        return _ForArraysOnly(
+            size, True, 1.0, plain.filter, plain.mean, plain.std, reason=str(error)
+        )
+
+
+def _reproduced(
+    processor: Mapping[str, Any] | None, family: str, size: Size | None
+) -> Preprocessing:
+    usual, published = _FAMILIES[family]
+    kind = _class_of(processor or {}, usual)
+    settings = _SHARED | _CLASSES[kind] | dict(published if processor is None else processor)
+    if not settings["do_resize"]:
+        raise _refusal("do_resize=false")
+    if settings.get("do_pad", kind == "Detr") and settings.get("pad_size"):
+        raise _refusal(f"pad_size={settings['pad_size']}")
+    if settings["resample"] not in [*_PILLOW_FILTERS]:
+        raise _refusal(f"resample={settings['resample']}")
+    try:
+        geometry = _limits(settings) if kind == "Detr" else _crop(settings, kind)
+        result = Preprocessing(
+            *geometry,
+            filter=_PILLOW_FILTERS[settings["resample"]],
+            mean=_in_our_units(settings, "image_mean", 0.0),
+            std=_in_our_units(settings, "image_std", 1.0),
+            background=255 if settings.get("do_convert_rgb") else None,
+            round_down=True,
+        )
+    except (TypeError, ZeroDivisionError, IndexError) as error:
+        raise UserError(f"its image processor has a malformed size or number ({error}).") from error
+    if processor is not None:
+        return result
+    result = dataclasses.replace(result, size=size or result.size)
+    _LOG.warning("There is no preprocessor_config.json, so %s's defaults are assumed.", family)
+    return result
+
+
+def _class_of(processor: Mapping[str, Any], usual: str) -> str:
+    name = processor.get("image_processor_type") or processor.get("feature_extractor_type")
+    kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(name or usual))
+    if kind not in _CLASSES or (kind == "Detr") != (usual == "Detr"):
+        raise _refusal(f"the class {name}")
+    return kind
+
+
+def _crop(settings: Mapping[str, Any], kind: str) -> tuple[Size, bool, float]:
+    """The `size`, `squash` and `crop_fraction`."""
+    size = (
+        224 if (square := kind == "CLIP" and settings.get("use_square_size")) else settings["size"]
+    )
+    resized, squash = _sides(size, "size", square=square or settings["default_to_square"])
+    cropped = resized if squash else None
+    if kind == "ConvNext":
+        cropped, squash = resized, resized[0] > _LARGEST_CROPPED
+        resized = resized if squash else (int(resized[0] / settings["crop_pct"]),) * 2
+    if settings.get("do_center_crop"):
+        inner, _ = _sides(settings.get("crop_size"), "crop_size", square=True)
+        if kind == "ConvNext" and inner != cropped:
+            raise _refusal("crop_size as well as crop_pct")
+        cropped = inner
+    if cropped is None:
+        raise _refusal(f"size={size} with no crop")
+    if cropped[0] > resized[0] or cropped[0] * resized[1] != cropped[1] * resized[0]:
+        raise _refusal(f"a crop_size of {cropped} from a size of {resized}")
+    return cropped, squash, cropped[0] / resized[0]
+
+
+def _limits(settings: Mapping[str, Any]) -> tuple[Size, bool, float]:
+    """A detector's: the most that the short side and the long side become."""
+    size = settings["size"]
+    if isinstance(size, int):
+        size = {"shortest_edge": size, "longest_edge": settings.get("max_size", 1333)}
+    if not isinstance(size, dict) or _given(size) != {"shortest_edge", "longest_edge"}:
+        raise _refusal(f"size={size}")
+    return (size["shortest_edge"], size["longest_edge"]), False, 1.0
+
+
+def _sides(size: Any, key: str, *, square: bool) -> tuple[Size, bool]:
+    """The height and width, and whether both are met and not only the shorter."""
+    if isinstance(size, int):
+        return (size, size), square
+    if isinstance(size, list):
+        return (size[0], size[1]), True
+    if isinstance(size, dict) and _given(size) == {"height", "width"}:
+        return (size["height"], size["width"]), True
+    if isinstance(size, dict) and _given(size) == {"shortest_edge"}:
+        return (size["shortest_edge"], size["shortest_edge"]), False
+    raise _refusal(f"{key}={size}")
+
+
+def _given(size: Mapping[str, Any]) -> set[str]:
+    return {key for key, value in size.items() if value is not None}
+
+
+def _in_our_units(settings: Mapping[str, Any], key: str, neutral: float) -> tuple[float, ...]:
+    """A mean or a deviation, for pixels from 0 to 1."""
+    value = settings[key] if settings["do_normalize"] else neutral
+    scale = 255 * (settings["rescale_factor"] if settings["do_rescale"] else 1)
+    return tuple(x / scale for x in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _refusal(what: str) -> UserError:
+    return _IrreproducibleError(
+        f"its image processor has {what}, which can't be reproduced; change that in its config, or "
+        "give vit_jax.load a preprocessing=."
+    )

@@ -1,0 +1,128 @@
+"""What the shapes of a ViT's arrays say of it, as the arguments of timm's `VisionTransformer`."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vit_jax.errors import UserError, abridged
+from vit_jax.weights import strict
+from vit_jax.weights.strict import Arrays
+
+_LOG = logging.getLogger(__name__)
+
+_PATCHES = "patch_embed.proj.weight"
+_PREFIX_TOKENS = ("cls_token", "dist_token", "reg_token")
+_FROM_TORCHVISION = {
+    r"^class_token": "cls_token",
+    r"^conv_proj": "patch_embed.proj",
+    r"^encoder\.pos_embedding": "pos_embed",
+    r"^encoder\.layers\.encoder_layer_": "blocks.",
+    r"\.ln_(\d)": r".norm\1",
+    r"self_attention\.in_proj_": "attn.qkv.",
+    r"self_attention\.out_proj": "attn.proj",
+    r"mlp\.(0|linear_1)\.": "mlp.fc1.",
+    r"mlp\.(3|linear_2)\.": "mlp.fc2.",
+    r"^encoder\.ln\.": "norm.",
+    r"^heads\.(head\.)?(?=weight|bias)": "head.",
+}
+# DINOv2's trainer names a block `blocks.CHUNK.N`, where N counts through all the chunks.
+_CHUNK = re.compile(r"^blocks\.\d+\.(?=\d+\.)")
+_PRETRAINING = ("mask_token", "decoder_")  # MAE's and DINOv2's.
+_CONFIG = "put the config.json that timm writes beside it"
+
+
+def is_torchvision(arrays: Arrays) -> bool:
+    """Whether it is a ViT with torchvision's names."""
+    return "conv_proj.weight" in arrays
+
+
+def is_vit(arrays: Arrays) -> bool:
+    """Whether it is one with those names or timm's, which DeiT, DINO and MAE have too."""
+    has_block = any(f"blocks.{x}.attn.qkv.weight" in arrays for x in ("0", "0.0"))
+    return is_torchvision(arrays) or (_PATCHES in arrays and has_block)
+
+
+def in_timms_names(arrays: Arrays) -> dict[str, np.ndarray]:
+    """Without what served only pretraining."""
+    if unused := [name for name in arrays if name.startswith(_PRETRAINING)]:
+        _LOG.info("Left out %s, which only pretraining needs.", abridged(unused, 2))
+    result = {_CHUNK.sub("blocks.", name): x for name, x in arrays.items() if name not in unused}
+    if len(result) + len(unused) < len(arrays):
+        raise UserError("two of its chunks of blocks hold a block with the same number.")
+    for pattern, name in _FROM_TORCHVISION.items() if is_torchvision(arrays) else ():
+        result = {re.sub(pattern, name, key): array for key, array in result.items()}
+    if {"register_tokens", "cls_token", "pos_embed"} <= result.keys():
+        # DINOv2's authors give a position to the class token, and none to the registers.
+        table = result["pos_embed"]
+        result["reg_token"] = result.pop("register_tokens")
+        result["cls_token"] = result["cls_token"].astype(np.float32) + table[:, :1]
+        result["pos_embed"] = table[:, 1:]
+    return result
+
+
+def arguments(arrays: Arrays, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """What the shapes can't tell, and has no usual value, must be among the `overrides`."""
+    width, _, *patch = strict.shape_of(arrays, _PATCHES, 4)
+    hidden = strict.usual_size(arrays, r"blocks\.\d+\.mlp\.fc2\.weight", 1)
+    if strict.usual_size(arrays, r"blocks\.\d+\.mlp\.fc1.*", 0) != hidden:
+        raise UserError(f"its MLP is gated, and shapes can't tell its activation; {_CONFIG}.")
+    if "num_heads" not in overrides:
+        usual = f" (most models of its width have {width // 64})" if width % 64 == 0 else ""
+        raise UserError(_asking("its number of heads" + usual, "num_heads=N"))
+    if ("norm_pre.weight" in arrays or "attn_pool.latent" in arrays) and "gelu" not in overrides:
+        raise UserError(_asking("which GELU it has, and its like differ in that", "gelu=NAME"))
+    if not (size := side_of(arrays)):
+        raise UserError(f"it has no pos_embed for a square grid; {_CONFIG}.")
+
+    slots = strict.shape_of(arrays, "pos_embed", 3)[1]
+    pooling = "token" if "cls_token" in arrays and "fc_norm.weight" not in arrays else "avg"
+    optional = {
+        "class_token": ("cls_token" not in arrays, False),
+        "reg_tokens": ("reg_token" in arrays, _count(arrays, "reg_token")),
+        "no_embed_class": (_prefix(arrays) and slots == (size[0] // patch[0]) ** 2, True),
+        "init_values": ("blocks.0.ls1.gamma" in arrays, 1.0),
+        "qk_norm": ("blocks.0.attn.q_norm.weight" in arrays, True),
+        "qkv_bias": ("blocks.0.attn.qkv.bias" not in arrays, False),
+        "pre_norm": ("norm_pre.weight" in arrays, True),
+        "fc_norm": (pooling == "avg", "fc_norm.weight" in arrays),
+    }
+    return {
+        "img_size": size,
+        "patch_size": patch[0] if patch[0] == patch[1] else patch,
+        "embed_dim": width,
+        "depth": strict.highest_index(arrays, r"blocks\.(\d+)") + 1,
+        "num_heads": overrides["num_heads"],
+        "mlp_ratio": (hidden + 0.5) / width,  # timm rounds the product down.
+        "global_pool": "map" if "attn_pool.latent" in arrays else pooling,
+        **{name: value for name, (applies, value) in optional.items() if applies},
+    }
+
+
+def side_of(arrays: Arrays) -> tuple[int, int] | None:
+    """The size of the images, if the position table fits a square grid."""
+    if _PATCHES not in arrays or "pos_embed" not in arrays:
+        return None
+    slots, patch = strict.shape_of(arrays, "pos_embed", 3)[1], arrays[_PATCHES].shape[2:]
+    for patches in (slots - _prefix(arrays), slots):
+        if patches > 0 and (side := math.isqrt(patches)) ** 2 == patches:
+            return side * patch[0], side * patch[1]
+    return None
+
+
+def _count(arrays: Arrays, token: str) -> int:
+    return strict.shape_of(arrays, token, 3)[1] if token in arrays else 0
+
+
+def _prefix(arrays: Arrays) -> int:
+    return sum(_count(arrays, token) for token in _PREFIX_TOKENS)
+
+
+def _asking(what: str, setting: str) -> str:
+    return (
+        f"its arrays can't tell {what}; give vit_jax.load {setting}, or end the source with "
+        f"#{setting}."
+    )

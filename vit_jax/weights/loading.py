@@ -1,0 +1,43 @@
+"""Reading weights, with the changes that `vit_jax.load` is asked for."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from vit_jax import models
+from vit_jax.weights import adapt, dense_start
+from vit_jax.weights.sources import read_weights
+from vit_jax.weights.weights import Weights
+
+
+def read_as_asked(
+    source: str,
+    num_classes: int | None,
+    image_size: int | tuple[int, int] | None,
+    changes: Mapping[str, Any],
+) -> Weights:
+    """`vit_jax.load` describes the arguments."""
+    overrides = dict(changes)
+    labels, preprocessing = overrides.pop("labels", None), overrides.pop("preprocessing", None)
+    problem = overrides.pop("problem", None)
+    merge_tokens = overrides.pop("merge_tokens", None)
+    if head := overrides.pop("head", None):
+        fields = {x: overrides.pop(x) for x in models.head_fields(head) if x in overrides}
+    weights = read_weights(source, overrides, preprocessing)
+    seen = weights.seen  # A new head or size makes new weights, which have seen the same images.
+    if head:
+        keep = num_classes in (None, weights.module.num_classes)
+        fields |= {} if num_classes is None else {"num_classes": num_classes}
+        weights = dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=keep)
+    if preprocessing is not None:
+        weights = dataclasses.replace(weights, preprocessing=preprocessing)
+    if image_size is not None:
+        weights = adapt.with_image_size(weights, image_size)
+    if num_classes not in (None, weights.module.num_classes):
+        weights = adapt.with_new_head(weights, num_classes or 0)
+    if labels is not None:
+        weights = dataclasses.replace(weights, labels=tuple(labels))
+    if problem is not None:
+        weights.require_classifier()
+        weights = dataclasses.replace(weights, problem=problem)
+    return dataclasses.replace(adapt.with_merging(weights, merge_tokens), seen=seen)

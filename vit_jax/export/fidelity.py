@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from vit_jax import models
 from vit_jax.errors import NotFiniteOutputError, UserError
+from vit_jax.models import advice
 from vit_jax.models.fields import is_stock
 from vit_jax.models.inference import embeddings, infer
 from vit_jax.models.params.tree import as_variables, overlaid
@@ -64,7 +65,7 @@ def require_close_numerics(
     """
     ours = models.fields_of(weights.module)
     changed = {x: getattr(theirs, x) for x in NUMERICS if getattr(theirs, x, None) != ours.get(x)}
-    idle = getattr(weights.module, "idle_fields", {})
+    idle = advice.unused_fields(weights.module)
     changed = {name: x for name, x in changed.items() if name not in idle}
     if not changed:
         return

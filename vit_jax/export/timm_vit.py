@@ -12,6 +12,7 @@ import numpy as np
 from vit_jax import models
 from vit_jax.errors import UserError
 from vit_jax.export.fidelity import NUMERICS
+from vit_jax.models import advice
 from vit_jax.weights.formats.timm import architectures, vit_arguments
 from vit_jax.weights.formats.timm.architectures import Arguments
 from vit_jax.weights.weights import Weights
@@ -96,5 +97,5 @@ def _meaning(module: models.VisionTransformer) -> dict[str, Any]:
         "classifier": module.classifier.replace("token_unpooled", "unpooled"),
         "layer_scale": module.layer_scale is not None,
     }
-    idle = module.idle_fields
+    idle = advice.unused_fields(module)
     return {name: x for name, x in fields.items() if name not in _FREE and name not in idle}

@@ -18,6 +18,7 @@ from vit_jax.data.pixel_range_survey import with_tones
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import UserError
 from vit_jax.identity import text_of
+from vit_jax.models import advice
 from vit_jax.models.backbone import body_of
 from vit_jax.models.fields import with_execution
 from vit_jax.models.summary import summary
@@ -226,7 +227,7 @@ def _backbone_scale(settings: Settings, weights: Weights) -> float:
     if settings.backbone_lr_scale is not None:
         return settings.backbone_lr_scale
     is_tuned = settings.method == "full" and (settings.pretrained or settings.pretrained_dir)
-    most = getattr(body_of(weights.module), "fine_tuning_lr", None) if is_tuned else None
+    most = advice.max_fine_tuning_lr(weights.module) if is_tuned else None
     if most is None or settings.base_lr <= most:
         return 1.0
     _LOG.info("Below the head, the rate is held to %g; backbone_lr_scale changes that.", most)
@@ -246,7 +247,7 @@ def task_of(settings: Settings, own: Own = NOTHING) -> Task:
 
 
 def _report_idle_fields(model: ModelSettings, module: Any) -> None:
-    idle, given = getattr(body_of(module), "idle_fields", {}), model.overrides()
+    idle, given = advice.unused_fields(module), model.overrides()
     for name in (name for name in idle if given.get(name)):
         unused_keys.report_unused(f"model.{name}", idle[name])
 

@@ -13,6 +13,7 @@ from vit_jax.config.settings import ModelSettings
 from vit_jax.data.pipeline.loader import Loader
 from vit_jax.data.pipeline.resolution_schedule import Growing, Stage
 from vit_jax.errors import UserError
+from vit_jax.models import advice
 from vit_jax.models.fields import with_fields
 from vit_jax.tasks.forward import Forward
 from vit_jax.weights.weights import Weights
@@ -29,9 +30,8 @@ def with_merged_share(
     module, chosen = weights.module, given.overrides()
     if chosen.get("merge_tokens") == 0:  # That turns a recipe's merging off.
         share = 0
-    merges = hasattr(module, "merging_fields")
     depths = () if "merge_blocks" in chosen else depths
-    fields = module.merging_fields(share, weights.preprocessing.size, depths) if merges else {}
+    fields = advice.merging_fields(module, share, weights.preprocessing.size, depths)
     if share and not fields:
         reason = f"this {type(module).__name__} can't merge that share of its tokens"
         unused_keys.report_unused("merged_share", reason)

@@ -17,12 +17,12 @@ from benchmarks.sides import Ratio, Side, alternate
 def our_step(case: Case) -> Callable[[], object]:
     """The one that the recipe `mae` takes."""
     from vit_jax import models
-    from vit_jax.config.settings import Settings, part_of
+    from vit_jax.config.settings import Settings
     from vit_jax.devices import parallel
     from vit_jax.models.methods.mae import autoencoder_of
     from vit_jax.tasks.mae import Reconstruction
-    from vit_jax.training.compiled_steps import Programs, ProgramSettings
-    from vit_jax.training.learner import Learner, LearnerSettings
+    from vit_jax.training.compiled_steps import Programs
+    from vit_jax.training.learner import Learner
     from vit_jax.weights.weights import initialised
 
     fields = {"num_classes": 0, "position_embedding": "sincos2d", "precision": case.precision}
@@ -36,8 +36,8 @@ def our_step(case: Case) -> Callable[[], object]:
         grad_norm_clip=0.0,
     )
     task = Reconstruction(weights.module, weights.preprocessing)
-    programs = Programs(task, part_of(settings, ProgramSettings))
-    learner = Learner(part_of(settings, LearnerSettings), programs, weights.params, 1000)
+    programs = Programs(task, settings)
+    learner = Learner(settings, programs, weights.params, 1000)
     batch = parallel.replicate({"image": case.data()[0], "mask": np.ones(case.batch, np.bool_)})
     return lambda: learner.update(500, batch).block_until_ready()
 

@@ -7,12 +7,12 @@ import numpy as np
 
 import vit_jax
 from benchmarks.case import FAVOUR, OBJECT_CLASSES, DetectorCase
-from vit_jax.config.settings import Settings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.devices import parallel
 from vit_jax.models.params.tree import from_variables
 from vit_jax.tasks.dense.task import DensePrediction
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
-from vit_jax.training.learner import Learner, LearnerSettings
+from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.learner import Learner
 
 
 def make_step(case: DetectorCase) -> Callable[[], object]:
@@ -32,12 +32,8 @@ def make_step(case: DetectorCase) -> Callable[[], object]:
         base_lr=1e-7,
         grad_norm_clip=0,
     )
-    programs = Programs(
-        DensePrediction(model.module, model.preprocessing), part_of(settings, ProgramSettings)
-    )
-    learner = Learner(
-        part_of(settings, LearnerSettings), programs, from_variables(model.variables), 1000
-    )
+    programs = Programs(DensePrediction(model.module, model.preprocessing), settings)
+    learner = Learner(settings, programs, from_variables(model.variables), 1000)
     arrays = {"image": images, "boxes": boxes, "labels": labels, "masks": np.packbits(masks, -1)}
     arrays |= {"size": np.int32([case.size] * case.batch), "mask": np.ones(case.batch, np.bool_)}  # type: ignore[arg-type]
     batch = parallel.replicate(arrays)

@@ -12,14 +12,14 @@ import vit_jax
 from benchmarks.case import CLASSES, LEARNING_RATE, SIZE, WEIGHT_DECAY, Case, Machine
 from benchmarks.sides import cpu_name, peak_resident_bytes
 from vit_jax import models
-from vit_jax.config.settings import Settings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.devices import parallel
 from vit_jax.models.params.tree import from_variables, nest, param_shapes
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
-from vit_jax.training.learner import Learner, LearnerSettings
+from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.learner import Learner
 
 
 def machine(precision: str) -> Machine:
@@ -46,10 +46,8 @@ def make_step(case: Case) -> Callable[[], object]:
         weight_decay=WEIGHT_DECAY,
     )
     task = Classification(model.module, model.preprocessing, range(CLASSES))
-    programs = Programs(task, part_of(settings, ProgramSettings))
-    learner = Learner(
-        part_of(settings, LearnerSettings), programs, from_variables(model.variables), 1000
-    )
+    programs = Programs(task, settings)
+    learner = Learner(settings, programs, from_variables(model.variables), 1000)
     mask = np.ones(case.batch, np.bool_)
     batch = parallel.replicate({"image": images, "label": labels, "mask": mask})
     return lambda: learner.update(500, batch).block_until_ready()

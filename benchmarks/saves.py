@@ -20,12 +20,12 @@ from absl import app, flags, logging
 import vit_jax
 from benchmarks.sides import cpu_name
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.config.settings import Settings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.devices import parallel
 from vit_jax.io import storage
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
-from vit_jax.training.learner import Learner, LearnerSettings
+from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.learner import Learner
 from vit_jax.training.saver import Saver
 
 _MODEL = flags.DEFINE_string("model", "ViT-B_16", "A variant, trained with AdamW.")
@@ -63,8 +63,8 @@ def main(_: list[str]) -> None:
     keys: dict[str, Any] = {"sharding": _SHARDING.value, "precision": model.module.precision}
     settings = Settings(optimizer="adamw", optim_dtype="float32", **keys)
     task = Classification(model.module, model.preprocessing, range(_CLASSES))
-    programs, weights = Programs(task, part_of(settings, ProgramSettings)), model.to_weights()
-    learner = Learner(part_of(settings, LearnerSettings), programs, weights.params, 1000)
+    programs, weights = Programs(task, settings), model.to_weights()
+    learner = Learner(settings, programs, weights.params, 1000)
     image = np.random.default_rng(0).integers(0, 256, (1, _SIZE.value, _SIZE.value, 3), np.uint8)
     label, mask = np.zeros(1, np.int32), np.ones(1, np.bool_)
     batch = parallel.replicate({"image": image, "label": label, "mask": mask})

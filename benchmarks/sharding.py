@@ -14,21 +14,20 @@ import numpy as np
 
 from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import Settings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.devices import parallel
 from vit_jax.models.params.tree import abstract_params
 from vit_jax.ops import hardware
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
-from vit_jax.training.learner import LearnerSettings, first_state
+from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.learner import first_state
 
 
 def footprint(module: Any, settings: Settings, images: int = 1) -> dict[str, float]:
     """In bytes, for a classifier with so many images on each device."""
     task = Classification(module, Preprocessing(module.image_size), range(module.num_classes))
-    programs = Programs(task, part_of(settings, ProgramSettings))
-    learning = part_of(settings, LearnerSettings)
-    state, given = first_state(learning, programs, abstract_params(module))
+    programs = Programs(task, settings)
+    state, given = first_state(settings, programs, abstract_params(module))
     batch = {
         "image": np.zeros((images, *module.image_size, 3), np.uint8),
         "label": np.zeros(images, np.int32),

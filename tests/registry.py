@@ -10,6 +10,8 @@ import pytest
 
 from vit_jax import models
 from vit_jax.data import datasets
+from vit_jax.data.augment import custom as augmentations
+from vit_jax.metrics import custom as metrics
 from vit_jax.optim import optimizer
 from vit_jax.tasks import table
 from vit_jax.weights import sources
@@ -23,7 +25,10 @@ KEYS = {"pp.crop": 16, "batch": 8, "total_steps": 8, "base_lr": 0.01, "checkpoin
 def forgetting():
     tables = [models.VARIANTS, models.HEADS, table.TASKS]
     with contextlib.ExitStack() as stack:
-        for names in (*tables, *(x.REGISTERED for x in (sources, datasets, optimizer))):
+        for names in (
+            *tables,
+            *(x.REGISTERED for x in (sources, datasets, optimizer, augmentations, metrics)),
+        ):
             stack.enter_context(mock.patch.dict(names))
         yield
 

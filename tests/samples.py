@@ -9,6 +9,7 @@ import time
 
 import jax
 import numpy as np
+import optax
 from PIL import Image
 
 from tests import compiler
@@ -17,7 +18,9 @@ from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.cli.train import parse_config
 from vit_jax.config.preprocessing import PVT_AUTHORS
 from vit_jax.config.schema import read_config
+from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import flatten, nest, param_shapes
+from vit_jax.optim.optimizer import Rates, make_optimizer
 from vit_jax.weights.weights import Weights
 
 COLOURS = {"blue": (20, 20, 220), "green": (20, 220, 20), "red": (220, 20, 20)}
@@ -138,6 +141,17 @@ def flip(path, bit):
     contents = bytearray(path.read_bytes())
     contents[bit // 8] ^= 1 << bit % 8
     path.write_bytes(contents)
+
+
+def scheduled_optimizer(settings, schedule, roles=roles_of):
+    """The run's optimizer, with its learning rate taken from a schedule."""
+    optimizer, peak = make_optimizer(settings, roles), Rates.of(settings)
+
+    def update(gradient, state, params=None):
+        rates = peak._replace(lr=schedule(state["rate"].count))
+        return optimizer.update(gradient, state, params, rates=rates)
+
+    return optax.GradientTransformation(optimizer.init, update)
 
 
 def settings_of(*arguments):

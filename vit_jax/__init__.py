@@ -4,27 +4,48 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vit_jax.data.augment.custom import Augmentation
     from vit_jax.library import train
+    from vit_jax.metrics.custom import Metric
     from vit_jax.model import Model, create, load
     from vit_jax.registry import register
     from vit_jax.tasks.base import Task
     from vit_jax.tasks.objective import Objective
 
-__all__ = ["Model", "Objective", "Task", "create", "load", "register", "train"]
+__all__ = [
+    "Augmentation",
+    "Metric",
+    "Model",
+    "Objective",
+    "Task",
+    "create",
+    "load",
+    "register",
+    "train",
+]
 
-_HOMES = {
+# The module that defines each public name.
+_MODULES = {
     **dict.fromkeys(("Model", "create", "load"), "model"),
+    "Augmentation": "data.augment.custom",
+    "Metric": "metrics.custom",
+    "Objective": "tasks.objective",
+    "Task": "tasks.base",
     "register": "registry",
     "train": "library",
-    "Task": "tasks.base",
-    "Objective": "tasks.objective",
 }
+_SUBMODULES = ("checkpoint", "errors", "models")
 
 
 def __getattr__(name: str) -> Any:
-    """Imports JAX only when a model is wanted, so that the command line starts at once."""
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"vit_jax.{_HOMES[name]}"), name)
-    if name in ("checkpoint", "errors", "models"):
+    """Imports a public name on first use, so that the command line starts without JAX."""
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"vit_jax.{_MODULES[name]}"), name)
+    if name in _SUBMODULES:
         return importlib.import_module(f"vit_jax.{name}")
     raise AttributeError(f"module 'vit_jax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Lists the public names, including those that have not been imported yet."""
+    return [*__all__, *_SUBMODULES]

@@ -11,7 +11,9 @@ import optax
 from vit_jax import models
 from vit_jax.config.settings import BUILT_IN_OPTIMIZERS
 from vit_jax.data import datasets
+from vit_jax.data.augment import custom as augmentations
 from vit_jax.errors import UserError
+from vit_jax.metrics import custom as metrics
 from vit_jax.models.backbone import is_dense
 from vit_jax.models.fields import fields_of, with_fields
 from vit_jax.models.variants import BUILT_IN
@@ -34,6 +36,8 @@ def register(name: str, thing: Any) -> None:
           `model.model_name`, and `create`. `vit_jax.models.backbone` lists what it may add.
         An `Objective` or another `Task`: `task`.
         A function from a learning rate to an optax optimizer, such as `optax.lion`: `optimizer`.
+        An `Augmentation`: `aug.custom`.
+        A `Metric`: `metrics`.
         What `train` takes as `data`: `dataset`.
         A subclass of `DenseModel`: `head.name`.
         A `Reader` of weights, which is then asked about every source.
@@ -60,6 +64,7 @@ def is_data(thing: Any) -> bool:
 def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
     """Where it belongs, and the names that are taken there."""
     from vit_jax.tasks import base, table  # They take a second to import, and a model needs none.
+    from vit_jax.tasks.classification.task import PROBLEMS
 
     if isinstance(thing, type):
         if is_dense(thing):
@@ -67,6 +72,11 @@ def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
         raise UserError(f"Register an instance, such as {thing.__name__}(...), and not its class.")
     if isinstance(thing, base.Task):
         return table.TASKS, table.BUILT_IN
+    if isinstance(thing, augmentations.Augmentation):
+        return augmentations.REGISTERED, ()
+    if isinstance(thing, metrics.Metric):
+        usual = [name for problem in PROBLEMS.values() for name in problem.score_names]
+        return metrics.REGISTERED, ("examples", "skipped", *usual)
     if is_data(thing):
         return datasets.REGISTERED, ("digits", "tfds")
     if isinstance(thing, Reader):
@@ -80,8 +90,9 @@ def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
     if callable(thing) and _makes_optimizer(thing):
         return optimizer.REGISTERED, BUILT_IN_OPTIMIZERS
     raise UserError(
-        f"A {type(thing).__name__} can't be registered; it is not a linen module, a task, a "
-        "function from a rate to an optax optimizer, data or a reader of weights."
+        f"A {type(thing).__name__} can't be registered; it is not a linen module, a task, an "
+        "augmentation, a metric, a function from a learning rate to an optax optimizer, data or a "
+        "reader of weights."
     )
 
 

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 
 from tests.paths import ROOT
-from tests.samples import TINY_RUN, settings_of
+from tests.samples import TINY_RUN, scheduled_optimizer, settings_of
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
-from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.optim.schedule import make_schedule
 
 
@@ -57,7 +56,7 @@ def test_a_recipes_crop_fraction_can_be_set_aside():
         ("--config.decay_type=step", "cosine or linear"),
         ("--config.trainer=inference_time", "must be train"),
         ("--config.accum_steps=3", "multiple of 3"),
-        ("--config.pp.resize=20", "Nothing would read pp.resize"),
+        ("--config.pp.resize=20", "pp.resize can't go with"),
         ("--config.pp.crop_fraction=0.001", "0 or at least 0.01"),
         ("--config.pp.crop=8", "smaller than one of this model's patches"),
         ("--config.pp.test=valid", "no split 'valid'"),
@@ -123,7 +122,7 @@ def test_schedules(decay, expected):
 
 def test_adamw_decays_only_kernels_and_scales_the_head():
     settings = Settings(optimizer="adamw", weight_decay=0.5, head_lr_scale=10.0)
-    optimizer = make_optimizer(settings, lambda _: 0.1)
+    optimizer = scheduled_optimizer(settings, lambda _: 0.1)
     params = {name: {"kernel": np.float32([2]), "bias": np.float32([2])} for name in ("a", "head")}
     changes, _ = optimizer.update(params, optimizer.init(params), params)
     assert np.ravel(jax.tree.leaves(changes)) == pytest.approx([-0.1, -0.2, -1, -2], rel=1e-4)

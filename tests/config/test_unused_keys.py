@@ -6,13 +6,19 @@ import pytest
 
 import vit_jax
 from tests.registry import KEYS
-from tests.samples import flags_of, random_params, tiny_pvt, tiny_resnet, tiny_vit
+from tests.samples import (
+    flags_of,
+    random_params,
+    scheduled_optimizer,
+    tiny_pvt,
+    tiny_resnet,
+    tiny_vit,
+)
 from vit_jax import models
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
 from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import flatten, param_shapes
-from vit_jax.optim.optimizer import make_optimizer
 
 
 @pytest.mark.parametrize(
@@ -106,7 +112,9 @@ def test_a_module_may_state_its_own_depths(own):
 def test_decay_on_all_reaches_any_name_but_no_statistic():
     params = random_params(tiny_resnet()) | {"gate": np.ones(1, np.float32)}
     params = jax.tree.map(lambda x: np.ones(1, np.float32), params)
-    optimizer = make_optimizer(Settings(weight_decay=0.5, weight_decay_on="all"), lambda _: 1.0)
+    optimizer = scheduled_optimizer(
+        Settings(weight_decay=0.5, weight_decay_on="all"), lambda _: 1.0
+    )
     zeros = jax.tree.map(np.zeros_like, params)
     for name, change in flatten(optimizer.update(zeros, optimizer.init(params), params)[0]).items():
         assert change == (0 if name.startswith("batch_stats") else -0.5), name

@@ -15,12 +15,12 @@ from vit_jax.config.settings import AugmentSettings, Settings
 from vit_jax.data.augment import batch_augment
 from vit_jax.devices import kernel_check, parallel
 from vit_jax.devices.sharding import LAYOUTS
+from vit_jax.models.params.roles import roles_of
 from vit_jax.ops import attention, hardware
 from vit_jax.ops.detection.roi_align import crop_bitmaps
-from vit_jax.optim.optimizer import make_optimizer
-from vit_jax.optim.schedule import make_schedule
+from vit_jax.optim.optimizer import Rates, make_optimizer
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.step import State, make_update
+from vit_jax.training.step import Given, State, make_update
 
 MODULES = {
     "197 tokens": tiny_vit(patch_size=16, image_size=224, num_layers=2, dropout_rate=0.1),
@@ -36,11 +36,12 @@ def platform(request):
 
 def lowered(task, batch, platform, sharding="pmap"):
     settings, layout = Settings(optimizer="adamw"), LAYOUTS[sharding]
-    optimizer = make_optimizer(settings, make_schedule(settings, 10))
-    update = make_update(task, optimizer, 1, seed=0, layout=layout)
+    optimizer = make_optimizer(settings, roles_of)
+    update = make_update(task, optimizer, 1, layout)
     params = random_params(task.module)
     state = State(np.int32(0), params, jax.eval_shape(optimizer.init, params))
-    inputs = layout.abstract(state), layout.fed(parallel.replicate(batch))
+    given = Given({}, Rates(*map(np.float32, Rates.of(settings))), np.int32(0))
+    inputs = layout.abstract(state), layout.fed(parallel.replicate(batch)), layout.abstract(given)
     return jax.jit(update).trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
 
 

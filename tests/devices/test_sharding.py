@@ -22,15 +22,15 @@ from tests.samples import finish, launch, random_params, read_results, tiny_pvt,
 from tests.scenes import TINY_HEADS
 from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import LoraSettings, Settings, part_of
+from vit_jax.config.settings import LoraSettings, Settings
 from vit_jax.devices import parallel
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.models.params import tree as trees
 from vit_jax.ops import devices
 from vit_jax.tasks.classification.losses import Classification
 from vit_jax.tasks.dense.task import DensePrediction
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
-from vit_jax.training.learner import Learner, LearnerSettings
+from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.learner import Learner
 
 
 class Meddling(nn.Module):
@@ -61,8 +61,8 @@ def classifier(module):
 def after_two_steps(task, batch, **keys):
     """The losses, the parameters and the scores."""
     settings = Settings(precision="float32", optim_dtype="float32", warmup_steps=0, **keys)
-    programs = Programs(task, part_of(settings, ProgramSettings))
-    learner = Learner(part_of(settings, LearnerSettings), programs, random_params(task.module), 2)
+    programs = Programs(task, settings)
+    learner = Learner(settings, programs, random_params(task.module), 2)
     batch = {name: x.reshape(4, -1, *x.shape[1:]) for name, x in batch.items()}
     losses = [np.ravel(learner.update(step, batch))[0] for step in range(2)]
     scores = programs.scores(learner.model(), programs.layout.fed(batch))

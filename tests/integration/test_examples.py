@@ -52,6 +52,23 @@ def test_a_new_objective(tmp_path, command):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "score"), [("new_augmentation", "top1"), ("new_metric", "kappa")])
+def test_a_new_augmentation_and_a_new_metric(tmp_path, name, score):
+    keys = {"total_steps": 150, "model.num_layers": 1, "precision": "float32"}
+    assert main_of(name)(tmp_path, **keys)[score] > 0.5
+
+
+@pytest.mark.slow
+def test_a_new_dense_head(tmp_path):
+    keys = {f"head.{name}": x for name, x in TINY_HEADS["semantic_fpn"].items()}
+    keys |= {"head.num_classes": 4, "head.ignore_label": 255, "head.dice_weight": 3.0}
+    keys |= {"model.model_name": "testing", "pp.crop": 32, "batch": 4, "total_steps": 2}
+    main_of("new_dense_head")(tmp_path / "run", label_folder(tmp_path / "data"), **keys)
+    assert vit_jax.load(tmp_path / "run").module.dice_weight == 3
+    assert 1.5 < read_metrics(tmp_path / "run")[0]["train_loss/dice"] < 3
+
+
+@pytest.mark.slow
 def test_a_loop_of_ones_own(tmp_path):
     results = main_of("own_loop")(tmp_path / "sam.npz", steps=300, num_layers=1)
     assert results["accuracy"] > 0.6 and results["sharpness"] > 0

@@ -9,6 +9,8 @@ import pytest
 import vit_jax
 from vit_jax.config.settings import Settings
 from vit_jax.devices import parallel
+from vit_jax.devices.sharding import LAYOUTS
+from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import flatten
 from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.optim.schedule import make_schedule
@@ -47,9 +49,9 @@ def test_five_updates(reference):
     io, weights = np.load(folder / "io.npz"), read_weights(str(folder / "weights.npz"), {})
     settings = Settings(base_lr=0.03, warmup_steps=2)
     schedule = make_schedule(settings, 5)
-    optimizer = make_optimizer(settings, schedule)
+    optimizer = make_optimizer(settings, roles_of)
     task = Classification(weights.module, weights.preprocessing, range(10))
-    update = make_update(task, optimizer, accum_steps=2, seed=0)
+    update = make_update(task, optimizer, 2, LAYOUTS["pmap"])
     first = State(np.int32(0), weights.params, jax.jit(optimizer.init)(weights.params))
     state, schedule = parallel.replicate(first), jax.jit(schedule)
     for step in range(5):
@@ -58,8 +60,10 @@ def test_five_updates(reference):
             "label": io["batch_labels"][step].argmax(-1),
             "mask": np.ones(8, bool),
         }
-        state, loss = update(state, parallel.replicate(batch))
-        assert parallel.unreplicate(loss) == pytest.approx(io["losses"][step], abs=1e-4)
+        rates = Rates(*map(np.float32, Rates.of(settings)._replace(lr=schedule(step))))
+        given = parallel.replicate(Given({}, rates, np.int32(0)))
+        state, losses = update(state, parallel.replicate(batch), given)
+        assert parallel.unreplicate(losses[TOTAL]) == pytest.approx(io["losses"][step], abs=1e-4)
         assert schedule(step) == pytest.approx(io["learning_rates"][step], abs=1e-8)
 
     final = read_weights(str(folder / "final.npz"), {}).params

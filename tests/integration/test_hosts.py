@@ -203,11 +203,12 @@ import jax, numpy as np
 from vit_jax import models
 from vit_jax.weights.weights import nest, param_shapes
 from vit_jax.config.settings import Settings
+from vit_jax.models.params.roles import roles_of
 from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.devices.sharding import LAYOUTS
 shapes = param_shapes(models.get_model("ViT-L_16", image_size=224))
 params = nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()})
-optimizer = make_optimizer(Settings(optimizer="adamw"), lambda _: 1.0)
+optimizer = make_optimizer(Settings(optimizer="adamw"), roles_of)
 state = jax.tree.leaves(LAYOUTS["fsdp"].abstract((params, jax.eval_shape(optimizer.init, params))))
 print(sum(np.prod(x.shape) * x.dtype.itemsize for x in state))
 print(sum(np.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state))

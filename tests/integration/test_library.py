@@ -14,7 +14,14 @@ from PIL import Image
 
 import vit_jax
 from tests.registry import IMPORT, KEYS
-from tests.samples import params_of, random_params, read_metrics, read_results, tiny_vit
+from tests.samples import (
+    params_of,
+    random_params,
+    read_metrics,
+    read_results,
+    scheduled_optimizer,
+    tiny_vit,
+)
 from vit_jax import models
 from vit_jax.code_digest import changed_code, code_of
 from vit_jax.config.preprocessing import Preprocessing
@@ -22,7 +29,6 @@ from vit_jax.config.settings import Settings
 from vit_jax.data.datasets import open_dataset
 from vit_jax.data.layouts.sequences import SequenceDataset
 from vit_jax.errors import UserError
-from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.weights.weights import Weights
 
 TINY = KEYS | {"base_lr": 0.03, "total_steps": 12, "progress_every": 2, "precision": "float32"}
@@ -144,7 +150,7 @@ def test_a_registered_optimizer_gets_the_schedule_the_decay_and_the_scales():
         settings = Settings(
             optimizer=name, optim_dtype="float32", weight_decay=0.5, head_lr_scale=3.0
         )
-        optimizer = make_optimizer(settings, lambda step: 0.1 * (step + 1))
+        optimizer = scheduled_optimizer(settings, lambda step: 0.1 * (step + 1))
         state = optimizer.update(params, optimizer.init(params), params)[1]
         return jax.tree.leaves(optimizer.update(params, state, params)[0])
 
@@ -268,7 +274,7 @@ def test_importing_a_file_or_a_module(command, tmp_path, monkeypatch):
     (tmp_path / "broken.py").write_text("x = 1\ny = x / 0\n")
     search_path = [*sys.path]
     assert command("models", "--import", "a_lab_module").status == 0
-    assert make_optimizer(Settings(optimizer="x"), lambda _: 1.0) and sys.path == search_path
+    assert scheduled_optimizer(Settings(optimizer="x"), lambda _: 1.0) and sys.path == search_path
     assert "line 2, failed: ZeroDivisionError" in command("models", "--import=broken.py").err
     assert "no file 'absent.py'" in command("models", "--import=absent.py").refusal()
     assert "No module named 'absent'" in command("models", "--import=absent").err

@@ -75,21 +75,3 @@ def test_no_outsider_asks_a_models_class_or_names_its_parameters(parts):
 )
 def test_that_check_finds_what_it_looks_for(parts, line):
     assert any(asks_class(x) or names_parameter(x, parts) for x in ast.walk(ast.parse(line)))
-
-
-def test_the_whole_config_stops_where_a_run_is_assembled():
-    allowed = ("config/", "recipes/", "cli/", "transfer/", "library.py")
-    allowed += ("doctor/examine.py", "doctor/trial.py")
-    allowed += (
-        "training/run.py",
-        "training/run_splits.py",
-        "training/dry_run.py",
-        "training/workdir.py",
-    )  # The last records it.
-    found = [
-        name
-        for name, path in PACKAGE.items()
-        if re.search(r"\bSettings\b", path.read_text())
-        and not name.removeprefix("vit_jax/").startswith(allowed)
-    ]
-    assert not found

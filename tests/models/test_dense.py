@@ -8,15 +8,23 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests.samples import random_params, settings_of, tiny_pvt, tiny_resnet, tiny_vit
+from tests.samples import (
+    random_params,
+    scheduled_optimizer,
+    settings_of,
+    tiny_pvt,
+    tiny_resnet,
+    tiny_vit,
+)
 from tests.scenes import TINY_HEADS
 from vit_jax import models
+from vit_jax.cli.train import read_settings
 from vit_jax.config.preprocessing import GOOGLE_VIT
 from vit_jax.errors import UserError
 from vit_jax.models.params.tree import as_variables, flatten, nest, param_shapes, parameter_count
 from vit_jax.models.summary import summary
-from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.optim.schedule import make_schedule
+from vit_jax.tasks.keys import require_keys_read
 from vit_jax.weights.catalogue import CATALOGUE
 from vit_jax.weights.dense_start import with_dense_head
 from vit_jax.weights.formats import pth
@@ -180,7 +188,7 @@ def test_a_recipe_starts_from_weights_in_the_catalogue(backbone):
 def test_detr_decays_every_parameter_and_slows_its_backbone():
     settings = settings_of("--config=detr")
     params = jax.tree.map(np.ones_like, random_params(dense("resnet", "detr")))
-    optimizer = make_optimizer(settings, make_schedule(settings, 100))
+    optimizer = scheduled_optimizer(settings, make_schedule(settings, 100))
     step = jax.jit(
         lambda x: optimizer.update(jax.tree.map(lambda y: 0 * y, x), optimizer.init(x), x)[0]
     )
@@ -192,18 +200,18 @@ def test_detr_decays_every_parameter_and_slows_its_backbone():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("detr --config.aug.mixup=0.2", "Nothing would read aug.mixup"),
-        ("detr --config.method=lora", "Nothing would read method"),
-        ("detr --config.head.num_classes=3", "needs head.name=semantic_fpn"),
+        ("detr --config.aug.mixup=0.2", "aug.mixup would have no effect"),
+        ("detr --config.method=lora", "only for classifiers"),
+        ("detr --config.head.num_classes=3", "only applies to segmentation"),
         ("detr --config.seeds=1,2", "are for classifiers"),
         ("retinanet --config.epochs=5", "must come before the last"),
-        ("semantic_fpn --config.pp.keep_empty", "needs a detector"),
-        ("finetune --config.pp.jitter", "needs head.name"),
+        ("semantic_fpn --config.pp.keep_empty", "only applies to detection"),
+        ("finetune --config.pp.jitter", "only applies to segmentation and detection"),
     ],
 )
 def test_keys_of_another_task_are_refused(arguments, message):
     with pytest.raises(UserError, match=message):
-        settings_of(*f"--config={arguments} --config.dataset=x".split())
+        require_keys_read(read_settings(f"--config={arguments} --config.dataset=x".split()))
 
 
 @pytest.mark.parametrize(("head", "kernel"), [("detr", "xla"), ("retinanet", "none")])

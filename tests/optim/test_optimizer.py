@@ -6,11 +6,10 @@ import optax
 import pytest
 
 import vit_jax
-from tests.samples import first_changes, random_params, read_results, tiny_vit
+from tests.samples import first_changes, random_params, read_results, scheduled_optimizer, tiny_vit
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings
 from vit_jax.optim import averaging
-from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.tasks.classification.losses import Classification
 
 
@@ -22,7 +21,7 @@ def test_muon_matches_optaxs_on_each_kernel_as_a_matrix():
         optimizer="muon", optim_dtype="float32", grad_norm_clip=0, precision="float32"
     )
     ours, theirs = (
-        make_optimizer(settings, lambda _: 1.0),
+        scheduled_optimizer(settings, lambda _: 1.0),
         optax.contrib.muon(1, consistent_rms=0.2),
     )
 
@@ -38,7 +37,7 @@ def test_muon_matches_optaxs_on_each_kernel_as_a_matrix():
 
 
 def test_the_average_weights_each_update_by_its_age():
-    optimizer = make_optimizer(Settings(ema_decay=0.5, grad_norm_clip=0), lambda _: 1.0)
+    optimizer = scheduled_optimizer(Settings(ema_decay=0.5, grad_norm_clip=0), lambda _: 1.0)
     params = {"a": {"bias": np.float32([100])}}
     state, seen = optimizer.init(params), []
     for gradient in (1, -3, 8):

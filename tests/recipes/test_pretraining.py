@@ -7,10 +7,16 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests.samples import random_params, read_metrics, settings_of, tiny_pvt, tiny_vit
+from tests.samples import (
+    random_params,
+    read_metrics,
+    scheduled_optimizer,
+    settings_of,
+    tiny_pvt,
+    tiny_vit,
+)
 from vit_jax import models
 from vit_jax.models.params.tree import flatten
-from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.optim.schedule import make_schedule
 
 IMAGENET = 1_281_167
@@ -79,7 +85,7 @@ def test_weight_decay(name, lost_at_the_peak, decayed):
     settings = recipe(name)
     params = random_params(tiny_pvt("pvt_tiny") if name == "pvt_i1k" else tiny_vit(num_layers=1))
     params = jax.tree.map(lambda x: x.ravel()[:1], params)
-    optimizer = make_optimizer(settings, lambda _: settings.base_lr / 2)
+    optimizer = scheduled_optimizer(settings, lambda _: settings.base_lr / 2)
     changes, _ = optimizer.update(
         jax.tree.map(np.zeros_like, params), optimizer.init(params), params
     )
@@ -91,7 +97,7 @@ def test_weight_decay(name, lost_at_the_peak, decayed):
 
 def test_big_visions_decay_does_not_grow_with_the_rate():
     settings = settings_of("--config=vit_s16_i1k", "--config.base_lr=0.5")
-    optimizer, params = make_optimizer(settings, lambda _: 0.5), {"a": {"kernel": np.ones(1)}}
+    optimizer, params = scheduled_optimizer(settings, lambda _: 0.5), {"a": {"kernel": np.ones(1)}}
     changes, _ = optimizer.update(
         jax.tree.map(np.zeros_like, params), optimizer.init(params), params
     )

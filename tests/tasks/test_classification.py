@@ -209,7 +209,7 @@ def test_a_model_is_not_scored_on_another_problem(command, runs, colours):
     ("flag", "cause"),
     [
         ("problem=regression", "needs a table"),
-        ("label_column=x", "Nothing would read label_column"),
+        ("label_column=x", "label_column would have no effect"),
     ],
 )
 def test_class_folders_refuse_a_tables_keys(train, flag, cause):

@@ -169,9 +169,12 @@ def test_a_teacher_must_have_the_datas_classes(train, tmp_path, classes, problem
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"unlabelled": "x"}, "Nothing would read unlabelled; it needs teacher"),
+        (
+            {"unlabelled": "x"},
+            "unlabelled would have no effect, because it only applies to distillation",
+        ),
         ({"task": "distil"}, "needs --config.teacher"),
-        ({"teacher": "x", "class_balance": "weights"}, "Nothing would read class_balance"),
+        ({"teacher": "x", "class_balance": "weights"}, "class_balance would have no effect"),
         ({"teacher": "x", "method": "linear", "pp__augment": "none"}, "has a loss of its own"),
         (
             {"teacher": "x", "distillation__targets": "hard", "distillation__temperature": 2},

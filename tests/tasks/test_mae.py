@@ -205,8 +205,8 @@ def test_it_goes_on_from_a_decoder_at_another_size(pretrained, train):
         ({"pp__test": "train[:4]"}, "have a copy or a group in train"),
         ({"mae__mask_ratio": 0.99}, "leaves 0 of an image's 16 patches"),
         ({"model__model_name": "ViT-Mini_conv"}, "needs plain patches"),
-        ({"aug__mixup": 0.2}, "Nothing would read aug.mixup"),
-        ({"teacher": "x"}, "Nothing would read teacher"),
+        ({"aug__mixup": 0.2}, "aug.mixup would have no effect"),
+        ({"teacher": "x"}, "teacher would have no effect"),
         ({"sweep": "mae.mask_ratio=0.5,0.75"}, "can't be swept"),
     ],
 )

@@ -18,6 +18,7 @@ from tests.samples import (
     random_params,
     read_metrics,
     read_results,
+    scheduled_optimizer,
     tiny_pvt,
     tiny_vit,
 )
@@ -28,7 +29,6 @@ from vit_jax.data.datasets import open_dataset
 from vit_jax.models.methods import lora
 from vit_jax.models.params.depths import layers_below_head
 from vit_jax.models.params.tree import flatten, nest, param_shapes
-from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.tasks.classification.features import FeatureFeed
 from vit_jax.tasks.classification.losses import Classification
 from vit_jax.training.compiled_steps import Programs
@@ -150,7 +150,7 @@ def test_splits_with_the_same_file_names_have_their_own_features(train, backbone
 def test_layer_decay_scales_each_layer_below_the_head():
     params = jax.tree.map(lambda _: np.ones(1, np.float32), random_params(tiny_vit()))
     settings = Settings(layer_decay=0.5, head_lr_scale=3.0, grad_norm_clip=0)
-    optimizer = make_optimizer(settings, optax.constant_schedule(1.0))
+    optimizer = scheduled_optimizer(settings, optax.constant_schedule(1.0))
     changes = flatten(optimizer.update(params, optimizer.init(params), params)[0])
     expected = {"head/": 3, "encoder_norm": 1, "block_2": 0.5, "block_1": 0.25, "block_0": 0.125}
     for name, change in changes.items():
@@ -174,7 +174,7 @@ def test_pvts_layers_count_through_its_stages(name, expected):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"lora__rank": 4}, "Nothing would read lora.rank; it needs method=lora"),
+        ({"lora__rank": 4}, "lora.rank would have no effect, because method is not lora"),
         ({"method": "lora", "lora__targets": "qkv"}, "some of query,key,value,out,mlp"),
         ({"method": "linear"}, "can't augment"),
         ({"method": "linear", "pp__augment": "none", "layer_decay": 0.5}, "read layer_decay"),

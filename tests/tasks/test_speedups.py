@@ -168,7 +168,7 @@ class Flat(nn.Module):
         ({"model__merge_tokens": 1, "model__merge_blocks": "(1,)"}, "from 0"),
         ({"model__patch_drop_rate": 1.0}, "less than 1"),
         ({"model__patch_drop_rate": 0.5, "model__classifier": "unpooled"}, "unpooled"),
-        ({"frozen_share": 0.5, "method": "linear"}, "Nothing would read"),
+        ({"frozen_share": 0.5, "method": "linear"}, "frozen_share would have no effect"),
     ],
 )
 def test_a_saving_that_can_not_work_is_refused(train, own, keys, message):

@@ -135,7 +135,7 @@ def test_a_flag_pins_a_key_of_the_recipes_sweep():
         ("base_lr", [], "name base_lr once"),
         ("base_lr=1,1.0", [], "different values"),
         ("pp.test=a,b", [], "can't be swept"),
-        ("lora.rank=2,4", [], "Nothing would read lora.rank"),
+        ("lora.rank=2,4", [], "lora.rank would have no effect"),
         ("epochs=1,2", ["--config.total_steps=3"], "because total_steps is set"),
         ("batch=8,16", ["--config.batch=8"], "both set and swept"),
         ("batch=8,16", ["--config.seeds=1,1"], "different whole numbers"),

@@ -45,6 +45,7 @@ def run(arguments: Sequence[str]) -> None:
         0,
         flag_values=values,
     )
+    flags.DEFINE_string("metrics", None, "registered metrics to add.", flag_values=values)
     for name, meaning in _OF_THE_DATA.items():
         flags.DEFINE_string(name, None, meaning, flag_values=values)
     parse(values, arguments, __doc__, required=["model", "dataset"])
@@ -68,6 +69,7 @@ def run(arguments: Sequence[str]) -> None:
         out=values.out,
         overwrite=values.overwrite,
         merge_tokens=values.merge_tokens,
+        metrics=values.metrics,
         keys={name: values[name].value for name in _OF_THE_DATA},
     )
     print(json.dumps(metrics) if values.json else describe(metrics))

@@ -11,7 +11,7 @@ from absl import flags
 
 from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
 from vit_jax.cli.compilation import use_cache
-from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
+from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings
 from vit_jax.errors import UserError
 from vit_jax.io.console import columns
 
@@ -37,14 +37,14 @@ def run(arguments: Sequence[str]) -> None:
 
     from vit_jax.model import in_precision
     from vit_jax.models.summary import summary
-    from vit_jax.tasks.classification.features import ReadingSettings
-    from vit_jax.transfer.fewshot import Probe, ProbeSettings, extractor_for
+    from vit_jax.transfer.fewshot import Probe, extractor_for
     from vit_jax.weights.adapt import with_image_size
     from vit_jax.weights.sources import read_weights
 
     use_cache()
     settings = Settings(
         dataset=values.dataset,
+        batch=values.batch,
         tfds_data_dir=values.tfds_data_dir,
         tfds_manual_dir=values.tfds_manual_dir,
         pp=ImageSettings(values.train_split, values.split),
@@ -52,12 +52,11 @@ def run(arguments: Sequence[str]) -> None:
     )
     weights = in_precision(read_weights(values.model, {}), values.precision)
     weights.require_classifier()
-    keys = part_of(settings, ProbeSettings)
-    probe = Probe(keys, skip_unreadable=values.skip_unreadable, seen=weights.seen)
+    probe = Probe(settings, skip_unreadable=values.skip_unreadable, seen=weights.seen)
     if values.image_size:
         weights = with_image_size(weights, values.image_size)
     _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
-    extract = extractor_for(weights, ReadingSettings(None, settings.pp, values.batch, None, "pmap"))
+    extract = extractor_for(weights, settings)
     results = probe(extract, extract.layout.place(weights.params))
 
     rows = [("Shots", f"Top-1 of {results['examples']:,} images", "By seed")]

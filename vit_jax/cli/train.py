@@ -14,7 +14,7 @@ from ml_collections import ConfigDict, config_flags
 from vit_jax.cli import launch
 from vit_jax.cli.arguments import HelpRequestedError, define_overwrite_flag, parse
 from vit_jax.cli.compilation import use_cache
-from vit_jax.config.schema import flatten, is_model_field, kind_of, parsed
+from vit_jax.config.schema import flatten, is_module_field, kind_of, parse_field_value
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError, abridged
 from vit_jax.io.storage import locate
@@ -112,11 +112,11 @@ def _without_model_fields(arguments: Sequence[str]) -> tuple[list[str], dict[str
         flag = re.fullmatch(
             r"--(no)?config\.([^=]*)(?:=(.*))?", argument := queue.pop(0), re.DOTALL
         )
-        if not (flag and is_model_field(flag[2])):
+        if not (flag and is_module_field(flag[2])):
             rest.append(argument)
         elif flag[3] is not None:
-            fields[flag[2]] = parsed(flag[3])
+            fields[flag[2]] = parse_field_value(flag[3])
         else:
             has_value = queue and not flag[1] and not queue[0].startswith("--")
-            fields[flag[2]] = parsed(queue.pop(0)) if has_value else not flag[1]
+            fields[flag[2]] = parse_field_value(queue.pop(0)) if has_value else not flag[1]
     return rest, fields

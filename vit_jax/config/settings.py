@@ -1,7 +1,7 @@
 """Every config key, with its type, default and allowed values. docs/config.md explains them."""
 
 import dataclasses
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,21 +16,20 @@ Count = Annotated[int, Range(0)]
 Positive = Annotated[int, Range(1)]
 Amount = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
-PartT = TypeVar("PartT")
 
 BUILT_IN_OPTIMIZERS = ("sgd", "adamw", "muon")
 
 
 @dataclasses.dataclass(frozen=True)
 class PatchSettings:
-    """`model.patches`."""
+    """The keys under `model.patches`."""
 
     size: tuple[int, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class ResNetSettings:
-    """`model.resnet`."""
+    """The keys under `model.resnet`, which describe a hybrid's ResNet."""
 
     num_layers: tuple[int, ...] | None = None
     width_factor: Amount | None = None
@@ -38,7 +37,7 @@ class ResNetSettings:
 
 @dataclasses.dataclass(frozen=True)
 class TransformerSettings:
-    """`model.transformer`."""
+    """The keys under `model.transformer`."""
 
     num_layers: Positive | None = None
     mlp_dim: Positive | None = None
@@ -58,7 +57,7 @@ MODEL_ALIASES = {
 
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
-    """`model`. A key that is None keeps the value of the named variant or of the weights.
+    """The keys under `model`. None keeps the value of the named variant or of the weights.
 
     `fields` has the name and the value of every other `model.FIELD`, which only the module knows.
     """
@@ -78,21 +77,22 @@ class ModelSettings:
     fields: tuple[tuple[str, Any], ...] = ()
 
     def overrides(self) -> dict[str, object]:
-        """The keys that are set, under the names of the linen module's fields."""
+        """Returns the keys that are set, under the names of the linen module's fields."""
         fields = dataclasses.asdict(self)
         for name, key in MODEL_ALIASES.items():
             section, _, inner = key.partition(".")
             fields[name] = fields[section][inner]
         for name in ("model_name", "patches", "resnet", "transformer", "fields"):
             del fields[name]
-        return {name: value for name, value in fields.items() if value is not None} | dict(
-            self.fields
-        )
+        return _without_none(fields) | dict(self.fields)
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadSettings:
-    """`head`: a dense model. The keys are its module's fields, and None keeps a field's value."""
+    """The keys under `head`, which are fields of a dense model. None keeps a field's value.
+
+    `fields` has the name and the value of every other `head.FIELD`, which only the module knows.
+    """
 
     name: str | None = None
     num_classes: Annotated[int, Range(1, 32_767)] | None = None
@@ -118,17 +118,18 @@ class HeadSettings:
     encoder_layers: Positive | None = None
     decoder_layers: Positive | None = None
     num_queries: Positive | None = None
+    fields: tuple[tuple[str, Any], ...] = ()
 
     def overrides(self) -> dict[str, object]:
-        """The fields that are set, apart from those that describe the data."""
+        """Returns the fields that are set, apart from those that describe the data."""
         fields = dataclasses.asdict(self)
-        del fields["name"], fields["num_classes"], fields["ignore_label"]
-        return {name: value for name, value in fields.items() if value is not None}
+        del fields["name"], fields["num_classes"], fields["ignore_label"], fields["fields"]
+        return _without_none(fields) | dict(self.fields)
 
 
 @dataclasses.dataclass(frozen=True)
 class ImageSettings:
-    """`pp`: the splits, and how their images are cropped."""
+    """The keys under `pp` (preprocessing), which name the splits and say how to crop images."""
 
     train: str = "train"
     test: str | None = None
@@ -170,7 +171,7 @@ class ImageSettings:
 
 @dataclasses.dataclass(frozen=True)
 class AugmentSettings:
-    """`aug`: what is done to training images besides the crop and the flip."""
+    """The keys under `aug`, which augment training images after the crop and the flip."""
 
     randaugment: Literal["none", "big_vision", "timm"] = "none"
     layers: Annotated[int, Range(1, 8)] = 2
@@ -179,6 +180,8 @@ class AugmentSettings:
     mixup: Amount = 0.0
     cutmix: Amount = 0.0
     repeats: Positive = 1
+    color_jitter: Fraction = 0.0
+    custom: str | None = None
 
     @property
     def mixes(self) -> bool:
@@ -188,7 +191,7 @@ class AugmentSettings:
 
 @dataclasses.dataclass(frozen=True)
 class LoraSettings:
-    """`lora`: the adapters of `method=lora`."""
+    """The keys under `lora`, which describe the adapters of `method=lora`."""
 
     rank: Positive = 8
     alpha: Annotated[float, Range(1e-6)] | None = None
@@ -197,7 +200,7 @@ class LoraSettings:
 
 @dataclasses.dataclass(frozen=True)
 class FewshotSettings:
-    """`fewshot`: the ridge probe. The defaults are those of big_vision."""
+    """The keys under `fewshot`, for the ridge probe. The defaults are those of big_vision."""
 
     datasets: str | None = None
     shots: str = "1,5,10,25"
@@ -208,7 +211,7 @@ class FewshotSettings:
 
 @dataclasses.dataclass(frozen=True)
 class MaeSettings:
-    """`mae`. The keys are its module's fields, and None keeps a field's value."""
+    """The keys under `mae`, which are fields of the autoencoder. None keeps a field's value."""
 
     mask_ratio: Fraction | None = None
     normalised_targets: bool | None = None
@@ -216,13 +219,13 @@ class MaeSettings:
     decoder_layers: Positive | None = None
 
     def overrides(self) -> dict[str, object]:
-        """The fields that are set."""
-        return {name: x for name, x in dataclasses.asdict(self).items() if x is not None}
+        """Returns the fields that are set."""
+        return _without_none(dataclasses.asdict(self))
 
 
 @dataclasses.dataclass(frozen=True)
 class DistillationSettings:
-    """`distillation`: what a student takes from its `teacher`."""
+    """The keys under `distillation`, which say what a student takes from its `teacher`."""
 
     targets: Literal["soft", "hard"] = "soft"
     temperature: Annotated[float, Range(0.01)] = 1.0
@@ -232,7 +235,7 @@ class DistillationSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """A checked config. The defaults are upstream's, where upstream has the key."""
+    """The checked config of a run. The defaults are upstream's, where upstream has the key."""
 
     # The model.
     pretrained: str | None = None
@@ -309,7 +312,7 @@ class Settings:
     backbone_lr_scale: Amount | None = 1.0
     decay_epochs: str | None = None
 
-    # One's own.
+    # A registered task.
     task: str | None = None
 
     # Tables and targets.
@@ -325,6 +328,7 @@ class Settings:
     keep_best: str | None = None
     patience: Positive | None = None
     calibrate: bool = False
+    metrics: str | None = None
     tracker: Literal["wandb", "mlflow"] | None = None
 
     # Kernels.
@@ -352,21 +356,25 @@ class Settings:
     # The shipped recipe that these settings came from, as `NAME[:ARG]`. It is only a record.
     recipe: str | None = None
 
+    # This is no config key. It names the keys whose values the user didn't choose, because they
+    # come from a shipped recipe or from a run that has begun. Only those may go unused.
+    inherited_keys: frozenset[str] = dataclasses.field(
+        default=frozenset(), compare=False, repr=False
+    )
+
     @property
     def task_name(self) -> str | None:
-        """`task`, or the one that another key implies."""
+        """The name of the task. Setting `teacher` implies distillation."""
         return self.task or ("distil" if self.teacher else None)
 
     @property
     def is_one_run(self) -> bool:
-        """False for a sweep, for several seeds and for VTAB."""
+        """Whether this is a single run, and not a sweep, several seeds or VTAB."""
         return not (self.sweep or self.seeds or self.tasks)
 
 
-def part_of(settings: Any, kind: type[PartT]) -> PartT:
-    """The few keys that one part of a run reads, which are the fields of its dataclass."""
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    return kind(**{field.name: getattr(settings, field.name) for field in fields})
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 # Keys that may change when a run is resumed, because they do not shape its weights.
@@ -383,6 +391,7 @@ FREE_ON_RESUME = frozenset(
         "image_folder",
         "keep_models",
         "loader",
+        "metrics",
         "pp.full_decode",
         "pp.max_objects",
         "pp.resize_on_host",

@@ -1,13 +1,14 @@
-"""The `sweep` key: `KEY=VALUE,VALUE; KEY=VALUE,VALUE` stands for every combination."""
+"""Parses the key `sweep`, in which `KEY=VALUE,VALUE; KEY=VALUE,VALUE` stands for all pairs."""
 
 import ast
+import dataclasses
 import itertools
 import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from vit_jax.config.schema import kind_of, parsed, require_read, with_keys
+from vit_jax.config.schema import as_dict, kind_of, parse_field_value, read_values, with_values
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
 
@@ -18,7 +19,7 @@ _FIXED = (
     *("dataset", "pp.train", "pp.validation", "pp.test", "tfds_", "download", "tasks"),
     *("sweep", "seeds", "keep_models", "fewshot.", "calibrate", "tracker", "problem"),
     *("image_column", "label_column", "split_column", "group_column", "image_folder"),
-    *("fused_attention", "leaks", "recipe"),
+    *("fused_attention", "leaks", "metrics", "recipe"),
     *("mae.mask_ratio", "mae.normalised_targets"),  # They change what the score means.
 )
 _OUTRANKED_BY = {"epochs": "total_steps", "warmup_epochs": "warmup_steps", "seed": "seeds"}
@@ -27,31 +28,35 @@ _VALUE = re.compile(r"""(?:\([^)]*\)|\[[^]]*]|"[^"]*"|'[^']*'|[^,])+""")
 
 
 def grid(settings: Settings) -> list[dict[str, Any]]:
-    """Each setting to try, as dotted keys. All are checked. With no sweep, there is one: `{}`."""
+    """Returns the dotted keys and values of each trial. With no sweep, there is one: `{}`."""
     axes = _axes(settings.sweep or "")
     if (count := math.prod(map(len, axes.values()))) > MAX_TRIALS:
         raise UserError(f"The sweep has {count:,} settings, and the limit is {MAX_TRIALS:,}.")
     for key, winner in _OUTRANKED_BY.items():
         if key in axes and (winner in axes or getattr(settings, winner) is not None):
             raise UserError(f"Sweeping {key} would change nothing, because {winner} is set.")
-    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    require_read(settings, [with_keys(settings, point) for point in points], axes)
-    return points
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def with_point(settings: Settings, point: Mapping[str, Any]) -> Settings:
+    """Returns the checked settings of the trial at one point of the grid."""
+    trial = read_values(with_values(as_dict(settings), point))
+    return dataclasses.replace(trial, inherited_keys=settings.inherited_keys)
 
 
 def swept_keys(sweep: str | None) -> Collection[str]:
-    """The keys that a sweep sets."""
+    """Returns the keys that a sweep sets."""
     return _axes(sweep or "").keys()
 
 
 def pinned(sweep: str, values: Mapping[str, Any]) -> str:
-    """The sweep, with one value in place of those that it had for some keys."""
+    """Returns the sweep, with one value in place of those that it had for some keys."""
     axes = _axes(sweep) | {key: [value] for key, value in values.items()}
     return "; ".join(f"{key}={','.join(map(repr, axis))}" for key, axis in axes.items())
 
 
 def describe(point: Mapping[str, Any]) -> str:
-    """One setting, as a line of text."""
+    """Returns one point of the grid as a line of text."""
     return "; ".join(f"{key}={value}" for key, value in point.items())
 
 
@@ -73,9 +78,9 @@ def _axes(sweep: str) -> dict[str, list[Any]]:
 
 
 def _value(kind: type, text: str) -> Any:
-    """What can't be read is left as text, for the key's own check to refuse."""
+    """Parses one value. Text that can't be parsed is left for the key's own check to refuse."""
     if kind is object:
-        return parsed(text)
+        return parse_field_value(text)
     if kind is str and text != "None":
         return text.strip("\"'")
     try:

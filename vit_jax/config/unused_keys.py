@@ -1,10 +1,14 @@
-"""The keys that other keys leave with no effect, beyond those that `schema` always refuses."""
+"""Refuses config keys that would have no effect, so that no setting is silently ignored.
 
-import contextlib
-import contextvars
+Every such key ends in `report_unused`. `RULES` lists the keys that other keys switch off, and each
+task lists the keys that it reads in `Task.config_keys`. A key whose effect depends on the weights
+is reported by the code that finds that out.
+"""
+
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import BUILT_IN_OPTIMIZERS, Settings
@@ -14,98 +18,133 @@ from vit_jax.io.storage import is_bucket
 _LOG = logging.getLogger(__name__)
 
 _DEFAULTS = flatten(as_dict(Settings()))
-_EXCUSED = contextvars.ContextVar[Collection[str]]("excused", default=())
-_NOISE = ("dropout_rate", "attention_dropout_rate")
-_BY_EPOCH = ("cosine_by_epoch", "steps")
 
 
-def _is_local(run: Settings) -> bool:
+class Rule(NamedTuple):
+    """Says when some keys have no effect. A key that ends in a dot stands for a whole section."""
+
+    keys: str
+    reason: str
+    applies: Callable[[Settings], object]
+
+
+def _names_local_data(run: Settings) -> bool:
     name = run.dataset or ""
     is_path = is_bucket(name) or Path(name).expanduser().exists()
     return is_path and not (run.fewshot.datasets or run.tasks)
 
 
-def _draws_an_area(run: Settings) -> bool:
+def _crops_no_random_area(run: Settings) -> bool:
     kind = run.pp.augment or ("resize_crop" if run.pp.resize else "inception")
-    return kind in ("inception", "resized_crop") and run.method != "linear"
+    return kind not in ("inception", "resized_crop") or run.method == "linear"
 
 
-def _has_warmup_epochs(run: Settings) -> bool:
-    return run.warmup_steps is None and bool(run.warmup_epochs)
+def _counts_only_steps(run: Settings) -> bool:
+    warms_up_by_epoch = run.warmup_steps is None and run.warmup_epochs
+    decays_by_epoch = run.decay_type in ("cosine_by_epoch", "steps")
+    return bool(run.total_steps) and not (warms_up_by_epoch or decays_by_epoch)
 
 
-# Some keys, when they have no effect, and why.
-_IDLE: tuple[tuple[tuple[str, ...], Callable[[Settings], object], str], ...] = (
-    (
-        ("aug.magnitude", "aug.layers"),
-        lambda x: x.aug.randaugment == "none",
+def _has_no_warmup(run: Settings) -> bool:
+    return (run.warmup_epochs if run.warmup_steps is None else run.warmup_steps) == 0
+
+
+RULES = (
+    # The starting weights.
+    Rule("pretrained_dir model_or_filename", "pretrained is set", lambda run: run.pretrained),
+    Rule("model_or_filename", "pretrained_dir is not set", lambda run: not run.pretrained_dir),
+    Rule(
+        "reset_head", "no weights are named", lambda run: not (run.pretrained or run.pretrained_dir)
+    ),
+    # The data.
+    Rule("tfds_data_dir tfds_manual_dir", "the data is named by its path", _names_local_data),
+    Rule("shuffle_buffer", "the data is shuffled whole, or by stream_window", lambda _: True),
+    Rule("cache_mb", "a stream keeps no decoded images", lambda run: run.stream_window),
+    Rule("pp.min_area", "only inception and resized_crop draw an area", _crops_no_random_area),
+    Rule(
+        "aug.magnitude aug.layers",
         "aug.randaugment is none",
+        lambda run: run.aug.randaugment == "none",
     ),
-    (
-        ("pp.min_area",),
-        lambda x: not _draws_an_area(x),
-        "only pp.augment=inception and resized_crop draw an area",
+    Rule("pp.unlabelled", "unlabelled is not set", lambda run: not run.unlabelled),
+    # The loss.
+    Rule(
+        "loss label_smoothing",
+        "a regression uses the squared error",
+        lambda run: run.problem == "regression",
     ),
-    (("pp.resize_on_host",), lambda x: x.head.name, "a dense model's images always are"),
-    (
-        ("label_smoothing", "loss"),
-        lambda x: x.problem == "regression",
-        "a regression has the squared error",
+    Rule(
+        "loss", "multi-label data always uses the sigmoid", lambda run: run.problem == "multi_label"
     ),
-    (("loss",), lambda x: x.problem == "multi_label", "many labels always have the sigmoid"),
-    (("calibrate",), lambda x: x.head.name, "it is for classifiers"),
-    (("adam_b2",), lambda x: x.optimizer not in ("adamw", "muon"), "the optimizer is not Adam"),
-    (("shuffle_buffer",), lambda _: True, "every source is shuffled whole, or by stream_window"),
-    (("cache_mb",), lambda x: x.stream_window, "a stream keeps no decoded images"),
-    (("tfds_data_dir", "tfds_manual_dir"), _is_local, "the data is named by its own path"),
-    (("download",), lambda x: x.dataset != "tfds", "the tasks are read from a folder"),
-    (
-        ("epochs",),
-        lambda x: x.total_steps and not (_has_warmup_epochs(x) or x.decay_type in _BY_EPOCH),
-        "total_steps is set, and wins",
+    Rule(
+        "distillation.temperature",
+        "the targets are hard",
+        lambda run: run.distillation.targets == "hard",
     ),
-    (("warmup_epochs",), lambda x: x.warmup_steps is not None, "warmup_steps is set, and wins"),
-    (
-        ("start_lr",),
-        lambda x: (x.warmup_epochs if x.warmup_steps is None else x.warmup_steps) == 0,
-        "there is no warm-up",
+    # The optimizer and the schedule.
+    Rule(
+        "adam_b2", "the optimizer is not Adam", lambda run: run.optimizer not in ("adamw", "muon")
     ),
-    (("end_lr",), lambda x: (x.end_lr or 0) > x.base_lr, "the rate never ends above base_lr"),
-    (("weight_decay_on", "weight_decay_by"), lambda x: not x.weight_decay, "weight_decay is 0"),
-    (
-        ("optim_dtype",),
-        lambda x: x.optimizer not in BUILT_IN_OPTIMIZERS,
+    Rule(
+        "optim_dtype",
         "a registered optimizer keeps its own state",
+        lambda run: run.optimizer not in BUILT_IN_OPTIMIZERS,
     ),
-    (
-        ("pretrained_dir", "model_or_filename"),
-        lambda x: x.pretrained,
-        "pretrained is set, and wins",
+    Rule("weight_decay_on weight_decay_by", "weight_decay is 0", lambda run: not run.weight_decay),
+    Rule("epochs", "total_steps is set", _counts_only_steps),
+    Rule("warmup_epochs", "warmup_steps is set", lambda run: run.warmup_steps is not None),
+    Rule("start_lr", "there is no warm-up", _has_no_warmup),
+    Rule("end_lr", "it is above base_lr", lambda run: (run.end_lr or 0) > run.base_lr),
+    # The method.
+    Rule("lora.", "method is not lora", lambda run: run.method != "lora"),
+    Rule("merged_at", "merged_share is 0", lambda run: not run.merged_share),
+    Rule(
+        "layer_decay frozen_share backbone_lr_scale resolution_schedule remat cache_mb "
+        "stream_window model.patch_drop_rate model.drop_path_rate model.frozen_statistics "
+        "model.dropout_rate model.transformer.dropout_rate model.attention_dropout_rate "
+        "model.transformer.attention_dropout_rate",
+        "method=linear runs the backbone only once, as in evaluation",
+        lambda run: run.method == "linear",
     ),
-    (("merged_at",), lambda x: not x.merged_share, "merged_share is 0"),
-    (("reset_head",), lambda x: not (x.pretrained or x.pretrained_dir), "no weights are named"),
-    (("model_or_filename",), lambda x: not x.pretrained_dir, "it names a file in pretrained_dir"),
-    (
-        (
-            *("remat", "cache_mb", "model.drop_path_rate", "model.frozen_statistics"),
-            *("backbone_lr_scale", "stream_window"),
-            *(f"model.{place}{rate}" for rate in _NOISE for place in ("", "transformer.")),
-        ),
-        lambda x: x.method == "linear",
-        "method=linear runs the model once, as in evaluation",
+    # Choosing and reporting.
+    Rule("fewshot.", "fewshot.datasets is not set", lambda run: not run.fewshot.datasets),
+    Rule("patience", "keep_best is not set", lambda run: not run.keep_best),
+    Rule(
+        "pp.validation",
+        "it needs sweep, keep_best or calibrate",
+        lambda run: not (run.sweep or run.keep_best or run.calibrate),
+    ),
+    Rule("keep_models", "it needs sweep, seeds or tasks", lambda run: run.is_one_run),
+    Rule(
+        "download",
+        "it needs tasks with dataset=tfds",
+        lambda run: not run.tasks or run.dataset != "tfds",
     ),
 )
 
 
-def idle_keys(keys: Collection[str], runs: Sequence[Settings]) -> dict[str, str]:
-    """Those of some keys that ask for something, and that none of the runs would heed, with why."""
-    values = [flatten(as_dict(run)) for run in runs]
-    asking = {key for key in keys for x in values if x.get(key) and x[key] != _DEFAULTS.get(key)}
+def changed_keys(runs: Sequence[Settings]) -> Iterator[tuple[str, Any]]:
+    """Yields each key and value with which one of the runs departs from the defaults."""
+    for run in runs:
+        for key, value in flatten(as_dict(run)).items():
+            if value not in (_DEFAULTS.get(key), ""):
+                yield key, value
+
+
+def matches(key: str, pattern: str) -> bool:
+    """Returns whether a key is the given one, or lies in the given section, such as `aug.`."""
+    return key.startswith(pattern) if pattern.endswith(".") else key == pattern
+
+
+def switched_off(runs: Sequence[Settings]) -> dict[str, str]:
+    """Returns the keys that `RULES` leave with no effect in every run, each with the reason."""
+    rules = [rule for rule in RULES if all(map(rule.applies, runs))]
     return {
-        key: reason
-        for group, is_idle, reason in _IDLE
-        for key in group
-        if key in asking and all(map(is_idle, runs))
+        key: rule.reason
+        for key, value in changed_keys(runs)
+        for rule in rules
+        if value or _DEFAULTS.get(key) is True  # A zero only turns something off.
+        if any(matches(key, pattern) for pattern in rule.keys.split())
     }
 
 
@@ -114,23 +153,8 @@ def unused_key_error(key: str, reason: str) -> UserError:
     return UserError(f"{key} would have no effect, because {reason}; leave it out.")
 
 
-def report_unused(key: str, reason: str) -> None:
-    """Refuses a key that turns out to have no effect, unless `excusing` names it."""
-    if not is_excused(key):
+def report_unused(settings: Settings, key: str, reason: str, level: int = logging.INFO) -> None:
+    """Refuses a key that has no effect. If the user didn't choose its value, it is only logged."""
+    if key not in settings.inherited_keys:
         raise unused_key_error(key, reason)
-    _LOG.info("%s does not apply to this run, because %s.", key, reason)
-
-
-def is_excused(key: str) -> bool:
-    """Whether a key may go unused, because `excusing` names it."""
-    return key in _EXCUSED.get()
-
-
-@contextlib.contextmanager
-def excusing(keys: Collection[str]) -> Iterator[None]:
-    """Names the keys that are not the user's choice, such as those that a shipped recipe sets."""
-    token = _EXCUSED.set(keys)
-    try:
-        yield
-    finally:
-        _EXCUSED.reset(token)
+    _LOG.log(level, "%s does not apply to this run, because %s.", key, reason)

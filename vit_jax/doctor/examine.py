@@ -11,6 +11,7 @@ from vit_jax.errors import UserError
 from vit_jax.io.storage import Location
 from vit_jax.ops import hardware
 from vit_jax.ops.attention import fused_attention
+from vit_jax.tasks.keys import require_keys_read
 
 _FAST_PATHS = {
     "attention": fast_paths.check_attention,
@@ -27,6 +28,7 @@ def examine(settings: Settings, workdir: Location, only: Collection[str] = ()) -
     """Yields each as it ends. One that fails does not stop the rest."""
     if not settings.is_one_run:
         raise UserError("doctor tries one run, so leave out sweep, seeds and tasks.")
+    require_keys_read(settings)
     precision, trial = hardware.resolve_precision(settings.precision), Trial(settings, workdir)
     checks: dict[str, Callable[[], str]] = {
         "versions": machine.versions,

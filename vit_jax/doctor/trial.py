@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.config.settings import Settings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.data.pipeline.batch import Batch
 from vit_jax.devices import hosts, parallel
 from vit_jax.doctor.check import FailedError, on_all, seconds_for
@@ -25,8 +25,8 @@ from vit_jax.models.summary import architecture
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 from vit_jax.tasks.job import Job
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
-from vit_jax.training.learner import Learner, LearnerSettings
+from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.learner import Learner
 from vit_jax.training.reuse import Reuse
 from vit_jax.training.run import make_job, named_data
 from vit_jax.training.saver import Saver
@@ -123,10 +123,9 @@ class Trial:
         parallel.check_batch(settings.batch, settings.accum_steps, in_pairs=settings.aug.mixes)
         data = on_all(functools.partial(named_data, settings))
         job, weights = make_job(settings, None, data, Reuse(is_dry=True))
-        programs = Programs(job.task, part_of(settings, ProgramSettings))
-        learning = part_of(settings, LearnerSettings)
+        programs = Programs(job.task, settings)
         learner = Learner(
-            learning, programs, weights.params, job.total_steps, constants=job.constants
+            settings, programs, weights.params, job.total_steps, constants=job.constants
         )
         return _Run(job, weights, programs, learner)
 

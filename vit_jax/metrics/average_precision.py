@@ -16,7 +16,7 @@ from vit_jax.data.dense import masks, results
 from vit_jax.data.dense.source import Scenes
 from vit_jax.errors import UserError
 from vit_jax.io.files import replacing
-from vit_jax.tasks.job import Rows
+from vit_jax.metrics.scorer import Rows
 
 Entry = dict[str, Any]
 

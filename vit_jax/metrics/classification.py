@@ -9,8 +9,8 @@ import numpy as np
 
 from vit_jax.data.source import Split
 from vit_jax.io.spreadsheets import write_table
-from vit_jax.tasks.classification.problem import calibration_gaps
-from vit_jax.tasks.job import Means, Rows
+from vit_jax.metrics.calibration import calibration_gaps
+from vit_jax.metrics.scorer import Means, Rows
 
 _MEANS = ("top1", "top5", "loss")
 

@@ -8,7 +8,7 @@ import numpy as np
 from vit_jax.data.dense import restore
 from vit_jax.data.dense.source import Scenes
 from vit_jax.errors import UserError
-from vit_jax.tasks.job import Rows
+from vit_jax.metrics.scorer import Rows
 
 
 class Confusion:

@@ -1,6 +1,5 @@
 """The update rule."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
@@ -9,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.config.settings import BUILT_IN_OPTIMIZERS
+from vit_jax.config.settings import BUILT_IN_OPTIMIZERS, Settings
 from vit_jax.errors import NOT_IMPORTED, UserError, abridged
-from vit_jax.models.params.roles import Role, Roles, map_roles, roles_of
+from vit_jax.models.params.roles import Role, Roles, map_roles
 from vit_jax.ops import hardware
 from vit_jax.optim import averaging
 from vit_jax.optim.muon import scale_by_muon
@@ -26,31 +25,6 @@ _DECAYED = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class RuleSettings:
-    """The keys that shape an update's program."""
-
-    optimizer: str
-    optim_dtype: str
-    grad_norm_clip: float
-    weight_decay_on: str
-    ema_decay: float
-    precision: str
-    adam_b2: float = dataclasses.field(default=0.999, kw_only=True)
-
-
-@dataclasses.dataclass(frozen=True)
-class RateSettings:
-    """Those that are only numbers in it."""
-
-    base_lr: float
-    weight_decay: float
-    weight_decay_by: str
-    head_lr_scale: float
-    layer_decay: float
-    backbone_lr_scale: float | None
-
-
 class Rates(NamedTuple):
     """The numbers that an update multiplies by."""
 
@@ -61,7 +35,7 @@ class Rates(NamedTuple):
     backbone_lr_scale: Any = 1.0
 
     @classmethod
-    def of(cls, settings: RateSettings) -> Self:
+    def of(cls, settings: Settings) -> Self:
         """Those at the schedule's peak."""
         decay = settings.weight_decay
         if settings.weight_decay_by == "schedule":  # The last stage multiplies by the whole rate.
@@ -70,31 +44,18 @@ class Rates(NamedTuple):
         return cls(settings.base_lr, decay, settings.head_lr_scale, settings.layer_decay, backbone)
 
 
-def make_optimizer(
-    settings: Any, schedule: optax.Schedule, roles: Roles = roles_of
-) -> optax.GradientTransformation:
-    """`update_rule` with a schedule, and settings that have the keys of `RateSettings` too."""
-    return update_rule(settings, roles, schedule, Rates.of(settings))
+def make_optimizer(settings: Settings, roles: Roles) -> optax.GradientTransformationExtraArgs:
+    """Returns the optimizer, which clips, takes its step, decays the weights and averages them.
 
-
-def update_rule(
-    settings: RuleSettings,
-    roles: Roles,
-    schedule: optax.Schedule = lambda _: 0.0,
-    usual: Rates = Rates(0.0, 0.0, 1.0, 1.0),  # noqa: B008
-) -> optax.GradientTransformationExtraArgs:
-    """Clips, takes the optimizer's step, decays the weights, and tracks their average.
-
-    `update(..., rates=)` takes the place of the schedule and of the `usual` rates.
+    Its `update` takes each step's `rates` as a keyword. They are arguments, and not constants, so
+    that the trials of a sweep can share one compiled step.
     """
 
-    def update(
-        gradient: Any, state: Any, params: Any = None, rates: Rates | None = None, **_: Any
-    ) -> Any:
-        rates = rates or usual._replace(lr=schedule(state["rate"].count))
-        return _stages(settings, roles, rates).update(gradient, state, params)
+    def update(gradient: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        return _stages(settings, roles, extra["rates"]).update(gradient, state, params)
 
-    return optax.GradientTransformationExtraArgs(_stages(settings, roles, usual).init, update)
+    init = _stages(settings, roles, Rates(0.0, 0.0, 1.0, 1.0)).init
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def require_known(optimizer: str) -> None:
@@ -145,7 +106,7 @@ def require_effect(rates: Rates, decay_on: str, roles: Mapping[str, Role]) -> No
         )
 
 
-def _stages(settings: RuleSettings, roles: Roles, rates: Rates) -> Any:
+def _stages(settings: Settings, roles: Roles, rates: Rates) -> Any:
     """Checkpoints hold each stage's state, under its name."""
     clip, decay, rate = settings.grad_norm_clip, rates.weight_decay, -rates.lr
     if settings.optimizer in REGISTERED:  # It applies the rate itself, wherever it chooses to.
@@ -172,7 +133,7 @@ def _decays(decay_on: str, role: Role) -> bool:
     return role.part != "statistics" and role.kind in _DECAYED[decay_on]
 
 
-def _moments(settings: RuleSettings, roles: Roles) -> optax.GradientTransformation:
+def _moments(settings: Settings, roles: Roles) -> optax.GradientTransformation:
     require_known(settings.optimizer)
     dtype = jnp.dtype(settings.optim_dtype)
     if settings.optimizer == "sgd":

@@ -1,33 +1,19 @@
 """The learning rate of each update. Updates count from 0."""
 
 import collections
-import dataclasses
 
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
 from vit_jax.config import lists
+from vit_jax.config.settings import Settings
 
 _LINEAR_END = 1e-5
 _POLYNOMIAL_POWER = 0.9
 
 
-@dataclasses.dataclass(frozen=True)
-class ScheduleSettings:
-    """The keys that shape it."""
-
-    base_lr: float
-    start_lr: float
-    end_lr: float | None
-    epochs: float | None
-    warmup_steps: int | None
-    warmup_epochs: float | None
-    decay_type: str
-    decay_epochs: str | None
-
-
-def warmup_steps(settings: ScheduleSettings, total_steps: int) -> int:
+def warmup_steps(settings: Settings, total_steps: int) -> int:
     """`warmup_epochs` keeps its share of `epochs` when `total_steps` shortens the run."""
     if settings.warmup_steps is not None:
         return settings.warmup_steps
@@ -36,13 +22,13 @@ def warmup_steps(settings: ScheduleSettings, total_steps: int) -> int:
     return total_steps // 10
 
 
-def drop_steps(settings: ScheduleSettings, total_steps: int) -> list[int]:
+def drop_steps(settings: Settings, total_steps: int) -> list[int]:
     """The steps at which `decay_type=steps` lowers the rate."""
     epoch = total_steps / (settings.epochs or 1)
     return sorted(round(n * epoch) for n in lists.decay_epochs(settings))
 
 
-def make_schedule(settings: ScheduleSettings, total_steps: int) -> optax.Schedule:
+def make_schedule(settings: Settings, total_steps: int) -> optax.Schedule:
     """Linear warm-up from `start_lr`, then decay to `end_lr`."""
     peak, end, warmup = settings.base_lr, settings.end_lr, warmup_steps(settings, total_steps)
     if end is None:

@@ -1,5 +1,6 @@
-"""From a recipe and the keys that a user gave, on the command line or in Python, to settings."""
+"""Builds a run's settings from a recipe and the keys that the user gave."""
 
+import dataclasses
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,16 +9,14 @@ from vit_jax.config import sweep, unused_keys
 from vit_jax.config.schema import (
     as_dict,
     flatten,
-    is_model_field,
+    is_module_field,
     read_values,
     typed_values,
-    with_keys,
     with_values,
 )
 from vit_jax.config.settings import MODEL_ALIASES, Settings
 from vit_jax.errors import UserError
 from vit_jax.io.storage import locate
-from vit_jax.recipes import files
 from vit_jax.recipes.stored import stored_config, stored_values, values_to_resume
 
 
@@ -46,22 +45,18 @@ def settings_for(
         recipe = _for_regression(recipe, recipe_name)
     settings = read_values(changed(recipe, given) | {"recipe": recipe_name})
 
+    # A run that has begun can't drop a key, since that would make it another run.
     began_with = flatten(stored_values(stored)) if stored else {}
     values = flatten(as_dict(settings))
-    unused = _unused_keys(settings, as_written or recipe, given, bool(recipe_name))
-    for key, reason in unused.items():
-        # A run that has begun can't drop the key, since that would make it another run.
-        if key not in began_with or began_with[key] != values.get(key):
-            raise unused_keys.unused_key_error(key, reason)
+    inherited = {key for key in began_with if began_with[key] == values.get(key)}
+    chosen = {*given, *(sweep.swept_keys(settings.sweep) if "sweep" in given else ())}
+    if recipe_name:
+        inherited |= values.keys() - chosen
+    else:
+        inherited |= _switched_off_by_flags(settings, as_written or recipe) - chosen
+    settings = dataclasses.replace(settings, inherited_keys=frozenset(inherited))
+    _report_ignored_model_keys(settings, flatten(as_written or recipe), given)
     return settings
-
-
-def keys_left_to_recipe(settings: Settings) -> set[str]:
-    """Returns the keys that still have the values of the shipped recipe that the run names."""
-    if not settings.recipe:
-        return set()
-    recipe = flatten(files.read_shipped(settings.recipe).to_dict())
-    return {key for key, value in flatten(as_dict(settings)).items() if recipe.get(key) == value}
 
 
 def _for_regression(recipe: Mapping[str, Any], recipe_name: str) -> Mapping[str, Any]:
@@ -71,38 +66,37 @@ def _for_regression(recipe: Mapping[str, Any], recipe_name: str) -> Mapping[str,
     return with_values(recipe, {"pp.flip": False, "pp.augment": "none"})
 
 
-def _unused_keys(
-    settings: Settings, recipe: Mapping[str, Any], given: Mapping[str, Any], is_shipped: bool
-) -> dict[str, str]:
-    """Returns each key that the user set and that no run would read, with the reason.
+def _switched_off_by_flags(settings: Settings, recipe: Mapping[str, Any]) -> set[str]:
+    """Returns the keys of a user's recipe that flags switch off, as `total_steps` does `epochs`."""
+    runs = [sweep.with_point(settings, point) for point in sweep.grid(settings)]
+    already_off = unused_keys.switched_off([typed_values(recipe)])
+    return unused_keys.switched_off(runs).keys() - already_off.keys()
 
-    A recipe's own key may be switched off by a given one, as `total_steps` switches off `epochs`.
-    """
-    runs = [with_keys(settings, x) for x in sweep.grid(settings)] if settings.sweep else [settings]
-    keys = {*given, *(sweep.swept_keys(settings.sweep) if "sweep" in given else ())}
-    if not is_shipped:
-        alone = typed_values(recipe)
-        keys |= unused_keys.idle_keys(flatten(as_dict(alone)), [alone]).keys()
-    unused = unused_keys.idle_keys(keys, runs)
+
+def _report_ignored_model_keys(
+    settings: Settings, recipe: Mapping[str, Any], given: Mapping[str, Any]
+) -> None:
     if settings.pretrained and "model.model_name" in given and _is_built_in(settings):
-        unused["model.model_name"] = "pretrained is set, and brings its own architecture"
-    before = flatten(recipe)
-    for key in (x for x in given if x.startswith("model.") and not is_model_field(x)):
-        if given[key] is None and before.get(key) is None:
-            unused[key] = "None keeps the variant's value for this key"
-    return unused
+        reason = "pretrained is set, and brings its own architecture"
+        unused_keys.report_unused(settings, "model.model_name", reason)
+    for key, value in given.items():
+        is_declared = key.startswith("model.") and not is_module_field(key)
+        if is_declared and value is None and recipe.get(key) is None:
+            unused_keys.report_unused(settings, key, "None keeps the variant's value for this key")
 
 
 def changed(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A given key also takes the place of its other spelling, and of its values in a sweep.
+    """Returns a recipe's values with the given ones in their place.
 
-    A rate that is given or swept is meant as it stands, so the weights have no say in it.
+    A given key also replaces its other spelling, and its values in a sweep. A learning rate that
+    is given or swept is meant as it stands, so it is not capped for the backbone.
     """
     given = {key: _plain(value) for key, value in given.items()}
     values = with_values(recipe, given)
     swept = sweep.swept_keys(text) if isinstance(text := values.get("sweep"), str) else ()
-    if "base_lr" in (*given, *swept) and "backbone_lr_scale" not in given:
-        values["backbone_lr_scale"] = _or_one(values.get("backbone_lr_scale"))
+    is_capped = values.get("backbone_lr_scale") is None and "backbone_lr_scale" not in given
+    if is_capped and "base_lr" in (*given, *swept):
+        values["backbone_lr_scale"] = 1.0
     for field, nested in MODEL_ALIASES.items():
         if f"model.{nested}" in given:
             if f"model.{field}" in given:
@@ -111,12 +105,8 @@ def changed(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     return values | {"sweep": _pinned(values, given.keys())}
 
 
-def _or_one(scale: float | None) -> float:
-    return 1.0 if scale is None else scale
-
-
 def _plain(value: Any) -> Any:
-    """Text for a path, and Python's numbers for NumPy's."""
+    """Converts a path to text, and NumPy's numbers to Python's."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else value

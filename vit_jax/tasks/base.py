@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from vit_jax.config.settings import Settings
 from vit_jax.data.datasets import open_source
 from vit_jax.data.pipeline.loader import Feed
 from vit_jax.data.source import Address
+from vit_jax.metrics.scorer import Scorer
 from vit_jax.tasks.classification.features import FeatureCache
-from vit_jax.tasks.job import BoundTask, Job, Scorer
+from vit_jax.tasks.job import BoundTask, Job
 from vit_jax.tasks.start import Data, ReadWeights
 from vit_jax.weights.sources import read_weights
 from vit_jax.weights.weights import Weights
@@ -40,19 +42,20 @@ class Task(abc.ABC):
     """`training.run.make_job` calls the methods from `data` to `job`, in turn.
 
     Attributes:
-      reads: a dataclass whose fields are the config keys that it takes, as `settings`.
+      config_keys: the keys that it reads, among those that only some tasks read. One that ends in
+        a dot stands for a section. Setting any other such key is an error, unless this is None.
       target: what its data has for each image, and its model predicts: `classes`, `pixels` or
         `objects`.
     """
 
-    reads: ClassVar[type]
+    config_keys: ClassVar[frozenset[str] | None] = None
     target: ClassVar[str] = "classes"
 
     @abc.abstractmethod
-    def data(self, settings: Any, given: Any = None) -> Data:
+    def data(self, settings: Settings, given: Any = None) -> Data:
         """Opens the data set that the settings name, or the `given` one, and chooses its splits."""
 
-    def training_data(self, settings: Any, data: Data) -> Data:
+    def training_data(self, settings: Settings, data: Data) -> Data:
         """The last word on what is trained on, once any validation split is set aside."""
         return data
 
@@ -60,7 +63,7 @@ class Task(abc.ABC):
         """Whether `calibrate` applies to this task, so that it is worth setting images aside."""
         return False
 
-    def definitions(self, settings: Any) -> dict[str, str]:
+    def definitions(self, settings: Settings) -> dict[str, str]:
         """What some names in the settings stand for. A run can't go on once that has changed."""
         return {}
 
@@ -77,21 +80,21 @@ class Task(abc.ABC):
         return weights.labels == tuple(self.outputs(data.classes))
 
     @abc.abstractmethod
-    def first_weights(self, settings: Any, data: Data, read: ReadWeights) -> Weights:
+    def first_weights(self, settings: Settings, data: Data, read: ReadWeights) -> Weights:
         """What a new run starts from. A resumed one does not ask."""
 
     def fitted_weights(
-        self, settings: Any, data: Data, weights: Weights, context: Context
+        self, settings: Settings, data: Data, weights: Weights, context: Context
     ) -> Weights:
         """The first weights, after any fitting that must run them. A dry run does not ask."""
         return weights
 
     @abc.abstractmethod
-    def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:
+    def job(self, settings: Settings, data: Data, weights: Weights, context: Context) -> Job:
         """The batches, the losses and the scorer."""
 
     def scoring(
-        self, settings: Any, data: Data, split: Any, weights: Weights, context: Context
+        self, settings: Settings, data: Data, split: Any, weights: Weights, context: Context
     ) -> tuple[Feed, Callable[[], Scorer]]:
         """How a run scores another split than `data.test`. It leaves no files."""
         other = data.replace(test=split, validation=None)

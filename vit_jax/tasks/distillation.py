@@ -6,7 +6,7 @@ arXiv 2106.05237). Hard ones, and the token that takes the teacher's side, are D
 
 import dataclasses
 import logging
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from vit_jax.config import unused_keys
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import DistillationSettings, ImageSettings
+from vit_jax.config.settings import DistillationSettings, ImageSettings, Settings
 from vit_jax.data.augment import batch_augment, on_device
 from vit_jax.data.source import Address, Split, problem_of
 from vit_jax.data.unlabelled import NO_LABEL, open_images, without_labels
@@ -29,7 +28,7 @@ from vit_jax.splits.unlabelled import usable_unlabelled
 from vit_jax.tasks.base import Context
 from vit_jax.tasks.classification.features import loader_for
 from vit_jax.tasks.classification.single_label import SingleLabel
-from vit_jax.tasks.classification.task import Classify, ClassifySettings
+from vit_jax.tasks.classification.task import Classify
 from vit_jax.tasks.forward import Forward
 from vit_jax.tasks.job import Arrays, Job, Losses
 from vit_jax.tasks.start import Data, ReadWeights
@@ -112,27 +111,18 @@ class Distillation(SingleLabel):
         return student.with_sown(terms, len(images))
 
 
-@dataclasses.dataclass(frozen=True)
-class DistilSettings(ClassifySettings):
-    """A classifier's keys, and these."""
-
-    teacher: str | None
-    unlabelled: str | None
-    distillation: DistillationSettings
-    leaks: str
-    precision: str
-
-
 class Distil(Classify):
     """Classification with a `teacher`."""
 
-    reads: ClassVar[type] = DistilSettings
+    config_keys = Classify.config_keys - {
+        *("loss", "class_balance", "calibrate", "head_shots", "resolution_schedule")
+    } | {"teacher", "distillation.", "unlabelled", "pp.unlabelled"}
 
     def can_calibrate(self) -> bool:
         """A student's outputs follow its teacher's, so they are left as they are."""
         return False
 
-    def definitions(self, settings: DistilSettings) -> dict[str, str]:
+    def definitions(self, settings: Settings) -> dict[str, str]:
         """A run goes on only with the same teacher, wherever that now is."""
         if not settings.teacher:  # It may be swept.
             return {}
@@ -140,7 +130,7 @@ class Distil(Classify):
         hosts.require_same(facts, "give each the same weights")
         return facts
 
-    def training_data(self, settings: DistilSettings, data: Data) -> Data:
+    def training_data(self, settings: Settings, data: Data) -> Data:
         """The labelled images, and then the unlabelled ones that are not among them."""
         if problem_of(data.dataset) != "single_label":
             raise UserError(
@@ -155,23 +145,19 @@ class Distil(Classify):
         both = Split.joined(data.train.name, [data.train, without_labels(extra)])
         return data.replace(train=both, unlabelled=hashes)
 
-    def first_weights(self, settings: Any, data: Data, read: ReadWeights) -> Weights:
+    def first_weights(self, settings: Settings, data: Data, read: ReadWeights) -> Weights:
         """A classifier's, with no probe for a head."""
-        if settings.head_shots:
-            unused_keys.report_unused("head_shots", "the head learns from the teacher")
         return super().first_weights(dataclasses.replace(settings, head_shots=0), data, read)
 
     def fitted_weights(
-        self, settings: Any, data: Data, weights: Weights, context: Context
+        self, settings: Settings, data: Data, weights: Weights, context: Context
     ) -> Weights:
         """As they are."""
         return weights
 
-    def job(self, settings: Any, data: Data, weights: Weights, context: Context) -> Job:
+    def job(self, settings: Settings, data: Data, weights: Weights, context: Context) -> Job:
         """The teacher is among the job's constants, which no checkpoint holds."""
         teacher, how = in_precision(_teacher(settings), settings.precision), settings.distillation
-        if settings.calibrate:
-            unused_keys.report_unused("calibrate", "the outputs follow the teacher's")
         view = weights.preprocessing
         if not how.once:
             view = _view(view, teacher.preprocessing, data.train, settings.pp)
@@ -181,6 +167,7 @@ class Distil(Classify):
             range(len(data.classes)),
             label_smoothing=settings.label_smoothing,
             aug=settings.aug,
+            with_logits=bool(settings.metrics),
             teacher=teacher.module,
             teacher_preprocessing=teacher.preprocessing,
             view=view,
@@ -196,7 +183,7 @@ class Distil(Classify):
         return dataclasses.replace(job, score_names=task.score_names, constants=constants)
 
 
-def _teacher(settings: DistilSettings) -> Weights:
+def _teacher(settings: Settings) -> Weights:
     if not settings.teacher:
         raise UserError("Distillation needs --config.teacher, which is any source of weights.")
     teacher = read_weights(settings.teacher, {})
@@ -229,7 +216,7 @@ def _matched(teacher: Weights, data: Data) -> tuple[int, ...]:
     return tuple(order)
 
 
-def _unlabelled(settings: DistilSettings, data: Data) -> Split:
+def _unlabelled(settings: Settings, data: Data) -> Split:
     """By default the split `train`, or all of another set that has no splits."""
     address = Address(settings.unlabelled or "", settings.tfds_data_dir, settings.tfds_manual_dir)
     is_own = address.path.resolve() == Address(settings.dataset or "").path.resolve()

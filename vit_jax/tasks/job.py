@@ -1,35 +1,29 @@
 """All that the training loop knows of a task: a `Job`, and the functions that it compiles."""
 
-import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from vit_jax.data.pipeline.loader import Feed
 from vit_jax.errors import UserError
+from vit_jax.metrics.scorer import Means, Scorer
 from vit_jax.models.head import Scaling
 from vit_jax.models.params.tree import Params
 
 # Arrays with the examples on the first axis. The boolean `mask` says which of them count.
 Arrays = Mapping[str, Array]
-Rows = Mapping[str, np.ndarray]  # The same, on the host.
-# Each example's loss. A model that has running statistics gives their new values with it.
-Losses = Float[Array, " batch"] | tuple[Float[Array, " batch"], Params]
 
 
-class _Pair(NamedTuple):
+class NamedLosses(NamedTuple):
+    """Each example's training loss, the model's new running statistics, and the loss's terms."""
+
     total: Float[Array, " batch"]
     statistics: Params
-
-
-class NamedLosses(_Pair):
-    """`Losses` that also keep the `terms` of their sum, for the log."""
-
-    terms: Arrays
+    terms: Arrays = types.MappingProxyType({})
 
     @classmethod
     def of(cls, terms: Mapping[str, Any], statistics: Params, examples: int) -> Self:
@@ -45,9 +39,11 @@ class NamedLosses(_Pair):
         each = {
             name: jnp.broadcast_to(x, examples).astype(jnp.float32) for name, x in terms.items()
         }
-        losses = cls(jnp.stack([*each.values()]).sum(axis=0), statistics)
-        losses.terms = each
-        return losses
+        return cls(jnp.stack([*each.values()]).sum(axis=0), statistics, each)
+
+
+# Each example's loss. A model that has running statistics gives their new values with it.
+Losses = Float[Array, " batch"] | tuple[Float[Array, " batch"], Params] | NamedLosses
 
 
 class BoundTask(Protocol):
@@ -64,39 +60,6 @@ class BoundTask(Protocol):
 
     def scalars(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """An evaluation's metrics, under the names that the run's curves use."""
-
-
-class Scorer(Protocol):
-    """Turns a task's `scores` into metrics, on the host. One serves a single evaluation."""
-
-    def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Takes the rows that count of this host's share of a batch."""
-
-    def totals(self) -> Any:
-        """What this host has seen, in a form that JSON holds."""
-
-    def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """From every host's `totals`."""
-
-
-class Means:
-    """The default `Scorer`: each metric is the mean of the examples' values."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = collections.defaultdict(float)
-
-    def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Adds some examples."""
-        for name, values in scores.items():
-            self._sums[name] += float(values[rows].sum(dtype=np.float64))
-
-    def totals(self) -> dict[str, float]:
-        """The sums."""
-        return self._sums
-
-    def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """The means."""
-        return {name: sum(host[name] for host in totals) / examples for name in self._sums}
 
 
 class Calibration(NamedTuple):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +14,23 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import MaeSettings
+from vit_jax.config.settings import Settings
 from vit_jax.data.augment.on_device import to_model_input
 from vit_jax.data.pipeline.loader import Feed, Loader
 from vit_jax.data.source import Address, checked_splits
 from vit_jax.data.unlabelled import open_images, without_labels
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
+from vit_jax.metrics.scorer import Means, Rows, Scorer
 from vit_jax.models.backbone import size_of
 from vit_jax.models.methods.mae import images_of, patches_of
 from vit_jax.models.params.tree import Params
 from vit_jax.models.shapes import Images
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Evaluation, Task
-from vit_jax.tasks.classification.features import LoaderSettings, loader_for
+from vit_jax.tasks.classification.features import loader_for
 from vit_jax.tasks.forward import Forward
-from vit_jax.tasks.job import Arrays, Job, Losses, Means, Rows, Scorer
+from vit_jax.tasks.job import Arrays, Job, Losses
 from vit_jax.visualize import reconstructions
 from vit_jax.weights import adapt, mae_decoder
 from vit_jax.weights.sources import read_weights
@@ -122,20 +123,12 @@ class Sketches(Means):
         return super().metrics(totals, examples)
 
 
-@dataclasses.dataclass(frozen=True)
-class MaskingSettings(start.DataSettings, start.StartSettings, LoaderSettings):
-    """The keys that MAE reads."""
-
-    mae: MaeSettings
-    cache_mb: int
-
-
 class Mae(Task):
     """Pretrains a ViT on any images."""
 
-    reads: ClassVar[type] = MaskingSettings
+    config_keys = start.CROP_KEYS | {"mae."}
 
-    def data(self, settings: MaskingSettings, given: Any = None) -> start.Data:
+    def data(self, settings: Settings, given: Any = None) -> start.Data:
         """A folder of images, or a classifier's data."""
         address = start.address_of(settings)
         dataset = open_images(address, given)
@@ -152,7 +145,7 @@ class Mae(Task):
         return ("loss",)
 
     def first_weights(
-        self, settings: MaskingSettings, data: start.Data, read: start.ReadWeights
+        self, settings: Settings, data: start.Data, read: start.ReadWeights
     ) -> Weights:
         """A ViT with no head, and the decoder that it came with or a fresh one."""
         origin, crop = start.Origin.of(settings, 0), settings.pp.crop
@@ -172,9 +165,7 @@ class Mae(Task):
         preprocessing = start.fitted_preprocessing(weights.preprocessing, settings.pp)
         return Weights(weights.module, weights.params, preprocessing)
 
-    def job(
-        self, settings: MaskingSettings, data: start.Data, weights: Weights, context: Context
-    ) -> Job:
+    def job(self, settings: Settings, data: start.Data, weights: Weights, context: Context) -> Job:
         """Crops with no other augmentation."""
         task = Reconstruction(weights.module, weights.preprocessing)
         if not 0 < task.visible < task.patches:

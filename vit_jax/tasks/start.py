@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from vit_jax import models
 from vit_jax.config import unused_keys
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import HeadSettings, ImageSettings, ModelSettings
+from vit_jax.config.settings import ImageSettings, Settings
 from vit_jax.config.upstream import PRESETS
 from vit_jax.data.datasets import open_source
 from vit_jax.data.layouts.class_folders.folders import FolderDataset
@@ -38,48 +38,21 @@ _VARIANT_FIELDS = (
 
 TABLE_KEYS = ("image_column", "label_column", "split_column", "group_column", "image_folder")
 
+# The keys that every task on cropped images reads.
+CROP_KEYS = frozenset(
+    {
+        *("pp.augment", "pp.resize", "pp.min_area", "pp.squash_eval", "pp.crop_fraction"),
+        *("pp.resize_on_host", "aug.repeats", "cache_mb", "stream_window", "fewshot.", "problem"),
+        *TABLE_KEYS,
+    }
+)
+
 # What `pretrained` and `dataset` say of the objects that `vit_jax.train` is given.
 GIVEN_MODEL, GIVEN_DATA = "the model given in Python", "the data given in Python"
 
 
 @dataclasses.dataclass(frozen=True)
-class DataSettings:
-    """The keys that name a set and its splits."""
-
-    dataset: str | None
-    tfds_data_dir: str | None
-    tfds_manual_dir: str | None
-    pp: ImageSettings
-    pretrained_dir: str | None  # It marks upstream's recipes, whose splits are TFDS's.
-    image_folder: str | None
-    problem: str | None
-    image_column: str | None
-    label_column: str | None
-    split_column: str | None
-    group_column: str | None
-
-
-@dataclasses.dataclass(frozen=True)
-class StartSettings:
-    """The keys that decide the first weights."""
-
-    pretrained: str | None
-    pretrained_dir: str | None
-    model_or_filename: str | None
-    reset_head: bool
-    model: ModelSettings
-    head: HeadSettings
-    pp: ImageSettings
-    seed: int
-
-
-class _Splits(NamedTuple):
-    classes: tuple[str, ...]
-    train: Any
-    test: Any
-
-
-class Data(_Splits):
+class Data:
     """The classes, the training split and the scored split of a run.
 
     Attributes:
@@ -90,6 +63,9 @@ class Data(_Splits):
       reported: in a sweep's trial, where `test` is the validation split, the real test split.
     """
 
+    classes: tuple[str, ...]
+    train: Any
+    test: Any
     dataset: Any = None
     validation: Any = None
     owner: Any = None
@@ -101,15 +77,11 @@ class Data(_Splits):
         cls, dataset: Any, classes: tuple[str, ...], train: Any, test: Any, validation: Any = None
     ) -> Self:
         """Builds `Data` with its data set and its validation split."""
-        return cls(classes, train, test).replace(dataset=dataset, validation=validation)
+        return cls(classes, train, test, dataset, validation)
 
     def replace(self, **changes: Any) -> Self:
-        """Returns a copy with other values for some fields and attributes."""
-        data = self._replace(
-            **{name: changes.pop(name) for name in self._fields if name in changes}
-        )
-        vars(data).update(vars(self) | changes)
-        return data
+        """Returns a copy with other values for some fields."""
+        return dataclasses.replace(self, **changes)
 
 
 class Origin(NamedTuple):
@@ -125,7 +97,7 @@ class Origin(NamedTuple):
     with_decoder: bool = False
 
     @classmethod
-    def of(cls, settings: StartSettings, num_classes: int) -> Self:
+    def of(cls, settings: Settings, num_classes: int) -> Self:
         """Those that the settings name."""
         fields, name = settings.model.overrides(), settings.model.model_name or ""
         if settings.pretrained or settings.pretrained_dir:
@@ -157,13 +129,14 @@ class Origin(NamedTuple):
 ReadWeights = Callable[[Origin], Weights]
 
 
-def address_of(settings: DataSettings) -> Address:
+def address_of(settings: Settings) -> Address:
     """That of the set which the settings name."""
-    keys = {x: getattr(settings, x) for x in Address._fields if x in DataSettings.__annotations__}
+    names = ("tfds_data_dir", "tfds_manual_dir", "problem", *TABLE_KEYS)
+    keys = {name: getattr(settings, name) for name in names}
     return Address(settings.dataset or "", **keys)
 
 
-def open_data(settings: DataSettings, given: Any = None) -> Dataset:
+def open_data(settings: Settings, given: Any = None) -> Dataset:
     """The classifier's set that the settings name, or the `given` one."""
     address = address_of(settings)
     dataset: Dataset = open_source(address, "classes", given)
@@ -180,12 +153,10 @@ def require_heeded(address: Address, dataset: Any) -> None:
     """Refuses a key for tables, if a classifier's data is none."""
     given = [key for key in TABLE_KEYS if getattr(address, key)]
     if given and not getattr(dataset, "reads_columns", False):
-        raise UserError(
-            f"Nothing would read {given[0]}; it needs a table, and {address.name} is none."
-        )
+        raise unused_keys.unused_key_error(given[0], f"{address.name} is not a table")
 
 
-def choose_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split]:
+def choose_splits(dataset: Dataset, settings: Settings) -> tuple[Split, Split]:
     """The training split and the evaluation split."""
     if len(dataset.classes) < 2 and problem_of(dataset) == "single_label":
         raise UserError(f"Training needs two classes or more, and the data has {dataset.classes}.")
@@ -201,7 +172,7 @@ def choose_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Spli
     return checked_splits(dataset, train, test)
 
 
-def check_model(settings: StartSettings) -> None:
+def check_model(settings: Settings) -> None:
     """Refuses what can be seen to be wrong before any data or weights are read."""
     if not (settings.pretrained or settings.model.model_name):
         raise UserError(
@@ -212,13 +183,13 @@ def check_model(settings: StartSettings) -> None:
     if head := settings.head.name:
         fields = settings.head.overrides()
         if foreign := [name for name in fields if name not in models.head_fields(head)]:
-            raise UserError(f"Nothing would read head.{foreign[0]}: {head} has no such setting.")
+            raise unused_keys.unused_key_error(f"head.{foreign[0]}", f"{head} has no such field")
         models.get_model("resnet18", head=head, **fields)  # The backbone has no say in them.
     if settings.pp.crop:
         _check_resize(settings.pp.resize, settings.pp.crop)
 
 
-def variant_of(settings: StartSettings) -> Any:
+def variant_of(settings: Settings) -> Any:
     """The named variant with the run's fields, or None if the weights bring their own."""
     name = settings.model.model_name
     is_unused = settings.pretrained == GIVEN_MODEL or (settings.pretrained and name in BUILT_IN)
@@ -228,7 +199,7 @@ def variant_of(settings: StartSettings) -> Any:
 
 
 def first_weights(
-    settings: StartSettings,
+    settings: Settings,
     classes: Sequence[str],
     read: ReadWeights = Origin.read,
     problem: str = "single_label",
@@ -253,7 +224,7 @@ def first_weights(
         if same_task and problem == weights.problem == "single_label" and not settings.reset_head:
             _LOG.info("Kept the head, which has the data's classes.")
             if settings.model.head_bias_init is not None:
-                unused_keys.report_unused("model.head_bias_init", "the head is kept")
+                unused_keys.report_unused(settings, "model.head_bias_init", "the head is kept")
         else:
             keep = settings.model.representation_size is not None
             weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)
@@ -280,7 +251,7 @@ def fitted_preprocessing(preprocessing: Preprocessing, pp: ImageSettings) -> Pre
     return preprocessing
 
 
-def _published(settings: StartSettings, overrides: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _published(settings: Settings, overrides: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     source, name = settings.pretrained, settings.model.model_name or ""
     if not source:
         folder, stem = settings.pretrained_dir or "", name

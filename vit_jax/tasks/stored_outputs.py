@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax.config.settings import AugmentSettings, ImageSettings
+from vit_jax.config.settings import AugmentSettings, ImageSettings, Settings
 from vit_jax.data.pipeline.loader import Batches, Loader
 from vit_jax.data.source import Split
 from vit_jax.devices import hosts
@@ -22,7 +22,7 @@ from vit_jax.io.files import cache_folder, replacing
 from vit_jax.models.backbone import precision_of
 from vit_jax.models.params.tree import Params
 from vit_jax.splits.hashing import hash_images
-from vit_jax.tasks.classification.features import Extractor, ReadingSettings
+from vit_jax.tasks.classification.features import Extractor
 from vit_jax.tasks.forward import Forward
 from vit_jax.weights.weights import Weights, digest_of
 
@@ -64,7 +64,7 @@ class WithOutputs:
 
 
 def outputs_of(
-    weights: Weights, split: Split, settings: ReadingSettings, is_dry: bool
+    weights: Weights, split: Split, settings: Settings, is_dry: bool
 ) -> Callable[[], np.ndarray]:
     """What gives the logits of the model's own evaluation crops. A dry run's are all zero."""
     shape = split.size, weights.module.num_classes

@@ -1,6 +1,7 @@
 """The tasks by name. To add one, add a row."""
 
 from vit_jax import models
+from vit_jax.config.settings import Settings
 from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
 from vit_jax.models.variants import require_head
 from vit_jax.tasks.base import Task
@@ -19,8 +20,9 @@ USUAL: dict[str, Task] = {"classes": Classify(), "pixels": Segment(), "objects":
 _LINEAR = LinearProbe()
 
 
-def chosen_task(own: Task | str | None, head: str | None, method: str) -> Task:
-    """The task of a run: its `own`, by itself or by name, or else the usual one."""
+def chosen_task(settings: Settings, given: Task | None = None) -> Task:
+    """Returns a run's task: the `given` one, the one that `task` names, or else the usual one."""
+    own, head, method = given or settings.task_name, settings.head.name, settings.method
     if head:
         require_head(head)
     usual = USUAL[models.HEADS[head].dense_output if head else "classes"]

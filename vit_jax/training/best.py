@@ -10,6 +10,7 @@ from vit_jax.checkpoints.saved import BEST, SavedRun
 from vit_jax.data import sample_hashes
 from vit_jax.devices.sharding import Layout
 from vit_jax.errors import UserError, abridged
+from vit_jax.metrics import custom
 from vit_jax.models.params.tree import Params
 from vit_jax.recipes.stored import stored_config
 from vit_jax.tasks.job import Choice, Job
@@ -24,8 +25,9 @@ _LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error|mae|r?mse)(_.*)?")
 
 
 def is_better_lower(metric: str) -> bool:
-    """By its name."""
-    return bool(_LOWER_IS_BETTER.fullmatch(metric))
+    """Returns whether a metric is better when it is lower, as a loss or an error is."""
+    own = custom.REGISTERED.get(metric)
+    return bool((own and own.lower_is_better) or _LOWER_IS_BETTER.fullmatch(metric))
 
 
 def require_score(metric: str, names: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from vit_jax.config.settings import Settings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.data.pipeline.batch import Batch
 from vit_jax.data.pipeline.loader import Feed, Loader
 from vit_jax.data.source import problem_of
@@ -20,14 +20,14 @@ from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.params.tree import parameter_count, shapes_of
 from vit_jax.names import safe_message
 from vit_jax.ops import hardware
-from vit_jax.optim.schedule import ScheduleSettings, warmup_steps
+from vit_jax.optim.schedule import warmup_steps
 from vit_jax.tasks.classification.features import FeatureFeed
 from vit_jax.tasks.job import Job
 from vit_jax.tasks.start import Data
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
-from vit_jax.training.learner import LearnerSettings, first_state
+from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.learner import first_state
 from vit_jax.training.reuse import Reuse
-from vit_jax.training.run import check_settings, excusing_recipe, make_job, open_data, open_workdir
+from vit_jax.training.run import check_settings, make_job, open_data, open_workdir
 from vit_jax.visualize.examples import SHOWN, draw_examples
 from vit_jax.weights.weights import Weights
 
@@ -52,8 +52,7 @@ def plan(
     with writing_file(path, "sheet", overwrite=overwrite or not sheet, inputs=inputs) as scratch:
         reuse = Reuse(is_dry=True)
         data = open_data(settings, reuse, workdir)
-        with excusing_recipe(settings, workdir):
-            job, weights = make_job(settings, workdir, data, reuse)
+        job, weights = make_job(settings, workdir, data, reuse)
         lines = _describe(settings, data, job, weights)
         if _draw(settings, job.train, data, weights, scratch):
             lines.append(f"Examples, as the model will see them: {path}")
@@ -83,7 +82,7 @@ def _describe(settings: Settings, data: Data, job: Job, weights: Weights) -> lis
         f"Parameters: {parameters:,}",
         f"Multiply-accumulates for an image: {arithmetic:,}",
         f"Steps: {steps:,} of {settings.batch:,} images ({epochs:.1f} epochs), "
-        f"with {warmup_steps(part_of(settings, ScheduleSettings), steps):,} of warm-up",
+        f"with {warmup_steps(settings, steps):,} of warm-up",
         f"Memory for each of {jax.device_count()} device(s): {_megabytes(sum(parts.values()))}",
         *(f"  {name}: {_megabytes(size)}" for name, size in parts.items()),
         f"Unreadable images in the first batch: {len(batch.unreadable)}",
@@ -95,12 +94,11 @@ def _describe(settings: Settings, data: Data, job: Job, weights: Weights) -> lis
 def first_step(settings: Settings, job: Job, weights: Weights) -> tuple[Any, Any, Batch]:
     """The update, arguments to lower it with, and the batch among them, which is the largest."""
     feed = job.train.largest_batch(settings.batch, settings.pp)
-    programs = Programs(job.task, part_of(settings, ProgramSettings))
-    learning = part_of(settings, LearnerSettings)
+    programs = Programs(job.task, settings)
     batches = feed.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
     with contextlib.closing(batches):
         (batch,) = parallel.on_devices(batches, prefetch=0)
-    state, given = first_state(learning, programs, weights.params)
+    state, given = first_state(settings, programs, weights.params)
     given = given._replace(frozen=given.frozen | job.constants)
     state, given = programs.layout.abstract((state, given))
     return programs.traceable_update, (state, programs.layout.fed(batch.arrays), given), batch

@@ -17,10 +17,11 @@ from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.errors import UserError
 from vit_jax.io.console import columns, progress_bar
 from vit_jax.io.spreadsheets import write_table
+from vit_jax.metrics.scorer import Means, Scorer
 from vit_jax.models.params.tree import Params
 from vit_jax.names import one_line
 from vit_jax.splits.scoring import SEEN_IN_TRAINING
-from vit_jax.tasks.job import BoundTask, Means, Scorer
+from vit_jax.tasks.job import BoundTask
 from vit_jax.training.compiled_steps import compiled_scores
 
 _LOG = logging.getLogger(__name__)

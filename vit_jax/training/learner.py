@@ -1,6 +1,5 @@
 """A run's weights and optimizer state on the devices, of which `method` trains all or some."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,26 +7,16 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from vit_jax.config.settings import LoraSettings
+from vit_jax.config.settings import Settings
 from vit_jax.models.methods import lora
 from vit_jax.models.params.tree import Params, flatten, overlaid
 from vit_jax.optim import averaging
-from vit_jax.optim.optimizer import Rates, RateSettings, require_effect, require_usable
-from vit_jax.optim.schedule import ScheduleSettings, make_schedule
+from vit_jax.optim.optimizer import Rates, require_effect, require_usable
+from vit_jax.optim.schedule import make_schedule
 from vit_jax.optim.trained import divided
 from vit_jax.tasks.job import Arrays
 from vit_jax.training.compiled_steps import Programs
 from vit_jax.training.step import TOTAL, Given, State
-
-
-@dataclasses.dataclass(frozen=True)
-class LearnerSettings(ScheduleSettings, RateSettings):
-    """The keys that say what trains, and how fast."""
-
-    method: str
-    lora: LoraSettings
-    seed: int
-    frozen_share: float = dataclasses.field(default=0.0, kw_only=True)
 
 
 class Learner:
@@ -43,7 +32,7 @@ class Learner:
 
     def __init__(
         self,
-        settings: LearnerSettings,
+        settings: Settings,
         programs: Programs,
         params: Params,
         total_steps: int,
@@ -101,9 +90,7 @@ class Learner:
         return optimizer
 
 
-def first_state(
-    settings: LearnerSettings, programs: Programs, params: Params
-) -> tuple[State, Given]:
+def first_state(settings: Settings, programs: Programs, params: Params) -> tuple[State, Given]:
     """A new run's, on the host, with only the shapes of the optimizer's state."""
     if settings.method == "lora":
         params = lora.with_adapters(
@@ -117,7 +104,5 @@ def first_state(
     return state, Given(frozen, rates, np.int32(settings.seed))
 
 
-def _divided(
-    settings: LearnerSettings, programs: Programs, params: Params
-) -> tuple[Params, Params]:
+def _divided(settings: Settings, programs: Programs, params: Params) -> tuple[Params, Params]:
     return divided(settings.method, params, programs.roles, settings.frozen_share)

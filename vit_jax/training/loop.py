@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from vit_jax.config.settings import AugmentSettings, FewshotSettings, ImageSettings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.data import sample_hashes
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import DivergedError, StoppedError
@@ -23,8 +23,8 @@ from vit_jax.tasks.job import Job
 from vit_jax.training import evaluation
 from vit_jax.training.best import Best
 from vit_jax.training.collapse import CollapseWatch
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
-from vit_jax.training.learner import Learner, LearnerSettings
+from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.learner import Learner
 from vit_jax.training.logging.profiler import Profiler
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
 from vit_jax.training.outcome import Outcome
@@ -36,40 +36,13 @@ from vit_jax.weights.weights import Weights
 _LOG = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class LoopSettings:
-    """The keys that say which batches to ask for, and when to report, evaluate and save."""
-
-    batch: int
-    batch_eval: int | None
-    pp: ImageSettings
-    aug: AugmentSettings
-    seed: int
-    prefetch: int
-    progress_every: int
-    eval_every: int
-    checkpoint_every: int
-    profile_steps: int
-    fewshot: FewshotSettings
-
-
 class Trainer:
-    """Takes a run from its newest checkpoint, or from the start, to its last step.
-
-    Without `programs` or `learning`, `settings` must have their keys too.
-    """
+    """Takes a run from its newest checkpoint, or from the start, to its last step."""
 
     def __init__(
-        self,
-        settings: LoopSettings,
-        job: Job,
-        weights: Weights,
-        workdir: Workdir,
-        programs: Programs | None = None,
-        learning: LearnerSettings | None = None,
+        self, settings: Settings, job: Job, weights: Weights, workdir: Workdir, programs: Programs
     ) -> None:
         self._settings, self._job, self._workdir = settings, job, workdir
-        programs = programs or Programs(job.task, part_of(settings, ProgramSettings))
         self._outcome = Outcome(job, weights, programs, settings.batch_eval or settings.batch)
         self._saver = Saver(programs.layout, before=workdir.flush)
         periods = (settings.eval_every, settings.batch)
@@ -93,7 +66,7 @@ class Trainer:
             "marks": self._record.get("marks") or sample_hashes.marks_of(job.train.split),
         }
         self._learner = Learner(
-            learning or part_of(settings, LearnerSettings),
+            settings,
             programs,
             weights.params,
             job.total_steps,

@@ -10,9 +10,10 @@ import numpy as np
 
 from vit_jax.data.pipeline.loader import Feed
 from vit_jax.errors import NotFiniteOutputError
+from vit_jax.metrics.scorer import Scorer
 from vit_jax.models.head import Scaling, scaled_head, split_head
 from vit_jax.models.params.tree import Params, overlaid
-from vit_jax.tasks.job import Job, Scorer
+from vit_jax.tasks.job import Job
 from vit_jax.training.compiled_steps import Programs
 from vit_jax.training.evaluation import Evaluator
 from vit_jax.training.monitor import NotFiniteError

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from vit_jax.config.settings import part_of
+from vit_jax.config.settings import Settings
 from vit_jax.data.source import Split
 from vit_jax.tasks.base import Task
-from vit_jax.tasks.classification.features import FeatureCache, Features, ReadingSettings
+from vit_jax.tasks.classification.features import FeatureCache, Features
 from vit_jax.tasks.job import BoundTask
 from vit_jax.tasks.start import GIVEN_MODEL, Origin, ReadWeights
-from vit_jax.training.compiled_steps import Programs, ProgramSettings
+from vit_jax.training.compiled_steps import STEP_KEYS, Programs
 from vit_jax.weights.seen import SeenImages
 from vit_jax.weights.weights import Weights
 
@@ -41,11 +41,11 @@ class Reuse:
             return self.own.weights.seen
         return self.weights(origin._replace(into=None)).seen
 
-    def programs(self, task: BoundTask, settings: ProgramSettings) -> Programs:
+    def programs(self, task: BoundTask, settings: Settings) -> Programs:
         """The same for equal tasks, if only the rates, length, seed or images differ."""
-        return self._programs(task, part_of(settings, ProgramSettings))
+        return self._programs(task, Settings(**{key: getattr(settings, key) for key in STEP_KEYS}))
 
-    def features(self, weights: Weights, settings: ReadingSettings) -> Callable[[Split], Features]:
+    def features(self, weights: Weights, settings: Settings) -> Callable[[Split], Features]:
         """From a split to its features under these weights."""
         return self.feature_cache.under(weights, settings)
 

@@ -13,11 +13,13 @@ import jax
 from vit_jax.code_digest import code_of
 from vit_jax.config import unused_keys
 from vit_jax.config.schema import as_dict, flatten
-from vit_jax.config.settings import ModelSettings, Settings, part_of
+from vit_jax.config.settings import Settings
+from vit_jax.data.augment import custom
 from vit_jax.data.pixel_range_survey import with_tones
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import UserError
 from vit_jax.identity import text_of
+from vit_jax.metrics import custom as custom_metrics
 from vit_jax.models import advice
 from vit_jax.models.backbone import body_of
 from vit_jax.models.fields import with_execution
@@ -26,19 +28,16 @@ from vit_jax.names import quoted
 from vit_jax.ops import hardware
 from vit_jax.ops.attention import fused_attention
 from vit_jax.optim import optimizer
-from vit_jax.optim.schedule import ScheduleSettings, drop_steps, warmup_steps
-from vit_jax.recipes.changes import keys_left_to_recipe
+from vit_jax.optim.schedule import drop_steps, warmup_steps
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Task
 from vit_jax.tasks.job import Choice, Job
 from vit_jax.tasks.table import chosen_task
 from vit_jax.training import run_splits
 from vit_jax.training.best import require_score
-from vit_jax.training.compiled_steps import ProgramSettings
 from vit_jax.training.evaluation import describe
-from vit_jax.training.learner import LearnerSettings
 from vit_jax.training.logging import data_summary
-from vit_jax.training.loop import LoopSettings, Trainer
+from vit_jax.training.loop import Trainer
 from vit_jax.training.reuse import NOTHING, Own, Reuse
 from vit_jax.training.workdir import Workdir
 from vit_jax.weights.description import described, own_code
@@ -80,37 +79,32 @@ def assemble(
     saves_last: bool = True,
 ) -> Trainer:
     """Any run, ready for its next step. Only the devices then keep its weights."""
-    with excusing_recipe(settings, workdir):
-        job, weights = make_job(settings, workdir, data, reuse, getattr(make_probe, "scored", ()))
+    job, weights = make_job(settings, workdir, data, reuse, getattr(make_probe, "scored", ()))
     job = dataclasses.replace(job, probe=make_probe and make_probe(weights), saves_last=saves_last)
-    programs = reuse.programs(job.task, part_of(settings, ProgramSettings))
-    loop, learning = part_of(settings, LoopSettings), part_of(settings, LearnerSettings)
-    learning = dataclasses.replace(learning, backbone_lr_scale=_backbone_scale(settings, weights))
-    return Trainer(loop, job, weights, workdir, programs, learning)
-
-
-def excusing_recipe(
-    settings: Settings, workdir: Workdir | None
-) -> contextlib.AbstractContextManager[None]:
-    """Lets a shipped recipe's own keys go unused, and any key of a run that has already begun."""
-    if workdir and workdir.saved.steps():
-        return unused_keys.excusing(flatten(as_dict(settings)).keys())
-    return unused_keys.excusing(keys_left_to_recipe(settings))
+    programs = reuse.programs(job.task, settings)
+    settings = dataclasses.replace(settings, backbone_lr_scale=_backbone_scale(settings, weights))
+    return Trainer(settings, job, weights, workdir, programs)
 
 
 def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> Workdir:
     """Refuses a folder whose run had other settings, or another meaning for a name in them."""
-    variant, given = start.variant_of(part_of(settings, start.StartSettings)), own.weights
+    variant, given = start.variant_of(settings), own.weights
     module, task = body_of(given.module) if given else variant, task_of(settings, own)
     own_task = task if own.task or settings.task else None
     rule = optimizer.REGISTERED.get(settings.optimizer)
+    augmentations = {
+        f"augmentation {name}": x for name, x in custom.named(settings.aug.custom).items()
+    }
     definitions = {
         "model": None if module is None else described(module),
         "start": given and f"weights {body_digest(given.params, with_head=True)[:16]}",
         "task": own_task and text_of(own_task),
         "optimizer": rule and text_of(rule),
-        "code": code_of(model=module and own_code(module), task=own_task, optimizer=rule),
-        **task.definitions(part_of(settings, task.reads)),
+        "code": code_of(
+            model=module and own_code(module), task=own_task, optimizer=rule, **augmentations
+        ),
+        **{name: text_of(augmentation) for name, augmentation in augmentations.items()},
+        **task.definitions(settings),
     }
     return Workdir(folder, settings, definitions)
 
@@ -125,7 +119,8 @@ def check_settings(settings: Settings) -> None:
     hosts.require_same(hardware_facts, "use machines of one kind")
     parallel.check_batch(settings.batch, settings.accum_steps, in_pairs=settings.aug.mixes)
     optimizer.require_known(settings.optimizer)
-    start.check_model(part_of(settings, start.StartSettings))
+    custom_metrics.named(settings.metrics)
+    start.check_model(settings)
 
 
 def make_job(
@@ -142,16 +137,15 @@ def make_job(
     """
     name, reuse = settings.dataset, reuse or Reuse()
     task = task_of(settings, reuse.own)
-    own_settings: Any = part_of(settings, task.reads)
     labelled = open_data(settings, reuse, workdir, data)
     data_summary.log_data(name, labelled, every_class=reuse.is_dry)
-    data = task.training_data(own_settings, labelled)
+    data = task.training_data(settings, labelled)
     data = data.replace(owner=labelled.owner)  # A task may have built its `Data` anew.
-    classes, train_split, test_split = data
+    classes, train_split, test_split = data.classes, data.train, data.test
     total_steps = settings.total_steps or math.ceil(
         (settings.epochs or 0) * train_split.size / settings.batch
     )
-    _log_schedule(part_of(settings, ScheduleSettings), total_steps)
+    _log_schedule(settings, total_steps)
 
     if workdir:
         workdir.saved.skip_damaged()
@@ -171,10 +165,10 @@ def make_job(
             raise run_splits.changed_data_error(name, workdir, "the training images or classes")
         _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
     else:
-        weights = task.first_weights(own_settings, data, reuse.weights)
+        weights = task.first_weights(settings, data, reuse.weights)
         preprocessing = with_tones(weights.preprocessing, settings.pp, (train_split, test_split))
         weights = dataclasses.replace(weights, preprocessing=preprocessing)
-    _report_idle_fields(settings.model, weights.module)
+    _report_idle_fields(settings, weights.module)
     switches = {"remat": settings.remat, "scan_layers": settings.scan_layers}
     module = with_execution(weights.module, settings.precision, **switches)
     weights = dataclasses.replace(weights, module=module)
@@ -183,13 +177,14 @@ def make_job(
     folder = workdir.path if workdir else None
     context = Context(total_steps, folder, reuse.feature_cache, reuse.is_dry)
     if not (steps or context.is_dry):
-        weights = task.fitted_weights(own_settings, data, weights, context)
-    job = task.job(own_settings, data, weights, context)
+        weights = task.fitted_weights(settings, data, weights, context)
+    job = task.job(settings, data, weights, context)
     left_out = {"train_copies_left_out": data.owner.left_out} if data.owner.left_out else {}
     job = dataclasses.replace(job, notes=scored.marks() | left_out)
     if settings.keep_best:
-        require_score(settings.keep_best, job.score_names or [settings.keep_best])
-        scoring = task.scoring(own_settings, data, data.validation, weights, context)
+        names = [*job.score_names, *custom_metrics.named(settings.metrics)]
+        require_score(settings.keep_best, names if job.score_names else [settings.keep_best])
+        scoring = task.scoring(settings, data, data.validation, weights, context)
         job = dataclasses.replace(
             job, choice=Choice(settings.keep_best, *scoring, settings.patience)
         )
@@ -219,7 +214,7 @@ def open_data(
 def named_data(settings: Settings, own: Own = NOTHING) -> start.Data:
     """Returns the splits as the data set names them, before their contents are looked at."""
     task = task_of(settings, own)
-    return task.data(part_of(settings, task.reads), own.data)
+    return task.data(settings, own.data)
 
 
 def _backbone_scale(settings: Settings, weights: Weights) -> float:
@@ -236,23 +231,16 @@ def _backbone_scale(settings: Settings, weights: Weights) -> float:
 
 def task_of(settings: Settings, own: Own = NOTHING) -> Task:
     """The one that is given or named, or else the usual one."""
-    task = chosen_task(own.task or settings.task_name, settings.head.name, settings.method)
-    read = {field.name for field in dataclasses.fields(task.reads)}
-    if settings.teacher and "teacher" not in read:
-        raise UserError(f"Nothing would read teacher; {type(task).__name__} has its own loss.")
-    for key in ("merged_share", "resolution_schedule", "head_shots"):
-        if getattr(settings, key) and key not in read:
-            raise UserError(f"Nothing would read {key}; {type(task).__name__} has no use for it.")
-    return task
+    return chosen_task(settings, own.task)
 
 
-def _report_idle_fields(model: ModelSettings, module: Any) -> None:
-    idle, given = advice.unused_fields(module), model.overrides()
+def _report_idle_fields(settings: Settings, module: Any) -> None:
+    idle, given = advice.unused_fields(module), settings.model.overrides()
     for name in (name for name in idle if given.get(name)):
-        unused_keys.report_unused(f"model.{name}", idle[name])
+        unused_keys.report_unused(settings, f"model.{name}", idle[name])
 
 
-def _log_schedule(settings: ScheduleSettings, total_steps: int) -> None:
+def _log_schedule(settings: Settings, total_steps: int) -> None:
     if (settings.warmup_steps or 0) > total_steps:
         _LOG.warning("warmup_steps exceeds the run's %d, so base_lr is never reached.", total_steps)
     if settings.decay_type == "steps":

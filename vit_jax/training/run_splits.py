@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from vit_jax.config.settings import Settings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.data import sample_hashes
 from vit_jax.errors import UserError
 from vit_jax.splits import older_runs
@@ -103,7 +103,7 @@ def require_probes_unseen(record: SeenImages, probed: Sequence[Any]) -> None:
 
 def require_same_data(name: str | None, data: Data, workdir: Workdir) -> None:
     """Refuses to resume a run, or to repeat its score, if its images or labels have changed."""
-    run, (_, train, test), owner = workdir.saved.run(), data, data.owner
+    run, train, test, owner = workdir.saved.run(), data.train, data.test, data.owner
     if run["fingerprint"] != train.fingerprint and owner.keeps_hold_outs and owner.has_left_out:
         raise UserError(
             f"The run in {workdir.path} can't go on, because its split leaks: it was trained on "
@@ -146,9 +146,7 @@ def label_fingerprints(train: Any, test: Any) -> dict[str, str | None]:
 def _seen_by_sources(runs: Sequence[Settings], data: Data, reuse: Reuse) -> SeenImages | None:
     """Returns what the runs' starting weights and teachers have seen between them."""
     origins = {
-        origin.name: origin
-        for run in runs
-        if (origin := start.Origin.of(part_of(run, start.StartSettings), 0)).seed is None
+        origin.name: origin for run in runs if (origin := start.Origin.of(run, 0)).seed is None
     }
     records = [reuse.seen_by(origin) for origin in origins.values()]
     teachers = dict.fromkeys(run.teacher for run in runs if run.teacher)

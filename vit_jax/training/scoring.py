@@ -1,6 +1,7 @@
 """Evaluating a saved or published model, apart from any run."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
 from vit_jax.io.outputs import writing_folder
 from vit_jax.io.storage import as_path, locate
+from vit_jax.metrics.custom import with_metrics
 from vit_jax.model import in_precision
 from vit_jax.models.backbone import predicts
 from vit_jax.models.summary import summary
@@ -52,12 +54,14 @@ def score(
     overwrite: bool = False,
     keys: Mapping[str, str | None] | None = None,
     merge_tokens: int | None = None,
+    metrics: str | None = None,
 ) -> dict[str, float]:
     """Returns the metrics of the weights at `source`, on a split of the set called `data`.
 
     `out` gets a detector's results, a confusion matrix, and a classifier's worst mistakes. Only
     with `overwrite` do they replace files that an earlier `eval` did not write.
     `ignore_label` takes the place of a segmenter's. `keys` are other fields of an `Address`.
+    `metrics` names registered metrics to add.
     """
     own_task = _task_of(source)
     weights = in_precision((own_task or USUAL["classes"]).weights_to_score(source), precision)
@@ -83,14 +87,24 @@ def score(
             folder = output.scratch
         scored = choose_scored(dataset, split, weights.seen, is_dense=target != "classes")
         job = evaluation_of(weights, task, dataset, scored, folder)
+        if metrics:
+            job = _with_metrics(job, metrics)
         if out:
             output.claim(_files_of(job, target))
         _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
         _LOG.info("Data: %s, with %d images in %s.", data, job.feed.split.size, job.feed.split.name)
-        metrics = _metrics(source, weights, job, batch, precision, skip_unreadable)
+        results = _metrics(source, weights, job, batch, precision, skip_unreadable)
         job.write()
         write_classes(getattr(job.scorer, "table", []), folder)
-    return metrics | scored.marks()
+    return results | scored.marks()
+
+
+def _with_metrics(job: Evaluation, names: str) -> Evaluation:
+    task: Any = job.task
+    if not hasattr(task, "with_logits"):
+        raise UserError("--metrics only applies to classifiers; leave it out.")
+    task = dataclasses.replace(task, with_logits=True)
+    return job._replace(task=task, scorer=with_metrics(job.scorer, names))
 
 
 def _files_of(job: Evaluation, target: str) -> Sequence[str]:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from vit_jax.devices.sharding import LAYOUTS, Layout, Whole
+from vit_jax.devices.sharding import Layout, Whole
 from vit_jax.models.params.tree import STATISTICS, Params, overlaid
 from vit_jax.ops.devices import AXIS
 from vit_jax.optim.optimizer import Rates
-from vit_jax.tasks.job import Arrays, BoundTask
+from vit_jax.tasks.job import Arrays, BoundTask, NamedLosses
 
 TOTAL = ""  # The name of the whole loss, among its terms'.
 
@@ -39,19 +39,14 @@ Update = Callable[..., tuple[State, Any]]
 
 def make_update(
     task: BoundTask,
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformationExtraArgs,
     accum_steps: int,
-    seed: int,
-    layout: Layout = LAYOUTS["pmap"],
-    *,
-    named: bool = False,
+    layout: Layout,
 ) -> Update:
-    """Returns a function on all devices, from a state and a batch to the next state and the loss.
+    """Returns the training step, `update(state, batch, given)`, which runs on all devices.
 
-    That is the mean over the unmasked examples of the whole batch, however it is divided. The state
-    that is passed in is donated. A third argument, `Given`, adds parameters that get no gradient,
-    and takes the place of `seed` and of the optimizer's own rates. If `named`, the loss is a dict
-    of the `TOTAL` and any terms.
+    It returns the next state, and a dict of the `TOTAL` loss and any terms. Each is the mean over
+    the unmasked examples of the whole batch. The state that is passed in is donated.
 
     The change of any running statistics travels in the place of their gradient, so that it is
     averaged over the devices and the micro-batches. The optimizer does not see it.
@@ -67,8 +62,10 @@ def make_update(
         @functools.partial(jax.value_and_grad, has_aux=True)
         def share_of_loss(params: Params, part: Arrays, key: Array) -> tuple[Array, Any]:
             result = task.losses(overlaid(frozen, whole(params)), part, key)
-            total, statistics = result if isinstance(result, tuple) else (result, {})
-            each = {TOTAL: total, **getattr(result, "terms", {})}
+            total, statistics, terms = NamedLosses(
+                *(result if isinstance(result, tuple) else (result, {}))
+            )
+            each = {TOTAL: total, **terms}
             means = {x: jnp.where(part["mask"], each[x], 0).sum() / examples for x in each}
             return means[TOTAL], (means, statistics)
 
@@ -85,17 +82,17 @@ def make_update(
 
         return _accumulate(share, params, batch, key, accum_steps)
 
-    def update(state: State, batch: Arrays, given: Given | None = None) -> tuple[State, Any]:
-        fixed = (given.frozen, given.seed) if given else ({}, seed)
+    def update(state: State, batch: Arrays, given: Given) -> tuple[State, Any]:
+        fixed = given.frozen, given.seed
         losses, gradient = layout.summed(own_gradient, state.params, state.step, batch, fixed)
         drift = {name: x for name, x in gradient.items() if name == STATISTICS}
         gradient = gradient | jax.tree.map(jnp.zeros_like, drift)
         changes: Any
-        changes, optimizer_state = optax.with_extra_args_support(optimizer).update(
-            gradient, state.optimizer, state.params, **({"rates": given.rates} if given else {})
+        changes, optimizer_state = optimizer.update(
+            gradient, state.optimizer, state.params, rates=given.rates
         )
         params: Any = optax.apply_updates(state.params, changes | drift)
-        return State(state.step + 1, params, optimizer_state), losses if named else losses[TOTAL]
+        return State(state.step + 1, params, optimizer_state), losses
 
     return layout.on_state(update, donate=True)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from vit_jax.config import lists
-from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
+from vit_jax.config.settings import ImageSettings, Settings
 from vit_jax.data import damage
 from vit_jax.data.pipeline.batch import LEFT_OUT
 from vit_jax.data.source import Split, problem_of
@@ -22,7 +22,7 @@ from vit_jax.splits import older_runs
 from vit_jax.splits.owner import SplitOwner
 from vit_jax.splits.scoring import Scored, check_unseen
 from vit_jax.tasks import start
-from vit_jax.tasks.classification.features import Extractor, Features, ReadingSettings
+from vit_jax.tasks.classification.features import Extractor, Features
 from vit_jax.training.run import MakeProbe
 from vit_jax.weights.seen import SeenImages
 from vit_jax.weights.weights import Params, Weights
@@ -49,17 +49,10 @@ def ridge_scores(
     return prepared(queries) @ ridge(prepared(support), labels, num_classes, l2)
 
 
-def extractor_for(weights: Weights, settings: ReadingSettings) -> Extractor:
+def extractor_for(weights: Weights, settings: Settings) -> Extractor:
     """The probe squashes an image to 8/7 of the model's size, and takes the centre."""
     crop = dataclasses.replace(weights.preprocessing, squash=True, crop_fraction=_CROP_FRACTION)
     return Extractor(weights.module, crop, settings)
-
-
-@dataclasses.dataclass(frozen=True)
-class ProbeSettings(start.DataSettings):
-    """A set, and how to draw from it."""
-
-    fewshot: FewshotSettings
 
 
 class Probe:
@@ -72,7 +65,7 @@ class Probe:
     """
 
     def __init__(
-        self, settings: ProbeSettings, *, skip_unreadable: bool, seen: SeenImages | None = None
+        self, settings: Settings, *, skip_unreadable: bool, seen: SeenImages | None = None
     ) -> None:
         dataset = start.open_data(settings)
         if problem_of(dataset) != "single_label":
@@ -150,15 +143,15 @@ def probes_for_training(settings: Settings) -> MakeProbe | None:
             raise UserError(f"Two sets in fewshot.datasets are called {name}; rename one.")
         pp = ImageSettings(splits[0] if splits else "train", splits[1] if splits[1:] else None)
         keys: dict[str, Any] = dict.fromkeys(("problem", *start.TABLE_KEYS))  # Those are the run's.
-        own = dataclasses.replace(part_of(settings, ProbeSettings), dataset=data, pp=pp, **keys)
+        own = dataclasses.replace(settings, dataset=data, pp=pp, **keys)
         probes[name] = Probe(own, skip_unreadable=True)
-    return _Probes(probes, part_of(settings, ReadingSettings)) if probes else None
+    return _Probes(probes, settings) if probes else None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Probes:
     by_name: dict[str, Probe]
-    reading: ReadingSettings
+    reading: Settings
 
     @property
     def scored(self) -> list[Split]:

@@ -14,7 +14,7 @@ def sweep_splits(data: Data, settings: Settings) -> Splits:
     The trials are scored on `pp.validation`, or else on the data set's own validation split if it
     is free, or else on the last fifth of the training split.
     """
-    (_, whole, test), owner = data, data.owner
+    whole, test, owner = data.train, data.test, data.owner
     if not hasattr(data.dataset, "overlap"):
         raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
     if settings.sweep and owner.named_twice:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.config.settings import Settings, part_of
+from vit_jax.config.settings import Settings
 from vit_jax.config.sweep import describe
 from vit_jax.errors import UserError
 from vit_jax.io.console import columns
@@ -15,6 +15,7 @@ from vit_jax.names import quoted
 from vit_jax.ops.attention import fused_attention
 from vit_jax.splits.scoring import SEEN_IN_TRAINING
 from vit_jax.tasks import start
+from vit_jax.tasks.keys import require_keys_read
 from vit_jax.training import dry_run as one_plan
 from vit_jax.training import run as one_run
 from vit_jax.training import run_splits
@@ -30,6 +31,7 @@ _LOG = logging.getLogger(__name__)
 
 def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[str, Any]:
     """Runs or resumes the work in a folder, and returns the contents of its results.json."""
+    require_keys_read(settings, own.task)
     with fused_attention(settings.fused_attention):
         return _train(settings, folder, own)
 
@@ -59,9 +61,8 @@ def _open(
     """A sweep's data. A task that does not tell its data set gets a classifier's."""
     data = one_run.named_data(settings, own)
     if data.dataset is None:
-        keys = part_of(settings, start.DataSettings)
-        dataset = start.open_data(keys, own.data)
-        data = start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, keys))
+        dataset = start.open_data(settings, own.data)
+        data = start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, settings))
     data = run_splits.separated(data, sweep.make_owner(data, workdir))
     return data, sweep_splits(data, settings)
 
@@ -90,6 +91,7 @@ def plan(
     overwrite: bool = False,
 ) -> str:
     """A dry run. Of a sweep, it lists the settings and sizes the first."""
+    require_keys_read(settings)
     with fused_attention(settings.fused_attention):
         return _plan(settings, folder, sheet, overwrite)
 

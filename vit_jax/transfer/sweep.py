@@ -15,9 +15,8 @@ import jax
 from vit_jax.checkpoints import saved
 from vit_jax.config import lists
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.schema import with_keys
-from vit_jax.config.settings import Settings, part_of
-from vit_jax.config.sweep import describe, grid
+from vit_jax.config.settings import Settings
+from vit_jax.config.sweep import describe, grid, with_point
 from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
@@ -68,7 +67,7 @@ class Sweep:
 
     def settings_of(self, point: Point) -> Settings:
         """Those of one run."""
-        return with_keys(self._base, point)
+        return with_point(self._base, point)
 
     def make_owner(self, data: start.Data, workdir: Workdir | None = None) -> SplitOwner:
         """Returns the owner of the splits that all the runs on some data share."""
@@ -125,7 +124,13 @@ class Sweep:
             )
             settings = dataclasses.replace(chosen, seed=seed)
             results = self._fit(settings, data, folder / f"seed{seed}", keep=self._keeps_models)
-            names = ("examples", "skipped", SEEN_IN_TRAINING, *compared)
+            names = (
+                "examples",
+                "skipped",
+                SEEN_IN_TRAINING,
+                *compared,
+                *lists.items(chosen.metrics or ""),
+            )
             tests.append({"seed": seed} | {x: results[x] for x in names if x in results})
 
         scores = [test[name] for test in tests]
@@ -202,7 +207,7 @@ def main_score(results: Mapping[str, Any]) -> str:
 
 
 def _origin(settings: Settings, classes: int) -> start.Origin:
-    return start.Origin.of(part_of(settings, start.StartSettings), classes)
+    return start.Origin.of(settings, classes)
 
 
 def _compared(results: dict[str, Any], name: str) -> dict[str, Any]:

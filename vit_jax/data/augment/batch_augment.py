@@ -1,5 +1,6 @@
-"""Augmentation after the crop: RandAugment, random erasing, and mixup or CutMix, in that order.
+"""Augments a batch of cropped images.
 
+The order is RandAugment, colour jitter, the user's own, random erasing, and mixup or CutMix.
 The host draws a few numbers for each image, and the device does the work. So the result does not
 depend on how a batch is divided among hosts, devices and micro-batches.
 """
@@ -14,9 +15,9 @@ from jaxtyping import Array, Float
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings
-from vit_jax.data.augment import on_device, randaugment
+from vit_jax.data.augment import custom, on_device, randaugment
 from vit_jax.ops import hardware
-from vit_jax.ops.pixels import in_boxes
+from vit_jax.ops.pixels import brightness, color, contrast, in_boxes
 
 Size = tuple[int, int]
 Images = Float[Array, "batch rows columns 3"]
@@ -37,6 +38,11 @@ def draw(
         blend, pasted = _mixture(aug, size, rng)
         drawn["blend"] = np.full(images, blend, np.float32)
         drawn["pasted"] = np.tile(np.array(pasted, np.int32), (images, 1))
+    if aug.color_jitter:
+        factors = 1 + aug.color_jitter * rng.uniform(-1, 1, (images, 3))
+        drawn["jitter"] = factors.astype(np.float32)
+    if aug.custom:
+        drawn["custom_seed"] = rng.integers(2**32, size=images, dtype=np.uint32)
     return drawn
 
 
@@ -48,10 +54,19 @@ def apply(
     if aug.randaugment != "none":
         drawn = (batch[name] for name in ("operations", "strengths", "centres"))
         images = randaugment.apply_to_batch(aug.randaugment, preprocessing, images, *drawn)
+    if aug.color_jitter:
+        images = jax.vmap(_jitter)(images, batch["jitter"])
+    if aug.custom:
+        images = custom.apply(aug.custom, images, batch["custom_seed"])
     images = on_device.normalise(images, preprocessing)
     if aug.erase:
         images = hardware.map_examples(_erase, images, batch["erased"], batch["noise_seed"])
     return _mix(images, targets, batch) if aug.mixes else (images, targets)
+
+
+def _jitter(image: Array, factors: Float[Array, "3"]) -> Array:
+    """Scales an image's brightness, contrast and saturation, in that order, as Pillow does."""
+    return color(contrast(brightness(image, factors[0]), factors[1]), factors[2])
 
 
 def _erased_boxes(chance: float, images: int, size: Size, rng: np.random.Generator) -> np.ndarray:

@@ -79,7 +79,8 @@ class DenseModel(nn.Module):
 
     def __post_init__(self) -> None:
         require_maps(self.backbone)
-        for field in dataclasses.fields(self):
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("vit_jax."))
+        for field in dataclasses.fields(ours):  # A user's own fields may hold any number.
             value = getattr(self, field.name)
             if field.type is int and not (isinstance(value, int) and value > 0):
                 raise UserError(f"{field.name} must be a positive integer, not {value!r}.")

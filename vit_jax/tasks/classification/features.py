@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import AugmentSettings, ImageSettings
+from vit_jax.config.settings import AugmentSettings, ImageSettings, Settings
 from vit_jax.data.augment.on_device import to_model_input
 from vit_jax.data.pipeline.batch import Batch
 from vit_jax.data.pipeline.loader import Batches, Loader
@@ -30,25 +30,6 @@ from vit_jax.tasks.job import Arrays
 from vit_jax.weights.weights import Weights, body_digest
 
 _LOG = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class LoaderSettings:
-    """The keys of a classifier's loader."""
-
-    workers: int | None
-    pp: ImageSettings
-    loader: str = dataclasses.field(default="auto", kw_only=True)
-    stream_window: int = dataclasses.field(default=0, kw_only=True)
-
-
-@dataclasses.dataclass(frozen=True)
-class ReadingSettings(LoaderSettings):
-    """Those for running a model over a whole split."""
-
-    batch: int
-    batch_eval: int | None
-    sharding: str
 
 
 class Features(NamedTuple):
@@ -71,7 +52,7 @@ class Extractor:
         self,
         module: Any,
         preprocessing: Preprocessing,
-        settings: ReadingSettings,
+        settings: Settings,
         run: Callable[[Any, Params, jax.Array], jax.Array] = embed,
     ) -> None:
         def features(params: Params, batch: Arrays) -> Arrays:
@@ -111,7 +92,7 @@ class FeatureCache:
         self._extractors = functools.lru_cache(maxsize=8)(Extractor)
         self._features: dict[Any, Features] = {}
 
-    def under(self, weights: Weights, settings: ReadingSettings) -> Callable[[Split], Features]:
+    def under(self, weights: Weights, settings: Settings) -> Callable[[Split], Features]:
         """From a split to its features under these weights."""
         module, preprocessing = weights.module, weights.preprocessing
         body, _ = split_head(module, weights.params, preprocessing.size)
@@ -119,8 +100,12 @@ class FeatureCache:
         model = (module, preprocessing, body_digest(body, with_head=True))
         pp = ImageSettings(resize_on_host=settings.pp.resize_on_host)
         batch = settings.batch_eval or settings.batch
-        reading = ReadingSettings(
-            settings.workers, pp, batch, None, settings.sharding, loader=settings.loader
+        reading = Settings(
+            workers=settings.workers,
+            loader=settings.loader,
+            sharding=settings.sharding,
+            batch=batch,
+            pp=pp,
         )
 
         def key_of(split: Split) -> tuple[Any, ...]:
@@ -152,7 +137,7 @@ class FeatureCache:
 def loader_for(
     split: Split,
     preprocessing: Preprocessing,
-    settings: LoaderSettings,
+    settings: Settings,
     cache_mb: int = 0,
     chances: np.ndarray | None = None,
 ) -> Loader:

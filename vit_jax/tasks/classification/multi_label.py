@@ -14,8 +14,10 @@ from jaxtyping import Array
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError, abridged
 from vit_jax.io.spreadsheets import write_table
+from vit_jax.metrics.calibration import calibration_gaps
+from vit_jax.metrics.outputs import Outputs
 from vit_jax.models.head import Scaling
-from vit_jax.tasks.classification.problem import Outputs, Problem, calibration_gaps
+from vit_jax.tasks.classification.problem import Problem
 from vit_jax.tasks.job import Arrays
 
 _LOG = logging.getLogger(__name__)

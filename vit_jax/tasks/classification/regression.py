@@ -12,8 +12,9 @@ from jaxtyping import Array
 from vit_jax.config import unused_keys
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError, abridged
+from vit_jax.metrics.outputs import Outputs
 from vit_jax.models.head import Scaling
-from vit_jax.tasks.classification.problem import Outputs, Problem
+from vit_jax.tasks.classification.problem import Problem
 from vit_jax.tasks.job import Arrays
 
 _LOG = logging.getLogger(__name__)
@@ -27,10 +28,6 @@ class Regression(Problem):
 
     def fitted(self, train: Split, *, can_scale: bool) -> Self:
         """The saved head gives the targets' own units."""
-        if self.label_smoothing:
-            unused_keys.report_unused("label_smoothing", "a regression has the squared error")
-        if self.loss != "softmax":
-            unused_keys.report_unused("loss", "a regression has the squared error")
         if not can_scale:
             _LOG.warning("The model ends in no dense layer, so the targets are not standardised.")
             return self
@@ -47,7 +44,7 @@ class Regression(Problem):
 
     def balancing(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """There is none."""
-        raise UserError("class_balance would have no effect, because a regression has no classes.")
+        raise unused_keys.unused_key_error("class_balance", "a regression has no classes")
 
     def scorer(self, names: Sequence[str]) -> "Residuals":
         """`names` are those of the model's outputs."""

@@ -22,7 +22,6 @@ _SCALES = (0.05, 200.0)
 class SingleLabel(Problem):
     """Only `with_logits` do they leave the devices, since there may be 21,000 for each image."""
 
-    with_logits: bool = False
     score_names = ("top1", "top5", "loss", "balanced_accuracy", "macro_f1", "calibration_error")
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from vit_jax.config import unused_keys
+from vit_jax.config import lists, unused_keys
 from vit_jax.config.preprocessing import Preprocessing
-from vit_jax.config.settings import ModelSettings
+from vit_jax.config.settings import Settings
 from vit_jax.data.pipeline.loader import Loader
 from vit_jax.data.pipeline.resolution_schedule import Growing, Stage
 from vit_jax.errors import UserError
@@ -23,18 +23,17 @@ _LOG = logging.getLogger(__name__)
 _INHERITED = ("merge_tokens", "patch_drop_rate")
 
 
-def with_merged_share(
-    weights: Weights, share: float, depths: Sequence[float], given: ModelSettings
-) -> Weights:
+def with_merged_share(weights: Weights, settings: Settings) -> Weights:
     """The run's model merges tokens from its first step, and keeps doing so afterwards."""
-    module, chosen = weights.module, given.overrides()
+    module, chosen = weights.module, settings.model.overrides()
+    share, depths = settings.merged_share, lists.depths(settings.merged_at)
     if chosen.get("merge_tokens") == 0:  # That turns a recipe's merging off.
         share = 0
-    depths = () if "merge_blocks" in chosen else depths
+    depths = [] if "merge_blocks" in chosen else depths
     fields = advice.merging_fields(module, share, weights.preprocessing.size, depths)
     if share and not fields:
         reason = f"this {type(module).__name__} can't merge that share of its tokens"
-        unused_keys.report_unused("merged_share", reason)
+        unused_keys.report_unused(settings, "merged_share", reason)
     for name in _INHERITED:
         if (value := getattr(module, name, 0)) and name not in chosen | fields:
             _LOG.warning("The weights bring %s=%s; model.%s=0 turns that off.", name, value, name)

@@ -10,22 +10,25 @@ from typing import Any, ClassVar
 import numpy as np
 
 from vit_jax.config import unused_keys
-from vit_jax.config.lists import depths, resolutions
-from vit_jax.config.settings import AugmentSettings
+from vit_jax.config.lists import resolutions
+from vit_jax.config.settings import Settings
 from vit_jax.data.pipeline.loader import Feed, Loader
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
+from vit_jax.metrics.custom import with_metrics
+from vit_jax.metrics.outputs import Outputs
+from vit_jax.metrics.scorer import Scorer
 from vit_jax.models.head import Scaling, can_scale_head
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Evaluation, Task
 from vit_jax.tasks.classification import ridge_head_init, speedups
 from vit_jax.tasks.classification.calibration import FEWEST, calibration_split, never_drawn
-from vit_jax.tasks.classification.features import ReadingSettings, loader_for
+from vit_jax.tasks.classification.features import loader_for
 from vit_jax.tasks.classification.multi_label import MultiLabel
-from vit_jax.tasks.classification.problem import Outputs, Problem
+from vit_jax.tasks.classification.problem import Problem
 from vit_jax.tasks.classification.regression import Regression
 from vit_jax.tasks.classification.single_label import SingleLabel
-from vit_jax.tasks.job import Calibration, Job, Scorer
+from vit_jax.tasks.job import Calibration, Job
 from vit_jax.weights.labels import match_classes
 from vit_jax.weights.weights import Weights
 
@@ -38,28 +41,16 @@ PROBLEMS: dict[str, type[Problem]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class ClassifySettings(start.DataSettings, start.StartSettings, ReadingSettings):
-    """The keys that classification reads."""
-
-    loss: str
-    label_smoothing: float
-    aug: AugmentSettings
-    cache_mb: int
-    class_balance: str
-    calibrate: bool
-    merged_share: float = dataclasses.field(default=0.0, kw_only=True)
-    resolution_schedule: str | None = dataclasses.field(default=None, kw_only=True)
-    merged_at: str | None = dataclasses.field(default=None, kw_only=True)
-    head_shots: int = dataclasses.field(default=0, kw_only=True)
-
-
 class Classify(Task):
     """Trains on crops of labelled images."""
 
-    reads: ClassVar[type] = ClassifySettings
+    config_keys: ClassVar[frozenset[str]] = start.CROP_KEYS | {
+        *("aug.", "loss", "label_smoothing", "class_balance", "calibrate", "metrics"),
+        *("reset_head", "head_shots", "merged_share", "resolution_schedule"),
+        "model.patch_drop_rate",
+    }
 
-    def data(self, settings: ClassifySettings, given: Any = None) -> start.Data:
+    def data(self, settings: Settings, given: Any = None) -> start.Data:
         """Any layout that has a class, several classes or some values for each image."""
         dataset = start.open_data(settings, given)
         return start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, settings))
@@ -73,25 +64,24 @@ class Classify(Task):
         return PROBLEMS[problem_of(data.dataset)].score_names
 
     def first_weights(
-        self, settings: ClassifySettings, data: start.Data, read: start.ReadWeights
+        self, settings: Settings, data: start.Data, read: start.ReadWeights
     ) -> Weights:
         """With a head for its `outputs`."""
         outputs = tuple(self.outputs(data.classes))
         problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
         probed = bool(settings.head_shots) and (problem, outputs) == ("single_label", data.classes)
         weights = start.first_weights(settings, outputs, read, problem, zero_head=probed)
-        share, places = settings.merged_share, depths(settings.merged_at)
-        return speedups.with_merged_share(weights, share, places, settings.model)
+        return speedups.with_merged_share(weights, settings)
 
     def fitted_weights(
-        self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context
+        self, settings: Settings, data: start.Data, weights: Weights, context: Context
     ) -> Weights:
         """With `head_shots`, a zero head becomes a ridge probe."""
         if not settings.head_shots:
             return weights
         obstacle = ridge_head_init.obstacle(weights, data.classes)
         if obstacle or weights.has_trained_head:
-            unused_keys.report_unused("head_shots", obstacle or "the head is not zero")
+            unused_keys.report_unused(settings, "head_shots", obstacle or "the head is not zero")
             return weights
         images = data.train.subset("the head's start", _shots(settings, data, context))
         return ridge_head_init.with_probe(
@@ -100,7 +90,7 @@ class Classify(Task):
 
     def feed(
         self,
-        settings: ClassifySettings,
+        settings: Settings,
         split: Split,
         weights: Weights,
         context: Context,
@@ -114,11 +104,14 @@ class Classify(Task):
             return speedups.growing(loader, settings, weights, schedule, context.total_steps)
         return loader(weights.preprocessing, settings)
 
-    def job(
-        self, settings: ClassifySettings, data: start.Data, weights: Weights, context: Context
-    ) -> Job:
+    def job(self, settings: Settings, data: start.Data, weights: Weights, context: Context) -> Job:
         """A fall back to the loss of guessing is flagged."""
         can_scale = can_scale_head(weights.module, weights.preprocessing.size)
+        if weights.problem != settings.problem:  # The data has decided it, so more keys may be off.
+            as_read = dataclasses.replace(settings, problem=weights.problem)  # type: ignore[arg-type]
+            for key, reason in unused_keys.switched_off([as_read]).items():
+                if key in ("loss", "label_smoothing"):
+                    unused_keys.report_unused(settings, key, reason)
         task = self._problem(settings, weights).fitted(data.train, can_scale=can_scale)
         task, chances = balanced(task, data.train, settings.class_balance)
         train = self.feed(settings, data.train, weights, context, trains=True, chances=chances)
@@ -127,7 +120,7 @@ class Classify(Task):
         job = Job(task, train, test, context.total_steps, chance, scorer=scorer)
         job = dataclasses.replace(job, scaling=task.scaling, score_names=task.score_names)
         if settings.calibrate and not can_scale:
-            unused_keys.report_unused("calibrate", "the model ends in no dense layer")
+            unused_keys.report_unused(settings, "calibrate", "the model ends in no dense layer")
         if not (settings.calibrate and can_scale):
             return job
         validation = data.validation or _never_drawn(settings, data, context, train)
@@ -143,21 +136,21 @@ class Classify(Task):
             return task.calibrated(seen.outputs, seen.labels, doubt)
 
         calibration = Calibration(self.feed(settings, split, weights, context), Outputs, fit)
-        if isinstance(task, SingleLabel):
-            task = dataclasses.replace(task, with_logits=True)
+        task = dataclasses.replace(task, with_logits=True)
         return dataclasses.replace(job, task=task, calibration=calibration)
 
     def scoring(
         self,
-        settings: ClassifySettings,
+        settings: Settings,
         data: start.Data,
         split: Split,
         weights: Weights,
         context: Context,
     ) -> tuple[Feed, Callable[[], Scorer]]:
         """Evaluation crops, and the problem's scores."""
-        scorer = partial(self._problem(settings, weights).scorer, data.classes)
-        return self.feed(settings, split, weights, context), scorer
+        problem = self._problem(settings, weights)
+        feed = self.feed(settings, split, weights, context)
+        return feed, lambda: with_metrics(problem.scorer(data.classes), settings.metrics)
 
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None
@@ -181,16 +174,18 @@ class Classify(Task):
             task, loader, 64, scorer, partial(scorer.write, loader.split, outputs, names, out)
         )
 
-    def _problem(self, settings: ClassifySettings, weights: Weights) -> Problem:
+    def _problem(self, settings: Settings, weights: Weights) -> Problem:
         model = weights.module, weights.preprocessing, range(weights.module.num_classes)
         return PROBLEMS[weights.problem](
-            *model, settings.loss, settings.label_smoothing, settings.aug
+            *model,
+            settings.loss,
+            settings.label_smoothing,
+            settings.aug,
+            with_logits=bool(settings.metrics),
         )
 
 
-def _never_drawn(
-    settings: ClassifySettings, data: start.Data, context: Context, feed: Any
-) -> Split | None:
+def _never_drawn(settings: Settings, data: start.Data, context: Context, feed: Any) -> Split | None:
     """Returns unseen images for a run that has set none aside, if it is shorter than an epoch."""
     steps = range(context.total_steps)
     if len(steps) * settings.batch >= data.train.size or data.owner is None:
@@ -202,7 +197,7 @@ def _never_drawn(
     return spare and data.owner.unseen_part(spare, seen, data.test)
 
 
-def _shots(settings: ClassifySettings, data: start.Data, context: Context) -> list[int]:
+def _shots(settings: Settings, data: start.Data, context: Context) -> list[int]:
     shots, draws = settings.head_shots, context.total_steps * settings.batch
     if not shots:
         return []

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from vit_jax.config.settings import Settings
 from vit_jax.data.dense import masks, objects
 from vit_jax.data.dense.examples import Examples
 from vit_jax.data.dense.source import Scenes
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
 from vit_jax.metrics.average_precision import AveragePrecision, score_names
-from vit_jax.tasks.dense.task import DenseSettings, DenseTask
-from vit_jax.tasks.job import Scorer
+from vit_jax.metrics.scorer import Scorer
+from vit_jax.tasks.dense.task import DenseTask
 from vit_jax.tasks.start import Data
 from vit_jax.weights.labels import match_classes
 from vit_jax.weights.weights import Weights
@@ -25,9 +26,10 @@ class Detect(DenseTask):
     """Trains on whole images, and scores by COCO's AP."""
 
     target = "objects"
+    config_keys = DenseTask.config_keys | {"image_folder", "pp.max_objects", "pp.keep_empty"}
     freezes_statistics = True
 
-    def data(self, settings: DenseSettings, given: Any = None) -> Data:
+    def data(self, settings: Settings, given: Any = None) -> Data:
         """Training leaves out the images with no object, unless `pp.keep_empty`."""
         data = super().data(settings, given)
         train = objects.for_training(data.train, keep_empty=settings.pp.keep_empty)
@@ -38,7 +40,7 @@ class Detect(DenseTask):
         """A run that has an output for the data's placeholder category goes on with it."""
         return bool(weights.labels == data.train.known_as(weights.labels).classes)
 
-    def examples(self, settings: DenseSettings, split: Scenes, weights: Weights) -> Examples:
+    def examples(self, settings: Settings, split: Scenes, weights: Weights) -> Examples:
         """With a slot for each object of the fullest image."""
         module, limits = weights.module, weights.preprocessing.size
         split = split.known_as(weights.labels)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from vit_jax.config.settings import Settings
 from vit_jax.data.dense.examples import Crops, Examples
 from vit_jax.data.dense.source import Scenes
 from vit_jax.data.source import Address
 from vit_jax.metrics.miou import Confusion
+from vit_jax.metrics.scorer import Scorer
 from vit_jax.tasks.base import Evaluation
-from vit_jax.tasks.dense.task import DenseSettings, DenseTask
-from vit_jax.tasks.job import Scorer
+from vit_jax.tasks.dense.task import DenseTask
 from vit_jax.visualize.mistakes import write_confusion
 from vit_jax.weights.labels import require_same_order
 from vit_jax.weights.weights import Weights
@@ -23,12 +24,15 @@ class Segment(DenseTask):
     """Trains on random crops of label maps, and scores by mean IoU."""
 
     target = "pixels"
+    config_keys = DenseTask.config_keys | {
+        *("head.num_classes", "head.ignore_label", "class_table", "pp.crop_width", "pp.max_scale")
+    }
 
     def fields(self, split: Scenes) -> dict[str, Any]:
         """The ignored label travels with the weights."""
         return {"ignore_label": split.ignore_label}
 
-    def examples(self, settings: DenseSettings, split: Scenes, weights: Weights) -> Examples:
+    def examples(self, settings: Settings, split: Scenes, weights: Weights) -> Examples:
         """Crops."""
         return Crops(weights.preprocessing.size)
 

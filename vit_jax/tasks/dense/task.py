@@ -12,19 +12,21 @@ from jaxtyping import Array
 
 from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.settings import Settings
 from vit_jax.data.augment.on_device import on_canvas
 from vit_jax.data.datasets import open_source
 from vit_jax.data.dense.examples import Examples
 from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.dense.source import Scenes
 from vit_jax.data.source import Address, checked_splits
+from vit_jax.metrics.scorer import Scorer
 from vit_jax.models.backbone import body_of, predicts
 from vit_jax.models.dense import Targets
 from vit_jax.models.params.tree import Params, as_variables
 from vit_jax.tasks.base import Context, Evaluation, Task
 from vit_jax.tasks.forward import Forward
-from vit_jax.tasks.job import Arrays, Job, Losses, Scorer
-from vit_jax.tasks.start import Data, DataSettings, Origin, ReadWeights, StartSettings, variant_of
+from vit_jax.tasks.job import Arrays, Job, Losses
+from vit_jax.tasks.start import Data, Origin, ReadWeights, variant_of
 from vit_jax.weights.dense_start import with_dense_head, with_limits
 from vit_jax.weights.weights import Weights, initialised
 
@@ -58,16 +60,6 @@ class DensePrediction:
         return {name: metrics[name] for name in _CURVES if name in metrics}
 
 
-@dataclasses.dataclass(frozen=True)
-class DenseSettings(DataSettings, StartSettings):
-    """The keys that a dense task reads."""
-
-    class_table: str | None
-    batch: int
-    workers: int | None
-    loader: str = dataclasses.field(default="auto", kw_only=True)
-
-
 class DenseTask(Task):
     """A head on a backbone, trained on images that lie on a canvas.
 
@@ -76,11 +68,13 @@ class DenseTask(Task):
         mmsegmentation.
     """
 
-    reads: ClassVar[type] = DenseSettings
+    config_keys: ClassVar[frozenset[str]] = frozenset(
+        {"head.", "reset_head", "pp.max_aspect", "pp.min_scale", "pp.jitter"}
+    )
     freezes_statistics: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def examples(self, settings: DenseSettings, split: Scenes, weights: Weights) -> Examples:
+    def examples(self, settings: Settings, split: Scenes, weights: Weights) -> Examples:
         """How the model sees its training images."""
 
     @abc.abstractmethod
@@ -95,7 +89,7 @@ class DenseTask(Task):
         """Those of the head that the data decides, beside `num_classes`."""
         return {}
 
-    def data(self, settings: DenseSettings, given: Any = None) -> Data:
+    def data(self, settings: Settings, given: Any = None) -> Data:
         """Any layout that has its kind of target."""
         folders = settings.tfds_data_dir, settings.tfds_manual_dir, settings.image_folder
         head, pp = settings.head, settings.pp
@@ -105,7 +99,7 @@ class DenseTask(Task):
         train, test = checked_splits(dataset, pp.train, pp.test)
         return Data.of(dataset, train.classes, train, test)
 
-    def first_weights(self, settings: DenseSettings, data: Data, read: ReadWeights) -> Weights:
+    def first_weights(self, settings: Settings, data: Data, read: ReadWeights) -> Weights:
         """Fresh, or from a classifier or a dense model."""
         head, origin = settings.head.name or "", Origin.of(settings, len(data.classes))
         fields = settings.head.overrides() | self.fields(data.train)
@@ -125,7 +119,7 @@ class DenseTask(Task):
         weights = with_limits(weights, settings.pp.crop, settings.pp.max_aspect)
         return dataclasses.replace(weights, labels=data.classes)
 
-    def job(self, settings: DenseSettings, data: Data, weights: Weights, context: Context) -> Job:
+    def job(self, settings: Settings, data: Data, weights: Weights, context: Context) -> Job:
         """A detector's results are written into the run's folder at each evaluation."""
         examples, steps = self.examples(settings, data.train, weights), context.total_steps
         feed = loader_for(data.train, weights, settings.workers, examples, settings.loader)

@@ -20,7 +20,7 @@ _MOST_LISTED = 100
 
 def log_data(name: str | None, data: Data, *, every_class: bool = False) -> None:
     """The layout, each split's size, and the count for each class."""
-    classes, train, test = data
+    classes, train, test = data.classes, data.train, data.test
     is_regression = problem_of(data.dataset) == "regression"
     targets = f"{len(classes)} {'targets' if is_regression else 'classes'} ({abridged(classes, 4)})"
     _LOG.info(

@@ -1,0 +1,68 @@
+"""The interface through which an evaluation turns each batch's scores into metrics."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+Rows = Mapping[str, np.ndarray]  # Arrays on the host, with a row for each example.
+
+
+class Scorer(Protocol):
+    """Turns a task's `scores` into metrics, on the host. One serves a single evaluation."""
+
+    def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
+        """Takes the rows that count of this host's share of a batch."""
+
+    def totals(self) -> Any:
+        """What this host has seen, in a form that JSON holds."""
+
+    def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
+        """From every host's `totals`."""
+
+
+class Means:
+    """The default `Scorer`: each metric is the mean of the examples' values."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = collections.defaultdict(float)
+
+    def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
+        """Adds some examples."""
+        for name, values in scores.items():
+            self._sums[name] += float(values[rows].sum(dtype=np.float64))
+
+    def totals(self) -> dict[str, float]:
+        """The sums."""
+        return self._sums
+
+    def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
+        """The means."""
+        return {name: sum(host[name] for host in totals) / examples for name in self._sums}
+
+
+class Combined:
+    """A `Scorer` that reports the metrics of two others. Its other members are the first one's."""
+
+    def __init__(self, first: Scorer, second: Scorer) -> None:
+        self._scorers = first, second
+
+    def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
+        """Hands some rows of a batch to both scorers."""
+        for scorer in self._scorers:
+            scorer.add(batch, scores, rows)
+
+    def totals(self) -> list[Any]:
+        """Returns both scorers' totals."""
+        return [scorer.totals() for scorer in self._scorers]
+
+    def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
+        """Returns both scorers' metrics. Where they share a name, the second one's stands."""
+        first, second = zip(*totals, strict=True)
+        return self._scorers[0].metrics(first, examples) | self._scorers[1].metrics(
+            second, examples
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._scorers[0], name)

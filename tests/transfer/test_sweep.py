@@ -25,8 +25,7 @@ from vit_jax.errors import UserError
 from vit_jax.training import run, run_splits
 from vit_jax.training.evaluation import Evaluator
 from vit_jax.training.run import named_data
-from vit_jax.transfer.holdout import sweep_splits
-from vit_jax.transfer.sweep import Sweep
+from vit_jax.transfer.sweep import Sweep, sweep_splits
 
 SWEEP = [flag for flag in TINY_RUN if "base_lr" not in flag]
 SWEEP += ["--config.sweep=base_lr=1e30,1e-6,0.03", "--config.progress_every=12"]

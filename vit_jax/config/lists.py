@@ -1,4 +1,4 @@
-"""Keys that hold several values. A flag can't set a list, so they are text with commas."""
+"""Parses the keys that hold several values. A flag can't set a list, so they are text."""
 
 import itertools
 import math
@@ -11,22 +11,22 @@ LORA_TARGETS = ("query", "key", "value", "out", "mlp")
 
 
 def items(text: str) -> list[str]:
-    """What lies between the commas."""
+    """Returns the items of a comma-separated list."""
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def seeds(settings: Settings) -> list[int]:
-    """`seeds`, or `seed` if that is unset."""
+    """Returns the numbers in `seeds`, or else the one `seed`."""
     return _integers("seeds", settings.seeds, 0) if settings.seeds else [settings.seed]
 
 
 def decay_epochs(settings: Any) -> list[int]:
-    """The epochs after which `decay_type=steps` lowers the rate."""
+    """Returns the epochs after which `decay_type=steps` lowers the learning rate."""
     return _integers("decay_epochs", settings.decay_epochs or "", 1)
 
 
 def levels(pp: ImageSettings) -> tuple[float, float] | None:
-    """The values that are black and white in a deep image, if `pp.levels` is set."""
+    """Returns the values that `pp.levels` names as black and white, or None if it is unset."""
     if not pp.levels:
         return None
     try:
@@ -39,7 +39,7 @@ def levels(pp: ImageSettings) -> tuple[float, float] | None:
 
 
 def resolutions(schedule: str | None) -> list[tuple[int, float]]:
-    """Each stage's image size, and the share of the steps at which it ends."""
+    """Returns each stage's image size, and the fraction of the steps at which it ends."""
     try:
         pairs = [item.split(":") for item in items(schedule or "")]
         stages = [(int(size), float(end)) for size, end in pairs]
@@ -55,7 +55,7 @@ def resolutions(schedule: str | None) -> list[tuple[int, float]]:
 
 
 def depths(merged_at: str | None) -> list[float]:
-    """Shares of a model's depth."""
+    """Returns the fractions of a model's depth at which `merged_at` has it merge tokens."""
     try:
         shares = [float(item) for item in items(merged_at or "")]
     except ValueError:
@@ -69,13 +69,13 @@ def depths(merged_at: str | None) -> list[float]:
 
 
 def shots_and_seeds(fewshot: FewshotSettings) -> tuple[list[int], list[int]]:
-    """The probe's numbers of images for a class, and the seeds that draw them."""
+    """Returns the few-shot probe's numbers of images per class, and the seeds that draw them."""
     shots = _integers("few-shot shots", fewshot.shots, 1)
     return shots, _integers("few-shot seeds", fewshot.seeds, 0)
 
 
 def lora_parts(lora: LoraSettings) -> list[str]:
-    """The parts of a block that get adapters."""
+    """Returns the parts of a block that get LoRA adapters."""
     targets = items(lora.targets.lower())
     if not targets or set(targets) - set(LORA_TARGETS):
         raise UserError(

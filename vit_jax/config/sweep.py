@@ -1,4 +1,4 @@
-"""Parses the key `sweep`, in which `KEY=VALUE,VALUE; KEY=VALUE,VALUE` stands for all pairs."""
+"""Parses the key `sweep`. `KEY=VALUE,VALUE; KEY=VALUE,VALUE` stands for every combination."""
 
 import ast
 import dataclasses

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Preset(NamedTuple):
-    """How long upstream fine-tunes on a TFDS set, and on which splits."""
+    """How long upstream fine-tunes on a TFDS data set, and on which splits."""
 
     total_steps: int
     train: str

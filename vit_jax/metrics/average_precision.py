@@ -1,4 +1,4 @@
-"""Box and mask AP from pycocotools, in the original images' pixels."""
+"""Computes box and mask average precision (AP) with pycocotools, at the images' own size."""
 
 import collections
 import contextlib
@@ -31,7 +31,7 @@ _STATISTICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 
 
 def score_names(*, with_masks: bool) -> tuple[str, ...]:
-    """Those that a detector may get."""
+    """Returns the names of a detector's metrics."""
     return tuple(f"{kind}_{name}" for kind in [*_KINDS][: 1 + with_masks] for name in _STATISTICS)
 
 
@@ -42,7 +42,7 @@ def _is_crowded(truths: Sequence[Entry]) -> bool:
 
 
 class AveragePrecision:
-    """A `Scorer`. With a `folder`, it writes COCO's results files there.
+    """The `Scorer` of a detector. Given a `folder`, it writes COCO's results files there.
 
     `categories` has the data's id for each of the model's classes, or None if the data lacks it.
     """
@@ -60,7 +60,7 @@ class AveragePrecision:
         self._found: list[tuple[int, list[Entry]]] = []
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Keeps some images' detections."""
+        """Keeps the detections of some rows of a batch."""
         names = [""] * len(self._categories)
         for row in rows:
             index, outputs = int(batch["index"][row]), {name: x[row] for name, x in scores.items()}
@@ -70,11 +70,11 @@ class AveragePrecision:
             self._found.append((index, [*map(self._entry, known)]))
 
     def totals(self) -> Any:
-        """Each image's place in the split, and its detections."""
+        """Returns each image's index in the split, with its detections."""
         return self._found
 
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """A range of sizes that has no objects has no figure."""
+        """Returns COCO's metrics, leaving out any range of sizes that has no objects."""
         found = dict(sorted(image for host in totals for image in host))
         metrics: dict[str, float] = {}
         for kind in self._kinds:
@@ -122,7 +122,7 @@ class AveragePrecision:
         return {f"{kind}_{name}": float(x.mean()) for name, x in figures if x.size}
 
     def _indexed(self, entries: list[Entry], images: dict[int, Any]) -> COCO:
-        """Numbered anew, since pycocotools mistakes an id of 0, and one that is repeated."""
+        """Builds a `COCO` index. The ids are new, because it mistakes 0 and repeated ones."""
         coco, sizes = COCO(), {index: self._split.scenes[index].size for index in images}
         coco.dataset = {
             "images": [{"id": n, "height": x[0], "width": x[1]} for n, x in sizes.items()],

@@ -1,4 +1,4 @@
-"""The scores of one label for each image, and what each image was taken for."""
+"""Computes the metrics of single-label classification, and writes out the mistakes."""
 
 import collections
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class Review(Means):
         self.table: list[Sequence[Any]] = []
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Adds some examples."""
+        """Keeps the labels and the predictions of some rows of a batch."""
         places = self._seen + np.arange(len(batch["label"]))
         kept = (scores[name] for name in ("truth", "predicted", "probability", "loss"))
         self._parts.append([x[rows] for x in (places, *kept)])
@@ -43,7 +43,7 @@ class Review(Means):
         super().add(batch, {name: scores[name] for name in _MEANS}, rows)
 
     def totals(self) -> dict[str, Any]:
-        """The sums, the count of each label and prediction, and the bins of probability."""
+        """Returns the sums, the confusion matrix's nonzero cells, and the calibration gaps."""
         _, truth, predicted, probabilities, _ = self._own()
         pairs = collections.Counter(zip(truth.tolist(), predicted.tolist(), strict=True))
         gaps = calibration_gaps(probabilities, truth == predicted)
@@ -51,7 +51,10 @@ class Review(Means):
         return super().totals() | {"counts": counts, "gaps": gaps.tolist()}
 
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """As in scikit-learn, a class that is only ever predicted counts in F1 alone."""
+        """Returns the metrics.
+
+        As in scikit-learn, a class that is never a label counts only in the F1 score.
+        """
         truth, predicted, counts = np.array([x for host in totals for x in host["counts"]]).T
         classes = np.union1d(truth, predicted)
         sizes, calls, hits = (
@@ -77,7 +80,11 @@ class Review(Means):
     def write(
         self, split: Split, outputs: Sequence[int], names: Sequence[str], folder: Path
     ) -> None:
-        """`outputs` has the model's output for each of the data's classes; `names` are its own."""
+        """Writes the predictions, the confusion matrix and the worst mistakes into a folder.
+
+        `outputs` has the model's output index for each of the data's classes, and `names` names the
+        model's outputs.
+        """
         from scipy import sparse
 
         from vit_jax.visualize import mistakes  # matplotlib is slow to import.

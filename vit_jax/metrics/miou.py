@@ -19,7 +19,7 @@ class Confusion:
         self._counts = np.zeros((len(split.classes),) * 2, np.int64)
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Counts some images."""
+        """Adds the pixels of some rows of a batch to the confusion matrix."""
         for row in rows:
             scene = self._split.scenes[batch["index"][row]]
             assert scene.read_labels
@@ -31,11 +31,11 @@ class Confusion:
             )
 
     def totals(self) -> Any:
-        """The matrix."""
+        """Returns this host's confusion matrix."""
         return self._counts.tolist()
 
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """A class that is neither present nor predicted has no IoU, and is left out of the mean."""
+        """Returns the IoUs, leaving out any class that is neither present nor predicted."""
         counts = np.sum(totals, axis=0)
         if not counts.any():
             raise UserError(f"Every pixel of {self._split.name} is ignored, so it has no score.")

@@ -13,7 +13,7 @@ from vit_jax.metrics.scorer import Rows, Scorer
 
 
 class Outputs(Scorer):
-    """Keeps every image's outputs and labels, for scores that are no mean over the images.
+    """A `Scorer` that keeps every image's outputs and labels, for metrics that need them all.
 
     Attributes:
       table: after `metrics`, a heading and a row for each class.
@@ -28,36 +28,38 @@ class Outputs(Scorer):
         self.table: list[Sequence[Any]] = []
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Adds some examples."""
+        """Keeps the outputs and the labels of some rows of a batch."""
         places = self._seen + np.arange(len(batch["label"]))
         self._parts.append([x[rows] for x in (places, scores["logits"], batch["label"])])
         self._seen += len(places)
 
     def totals(self) -> list[Any]:
-        """This host's outputs and labels."""
+        """Returns this host's outputs and labels."""
         return self._own()[1:]
 
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """`of` every host's."""
+        """Joins every host's outputs and labels, and returns their metrics."""
         outputs, labels = map(np.concatenate, zip(*(x for x in totals if len(x[0])), strict=True))
         self.outputs = outputs.astype(float)
         self.labels = labels.astype(float if labels.ndim > 1 else int)
         if not np.isfinite(self.outputs).all():
             raise NotFiniteOutputError
-        return self.of(self.shown(self.outputs), self.labels)
+        return self.compute(self.predictions_of(self.outputs), self.labels)
 
-    def of(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        """The metrics."""
+    def compute(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Returns the metrics of a whole split's predictions. Subclasses override it."""
         return {}
 
-    def shown(self, outputs: np.ndarray) -> np.ndarray:
-        """The predictions that outputs stand for."""
+    def predictions_of(self, outputs: np.ndarray) -> np.ndarray:
+        """Converts the model's outputs to predictions. By default they are the same."""
         return outputs
 
     def write(self, split: Split, _: Sequence[int], __: Sequence[str], folder: Path) -> None:
-        """predictions.csv, on one host: for each class, the label and then the prediction."""
+        """Writes this host's predictions.csv, with a label and a prediction for each class."""
         places, outputs, labels = self._own()
-        pairs = np.stack([labels, self.shown(outputs.astype(float))], -1).reshape(len(places), -1)
+        pairs = np.stack([labels, self.predictions_of(outputs.astype(float))], -1).reshape(
+            len(places), -1
+        )
         heading = [f"{kind}/{name}" for name in self.names for kind in ("label", "predicted")]
         rows = (
             [split.name_of(x), *y.tolist()] for x, y in zip(places.tolist(), pairs, strict=True)

@@ -13,13 +13,13 @@ class Scorer(Protocol):
     """Turns a task's `scores` into metrics, on the host. One serves a single evaluation."""
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Takes the rows that count of this host's share of a batch."""
+        """Takes this host's part of a batch and its scores. Only `rows` hold real images."""
 
     def totals(self) -> Any:
-        """What this host has seen, in a form that JSON holds."""
+        """Returns what this host has seen, in a form that can be sent to the others as JSON."""
 
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """From every host's `totals`."""
+        """Returns the metrics, given every host's `totals` and the number of examples."""
 
 
 class Means:
@@ -29,16 +29,16 @@ class Means:
         self._sums: dict[str, float] = collections.defaultdict(float)
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Adds some examples."""
+        """Adds the scores of some rows of a batch to the sums."""
         for name, values in scores.items():
             self._sums[name] += float(values[rows].sum(dtype=np.float64))
 
     def totals(self) -> dict[str, float]:
-        """The sums."""
+        """Returns this host's sum of each score."""
         return self._sums
 
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """The means."""
+        """Returns the mean of each score over all the hosts."""
         return {name: sum(host[name] for host in totals) / examples for name in self._sums}
 
 

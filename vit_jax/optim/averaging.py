@@ -19,7 +19,10 @@ class Average(NamedTuple):
 
 
 def track_average(decay: float) -> optax.GradientTransformation:
-    """Weights that are k updates old count `decay ** k`. The first, random ones do not count."""
+    """Returns a stage that averages the weights, counting those k updates old `decay ** k`.
+
+    The initial weights don't count.
+    """
 
     def init(params: Any) -> Average:
         return Average(jnp.zeros((), jnp.int32), jax.tree.map(jnp.zeros_like, params))

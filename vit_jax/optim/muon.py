@@ -20,7 +20,10 @@ _ADAM_RMS = 0.2
 def scale_by_muon(
     dtype: Any, precision: str, roles: Roles = roles_of
 ) -> optax.GradientTransformation:
-    """For kernels only. `dtype` is the momentum's, and `precision` that of the matmuls."""
+    """Returns Muon's update for kernels.
+
+    `dtype` is the momentum's type, and `precision` is that of the matmuls.
+    """
 
     def direction(role: Role, momentum: Array) -> Array:
         matrix = _orthogonalised(momentum.reshape(role.inputs(momentum.shape), -1), precision)
@@ -33,7 +36,7 @@ def scale_by_muon(
 
 
 def _orthogonalised(x: Float[Array, "m n"], precision: str) -> Float[Array, "m n"]:
-    """Newton-Schulz steps, which bring the singular values near 1."""
+    """Brings a matrix's singular values near 1 by Newton-Schulz steps."""
     if x.shape[0] > x.shape[1]:
         return _orthogonalised(x.T, precision).T
     a, b, c = _QUINTIC

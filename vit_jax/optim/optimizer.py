@@ -1,4 +1,4 @@
-"""The update rule."""
+"""Builds the optimizer: SGD, AdamW, Muon or a registered one."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ _DECAYED = {
 
 
 class Rates(NamedTuple):
-    """The numbers that an update multiplies by."""
+    """The optimizer's settings that can change without recompiling the step."""
 
     lr: Any
     weight_decay: Any
@@ -36,7 +36,7 @@ class Rates(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        """Those at the schedule's peak."""
+        """Returns the rates at the peak of the learning rate's schedule."""
         decay = settings.weight_decay
         if settings.weight_decay_by == "schedule":  # The last stage multiplies by the whole rate.
             decay /= settings.base_lr
@@ -78,8 +78,8 @@ def require_usable(name: str, params: Any) -> None:
         raise UserError(f"The optimizer {name} needs more than a gradient: {error}") from error
     if not any(x is step.jaxpr.invars[0] for line in step.eqns for x in line.invars):
         raise UserError(
-            f"The optimizer {name} does not read the rate that it is given at each step, so "
-            "base_lr would have no effect. Pass the rate on, without optax.inject_hyperparams."
+            f"The optimizer {name} ignores the learning rate that it is given at each step, so "
+            "base_lr would have no effect. Pass it on, without optax.inject_hyperparams."
         )
     if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(state)):
         raise UserError(f"The optimizer {name} keeps a random key, which a checkpoint can't hold.")
@@ -107,7 +107,7 @@ def require_effect(rates: Rates, decay_on: str, roles: Mapping[str, Role]) -> No
 
 
 def _stages(settings: Settings, roles: Roles, rates: Rates) -> Any:
-    """Checkpoints hold each stage's state, under its name."""
+    """Returns the optimizer as a chain. Checkpoints store each stage's state under its name."""
     clip, decay, rate = settings.grad_norm_clip, rates.weight_decay, -rates.lr
     if settings.optimizer in REGISTERED:  # It applies the rate itself, wherever it chooses to.
         moments, decay, rate = REGISTERED[settings.optimizer](rates.lr), rate * decay, 1.0
@@ -150,7 +150,7 @@ def _moments(settings: Settings, roles: Roles) -> optax.GradientTransformation:
 
 
 def _scale_by_layer(rates: Rates, roles: Roles) -> optax.GradientTransformation:
-    """The head has its own scale, and each layer below it `layer_decay` times the one above."""
+    """Returns a stage that scales the updates of the head, and of each layer by its depth."""
 
     def update(changes: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         decay = functools.cache(lambda depth: rates.layer_decay ** (depth or 0))

@@ -1,4 +1,4 @@
-"""The learning rate of each update. Updates count from 0."""
+"""Builds the learning rate's schedule. Steps count from 0."""
 
 import collections
 
@@ -14,7 +14,7 @@ _POLYNOMIAL_POWER = 0.9
 
 
 def warmup_steps(settings: Settings, total_steps: int) -> int:
-    """`warmup_epochs` keeps its share of `epochs` when `total_steps` shortens the run."""
+    """Returns the warm-up's length. `warmup_epochs` shrinks with a run that is shortened."""
     if settings.warmup_steps is not None:
         return settings.warmup_steps
     if settings.warmup_epochs is not None:
@@ -23,13 +23,13 @@ def warmup_steps(settings: Settings, total_steps: int) -> int:
 
 
 def drop_steps(settings: Settings, total_steps: int) -> list[int]:
-    """The steps at which `decay_type=steps` lowers the rate."""
+    """Returns the steps at which `decay_type=steps` lowers the learning rate."""
     epoch = total_steps / (settings.epochs or 1)
     return sorted(round(n * epoch) for n in lists.decay_epochs(settings))
 
 
 def make_schedule(settings: Settings, total_steps: int) -> optax.Schedule:
-    """Linear warm-up from `start_lr`, then decay to `end_lr`."""
+    """Returns a schedule that warms up linearly from `start_lr`, and then decays to `end_lr`."""
     peak, end, warmup = settings.base_lr, settings.end_lr, warmup_steps(settings, total_steps)
     if end is None:
         end = _LINEAR_END if settings.decay_type == "linear" else 0.0
@@ -58,7 +58,7 @@ def make_schedule(settings: Settings, total_steps: int) -> optax.Schedule:
 def _by_epoch(
     rise: optax.Schedule, decay: optax.Schedule, warmup: int, epoch_steps: float
 ) -> optax.Schedule:
-    """As PVT's code runs timm's: an epoch has the rate for the start of the one before.
+    """Returns PVT's schedule, in which an epoch has the learning rate of the one before.
 
     The decay counts from step 0, so the warm-up ends slightly under the peak.
     """

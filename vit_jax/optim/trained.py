@@ -1,4 +1,4 @@
-"""Which parameters a run trains."""
+"""Decides which parameters a run trains, and which it freezes."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ _PARTS = {"lora": ("head", "statistics"), "linear": ("head",)}
 def divided(
     method: str, params: Params, roles: Roles, frozen_share: float = 0.0
 ) -> tuple[Params, Params]:
-    """The frozen parameters, and the trained ones. No gradient is computed below the lowest."""
+    """Splits the parameters into the frozen and the trained, for `method` and `frozen_share`."""
     if method == "full" and not frozen_share:
         return {}, params
     frozen = flatten(params)
@@ -29,7 +29,7 @@ def divided(
 
 
 def _above(share: float, roles: Mapping[str, Role]) -> list[str]:
-    """What lies above that share of the blocks. All that comes before them is one more layer."""
+    """Returns the names of the parameters above the lowest `share` of the blocks."""
     depths = {name: role.depth for name, role in roles.items() if role.depth is not None}
     if lost := [name for name in roles if name not in depths]:
         raise UserError(

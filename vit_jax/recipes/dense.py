@@ -7,7 +7,7 @@ from vit_jax.models.variants import BUILT_IN
 
 
 def dense_config(head: str, backbone: str) -> ConfigDict:
-    """AdamW with a decay of 1e-4 on every parameter, from the backbone's ImageNet weights."""
+    """Returns a config for AdamW with a decay of 1e-4, from the backbone's ImageNet weights."""
     config = default_config()
     config.head.name = head
     config.model.model_name = backbone
@@ -20,7 +20,7 @@ def dense_config(head: str, backbone: str) -> ConfigDict:
 
 
 def detector_config(head: str, backbone: str) -> ConfigDict:
-    """On COCO at 800 px. The authors' larger PVTs have no stochastic depth under a detector."""
+    """Returns a config for COCO at 800 px. The larger PVTs have no stochastic depth there."""
     config = dense_config(head, backbone)
     config.dataset = None if head == "mask_rcnn" else "coco/2017"  # TFDS's COCO has no masks.
     config.pp.crop = 800
@@ -31,7 +31,7 @@ def detector_config(head: str, backbone: str) -> ConfigDict:
 
 
 def coco_config(head: str, backbone: str, base_lr: float) -> ConfigDict:
-    """The 1x schedule: 12 epochs at batch 16, with a tenth of the rate after 8 and after 11."""
+    """Returns the 1x schedule: 12 epochs, with the learning rate cut tenfold after 8 and 11."""
     config = detector_config(head, backbone)
     config.update(epochs=12.0, base_lr=base_lr, decay_epochs="8,11")
     config.update(warmup_steps=500, start_lr=base_lr / 1000)
@@ -41,7 +41,7 @@ def coco_config(head: str, backbone: str, base_lr: float) -> ConfigDict:
 
 
 def _published_weights(backbone: str) -> str:
-    """Their name in the catalogue. Only AugReg has the small ViTs."""
+    """Returns the catalogue's name for a backbone's weights. Only AugReg has the small ViTs."""
     if backbone.startswith(("pvt", "resne", "tnt", "t2t")):
         return backbone
     if backbone.endswith(("Ti_16", "S_16", "S_32")):

@@ -1,4 +1,4 @@
-"""From a recipe's name to its file and its config."""
+"""Finds a recipe's file by its name, and reads its config."""
 
 import inspect
 import runpy
@@ -10,7 +10,7 @@ from vit_jax.errors import UserError
 
 
 def shipped() -> dict[str, Path]:
-    """A wheel has the recipes inside the package, and a checkout has them beside it."""
+    """Returns the shipped recipes' files by name. A wheel has them inside the package."""
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
@@ -30,7 +30,7 @@ def read_shipped(name: str) -> ConfigDict:
 
 
 def locate(value: str) -> str:
-    """In `RECIPE[:ARG]`, replaces a recipe's bare name by its path."""
+    """Returns `RECIPE[:ARG]` with a recipe's bare name replaced by its path."""
     name, colon, argument = value.partition(":")
     recipes, path = shipped(), Path(name).expanduser()
     if path.is_file():
@@ -41,11 +41,11 @@ def locate(value: str) -> str:
 
 
 def read_recipe(value: str) -> ConfigDict:
-    """The config of `RECIPE[:ARG]`."""
+    """Runs the recipe `RECIPE[:ARG]`, and returns its config."""
     path, colon, argument = locate(value).partition(":")
     if "get_config" not in (names := runpy.run_path(path)):
         raise UserError(f"{path} is not a recipe, for it has no function get_config.")
-    arguments = [argument] * bool(colon)
+    arguments = [argument] if colon else []
     try:
         inspect.signature(names["get_config"]).bind(*arguments)
     except TypeError as error:

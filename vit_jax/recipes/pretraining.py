@@ -45,7 +45,7 @@ def set_vit_fields(config: ConfigDict, *, pre_logits: bool = False, **fields: An
 
 
 def google_config(model: str) -> ConfigDict:
-    """Adam at batch 4096 and 224 px for 300 epochs, with a sigmoid loss and Inception crops."""
+    """Returns the ViT paper's config: Adam for 300 epochs at batch size 4096, and a sigmoid loss."""
     config = default_config()
     config.model.model_name = model
     config.pp.crop = 224
@@ -61,7 +61,10 @@ def google_config(model: str) -> ConfigDict:
 
 
 def big_vision_config(model: str, level: str) -> ConfigDict:
-    """big_vision's weight decay follows the schedule, and does not grow with the peak rate."""
+    """Returns big_vision's config at an AugReg level.
+
+    Its weight decay follows the schedule, and doesn't grow with the peak learning rate.
+    """
     if level not in AUGREG_LEVELS:
         raise UserError(f"The AugReg level must be {', '.join(AUGREG_LEVELS)}, not {level!r}.")
     config = google_config(model)
@@ -77,13 +80,13 @@ def big_vision_config(model: str, level: str) -> ConfigDict:
 
 
 def augreg_config(model_and_level: str, levels: Mapping[str, str]) -> ConfigDict:
-    """For `MODEL[,LEVEL]`. A model that `levels` leaves out takes medium2."""
+    """Returns AugReg's config for `MODEL[,LEVEL]`. The level defaults to `levels`, or medium2."""
     model, _, level = model_and_level.partition(",")
     return big_vision_config(model, level or levels.get(model, "medium2"))
 
 
 def small_data_config(model: str) -> ConfigDict:
-    """10 epochs at batch 128 and 32 px, with shifts and flips."""
+    """Returns a config for 10 epochs at batch size 128 and 32 px, with shifts and flips."""
     config = default_config()
     config.model.model_name = model
     config.pp.crop = 32

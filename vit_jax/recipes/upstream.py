@@ -6,7 +6,7 @@ from vit_jax.config.schema import default_config
 
 
 def upstream_config() -> ConfigDict:
-    """SGD at 384 pixels from a new head, with Inception crops and a squashed evaluation image."""
+    """Returns upstream's fine-tuning config: SGD at 384 px, with a new head and Inception crops."""
     config = default_config()
     config.pretrained_dir = "."
     config.reset_head = True

@@ -1,4 +1,4 @@
-"""The task seam: an objective says what its data, first weights, batches, losses and scores are."""
+"""The interface of a task, which supplies a run's data, starting weights, losses and scores."""
 
 import abc
 import dataclasses
@@ -20,7 +20,7 @@ from vit_jax.weights.weights import Weights
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What a job may need of its run. A dry run may have no `folder`."""
+    """What a task may need to know about its run. A dry run may have no `folder`."""
 
     total_steps: int
     folder: Path | None
@@ -29,7 +29,7 @@ class Context:
 
 
 class Evaluation(NamedTuple):
-    """How some weights are scored apart from any run. `write` then leaves any details."""
+    """What `vit-jax eval` needs to score some weights. It calls `write` for the details' files."""
 
     task: BoundTask
     feed: Feed
@@ -39,7 +39,9 @@ class Evaluation(NamedTuple):
 
 
 class Task(abc.ABC):
-    """`training.run.make_job` calls the methods from `data` to `job`, in turn.
+    """What a model is trained for. A run's set-up calls the methods from `data` to `job`, in turn.
+
+    For another loss on labelled images, subclass `Objective`, which is much shorter.
 
     Attributes:
       config_keys: the keys that it reads, among those that only some tasks read. One that ends in
@@ -56,63 +58,63 @@ class Task(abc.ABC):
         """Opens the data set that the settings name, or the `given` one, and chooses its splits."""
 
     def training_data(self, settings: Settings, data: Data) -> Data:
-        """The last word on what is trained on, once any validation split is set aside."""
+        """Returns the data to train on, once any validation split has been set aside."""
         return data
 
     def can_calibrate(self) -> bool:
-        """Whether `calibrate` applies to this task, so that it is worth setting images aside."""
+        """Returns whether `calibrate` applies, so that it is worth setting images aside."""
         return False
 
     def definitions(self, settings: Settings) -> dict[str, str]:
-        """What some names in the settings stand for. A run can't go on once that has changed."""
+        """Returns what names in the settings stand for. A run can't resume if that changes."""
         return {}
 
     def compared(self, data: Data) -> tuple[str, ...]:
-        """The scores that a sweep reports. It chooses by the first."""
+        """Returns the names of the metrics that a sweep reports. It chooses by the first."""
         return ("top1", "loss")
 
     def outputs(self, classes: tuple[str, ...]) -> tuple[str, ...]:
-        """The names of the model's outputs, for data with these classes."""
+        """Returns the names of the model's outputs, for data with these classes."""
         return classes
 
     def has_classes(self, weights: Weights, data: Data) -> bool:
-        """Whether a run's weights can go on with this data."""
+        """Returns whether a resumed run's weights have outputs for this data's classes."""
         return weights.labels == tuple(self.outputs(data.classes))
 
     @abc.abstractmethod
     def first_weights(self, settings: Settings, data: Data, read: ReadWeights) -> Weights:
-        """What a new run starts from. A resumed one does not ask."""
+        """Returns the weights that a new run starts from. `read` loads or initialises them."""
 
     def fitted_weights(
         self, settings: Settings, data: Data, weights: Weights, context: Context
     ) -> Weights:
-        """The first weights, after any fitting that must run them. A dry run does not ask."""
+        """Returns the starting weights after any fitting to the data. A dry run skips this."""
         return weights
 
     @abc.abstractmethod
     def job(self, settings: Settings, data: Data, weights: Weights, context: Context) -> Job:
-        """The batches, the losses and the scorer."""
+        """Returns the batches, the losses and the scorer that the training loop runs."""
 
     def scoring(
         self, settings: Settings, data: Data, split: Any, weights: Weights, context: Context
     ) -> tuple[Feed, Callable[[], Scorer]]:
-        """How a run scores another split than `data.test`. It leaves no files."""
+        """Returns another split's batches, and what makes a scorer that writes no files."""
         other = data.replace(test=split, validation=None)
         job = self.job(settings, other, weights, dataclasses.replace(context, folder=None))
         return job.test, job.scorer
 
     def weights_to_score(self, source: str) -> Weights:
-        """Those that `evaluation` takes."""
+        """Reads the weights that `evaluation` is given."""
         weights = read_weights(source, {})
         weights.require_trained_head()
         return weights
 
     def open_for(self, weights: Weights, address: Address) -> Any:
-        """The data set to score some weights on."""
+        """Opens the data set on which some weights are to be scored."""
         return open_source(address, self.target)
 
     @abc.abstractmethod
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None
     ) -> Evaluation:
-        """What `vit-jax eval` runs. `out` is a folder for the details."""
+        """Returns what `vit-jax eval` runs on a split. `out` is a folder for the details."""

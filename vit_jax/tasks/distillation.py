@@ -45,16 +45,20 @@ _TEACHER = "@teacher"  # Its branch among the job's constants. No layer can have
 
 
 def advice(logits: Rows, how: DistillationSettings) -> Rows:
-    """What a teacher's logits ask of the student."""
+    """Converts a teacher's logits to the soft or hard targets of its student."""
     if how.targets == "hard":
         return jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
     return jax.nn.softmax(logits / how.temperature)
 
 
 def distillation_losses(
-    for_labels: Rows, for_teacher: Rows, labels: Rows, advised: Rows, how: DistillationSettings
+    for_labels: Rows,
+    for_teacher: Rows,
+    labels: Rows,
+    teacher_targets: Rows,
+    how: DistillationSettings,
 ) -> dict[str, Array]:
-    """(1 - w) CE(labels) + w D(teacher), from the student's logits for each.
+    """Returns the two terms of (1 - w) CE(labels) + w D(teacher), from the student's logits.
 
     D is T^2 KL(teacher || student) at the temperature T, or CE with hard targets. The `labels` of
     an unlabelled image sum to 0, and of a mixture to its labelled share. D stands in for the rest.
@@ -62,9 +66,9 @@ def distillation_losses(
 
     def divergence(logits: Rows) -> Array:
         if how.targets == "hard":
-            return optax.softmax_cross_entropy(logits, advised)
+            return optax.softmax_cross_entropy(logits, teacher_targets)
         softened = jax.nn.log_softmax(logits / how.temperature)
-        return how.temperature**2 * optax.kl_divergence(softened, advised)
+        return how.temperature**2 * optax.kl_divergence(softened, teacher_targets)
 
     unlabelled = (1 - how.weight) * (1 - labels.sum(-1))
     return {
@@ -75,7 +79,7 @@ def distillation_losses(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Distillation(SingleLabel):
-    """Scored as any classifier. A batch may bring the teacher's `outputs`, computed once.
+    """A student's bound task. With `distillation.once`, batches bring the teacher's `outputs`.
 
     Attributes:
       view: the size at which images are cropped and augmented, for both models.
@@ -89,25 +93,25 @@ class Distillation(SingleLabel):
     how: DistillationSettings
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
-        """Each example's two terms."""
+        """Returns each example's loss on its label and on the teacher's targets."""
         params, order = dict(params), np.array(self.order)
         targets = self._targets(batch, len(order)) * (batch["label"] != NO_LABEL)[:, None]
         if self.how.once:  # They are mixed as labels are.
             targets = jnp.hstack([targets, advice(batch["outputs"][:, order], self.how)])
         views, targets = batch_augment.apply(batch, targets, self.aug, self.view)
         if self.how.once:
-            targets, advised = jnp.hsplit(targets, 2)
+            targets, teacher_targets = jnp.hsplit(targets, 2)
         else:
             teacher = Forward(self.teacher, params.pop(_TEACHER))
             logits = teacher(on_device.converted(views, self.view, self.teacher_preprocessing))
-            advised = advice(logits.astype(jnp.float32)[:, order], self.how)
+            teacher_targets = advice(logits.astype(jnp.float32)[:, order], self.how)
 
         student = Forward(self.module, params, key)
         images = on_device.converted(views, self.view, self.preprocessing)
         has_token = getattr(self.module, "distillation_token", False)
         both = student(images, method="token_logits") if has_token else [student(images)] * 2
         for_labels, for_teacher = (x.astype(jnp.float32) for x in both)
-        terms = distillation_losses(for_labels, for_teacher, targets, advised, self.how)
+        terms = distillation_losses(for_labels, for_teacher, targets, teacher_targets, self.how)
         return student.with_sown(terms, len(images))
 
 
@@ -119,11 +123,11 @@ class Distil(Classify):
     } | {"teacher", "distillation.", "unlabelled", "pp.unlabelled"}
 
     def can_calibrate(self) -> bool:
-        """A student's outputs follow its teacher's, so they are left as they are."""
+        """Returns False, since a student's outputs follow its teacher's."""
         return False
 
     def definitions(self, settings: Settings) -> dict[str, str]:
-        """A run goes on only with the same teacher, wherever that now is."""
+        """Returns a digest of the teacher, so that a run resumes only with the same one."""
         if not settings.teacher:  # It may be swept.
             return {}
         facts = {"teacher": f"weights {digest_of(_teacher(settings))[:16]}"}
@@ -131,7 +135,7 @@ class Distil(Classify):
         return facts
 
     def training_data(self, settings: Settings, data: Data) -> Data:
-        """The labelled images, and then the unlabelled ones that are not among them."""
+        """Returns the labelled images, followed by the unlabelled ones that may be trained on."""
         if problem_of(data.dataset) != "single_label":
             raise UserError(
                 f"Distillation is for one label to an image, and the data is "
@@ -146,17 +150,17 @@ class Distil(Classify):
         return data.replace(train=both, unlabelled=hashes)
 
     def first_weights(self, settings: Settings, data: Data, read: ReadWeights) -> Weights:
-        """A classifier's, with no probe for a head."""
+        """Returns a classifier's starting weights, ignoring a recipe's `head_shots`."""
         return super().first_weights(dataclasses.replace(settings, head_shots=0), data, read)
 
     def fitted_weights(
         self, settings: Settings, data: Data, weights: Weights, context: Context
     ) -> Weights:
-        """As they are."""
+        """Returns the weights unchanged, since the head learns from the teacher."""
         return weights
 
     def job(self, settings: Settings, data: Data, weights: Weights, context: Context) -> Job:
-        """The teacher is among the job's constants, which no checkpoint holds."""
+        """Returns the job. The teacher is among its constants, which no checkpoint holds."""
         teacher, how = in_precision(_teacher(settings), settings.precision), settings.distillation
         view = weights.preprocessing
         if not how.once:
@@ -200,6 +204,7 @@ def _teacher(settings: Settings) -> Weights:
 
 
 def _matched(teacher: Weights, data: Data) -> tuple[int, ...]:
+    """Returns the teacher's output index for each of the data's classes."""
     count, ordered = teacher.module.num_classes, getattr(data.dataset, "ordered", False)
     try:
         order = match_classes(data.classes, teacher.labels, count, ordered=ordered)
@@ -208,16 +213,16 @@ def _matched(teacher: Weights, data: Data) -> tuple[int, ...]:
     if sorted(order) != [*range(count)]:
         names = teacher.labels or [*map(str, range(count))]
         extra = [name for index, name in enumerate(names) if index not in order]
+        besides = f", with {abridged(extra)} besides" if extra else ""
         raise UserError(
-            f"The teacher's classes are not the data's: it has {count} for {len(order)}"
-            + f", with {abridged(extra)} besides" * bool(extra)
-            + "; fine-tune it on the data first."
+            f"The teacher's classes are not the data's: it has {count} for {len(order)}{besides}; "
+            "fine-tune it on the data first."
         )
     return tuple(order)
 
 
 def _unlabelled(settings: Settings, data: Data) -> Split:
-    """By default the split `train`, or all of another set that has no splits."""
+    """Opens the unlabelled split: by default `train`, or all of a data set that has no splits."""
     address = Address(settings.unlabelled or "", settings.tfds_data_dir, settings.tfds_manual_dir)
     is_own = address.path.resolve() == Address(settings.dataset or "").path.resolve()
     dataset = data.dataset if is_own else open_images(address)
@@ -230,7 +235,10 @@ def _unlabelled(settings: Settings, data: Data) -> Split:
 def _view(
     student: Preprocessing, teacher: Preprocessing, images: Split, pp: ImageSettings
 ) -> Preprocessing:
-    """The student's in colour, and enlarged if that shows the teacher more of the images."""
+    """Returns the preprocessing of the crop that both models see.
+
+    It is the student's, in colour, and enlarged if that shows the teacher more of the images.
+    """
     side, scale = max(student.size), max(teacher.size) / max(student.size)
     has_more = scale > 1 and any(min(x[:2]) > side for x in images.sample_shapes())
     if has_more and pp.augmentation != "resize_crop":  # That one's crops are counted in pixels.

@@ -1,4 +1,4 @@
-"""Running a module inside a task: with its random keys, its running statistics and what it sows."""
+"""Runs a module inside a task, handling its random keys, running statistics and sown losses."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class Forward:
         self.sown: list[tuple[str, Array]] = []
 
     def __call__(self, *inputs: Any, method: str = "__call__") -> Any:
-        """The result of the module's call, or of another of its methods, such as `features`."""
+        """Calls the module, or another of its methods such as `features`, and returns the result."""
         if self._key is None:
             return self.module.apply(self._variables, *inputs, train=False, method=method)
         key, self._key = self._key, jax.random.split(self._key)[1]
@@ -57,7 +57,7 @@ class Forward:
         return from_variables(self._variables).get(STATISTICS, {})
 
     def with_sown(self, terms: Any, examples: int) -> NamedLosses:
-        """A task's named losses and the module's. The means of those with one name are added."""
+        """Returns a task's named losses together with those that the module has sown."""
         named = dict(NamedLosses.of(terms, {}, examples).terms)
         for name, x in self.sown:
             is_by_example = jnp.shape(x)[:1] == (examples,)  # Then masked rows can be left out.

@@ -27,7 +27,7 @@ class NamedLosses(NamedTuple):
 
     @classmethod
     def of(cls, terms: Mapping[str, Any], statistics: Params, examples: int) -> Self:
-        """Each term is a value for each example, or one for them all."""
+        """Sums named terms, each of which has a value for each example or one for them all."""
         if not isinstance(terms, Mapping) or not terms:
             raise UserError("A task's losses must be a dict, with a name for each term.")
         for name, x in terms.items():
@@ -53,17 +53,17 @@ class BoundTask(Protocol):
     """
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
-        """Each example's training loss."""
+        """Returns each example's training loss."""
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
-        """What a `Scorer` needs of each example. By default, a metric is the mean of one."""
+        """Returns what a `Scorer` needs of each example. The default one takes their means."""
 
     def scalars(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """An evaluation's metrics, under the names that the run's curves use."""
+        """Returns an evaluation's metrics under the names that the run's curves use."""
 
 
 class Calibration(NamedTuple):
-    """Once a `scorer` has been given the `feed`'s outputs, `fit` says from it how to scale them."""
+    """How a run calibrates: `scorer` collects the outputs on `feed`, and `fit` scales them."""
 
     feed: Feed
     scorer: Callable[[], Scorer]
@@ -71,7 +71,7 @@ class Calibration(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """How the best step is chosen, and after how many scores that are no better the run ends."""
+    """How `keep_best` chooses a step. The run ends after `patience` scores that are no better."""
 
     metric: str
     feed: Feed

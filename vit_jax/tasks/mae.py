@@ -41,13 +41,13 @@ _LOG = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Reconstruction:
-    """The squared error of the hidden patches' pixels."""
+    """MAE's bound task, whose loss is the squared error of the hidden patches' pixels."""
 
     module: Any
     preprocessing: Preprocessing
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
-        """Each image gets a new mask at each step."""
+        """Returns each image's loss, under a new random mask."""
         for_mask, for_model = jax.random.split(key)
         images = to_model_input(batch["image"], batch.get("box"), self.preprocessing)
         model = Forward(self.module, self.module.with_fixed_positions(params), for_model)
@@ -55,7 +55,7 @@ class Reconstruction:
         return model.with_sown({"pixels": self.predict(model, images, noise)[0]}, len(images))
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
-        """An image's mask follows from its pixels, so it is the same in every evaluation."""
+        """Returns each image's loss and pictures. Its mask depends only on its pixels."""
         images = to_model_input(batch["image"], batch.get("box"), self.preprocessing)
         keys = jax.vmap(jax.random.key)(batch["image"].sum((1, 2, 3), dtype=jnp.uint32))
         noise = jax.vmap(partial(jax.random.uniform, shape=(self.patches,)))(keys)
@@ -65,7 +65,9 @@ class Reconstruction:
     def predict(
         self, model: Forward, images: Images, noise: Float[Array, "batch patches"]
     ) -> tuple[Array, Array, Array]:
-        """Each image's loss, the patches that were hidden for their high noise, and their pixels.
+        """Returns each image's loss, its hidden patches' indices, and their predicted pixels.
+
+        The patches with the highest `noise` are hidden.
 
         Normalised predictions take each patch's true mean and variance, to be pixels again.
         """
@@ -81,21 +83,21 @@ class Reconstruction:
         return loss, hidden, predicted * deviation + mean
 
     def scalars(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """The held-out loss."""
+        """Returns the held-out loss, for the run's curves."""
         return {"test_loss": metrics["loss"]}
 
     @property
     def patches(self) -> int:
-        """In an image."""
+        """The number of patches in an image."""
         return math.prod(self.module.grid(self.preprocessing.size))
 
     @property
     def visible(self) -> int:
-        """Rounded down, as by the authors."""
+        """The number of patches that the encoder sees, rounded down as in the authors' code."""
         return int(self.patches * (1 - self.module.mask_ratio))
 
     def _pictures(self, images: Images, hidden: Array, predicted: Array) -> Array:
-        """Each image as it is, as the encoder saw it, and filled in."""
+        """Returns each image as it is, as the encoder saw it, and as the decoder filled it in."""
         pp, size, rows = self.preprocessing, self.module.patch_size, np.arange(len(images))[:, None]
         patches = patches_of(images, size)
         forms = (patches, patches.at[rows, hidden].set(0), patches.at[rows, hidden].set(predicted))
@@ -105,19 +107,19 @@ class Reconstruction:
 
 
 class Sketches(Means):
-    """The mean loss. It draws the first few images in a `folder`, if it has one."""
+    """MAE's `Scorer`, which averages the loss and draws a few reconstructions in any `folder`."""
 
     def __init__(self, folder: Path | None) -> None:
         super().__init__()
         self._folder, self._pictures = folder, list[np.ndarray]()
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
-        """Adds some examples."""
+        """Adds the losses of some rows of a batch, and keeps the first few pictures."""
         super().add(batch, {"loss": scores["loss"]}, rows)
         self._pictures += [*scores["pictures"][rows[: reconstructions.SHOWN - len(self._pictures)]]]
 
     def metrics(self, totals: Sequence[Any], examples: int) -> dict[str, float]:
-        """`loss`."""
+        """Draws the pictures, and returns the mean `loss`."""
         if self._folder and self._pictures and hosts.is_first():
             reconstructions.draw(self._pictures, self._folder)
         return super().metrics(totals, examples)
@@ -129,7 +131,7 @@ class Mae(Task):
     config_keys = start.CROP_KEYS | {"mae."}
 
     def data(self, settings: Settings, given: Any = None) -> start.Data:
-        """A folder of images, or a classifier's data."""
+        """Opens a folder of images, or a classifier's data set."""
         address = start.address_of(settings)
         dataset = open_images(address, given)
         start.require_heeded(address, dataset)
@@ -137,17 +139,17 @@ class Mae(Task):
         return start.Data.of(dataset, (), *splits)
 
     def has_classes(self, weights: Weights, data: start.Data) -> bool:
-        """It needs none."""
+        """Returns True, since MAE needs no classes."""
         return True
 
     def compared(self, data: start.Data) -> tuple[str, ...]:
-        """The held-out loss."""
+        """Returns the name of the held-out loss, by which a sweep chooses."""
         return ("loss",)
 
     def first_weights(
         self, settings: Settings, data: start.Data, read: start.ReadWeights
     ) -> Weights:
-        """A ViT with no head, and the decoder that it came with or a fresh one."""
+        """Returns a ViT with no head, and the decoder that it came with or a fresh one."""
         origin, crop = start.Origin.of(settings, 0), settings.pp.crop
         if origin.seed is None:
             _LOG.info("Starting from %s.", origin.name)
@@ -166,7 +168,7 @@ class Mae(Task):
         return Weights(weights.module, weights.params, preprocessing)
 
     def job(self, settings: Settings, data: start.Data, weights: Weights, context: Context) -> Job:
-        """Crops with no other augmentation."""
+        """Returns a job on crops that have no other augmentation."""
         task = Reconstruction(weights.module, weights.preprocessing)
         if not 0 < task.visible < task.patches:
             raise UserError(
@@ -182,17 +184,17 @@ class Mae(Task):
         return Job(task, train, test, context.total_steps, scorer=scorer, score_names=("loss",))
 
     def weights_to_score(self, source: str) -> Weights:
-        """With their decoder."""
+        """Reads weights together with their decoder."""
         return read_weights(source, {}, with_decoder=True)
 
     def open_for(self, weights: Weights, address: Address) -> Any:
-        """Any images."""
+        """Opens any images, with or without labels."""
         return open_images(address)
 
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None
     ) -> Evaluation:
-        """`out` gets some reconstructions."""
+        """Returns an evaluation that draws some reconstructions in `out`."""
         feed: Feed = Loader(without_labels(dataset.split(split)), weights.preprocessing)
         task = Reconstruction(weights.module, weights.preprocessing)
         return Evaluation(task, feed, 64, Sketches(out))

@@ -85,7 +85,7 @@ class Data:
 
 
 class Origin(NamedTuple):
-    """Weights before they are fitted to a run: a source's or, with a seed, a variant's.
+    """Where a run's weights come from: the source `name` or, with a `seed`, a fresh variant.
 
     `into` has a registered variant that is to take a source's weights, and a seed for what it adds.
     """
@@ -98,7 +98,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, num_classes: int) -> Self:
-        """Those that the settings name."""
+        """Returns the origin that the settings name."""
         fields, name = settings.model.overrides(), settings.model.model_name or ""
         if settings.pretrained or settings.pretrained_dir:
             source, fields = _published(settings, fields)
@@ -110,7 +110,7 @@ class Origin(NamedTuple):
         return cls(name, tuple(fields.items()), settings.seed)
 
     def read(self, given: Weights | None = None) -> Weights:
-        """Loads or draws them. `given` is what `GIVEN_MODEL` stands for."""
+        """Loads or initialises the weights. `given` is the model that was passed to `train`."""
         fields = dict(self.fields)
         if self.seed is not None:
             return initialised(models.get_model(self.name), self.seed, fields)
@@ -122,7 +122,7 @@ class Origin(NamedTuple):
         return read_weights(self.name, fields, with_decoder=self.with_decoder)
 
     def with_fields(self, **fields: Any) -> Self:
-        """With these fields too."""
+        """Returns a copy that also sets these fields of the module."""
         return self._replace(fields=tuple((dict(self.fields) | fields).items()))
 
 
@@ -130,14 +130,14 @@ ReadWeights = Callable[[Origin], Weights]
 
 
 def address_of(settings: Settings) -> Address:
-    """That of the set which the settings name."""
+    """Returns the address of the data set that the settings name."""
     names = ("tfds_data_dir", "tfds_manual_dir", "problem", *TABLE_KEYS)
     keys = {name: getattr(settings, name) for name in names}
     return Address(settings.dataset or "", **keys)
 
 
 def open_data(settings: Settings, given: Any = None) -> Dataset:
-    """The classifier's set that the settings name, or the `given` one."""
+    """Opens the classifier's data set that the settings name, or the `given` one."""
     address = address_of(settings)
     dataset: Dataset = open_source(address, "classes", given)
     require_heeded(address, dataset)
@@ -157,7 +157,7 @@ def require_heeded(address: Address, dataset: Any) -> None:
 
 
 def choose_splits(dataset: Dataset, settings: Settings) -> tuple[Split, Split]:
-    """The training split and the evaluation split."""
+    """Returns the training split and the evaluation split that the settings name."""
     if len(dataset.classes) < 2 and problem_of(dataset) == "single_label":
         raise UserError(f"Training needs two classes or more, and the data has {dataset.classes}.")
     train, test = settings.pp.train, settings.pp.test
@@ -190,7 +190,7 @@ def check_model(settings: Settings) -> None:
 
 
 def variant_of(settings: Settings) -> Any:
-    """The named variant with the run's fields, or None if the weights bring their own."""
+    """Returns the named variant with the run's fields, or None if the weights bring their own."""
     name = settings.model.model_name
     is_unused = settings.pretrained == GIVEN_MODEL or (settings.pretrained and name in BUILT_IN)
     if not name or is_unused:
@@ -206,7 +206,7 @@ def first_weights(
     *,
     zero_head: bool = False,
 ) -> Weights:
-    """A classifier's fresh or published weights, fitted to the run's image size and classes.
+    """Returns a classifier's fresh or published weights, at the run's image size and classes.
 
     With `zero_head`, a dense layer that replaces a published head is zero in any module.
     """
@@ -240,7 +240,7 @@ def first_weights(
 
 
 def fitted_preprocessing(preprocessing: Preprocessing, pp: ImageSettings) -> Preprocessing:
-    """The weights' own, with the run's size and evaluation crop."""
+    """Returns the weights' own preprocessing, with the run's image size and evaluation crop."""
     if pp.crop:
         preprocessing = dataclasses.replace(preprocessing, size=(pp.crop, pp.crop))
     _check_resize(pp.resize, max(preprocessing.size))
@@ -252,6 +252,7 @@ def fitted_preprocessing(preprocessing: Preprocessing, pp: ImageSettings) -> Pre
 
 
 def _published(settings: Settings, overrides: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the source of the starting weights, and the fields to load them with."""
     source, name = settings.pretrained, settings.model.model_name or ""
     if not source:
         folder, stem = settings.pretrained_dir or "", name

@@ -1,4 +1,4 @@
-"""A model's outputs for a whole split, computed once and kept in the cache."""
+"""Computes a teacher's outputs once for a whole split, and keeps them in the cache."""
 
 import contextlib
 import dataclasses
@@ -38,13 +38,13 @@ class WithOutputs:
 
     @property
     def split(self) -> Split:
-        """The images."""
+        """The split that the loader reads."""
         return self.loader.split
 
     def training(
         self, size: int, pp: ImageSettings, seed: int, steps: range, aug: AugmentSettings
     ) -> Batches:
-        """It asks for the outputs only when the first batch is wanted."""
+        """Yields training batches. The outputs are computed when the first one is wanted."""
         if not steps:
             return
         outputs, drawn = self.outputs(), iter(self.loader.drawn(size, seed, steps, aug))
@@ -55,18 +55,18 @@ class WithOutputs:
                 yield batch
 
     def evaluation(self, size: int) -> Batches:
-        """The loader's."""
+        """Returns the loader's evaluation batches, which need no outputs."""
         return self.loader.evaluation(size)
 
     def largest_batch(self, size: int, pp: ImageSettings) -> Self:
-        """All of its batches are alike."""
+        """Returns this feed, since all of its batches have one shape."""
         return self
 
 
 def outputs_of(
     weights: Weights, split: Split, settings: Settings, is_dry: bool
 ) -> Callable[[], np.ndarray]:
-    """What gives the logits of the model's own evaluation crops. A dry run's are all zero."""
+    """Returns a function that gives a model's logits for a split. In a dry run they are zero."""
     shape = split.size, weights.module.num_classes
     if is_dry:
         return lambda: np.broadcast_to(np.float32(0), shape)

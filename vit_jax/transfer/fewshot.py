@@ -40,7 +40,10 @@ def ridge_scores(
     num_classes: int,
     l2: float,
 ) -> Float[np.ndarray, "queries classes"]:
-    """Minimises |XW - Y|^2 + l2 |W|^2, on features that are standardised by the support's."""
+    """Fits W to minimise |XW - Y|^2 + l2 |W|^2 on the support, and returns the queries' scores.
+
+    The features are standardised by the support's mean and deviation.
+    """
     mean, std = support.mean(axis=0, dtype=np.float64), support.std(axis=0, dtype=np.float64)
 
     def prepared(features: np.ndarray) -> np.ndarray:
@@ -50,13 +53,13 @@ def ridge_scores(
 
 
 def extractor_for(weights: Weights, settings: Settings) -> Extractor:
-    """The probe squashes an image to 8/7 of the model's size, and takes the centre."""
+    """Returns an extractor that squashes images to 8/7 of the model's size, and takes the centre."""
     crop = dataclasses.replace(weights.preprocessing, squash=True, crop_fraction=_CROP_FRACTION)
     return Extractor(weights.module, crop, settings)
 
 
 class Probe:
-    """The data set and the splits that the settings name, with the images drawn for each seed.
+    """A few-shot probe on the data set that the settings name, with its shots drawn for each seed.
 
     Given what the model has `seen`, the probe is scored on images that it was not trained on.
 
@@ -97,7 +100,7 @@ class Probe:
         self._support = train.subset(train.name, self._used.tolist())
 
     def __call__(self, extract: Extractor, params: Params) -> dict[str, Any]:
-        """`examples`, and under `shots` each number's mean `top1` and its `top1_by_seed`."""
+        """Returns `examples`, and under `shots` each number's mean `top1` and `top1_by_seed`."""
         (support, usable), (test, counted) = (
             self._checked(extract(params, split), split) for split in (self._support, self.test)
         )
@@ -133,7 +136,7 @@ class Probe:
 
 
 def probes_for_training(settings: Settings) -> MakeProbe | None:
-    """Opens the sets in `fewshot.datasets`, each written `DATA[@TRAIN[@TEST]]`."""
+    """Opens the data sets in `fewshot.datasets`, each written `DATA[@TRAIN[@TEST]]`."""
     probes: dict[str, Probe] = {}
     for item in lists.items(settings.fewshot.datasets or ""):
         data, *splits = [item] if Path(item).expanduser().exists() else item.split("@", 2)

@@ -1,4 +1,4 @@
-"""From any settings to what they ask for: one run, a sweep, or VTAB."""
+"""Starts whatever the settings ask for: one run, a sweep, or VTAB."""
 
 import dataclasses
 import logging
@@ -23,8 +23,7 @@ from vit_jax.training.reuse import NOTHING, Own
 from vit_jax.training.workdir import Workdir
 from vit_jax.transfer import vtab
 from vit_jax.transfer.fewshot import probes_for_training
-from vit_jax.transfer.holdout import sweep_splits
-from vit_jax.transfer.sweep import Splits, Sweep, main_score, opened
+from vit_jax.transfer.sweep import Splits, Sweep, main_score, opened, sweep_splits
 
 _LOG = logging.getLogger(__name__)
 
@@ -33,15 +32,14 @@ def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[st
     """Runs or resumes the work in a folder, and returns the contents of its results.json."""
     require_keys_read(settings, own.task)
     with fused_attention(settings.fused_attention):
-        return _train(settings, folder, own)
+        if settings.tasks:
+            return vtab.run_vtab(settings, folder, own)
+        if settings.is_one_run:
+            return one_run.train(settings, folder, probes_for_training(settings), own)
+        return _run_sweep(settings, folder, own)
 
 
-def _train(settings: Settings, folder: str | Path, own: Own) -> dict[str, Any]:
-    if settings.tasks:
-        return vtab.run_vtab(settings, folder, own)
-    if settings.is_one_run:
-        return one_run.train(settings, folder, probes_for_training(settings), own)
-
+def _run_sweep(settings: Settings, folder: str | Path, own: Own) -> dict[str, Any]:
     workdir, sweep = one_run.open_workdir(folder, settings, own), Sweep(settings, own)
     with workdir.logging():
         data, splits = _open(settings, own, sweep, workdir)
@@ -58,7 +56,10 @@ def _train(settings: Settings, folder: str | Path, own: Own) -> dict[str, Any]:
 def _open(
     settings: Settings, own: Own, sweep: Sweep, workdir: Workdir | None = None
 ) -> tuple[start.Data, Splits]:
-    """A sweep's data. A task that does not tell its data set gets a classifier's."""
+    """Returns a sweep's data and splits.
+
+    If the task names no data set, a classifier's is opened.
+    """
     data = one_run.named_data(settings, own)
     if data.dataset is None:
         dataset = start.open_data(settings, own.data)
@@ -68,7 +69,7 @@ def _open(
 
 
 def table(results: dict[str, Any]) -> str:
-    """A sweep's results as text."""
+    """Formats a sweep's results as text."""
     name = main_score(results)
     title = "top-1" if name == "top1" else name
     rows = [("Setting", f"Validation {title}", "")]
@@ -90,18 +91,18 @@ def plan(
     *,
     overwrite: bool = False,
 ) -> str:
-    """A dry run. Of a sweep, it lists the settings and sizes the first."""
+    """Describes a run without training it. For a sweep, it lists the trials and sizes the first."""
     require_keys_read(settings)
     with fused_attention(settings.fused_attention):
-        return _plan(settings, folder, sheet, overwrite)
-
-
-def _plan(
-    settings: Settings, folder: str | Path | None, sheet: Location | None, overwrite: bool
-) -> str:
-    if settings.is_one_run:
+        if not settings.is_one_run:
+            return _plan_sweep(settings, folder, sheet, overwrite)
         probes_for_training(settings)
         return one_plan.plan(settings, folder, sheet, overwrite=overwrite)
+
+
+def _plan_sweep(
+    settings: Settings, folder: str | Path | None, sheet: Location | None, overwrite: bool
+) -> str:
     if folder:
         one_run.open_workdir(folder, settings)
     sweep = Sweep(settings)

@@ -1,4 +1,4 @@
-"""The protocol: try each setting on validation images, retrain the best, and test once.
+"""Runs a sweep: tries each setting on validation images, retrains the best, and tests once.
 
 Every trial is an ordinary run in a folder of its own, and those folders are all the state there is.
 """
@@ -43,7 +43,7 @@ Point = Mapping[str, Any]
 
 
 class Splits(NamedTuple):
-    """`whole` is what the chosen setting is trained on. The first two serve only the choice."""
+    """A sweep's splits. Trials use `train` and `validation`; the winner trains again on `whole`."""
 
     train: Split
     validation: Split
@@ -51,8 +51,36 @@ class Splits(NamedTuple):
     test: Split
 
 
+def sweep_splits(data: start.Data, settings: Settings) -> Splits:
+    """Returns the splits of a sweep, from data whose training and test splits are already apart.
+
+    The trials are scored on `pp.validation`, or else on the data set's own validation split if it
+    is free, or else on the last fifth of the training split.
+    """
+    whole, test, owner = data.train, data.test, data.owner
+    if not hasattr(data.dataset, "overlap"):
+        raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
+    if settings.sweep and owner.named_twice:
+        raise UserError(f"{whole.name} has images of {test.name}, which would sway the choice.")
+    name = settings.pp.validation
+    if name or "validation" in getattr(data.dataset, "split_names", ()):
+        train, validation = owner.own_validation(name, whole, test)
+        if validation:
+            return Splits(train, validation, whole, test)
+    if owner.named_twice:  # There are only seeds, so no trial runs.
+        return Splits(whole, test, whole, test)
+    train, validation = owner.set_aside(whole, one_in=5)
+    if validation.within and validation.within[1] == [*range(train.size, whole.size)]:
+        # The two parts lie end to end, so their features also serve for the whole.
+        whole = owner.same_images(whole, dataclasses.replace(whole, parts=(train, validation)))
+    return Splits(train, validation, whole, test)
+
+
 class Sweep:
-    """Checks all its settings at once, and can then run on any number of data sets."""
+    """A grid of settings and seeds.
+
+    It checks them all at once, and can then run on many data sets.
+    """
 
     def __init__(self, settings: Settings, own: Own = NOTHING) -> None:
         if jax.process_count() > 1:
@@ -66,7 +94,7 @@ class Sweep:
             check_settings(self.settings_of(point))
 
     def settings_of(self, point: Point) -> Settings:
-        """Those of one run."""
+        """Returns the settings of the run at one point of the grid."""
         return with_point(self._base, point)
 
     def make_owner(self, data: start.Data, workdir: Workdir | None = None) -> SplitOwner:
@@ -76,7 +104,7 @@ class Sweep:
         return run_splits.make_owner(runs, data, self._reuse, workdir, has_begun)
 
     def heading(self) -> dict[str, Any]:
-        """What all the results share. It reads the weights, so bad ones fail before training."""
+        """Returns what all the results share. It reads the weights, so bad ones fail early."""
         origins = dict.fromkeys(_origin(self.settings_of(x), 0) for x in self.points)
         published = (origin for origin in origins if origin.seed is None)
         digests = {x.name: body_digest(self._reuse.weights(x).params) for x in published}
@@ -105,8 +133,9 @@ class Sweep:
         """
         self._reuse.forget_features()
         hashes = {x.name: {"images": x.size, "hash": x.fingerprint} for x in splits}
-        leak = " It held out copies of training images." * source.owner.has_left_out
-        _require_unchanged(folder / SPLITS_RECORD, hashes, leak * source.owner.keeps_hold_outs)
+        leaked = source.owner.has_left_out and source.owner.keeps_hold_outs
+        note = " It held out copies of training images." if leaked else ""
+        _require_unchanged(folder / SPLITS_RECORD, hashes, note)
 
         whole, own = source.replace(train=splits.whole, test=splits.test), self._reuse.own
         compared = task_of(self.settings_of(self.points[0]), own).compared(whole)
@@ -150,7 +179,7 @@ class Sweep:
     def _trials(
         self, data: start.Data, folder: Location, fitted: Callable[[Settings], Settings], name: str
     ) -> list[dict[str, Any]]:
-        """It never scores the test split. One setting alone needs no trial."""
+        """Returns each setting's validation scores. A single setting needs no trial."""
         trials = []
         for number, point in enumerate(self.points if len(self.points) > 1 else [], 1):
             title = f"Trial {number} of {len(self.points)} ({describe(point)})"
@@ -173,7 +202,7 @@ class Sweep:
     def _fit(
         self, settings: Settings, data: start.Data, folder: Location, *, keep: bool
     ) -> dict[str, Any]:
-        """The results of one run, which is taken to its end if it has not got there."""
+        """Takes one run to its end, if it has not got there, and returns its results."""
         pp = dataclasses.replace(settings.pp, train=data.train.name, test=data.test.name)
         settings = dataclasses.replace(settings, pp=pp)
         workdir = open_workdir(folder, settings, self._reuse.own)
@@ -201,7 +230,7 @@ def opened(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any]]:
 
 
 def main_score(results: Mapping[str, Any]) -> str:
-    """The name of the one that a sweep compares."""
+    """Returns the name of the metric by which a sweep with these results has chosen."""
     firsts = (problem.score_names[0] for problem in PROBLEMS.values())
     return next((name for name in firsts if name in results), "loss")
 
@@ -232,10 +261,13 @@ def _require_unchanged(record: Location, facts: dict[str, Any], note: str = "") 
 
 
 def _best(trials: list[dict[str, Any]], name: str) -> Point:
-    """Among equal scores the lower loss wins, and then the earlier trial."""
+    """Returns the best trial's setting.
+
+    Ties go to the lower loss, and then to the earlier trial.
+    """
     finished = [trial for trial in trials if not trial["diverged"]]
     if not finished:
-        raise UserError("Every trial diverged; sweep lower rates in a new workdir.")
+        raise UserError("Every trial diverged; sweep lower learning rates in a new workdir.")
     sign = 1 if is_better_lower(name) else -1
     best = min(finished, key=lambda x: (sign * x[f"validation_{name}"], x["validation_loss"]))
     setting: Point = best["setting"]

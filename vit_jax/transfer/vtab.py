@@ -100,7 +100,7 @@ def _kept_apart(splits: Splits, data: Data) -> Splits:
 
 
 def _is_ours(folder: Path) -> bool:
-    """A run that has a task's name for its own workdir has a config there."""
+    """Returns whether VTAB made a task's folder. Another run's workdir would have a config."""
     return (folder / SPLITS_RECORD).exists() and stored_config(folder) is None
 
 
@@ -113,7 +113,7 @@ def _within_limits(task: VtabTask, settings: Settings) -> Settings:
 
 
 def _report(folder: Path, heading: dict[str, Any], failed: dict[str, str]) -> dict[str, Any]:
-    """Covers the tasks of earlier commands too, even those whose data has since been removed."""
+    """Writes the report of every finished task, including those of earlier commands."""
     ours = [name for name in TASKS if _is_ours(folder / name)]
     ended = {name: path for name in ours if (path := folder / name / _RESULTS).exists()}
     failed = {x: why for x, why in failed.items() if not (x in ended and why.startswith("missing"))}

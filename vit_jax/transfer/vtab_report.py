@@ -1,4 +1,4 @@
-"""VTAB's results: the means, results.json, a table, a CSV and a chart."""
+"""Writes VTAB's results as JSON, a table, a CSV file and a chart."""
 
 import csv
 import statistics
@@ -16,7 +16,7 @@ Results = Mapping[str, Any]
 
 
 def means(scores: Mapping[str, float]) -> dict[str, float | None]:
-    """A mean is None unless every one of its tasks has a score."""
+    """Returns the mean of each group and of all tasks, or None where a task has no score."""
 
     def mean(values: Iterable[float | None]) -> float | None:
         given: list[Any] = list(values)
@@ -53,7 +53,7 @@ def write(
 
 
 def table(results: Results) -> str:
-    """The results as text, in percent."""
+    """Formats the results as text, in percent."""
     rows = [("Task", "Group", "Top-1", "Images", "Selected")]
     for name, task in results["tasks"].items():
         spread = "" if task["top1_std"] is None else f" +- {100 * task['top1_std']:.1f}"
@@ -86,7 +86,7 @@ def _named_means(results: Results) -> list[tuple[str, float]]:
 
 
 def _csv_rows(results: Results) -> Iterable[tuple[Any, ...]]:
-    """No cell starts with a user's text, which a spreadsheet might run as a formula."""
+    """Yields the rows of results.csv. No cell starts with a user's text, so none is a formula."""
     yield "name", "group", "top1", "top1_std", "examples", "official_splits", "selected"
     for name, task in results["tasks"].items():
         scores = (task[key] for key in ("group", "top1", "top1_std", "examples"))

@@ -1,4 +1,4 @@
-"""Finding a VTAB task's four splits, in a folder of list files or in TFDS."""
+"""Finds a VTAB task's four splits, in a folder of list files or in TFDS."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -79,7 +79,7 @@ def _from_tfds(task: VtabTask, settings: Settings) -> Source:
     if not (name or settings.download):
         by_hand = "download its files into --config.tfds_manual_dir, as TFDS's catalog says, and "
         raise MissingTaskError(
-            f"{by_hand * task.manual}pass --config.download to prepare {names[-1]}, "
+            f"{by_hand if task.manual else ''}pass --config.download to prepare {names[-1]}, "
             "or name its place with --config.tfds_data_dir, or use --config.dataset=FOLDER."
         )
     rule = tfds_source.LabelRule(task.feature, task.label_of, task.num_classes)

@@ -1,4 +1,4 @@
-"""Reading every image of a task once before training: to hash the splits, and to find faults."""
+"""Reads every image of a VTAB task before training, to hash the splits and to find faults."""
 
 import collections
 import dataclasses
@@ -26,7 +26,7 @@ class _Image(NamedTuple):
 
 
 def survey(task: VtabTask, source: Source, *, decode: bool) -> tuple[Splits, Source]:
-    """The splits, with a hash of their contents as fingerprint, and the source with what was found.
+    """Returns the splits, fingerprinted by content, and the source with any new departures.
 
     With `decode`, an unreadable image is an error, since a score must count every one.
     """
@@ -70,7 +70,7 @@ def _hashed(name: str, split: Split, images: list[_Image], task: VtabTask) -> Sp
 
 
 def _brightened(split: Split) -> Split:
-    """dSprites stores white as 1. Folders of it usually have 255 already."""
+    """Scales dSprites' white from 1, as TFDS stores it, to 255. Folders usually have 255."""
 
     def read(index: int) -> tuple[Pixels, int]:
         pixels, label = split.read(index)

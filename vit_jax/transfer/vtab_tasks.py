@@ -12,30 +12,30 @@ GROUPS = ("natural", "specialized", "structured")
 
 
 def clevr_count(objects: Mapping[str, Any]) -> int:
-    """Scenes have 3 to 10 objects."""
+    """Returns the number of objects in a scene less three, since scenes have 3 to 10."""
     return len(objects["pixel_coords"]) - 3
 
 
 def clevr_distance(objects: Mapping[str, Any]) -> int:
-    """How many of the thresholds lie strictly below the nearest object's depth."""
+    """Returns how many of the thresholds lie strictly below the nearest object's depth."""
     nearest = min(depth for _, _, depth in objects["pixel_coords"])
     return sum(bool(threshold < nearest) for threshold in (8, 8.5, 9, 9.5, 10))
 
 
 def kitti_distance(objects: Mapping[str, Any]) -> int:
-    """The nearest car, van or truck is within 8 m, within 20 m, farther, or absent."""
+    """Returns 0 to 3 as the nearest vehicle is within 8 m, within 20 m, farther, or absent."""
     places = zip(objects["type"], objects["location"], strict=True)
     depths = [depth for kind, (_, _, depth) in places if kind < 3]
     return int(min(depths) > 8) + int(min(depths) > 20) if depths else 3
 
 
 def dsprites_location(x_position: int) -> int:
-    """32 positions, in pairs."""
+    """Bins the 32 positions into 16 pairs."""
     return x_position // 2
 
 
 def dsprites_orientation(orientation: int) -> int:
-    """40 angles, in bins of three and two by turns."""
+    """Bins the 40 angles into 16 classes, of three and two angles by turns."""
     return int(orientation // 2.5)
 
 
@@ -85,7 +85,7 @@ class VtabTask:
         return {"train800": 800, "val200": 200, "train800val200": 1000, "test": self.test_size}
 
     def slices(self, sizes: Mapping[str, int]) -> dict[str, str]:
-        """Each split in TFDS's syntax, for a set whose own splits have these sizes."""
+        """Returns each split in TFDS's syntax, for a data set whose own splits have these sizes."""
         train_end, test = sizes["train"], self.test_split
         source, start, end = "validation", 0, sizes.get("validation", 0)
         if cut := self.cut:
@@ -149,13 +149,13 @@ TASKS = {task.name: task for task in _TASKS}
 
 
 def find_task(name: str) -> VtabTask | None:
-    """By any of its names. Letter case and punctuation do not count."""
+    """Returns the task with that name or alias, ignoring letter case and punctuation."""
     spellings = ((x, task) for task in _TASKS for x in (task.name, *task.aliases.split()))
     return next((task for x, task in spellings if _plain(x) == _plain(name)), None)
 
 
 def chosen_tasks(text: str) -> list[VtabTask]:
-    """Those that the `tasks` key names: tasks, groups or `all`."""
+    """Returns the tasks that the key `tasks` names, by task, by group or as `all`."""
     names: set[str] = set()
     for item in lists.items(text) or [text]:
         found = [x for x in _TASKS if _plain(item) in (x.group, "all") or x == find_task(item)]

@@ -29,7 +29,7 @@ _ERASING_TRIES = 10
 def draw(
     aug: AugmentSettings, images: int, size: Size, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """The random choices for a whole batch, with a row for each image."""
+    """Returns the random choices for a whole batch, with a row for each image."""
     drawn = {} if aug.randaugment == "none" else randaugment.draw(aug, images, rng)
     if aug.erase:
         drawn["erased"] = _erased_boxes(aug.erase, images, size, rng)
@@ -49,7 +49,7 @@ def draw(
 def apply(
     batch: Mapping[str, Array], targets: Targets, aug: AugmentSettings, preprocessing: Preprocessing
 ) -> tuple[Images, Targets]:
-    """The model's inputs and their targets, from a batch that has what `draw` returned."""
+    """Returns the model's inputs and their targets, from a batch that has what `draw` returned."""
     images = on_device.enlarge(batch["image"], batch.get("box"), preprocessing)
     if aug.randaugment != "none":
         drawn = (batch[name] for name in ("operations", "strengths", "centres"))
@@ -70,7 +70,10 @@ def _jitter(image: Array, factors: Float[Array, "3"]) -> Array:
 
 
 def _erased_boxes(chance: float, images: int, size: Size, rng: np.random.Generator) -> np.ndarray:
-    """Random erasing (Zhong et al., 2020), with timm's ranges. An empty box erases nothing."""
+    """Draws the boxes of random erasing (Zhong et al., 2020), with timm's ranges.
+
+    An empty box erases nothing.
+    """
     tries = (images, _ERASING_TRIES)
     area = rng.uniform(0.02, 1 / 3, tries) * math.prod(size)
     aspect, limits = 0.3 ** rng.uniform(-1, 1, tries), np.array(size[::-1])
@@ -91,7 +94,7 @@ def _erase(image: Array, box: Array, seed: Array) -> Array:
 
 
 def _mixture(aug: AugmentSettings, size: Size, rng: np.random.Generator) -> tuple[float, list[int]]:
-    """The partner's weight in a mixup (Zhang et al., 2018), or its box in a CutMix (Yun, 2019)."""
+    """Draws the partner's weight in a mixup (Zhang, 2018), or its box in a CutMix (Yun, 2019)."""
     if not aug.cutmix or (aug.mixup and rng.random() < 0.5):
         weight = rng.beta(aug.mixup, aug.mixup)
         return min(weight, 1 - weight), [0, 0, 0, 0]
@@ -102,7 +105,7 @@ def _mixture(aug: AugmentSettings, size: Size, rng: np.random.Generator) -> tupl
 
 
 def _mix(images: Images, targets: Targets, batch: Mapping[str, Array]) -> tuple[Images, Targets]:
-    """Rows 0 and 1 are partners, then 2 and 3, and so on. A masked row gives nothing."""
+    """Mixes row 0 with row 1, row 2 with row 3, and so on. A masked row contributes nothing."""
 
     def partners(x: Array) -> Array:
         return x.reshape(-1, 2, *x.shape[1:])[:, ::-1].reshape(x.shape)

@@ -1,4 +1,4 @@
-"""Which part of an image the model sees, and cutting that part out."""
+"""Chooses the part of an image that the model sees, and cuts it out on the host."""
 
 import math
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class View(NamedTuple):
 
 
 def evaluation_view(pixels: Pixels, preprocessing: Preprocessing) -> View:
-    """The centre crop, with torchvision's rounding of the resized size."""
+    """Returns the centre crop, with torchvision's rounding of the resized size."""
     (height, width), size = pixels.shape[:2], preprocessing.size
     rows, columns = (math.floor(n / preprocessing.crop_fraction + 1e-6) for n in size)
     if not preprocessing.squash:
@@ -50,7 +50,7 @@ def evaluation_view(pixels: Pixels, preprocessing: Preprocessing) -> View:
 def training_view(
     pixels: Pixels, preprocessing: Preprocessing, pp: ImageSettings, rng: np.random.Generator
 ) -> View:
-    """A random crop of the kind that `pp` names, mirrored half of the time if `pp.flip`."""
+    """Returns a random crop of the kind that `pp` names. With `pp.flip`, half are mirrored."""
     if pp.flip and rng.random() < 0.5:
         pixels = cv2.flip(pixels, 1)
     size = preprocessing.size
@@ -69,7 +69,10 @@ def training_view(
 
 
 def needed_side(preprocessing: Preprocessing, pp: ImageSettings) -> int | None:
-    """The short side at which even the smallest training crop is not enlarged. None is all."""
+    """Returns the short side at which to decode images so that no training crop is enlarged.
+
+    None means that they are decoded at their full size.
+    """
     if pp.full_decode:
         return None
     if pp.augmentation in ("inception", "resized_crop") and pp.min_area:
@@ -97,14 +100,14 @@ def render(view: View, preprocessing: Preprocessing) -> Pixels:
 
 
 def resized_whole(pixels: Pixels, size: Size, name: str) -> Pixels:
-    """With one of `preprocessing.FILTERS`."""
+    """Resizes a whole image with the filter of that name, one of `preprocessing.FILTERS`."""
     if name in _PILLOW:
         return np.asarray(Image.fromarray(pixels).resize(size[::-1], _PILLOW[name]))
     return cv2.resize(pixels, size[::-1], interpolation=_OPENCV[name])
 
 
 def _view_of_resized(pixels: Pixels, resized: Size, top: int, left: int, size: Size) -> View:
-    """The view that equals resizing the whole image and then cropping at (top, left)."""
+    """Returns the view that equals resizing the whole image and then cropping at (top, left)."""
     height, width = pixels.shape[:2]
     y1, y2 = (y * height / resized[0] for y in (top, top + size[0]))
     x1, x2 = (x * width / resized[1] for x in (left, left + size[1]))
@@ -112,7 +115,7 @@ def _view_of_resized(pixels: Pixels, resized: Size, top: int, left: int, size: S
 
 
 def _inception_view(pixels: Pixels, min_area: float, rng: np.random.Generator) -> View:
-    """As TensorFlow draws it: the aspect ratio, then the height, which favours small crops."""
+    """Draws an Inception crop as TensorFlow does, in a way that favours small crops."""
     height, width = pixels.shape[:2]
     for _ in range(100):
         aspect = rng.uniform(*_ASPECTS)
@@ -127,7 +130,7 @@ def _inception_view(pixels: Pixels, min_area: float, rng: np.random.Generator) -
 
 
 def _resized_crop_view(pixels: Pixels, min_area: float, rng: np.random.Generator) -> View:
-    """The Inception crop as torchvision and timm draw it: the area is uniform."""
+    """Draws an Inception crop as torchvision and timm do, with a uniform area."""
     height, width = pixels.shape[:2]
     for _ in range(10):
         area, aspect = rng.uniform(min_area, 1) * height * width, (4 / 3) ** rng.uniform(-1, 1)

@@ -35,14 +35,14 @@ def enlarge(
     boxes: Float[Array, "batch 4"] | None,
     preprocessing: Preprocessing,
 ) -> Float[Array, "batch rows columns 3"]:
-    """Whole grey levels from 0 to 255, at the model's size."""
+    """Returns each image's box at the model's size, as floats with whole values from 0 to 255."""
     if boxes is None:
         return images.astype(jnp.float32)
     return crop_and_resize(images, boxes, preprocessing.size, preprocessing.filter)
 
 
 def converted(images: Array, given: Preprocessing, wanted: Preprocessing) -> Array:
-    """From RGB images that are normalised for one model to the same view for another."""
+    """Converts RGB images that are prepared for one model to the size and scale of another."""
     if (given.size, given.mean, given.std) == (wanted.size, wanted.mean, wanted.std):
         return images
     levels = 255 * (images * jnp.asarray(given.std) + jnp.asarray(given.mean))
@@ -50,7 +50,7 @@ def converted(images: Array, given: Preprocessing, wanted: Preprocessing) -> Arr
 
 
 def normalise(levels: Float[Array, "*pixels 3"], preprocessing: Preprocessing) -> Array:
-    """From grey levels to what the model reads. A grey model reads their luma."""
+    """Normalises pixel values from 0 to 255 for the model. A one-channel model gets their luma."""
     preprocessing.require_rgb_or_grey()
     if preprocessing.channels == 1:
         sums = (levels * jnp.asarray(_LUMA, jnp.float32)).sum(axis=-1, keepdims=True)

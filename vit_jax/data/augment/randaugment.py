@@ -29,7 +29,7 @@ OPERATIONS = (
 
 
 def draw(aug: AugmentSettings, images: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Each image's operations and strengths, and the centres that Cutout would take."""
+    """Draws each image's operations and their strengths, and the centres for Cutout."""
     shape = (images, aug.layers)
     if aug.randaugment == "timm":
         chosen = rng.integers(OPERATIONS.index("Cutout"), size=shape)
@@ -67,7 +67,7 @@ def apply_to_batch(
     images: Float[Array, "batch height width 3"],
     *drawn: Array,
 ) -> Float[Array, "batch height width 3"]:
-    """`apply`, for each image. An accelerator takes together those that drew one operation."""
+    """Applies each image's operations. On an accelerator, images that drew one go together."""
     if hardware.platform() == "cpu":
         return hardware.map_examples(functools.partial(apply, form, preprocessing), images, *drawn)
 
@@ -83,7 +83,7 @@ def apply_to_batch(
 
 
 def _branch_of(operation: Array) -> Array:
-    """The warps share the first."""
+    """Returns an operation's index in `_branches`, where all the warps share the first."""
     return jnp.maximum(operation - len(_WARPS) + 1, 0)
 
 
@@ -95,6 +95,7 @@ def _branches(
     strength: Array,
     centre: Array,
 ) -> list[Callable[[], Image]]:
+    """Returns a function for each operation, which applies it to the image `x`."""
     timm, size = form == "timm", x.shape[:2]
     fill = np.round(np.array(preprocessing.mean, np.float32) * 255) if timm else np.float32(128)
 
@@ -126,7 +127,10 @@ def _branches(
 
 
 def _matrices(strength: Array, shift: float, size: tuple[int, ...]) -> Float[Array, "5 2 3"]:
-    """The matrix of each of `_WARPS`. A rotation is about the centre, and a shear the corner."""
+    """Returns the matrix of each of `_WARPS`.
+
+    A rotation is about the centre, and a shear about the top left corner.
+    """
     (height, width), angle = size, jnp.radians(30 * strength)
     cos, sin, x, y = jnp.cos(angle), jnp.sin(angle), width / 2, height / 2
     return jnp.array(

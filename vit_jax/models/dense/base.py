@@ -39,14 +39,17 @@ class Targets(NamedTuple):
     masks: UInt8[Array, "batch objects height bytes"] = None  # type: ignore[assignment]
 
     def at(self, assigned: Int[Array, "batch places"]) -> tuple[Array, Array]:
-        """The label and the box of each assigned object. A negative assignment gives -1."""
+        """Returns the label and the box of each assigned object.
+
+        No assignment gives the label -1.
+        """
         labels, boxes = jax.vmap(lambda x, y, n: (x[n], y[n]))(
             self.labels, self.boxes, assigned.clip(0)
         )
         return jnp.where(assigned >= 0, labels, -1), boxes
 
     def assigned_to(self, anchors: Anchors, **thresholds: float) -> Int[Array, "batch anchors"]:
-        """Each anchor's object, or one of the negative values of `ops.assignment`."""
+        """Returns each anchor's object, or a negative value from `ops.detection.assignment`."""
 
         def of_image(size: Array, objects: Array, labels: Array) -> Array:
             return assign(anchors.boxes, anchors.on_image(size), objects, labels >= 0, **thresholds)
@@ -54,7 +57,7 @@ class Targets(NamedTuple):
         return hardware.map_examples(of_image, self.sizes, self.boxes, self.labels)
 
     def normaliser(self, counts: ArrayLike) -> Array:
-        """The mean of a count over the images on all devices. The total is taken as at least 1."""
+        """Returns a count's mean over the images on all devices. Its total is at least 1."""
         total = devices.total(jnp.where(self.counted, counts, 0).sum())
         return jnp.maximum(total, 1) / jnp.maximum(devices.total(self.counted.sum()), 1)
 
@@ -89,20 +92,20 @@ class DenseModel(nn.Module):
         super().__post_init__()
 
     def losses(self, images: Images, targets: Targets, *, train: bool) -> Terms:
-        """Training needs a `dropout` key, which also draws any samples."""
+        """Returns each image's named losses. It needs a `dropout` key, which also draws samples."""
         raise NotImplementedError
 
     def predict(self, images: Images, sizes: Sizes) -> dict[str, Array]:
-        """What is scored or drawn, with the images on the first axis."""
+        """Returns the arrays that are scored or drawn, with the images on the first axis."""
         raise NotImplementedError
 
     def features(self, inputs: Images, *, train: bool) -> list[Map]:
-        """The backbone's own maps."""
+        """Returns the backbone's feature maps."""
         return self.backbone.features(inputs, train=train)
 
     @nn.compact
     def stages(self, images: Images, finest: int, *, train: bool) -> list[Map]:
-        """The maps with strides from `finest` to 32.
+        """Returns feature maps with the strides from `finest` to 32.
 
         Those that the backbone lacks, as a plain ViT lacks all, are made from its coarsest.
         """
@@ -130,7 +133,7 @@ class DenseModel(nn.Module):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Input rows for each row of the maps that `features` returns."""
+        """The stride, in pixels, of each map that `features` returns."""
         return tuple(self.backbone.strides)
 
 
@@ -148,12 +151,12 @@ class Detector(DenseModel):
 
     @property
     def most_objects(self) -> float:
-        """In one training image."""
+        """The most objects that one training image may have."""
         return math.inf
 
 
 def box_errors(predicted: Array, ideal: ArrayLike, labels: Array) -> Float[Array, " batch"]:
-    """Each image's L1 distance, over the places that have an object. Others may hold anything."""
+    """Returns each image's L1 distance, summed over the places that have an object."""
     real = (labels >= 0)[..., None]
     return jnp.where(real, abs(predicted - jnp.where(real, ideal, 0)), 0).sum(axis=(1, 2))
 
@@ -165,7 +168,7 @@ def spoiled_by(scores: Float[Array, "batch found"], *outputs: Array) -> Array:
 
 
 def _check_maps(maps: Any, strides: tuple[int, ...], images: Images, name: str) -> None:
-    """A wrong stride would put every box in the wrong place, with no other sign."""
+    """Refuses maps whose strides are not the stated ones, which would misplace every box."""
     shapes = [x.shape for x in maps] if isinstance(maps, list | tuple) else []
     fit = len(shapes) == len(strides) and all(
         len(shape) == 4 and abs(shape[1] - images.shape[1] / stride) < 1

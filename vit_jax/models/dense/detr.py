@@ -76,7 +76,7 @@ class DETR(Detector):
     def __call__(
         self, inputs: Images, sizes: Sizes | None = None, *, train: bool
     ) -> tuple[Logits, Fractions]:
-        """Each decoder layer's logits, with the background last, and its boxes."""
+        """Returns each decoder layer's logits, with the background last, and its boxes."""
         sizes = jnp.full((len(inputs), 2), jnp.array(inputs.shape[1:3])) if sizes is None else sizes
         x, grid = to_tokens(self.stages(inputs, 32, train=train)[-1])
         visible = on_image(sizes, inputs.shape[1:3], grid)
@@ -108,7 +108,7 @@ class DETR(Detector):
     def matches(
         logits: Logits, fractions: Fractions, targets: Targets
     ) -> Int[Array, "layers batch objects"]:
-        """Each object's query, by the cost of the paper's Eq. 1."""
+        """Returns the query that is matched to each object, by the cost of the paper's Eq. 1."""
 
         def of_image(
             logits: Array, fractions: Array, size: Array, objects: Array, labels: Array
@@ -122,7 +122,7 @@ class DETR(Detector):
         return of_layer(*outputs, targets.sizes, targets.boxes, targets.labels)
 
     def losses(self, images: Images, targets: Targets, *, train: bool) -> Terms:
-        """Cross-entropy, L1 and generalised IoU, for each decoder layer."""
+        """Returns the cross-entropy, L1 and generalised IoU losses of each decoder layer."""
         if (objects := targets.labels.shape[1]) > self.num_queries:
             raise UserError(f"{self.num_queries} queries can't answer for {objects} objects.")
         logits, fractions = self(images, targets.sizes, train=train)
@@ -149,7 +149,7 @@ class DETR(Detector):
         return {f"{name}{n}": x for name in terms for n, x in enumerate(terms[name])}
 
     def predict(self, images: Images, sizes: Sizes) -> dict[str, Array]:
-        """Each query's likeliest class other than the background. Nothing is suppressed."""
+        """Returns each query's box and likeliest class other than the background, with no NMS."""
         logits, fractions = (x[-1] for x in self(images, sizes, train=False))
         chances, extent = nn.softmax(logits)[..., :-1], boxes.extent(sizes)[:, None]
         scores, best = jax.lax.top_k(
@@ -164,14 +164,14 @@ class DETR(Detector):
 
     @property
     def most_objects(self) -> float:
-        """One for each query."""
+        """The most objects that one training image may have, which is one for each query."""
         return self.num_queries
 
 
 def on_image(
     sizes: Sizes, canvas: tuple[int, ...], grid: tuple[int, int]
 ) -> Bool[Array, "batch rows columns"]:
-    """The cells of a map whose first pixel is not padding."""
+    """Returns which cells of a feature map start on the image, and not on its padding."""
     rows, columns = (jnp.arange(grid[n]) * canvas[n] // grid[n] < sizes[:, n, None] for n in (0, 1))
     return rows[:, :, None] & columns[:, None]
 
@@ -179,7 +179,7 @@ def on_image(
 def sine_positions(
     visible: Bool[Array, "batch rows columns"], width: int
 ) -> Float[Array, "batch rows columns width"]:
-    """Sines and cosines, interleaved, of y and then of x. Each runs to 2 pi across the image."""
+    """Returns interleaved sines and cosines of y and then x, which run to 2 pi across the image."""
     counts = jnp.stack([visible.cumsum(axis) for axis in (1, 2)], axis=-1)
     totals = jnp.stack(jnp.broadcast_arrays(counts[:, -1:, :, 0], counts[:, :, -1:, 1]), axis=-1)
     periods = 10_000.0 ** (jnp.arange(width // 4) / (width // 4))
@@ -188,7 +188,7 @@ def sine_positions(
 
 
 def _errors(fractions: Array, objects: Array, size: Array) -> tuple[Array, Array]:
-    """The differences of centres and sizes, as fractions of the image, and the generalised IoU."""
+    """Returns the boxes' differences, as fractions of the image, and their generalised IoU."""
     extent = boxes.extent(size)
     giou = boxes.generalised_iou(boxes.from_centres(fractions) * extent, objects)
     return fractions - boxes.to_centres(objects / extent), giou

@@ -29,7 +29,7 @@ _DELTA_SCALES = (0.1, 0.1, 0.2, 0.2)
 
 
 class BoxHead(nn.Module):
-    """A crop's logits, with the background last, and its box deltas for each class."""
+    """Predicts a crop's logits, with the background last, and its box deltas for each class."""
 
     width: int
     num_classes: int
@@ -45,7 +45,7 @@ class BoxHead(nn.Module):
 
 
 class MaskHead(nn.Module):
-    """The logits of one class for each crop, at twice its size."""
+    """Predicts each crop's mask logits for its given class, at twice the crop's size."""
 
     channels: int
     num_classes: int
@@ -61,7 +61,7 @@ class MaskHead(nn.Module):
 
 
 class MaskRCNN(Detector):
-    """Proposes regions, then classifies and moves each, and draws a mask in each result.
+    """Proposes regions, classifies and adjusts each, and predicts a mask for each detection.
 
     Attributes:
       rpn_samples: the anchors of an image that the proposals' losses read.
@@ -93,26 +93,26 @@ class MaskRCNN(Detector):
         self.mask_head = MaskHead(self.mask_head_channels, self.num_classes, self.precision)
 
     def __call__(self, inputs: Images, *, train: bool) -> tuple[list[Map], list[Map], list[Map]]:
-        """The first stage: P2 to P6, and each level's objectness logits and box deltas."""
+        """Runs the first stage. Returns P2 to P6, and their objectness logits and box deltas."""
         pyramid = self.neck(self.stages(inputs, 4, train=train))
         if self.is_initializing():
             self.box_head(jnp.zeros((1, _BOX_CROP, _BOX_CROP, self.fpn_channels)))
             self.mask_head(jnp.zeros((1, 1, 1, self.fpn_channels)), jnp.zeros(1, int))
-        maps, moves = zip(*map(self.rpn_head, pyramid), strict=True)
-        return pyramid, list(maps), list(moves)
+        maps, delta_maps = zip(*map(self.rpn_head, pyramid), strict=True)
+        return pyramid, list(maps), list(delta_maps)
 
     def classify(
         self, pyramid: Sequence[Map], regions: Regions, exist: Bool[Array, "batch regions"]
     ) -> tuple[Array, Array]:
-        """The box head's outputs for some regions."""
+        """Returns the box head's logits and deltas for some regions."""
         return self.box_head(roi_align(pyramid[:4], STRIDES, regions, _BOX_CROP, exist))
 
     def losses(self, images: Images, targets: Targets, *, train: bool) -> Terms:
-        """The proposals' two losses, the box head's two, and the masks'."""
-        pyramid, maps, moves = self(images, train=train)
+        """Returns the proposal network's two losses, the box head's two, and the mask loss."""
+        pyramid, maps, delta_maps = self(images, train=train)
         anchor_key, region_key = jax.random.split(self.make_rng("dropout"))
         counts = (self.train_proposals_per_level, self.train_proposals)
-        proposals, _, exist = rpn.propose(maps, moves, targets.sizes, *counts)
+        proposals, _, exist = rpn.propose(maps, delta_maps, targets.sizes, *counts)
         keys = jax.random.split(region_key, len(images))
         draw = jax.vmap(self._training_regions)
         regions, assigned = draw(keys, proposals, exist, targets.boxes, targets.labels >= 0)
@@ -130,7 +130,7 @@ class MaskRCNN(Detector):
             at_anchors = functools.partial(rpn.outputs_at, self.rpn_head, pyramid)
             terms = rpn.sampled_losses(at_anchors, maps, targets, anchor_key, self.rpn_samples)
         else:
-            terms = rpn.losses(maps, moves, targets, anchor_key, self.rpn_samples)
+            terms = rpn.losses(maps, delta_maps, targets, anchor_key, self.rpn_samples)
         return terms | {
             "classes": jnp.where(sampled, entropy, 0).sum(axis=1) / count,
             "boxes": box_errors(deltas, ideal, labels) / count,
@@ -138,10 +138,10 @@ class MaskRCNN(Detector):
         }
 
     def predict(self, images: Images, sizes: Sizes) -> dict[str, Array]:
-        """Also gives `mask_probabilities`, a 28x28 map over each box."""
-        pyramid, maps, moves = self(images, train=False)
+        """Returns the detections, with `mask_probabilities`, a 28x28 map over each box."""
+        pyramid, maps, delta_maps = self(images, train=False)
         counts = (self.test_proposals_per_level, self.test_proposals)
-        proposals, _, exist = rpn.propose(maps, moves, sizes, *counts)
+        proposals, _, exist = rpn.propose(maps, delta_maps, sizes, *counts)
         logits, deltas = self.classify(pyramid, proposals, exist)
 
         def of_image(
@@ -157,7 +157,7 @@ class MaskRCNN(Detector):
         )
         crops = roi_align(pyramid[:4], STRIDES, found, _MASK_CROP, labels >= 0)
         masks = nn.sigmoid(_for_objects(self._mask_logits(), labels, crops))
-        scores = spoiled_by(scores, *maps, *moves, logits, deltas, masks)
+        scores = spoiled_by(scores, *maps, *delta_maps, logits, deltas, masks)
         return {"boxes": found, "scores": scores, "labels": labels, "mask_probabilities": masks}
 
     @property
@@ -168,7 +168,7 @@ class MaskRCNN(Detector):
     def _training_regions(
         self, key: Array, proposals: Array, exist: Array, objects: Array, real: Array
     ) -> tuple[Array, Array]:
-        """The objects' own boxes join the proposals."""
+        """Samples one image's regions from its proposals and its true boxes, and assigns them."""
         assigned = assign(proposals, exist, objects, real, low=0.5, high=0.5, least=0.5)
         assigned = jnp.concatenate([jnp.where(real, jnp.arange(len(real)), ABSENT), assigned])
         places, assigned = sample(key, assigned, self.roi_samples, self._positives)
@@ -176,7 +176,7 @@ class MaskRCNN(Detector):
 
     @nn.nowrap
     def _mask_logits(self) -> Callable[..., Array]:
-        """The mask head as a pure function, which a loop can call."""
+        """Returns the mask head as a pure function, which a loop can call."""
         head, variables = self.mask_head.unbind()
         return lambda labels, crops: jnp.asarray(head.apply(variables, crops, labels))
 
@@ -201,7 +201,7 @@ class MaskRCNN(Detector):
 def _for_objects(
     function: Callable[..., Array], labels: Int[Array, "batch regions"], *arrays: Array
 ) -> Array:
-    """`function(labels, *arrays)` on groups of regions. A group with no object is skipped, as 0.
+    """Applies `function(labels, *arrays)` to groups of regions. A group with no object gives 0.
 
     Most of the rows are usually spare, and the mask head costs half a billion products for each.
     """

@@ -1,4 +1,4 @@
-"""From a backbone's maps to a pyramid: the FPN, and ViTDet's stand-in for a plain ViT's stages."""
+"""Necks, which turn a backbone's maps into a pyramid: the FPN, and ViTDet's for a plain ViT."""
 
 import functools
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ def whole_patches(images: Images, patch: int) -> Images:
 
 
 def _nearest(x: Map, shape: tuple[int, ...]) -> Map:
-    """As torch enlarges: output i is input floor(i * length / size)."""
+    """Enlarges a map as torch's nearest mode does: output i is input floor(i * length / size)."""
     for axis in (1, 2):
         length, size = x.shape[axis], shape[axis]
         doubles = size == 2 * length  # Repeating has the quicker gradient.

@@ -49,10 +49,10 @@ class Tower(nn.Module):
 
 
 class RetinaNet(Detector):
-    """Classifies and moves nine anchors at every place of P3 to P7.
+    """A detector that classifies and adjusts nine anchors at every place of the levels P3 to P7.
 
     Attributes:
-      candidates_per_level: what goes on to suppression.
+      candidates_per_level: how many of each level's predictions go on to NMS.
       candidate_rule: they are the best `anchors`, with all their classes, or as in later releases
         of mmdetection the best `pairs` of an anchor and a class.
     """
@@ -74,24 +74,24 @@ class RetinaNet(Detector):
         self.box_tower = Tower(width, _ANCHORS * 4, self.precision)
 
     def __call__(self, inputs: Images, *, train: bool) -> tuple[list[Map], list[Map]]:
-        """Each level's logits and box deltas, with a run of channels for each anchor."""
+        """Returns each level's logits and box deltas, with a run of channels for each anchor."""
         pyramid = self.pyramid(inputs, train=train)
         return [*map(self.class_tower, pyramid)], [*map(self.box_tower, pyramid)]
 
     def pyramid(self, images: Images, *, train: bool) -> list[Map]:
-        """P3 to P7."""
+        """Returns the feature pyramid's levels P3 to P7."""
         return self.neck(self.stages(images, 8, train=train))
 
     @staticmethod
     def assignments(maps: Sequence[Map], targets: Targets) -> Int[Array, "batch anchors"]:
-        """An IoU of 0.5 assigns an anchor, and one under 0.4 makes it background."""
+        """Assigns anchors to objects at an IoU of 0.5, and to the background under 0.4."""
         return targets.assigned_to(Anchors.on(maps, _STRIDES, _SCALES), low=0.4, high=0.5, least=0)
 
     def losses(self, images: Images, targets: Targets, *, train: bool) -> Terms:
-        """The focal loss and an L1 loss, over the number of assigned anchors."""
-        maps, moves = self(images, train=train)
+        """Returns the focal loss and an L1 loss, each divided by the number of assigned anchors."""
+        maps, delta_maps = self(images, train=train)
         logits = jnp.concatenate([x.reshape(len(x), -1, self.num_classes) for x in maps], axis=1)
-        deltas = jnp.concatenate([x.reshape(len(x), -1, 4) for x in moves], axis=1)
+        deltas = jnp.concatenate([x.reshape(len(x), -1, 4) for x in delta_maps], axis=1)
         assigned = self.assignments(maps, targets)
         labels, objects = targets.at(assigned)
 
@@ -103,8 +103,8 @@ class RetinaNet(Detector):
         return {"classes": focal / count, "boxes": box_errors(deltas, ideal, labels) / count}
 
     def predict(self, images: Images, sizes: Sizes) -> dict[str, Array]:
-        """Suppresses the best candidates of each level, class by class."""
-        maps, moves = self(images, train=False)
+        """Returns the detections that survive NMS, class by class, among each level's best."""
+        maps, delta_maps = self(images, train=False)
         anchors = Anchors.on(maps, _STRIDES, _SCALES).levels
 
         def of_image(size: Array, logits: list[Array], deltas: list[Array]) -> tuple[Array, ...]:
@@ -114,8 +114,8 @@ class RetinaNet(Detector):
             scores = jnp.where(scores > self.score_threshold, scores, -jnp.inf)
             return nms(found[None], scores.T, self.nms_iou, self.max_detections)
 
-        found, scores, labels = hardware.map_examples(of_image, sizes, maps, moves)
-        return {"boxes": found, "scores": spoiled_by(scores, *maps, *moves), "labels": labels}
+        found, scores, labels = hardware.map_examples(of_image, sizes, maps, delta_maps)
+        return {"boxes": found, "scores": spoiled_by(scores, *maps, *delta_maps), "labels": labels}
 
     @nn.nowrap
     def _candidates(

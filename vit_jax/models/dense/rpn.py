@@ -29,7 +29,7 @@ _NMS_IOU = 0.7
 
 
 class RpnHead(nn.Module):
-    """Each anchor's objectness logit and box deltas. All the levels share it."""
+    """Predicts each anchor's objectness logit and box deltas. All the levels share it."""
 
     channels: int
     precision: str
@@ -43,9 +43,9 @@ class RpnHead(nn.Module):
 
 
 def propose(
-    maps: Sequence[Map], moves: Sequence[Map], sizes: Sizes, per_level: int, count: int
+    maps: Sequence[Map], delta_maps: Sequence[Map], sizes: Sizes, per_level: int, count: int
 ) -> tuple[Float[Array, "batch count 4"], Float[Array, "batch count"], Array]:
-    """The best boxes, their scores and whether they exist. Each level is suppressed on its own."""
+    """Returns the best boxes, their scores and whether they exist. NMS runs level by level."""
     anchors = Anchors.on(maps, STRIDES, _SCALES).levels
     width = min(per_level, len(anchors[0]))
 
@@ -61,26 +61,28 @@ def propose(
         found, scores = map(jnp.stack, zip(*levels, strict=True))
         return nms(found, scores, _NMS_IOU, count)
 
-    outputs = jax.lax.stop_gradient((list(maps), list(moves)))
+    outputs = jax.lax.stop_gradient((list(maps), list(delta_maps)))
     found, logits, levels = hardware.map_examples(of_image, sizes, *outputs)
     return found, nn.sigmoid(logits), levels >= 0
 
 
 def assignments(maps: Sequence[Map], targets: Targets) -> Int[Array, "batch anchors"]:
-    """An IoU of 0.7 assigns an anchor, and one under 0.3 makes it background."""
+    """Assigns anchors to objects at an IoU of 0.7, and to the background under 0.3."""
     return targets.assigned_to(Anchors.on(maps, STRIDES, _SCALES), low=0.3, high=0.7, least=0.3)
 
 
 def losses(
-    maps: Sequence[Map], moves: Sequence[Map], targets: Targets, key: Array, samples: int
+    maps: Sequence[Map], delta_maps: Sequence[Map], targets: Targets, key: Array, samples: int
 ) -> Terms:
-    """`sampled_losses`, of any head's whole maps."""
+    """Returns `sampled_losses` for a head whose outputs are given as whole maps."""
 
     def at(places: Places, levels: Sequence[Map], width: int) -> Array:
         rows = jnp.concatenate([x.reshape(len(x), -1, width) for x in levels], axis=1)
         return jnp.take_along_axis(rows, places[..., None], axis=1)
 
-    return sampled_losses(lambda x: (at(x, maps, 1), at(x, moves, 4)), maps, targets, key, samples)
+    return sampled_losses(
+        lambda x: (at(x, maps, 1), at(x, delta_maps, 4)), maps, targets, key, samples
+    )
 
 
 def sampled_losses(
@@ -90,11 +92,11 @@ def sampled_losses(
     key: Array,
     samples: int,
 ) -> Terms:
-    """Binary cross-entropy and an L1 loss on sampled anchors, of which up to half are objects."""
+    """Returns the cross-entropy and L1 losses of sampled anchors, up to half of them objects."""
     draw = functools.partial(sample, count=samples, positives=samples // 2)
     keys = jax.random.split(key, len(targets.sizes))
     places, assigned = jax.vmap(draw)(keys, assignments(maps, targets))
-    (labels, objects), (logits, moves) = targets.at(assigned), outputs_at(places)
+    (labels, objects), (logits, deltas) = targets.at(assigned), outputs_at(places)
 
     entropy = optax.sigmoid_binary_cross_entropy(logits[..., 0], labels >= 0)
     ideal = boxes.encode(Anchors.on(maps, STRIDES, _SCALES).boxes[places], objects)
@@ -102,14 +104,17 @@ def sampled_losses(
     count = targets.normaliser(sum(jnp.maximum(kind.sum(axis=1), 1) for kind in kinds))
     return {
         "objectness": jnp.where(assigned >= BACKGROUND, entropy, 0).sum(axis=1) / count,
-        "proposals": box_errors(moves, ideal, labels) / count,
+        "proposals": box_errors(deltas, ideal, labels) / count,
     }
 
 
 def outputs_at(
     head: Callable[..., Any], pyramid: Sequence[Map], places: Places
 ) -> tuple[Array, ...]:
-    """Some anchors' logits and deltas, from their windows, so the gradient needs no whole map."""
+    """Returns some anchors' logits and deltas, from their 3x3 windows alone.
+
+    The gradient then needs no whole map.
+    """
     which = places[..., None, None] % _ANCHORS
     centres = (x[:, 1, 1] for x in head(_around(pyramid, places // _ANCHORS)))
     by_anchor = (x.reshape(*places.shape, _ANCHORS, -1) for x in centres)
@@ -117,7 +122,7 @@ def outputs_at(
 
 
 def _around(pyramid: Sequence[Map], pixels: Places) -> Map:
-    """The 3x3 window, padded with zeros, at each of some pixels."""
+    """Returns the 3x3 window, padded with zeros, at each of some pixels."""
     images, steps = jnp.arange(len(pixels))[:, None, None, None], jnp.arange(-1, 2)
     pixels, windows = pixels[..., None, None], []
     for x in pyramid:

@@ -44,7 +44,7 @@ class SemanticHead(nn.Module):
 
 
 class SemanticFPN(DenseModel):
-    """A class for each pixel.
+    """A segmentation model that predicts each pixel's class from a feature pyramid.
 
     Attributes:
       ignore_label: the value in label maps that marks no class. If it is 0, as in ADE20K, the maps
@@ -67,20 +67,23 @@ class SemanticFPN(DenseModel):
     def __call__(
         self, inputs: Images, *, train: bool
     ) -> Float[Array, "batch height width classes"]:
-        """Logits for every pixel. Training needs `mutable="batch_stats"` and a `dropout` key."""
+        """Returns every pixel's logits.
+
+        Training needs `mutable="batch_stats"` and a dropout key.
+        """
         size = (inputs.shape[1], inputs.shape[2])
         return resize(self.coarse_logits(inputs, train=train), size, "bilinear_aliased")
 
     def coarse_logits(self, images: Images, *, train: bool) -> Map:
-        """The logits at a stride of 4."""
+        """Returns the logits at a stride of 4."""
         return self.head(self.neck(self.stages(images, 4, train=train)), train=train)
 
     def predict(self, images: Images, sizes: Sizes) -> dict[str, Array]:
-        """The coarse `logits`."""
+        """Returns the `logits` at a stride of 4."""
         return {"logits": self.coarse_logits(images, train=False)}
 
     def losses(self, images: Images, targets: Targets, *, train: bool) -> Terms:
-        """Cross-entropy. As the authors have it, ignored pixels add 0 and count in the mean."""
+        """Returns the cross-entropy. Ignored pixels add 0 and count in the mean, as in mmseg."""
         labels = jax.nn.one_hot(targets.labels, self.num_classes)
         return {
             "pixels": jnp.mean(

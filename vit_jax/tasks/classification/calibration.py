@@ -1,4 +1,4 @@
-"""How many unseen images `calibrate` fits the model's outputs on."""
+"""Chooses the unseen images on which `calibrate` fits the model's outputs."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""What a model's head reads, computed once for a whole split, and batches of it."""
+"""Computes the backbone's features once for a whole split, and serves batches of them."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ class Features(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """The parts, end to end."""
+        """Concatenates the features of several splits."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -65,7 +65,7 @@ class Extractor:
         self._preprocessing, self._settings = preprocessing, settings
 
     def __call__(self, params: Params, split: Split) -> Features:
-        """Every host gets all the rows. `params` are in the layout."""
+        """Returns a split's features to every host. `params` are on the devices, in `layout`."""
         settings, parts = self._settings, []
         size = parallel.evaluation_batch(settings.batch_eval or settings.batch, split.size)
         loader = loader_for(split, self._preprocessing, settings)
@@ -93,7 +93,7 @@ class FeatureCache:
         self._features: dict[Any, Features] = {}
 
     def under(self, weights: Weights, settings: Settings) -> Callable[[Split], Features]:
-        """From a split to its features under these weights."""
+        """Returns a function that gives a split's features under these weights."""
         module, preprocessing = weights.module, weights.preprocessing
         body, _ = split_head(module, weights.params, preprocessing.size)
         module = with_fields(module, num_classes=2)  # The head never runs, so all sets share this.
@@ -130,7 +130,7 @@ class FeatureCache:
         return features_of
 
     def forget(self) -> None:
-        """Must come between one data set and the next."""
+        """Drops the stored features. Call it between one data set and the next."""
         self._features.clear()
 
 
@@ -167,13 +167,13 @@ class FeatureFeed:
     def training(
         self, size: int, pp: ImageSettings, seed: int, steps: range, aug: AugmentSettings
     ) -> Batches:
-        """A batch depends only on the seed and the step."""
+        """Yields training batches, each of which depends only on the seed and the step."""
         features = self.features_of(self.split)
         for indices in self._indices(size, seed, steps):
             yield self._batch(features, indices)
 
     def drawn(self, size: int, seed: int, steps: range, aug: AugmentSettings) -> Iterable[int]:
-        """The images in `training`'s batches."""
+        """Returns the indices of the images in the batches that `training` yields."""
         return itertools.chain.from_iterable(self._indices(size, seed, steps))
 
     def _indices(self, size: int, seed: int, steps: range) -> Iterator[np.ndarray]:
@@ -191,13 +191,13 @@ class FeatureFeed:
             yield np.array([order(i // count)[i % count] for i in places])
 
     def evaluation(self, size: int) -> Batches:
-        """Every image once, in order. The last batch is padded."""
+        """Yields every image's features once, in order. The last batch is padded."""
         features = self.features_of(self.split)
         for first in range(0, self.split.size, size):
             yield self._batch(features, np.arange(first, first + size))
 
     def largest_batch(self, size: int, pp: ImageSettings) -> Self:
-        """Without the features of all the other images."""
+        """Returns a feed of one batch, so that a dry run computes no other features."""
         first = self.split.subset("a batch", range(min(size, self.split.size)))
         return dataclasses.replace(self, split=first, chances=None)
 

@@ -16,7 +16,7 @@ _LOG = logging.getLogger(__name__)
 
 
 class LinearProbe(Classify):
-    """Classification, with the rest of the model as it is in evaluation."""
+    """Trains a classifier's head on the features of its frozen backbone."""
 
     def feed(
         self,
@@ -28,7 +28,7 @@ class LinearProbe(Classify):
         trains: bool = False,
         chances: np.ndarray | None = None,
     ) -> FeatureFeed:
-        """Batches of features."""
+        """Returns a feed of the split's features, in place of its images."""
         if trains:
             require_linear_head(weights.module, weights.preprocessing.size)
             _LOG.info("Only the head trains, on the features of evaluation crops, with no flips.")

@@ -1,4 +1,4 @@
-"""What the losses of all classifiers share. As it stands, it takes one label for each image."""
+"""The losses that all classifiers share. Subclasses adapt them to many labels and to values."""
 
 import dataclasses
 import math
@@ -26,7 +26,7 @@ _CURVES = {"top1": "accuracy_test", "loss": "test_loss"}
 
 @dataclasses.dataclass(frozen=True)
 class Classification:
-    """Cross-entropy, and top-1 and top-5 accuracy.
+    """A classifier bound to its module, with cross-entropy and top-1 and top-5 accuracy.
 
     A batch may hold the head's inputs as `features`, in place of images.
 
@@ -46,7 +46,7 @@ class Classification:
     class_weights: tuple[float, ...] | None = None
 
     def chance_loss(self, class_sizes: Sequence[int] | None = None) -> float:
-        """The least training loss of a model that ignores the image. Sizes default to equal."""
+        """Returns the lowest training loss that a model which ignores the image can reach."""
         sizes = np.array(class_sizes or [1] * self.module.num_classes)
         shares = (1 - self.label_smoothing) * sizes / sizes.sum()
         shares += self.label_smoothing / len(sizes)
@@ -55,7 +55,7 @@ class Classification:
         return -sum(share * math.log(share) for share in shares.tolist() if share)
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
-        """Each example's training loss."""
+        """Augments a batch, and returns each example's training loss."""
         model = Forward(self.module, params, key)
         targets = self._targets(batch, self.module.num_classes)
         if "features" in batch:
@@ -69,11 +69,11 @@ class Classification:
         return (losses, model.statistics) if model.statistics else losses
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Float[Array, " batch"]]:
-        """`top_scores`."""
+        """Returns each example's top-1 hit, top-5 hit and loss."""
         return top_scores(self._logits(params, batch), self._labels(batch))
 
     def scalars(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Each score, marked as the evaluation split's."""
+        """Returns an evaluation's metrics under the names that the run's curves use."""
         names = (name for name in metrics if name not in ("examples", "skipped"))
         return {_CURVES.get(name, f"{name}_test"): metrics[name] for name in names}
 
@@ -102,7 +102,10 @@ class Classification:
 def top_scores(
     logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]
 ) -> dict[str, Array]:
-    """Among equal logits the lowest class wins, so a constant output scores chance."""
+    """Returns each example's `top1`, `top5` and `loss`.
+
+    Among equal logits the lowest class wins, so a constant output scores chance.
+    """
     logits = logits.astype(jnp.float32)
     hits = jax.lax.top_k(logits, min(5, logits.shape[-1]))[1] == labels[:, None]
     return {
@@ -115,6 +118,6 @@ def top_scores(
 def outputs_for(
     module: Any, preprocessing: Preprocessing, params: Params, batch: Arrays
 ) -> Float[Array, "batch outputs"]:
-    """What a model makes of a loader's images, as in evaluation."""
+    """Returns a model's outputs for a loader's batch, in evaluation mode."""
     images = to_model_input(batch["image"], batch.get("box"), preprocessing)
     return jnp.asarray(Forward(module, params)(images), jnp.float32)

@@ -1,4 +1,4 @@
-"""Any number of labels for each image, with a sigmoid for each class."""
+"""Multi-label classification, in which each class has its own sigmoid."""
 
 import dataclasses
 import logging
@@ -32,24 +32,27 @@ class MultiLabel(Problem):
     score_names = ("mean_ap", "macro_auroc", "macro_f1", "loss", "calibration_error")
 
     def fitted(self, train: Split, *, can_scale: bool) -> Self:
-        """A zero head gives each class its share of the images, rather than a half."""
+        """Adds biases with which a zero head predicts each class's frequency, and not a half."""
         positives = np.array(train.class_sizes or np.sum(train.labels(), axis=0))
         odds = np.log((positives + 1) / (train.size - positives + 1))
         return dataclasses.replace(self, scaling=Scaling.of(1, odds)) if can_scale else self
 
     def balancing(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A class's positives weigh as much as its negatives. An image goes by its rarest class."""
+        """Returns weights that balance each class's positives with its negatives, and chances.
+
+        An image's chance of being drawn follows its rarest class.
+        """
         positives = labels.sum(axis=0, dtype=float)
         weights = (len(labels) - positives).clip(1) / positives.clip(1)
         chances = (labels / positives.clip(1)).max(axis=1)
         return weights, np.where(chances, chances, 1 / max(np.sum(chances == 0), positives.max()))
 
     def scorer(self, names: Sequence[str]) -> "Rankings":
-        """`names` are those of the model's outputs."""
+        """Returns a new scorer. `names` are those of the model's outputs."""
         return Rankings([names[x] for x in self.outputs])
 
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
-        """Platt scaling, with one slope for all classes, and another for their mean logits."""
+        """Fits Platt scaling, with one slope for all classes and another for their mean logits."""
         from scipy import optimize, special
 
         means = outputs.mean(axis=0)
@@ -75,10 +78,10 @@ class MultiLabel(Problem):
 
 
 class Rankings(Outputs):
-    """The means are over the classes that have both positives and negatives."""
+    """The multi-label `Scorer`. It averages over the classes with both positives and negatives."""
 
-    def shown(self, outputs: np.ndarray) -> np.ndarray:
-        """Probabilities."""
+    def predictions_of(self, outputs: np.ndarray) -> np.ndarray:
+        """Converts logits to probabilities."""
         return np.exp(-np.logaddexp(0, -outputs))
 
     def write(
@@ -97,14 +100,14 @@ class Rankings(Outputs):
                 image, likeliest = split.name_of(int(place)), np.argpartition(-logits, _LIKELIEST)
                 kept = np.union1d(np.flatnonzero(labels), likeliest[:_LIKELIEST])
                 for x, probability in zip(
-                    kept, self.shown(logits[kept].astype(float)), strict=True
+                    kept, self.predictions_of(logits[kept].astype(float)), strict=True
                 ):
                     yield image, self.names[int(x)], float(labels[x]), float(probability)
 
         write_table(folder / "predictions.csv", ["image", "class", "label", "predicted"], rows())
 
-    def of(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        """F1 takes a class as predicted if its probability is over a half."""
+    def compute(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Returns the metrics. F1 takes a class as predicted if its probability is over a half."""
         from sklearn import metrics  # It takes a second.
 
         self.table, unscored = [("class", "images", "ap", "auroc", "f1")], []

@@ -1,4 +1,4 @@
-"""What a classifier's run asks of each kind of target: one label, many labels, or values."""
+"""The interface of a kind of target: one label, many labels, or values."""
 
 import abc
 import dataclasses
@@ -17,7 +17,7 @@ from vit_jax.tasks.job import Arrays
 
 @dataclasses.dataclass(frozen=True)
 class Problem(Classification, abc.ABC):
-    """A bound task, whose methods below run on the host.
+    """A classifier's bound task for one kind of target. All but `scores` run on the host.
 
     Attributes:
       scaling: from what the head learns to give to what the saved model gives.
@@ -30,25 +30,32 @@ class Problem(Classification, abc.ABC):
     score_names: ClassVar[tuple[str, ...]]
 
     def fitted(self, train: Split, *, can_scale: bool) -> Self:
-        """With whatever it needs to know of the training labels."""
+        """Returns a copy that knows whatever it needs of the training labels.
+
+        `can_scale` says whether the model ends in a dense layer, into which a `scaling` can be
+        folded.
+        """
         return self
 
     @abc.abstractmethod
     def balancing(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What makes the classes count equally: `class_weights`, or each image's chance."""
+        """Returns class weights, and images' chances of being drawn.
+
+        Either balances the classes.
+        """
 
     def guessing(self, train: Split, *, is_balanced: bool) -> float | None:
-        """The training loss of a model that ignores the image, if a fall back to it is a fault."""
+        """Returns the training loss at chance, or None if a fall back to it shows no collapse."""
         return None
 
     @abc.abstractmethod
     def scorer(self, names: Sequence[str]) -> Any:
-        """A `Scorer` that also has `write(split, outputs, names, folder)`, for its predictions."""
+        """Returns a new `Scorer`, which also has `write(split, outputs, names, folder)`."""
 
     @abc.abstractmethod
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
-        """What best fits some outputs to their labels, each wrong with the chance `doubt`."""
+        """Returns the scaling that best fits outputs to labels, each wrong with chance `doubt`."""
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
-        """The `logits` that stand for the data's classes."""
+        """Returns the `logits` of the outputs that stand for the data's classes."""
         return {"logits": self._logits(params, batch)[:, np.array(self.outputs)]}

@@ -1,4 +1,4 @@
-"""One value or several for each image."""
+"""Regression of one value or several for each image."""
 
 import dataclasses
 import logging
@@ -22,12 +22,12 @@ _LOG = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Regression(Problem):
-    """The squared error of standardised targets, so that one rate suits any units."""
+    """The squared error of standardised targets, so that one learning rate suits any units."""
 
     score_names = ("r2", "mae", "rmse", "loss")
 
     def fitted(self, train: Split, *, can_scale: bool) -> Self:
-        """The saved head gives the targets' own units."""
+        """Adds the scaling with which the saved head predicts in the targets' own units."""
         if not can_scale:
             _LOG.warning("The model ends in no dense layer, so the targets are not standardised.")
             return self
@@ -43,15 +43,15 @@ class Regression(Problem):
         return dataclasses.replace(self, scaling=scaling)
 
     def balancing(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """There is none."""
+        """Refuses `class_balance`, since a regression has no classes."""
         raise unused_keys.unused_key_error("class_balance", "a regression has no classes")
 
     def scorer(self, names: Sequence[str]) -> "Residuals":
-        """`names` are those of the model's outputs."""
+        """Returns a new scorer. `names` are those of the model's outputs."""
         return Residuals([names[x] for x in self.outputs])
 
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
-        """For each target, the line of least squares, which never turns the order round."""
+        """Fits a least-squares line to each target. Its slope is kept positive."""
         centred, variances = outputs - outputs.mean(axis=0), outputs.var(axis=0)
         slopes = (centred * (labels - labels.mean(axis=0))).mean(axis=0)
         slopes = np.divide(slopes, variances, np.ones_like(slopes), where=variances > 0)
@@ -59,7 +59,7 @@ class Regression(Problem):
         return Scaling.of(slopes, labels.mean(axis=0) - slopes * outputs.mean(axis=0))
 
     def scalars(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Without the loss, which is in other units than training's."""
+        """Returns the curves' metrics without the loss, whose units differ from training's."""
         return super().scalars({name: x for name, x in metrics.items() if name != "loss"})
 
     def _targets(self, batch: Arrays, classes: int) -> Array:
@@ -71,10 +71,10 @@ class Regression(Problem):
 
 
 class Residuals(Outputs):
-    """Each metric is a mean over the targets. The loss is the squared error."""
+    """The `Scorer` of a regression. Each metric is a mean over the targets."""
 
-    def of(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        """`r2` is 1 for no error, 0 for the labels' own mean, and negative for worse."""
+    def compute(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Returns R squared, the mean absolute error, the RMSE, and the squared error as `loss`."""
         from sklearn import metrics  # It takes a second.
 
         if len(labels) < 2:

@@ -1,4 +1,4 @@
-"""`head_shots`: a new head starts as a ridge probe, so the first steps already teach the body."""
+"""Starts a new head as a ridge probe (`head_shots`), so that the backbone learns at once."""
 
 import collections
 import contextlib
@@ -28,7 +28,7 @@ _TRIES = 10  # For each image that is wanted.
 
 
 def obstacle(weights: Weights, classes: tuple[str, ...]) -> str | None:
-    """Why no probe can be these weights' head."""
+    """Returns why a probe can't be the head of these weights, or None if it can."""
     if weights.problem != "single_label" or weights.labels != classes:
         return "the outputs are not the data's classes, one to an image"
     if not can_scale_head(weights.module, weights.preprocessing.size):
@@ -37,7 +37,7 @@ def obstacle(weights: Weights, classes: tuple[str, ...]) -> str | None:
 
 
 def support(train: Split, classes: int, shots: int, draws: int, seed: int) -> list[int]:
-    """So many images of each class, or fewer if that is more than the run `draws` in all.
+    """Returns the indices of `shots` images of each class, but no more than the run `draws`.
 
     Where a label can't be read without its image, rare classes may be missed.
     """
@@ -58,7 +58,7 @@ def support(train: Split, classes: int, shots: int, draws: int, seed: int) -> li
 def with_probe(
     weights: Weights, images: Split, features_of: Callable[[Split], Features]
 ) -> Weights:
-    """Its offsets are added to the head's first biases."""
+    """Returns the weights with a ridge probe on some images' features as their head."""
     values, labels, failures = features_of(images)
     values, labels = values[failures == ""].astype(float), labels[failures == ""]
     if not np.isfinite(values).all():
@@ -78,7 +78,7 @@ def with_probe(
 def probe(
     x: Float[np.ndarray, "points width"], labels: Int[np.ndarray, " points"], classes: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """A kernel and a bias, scaled so that the true class's logit leads the mean by `_MARGIN`.
+    """Fits a kernel and a bias, with which the true class's logit leads the mean by `_MARGIN`.
 
     That leaves the head unsure, so every image still gives a gradient. It is the same for features
     in any units.

@@ -1,4 +1,4 @@
-"""One label for each image."""
+"""Classification with one label for each image."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,33 +20,33 @@ _SCALES = (0.05, 200.0)
 
 @dataclasses.dataclass(frozen=True)
 class SingleLabel(Problem):
-    """Only `with_logits` do they leave the devices, since there may be 21,000 for each image."""
+    """Softmax classification. There may be 21,000 logits, so they usually stay on the device."""
 
     score_names = ("top1", "top5", "loss", "balanced_accuracy", "macro_f1", "calibration_error")
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
-        """`top_scores`, the `truth`, and the class that is `predicted` with its `probability`."""
+        """Returns `top_scores`, the `truth`, and the `predicted` class with its `probability`."""
         logits, truth = self._logits(params, batch), self._labels(batch)
         best = {"predicted": logits.argmax(-1), "probability": jax.nn.softmax(logits).max(-1)}
         whole = {"logits": logits} if self.with_logits else {}
         return top_scores(logits, truth) | best | whole | {"truth": truth}
 
     def balancing(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The weights are scikit-learn's `balanced` ones, whose mean over the images is 1."""
+        """Returns scikit-learn's `balanced` class weights, and each image's class's weight."""
         sizes = np.bincount(labels, minlength=len(self.outputs))
         weights = (sizes > 0) * len(labels) / (np.count_nonzero(sizes) * sizes.clip(1))
         return weights, weights[labels]
 
     def guessing(self, train: Split, *, is_balanced: bool) -> float:
-        """`chance_loss`."""
+        """Returns the training loss of a model that only knows how large the classes are."""
         return self.chance_loss(None if is_balanced else train.class_sizes)
 
     def scorer(self, names: Sequence[str]) -> Review:
-        """`names` are those of the model's outputs."""
+        """Returns a new scorer. `names` are those of the model's outputs."""
         return Review(names)
 
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
-        """Temperature scaling (Guo et al., 2017), which changes no ranking."""
+        """Fits a temperature (Guo et al., 2017), which changes no ranking."""
         from scipy import optimize, special
 
         aimed_at = (1 - doubt) * outputs[np.arange(len(labels)), labels] + doubt * outputs.mean(1)

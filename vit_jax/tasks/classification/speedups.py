@@ -1,4 +1,4 @@
-"""The keys that make a classifier's images cheaper: `merged_share` and `resolution_schedule`."""
+"""Makes a classifier's training cheaper, with `merged_share` and `resolution_schedule`."""
 
 import dataclasses
 import logging
@@ -24,7 +24,10 @@ _INHERITED = ("merge_tokens", "patch_drop_rate")
 
 
 def with_merged_share(weights: Weights, settings: Settings) -> Weights:
-    """The run's model merges tokens from its first step, and keeps doing so afterwards."""
+    """Returns the weights with the token merging that `merged_share` asks for.
+
+    The model merges tokens from its first step, and keeps doing so after training.
+    """
     module, chosen = weights.module, settings.model.overrides()
     share, depths = settings.merged_share, lists.depths(settings.merged_at)
     if chosen.get("merge_tokens") == 0:  # That turns a recipe's merging off.
@@ -50,7 +53,10 @@ def growing(
     schedule: Sequence[tuple[int, float]],
     total_steps: int,
 ) -> Growing:
-    """`schedule` has each stage's height, and the share of the steps at which it ends."""
+    """Returns a feed whose images grow in stages to the run's size.
+
+    `schedule` has each stage's height, and the fraction of the steps at which it ends.
+    """
     full, stages = weights.preprocessing, list[Stage]()
     # The step learns a stage's size from its images alone.
     pp = dataclasses.replace(settings.pp, resize_on_host=True)

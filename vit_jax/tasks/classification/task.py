@@ -1,4 +1,4 @@
-"""The run of a classifier, on whichever problem its data poses."""
+"""The task of a classifier, for one label, many labels or regression."""
 
 import dataclasses
 import logging
@@ -51,22 +51,22 @@ class Classify(Task):
     }
 
     def data(self, settings: Settings, given: Any = None) -> start.Data:
-        """Any layout that has a class, several classes or some values for each image."""
+        """Opens a data set that has a class, several classes or some values for each image."""
         dataset = start.open_data(settings, given)
         return start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, settings))
 
     def can_calibrate(self) -> bool:
-        """A classifier's outputs can be calibrated."""
+        """Returns True, since a classifier's outputs can be calibrated."""
         return True
 
     def compared(self, data: start.Data) -> tuple[str, ...]:
-        """The problem's."""
+        """Returns the names of the metrics that a sweep compares."""
         return PROBLEMS[problem_of(data.dataset)].score_names
 
     def first_weights(
         self, settings: Settings, data: start.Data, read: start.ReadWeights
     ) -> Weights:
-        """With a head for its `outputs`."""
+        """Returns fresh or published weights, with a head for the task's `outputs`."""
         outputs = tuple(self.outputs(data.classes))
         problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
         probed = bool(settings.head_shots) and (problem, outputs) == ("single_label", data.classes)
@@ -76,7 +76,7 @@ class Classify(Task):
     def fitted_weights(
         self, settings: Settings, data: start.Data, weights: Weights, context: Context
     ) -> Weights:
-        """With `head_shots`, a zero head becomes a ridge probe."""
+        """Replaces a zero head by a ridge probe, if `head_shots` is set."""
         if not settings.head_shots:
             return weights
         obstacle = ridge_head_init.obstacle(weights, data.classes)
@@ -98,14 +98,15 @@ class Classify(Task):
         trains: bool = False,
         chances: np.ndarray | None = None,
     ) -> Any:
-        """A `Feed` that also has `Loader.drawn`. It draws each image by its `chances`, if any."""
-        loader = partial(loader_for, split, cache_mb=settings.cache_mb * trains, chances=chances)
+        """Returns a split's loader. It draws each image by its `chances`, if they are given."""
+        cache_mb = settings.cache_mb if trains else 0
+        loader = partial(loader_for, split, cache_mb=cache_mb, chances=chances)
         if trains and (schedule := resolutions(settings.resolution_schedule)):
             return speedups.growing(loader, settings, weights, schedule, context.total_steps)
         return loader(weights.preprocessing, settings)
 
     def job(self, settings: Settings, data: start.Data, weights: Weights, context: Context) -> Job:
-        """A fall back to the loss of guessing is flagged."""
+        """Returns the job, with its class balance and any calibration on unseen images."""
         can_scale = can_scale_head(weights.module, weights.preprocessing.size)
         if weights.problem != settings.problem:  # The data has decided it, so more keys may be off.
             as_read = dataclasses.replace(settings, problem=weights.problem)  # type: ignore[arg-type]
@@ -147,7 +148,7 @@ class Classify(Task):
         weights: Weights,
         context: Context,
     ) -> tuple[Feed, Callable[[], Scorer]]:
-        """Evaluation crops, and the problem's scores."""
+        """Returns a split's evaluation crops, and what makes the scorer of its metrics."""
         problem = self._problem(settings, weights)
         feed = self.feed(settings, split, weights, context)
         return feed, lambda: with_metrics(problem.scorer(data.classes), settings.metrics)
@@ -155,7 +156,7 @@ class Classify(Task):
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None
     ) -> Evaluation:
-        """Classes are matched by name. `out` gets the predictions, and any mistakes."""
+        """Returns an evaluation that matches classes by name. `out` gets the predictions."""
         if problem_of(dataset) != weights.problem:
             raise UserError(
                 f"The model is for {weights.problem}, and the data is {problem_of(dataset)}."
@@ -198,6 +199,7 @@ def _never_drawn(settings: Settings, data: start.Data, context: Context, feed: A
 
 
 def _shots(settings: Settings, data: start.Data, context: Context) -> list[int]:
+    """Returns the indices of the training images on which `head_shots` fits the head."""
     shots, draws = settings.head_shots, context.total_steps * settings.batch
     if not shots:
         return []
@@ -205,7 +207,7 @@ def _shots(settings: Settings, data: start.Data, context: Context) -> list[int]:
 
 
 def balanced(task: Problem, train: Split, how: str) -> tuple[Problem, np.ndarray | None]:
-    """`class_balance`: the task with its weights, or each image's chance of being drawn."""
+    """Applies `class_balance`. Returns the task, and any chances of drawing each image."""
     if how == "none":
         return task, None
     weights, chances = task.balancing(np.array(train.labels()))

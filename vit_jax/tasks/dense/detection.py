@@ -1,4 +1,4 @@
-"""Boxes, and perhaps masks, for each image's objects."""
+"""The task of a detector, which predicts boxes and perhaps masks."""
 
 import functools
 import logging
@@ -30,18 +30,18 @@ class Detect(DenseTask):
     freezes_statistics = True
 
     def data(self, settings: Settings, given: Any = None) -> Data:
-        """Training leaves out the images with no object, unless `pp.keep_empty`."""
+        """Opens the data. Training leaves out the images with no object, unless `pp.keep_empty`."""
         data = super().data(settings, given)
         train = objects.for_training(data.train, keep_empty=settings.pp.keep_empty)
         objects.slots_for(train, settings.pp.max_objects, "--config.pp.max_objects")
         return Data.of(data.dataset, data.classes, train, data.test)
 
     def has_classes(self, weights: Weights, data: Data) -> bool:
-        """A run that has an output for the data's placeholder category goes on with it."""
+        """Returns whether the weights have the data's classes, with or without its placeholder."""
         return bool(weights.labels == data.train.known_as(weights.labels).classes)
 
     def examples(self, settings: Settings, split: Scenes, weights: Weights) -> Examples:
-        """With a slot for each object of the fullest image."""
+        """Returns what makes training examples, with room for the fullest image's objects."""
         module, limits = weights.module, weights.preprocessing.size
         split = split.known_as(weights.labels)
         slots = objects.slots_for(split, module.most_objects, "--config.head.num_queries")
@@ -50,11 +50,11 @@ class Detect(DenseTask):
         return objects.Objects(limits, split.category_ids, slots, module.predicts_masks)
 
     def score_names(self, weights: Weights) -> tuple[str, ...]:
-        """COCO's."""
+        """Returns the names of COCO's metrics."""
         return score_names(with_masks=weights.module.predicts_masks)
 
     def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
-        """Classes are matched to the model's by name. `folder` gets COCO's results files."""
+        """Returns what makes an AP scorer, which matches classes to the model's by name."""
         module, split = weights.module, split.known_as(weights.labels)
         counts = [sum(not x["iscrowd"] for x in scene.objects) for scene in split.scenes]
         if not any(counts):

@@ -1,4 +1,4 @@
-"""A class for each pixel."""
+"""The task of semantic segmentation, which predicts a class for each pixel."""
 
 import functools
 from collections.abc import Callable
@@ -29,24 +29,24 @@ class Segment(DenseTask):
     }
 
     def fields(self, split: Scenes) -> dict[str, Any]:
-        """The ignored label travels with the weights."""
+        """Returns the data's ignored label, which is saved with the weights."""
         return {"ignore_label": split.ignore_label}
 
     def examples(self, settings: Settings, split: Scenes, weights: Weights) -> Examples:
-        """Crops."""
+        """Returns what makes random crops of the images and their label maps."""
         return Crops(weights.preprocessing.size)
 
     def score_names(self, weights: Weights) -> tuple[str, ...]:
-        """Two for the whole, and one for each class."""
+        """Returns the names of the two overall metrics, and of each class's IoU."""
         return ("miou", "pixel_accuracy", *(f"iou/{name}" for name in weights.labels or ()))
 
     def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
-        """Label maps know their classes by number."""
+        """Returns what makes an IoU scorer. The classes must be in the model's order."""
         require_same_order(split.classes, weights.labels)
         return functools.partial(Confusion, split)
 
     def open_for(self, weights: Weights, address: Address) -> Any:
-        """The model tells the number of classes and, unless the address does, the ignored label."""
+        """Opens label maps with the model's classes and, by default, its ignored label."""
         module, ignored = weights.module, address.ignore_label
         ignored = module.ignore_label if ignored is None else ignored
         address = address._replace(num_classes=module.num_classes, ignore_label=ignored)
@@ -56,7 +56,7 @@ class Segment(DenseTask):
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None
     ) -> Evaluation:
-        """`out` gets the confusion matrix."""
+        """Returns an evaluation that writes the confusion matrix into `out`."""
         evaluation = super().evaluation(weights, dataset, split, out)
         scenes: Any = evaluation.feed.split
 

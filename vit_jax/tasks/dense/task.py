@@ -37,13 +37,13 @@ _CURVES = ("miou", "pixel_accuracy", "box_ap", "box_ap50", "mask_ap", "mask_ap50
 
 @dataclasses.dataclass(frozen=True)
 class DensePrediction:
-    """Batches hold each `image` on a canvas, its `size` there, and in training its targets."""
+    """A dense model's bound task. Each `image` lies on a canvas, and `size` is its size there."""
 
     module: models.DenseModel
     preprocessing: Preprocessing
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
-        """Each image's training loss."""
+        """Returns each image's training loss, as the module defines it."""
         objects = {name: batch[name] for name in ("boxes", "masks") if name in batch}
         targets = Targets(batch["size"], batch["mask"], batch["labels"], **objects)
         images = on_canvas(batch["image"], batch["size"], self.preprocessing)
@@ -51,12 +51,12 @@ class DensePrediction:
         return model.with_sown(model(images, targets, method="losses"), len(images))
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
-        """The predictions on the canvas, which a `Scorer` compares with the annotations."""
+        """Returns the predictions on the canvas, for a `Scorer` to compare with annotations."""
         images = on_canvas(batch["image"], batch["size"], self.preprocessing)
         return self.module.apply(as_variables(params), images, batch["size"], method="predict")  # type: ignore[return-value]
 
     def scalars(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """The main metrics keep their names."""
+        """Returns the main metrics, for the run's curves."""
         return {name: metrics[name] for name in _CURVES if name in metrics}
 
 
@@ -75,22 +75,22 @@ class DenseTask(Task):
 
     @abc.abstractmethod
     def examples(self, settings: Settings, split: Scenes, weights: Weights) -> Examples:
-        """How the model sees its training images."""
+        """Returns what turns an annotated image into a training example."""
 
     @abc.abstractmethod
     def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
-        """Makes the scorer of each evaluation."""
+        """Returns what makes each evaluation's scorer. `folder` gets any results files."""
 
     def score_names(self, weights: Weights) -> tuple[str, ...]:
-        """Those of the scorer's metrics, if they are known beforehand."""
+        """Returns the names of the scorer's metrics, if they are known beforehand."""
         return ()
 
     def fields(self, split: Scenes) -> dict[str, Any]:
-        """Those of the head that the data decides, beside `num_classes`."""
+        """Returns the head's fields that the data decides, besides `num_classes`."""
         return {}
 
     def data(self, settings: Settings, given: Any = None) -> Data:
-        """Any layout that has its kind of target."""
+        """Opens a data set in any layout that has this task's kind of target."""
         folders = settings.tfds_data_dir, settings.tfds_manual_dir, settings.image_folder
         head, pp = settings.head, settings.pp
         address = Address(settings.dataset or "", *folders, head.num_classes, head.ignore_label)
@@ -100,7 +100,7 @@ class DenseTask(Task):
         return Data.of(dataset, train.classes, train, test)
 
     def first_weights(self, settings: Settings, data: Data, read: ReadWeights) -> Weights:
-        """Fresh, or from a classifier or a dense model."""
+        """Returns a dense model that is fresh, or built on a classifier or another dense model."""
         head, origin = settings.head.name or "", Origin.of(settings, len(data.classes))
         fields = settings.head.overrides() | self.fields(data.train)
         fields["num_classes"] = len(data.classes)
@@ -120,7 +120,7 @@ class DenseTask(Task):
         return dataclasses.replace(weights, labels=data.classes)
 
     def job(self, settings: Settings, data: Data, weights: Weights, context: Context) -> Job:
-        """A detector's results are written into the run's folder at each evaluation."""
+        """Returns the job. A detector writes its results into the workdir at each evaluation."""
         examples, steps = self.examples(settings, data.train, weights), context.total_steps
         feed = loader_for(data.train, weights, settings.workers, examples, settings.loader)
         is_whole_epoch = steps * settings.batch >= data.train.size
@@ -138,7 +138,7 @@ class DenseTask(Task):
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None
     ) -> Evaluation:
-        """One image on each device at a time."""
+        """Returns an evaluation that gives each device one image at a time."""
         scenes = dataset.split(split)
         scenes.check()
         task, scorer = (
@@ -155,7 +155,7 @@ def loader_for(
     examples: Examples | None = None,
     loader: str = "auto",
 ) -> DenseLoader:
-    """This host's."""
+    """Returns the loader of this host's part of each batch."""
     return DenseLoader(
         split.in_tones(weights.preprocessing.tones),
         weights.preprocessing.size,

@@ -4,11 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.layouts.test_tables import CLEAN, FOUR, PETS, rows, table
+from tests.data.layouts.test_tables import CLEAN, FOLDERS, FOUR, PETS, rows, table
 from tests.tabular import contents, images, opened, png, shard, write
 from vit_jax.errors import UserError
-
-FOLDERS = {f"{name}/{x}.png": x for x, name in PETS.items()}
 
 
 def splits(dataset):

@@ -5,14 +5,12 @@ import os
 
 import pytest
 
-from tests.data.layouts.test_tables import CLEAN, FOUR, PETS
+from tests.data.layouts.test_tables import CLEAN, FOLDERS, FOUR, PETS
 from tests.tabular import contents, hugging_face, opened, png, shard, write
 from vit_jax.data.damage import UnreachableError
 from vit_jax.data.layouts import listing
 from vit_jax.data.source import Address
 from vit_jax.data.unlabelled import open_images
-
-FOLDERS = {f"{name}/{x}.png": x for x, name in PETS.items()}
 
 
 @pytest.mark.parametrize("mark", [".vit_jax_outputs.json", ".place.json"])

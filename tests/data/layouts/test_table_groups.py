@@ -40,6 +40,8 @@ def test_headings_that_name_groups(tmp_path, heading):
 
 def test_codes_are_groups_under_any_heading(tmp_path):
     assert partition(column(tmp_path, "paciente", "P0{}"), "paciente") == FOURS
+    few = table(tmp_path, "label,paciente", ["a,P1", "b,P1", "a,P2", "b,P2"])
+    assert partition(few, "paciente") == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,11 @@ import pytest
 
 from tests.tabular import contents, images, opened, write
 from vit_jax.errors import UserError
+from vit_jax.io.outputs import writing_file
 
 PETS = {0: "cat", 1: "dog", 2: "cat", 3: "dog"}
 FOUR = images("images/{}.png", range(4))
+FOLDERS = {f"{name}/{x}.png": x for x, name in PETS.items()}
 CLEAN = "image,label\n0.png,cat\n1.png,dog\n2.png,cat\n3.png,dog\n"
 
 
@@ -183,6 +185,8 @@ def test_regression(tmp_path):
     ("heading", "values", "problem", "message"),
     [
         ("v", ["1", "2.5"], None, "'2.5' on line 3 .* set problem=regression"),
+        ("v", ["a", "b", "2.5"], None, "'2.5' on line 4 .* set problem=regression"),
+        ("v,age", ["1,5", "x,6", "x,7"], "regression", "'x' on line 3 .* set label_column"),
         ("v", range(100, 130), None, "30 rows have 30 values; set problem=regression"),
         ("v", ["1", "2", "x"], "regression", "'x' on line 4 .* not a number"),
         ("v", ['"1,234"', "2"], "regression", "decimal comma or one for thousands"),
@@ -280,18 +284,66 @@ def test_the_hold_out_never_splits_a_group(tmp_path):
     ids=range(13),
 )
 def test_class_folders_with_a_stray_table_stay_as_they_are(tmp_path, stray):
-    clean = opened(write(tmp_path, {f"{name}/{x}.png": x for x, name in PETS.items()}))
+    clean = opened(write(tmp_path, FOLDERS))
     messy = opened(write(tmp_path, stray))
     assert (messy.layout, messy.classes) == (clean.layout, clean.classes)
     assert messy.split("train").fingerprint == clean.split("train").fingerprint
 
 
-@pytest.mark.parametrize("folders", [("images_1", "images_2"), ("Oslo", "Bergen")])
-def test_labels_that_cut_across_the_folders_overrule_them(tmp_path, folders):
-    write(tmp_path, {f"{folders[x // 2]}/{x}.png": x for x in PETS} | {"labels.csv": CLEAN})
+def test_labels_overrule_folders_whose_names_say_nothing(tmp_path):
+    write(tmp_path, {f"images_{x // 2}/{x}.png": x for x in PETS} | {"labels.csv": CLEAN})
     assert contents(opened(tmp_path)) == PETS
     with pytest.raises(UserError, match="is missing"):
         opened(write(tmp_path, {"labels.csv": CLEAN + "9.png,cat\n"}))
+
+
+@pytest.mark.parametrize("agreeing", [20, 35, 39])
+def test_any_disagreement_with_the_folders_asks_for_the_label_column(tmp_path, agreeing):
+    towns = {x: ("Oslo", "Bergen")[x % 2] for x in range(40)}
+    labels = {x: str((x + (x >= agreeing)) % 2) for x in towns}
+    files = {f"{town}/{x}.png": x for x, town in towns.items()}
+    write(tmp_path, files | {"labels.csv": rows("image,label", "{}.png,{}", labels)})
+    with pytest.raises(UserError, match=r"label_column=label .* label_column=folder"):
+        opened(tmp_path)
+    assert contents(opened(tmp_path, label_column="label")) == labels
+    assert contents(opened(tmp_path, label_column="folder")) == towns
+
+
+@pytest.mark.parametrize("labelled", [{"train.csv": CLEAN, **FOUR}, FOLDERS])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("predictions.csv", "file,label\n0.png,dog"),
+        ("test_preds.csv", "file,label\n0.png,dog"),
+        ("test_out.csv", "file,label,probability,label_2,probability_2\n0.png,dog,0.9,cat,0.1"),
+        ("labels.csv", "\ufefffile;label;probability\r\n0.png;dog;0,9"),
+        ("val.csv", "file,label,probability\n0.png,dog,0.9".encode("utf-16")),
+        ("val.csv", "image,label,predicted,label_probability,predicted_probability\n0.png,a,b,0,1"),
+        ("val.csv", "image,label/a,predicted/a\n0.png,1,0.2"),
+        ("test.jsonl", '{"file": "0.png", "predictions": [{"index": 1, "label": "dog"}]}'),
+    ],
+    ids=range(8),
+)
+def test_predictions_are_never_taken_for_labels(tmp_path, labelled, name, text):
+    dataset = opened(write(tmp_path, labelled | {name: text}))
+    assert (contents(dataset), dataset.holds_out) == (PETS, True)
+    for keys in ({}, {"label_column": "label", "model_classes": ("cat", "dog")}):
+        with pytest.raises(UserError, match="holds a model's predictions"):
+            opened(tmp_path / name, **keys)
+
+
+def test_predictions_can_be_trained_on_by_name(tmp_path):
+    write(
+        tmp_path, {"predictions.csv": rows("file,label,probability", "{}.png,{},1", PETS), **FOUR}
+    )
+    assert contents(opened(tmp_path / "predictions.csv", label_column="label")) == PETS
+
+
+def test_tables_that_a_command_wrote_are_not_read(tmp_path):
+    write(tmp_path, {"train.csv": CLEAN, **FOUR})
+    with writing_file(tmp_path / "test.csv", "eval") as path:
+        path.write_text("image,label\n0.png,dog")
+    assert contents(opened(tmp_path)) == PETS
 
 
 def test_numbered_classes_are_not_batches_of_images(tmp_path):

@@ -1,8 +1,8 @@
-"""What the name of a folder or a table says of its contents."""
+"""Interprets the names of folders and tables, such as `train_images` and `valLabels.csv`."""
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from vit_jax.names import fold
 
@@ -33,19 +33,19 @@ _KINDS_OF_ANNOTATION = {"class", "object", "ground", "fine"}  # As in Segmentati
 
 
 def words(name: str) -> list[str]:
-    """In small letters and without digits: `trainLabels_2` has `train` and `labels`."""
+    """Returns a name's words in lower case: `trainLabels_2` has `train` and `labels`."""
     return re.findall(r"[^\W\d_]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
 
 
 def split_in(path: str) -> str | None:
-    """The split that the last telling part of a relative path names, as `train_images/a` does."""
+    """Returns the split that a relative path names, as `train_images/a` does. The last one wins."""
     for part in reversed(path.split("/")):
         if named := {SPLIT_NAMES[word] for word in words(part) if word in SPLIT_NAMES}:
             return named.pop() if len(named) == 1 else None
     return None
 
 
-def rarer_split(path: str, taken: Collection[str | None]) -> str | None:
+def rarer_split(path: str, taken: Collection[str | None] = ()) -> str | None:
     """Returns the split that a word such as `dev` or `eval` in a path names, unless it is taken."""
     named = (split for word in words(path) for split in _RARER_NAMES.get(word, ()))
     return next((split for split in named if split not in taken), None)
@@ -54,7 +54,7 @@ def rarer_split(path: str, taken: Collection[str | None]) -> str | None:
 def split_folder(name: str) -> str | None:
     """Returns the split that a folder is named for: `test_images` is one, and `test_tube` none."""
     if fold(name) in _RARER_NAMES:
-        return rarer_split(name, ())
+        return rarer_split(name)
     return split_in(name) if is_packaging(name) else None
 
 
@@ -64,8 +64,17 @@ def lookalike_key(name: str) -> str:
     return " ".join(fold("".join(shown)).split())
 
 
+def find_lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
+    """Returns the first two different names that have the same `lookalike_key`, or None."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (earlier := seen.setdefault(lookalike_key(name), name)) != name:
+            return earlier, name
+    return None
+
+
 def is_packaging(name: str) -> bool:
-    """Whether a name, such as `train_images` or `batch2`, tells nothing of what images show."""
+    """Returns whether a name, such as `train_images` or `batch2`, says nothing of a class."""
     parts = set(words(name))
     if parts & ANNOTATION_WORDS:
         parts -= _KINDS_OF_ANNOTATION

@@ -1,4 +1,4 @@
-"""A folder of list files, as VTAB-1k is passed around. A line is an image's path and its label."""
+"""Reads the four list files in which VTAB-1k is shared. A line is a path and a class number."""
 
 import dataclasses
 import hashlib
@@ -27,11 +27,11 @@ class _Line(NamedTuple):
     path: str  # As it is written, but with forward slashes.
     label: int
     real_path: str
-    place: str
+    place: str  # For messages, such as "line 3 of test.txt".
 
 
 def find_lists(folder: Path) -> dict[str, Path]:
-    """Each split's list file, in any letter case, if the folder has it."""
+    """Returns the list file of each of VTAB's splits that a folder has, in any letter case."""
     found: dict[str, Path] = {}
     names = (entry.name for entry in listing.visible(folder)) if folder.is_dir() else ()
     for path in sorted(folder / x for x in names if x.lower().endswith(".txt")):
@@ -42,7 +42,7 @@ def find_lists(folder: Path) -> dict[str, Path]:
 
 
 class ListDataset:
-    """Classes are named by their numbers. `train` is `train800` and then `val200`."""
+    """A `Dataset` of VTAB's lists. Classes are numbers, and `train` is `train800+val200`."""
 
     ordered = True
     problem = "single_label"
@@ -62,7 +62,7 @@ class ListDataset:
         self._lines["train"] = self._lines["train800"] + self._lines["val200"]
 
     def split(self, spec: str) -> Split:
-        """Images are in the order of their lines, and messages name the line."""
+        """Returns a split or a slice, with the images in the order of their lines."""
         lines = select(spec.lower(), self._lines)
 
         def read_encoded(index: int) -> Encoded:
@@ -74,24 +74,22 @@ class ListDataset:
                 error.args = (f"{error} It is listed on {line.place}.",)
                 raise
 
-        identity = repr([(line.path, line.label) for line in lines]).encode()
-        split = Split.of_encoded(
-            spec, len(lines), read_encoded, hashlib.sha256(identity).hexdigest()
-        )
+        digest = hashlib.sha256(repr([(line.path, line.label) for line in lines]).encode())
+        split = Split.of_encoded(spec, len(lines), read_encoded, digest.hexdigest())
         return dataclasses.replace(split, read_label=lambda index: lines[index].label)
 
     def overlap(self, first: str, second: str) -> int:
-        """The number of files that two splits have in common."""
+        """Returns the number of files that two splits have in common."""
         ours, theirs = (select(spec.lower(), self._lines) for spec in (first, second))
         return len({line.real_path for line in ours} & {line.real_path for line in theirs})
 
     def evaluation_split(self) -> str:
-        """Always `test`."""
+        """Returns `test`, which VTAB always has."""
         return "test"
 
 
 def open_layout(address: Address) -> ListDataset | None:
-    """A folder with all four lists."""
+    """Opens a folder that has all four lists, and returns None for anything else."""
     has_lists = not address.is_tfds and len(find_lists(address.path)) == len(SPLITS)
     return ListDataset(address.path) if has_lists else None
 
@@ -129,6 +127,7 @@ def _read_line(text: str, folder: Path, place: str, num_classes: int) -> _Line:
 
 
 def _check_repeats(lines: Mapping[str, Sequence[_Line]]) -> None:
+    """Refuses an image that is in two disjoint splits, or that has two labels."""
     first_lines = {name: {x.real_path: x for x in reversed(lines[name])} for name in SPLITS}
     for earlier, later in _DISJOINT:
         for line in lines[later]:

@@ -1,4 +1,4 @@
-"""Finding the image files among whatever else a folder holds."""
+"""Lists the image files among whatever else a folder holds."""
 
 import errno
 import os
@@ -24,29 +24,24 @@ UNSUPPORTED_SUFFIXES = (
 )
 # A folder that has all the files of one of these sets was written by this program: it holds a
 # command's outputs, or is a workdir. Its pictures are not data.
-_OUTPUT_MARKS = ({".vit_jax_outputs.json"}, {".place.json"}, {"config.json", "metrics.jsonl"})
+_OUTPUT_MARKS = ({outputs.MARKER}, {".place.json"}, {"config.json", "metrics.jsonl"})
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
 
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """A folder's own subfolders and image files, sorted, without the hidden ones."""
+    """Returns a folder's own subfolders and image files, sorted, without hidden ones."""
     inner, images = scan(folder)
     return [folder / name for name in inner], [folder / name for name in images]
 
 
-def images_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The image files at any depth. Links are followed, except back to a folder above."""
-    return (folder / name for name in names_under(folder, parents))
+def images_under(folder: Path) -> Iterator[Path]:
+    """Yields the image files at any depth. Links are followed, except back to a folder above."""
+    return (folder / name for name in names_under(folder))
 
 
-def names_under(
-    folder: Path,
-    parents: frozenset[Path] = frozenset(),
-    is_barred: Callable[[Path], bool] | None = None,
-) -> Iterator[str]:
-    """`images_under`, as text relative to the folder. A million `Path`s would take a gigabyte."""
-    for place, images in walk(folder, parents, is_barred):
-        yield from (place + name for name in images)
+def names_under(folder: Path) -> Iterator[str]:
+    """Yields `images_under` as relative names, because a million `Path`s take a gigabyte."""
+    return (subfolder + name for subfolder, images in walk(folder) for name in images)
 
 
 def walk(
@@ -73,7 +68,7 @@ def walk(
 
 
 def expand(files_and_folders: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """The files as they are given, with each folder replaced by the images under it."""
+    """Returns the files as they are given, with each folder replaced by the images under it."""
     files = []
     for path in map(Path, files_and_folders):
         if not path.exists():
@@ -127,7 +122,7 @@ def scan(folder: Path) -> tuple[list[str], list[str]]:
 
 
 def has_image_ending(name: str) -> bool:
-    """In any letter case."""
+    """Returns whether a name has one of the `SUFFIXES`, in any letter case."""
     return name[name.rfind(".") :].lower() in SUFFIXES
 
 
@@ -157,6 +152,7 @@ def _images_among(folder: Path, names: list[str]) -> list[str]:
 
 
 def _has_image_header(path: Path) -> bool:
+    """Returns whether a file starts as an image does, whatever its name."""
     try:
         if not path.is_file():
             return False

@@ -1,4 +1,4 @@
-"""Telling class folders from other folders of images, which would train on the wrong thing."""
+"""Tells class folders from other folders of images, which would train on the wrong labels."""
 
 import functools
 import logging
@@ -36,8 +36,8 @@ ADVICE = (
 )
 
 
-class Fences:
-    """Keeps the links in one class folder from leading to other classes and splits."""
+class LinkGuard:
+    """Lists class folders without following links that lead to another class or split."""
 
     def __init__(self, root: Path) -> None:
         tops = listing.subfolders(root)
@@ -46,35 +46,36 @@ class Fences:
         beside = []
         if fold(root.resolve().name) in SPLIT_NAMES:
             beside = [root.resolve().parent / name for name in SPLIT_NAMES]
-        self._root = root.resolve()
+        real_root = root.resolve()
         folders = [*splits, *inner] if inner else tops
-        self._others = {x.resolve() for x in (*folders, *beside)} - {self._root}
+        self._others = {x.resolve() for x in (*folders, *beside)} - {real_root}
         self._classes = {x.resolve() for x in inner or tops if not is_packaging(x.name)}
-        self._above = {up for x in (self._root, *self._others) for up in x.parents} | {self._root}
+        self._above = {up for x in (real_root, *self._others) for up in x.parents} | {real_root}
 
     def names_under(self, folder: Path) -> Iterator[str]:
-        """A class folder's own images."""
+        """Yields the relative names of a class folder's own images, and logs the links it skips."""
         own = folder.resolve()
 
         def is_barred(link: Path) -> bool:
             real = link.resolve()
             is_foreign = real in self._above or not self._others.isdisjoint((real, *real.parents))
-            if barred := is_foreign and not real.is_relative_to(own):
+            if is_foreign and not real.is_relative_to(own):
                 _LOG.warning("Ignored %s, a link out of its class to %s.", link, real)
-            return barred
+                return True
+            return False
 
         if folder.is_symlink() and folder.parent.resolve().is_relative_to(own):
             _LOG.warning("Ignored %s, a link to a folder above it.", folder)
             return
 
         @functools.cache
-        def is_other_class(place: str) -> bool:
-            real = Path(os.path.realpath(place))
+        def is_other_class(target: Path) -> bool:
+            real = Path(os.path.realpath(target))
             is_a_class = not self._classes.isdisjoint((real, *real.parents))
             return is_a_class and not real.is_relative_to(own)
 
-        for place, names in listing.walk(folder, is_barred=is_barred):
-            here = folder / place
+        for subfolder, names in listing.walk(folder, is_barred=is_barred):
+            here = folder / subfolder
             links, unsupported = [], []
             for entry in listing.visible(here):
                 if entry.is_symlink() and not listing.is_folder(entry):
@@ -82,15 +83,15 @@ class Fences:
                 if entry.name.lower().endswith(listing.UNSUPPORTED_SUFFIXES) and entry.is_file():
                     unsupported.append(entry.name)
             _require_converted(here, unsupported, names)
-            barred = {x.name for x in links if is_other_class(str((here / os.readlink(x)).parent))}  # noqa: PTH115
+            barred = {x.name for x in links if is_other_class((here / Path(x).readlink()).parent)}
             if barred:
                 message = "Ignored %s in %s, as links to images of another class or split."
                 _LOG.warning(message, abridged(sorted(barred), 3), here)
-            yield from (place + name for name in names if name not in barred)
+            yield from (subfolder + name for name in names if name not in barred)
 
 
-def labelled(splits: Mapping[str, ClassFiles]) -> dict[str, ClassFiles]:
-    """Without a split such as `test/images`, whose one folder is no class."""
+def drop_unlabelled_splits(splits: Mapping[str, ClassFiles]) -> dict[str, ClassFiles]:
+    """Leaves out a split such as `test/images`, whose one folder is no class."""
     trained = {fold(folder.name) for folder in splits.get("train", ())}
     kept = dict(splits)
     for name, classes in splits.items():
@@ -111,10 +112,10 @@ def labelled(splits: Mapping[str, ClassFiles]) -> dict[str, ClassFiles]:
     return kept
 
 
-def check(splits: Mapping[str, ClassFiles]) -> None:
+def check_classes(splits: Mapping[str, ClassFiles]) -> None:
     """Refuses folders that can't be classes, or that may not be."""
     for classes in splits.values():
-        _refuse_packaging([*classes])
+        _refuse_packaging(list(classes))
         for folder, files in classes.items():
             _refuse_label_maps(folder, files)
     seen: dict[Path, Path] = {}
@@ -154,20 +155,23 @@ def _require_converted(folder: Path, unsupported: list[str], images: list[str]) 
 
 
 def _refuse_packaging(folders: list[Path]) -> None:
+    """Refuses would-be classes that are named for images, annotations or splits."""
     parent, names = folders[0].parent, [folder.name for folder in folders]
-    plain = [x for x in names if is_packaging(x) and (split_in(x) or IMAGE_WORDS & {*words(x)})]
+    generic = [x for x in names if is_packaging(x) and (split_in(x) or IMAGE_WORDS & set(words(x)))]
     is_numbered = len(names) > 1 and len({tuple(words(name)) for name in names}) == 1
     annotations = [x.name for x in listing.subfolders(parent) if _names_annotations(x.name)]
-    holders = [name for name in plain if fold(name) not in SPLIT_NAMES]
-    if (holders and annotations) or (plain and all(map(is_packaging, names)) and not is_numbered):
-        listed = abridged(sorted({*plain, *annotations, *filter(is_packaging, names)}))
+    for_images = [name for name in generic if fold(name) not in SPLIT_NAMES]
+    if (for_images and annotations) or (
+        generic and all(map(is_packaging, names)) and not is_numbered
+    ):
+        listed = abridged(sorted({*generic, *annotations, *filter(is_packaging, names)}))
         raise UserError(f"{parent} has {listed}, which can't be classes. {ADVICE}")
     stems: dict[tuple[str, ...], str] = {}
     for name in filter(split_in, names):
         twin = stems.setdefault(tuple(x for x in words(name) if x not in SPLIT_NAMES), name)
         if split_in(twin) != split_in(name):
             raise UserError(f"{twin} and {name} in {parent} are splits, not classes. {ADVICE}")
-    doubtful = [*(() if is_numbered else holders), *(x for x in names if fold(x) in _NO_CLASSES)]
+    doubtful = [*(() if is_numbered else for_images), *(x for x in names if fold(x) in _NO_CLASSES)]
     if doubtful and len(names) > 1:
         raise UserError(
             f"{parent / doubtful[0]} is not named like a class, but lies among classes. Move it "
@@ -181,9 +185,9 @@ def _refuse_label_maps(folder: Path, files: np.ndarray) -> None:
     if b"/" not in text and not _MAP_SUFFIX.search(text):
         return
     names = files.tolist()
-    places = {os.fsdecode(x) for x in {name.rpartition(b"/")[0] for name in names}}
-    maps = sorted(x for x in places if any(map(_names_annotations, x.split("/"))))
-    maps = maps if len(maps) < len(places) else []
+    subfolders = {os.fsdecode(x) for x in {name.rpartition(b"/")[0] for name in names}}
+    maps = sorted(x for x in subfolders if any(map(_names_annotations, x.split("/"))))
+    maps = maps if len(maps) < len(subfolders) else []
     if marked := [name for name in names if _MAP_SUFFIX.search(name)]:
         stems = {name.rpartition(b".")[0] for name in names}
         paired = (x for x in marked if _MAP_SUFFIX.sub(b"", x).rpartition(b".")[0] in stems)

@@ -1,4 +1,4 @@
-"""Class folders: `ROOT/SPLIT/CLASS/image`, `ROOT/CLASS/SPLIT/image`, or `ROOT/CLASS/image`."""
+"""Reads class folders: `ROOT/SPLIT/CLASS/image`, `ROOT/CLASS/SPLIT/image` or `ROOT/CLASS/image`."""
 
 import dataclasses
 import logging
@@ -18,8 +18,8 @@ from vit_jax.data.layouts.file_index import FileIndex
 from vit_jax.data.layouts.folder_names import (
     SPELLINGS,
     SPLIT_NAMES,
+    find_lookalikes,
     is_packaging,
-    lookalike_key,
     rarer_split,
     words,
 )
@@ -33,7 +33,7 @@ HELD_OUT_FRACTION = 0.1
 
 
 class FolderDataset:
-    """Classes are numbered in the order of their names, over all splits together.
+    """A `Dataset` of class folders. Classes are numbered by name, over all splits together.
 
     Attributes:
       holds_out: whether `test` is a part of the folder that was set aside here, because it had no
@@ -51,23 +51,23 @@ class FolderDataset:
         self.classes, labels = number_classes(found)
         self._index = index = FileIndex()
         splits = {
-            split: [index.add(f, files, labels[f]) for f, files in classes.items()]
+            split: [index.add(folder, files, labels[folder]) for folder, files in classes.items()]
             for split, classes in found.items()
         }
 
         self.holds_out = set(splits) == {"train"}
         self.split_names = ("train", "test") if self.holds_out else tuple(splits)
         if self.holds_out:
-            self._groups = index.sources()
+            self._groups = index.roboflow_sources()
             whole = splits["all"] = splits["train"]
             splits["test"] = [files[: held_out(len(files))] for files in whole]
             splits["train"] = [files[held_out(len(files)) :] for files in whole]
-        self._splits = {name: index.interleaved(classes) for name, classes in splits.items()}
+        self._splits = {name: index.interleave(classes) for name, classes in splits.items()}
         if "validation" in self._splits:
             self._splits["val"] = self._splits["valid"] = self._splits["validation"]
 
     def split(self, spec: str) -> Split:
-        """Classes are spread evenly through a split, so every slice of it is stratified."""
+        """Returns a split or a slice. Classes are spread evenly, so every slice is stratified."""
         rows = self._rows(spec)
 
         def read_encoded(index: int) -> Encoded:
@@ -84,12 +84,12 @@ class FolderDataset:
         )
 
     def paths(self, spec: str) -> Callable[[int], Path]:
-        """From an index in a split to the image's file."""
+        """Returns a function from an index in a split to the image's file."""
         rows = self._rows(spec)
         return lambda index: self._index[rows[index]][0]
 
     def overlap(self, first: str, second: str) -> int:
-        """The number of images that two splits have in common."""
+        """Returns the number of images that two splits have in common."""
         return len(np.intersect1d(self._rows(first), self._rows(second)))
 
     def _rows(self, spec: str) -> np.ndarray:
@@ -97,12 +97,12 @@ class FolderDataset:
         return np.array(select(spec.lower(), splits), np.int32)
 
     def evaluation_split(self) -> str:
-        """`test` if there is one, and otherwise `validation`."""
+        """Returns `test` if there is one, and otherwise `validation`."""
         return "test" if "test" in self._splits else "validation"
 
 
 def open_layout(address: Address) -> FolderDataset | None:
-    """Any folder that is not TFDS's."""
+    """Opens any folder that TFDS did not prepare, and returns None for anything else."""
     if address.is_tfds or not address.path.is_dir():
         return None
     if any(".array_record-" in entry.name for entry in listing.visible(address.path)):
@@ -111,15 +111,15 @@ def open_layout(address: Address) -> FolderDataset | None:
 
 
 def split_named(name: str) -> str | None:
-    """`train`, `validation` or `test`, if the name is a spelling of one."""
+    """Returns `train`, `validation` or `test` if the name is a spelling of one, or else None."""
     return SPLIT_NAMES.get(fold(name))
 
 
 def find_images(root: Path) -> dict[str, ClassFiles]:
     """Returns the images of each split, by class folder. It refuses folders that are no classes."""
-    found = folder_checks.labelled(_find_splits(root))
-    folder_checks.check(found)
-    return inner_splits.divide(found)
+    found = folder_checks.drop_unlabelled_splits(_find_splits(root))
+    folder_checks.check_classes(found)
+    return inner_splits.divide_train(found)
 
 
 def number_classes(found: dict[str, ClassFiles]) -> tuple[tuple[str, ...], dict[Path, int]]:
@@ -132,13 +132,13 @@ def number_classes(found: dict[str, ClassFiles]) -> tuple[tuple[str, ...], dict[
 
 
 def _find_splits(root: Path) -> dict[str, ClassFiles]:
-    """A split has a split's name and holds class folders, so `train` can also be a class."""
-    subfolders, fences = listing.subfolders(root), folder_checks.Fences(root)
+    """Finds the folders that have a split's name and hold classes. `train` can also be a class."""
+    subfolders, guard = listing.subfolders(root), folder_checks.LinkGuard(root)
     splits: dict[str, ClassFiles] = {}
     others = []
     for folder in subfolders:
         name = split_named(folder.name)
-        if name is None or not (classes := _find_classes(folder, fences)):
+        if name is None or not (classes := _find_classes(folder, guard)):
             others.append(folder)
         elif name in splits:
             raise UserError(f"{root} has two folders for the {name} split; keep one.")
@@ -148,12 +148,14 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
         for folder in others:
             name = rarer_split(folder.name, splits) if len(words(folder.name)) == 1 else None
             if name and _shares_classes(folder, splits):
-                splits[name] = _find_classes(folder, fences)
+                splits[name] = _find_classes(folder, guard)
         read = {folder.parent for classes in splits.values() for folder in classes}
-        _leave_out([x for x in others if x not in read and any(listing.names_under(x))], splits)
+        _report_other_folders(
+            [x for x in others if x not in read and any(listing.names_under(x))], splits
+        )
         return {name: splits[name] for name in SPELLINGS if name in splits}
 
-    classes = _find_classes(root, fences)
+    classes = _find_classes(root, guard)
     if all(fold(folder.name) in SPLIT_NAMES for folder in classes):
         raise UserError(
             f"{root} has no class folders with images; "
@@ -171,12 +173,13 @@ def _find_splits(root: Path) -> dict[str, ClassFiles]:
 
 
 def _shares_classes(folder: Path, splits: dict[str, ClassFiles]) -> bool:
+    """Returns whether a folder has images in a subfolder that is named for a class of `train`."""
     trained = {fold(x.name) for x in splits.get("train", ())}
     inner = (x for x in listing.subfolders(folder) if fold(x.name) in trained)
     return any(any(listing.names_under(x)) for x in inner)
 
 
-def _leave_out(folders: list[Path], splits: dict[str, ClassFiles]) -> None:
+def _report_other_folders(folders: list[Path], splits: dict[str, ClassFiles]) -> None:
     """Reports the folders of images beside the splits, and refuses any that may have been meant."""
     if set(splits) == {"train"}:
         for folder in (x for x in folders if _shares_classes(x, splits)):
@@ -195,16 +198,16 @@ def _leave_out(folders: list[Path], splits: dict[str, ClassFiles]) -> None:
         _LOG.warning("Ignored in %s, as not a labelled split: %s.", folders[0].parent, names)
 
 
-def _find_classes(folder: Path, fences: folder_checks.Fences) -> ClassFiles:
+def _find_classes(folder: Path, guard: folder_checks.LinkGuard) -> ClassFiles:
+    """Lists the images of each subfolder that has any."""
     subfolders, loose = listing.entries(folder)
-    listed = (
-        (sub, np.array([*map(os.fsencode, fences.names_under(sub))], bytes)) for sub in subfolders
-    )
-    classes = {sub: files for sub, files in listed if len(files)}
-    seen: dict[str, Path] = {}
-    for sub in classes:
-        if (twin := seen.setdefault(lookalike_key(sub.name), sub)) != sub:
-            raise UserError(f"{twin} and {sub} may be one class or two; merge or rename them.")
+    classes = {}
+    for sub in subfolders:
+        if files := [os.fsencode(name) for name in guard.names_under(sub)]:
+            classes[sub] = np.array(files, bytes)
+    if twins := find_lookalikes(sub.name for sub in classes):
+        first, second = (folder / name for name in twins)
+        raise UserError(f"{first} and {second} may be one class or two; merge or rename them.")
     if classes and loose:
         names = abridged([path.name for path in loose])
         _LOG.warning("Ignored in %s, as outside any class folder: %s.", folder, names)
@@ -212,5 +215,5 @@ def _find_classes(folder: Path, fences: folder_checks.Fences) -> ClassFiles:
 
 
 def held_out(size: int) -> int:
-    """How many of a class's images are set aside, if the data has no evaluation split."""
+    """Returns how many of a class's images are held out, if there is no split to score on."""
     return max(round(size * HELD_OUT_FRACTION), 1) if size > 1 else 0

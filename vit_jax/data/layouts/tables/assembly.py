@@ -1,10 +1,8 @@
-"""Joining the tables of a survey into one data set, with every row checked."""
+"""Joins the selected tables into one data set, and checks every row."""
 
 import bisect
 import itertools
 import logging
-import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,28 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vit_jax.data.decode import read_file
-from vit_jax.data.layouts.folder_names import (
-    ROBOFLOW_MARK,
-    SPELLINGS,
-    SPLIT_NAMES,
-    split_folder,
-    split_in,
-)
+from vit_jax.data.layouts.folder_names import ROBOFLOW_MARK, SPELLINGS, split_folder, split_in
 from vit_jax.data.layouts.tables import groups, labels, split_columns
-from vit_jax.data.layouts.tables.columns import names_row
+from vit_jax.data.layouts.tables.columns import Roles, names_row
 from vit_jax.data.layouts.tables.dataset import Images, TableDataset
-from vit_jax.data.layouts.tables.files import MISSING, folder_parts
-from vit_jax.data.layouts.tables.labels import Cells
-from vit_jax.data.layouts.tables.sheet import (
+from vit_jax.data.layouts.tables.image_lookup import MISSING, folder_parts
+from vit_jax.data.layouts.tables.selection import Selection
+from vit_jax.data.layouts.tables.table import (
+    Column,
+    Table,
     Text,
-    distinct,
+    factorize,
     is_missing,
     is_none,
-    is_roboflows,
-    mask,
-    taken,
+    take_rows,
+    to_mask,
 )
-from vit_jax.data.layouts.tables.survey import Part, Survey
 from vit_jax.data.layouts.tables.targets import Targets
 from vit_jax.data.source import Address
 from vit_jax.errors import UserError, abridged
@@ -43,109 +35,247 @@ from vit_jax.ops.cpu import heap
 
 _LOG = logging.getLogger(__name__)
 
+_RowSplits = tuple[list[str], np.ndarray]  # The splits' names, and each row's index among them.
+
 
 class _Rows:
-    """Tables end to end."""
+    """Several tables end to end, whose rows are numbered together."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = parts
-        self.starts = [0, *itertools.accumulate(len(part.sheet) for part in parts)]
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self.tables = tables
+        self.starts = [0, *itertools.accumulate(map(len, tables))]
 
-    def place(self, row: int) -> str:
+    def locate(self, row: int) -> str:
         number = bisect.bisect_right(self.starts, row) - 1
-        return self.parts[number].sheet.place(int(row) - self.starts[number])
+        return self.tables[number].locate(int(row) - self.starts[number])
 
-    def cells(self, name: str, otherwise: Callable[[Part], str | None] = lambda _: None) -> Cells:
-        """A column. `otherwise` fills it in a table that lacks it."""
+    def column(self, name: str, default: Callable[[Table], str | None]) -> Column:
+        """Returns a column. Where a table lacks it, `default` gives a cell, or None to refuse."""
         pieces = []
-        for part in self.parts:
-            if heading := part.sheet.heading(name):
-                pieces.append(part.sheet.columns[heading])
-            elif (value := otherwise(part)) is not None:
-                pieces.append(pa.repeat(value, len(part.sheet)))
+        for table in self.tables:
+            if heading := table.heading(name):
+                pieces.append(table.columns[heading])
+            elif (value := default(table)) is not None:
+                pieces.append(pa.repeat(value, len(table)))
             else:
-                raise UserError(f"{part.sheet.path} lacks the column {name!r}, which others have.")
-        return Cells(name, pa.concat_arrays(pieces), self.place)
+                raise UserError(f"{table.path} lacks the column {name!r}, which others have.")
+        return Column(name, pa.concat_arrays(pieces), self.locate)
 
-    def images(self) -> Cells:
-        pieces = [part.sheet.columns[part.image] for part in self.parts]
-        return Cells("image", pa.concat_arrays(pieces), self.place)
+    def images(self) -> Column:
+        return Column("image", pa.concat_arrays([x.images for x in self.tables]), self.locate)
 
 
-def assemble(seen: Survey, address: Address) -> TableDataset:
-    """Rows with no label are left out, and counted in the log."""
-    rows, columns = _Rows(seen.parts), seen.columns
-    targets = _targets(rows, columns.labels, address)
-    if not targets.known.any():
-        raise UserError(f"No row of {seen.parts[0].sheet.path} has a label.")
-    _report_unlabelled(seen, rows, targets)
-    names, codes = _splits(rows, columns.splits, targets.known)
-    is_divided = columns.splits or any(x.split for x in seen.parts)
-    _give_back_memory()
-    if all(part.sheet.stored for part in seen.parts):
-        kept = np.flatnonzero(targets.known)
-        images = _stored(rows, kept)
-        if not is_divided:
-            places = distinct(folder_parts(rows.images().text))
-            names, codes = _splits_of_folders(*places, targets.known, address) or (names, codes)
+def assemble(selected: Selection, address: Address) -> TableDataset:
+    """Builds the data set. Rows with no label are left out, and counted in the log."""
+    rows, roles, lookup = _Rows(selected.labelled), selected.roles, selected.lookup
+    targets = _read_targets(rows, roles.labels, address)
+    known = targets.known
+    _report_unlabelled(selected, rows, known)
+    row_splits = _read_splits(rows, roles.splits, known)
+    _release_memory()
+
+    if all(table.read_image for table in rows.tables):
+        kept = np.flatnonzero(known)
+        images = _images_in_shards(rows, kept)
+        folders = factorize(folder_parts(rows.images().text))
     else:
         if address.path.is_dir():
-            seen.files.walk()
-        found = _find(seen, rows, names, codes, targets.known)
-        if not is_divided:
-            places = seen.files.folders, seen.files.folder_of[found]
-            names, codes = _splits_of_folders(*places, targets.known, address) or (names, codes)
-        kept = _without_repeats(rows, found, targets, names, codes)
-        seen.files.report_unused(found[kept])
-        images = _in_files(seen.files.root, seen.files.paths(found[kept]))
+            lookup.walk()
+        files = _find_files(selected, rows, row_splits, known)
+        kept = _drop_repeats(rows, files, targets, row_splits[1])
+        lookup.report_unused(files[kept])
+        images = _images_in_files(lookup.root, lookup.paths(files[kept]))
+        folders = lookup.folders, lookup.folder_of[files]
+
+    if not (roles.splits or any(table.split for table in rows.tables)):
+        row_splits = _splits_from_folders(*folders, known, address) or row_splits
+    names, codes = row_splits
     splits = {name: np.flatnonzero(codes[kept] == code) for code, name in enumerate(names)}
     splits = {name: splits[name] for name in (*SPELLINGS, *names) if len(splits.get(name, ()))}
     targets = targets.take(kept)
-    targets.compare(splits, are_classes=address.problem == "single_label")
-    given = _given_groups(rows, columns.group, kept, images, splits) if columns.group else None
-    if not address.group_column and [*splits] == ["train"]:
-        given = _roboflow_sources(images.names)
-    possible = {} if address.group_column else _possible_groups(seen, rows, kept, targets, codes)
-    _give_back_memory()
-    dataset = TableDataset(_layout(seen), images, targets, splits, given, possible)
-    trains = address.needs_labels and not address.model_classes
-    if dataset.holds_out and trains and not address.split_column:
-        _refuse_doubtful_splits(seen)
+    targets.check_splits(splits, are_classes=address.problem == "single_label")
+
+    group_names = _read_groups(rows, roles.group, kept, images, splits) if roles.group else None
+    possible_groups = {}
+    if not address.group_column:
+        group_names = _roboflow_sources(images.names) if list(splits) == ["train"] else None
+        possible_groups = _possible_groups(roles, rows, kept, targets, codes)
+    _release_memory()
+
+    layout = _describe_layout(selected)
+    dataset = TableDataset(layout, images, targets, splits, group_names, possible_groups)
+    is_training = address.needs_labels and not address.model_classes
+    if dataset.holds_out and is_training and not address.split_column:
+        split_columns.refuse_doubtful(rows.tables[0], {*roles.labels, *roles.splits, roles.group})
     if others := [name for name in splits if name not in SPELLINGS]:
         _LOG.warning("Only pp.train, pp.test or --split reads the split(s) %s.", abridged(others))
-    _give_back_memory()
+    _release_memory()
     return dataset
 
 
-def _refuse_doubtful_splits(seen: Survey) -> None:
-    """Asks what a column such as `fold` means, before a hold-out is drawn across it."""
-    sheet, columns = seen.parts[0].sheet, seen.columns
-    for name in split_columns.doubtful(sheet):
-        if name not in (*columns.labels, *columns.splits, columns.group):
-            values = sorted(x for x in sheet.columns[name].unique().to_pylist() if x)
-            first, *rest = [*map(_split_name, values)]
-            how = f" with, for example, pp.test={first} and pp.train={'+'.join(rest)}"
-            raise UserError(
-                f"The column {name} of {sheet.path} may divide the images into splits. To use it, "
-                f"set split_column={name}{'' if split_columns.are_flags(sheet, [name]) else how}. "
-                "To hold out a tenth of the images instead, set split_column=none."
-            )
+def _release_memory() -> None:
+    """Makes the allocators give back what a stage has freed. For a million rows that is 100 MB."""
+    pa.default_memory_pool().release_unused()
+    heap.release_freed_memory()
 
 
-def _given_groups(
+def _read_targets(rows: _Rows, headings: Sequence[str], address: Address) -> Targets:
+    declared = {
+        tuple(names): table.path
+        for table in rows.tables
+        if (names := table.class_names.get(table.heading(headings[0]) or ""))
+    }
+    if len(declared) > 1:
+        first, second, *_ = declared.values()
+        raise UserError(f"{first} and {second} give their labels different class names.")
+    columns = [rows.column(x, lambda table: "0" if table.is_roboflow else None) for x in headings]
+    names = next(iter(declared), None)
+    return labels.parse_targets(columns, address.problem, names, address.model_classes or ())
+
+
+def _report_unlabelled(selected: Selection, rows: _Rows, known: np.ndarray) -> None:
+    if not known.any():
+        raise UserError(f"No row of {rows.tables[0].path} has a label.")
+    if tables := selected.unlabelled():
+        message = "There is no column %s in %s, so those images are never trained on or scored."
+        _LOG.warning(message, selected.roles.labels[0], abridged([str(x.path) for x in tables], 3))
+    if not known.all():
+        message = "%d row(s) have no label, such as %s, so they are never trained on or scored."
+        _LOG.warning(message, np.sum(~known), rows.locate(int(known.argmin())))
+
+
+def _read_splits(rows: _Rows, headings: Sequence[str], known: np.ndarray) -> _RowSplits:
+    """Returns each row's split, from the columns for it or else from its table's name."""
+    if not split_columns.are_flags(rows.tables[0], headings):
+        column = rows.column(headings[0], lambda table: table.split or "train")
+    else:
+        text = pa.concat_arrays([pa.repeat(x.split or "train", len(x)) for x in rows.tables])
+        if headings:  # Flags divide only the rows that would otherwise train.
+            trains = pc.equal(text, "train")
+            spare = "validation" if any(table.split == "test" for table in rows.tables) else "test"
+            flags = [rows.column(heading, lambda _: "") for heading in headings]
+            flagged = split_columns.names_from_flags(flags, known & to_mask(trains), spare)
+            text = pc.if_else(trains, flagged, text)
+        column = Column("split", text, rows.locate)
+    values, codes = factorize(column.text)
+    spelled = [
+        "" if is_blank and not is_none(value) else split_columns.split_name(value)
+        for value, is_blank in zip(values, is_missing(pa.array(values)), strict=True)
+    ]
+    names, indices = np.unique(spelled, return_inverse=True)
+    codes = indices.astype(np.int32)[codes]
+    column.refuse((names == "")[codes] & known, "is blank, in a labelled row")
+    return names.tolist(), codes
+
+
+def _splits_from_folders(
+    folders: list[str], folder_of: np.ndarray, known: np.ndarray, address: Address
+) -> _RowSplits | None:
+    """Returns the rows' splits, if one table's images lie in `train/`, `test/` and so on."""
+    splits = [split_in(folder) or "" for folder in folders]
+    used = {folders[index]: splits[index] for index in np.unique(folder_of[known])}
+    used_splits = set(used.values())
+    if "" not in used_splits and ("train" in used_splits or len(used_splits) > 1):
+        names, codes = np.unique(splits, return_inverse=True)
+        return names.tolist(), codes[folder_of]
+    scored = [x for x in used if {"test", "validation"} & set(map(split_folder, x.split("/")))]
+    if 0 < len(scored) < len(used) and not is_none(address.split_column):
+        raise UserError(
+            f"Some labelled images lie in {scored[0]}, which is named like a split, and others in "
+            f"{min(used.keys() - scored) or 'no folder'}. Add a split column to the table, or set "
+            "split_column=none to pool them."
+        )
+    return None
+
+
+def _find_files(
+    selected: Selection, rows: _Rows, row_splits: _RowSplits, known: np.ndarray
+) -> np.ndarray:
+    """Returns each labelled row's file number, and refuses a row whose image is missing."""
+    (names, codes), first, headings = row_splits, rows.tables[0], selected.roles.splits
+    # Rows look in the folders of their own split, but flagged rows in those of their table's.
+    by_row = headings and not (split_columns.are_flags(first, headings) and first.split)
+    files = np.full(len(known), MISSING, np.int32)
+    for table, start in zip(rows.tables, rows.starts, strict=False):
+        if table.read_image:
+            raise UserError(f"{table.path} holds its images, and other tables name theirs.")
+        labelled = np.flatnonzero(known[start : start + len(table)])
+        for code in np.unique(codes[start + labelled]):
+            chosen = labelled[codes[start + labelled] == code]
+            images, split = take_rows(table.images, chosen), names[code] if by_row else None
+            files[start + chosen] = selected.lookup.find(table, images, split)
+    missing = known & (files == MISSING)
+    if count := missing.sum():
+        rest = f", as are {count - 1} more" if count > 1 else ""
+        advice = "; set image_folder to where they are" if count == known.sum() else ""
+        rows.images().refuse(missing, f"is missing from {selected.lookup.root}{rest}{advice}")
+    return files
+
+
+def _drop_repeats(
+    rows: _Rows, files: np.ndarray, targets: Targets, split_codes: np.ndarray
+) -> np.ndarray:
+    """Returns the first labelled row of each file. Later ones must have its label and its split."""
+    known = np.flatnonzero(targets.known)
+    first_row_of = np.full(files.max() + 1, len(files))
+    np.minimum.at(first_row_of, files[known], known)
+    is_first = first_row_of[files[known]] == known
+    repeats = known[~is_first]
+    if len(repeats):
+        firsts = first_row_of[files[repeats]]
+        for what, values in (("splits", split_codes), ("labels", targets.values)):
+            differs = (values[repeats] != values[firsts]).reshape(len(repeats), -1).any(axis=1)
+            if differs.any():
+                first, repeat = firsts[differs.argmax()], repeats[differs.argmax()]
+                raise UserError(
+                    f"The image {rows.images().text[repeat].as_py()!r} has two {what}, on "
+                    f"{rows.locate(first)} and {rows.locate(repeat)}; keep one."
+                )
+        message = "%d row(s) repeat an earlier one, such as %s, and are left out."
+        _LOG.warning(message, len(repeats), rows.locate(repeats[0]))
+    return known[is_first]
+
+
+def _images_in_files(root: Path, paths: Text) -> Images:
+    def file(row: int) -> Path:
+        return root / str(paths[row].as_py())
+
+    return Images(paths, lambda row: (read_file(path := file(row)), str(path)), file)
+
+
+def _images_in_shards(rows: _Rows, kept: np.ndarray) -> Images:
+    # The functions below hold no table, so its columns are freed and never sent to a worker.
+    starts, shards = rows.starts, [(table.path, table.read_image) for table in rows.tables]
+    names = rows.images().text.take(kept)
+
+    def shard_of(row: int) -> int:
+        return bisect.bisect_right(starts, kept[row]) - 1
+
+    def read(row: int) -> tuple[bytes, str]:
+        path, read_image = shards[shard_of(row)]
+        assert read_image
+        return read_image(int(kept[row]) - starts[shard_of(row)]), f"{names[row]} in {path}"
+
+    def stored_at(chosen: np.ndarray) -> np.ndarray:
+        return np.stack([np.searchsorted(starts, kept[chosen], "right") - 1, kept[chosen]], axis=1)
+
+    return Images(names, read, lambda row: shards[shard_of(row)][0], stored_at)
+
+
+def _read_groups(
     rows: _Rows, heading: str, kept: np.ndarray, images: Images, splits: dict[str, np.ndarray]
 ) -> Text:
     """Returns the name of each kept row's group. A row with a blank group stands alone."""
-    cells = rows.cells(heading, lambda part: None if part.split in (None, "train") else "")
-    text = cells.text.take(kept)
+    column = rows.column(heading, lambda table: None if table.split in (None, "train") else "")
+    text = column.text.take(kept)
     numbers = groups.number_values(text)
-    if (numbers < 0).any():  # Two splits may each have an image called 0.jpg.
-        prefixes = np.full(len(kept), "", object)
-        for name in splits.keys() - {"train"}:
-            prefixes[splits[name]] = f"{name}:"
-        alone = pc.binary_join_element_wise(pa.array(prefixes, pa.string()), images.names, "")
-        return pc.if_else(numbers < 0, alone, text.take(numbers.clip(0)))
-    return text.take(numbers)
+    if (numbers >= 0).all():
+        return text.take(numbers)
+    prefixes = np.full(len(kept), "", object)  # Two splits may each have an image called 0.jpg.
+    for name in splits.keys() - {"train"}:
+        prefixes[splits[name]] = f"{name}:"
+    alone = pc.binary_join_element_wise(pa.array(prefixes, pa.string()), images.names, "")
+    return pc.if_else(numbers < 0, alone, text.take(numbers.clip(0)))
 
 
 def _roboflow_sources(names: Text) -> Text | None:
@@ -157,201 +287,30 @@ def _roboflow_sources(names: Text) -> Text | None:
 
 
 def _possible_groups(
-    seen: Survey, rows: _Rows, kept: np.ndarray, targets: Targets, split_codes: np.ndarray
+    roles: Roles, rows: _Rows, kept: np.ndarray, targets: Targets, split_codes: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Returns the kept rows' group numbers, for each unused column that looks like groups."""
-    used = {*seen.columns.labels, *seen.columns.splits, *(x.image for x in seen.parts)}
-    headings = {fold(x): x for part in reversed(seen.parts) for x in part.sheet.columns}
+    used = {*roles.labels, *roles.splits, *(table.image_column for table in rows.tables)}
+    headings = {fold(x): x for table in reversed(rows.tables) for x in table.columns}
     classes = targets.values if targets.problem == "single_label" else None
     found = {}
-    for heading in (headings[x] for x in sorted(headings.keys() - {*map(fold, used)})):
-        column = taken(rows.cells(heading, lambda _: "").text, kept)
+    for heading in (headings[x] for x in sorted(headings.keys() - set(map(fold, used)))):
+        column = take_rows(rows.column(heading, lambda _: "").text, kept)
         if (numbers := groups.group_numbers(heading, column, classes)) is None:
             continue
         if names_row(heading):  # A row's own id may start again in each table and each split.
-            places = np.searchsorted(rows.starts, kept, "right") * (split_codes.max() + 1)
-            keys = ((places + split_codes[kept]) * len(kept) + numbers)[numbers >= 0]
+            table_offsets = np.searchsorted(rows.starts, kept, "right") * (split_codes.max() + 1)
+            keys = ((table_offsets + split_codes[kept]) * len(kept) + numbers)[numbers >= 0]
             if len(np.unique(keys)) == len(keys):
                 continue
         found[heading] = numbers
     return found
 
 
-def _give_back_memory() -> None:
-    """The allocators would keep what each stage frees, which for a million rows is 100 MB."""
-    pa.default_memory_pool().release_unused()
-    heap.release_freed_memory()
-
-
-def _targets(rows: _Rows, headings: Sequence[str], address: Address) -> Targets:
-    def absent(part: Part) -> str | None:
-        return "0" if is_roboflows(part.sheet) else None
-
-    declared = {
-        tuple(names): part.sheet.path
-        for part in rows.parts
-        if (names := part.sheet.class_names.get(part.sheet.heading(headings[0]) or ""))
-    }
-    if len(declared) > 1:
-        first, second, *_ = declared.values()
-        raise UserError(f"{first} and {second} give their labels different class names.")
-    columns = [rows.cells(name, absent) for name in headings]
-    names = next(iter(declared), None)
-    return labels.targets_of(columns, address.problem, names, address.model_classes)
-
-
-def _split_name(value: str) -> str:
-    """Returns a cell's split in the spelling that `pp.train` and `pp.test` take."""
-    name = "_".join(re.findall(r"[\w-]+", fold(unicodedata.normalize("NFKC", value))))
-    return SPLIT_NAMES.get(name, name)
-
-
-def _split_cells(rows: _Rows, headings: Sequence[str], known: np.ndarray) -> Cells:
-    """Returns each row's split, from the columns for it or else from its table's name."""
-    if headings and not split_columns.are_flags(rows.parts[0].sheet, headings):
-        return rows.cells(headings[0], lambda part: part.split or "train")
-    text = pa.concat_arrays([pa.repeat(x.split or "train", len(x.sheet)) for x in rows.parts])
-    if headings:  # Flags divide only the rows that would otherwise train.
-        trains = pc.equal(text, "train")
-        spare = "validation" if any(part.split == "test" for part in rows.parts) else "test"
-        flags = [rows.cells(name, lambda _: "") for name in headings]
-        flagged = split_columns.names_from_flags(flags, known & mask(trains), spare)
-        text = pc.if_else(trains, flagged, text)
-    return Cells("split", text, rows.place)
-
-
-def _splits(
-    rows: _Rows, headings: Sequence[str], known: np.ndarray
-) -> tuple[list[str], np.ndarray]:
-    """The splits' names, and each row's place among them."""
-    cells = _split_cells(rows, headings, known)
-    values, codes = distinct(cells.text)
-    blanks = is_missing(pa.array(values))
-    meant = [
-        "" if blank and not is_none(x) else _split_name(x)
-        for x, blank in zip(values, blanks, strict=True)
-    ]
-    cells.refuse(np.array([not x for x in meant])[codes] & known, "is blank, in a labelled row")
-    names = sorted({*meant})
-    places = {name: number for number, name in enumerate(names)}
-    return names, np.array([places[name] for name in meant], np.int32)[codes]
-
-
-def _splits_of_folders(
-    folders: list[str], folder_of: np.ndarray, known: np.ndarray, address: Address
-) -> tuple[list[str], np.ndarray] | None:
-    """Returns the rows' splits, if one table's images lie in `train/`, `test/` and so on."""
-    splits = [split_in(folder) or "" for folder in folders]
-    used = {folders[x]: splits[x] for x in np.unique(folder_of[known])}
-    if "" not in used.values() and ("train" in used.values() or len({*used.values()}) > 1):
-        names, codes = np.unique(splits, return_inverse=True)
-        return names.tolist(), codes[folder_of]
-    scored = [x for x in used if {*map(split_folder, x.split("/"))} & {"test", "validation"}]
-    if 0 < len(scored) < len(used) and not is_none(address.split_column):
-        raise UserError(
-            f"Some labelled images lie in {scored[0]}, which is named like a split, and others in "
-            f"{min(used.keys() - scored) or 'no folder'}. Add a split column to the table, or set "
-            "split_column=none to pool them."
-        )
-    return None
-
-
-def _find(
-    seen: Survey, rows: _Rows, names: list[str], codes: np.ndarray, known: np.ndarray
-) -> np.ndarray:
-    found = np.full(len(known), MISSING, np.int32)
-    for (sheet, image, split), start in zip(rows.parts, rows.starts, strict=False):
-        if sheet.stored:
-            raise UserError(f"{sheet.path} holds its images, and other tables name theirs.")
-        ours = np.flatnonzero(known[start : start + len(sheet)])
-        for code in np.unique(codes[start + ours]):
-            chosen = ours[codes[start + ours] == code]
-            hint = names[code] if _has_split_names(seen) else split
-            found[start + chosen] = seen.files.find(
-                taken(sheet.columns[image], chosen), seen.homes(sheet), hint
-            )
-    missing = known & (found == MISSING)
-    rest = f", as are {missing.sum() - 1} more" if missing.sum() > 1 else ""
-    advice = "; image_folder says where to look" if missing.sum() == known.sum() else ""
-    if missing.any():
-        rows.images().refuse(missing, f"is missing from {seen.files.root}{rest}{advice}")
-    return found
-
-
-def _has_split_names(seen: Survey) -> bool:
-    """Returns whether a column names the splits. Flagged rows stay in their table's own folders."""
-    first = seen.parts[0]
-    is_flagged = split_columns.are_flags(first.sheet, seen.columns.splits)
-    return bool(seen.columns.splits) and not (is_flagged and first.split)
-
-
-def _without_repeats(
-    rows: _Rows, found: np.ndarray, targets: Targets, names: list[str], codes: np.ndarray
-) -> np.ndarray:
-    """The first labelled row of each file. The others must say the same."""
-    known = np.flatnonzero(targets.known)
-    first_of = np.full(found.max() + 1, len(found))
-    np.minimum.at(first_of, found[known], known)
-    is_first = first_of[found[known]] == known
-    again = known[~is_first]
-    if len(again):
-        twins = first_of[found[again]]
-        differ = (targets.values[again] != targets.values[twins]).reshape(len(again), -1)
-        for bad, what in ((codes[again] != codes[twins], "splits"), (differ.any(axis=1), "labels")):
-            if bad.any():
-                row, twin = again[bad.argmax()], twins[bad.argmax()]
-                raise UserError(
-                    f"The image {rows.images().text[row].as_py()!r} has two {what}, on "
-                    f"{rows.place(twin)} and {rows.place(row)}; keep one."
-                )
-        message = "%d row(s) repeat an earlier one, such as %s, and are left out."
-        _LOG.warning(message, len(again), rows.place(again[0]))
-    return known[is_first]
-
-
-def _in_files(root: Path, paths: Text) -> Images:
-    def file(row: int) -> Path:
-        return root / str(paths[row].as_py())
-
-    return Images(paths, lambda row: (read_file(path := file(row)), str(path)), file)
-
-
-def _stored(rows: _Rows, kept: np.ndarray) -> Images:
-    starts, sources = rows.starts, [(x.sheet.path, x.sheet.stored) for x in rows.parts]
-    names = rows.images().text.take(kept)
-
-    def source(row: int) -> int:
-        return bisect.bisect_right(starts, kept[row]) - 1
-
-    def read(row: int) -> tuple[bytes, str]:
-        path, stored = sources[source(row)]
-        assert stored
-        return stored.read(int(kept[row]) - starts[source(row)]), f"{names[row]} in {path}"
-
-    def stored_at(chosen: np.ndarray) -> np.ndarray:
-        return np.stack([np.searchsorted(starts, kept[chosen], "right") - 1, kept[chosen]], axis=1)
-
-    return Images(names, read, lambda row: sources[source(row)][0], stored_at)
-
-
-def _report_unlabelled(seen: Survey, rows: _Rows, targets: Targets) -> None:
-    if seen.unlabelled:
-        _LOG.warning(
-            "There is no column %s in %s, so those images are never trained on or scored.",
-            seen.columns.labels[0],
-            abridged([str(part.sheet.path) for part in seen.unlabelled], 3),
-        )
-    if count := int((~targets.known).sum()):
-        _LOG.warning(
-            "%d row(s) have no label, such as %s, so they are never trained on or scored.",
-            count,
-            rows.place(int(targets.known.argmin())),
-        )
-
-
-def _layout(seen: Survey) -> str:
-    files = abridged([str(x.sheet.path.relative_to(seen.root)) for x in seen.parts], 3)
-    columns = seen.columns
-    roles = {"images": columns.image, "labels": abridged(columns.labels)}
-    roles |= {"splits": ", ".join(columns.splits), "groups": columns.group or ""}
-    return f"{files} ({'; '.join(f'{role} in {name}' for role, name in roles.items() if name)})"
+def _describe_layout(selected: Selection) -> str:
+    """Returns words for the log, such as "train.csv (images in id; labels in target)"."""
+    tables, roles = selected.labelled, selected.roles
+    files = abridged([str(table.path.relative_to(selected.root)) for table in tables], 3)
+    columns = {"images": tables[0].image_column, "labels": abridged(roles.labels)}
+    columns |= {"splits": ", ".join(roles.splits), "groups": roles.group or ""}
+    return f"{files} ({'; '.join(f'{role} in {name}' for role, name in columns.items() if name)})"

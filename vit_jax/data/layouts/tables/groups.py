@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from vit_jax.data.layouts.folder_names import words
 from vit_jax.data.layouts.tables import labels
-from vit_jax.data.layouts.tables.sheet import Text, hashes, is_missing
+from vit_jax.data.layouts.tables.table import Text, hash_cells, is_missing
 from vit_jax.names import fold
 
 _GROUP = (
@@ -29,8 +29,7 @@ _ATTRIBUTES = {"age", "sex", "gender", "stage", "grade", "type", "size", "fold",
 _ATTRIBUTES |= {"label", "class", "category", "target", "split", "version", "color", "colour"}
 # Values such as P017, HAM_0000118, a hexadecimal digest or a DICOM UID.
 _CODE = r"^(\pL[\pL_ -]*\d[\w-]*|[0-9a-f-]*[a-f][0-9a-f-]{7,}|\d+(\.\d+){4,})$"
-_FEWEST_CODES = 5  # Fewer are more likely to be kinds, such as T1 and T2.
-_LONGEST_HEADING = 100
+_LONGEST_HEADING = 100  # This bounds the time that `_GROUP_HEADING` takes.
 
 
 def names_group(heading: str) -> bool:
@@ -53,7 +52,11 @@ def may_be_groups(heading: str, column: Text) -> bool:
     """Returns whether a column holds ids, to judge by its heading or by a sample of its values."""
     if names_group(heading) or names_id(heading):
         return True
-    return _ATTRIBUTES.isdisjoint(words(heading)) and _holds_codes(column)
+    if not _ATTRIBUTES.isdisjoint(words(heading)):
+        return False
+    sample = column[:: len(column) // 1000 + 1]
+    values = pc.utf8_lower(sample.filter(~is_missing(sample))).unique()
+    return len(values) > 1 and pc.all(pc.match_substring_regex(values, _CODE)).as_py()
 
 
 def group_numbers(heading: str, column: Text, classes: np.ndarray | None) -> np.ndarray | None:
@@ -66,16 +69,19 @@ def group_numbers(heading: str, column: Text, classes: np.ndarray | None) -> np.
     """
     if not may_be_groups(heading, column):
         return None
-    is_group, is_id = names_group(heading), names_id(heading)
     numbers = number_values(column)
     filled = numbers >= 0
-    count = np.count_nonzero(numbers == np.arange(len(numbers)))
-    if not 1 < count < filled.sum() or (count == 2 and not is_id and _is_flag(heading, column)):
+    num_groups = np.count_nonzero(numbers == np.arange(len(numbers)))
+    # A column `lesion` of 0 and 1 says what is in the picture. A column `site` names two sites.
+    may_be_flag = not names_id(heading) and fold(heading) not in ("site", "hospital", "center")
+    if not 1 < num_groups < filled.sum() or (
+        num_groups == 2 and may_be_flag and labels.is_binary(column)
+    ):
         return None
-    if not is_group and classes is not None:
-        of_class = np.zeros(classes.max() + 1, np.int32)
-        of_class[classes[filled]] = numbers[filled]
-        if (of_class[classes[filled]] == numbers[filled]).all():
+    if not names_group(heading) and classes is not None:
+        group_of_class = np.zeros(classes.max() + 1, np.int32)
+        group_of_class[classes[filled]] = numbers[filled]
+        if (group_of_class[classes[filled]] == numbers[filled]).all():
             return None
     return numbers
 
@@ -86,16 +92,5 @@ def number_values(column: Text) -> np.ndarray:
     Letter case is ignored, and so are the forms that spreadsheets give a number: 007, 7 and 7.0.
     """
     plain = pc.replace_substring_regex(pc.utf8_lower(column), r"^0*(\d+)(\.0+)?$", r"\1")
-    _, first, which = np.unique(hashes(plain), return_index=True, return_inverse=True)
+    _, first, which = np.unique(hash_cells(plain), return_index=True, return_inverse=True)
     return np.where(is_missing(column), -1, first[which]).astype(np.int32)
-
-
-def _holds_codes(column: Text) -> bool:
-    sample = column[:: len(column) // 1000 + 1]
-    values = pc.utf8_lower(sample.filter(~is_missing(sample))).unique()
-    return len(values) >= _FEWEST_CODES and pc.all(pc.match_substring_regex(values, _CODE)).as_py()
-
-
-def _is_flag(heading: str, column: Text) -> bool:
-    """Returns whether a column says if a thing is in the picture, as `lesion` with 0 and 1 may."""
-    return fold(heading) not in ("site", "hospital", "center") and labels.is_binary(column)

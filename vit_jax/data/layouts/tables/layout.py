@@ -1,11 +1,11 @@
-"""Whether an address is a table, a list or tar shards, or a folder of them with their images."""
+"""Opens a table, a list or tar shards, or a folder of them with their images."""
 
 import logging
 from pathlib import Path
 
 from vit_jax.data.damage import UnreachableError
 from vit_jax.data.layouts.class_folders.folder_checks import ADVICE
-from vit_jax.data.layouts.folder_names import IMAGE_WORDS, SPLIT_NAMES, is_packaging, words
+from vit_jax.data.layouts.folder_names import SPLIT_NAMES
 from vit_jax.data.layouts.tables import finding
 from vit_jax.data.layouts.tables.finding import NoLabelsError
 from vit_jax.data.source import Address, Dataset
@@ -15,99 +15,103 @@ from vit_jax.names import fold
 _LOG = logging.getLogger(__name__)
 
 
-class _OverrulingError(UserError):
+class _BadLabelsError(UserError):
     """A fault in a table that is known to hold the labels."""
 
 
 def open_layout(address: Address) -> Dataset | None:
-    """Class folders with a table among them stay class folders, unless it overrules them."""
+    """Returns the data set, or None if there are no tables or they add nothing to class folders."""
     path = address.path
-    is_table = path.name.lower().endswith((*finding.TABLES, *finding.TARS, *finding.LISTS))
-    if path.is_file() and is_table:
-        if "submission" in path.stem.lower():
-            raise UserError(f"{path} is a form for answers, and its labels are not true ones.")
-        return _read(address, path.parent, [path], [])
-    if is_table and not path.exists():
-        raise UserError(f"There is no file {path}; for several, name their folder.")
-    if address.is_tfds or not path.is_dir() or not (found := finding.label_files(path)):
+    if path.is_dir():
+        files = [] if address.is_tfds else finding.label_files(path)
+        return _open_folder(address, files) if files else None
+    if not path.name.lower().endswith(finding.CSV + finding.PARQUET + finding.LISTS + finding.TARS):
         return None
+    if not path.exists():
+        raise UserError(f"There is no file {path}; for several, name their folder.")
+    if "submission" in path.stem.lower():
+        raise UserError(f"{path} is a form for answers, and its labels are not true ones.")
+    trains_on_purpose = address.label_column and not address.model_classes
+    if finding.holds_predictions(path) and not trains_on_purpose:
+        raise UserError(finding.PREDICTIONS % path)
+    return _open_tables(address, path.parent, [path], [])
 
-    folders = finding.class_folders(path)
-    tars = [file for file in found if file.name.lower().endswith(finding.TARS)]
-    tables = [file for file in found if file not in tars]
+
+def _open_folder(address: Address, files: list[Path]) -> Dataset | None:
+    """Tries a folder's tables, then its tars, and then leaves it to be read as class folders."""
+    folders = finding.class_folders(address.path)
+    tars = [file for file in files if file.name.lower().endswith(finding.TARS)]
+    tables = [file for file in files if file not in tars]
     failure = None
     # An archive may lie beside what came out of it, and an index beside shards.
-    for files in filter(None, (tables, tars if len(folders) < 2 else [])):
+    for attempt in filter(None, (tables, tars if len(folders) < 2 else [])):
         try:
-            return _read(address, path, files, folders)
+            return _open_tables(address, address.path, attempt, folders)
         except UnreachableError:
             raise
         except UserError as error:
             failure = error if failure is None or isinstance(failure, NoLabelsError) else failure
     if failure is None:
         return None
-    if not _may_be_classes(folders):
-        if isinstance(failure, NoLabelsError) and any(
-            fold(x.name) not in SPLIT_NAMES for x in folders
-        ):
-            names = abridged(sorted({folder.name for folder in folders}))
-            raise NoLabelsError(f"{failure} And the folders ({names}) can't be classes. {ADVICE}")
+    if not finding.may_be_classes(folders):
+        names = sorted({folder.name for folder in folders})
+        if isinstance(failure, NoLabelsError) and any(fold(x) not in SPLIT_NAMES for x in names):
+            raise NoLabelsError(
+                f"{failure} And the folders ({abridged(names)}) can't be classes. {ADVICE}"
+            )
         raise failure
-    is_meant = _is_asked_for(address) or isinstance(failure, _OverrulingError)
-    if len(folders) > 1 or (is_meant and not isinstance(failure, NoLabelsError)):
+    if len(folders) > 1 or _must_be_reported(failure, address):
         raise failure
     _LOG.warning("The folders are taken as the classes, and no table is read. %s", failure)
     return None
 
 
-def _read(address: Address, root: Path, files: list[Path], folders: list[Path]) -> Dataset | None:
-    """Returns None if the folders are the classes, and the tables add nothing to them."""
-    # Class folders need no Arrow, which is slow to import.
-    from vit_jax.data.layouts.tables import assembly, lists, precedence, side_tables, survey
+def _open_tables(
+    address: Address, root: Path, files: list[Path], folders: list[Path]
+) -> Dataset | None:
+    """Reads the labels from `files` or from the class `folders`, whichever has precedence."""
+    # These import Arrow, which is slow, and which plain class folders don't need.
+    from vit_jax.data.layouts.tables import assembly, precedence, selection, side_tables
+    from vit_jax.data.layouts.tables.table import FOLDER
 
-    tables = survey.read_tables(root, files, address)
-    may_be_classes = _may_be_classes(folders)
-    is_column = any(part.sheet.heading(lists.FOLDER) for part in tables.parts)
-    if folders and fold(address.label_column or "") == lists.FOLDER and not is_column:
-        return side_tables.class_folders_with(tables, address)
+    tables = selection.read_tables(root, files, address)
+    has_folder_column = any(table.heading(FOLDER) for table in tables.with_images)
+    if folders and fold(address.label_column or "") == FOLDER and not has_folder_column:
+        return side_tables.open_class_folders(tables, address)
     try:
-        seen = survey.survey(tables, address)
+        selected = selection.select_tables(tables, address)
     except UserError as error:
-        is_meant = _is_asked_for(address) and not isinstance(error, NoLabelsError)
-        if (
-            is_meant
-            or len(folders) < 2
-            or not may_be_classes
-            or isinstance(error, UnreachableError)
-        ):
+        has_classes = len(folders) > 1 and finding.may_be_classes(folders)
+        if not has_classes or _must_be_reported(error, address):
             raise
-        survey.pass_over_failures(tables)
+        selection.report_failures(tables)
         _LOG.info("The folders are taken as the classes, and no table gives labels. %s", error)
-        return side_tables.class_folders_with(tables, address)
-    has_keys = bool(address.split_column or address.group_column)
-    if _is_asked_for(address) or precedence.overrules(seen, folders, may_be_classes, has_keys):
-        try:
-            seen = side_tables.joined(precedence.with_folders(seen, folders, address), address)
-            return assembly.assemble(seen, address)
-        except UnreachableError:
-            raise
-        except UserError as error:
-            raise _OverrulingError(str(error)) from error
-    _LOG.warning(
-        "The folders are taken as the classes; to take the labels from %s, set label_column=%s.",
-        seen.parts[0].sheet.path,
-        ",".join(seen.columns.labels),
-    )
-    return side_tables.class_folders_with(tables, address)
+        return side_tables.open_class_folders(tables, address)
+    if not (_asks_for_table(address) or precedence.prefers_table(selected, folders, address)):
+        _LOG.warning(
+            "The folders are taken as the classes; to take the labels from %s, set "
+            "label_column=%s.",
+            selected.labelled[0].path,
+            ",".join(selected.roles.labels),
+        )
+        return side_tables.open_class_folders(tables, address)
+    try:
+        selected = precedence.add_class_folders(selected, folders, address)
+        return assembly.assemble(side_tables.add_side_columns(selected, address), address)
+    except UnreachableError:
+        raise
+    except UserError as error:
+        raise _BadLabelsError(str(error)) from error
 
 
-def _is_asked_for(address: Address) -> bool:
+def _asks_for_table(address: Address) -> bool:
     """Returns whether a key says that the labels are in a table."""
     keys = address.image_column, address.label_column, address.image_folder
     return any(keys) or address.problem not in (None, "single_label")
 
 
-def _may_be_classes(folders: list[Path]) -> bool:
-    names = {tuple(words(folder.name)) for folder in folders}
-    are_parts = len(names) == 1 and IMAGE_WORDS & {*min(names)}  # As `skin_images_part_2` is.
-    return not (are_parts or all(is_packaging(folder.name) for folder in folders))
+def _must_be_reported(error: UserError, address: Address) -> bool:
+    """Returns whether an error stops the run, even though class folders could give the labels."""
+    if isinstance(error, UnreachableError | _BadLabelsError):
+        return True
+    return _asks_for_table(address) and not isinstance(error, NoLabelsError)

@@ -1,87 +1,88 @@
-"""Parquet, with the images' names or, as Hugging Face writes it, their bytes."""
+"""Reads Parquet files, which hold the images' names or, from Hugging Face, their bytes."""
 
 import bisect
-import dataclasses
+import contextlib
+import fcntl
 import hashlib
 import itertools
 import json
+import os
+import pickle
+import tempfile
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from vit_jax.data import open_file_limit
 from vit_jax.data.decode import read_file
 from vit_jax.data.layouts.tables.groups import names_group
-from vit_jax.data.layouts.tables.scratch import Scratch
-from vit_jax.data.layouts.tables.sheet import ITEM, Sheet, Stored, Text, reading, text_of
+from vit_jax.data.layouts.tables.table import LIST_ITEM, Table, Text, reading, to_text
 from vit_jax.errors import UserError
+from vit_jax.io.files import cache_folder
 from vit_jax.names import fold
 
-_BATCH = 32
+_IMAGES_PER_READ = 32
+_LIST_TYPES = pa.ListType | pa.LargeListType | pa.FixedSizeListType
 
 
-class _Images:
-    """Parquet can't be read by row, so the first read in a row group unpacks that group to disk."""
-
-    def __init__(self, path: Path, column: str, groups: list[int], scratch: Scratch) -> None:
-        self._path, self._column, self._scratch = path, column, scratch
-        self._starts = [0, *itertools.accumulate(groups)]
-
-    def read(self, row: int) -> bytes:
-        group = bisect.bisect_right(self._starts, row) - 1
-        key = f"{self._path} {self._column} {group}"
-        return self._scratch.read(key, row - self._starts[group], self.stream([group]))
-
-    def stream(self, groups: list[int] | None = None) -> Iterator[bytes]:
-        with reading(self._path), _open(self._path) as file:
-            for batch in file.iter_batches(_BATCH, groups, [self._column], use_threads=False):
-                for cell in batch.column(0).to_pylist():
-                    yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
-
-
-def read(path: Path, image_column: str | None, scratch: Scratch) -> Sheet:
-    """The images' bytes are left unread, unless they have no names to be known by."""
+def read(path: Path, image_column: str | None, cache: "RowGroupCache") -> Table:
+    """Reads a file's columns. Its images are left unread, unless they have no names."""
     with reading(path), _open(path) as file:
         schema = file.schema_arrow
-        holders = [field.name for field in schema if _holds_bytes(field.type)]
         plain = [field.name for field in schema if _is_plain(field.name, field.type)]
-        table = file.read(plain, use_threads=False)
-        columns = {name.strip(): _text(table[name]) for name in plain}
+        values = file.read(plain, use_threads=False)
+        columns = {name.strip(): _to_cells(values[name]) for name in plain}
         for name in (x for field in schema for x in _nested_groups(field.name, field.type)):
-            columns[name] = text_of(_leaf(file.read([name], use_threads=False)))
-        sheet = Sheet(path, columns, lambda row: f"row {row + 1} of {path}", _class_names(schema))
+            columns[name] = to_text(_only_leaf(file.read([name], use_threads=False)))
+        table = Table(path, columns, lambda row: f"row {row + 1} of {path}")
+        table.class_names = _class_names(schema)
+
+        holders = [field.name for field in schema if _holds_bytes(field.type)]
         if image_column:
             holders = [name for name in holders if fold(name) == fold(image_column)]
-        if len(holders) > 1 and not (holders := [x for x in holders if x == "image"]):
-            raise UserError(f"{path} has several columns of images; set image_column to one.")
         if not holders:
-            return sheet
-        column, kind = holders[0], schema.field(holders[0]).type
-        sizes = [file.metadata.row_group(x).num_rows for x in range(file.num_row_groups)]
-        images = _Images(path, column, sizes, scratch)
-        names = text_of([""] * sum(sizes))
+            return table
+        if len(holders) > 1 and "image" not in holders:
+            raise UserError(f"{path} has several columns of images; set image_column to one.")
+        column = "image" if "image" in holders else holders[0]
+        sizes = (file.metadata.row_group(x).num_rows for x in range(file.num_row_groups))
+        starts = [0, *itertools.accumulate(sizes)]
+        kind, files = schema.field(column).type, to_text([""] * starts[-1])
         if pa.types.is_struct(kind) and kind.get_field_index("path") >= 0:
-            names = text_of(pc.struct_field(file.read([f"{column}.path"])[column], "path"))
-    paths = names
-    if pc.any(pc.equal(names, "")).as_py():
-        digests = text_of([hashlib.sha256(data).hexdigest()[:16] for data in images.stream()])
-        names = pc.if_else(pc.equal(names, ""), digests, names)
+            files = to_text(pc.struct_field(file.read([f"{column}.path"])[column], "path"))
 
     def read_image(row: int) -> bytes:
-        data, file = images.read(row), paths[row].as_py()
-        # Hugging Face may leave an image in its own file.
+        group = bisect.bisect_right(starts, row) - 1
+        images = _iter_images(path, column, [group])
+        data = cache.read(f"{path} {column} {group}", row - starts[group], images)
+        file = files[row].as_py()  # Hugging Face may leave an image in its own file.
         return read_file(path.parent / file) if file and not data else data
 
-    return dataclasses.replace(
-        sheet, columns={column: names, **columns}, stored=Stored(column, read_image)
-    )
+    names = files
+    if pc.any(pc.equal(files, "")).as_py():
+        digests = [hashlib.sha256(data).hexdigest()[:16] for data in _iter_images(path, column)]
+        names = pc.if_else(pc.equal(files, ""), to_text(digests), files)
+    table.columns = {column: names, **columns}
+    table.image_column, table.read_image = column, read_image
+    return table
 
 
 def _open(path: Path) -> Any:
     return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+
+
+def _iter_images(path: Path, column: str, row_groups: list[int] | None = None) -> Iterator[bytes]:
+    with reading(path), _open(path) as file:
+        for batch in file.iter_batches(_IMAGES_PER_READ, row_groups, [column], use_threads=False):
+            for cell in batch.column(0).to_pylist():
+                yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
 def _holds_bytes(kind: Any) -> bool:
@@ -90,14 +91,12 @@ def _holds_bytes(kind: Any) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
 def _is_plain(name: str, kind: Any) -> bool:
-    if _is_list(kind) and pa.types.is_floating(kind.value_type):  # Such as an embedding.
-        return fold(name).startswith(("label", "target"))
-    kind = kind.value_type if _is_list(kind) else kind
+    """Returns whether a column holds scalars or lists of them. An embedding does not count."""
+    if isinstance(kind, _LIST_TYPES):
+        kind = kind.value_type
+        if pa.types.is_floating(kind):
+            return fold(name).startswith(("label", "target"))
     return not (pa.types.is_nested(kind) or _holds_bytes(kind) or hasattr(kind, "storage_type"))
 
 
@@ -106,24 +105,26 @@ def _nested_groups(name: str, kind: Any) -> Iterator[str]:
     for field in kind if pa.types.is_struct(kind) else ():
         path = f"{name}.{field.name}"
         yield from _nested_groups(path, field.type)
-        if names_group(path) and _is_plain(path, field.type) and not _is_list(field.type):
+        if names_group(path) and _is_plain(path, field.type) and not pa.types.is_nested(field.type):
             yield path
 
 
-def _leaf(table: Any) -> Any:
-    """Returns the one field of a table that was read by a path such as `meta.patient_id`."""
-    return _leaf(table.flatten()) if pa.types.is_struct(table.schema[0].type) else table.column(0)
+def _only_leaf(table: Any) -> Any:
+    """Returns the one field of an Arrow table that was read by a path such as `meta.patient_id`."""
+    while pa.types.is_struct(table.schema[0].type):
+        table = table.flatten()
+    return table.column(0)
 
 
-def _text(column: Any) -> Text:
-    if not _is_list(column.type):
-        return text_of(column)
-    joined = pc.binary_join(column.cast(pa.list_(pa.string())), ITEM)
-    return text_of(pc.binary_join_element_wise("", joined, ITEM))
+def _to_cells(column: Any) -> Text:
+    if not isinstance(column.type, _LIST_TYPES):
+        return to_text(column)
+    joined = pc.binary_join(column.cast(pa.list_(pa.string())), LIST_ITEM)
+    return to_text(pc.binary_join_element_wise("", joined, LIST_ITEM))
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    """Those of each of Hugging Face's `ClassLabel`s, alone or in a list."""
+    """Returns the class names of each column that is a Hugging Face `ClassLabel` or their list."""
     try:
         features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     except (TypeError, KeyError, ValueError):
@@ -132,5 +133,72 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     for column, feature in features.items():
         inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
         if isinstance(inner, dict) and inner.get("_type") == "ClassLabel" and inner.get("names"):
-            found[column] = [*map(str, inner["names"])]
+            found[column] = [str(name) for name in inner["names"]]
     return found
+
+
+class RowGroupCache:
+    """Unpacks row groups to disk, because Parquet can't be read by row.
+
+    A process and its loader's workers share two nameless files, which the system frees however
+    the processes end. One is in the cache folder, and holds the images. The other holds their
+    offsets and is the lock, so it is on this machine. A pickled copy opens both by their `links`.
+    """
+
+    def __init__(self, links: tuple[str, ...] = ()) -> None:
+        self._links, self._lock = links, threading.Lock()
+        self._files: list[IO[bytes]] = []
+        self._offsets: dict[str, np.ndarray] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._opened() as files:
+            return RowGroupCache, (tuple(f"/proc/{os.getpid()}/fd/{x.fileno()}" for x in files),)
+
+    def read(self, group: str, row: int, images: Iterator[bytes]) -> bytes:
+        """Returns one of a row group's `images`. Only the first process to ask iterates them."""
+        if group not in self._offsets:
+            with self._opened() as (data, index):
+                fcntl.lockf(index, fcntl.LOCK_EX)
+                try:
+                    self._unpack(group, images, data, index)
+                finally:
+                    fcntl.lockf(index, fcntl.LOCK_UN)
+        start, stop = self._offsets[group][row : row + 2].tolist()
+        return os.pread(self._files[0].fileno(), stop - start, start)
+
+    def _unpack(
+        self, group: str, images: Iterator[bytes], data: IO[bytes], index: IO[bytes]
+    ) -> None:
+        while index.tell() < os.fstat(index.fileno()).st_size:  # Other processes' new groups.
+            self._offsets.update(pickle.load(index))
+        if group not in self._offsets:
+            try:
+                offsets = np.cumsum([data.seek(0, os.SEEK_END), *map(data.write, images)])
+            finally:  # Even half a group must be out of the buffer before the lock is let go.
+                data.flush()
+            pickle.dump({group: offsets}, index)
+            index.flush()
+            self._offsets[group] = offsets
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[list[IO[bytes]]]:
+        """Yields the file of images and the file of offsets, to one thread at a time."""
+        try:
+            with self._lock:
+                self._files = self._files or self._open_files()
+                yield self._files
+        except OSError as error:
+            open_file_limit.raise_if_exhausted(error)
+            raise UserError(
+                f"Can't unpack Parquet's images into {cache_folder()}: {error.strerror}. "
+                "Set VIT_JAX_CACHE to another folder."
+            ) from error
+
+    def _open_files(self) -> list[IO[bytes]]:
+        files: list[IO[bytes]] = [Path(link).open("r+b") for link in self._links]  # noqa: SIM115
+        if not files:
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            files = [tempfile.TemporaryFile(dir=x) for x in (cache_folder(), None)]  # noqa: SIM115
+        for file in files:
+            weakref.finalize(self, file.close)
+        return files

@@ -1,4 +1,4 @@
-"""Every row's label, in few bytes."""
+"""Defines `Targets`, which holds the label of every row of a table in few bytes."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -13,9 +13,10 @@ _MOST_BINS, _LEAST_IN_BIN = 10, 20
 
 
 class Targets(NamedTuple):
-    """`values` has for each row a class's number, packed bits, or float32s.
+    """The labels of some rows.
 
     Attributes:
+      values: for each row a class's number, the packed bits of its classes, or float32 targets.
       known: whether a row has a label.
       ordered: whether the file fixes the order of `classes`.
     """
@@ -27,19 +28,19 @@ class Targets(NamedTuple):
     ordered: bool
 
     def take(self, rows: np.ndarray) -> "Targets":
-        """Some of the rows."""
+        """Returns the labels of some rows."""
         return self._replace(values=self.values[rows], known=self.known[rows])
 
     def label(self, row: int) -> Label:
-        """As a task takes it."""
+        """Returns a row's class number, or a float32 for each class or target."""
         if self.problem == "single_label":
             return int(self.values[row])
         if self.problem == "multi_label":
             return np.unpackbits(self.values[row], count=len(self.classes)).astype(np.float32)
         return self.values[row].copy()
 
-    def sizes(self) -> tuple[int, ...] | None:
-        """How many rows have each class."""
+    def class_sizes(self) -> tuple[int, ...] | None:
+        """Returns how many rows have each class, or None in a regression."""
         if self.problem == "single_label":
             return tuple(np.bincount(self.values, minlength=len(self.classes)).tolist())
         if self.problem == "multi_label":
@@ -47,18 +48,18 @@ class Targets(NamedTuple):
         return None
 
     def strata(self) -> np.ndarray:
-        """What a slice should have its share of: a class, the rarest one, or a range of values."""
+        """Returns each row's stratum: its class, its rarest class, or its first target's bin."""
         if self.problem == "single_label":
             return self.values
         if self.problem == "multi_label":
-            rarest = np.argsort(np.array(self.sizes()), kind="stable")
+            rarest = np.argsort(np.array(self.class_sizes()), kind="stable")
             ranked = (flags[:, rarest] for flags in self._flags())
             return np.concatenate([(x.argmax(axis=1) + 1) * x.any(axis=1) for x in ranked])
         first = self.values[:, 0]
         bins = np.clip(len(first) // _LEAST_IN_BIN, 1, _MOST_BINS)
         return np.searchsorted(np.quantile(first, np.arange(1, bins) / bins), first)
 
-    def compare(self, splits: Mapping[str, np.ndarray], are_classes: bool) -> None:
+    def check_splits(self, splits: Mapping[str, np.ndarray], are_classes: bool) -> None:
         """Refuses a split whose labels are placeholders, or are not spelled as those of `train`.
 
         Args:
@@ -90,5 +91,6 @@ class Targets(NamedTuple):
             )
 
     def _flags(self) -> Iterator[np.ndarray]:
+        """Yields the unpacked bits of a multi-label problem, a chunk of rows at a time."""
         for start in range(0, len(self.values), _CHUNK):
             yield np.unpackbits(self.values[start : start + _CHUNK], 1, len(self.classes))

@@ -1,4 +1,4 @@
-"""WebDataset shards: tars in which the files of one example share a name up to its first dot."""
+"""Reads WebDataset shards: tars in which an example's files share a name up to its first dot."""
 
 import collections
 import functools
@@ -13,9 +13,9 @@ from vit_jax.data.damage import UnreachableError
 from vit_jax.data.layouts import byte_ranges
 from vit_jax.data.layouts.folder_names import split_in
 from vit_jax.data.layouts.listing import UNSUPPORTED_SUFFIXES, has_image_ending
-from vit_jax.data.layouts.tables import records
 from vit_jax.data.layouts.tables.groups import names_group
-from vit_jax.data.layouts.tables.sheet import Sheet, Stored, Text, reading, text_of
+from vit_jax.data.layouts.tables.table import Table, Text, reading, to_text
+from vit_jax.data.layouts.tables.text_formats import json_cells
 from vit_jax.errors import UserError
 from vit_jax.names import printable
 
@@ -26,11 +26,11 @@ _LONGEST_NAME = 256
 _TEXT, _JSON = ("cls", "cls2", "txt", "text"), ("json", "jsn")
 _NOTES = ("readme", "license", "licence")
 
-_Example = dict[str, tarfile.TarInfo]  # By what follows the first dot.
+_Example = dict[str, tarfile.TarInfo]  # An example's files, by what follows the first dot.
 
 
-def read(path: Path, image_ending: str | None) -> Sheet:
-    """Its columns are `cls`, `txt` and the fields of `json`. No file stays open."""
+def read(path: Path, image_ending: str | None) -> Table:
+    """Reads a shard's `cls` and `txt` files and JSON fields as columns. No file stays open."""
     if path.suffix.lower() != ".tar":
         raise UserError(
             f"{path} is compressed, so it can't be read by index; decompress it to a plain .tar."
@@ -43,7 +43,7 @@ def read(path: Path, image_ending: str | None) -> Sheet:
                 if image:
                     rows.append({**_fields(tar, files, path), ("", _IMAGE): printable(image.name)})
                     spans.append((image.offset_data, image.size))
-                elif not _is_stray(key, files):
+                elif not _is_note(key, files):
                     imageless.append((key, files))
     except tarfile.TarError as error:
         raise UserError(
@@ -57,21 +57,20 @@ def read(path: Path, image_ending: str | None) -> Sheet:
             "PNG, or remove the example."
         )
     columns = _columns(rows)
-    places, names = np.array(spans, np.int64), columns[_IMAGE]
+    byte_spans, names = np.array(spans, np.int64), columns[_IMAGE]
 
     def read_image(row: int) -> bytes:
         with reading(path), byte_ranges.opened(path) as read_range:
-            data = read_range(*places[row].tolist())
-        if len(data) < places[row, 1]:
+            data = read_range(*byte_spans[row].tolist())
+        if len(data) < byte_spans[row, 1]:
             raise UnreachableError(path, "it has become shorter since it was opened")
         return data
 
-    return Sheet(
-        path, columns, lambda row: f"{names[row]} in {path}", {}, Stored(_IMAGE, read_image)
-    )
+    return Table(path, columns, lambda i: f"{names[i]} in {path}", _IMAGE, read_image=read_image)
 
 
 def _examples(tar: Any, path: Path) -> dict[str, _Example]:
+    """Groups a tar's files by their key, which is their path up to the first dot of the name."""
     examples: dict[str, _Example] = {}
     for member in tar:
         folder, slash, name = member.name.rpartition("/")
@@ -93,6 +92,7 @@ def _examples(tar: Any, path: Path) -> dict[str, _Example]:
 
 
 def _image_of(files: _Example, wanted: str | None, name: str) -> tarfile.TarInfo | None:
+    """Returns an example's only image, or the file with the `wanted` ending."""
     images = [ending for ending in files if has_image_ending(f".{ending}")]
     if wanted:
         images = [ending for ending in files if ending == wanted.lower().lstrip(".")]
@@ -105,7 +105,7 @@ def _image_of(files: _Example, wanted: str | None, name: str) -> tarfile.TarInfo
     return files[images[0]] if images else None
 
 
-def _is_stray(key: str, files: _Example) -> bool:
+def _is_note(key: str, files: _Example) -> bool:
     """Returns whether files with no image are notes such as `classes.txt`, and not an example."""
     stem = key.rpartition("/")[2]
     is_example = len(files) > 1 or any(map(str.isdecimal, stem))
@@ -121,14 +121,13 @@ def _fields(tar: Any, files: _Example, path: Path) -> dict[tuple[str, str], str]
         if kind == "gz" and start.rpartition(".")[2] in _TEXT + _JSON:
             raise UserError(f"{member.name} in {path} is compressed; pack it as plain text.")
         name = start if kind in _TEXT + _JSON else ending  # As in `0.patient.txt` or `0.patient`.
-        is_key = member.size < _LONGEST_NAME and kind != "cls" and _is_key(name)
-        if not (is_key or kind in _TEXT + _JSON):
+        is_id = member.size < _LONGEST_NAME and kind != "cls" and _names_split_or_group(name)
+        if not (is_id or kind in _TEXT + _JSON):
             continue
         try:
             text = tar.extractfile(member).read(_LONGEST_LABEL).decode("utf-8-sig")
-            cells = records.cells(
-                name if is_key else kind, json.loads(text) if kind in _JSON else text
-            )
+            value = json.loads(text) if kind in _JSON else text
+            cells = json_cells(name if is_id else kind, value)
             fields.update(((ending, field), cell) for field, cell in cells)
         except (ValueError, RecursionError) as error:
             raise UserError(f"Can't read {member.name} in {path}: {error}.") from error
@@ -136,7 +135,7 @@ def _fields(tar: Any, files: _Example, path: Path) -> dict[tuple[str, str], str]
 
 
 @functools.cache
-def _is_key(name: str) -> bool:
+def _names_split_or_group(name: str) -> bool:
     return name == "split" or ("." not in name and names_group(name))
 
 
@@ -144,8 +143,8 @@ def _columns(rows: list[dict[tuple[str, str], str]]) -> dict[str, Text]:
     """Heads each column by its field. Files that disagree on a field each keep their own column."""
     by_field: dict[str, dict[str, Text]] = collections.defaultdict(dict)
     for ending, field in dict.fromkeys(key for row in rows for key in row):
-        by_field[field][ending] = text_of([row.get((ending, field), "") for row in rows])
-    columns = {_IMAGE: by_field.pop(_IMAGE, {"": text_of([])})[""]}
+        by_field[field][ending] = to_text([row.get((ending, field), "") for row in rows])
+    columns = {_IMAGE: by_field.pop(_IMAGE, {"": to_text([])})[""]}
     for field, versions in by_field.items():
         first = next(iter(versions.values()))
         is_one_file = sum(ending.endswith(field) for ending in versions) < 2

@@ -1,4 +1,4 @@
-"""Data sets of any size, made of a few real images."""
+"""Makes data sets of any size from a few real images."""
 
 import itertools
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What loading costs the main process, with threads, our worker processes and Grain's.
+"""Measures what loading costs the main process, with threads, our worker processes and Grain's.
 
 python -m benchmarks.workers --jpegs=FOLDER
 
@@ -35,17 +35,17 @@ _AUGMENTATION = AugmentSettings("timm", erase=0.25, mixup=0.8, cutmix=1.0)
 _WARM_UP = 6
 
 
-def _ours(split: Split, size: int, steps: range, loader: str, workers: int) -> Any:
+def _our_batches(split: Split, size: int, steps: range, loader: str, workers: int) -> Any:
     reader = Loader(split, Preprocessing(), workers=workers, loader=loader, resize_on_host=True)
     return reader.training(size, ImageSettings(), 0, steps, _AUGMENTATION)
 
 
-def _grains(split: Split, size: int, steps: range, _: str, workers: int) -> Any:
-    """Each worker makes whole batches, since joining parts would copy them in this process."""
+def _grain_batches(split: Split, size: int, steps: range, _: str, workers: int) -> Any:
+    """Returns batches from Grain's workers. Each makes whole ones, since joining parts copies."""
     import grain
 
     def batch(step: int) -> Any:
-        (only,) = _ours(split, size, range(step, step + 1), "threads", 1)
+        (only,) = _our_batches(split, size, range(step, step + 1), "threads", 1)
         return only
 
     batches = grain.MapDataset.source(steps).map(batch).to_iter_dataset(grain.ReadOptions(0, 0))
@@ -65,12 +65,15 @@ def main(_: list[str]) -> None:
     print(f"{cpu_name()}; {workers} workers; {timed} batches of {size} at 224 px\n")
     print("| Workers | Images/s | Main process, µs an image | Share of threads' | Worker, MB |")
     print("|---|---|---|---|---|")
-    sides = {"threads": _ours, "processes": _ours, "Grain's processes": _grains}
+    sides = {
+        "threads": _our_batches,
+        "processes": _our_batches,
+        "Grain's processes": _grain_batches,
+    }
     costs = {}
     with tempfile.TemporaryDirectory() as scratch:
-        split = FolderDataset(repeated_jpegs(Path(_JPEGS.value), 4096, Path(scratch))).split(
-            "train"
-        )
+        folder = repeated_jpegs(Path(_JPEGS.value), 4096, Path(scratch))
+        split = FolderDataset(folder).split("train")
         for name, side in sides.items():
             # There are steps to spare, so as much is read ahead at the end as at the start.
             with contextlib.closing(side(split, size, range(10**6), name, workers)) as batches:

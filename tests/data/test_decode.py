@@ -13,8 +13,9 @@ from PIL import Image, ImageOps
 from vit_jax.config.preprocessing import FILTERS, Preprocessing
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.augment import crops
-from vit_jax.data.decode import decode_image, read_image
-from vit_jax.data.pixel_range import UnreadableImageError
+from vit_jax.data.damage import UnreadableImageError
+from vit_jax.data.decode import decode_image
+from vit_jax.data.images import pixels_of
 from vit_jax.ops.resize import crop_and_resize
 
 # Four flat quarters, which lossy formats keep well.
@@ -86,7 +87,7 @@ def test_a_cut_off_file_is_named(tmp_path, kind, kept):
     data = encoded(Image.fromarray(noise), kind)
     (tmp_path / "cut.jpg").write_bytes(data[: int(len(data) * kept)])
     with pytest.raises(UnreadableImageError, match=str(tmp_path / "cut.jpg")):
-        read_image(tmp_path / "cut.jpg")
+        pixels_of(tmp_path / "cut.jpg", "x")
 
 
 @pytest.mark.parametrize("side", [9_000, 60_000])
@@ -100,7 +101,7 @@ def test_a_huge_image_is_refused_by_its_header(monkeypatch, side):
 
 def test_real_files(real_data):
     folder = real_data("image_formats")
-    images = {path.name: read_image(path) for path in folder.glob("*/*.*")}
+    images = {path.name: pixels_of(path, "x") for path in folder.glob("*/*.*")}
     assert len(images) == 36
     for turned in (3, 6, 8):
         name = f"Landscape_{turned}.jpg"

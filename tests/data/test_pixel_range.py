@@ -7,7 +7,7 @@ import sys
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, TiffImagePlugin
+from PIL import Image, ImageOps, TiffImagePlugin
 
 import vit_jax
 from tests.data.test_decode import PICTURE, encoded
@@ -15,10 +15,11 @@ from tests.samples import TINY_RUN, colour_folders, model_of, read_results, tiny
 from vit_jax.config.preprocessing import Preprocessing, Tones
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data import pixel_range, pixel_range_survey
-from vit_jax.data.decode import decode_image
+from vit_jax.data.damage import UnreadableImageError
+from vit_jax.data.decode import decode_image, decode_layers
 from vit_jax.data.images import pixels_of
-from vit_jax.data.pixel_range import UnreadableImageError
 from vit_jax.data.source import Split
+from vit_jax.errors import UserError
 
 RAMP = np.linspace(0, 1, 32 * 32).reshape(32, 32)
 STROKE = np.zeros((32, 32), bool)
@@ -58,10 +59,15 @@ def seen(image, choice):
 
 
 @pytest.mark.parametrize(("kind", "mode"), DRAWN)
-@pytest.mark.parametrize(("inks", "ground"), [([0], 255), ([255], 0), ([0, 255], 128)])
-def test_ink_shows_on_one_ground_for_the_set(caplog, kind, mode, inks, ground):
+@pytest.mark.parametrize(
+    ("inks", "key", "ground"), [([0], None, 255), ([255], "black", 0), ([0, 255], "grey", 128)]
+)
+def test_ink_shows_on_white_or_the_key_is_asked_for(caplog, kind, mode, inks, key, ground):
     files = [drawing(ink, kind, mode) for ink in inks]
-    choice = chosen(*files, encoded(Image.fromarray(PICTURE), "JPEG"))
+    if key:
+        with pytest.raises(UserError, match=r"wouldn't show on white.*pp\.background"):
+            chosen(*files)
+    choice = chosen(*files, encoded(Image.fromarray(PICTURE), "JPEG"), background=key)
     assert choice == Tones(ground, None)
     for ink, data in zip(inks, files, strict=True):
         image = Image.open(io.BytesIO(data))
@@ -70,9 +76,10 @@ def test_ink_shows_on_one_ground_for_the_set(caplog, kind, mode, inks, ground):
     assert "WARNING" not in caplog.text
 
 
-def test_ink_of_both_kinds_in_one_image_gets_a_grey_ground():
+def test_ink_of_both_kinds_in_one_image_needs_the_key():
     layers = np.dstack([(RAMP > 0.45) * 255, STROKE * 255]).astype(np.uint8)
-    assert chosen(layers).background == 128
+    with pytest.raises(UserError, match=r"image 0 .*pp\.background"):
+        chosen(layers)
 
 
 def test_faint_and_deep_drawings_show():
@@ -80,7 +87,8 @@ def test_faint_and_deep_drawings_show():
     np.testing.assert_array_equal(seen(faint, chosen(faint))[..., 0], 255 - faint[..., 1])
     deep = np.dstack([np.full((32, 32, 3), 4095), STROKE * 65535]).astype(np.uint16)
     for data in (cv2.imencode(ending, deep)[1].tobytes() for ending in (".png", ".tif")):
-        np.testing.assert_array_equal(seen(data, chosen(data))[..., 0], STROKE * 255)
+        choice = chosen(data, background="black")
+        np.testing.assert_array_equal(seen(data, choice)[..., 0], STROKE * 255)
 
 
 @pytest.mark.parametrize(("kind", "mode"), [x for x in DRAWN if x[0] != "GIF"])
@@ -91,11 +99,25 @@ def test_transparency_is_turned_with_its_image(kind, mode):
     np.testing.assert_array_equal(seen(data, Tones(255))[..., 0], ~STROKE[:20] * 255)
 
 
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_deep_image_is_turned_upright(kind, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    data = encoded(Image.fromarray((RAMP[:20] * 4095).astype(np.uint16)), kind, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    np.testing.assert_array_equal(decode_layers(data, "x").colour[..., 0], upright)
+
+
 @pytest.mark.parametrize("alpha", [0, 255, RAMP * 200 + 20])
-def test_an_alpha_that_is_no_mask_is_dropped(caplog, alpha):
+def test_a_uniform_alpha_is_dropped_and_a_possible_band_needs_the_key(caplog, alpha):
     colour = np.dstack([RAMP * 255, RAMP.T * 255, RAMP * 99]).astype(np.uint8)
     data = encoded(Image.fromarray(np.dstack([colour, RAMP * 0 + alpha]).astype(np.uint8)), "PNG")
-    np.testing.assert_array_equal(seen(data, chosen(data)), colour)
+    key = "none" if np.ndim(alpha) else None
+    if key:
+        with pytest.raises(UserError, match=r"infrared.*pp\.background=none"):
+            chosen(data)
+    np.testing.assert_array_equal(seen(data, chosen(data, background=key)), colour)
     assert "WARNING" not in caplog.text
 
 
@@ -112,7 +134,7 @@ def test_an_alpha_that_is_no_mask_is_dropped(caplog, alpha):
         (-100, 100, np.int8, ".tif"),
         (0, 10**6, np.int32, ".tif"),
         (0, 1, np.float32, ".tif"),
-        (0.301, 0.302, np.float32, ".tif"),
+        (1.301, 1.302, np.float32, ".tif"),
         (-40, 55, np.float32, ".tif"),
         (1e9, 1e9 + 1, np.float64, ".tif"),
     ],
@@ -133,23 +155,47 @@ def test_deep_values_fill_the_models_range(caplog, low, high, dtype, ending, col
     assert "WARNING" not in caplog.text
 
 
-def test_one_range_serves_the_set_and_hot_pixels_do_not_widen_it():
+def test_one_range_serves_the_set_and_hot_pixels_need_the_key():
     images = [(RAMP * top).astype(np.uint16) for top in (4000, 1000, 0)]
+    assert chosen(*map(stored, images)).levels == (0, 4000)
     for image in images:
         image[5, 5] = 65535
-    choice = chosen(*map(stored, images))
-    assert choice.levels == (0, 4095)
+    with pytest.raises(UserError, match=r"between 0 and 65535.*pp\.levels=0,38\d\d"):
+        chosen(*map(stored, images))
+    choice = chosen(*map(stored, images), levels="0,4095")
     assert [seen(stored(x), choice)[-1, -1, 0] for x in images] == [249, 62, 0]
     spot = np.zeros((64, 64), np.uint16)
     spot[3, 3] = 900
-    assert chosen(spot).levels == (0, 1023)
+    assert chosen(spot).levels == (0, 900)
+
+
+@pytest.mark.parametrize("values", [np.where(STROKE, -9999, RAMP * 50), 0.301 + RAMP / 1000])
+def test_floats_that_would_lose_their_contrast_need_the_key(values):
+    with pytest.raises(UserError, match=r"pp\.levels"):
+        chosen(stored(values.astype(np.float32)))
+
+
+def test_real_files_need_no_key(real_data):
+    folder = real_data("users") / "data"
+    for name, expected in {
+        "transparent-drawings": Tones(255, None),
+        "twelve-bit-images": Tones(None, (0, 4095)),
+        "float-tiff": Tones(None, (0, 1)),
+    }.items():
+        assert chosen(*(folder / name).rglob("*.*")) == expected
+    files = sorted(real_data("image_formats").glob("*/*.*"))
+    assert chosen(*files) == Tones(255, (0, 65535))
+    for file in files:
+        seen(file, Tones(255, (0, 65535)))
 
 
 def test_missing_values_are_black():
     values = np.where(STROKE, np.nan, RAMP * 50 + 100).astype(np.float32)
     values[0, 0] = np.inf
     choice = chosen(data := stored(values), empty := stored(values * np.nan))
-    np.testing.assert_array_equal(seen(data, choice)[..., 0] == 0, STROKE)
+    values[0, 0] = 150  # Infinity is white.
+    assert abs(seen(data, choice)[..., 0] - np.where(STROKE, 0, (values - 100) * 5.1)).max() < 1
+    assert not seen(data, choice)[STROKE].any()
     with pytest.raises(UnreadableImageError, match="that image: all its values are NaN"):
         seen(empty, choice)
 
@@ -198,7 +244,7 @@ def test_an_image_that_is_dark_in_the_weights_own_range_is_named_once(caplog, im
 
 def test_pillows_narrowed_colour_is_refused():
     data = stored(np.dstack([RAMP * 4095] * 3).astype(np.uint16), ".png")
-    with pytest.raises(vit_jax.errors.UserError, match="give the file"):
+    with pytest.raises(UserError, match="give the file"):
         seen(Image.open(io.BytesIO(data)), Tones(None, (0, 4095)))
 
 
@@ -225,35 +271,32 @@ def test_a_stack_of_bands_is_refused_and_a_preview_is_ignored():
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_an_image_outside_the_levels_is_refused(image, levels, message):
-    with pytest.raises(vit_jax.errors.UserError, match=f"that image.* {message}"):
+    with pytest.raises(UserError, match=f"that image.* {message}"):
         seen(image, Tones(None, levels))
 
 
 def test_odd_tiffs_are_right_or_refused():
     values = (RAMP * 65535).astype(np.uint16)
     white_is_zero = encoded(Image.fromarray(values), "TIFF", tiffinfo={262: 0})
-    expected = decode_image(white_is_zero, "x")
+    expected = cv2.imdecode(np.frombuffer(white_is_zero, np.uint8), cv2.IMREAD_COLOR_RGB)
     assert abs(seen(white_is_zero, Tones(None, (0, 65535))) - expected).max() <= 1
 
     tags = TiffImagePlugin.ImageFileDirectory_v2()
     tags.update({256: 32, 257: 32, 258: (16,) * 3, 259: 1, 262: 2, 277: 3, 278: 32, 284: 2})
     tags.update({273: (0, 2048, 4096), 279: (2048,) * 3})
     planes = b"II*\0\x08\0\0\0" + tags.tobytes(8) + values.tobytes() * 3
-    assert abs(seen(planes, Tones())[..., 2] - RAMP * 255).max() <= 1
-    with pytest.raises(UnreadableImageError, match="interleaved"):
-        seen(planes, Tones(None, (0, 65535)))
+    for choice in (Tones(), Tones(None, (0, 65535))):
+        with pytest.raises(UnreadableImageError, match="interleaved"):
+            seen(planes, choice)
 
 
-def test_weights_without_tones_see_the_decoders_own_pixels():
+@pytest.mark.parametrize("ending", [".png", ".tif"])
+def test_weights_without_levels_see_the_high_byte(ending):
     noise = np.random.default_rng(0).integers(65536, size=(9, 7, 4), dtype=np.uint16)
-    files = []
-    for values in (noise, noise[..., :3], noise[..., 0], (noise >> 8).astype(np.uint8)):
-        files += [cv2.imencode(ending, values)[1].tobytes() for ending in (".png", ".tif")]
-    for data in files:
-        image = Image.open(io.BytesIO(data))
-        expected = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
-        if (image.format, image.mode) in (("WEBP", "RGBA"), ("TIFF", "RGBA")):
-            expected = image.convert("RGB")
+    high = (noise >> 8).astype(np.uint8)
+    for values in (noise, noise[..., :3], noise[..., 0], high):
+        data = cv2.imencode(ending, values)[1].tobytes()
+        expected = high[..., [2, 1, 0] if values.ndim == 3 else [0, 0, 0]]
         for choice in (None, Tones()):
             np.testing.assert_array_equal(decode_image(data, "x", tones=choice), expected)
 
@@ -306,7 +349,7 @@ def test_the_choice_stays_with_the_weights(command, tmp_path):
     flags = [f"--config.dataset={data}", f"--workdir={run}", "--config.total_steps=40"]
     assert command(*TINY_RUN, *flags).status == 0
     model, source = vit_jax.load(run), [f"--model={run}", "--precision=float32", "--json"]
-    assert model.preprocessing.tones == Tones(255, (0, 4095))
+    assert model.preprocessing.tones == Tones(255, (0, 4089))
     scores = command("eval", *source, f"--dataset={data}").json()
     assert (scores["top1"], scores["loss"]) == (1, pytest.approx(read_results(run)["loss"], 1e-4))
     results = map(json.loads, command("predict", *source, data).out.splitlines())
@@ -317,7 +360,7 @@ def test_the_choice_stays_with_the_weights(command, tmp_path):
 
 @pytest.mark.slow
 def test_training_names_what_the_survey_did_not_see(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(pixel_range_survey, "SURVEYED", 0)
+    monkeypatch.setattr(pixel_range_survey, "_IMAGES_PER_SPLIT", 0)
     data = colour_folders(tmp_path / "data" / "train", 4).parent
     colour_folders(data / "test", 1)
     (data / "train/red/drawn.png").write_bytes(drawing(0))

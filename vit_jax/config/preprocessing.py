@@ -1,4 +1,4 @@
-"""How a set of weights expects its images."""
+"""Describes how images are resized and normalised for a set of weights."""
 
 import dataclasses
 import statistics
@@ -6,14 +6,12 @@ from typing import NamedTuple, Self
 
 from vit_jax.errors import UserError
 
-Rgb = tuple[float, float, float]
-
 FILTERS = ("bilinear", "bicubic", "bilinear_aliased", "area")
 BACKGROUNDS = {"white": 255, "grey": 128, "black": 0, "none": None}
 
 
 class Tones(NamedTuple):
-    """What decoding makes of transparency and of more than 8 bits. `Preprocessing` explains."""
+    """The two fields of `Preprocessing` that apply as an image is decoded."""
 
     background: int | None = None
     levels: tuple[float, float] | None = None
@@ -23,6 +21,8 @@ class Tones(NamedTuple):
 class Preprocessing:
     """The evaluation resize and the pixel normalisation. The defaults are those of Google's ViT.
 
+    For example, `Preprocessing(size=(384, 384), squash=False, crop_fraction=0.875)`.
+
     Attributes:
       size: the height and width that the model is given. A dense model sees whole images, and
         these are the most that the short side and the long side are resized to.
@@ -30,7 +30,7 @@ class Preprocessing:
       crop_fraction: the image is resized to `size / crop_fraction`, and its centre is cut out.
       filter: one of `FILTERS`; `ops.resize` defines them.
       mean: subtracted from pixels that were scaled to [0, 1]. A grey model has one number.
-      std: then divides them.
+      std: divides the pixels, once `mean` has been subtracted.
       background: the grey level that transparent images are laid on. With None, alpha is dropped.
       levels: the values that are black and white in an image of over 8 bits. With None, they are
         0 and 65,535, or 0 and 1 for floats.
@@ -52,7 +52,8 @@ class Preprocessing:
         channels = max(len(self.mean), len(self.std), 1)
         for name, length in (("size", 2), ("mean", channels), ("std", channels)):
             value = tuple(getattr(self, name))  # JSON gives lists.
-            value *= channels if name != "size" and len(value) == 1 else 1
+            if name != "size" and len(value) == 1:
+                value *= channels
             object.__setattr__(self, name, value)
             if len(value) != length:
                 raise UserError(f"The preprocessing's {name} needs {length} numbers, not {value}.")
@@ -71,16 +72,16 @@ class Preprocessing:
 
     @property
     def tones(self) -> Tones:
-        """The part that decoding applies."""
+        """The background and the levels, which decoding applies."""
         return Tones(self.background, self.levels)
 
     @property
     def channels(self) -> int:
-        """Those of the model's input: 3 for RGB, and 1 for grey."""
+        """The number of channels in the model's input: 3 for RGB, and 1 for grey."""
         return len(self.mean)
 
     def with_channels(self, channels: int) -> Self:
-        """For a model with another number of them, each has the average mean and deviation."""
+        """Returns a copy for another number of channels, each with the average mean and std."""
         if channels == self.channels:
             return self
         if self.channels not in (1, 3):
@@ -100,9 +101,15 @@ class Preprocessing:
             )
 
     def for_whole_images(self, limits: tuple[int, int]) -> Self:
-        """A dense model's, with the same normalisation. It resizes as mmcv does."""
-        size = (min(limits), max(limits))
-        return type(self)(size, False, 1.0, "bilinear_aliased", self.mean, self.std, *self.tones)
+        """Returns a copy for a dense model, which resizes images to fit `limits` as mmcv does."""
+        return dataclasses.replace(
+            self,
+            size=(min(limits), max(limits)),
+            squash=False,
+            crop_fraction=1.0,
+            filter="bilinear_aliased",
+            round_down=False,
+        )
 
 
 GOOGLE_VIT = Preprocessing()

@@ -1,1 +1,1 @@
-"""Sources of images, decoding, cropping and batching."""
+"""Opens data sets, and decodes, augments and batches their images. Start with `source.py`."""

@@ -1,4 +1,4 @@
-"""Telling a damaged image, which may be skipped, from data that can't be reached, which may not."""
+"""Tells a damaged image, which may be skipped, from data that can't be reached, which may not."""
 
 import os
 from collections.abc import Sequence
@@ -7,6 +7,13 @@ from vit_jax.data import open_file_limit
 from vit_jax.errors import UserError
 
 _SKIPPED_SHARE, _SKIPPED_IN_ANY_SPLIT = 0.05, 2
+
+
+class UnreadableImageError(UserError):
+    """An image is damaged, or the model can't use it. A run may skip a few such images."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"Can't read the image {name}: {cause}.")
 
 
 class UnreachableError(UserError):
@@ -30,7 +37,8 @@ def require_few_damaged(messages: Sequence[str], size: int, where: str) -> None:
       size: the number of images, damaged or not.
       where: what those images are, such as the name of their split.
     """
-    if len(messages) > min(max(_SKIPPED_SHARE * size, _SKIPPED_IN_ANY_SPLIT), size - 1):
+    allowed = max(_SKIPPED_SHARE * size, _SKIPPED_IN_ANY_SPLIT)
+    if len(messages) > min(allowed, size - 1):
         raise too_many_damaged(messages, size, where)
 
 

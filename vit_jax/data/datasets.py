@@ -1,4 +1,4 @@
-"""The source seam: from what a user calls a data set to the reader of its layout."""
+"""Opens a data set by its name or path, with the reader of whichever layout it has."""
 
 import importlib
 from collections.abc import Mapping
@@ -9,12 +9,12 @@ from vit_jax.data.source import Address, Dataset
 from vit_jax.errors import UserError
 from vit_jax.io import storage
 
-REGISTERED: dict[str, Any] = {}
+REGISTERED: dict[str, Any] = {}  # The data sets that were given to `vit_jax.register`.
 
 _INFO = "dataset_info.json"
 
-# For each kind of target, the modules of `layouts` to try. Each has `open_layout(address)`,
-# which returns None for what is not its own. Some take seconds to import, so none is until asked.
+# For each kind of target, the modules of `layouts` to try. Each has `open_layout(address)`, which
+# returns None for data in another layout. Some take seconds to import, so each waits for its turn.
 LAYOUTS = {
     "classes": (
         "list_files",
@@ -29,7 +29,7 @@ LAYOUTS = {
 
 
 def open_source(address: Address, target: str, given: Any = None) -> Any:
-    """The data set at an address, or the `given` one, with that kind of target for each image."""
+    """Opens the `given` data set, or else the one at `address`. `target` is a key of `LAYOUTS`."""
     given = REGISTERED.get(address.name) if given is None else given
     if isinstance(given, Mapping):
         if target != "classes":
@@ -46,11 +46,11 @@ def open_source(address: Address, target: str, given: Any = None) -> Any:
         found = importlib.import_module(f"vit_jax.data.layouts.{layout}").open_layout(address)
         if found is not None:
             return found
-    raise UserError(f"No layout with {target} reads {address.name}.")
+    raise UserError(f"{address.name} is in no known layout of images with {target}.")
 
 
 def _prepared_in_bucket(name: str, target: str) -> str:
-    """The other layouts read a file for each image, and look at every one before they start."""
+    """Returns the folder of TFDS shards in a bucket. Other layouts would need too many requests."""
     folder = storage.locate(name)
     if target != "classes" and not (target == "objects" and (folder / _INFO).exists()):
         raise UserError(f"A dense model can't read {name} from a bucket; copy it to a disk.")

@@ -1,43 +1,39 @@
-"""From an image file's bytes to upright, 8-bit RGB pixels."""
+"""Decodes an image file's bytes to upright pixels.
+
+Pillow reads every file's header. OpenCV then decodes the file, because it is faster and keeps
+16-bit colour. `_needs_pillow` lists the few kinds of file that Pillow decodes instead.
+"""
 
 import contextlib
-import functools
-from collections.abc import Iterator
+import io
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from vit_jax.config.preprocessing import Tones
-from vit_jax.data import headers, open_file_limit
-from vit_jax.data.damage import UnreachableError
-from vit_jax.data.headers import LONGEST_IN_OPENCV, MAX_PIXELS
-from vit_jax.data.pixel_range import (
-    Layers,
-    Pixels,
-    UnreadableImageError,
-    check_grey_levels,
-    rendered,
-)
+from vit_jax.data import open_file_limit
+from vit_jax.data.damage import UnreachableError, UnreadableImageError
+from vit_jax.data.pixel_range import Layers, Pixels, to_rgb
 from vit_jax.errors import MissingExtraError
 
-_AS_STORED = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH  # Only so is a grey float TIFF read.
+MAX_PIXELS = 80_000_000
+
+_LONGEST_SIDE_IN_OPENCV = 1_000_000
 _TAG = ExifTags.Base
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"mif1", b"msf1")
 _JPEG_REDUCTIONS = {
-    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,  # These flags set the scale alone.
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,  # Despite their names, these flags set only the scale.
     4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
     2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
 }
 
 
-def read_image(path: Path, needed_side: int | None = None, tones: Tones | None = None) -> Pixels:
-    """Decodes a file by its contents, whatever its name says."""
-    return decode_image(read_file(path), str(path), needed_side, tones)
-
-
 def read_file(path: Path) -> bytes:
-    """Returns an image file's bytes. A file that can't be read is no mere damaged image."""
+    """Returns an image file's bytes, or raises `UnreachableError` if storage doesn't give them."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -47,122 +43,169 @@ def read_file(path: Path) -> bytes:
 def decode_image(
     data: bytes, name: str, needed_side: int | None = None, tones: Tones | None = None
 ) -> Pixels:
-    """Applies the EXIF rotation, and a model's `tones`. Without them, nothing is checked.
+    """Returns an image file's upright, 8-bit RGB pixels, by `decode_layers` and then `to_rgb`."""
+    return to_rgb(decode_layers(data, name, needed_side), name, tones)
 
-    With `needed_side`, a JPEG is decoded at the smallest scale that leaves both sides that long.
+
+def decode_layers(data: bytes, name: str, needed_side: int | None = None) -> Layers:
+    """Returns an image file's upright colours, in their stored type, and its transparency.
+
+    `name` is for error messages. With `needed_side`, a JPEG is decoded at the smallest scale that
+    leaves both of its sides at least that long.
     """
-    with _reading(name):
-        header = headers.read_header(data, name)
-        if headers.is_ordinary(header, data):
-            return _decoded(data, name, cv2.IMREAD_COLOR_RGB | _reduction(header, needed_side))
-        has_levels = bool(tones and tones.levels)
-        # Weights without `levels` were trained on the decoders' own 8 bits, where they give any.
-        if headers.may_be_deep(header, data) and (has_levels or headers.has_no_eight_bits(header)):
-            layers = _deep(header, data, name)
-        else:
-            layers = _eight_bits(header, data, name, with_alpha=tones is not None)
-            if tones and headers.is_signed(header):
-                cause = "it has signed values, and weights without pp.levels would drop the sign"
-                raise UnreadableImageError(name, cause)
-            if tones and _is_deep(header, data, name):
-                stored = functools.partial(_decoded, data, name, _AS_STORED)
-                check_grey_levels(layers.colour, name, stored, has_levels=False)
-    return rendered(layers, name, tones)
+    with _explaining_errors(name):
+        header = _read_header(data, name)
+        if _needs_pillow(header, data):
+            return from_pillow(header, name)
+        if header.has_transparency_data or _may_be_deep(header, data):
+            return _decode_unchanged(header, data, name)
+        flags = cv2.IMREAD_COLOR_RGB | _jpeg_reduction(header, needed_side)
+        return Layers(_require_decoded(cv2.imdecode(np.frombuffer(data, np.uint8), flags), name))
 
 
-def decode_layers(data: bytes, name: str) -> Layers:
-    """An upright image, in the type that it is stored in."""
-    with _reading(name):
-        header = headers.read_header(data, name)
-        return (_deep if headers.may_be_deep(header, data) else _eight_bits)(header, data, name)
-
-
-def pillow_layers(image: Image.Image, name: str) -> Layers:
-    """The same of a Pillow image, which keeps over 8 bits only of grey."""
-    with _reading(name):
+def from_pillow(image: Image.Image, name: str) -> Layers:
+    """Returns a Pillow image's upright colours and its transparency."""
+    with _explaining_errors(name):
+        if image.mode in ("LA", "PA") and _tiff_tags(image).get(_TAG.PlanarConfiguration) == 2:
+            cause = "its transparency is in a plane of its own; save it as PNG"  # Pillow loses it.
+            raise UnreadableImageError(name, cause)
         upright = ImageOps.exif_transpose(image)
-        alpha = _alpha(upright) if upright.has_transparency_data else None
-        if upright.mode.startswith(("I", "F")):
+        rgba = upright.convert("RGBA") if upright.has_transparency_data else None
+        alpha = np.asarray(rgba.getchannel("A")) if rgba else None
+        if upright.mode.startswith(("I", "F")):  # Grey of over 8 bits, which `convert` would clip.
             return Layers(np.dstack([np.asarray(upright)] * 3), alpha)
-        # Pillow warns if a palette's transparency is dropped in one step.
-        opaque = upright if alpha is None or upright.mode != "P" else upright.convert("RGBA")
-        return Layers(np.asarray(opaque.convert("RGB")), alpha)
+        return Layers(np.asarray((rgba or upright).convert("RGB")), alpha)
 
 
-def is_plain(data: bytes, name: str) -> bool:
-    """Whether an image has 8 bits and no transparency, so that all `Tones` leave it alone."""
-    with _reading(name):
-        header = headers.read_header(data, name)
-        return not header.has_transparency_data and not _is_deep(header, data, name)
+def is_opaque_8_bit(data: bytes, name: str) -> bool:
+    """Returns whether an image file has 8 bits and no transparency. The header usually tells."""
+    with _explaining_errors(name):
+        header = _read_header(data, name)
+        if header.has_transparency_data:
+            return False
+        return not _may_be_deep(header, data) or decode_layers(data, name).colour.dtype == np.uint8
 
 
-def _eight_bits(header: Image.Image, data: bytes, name: str, *, with_alpha: bool = True) -> Layers:
-    # OpenCV can miss the rotation of the first two, and multiplies a TIFF by its alpha.
-    if (
-        header.format in ("WEBP", "AVIF", "HEIF")
-        or (header.format, header.mode) == ("TIFF", "RGBA")
-        or max(header.size) > LONGEST_IN_OPENCV
-    ):
-        return pillow_layers(header, name)
-    with_alpha = with_alpha and header.has_transparency_data
-    if with_alpha and headers.is_upright_png(header, data):  # One pass gives both.
-        both = _decoded(data, name, cv2.IMREAD_UNCHANGED)
-        return Layers(cv2.cvtColor(both, cv2.COLOR_BGRA2RGB), cv2.extractChannel(both, 3))
-    colour = _decoded(data, name, cv2.IMREAD_COLOR_RGB)
-    return _with_alpha(colour, header, name) if with_alpha else Layers(colour)
+def _needs_pillow(header: Image.Image, data: bytes) -> bool:
+    """Returns whether OpenCV would refuse a file, or lose its rotation or its transparency."""
+    if header.format in ("WEBP", "AVIF", "HEIF") or max(header.size) > _LONGEST_SIDE_IN_OPENCV:
+        return True
+    if not header.has_transparency_data or header.format == "GIF":
+        return False
+    if header.format == "PNG":  # OpenCV ignores a grey level that is marked as transparent.
+        return header.mode in ("1", "L", "I;16")
+    return header.mode == "LA" or not _may_be_deep(header, data)
 
 
-def _deep(header: Image.Image, data: bytes, name: str) -> Layers:
-    if max(header.size) > LONGEST_IN_OPENCV:
-        return pillow_layers(header, name)
-    tags = headers.tiff_tags(header)
-    colour = _decoded(data, name, _AS_STORED)
-    # OpenCV scrambles the first kind, and narrows the second to 8 bits.
-    in_planes = tags.get(_TAG.PlanarConfiguration) == 2 and tags.get(_TAG.SamplesPerPixel, 1) > 1
-    if in_planes or tags.get(_TAG.SamplesPerPixel) == 2:
-        raise UnreadableImageError(
-            name, "a TIFF of over 8 bits must be grey, or RGB with its channels interleaved"
-        )
-    if tags.get(_TAG.PhotometricInterpretation) == 0 and colour.dtype.kind == "u":  # 0 is white.
-        colour = ~colour
-    colour = np.dstack([colour] * 3) if colour.ndim == 2 else colour[..., 2::-1].copy()
-    return _with_alpha(colour, header, name) if header.has_transparency_data else Layers(colour)
+def _may_be_deep(header: Image.Image, data: bytes) -> bool:
+    """Returns whether a file's values may be other than uint8. Pillow's mode doesn't tell."""
+    if header.format == "PNG":
+        return data[24] > 8  # The bit depth.
+    if tags := _tiff_tags(header):
+        is_signed = 2 in np.atleast_1d(tags.get(_TAG.SampleFormat, 1))
+        return is_signed or bool(np.max(tags.get(_TAG.BitsPerSample, 1)) > 8)
+    return header.format in ("PPM", "JPEG2000")
 
 
-def _decoded(data: bytes, name: str, flags: int) -> np.ndarray:
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+def _decode_unchanged(header: Image.Image, data: bytes, name: str) -> Layers:
+    """Decodes a file with OpenCV, keeping its depth and its alpha channel."""
+    tags = _tiff_tags(header)
+    samples = tags.get(_TAG.SamplesPerPixel, 1)
+    # OpenCV narrows grey with alpha to 8 bits, and scrambles channels that are stored as planes.
+    if samples == 2 or (samples > 1 and tags.get(_TAG.PlanarConfiguration) == 2):
+        cause = "a TIFF of over 8 bits must be grey, or RGB with its channels interleaved"
+        raise UnreadableImageError(name, cause)
+    buffer = np.frombuffer(data, np.uint8)
+    decoded, kinds, metadata = cv2.imdecodeWithMetadata(buffer, flags=cv2.IMREAD_UNCHANGED)
+    pixels = _require_decoded(decoded, name)
+    if header.format == "PNG" and cv2.IMAGE_METADATA_EXIF in kinds:  # A TIFF is upright already.
+        pixels = _turn_upright(pixels, metadata[list(kinds).index(cv2.IMAGE_METADATA_EXIF)])
+    if tags.get(_TAG.PhotometricInterpretation) == 0 and pixels.dtype.kind == "u":  # 0 is white.
+        pixels = ~pixels
+    planes: list[np.ndarray] = list(cv2.split(pixels))  # Grey, BGR or BGRA.
+    colour = cv2.merge(planes[2::-1] if len(planes) > 2 else planes * 3)
+    if not header.has_transparency_data:
+        return Layers(colour)
+    alpha = planes[3]
+    return Layers(colour, alpha if alpha.dtype == np.uint8 else (alpha >> 8).astype(np.uint8))
+
+
+def _turn_upright(pixels: np.ndarray, exif: np.ndarray) -> np.ndarray:
+    """Applies the orientation in an EXIF block, which `cv2.IMREAD_UNCHANGED` leaves undone."""
+    tags = Image.Exif()
+    tags.load(exif.tobytes())
+    orientation = tags.get(_TAG.Orientation)
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
+
+
+def _require_decoded(pixels: np.ndarray | None, name: str) -> np.ndarray:
     if pixels is None:
         raise UnreadableImageError(name, "it is cut off or damaged")
     return pixels
 
 
-def _with_alpha(colour: np.ndarray, header: Image.Image, name: str) -> Layers:
-    """OpenCV gives no alpha that is upright."""
-    if header.format == "PNG":  # Pillow alone would follow a rotation that is noted in text.
-        header.load()
-        header.info = {x: y for x, y in header.info.items() if x in ("exif", "transparency")}
-    if header.mode in ("LA", "PA") and headers.tiff_tags(header).get(_TAG.PlanarConfiguration) == 2:
-        raise UnreadableImageError(
-            name, "its transparency is in a plane of its own; save it as PNG"
-        )
-    alpha = _alpha(ImageOps.exif_transpose(header))
-    if alpha.shape != colour.shape[:2]:
-        raise UnreadableImageError(name, "its colours and its transparency differ in size")
-    return Layers(colour, alpha)
+def _jpeg_reduction(header: Image.Image, needed_side: int | None) -> int:
+    """Returns OpenCV's flag for the most that a JPEG may shrink as it is decoded, or else 0."""
+    if needed_side is None or header.format not in ("JPEG", "MPO"):  # Phones save JPEGs as MPO.
+        return 0
+    largest = min(header.size) // needed_side
+    return next((flag for factor, flag in _JPEG_REDUCTIONS.items() if factor <= largest), 0)
 
 
-def _alpha(image: Image.Image) -> np.ndarray:
-    return np.asarray((image if image.mode == "RGBA" else image.convert("RGBA")).getchannel("A"))
+def _read_header(data: bytes, name: str) -> Image.Image:
+    """Opens an image without decoding it. Refuses one that is empty, huge or a stack of pages."""
+    if not data:
+        raise UnreadableImageError(name, "the file is empty")
+    try:
+        header: Image.Image = Image.open(io.BytesIO(data))
+    except UnidentifiedImageError:
+        header = _open_heif(data) if data[8:12] in _HEIF_BRANDS else _open_float_tiff(data)
+    if header.width * header.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if header.format == "TIFF" and getattr(header, "is_animated", False):
+        size = header.size
+        header.seek(1)
+        if header.size == size:  # A smaller page is only a preview of the first.
+            raise UnreadableImageError(
+                name,
+                "it is a TIFF with several pages, such as the bands of a multispectral image, and "
+                "a model takes one grey or RGB image; save the bands that you need as one",
+            )
+        header.seek(0)
+    return header
 
 
-def _is_deep(header: Image.Image, data: bytes, name: str) -> bool:
-    if header.format in ("PPM", "JPEG2000"):
-        return _decoded(data, name, _AS_STORED).dtype != np.uint8
-    return headers.may_be_deep(header, data)
+def _open_heif(data: bytes) -> Image.Image:
+    try:
+        import pillow_heif
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("HEIC", "heic") from error
+    return pillow_heif.HeifImageFile(io.BytesIO(data))
+
+
+def _open_float_tiff(data: bytes) -> Image.Image:
+    """Returns a stand-in header for a TIFF that Pillow can't open, such as one of RGB floats."""
+    tags = Image.Exif()
+    tags.load(data)
+    size = tags[_TAG.ImageWidth], tags[_TAG.ImageLength]
+    if size[0] * size[1] > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    header = Image.new("1", size, None)
+    header.info["tiff_tags"] = dict(tags)
+    return header
+
+
+def _tiff_tags(header: Image.Image) -> Mapping[int, Any]:
+    return getattr(header, "tag_v2", None) or header.info.get("tiff_tags", {})
 
 
 @contextlib.contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Turns a decoder's error into one that says whether the image is bad or can't be reached."""
     try:
         yield
     except (UnreadableImageError, MemoryError):
@@ -177,10 +220,3 @@ def _reading(name: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno:  # A Pillow image reads its file lazily.
             raise UnreachableError(name, error) from error
         raise UnreadableImageError(name, "it is damaged, or in no supported format") from error
-
-
-def _reduction(header: Image.Image, needed_side: int | None) -> int:
-    if needed_side is None or header.format not in ("JPEG", "MPO"):  # Phones save JPEGs as MPO.
-        return 0
-    spare = min(header.size) // needed_side
-    return next((flag for factor, flag in _JPEG_REDUCTIONS.items() if factor <= spare), 0)

@@ -1,13 +1,11 @@
-"""Reading the images that a user gives for prediction: files, or any form in `data.images`."""
+"""Reads the images that a user gives to `predict` or `embed`, in any form that `images` takes."""
 
-import functools
 import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
@@ -15,27 +13,23 @@ from PIL import Image
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.data.augment import crops
-from vit_jax.data.decode import Pixels, UnreadableImageError
+from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.images import pixels_of
 from vit_jax.data.layouts import listing
+from vit_jax.data.pixel_range import Pixels
 from vit_jax.errors import UserError
 
-T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 AnyImage = PathLike | bytes | Image.Image | np.ndarray
 AnyImages = AnyImage | Iterable[AnyImage]
+# If one is given, it is told of each unreadable image, and that image is skipped.
 OnUnreadable = Callable[[UnreadableImageError], None]
 
-_LARGEST_BATCH = 32
-
-
-def paths_of(files: PathLike | Iterable[PathLike]) -> list[Path]:
-    """One file or folder, or several, as the images that they stand for."""
-    return listing.expand([files] if isinstance(files, str | os.PathLike) else files)
+_MAX_BATCH_SIZE = 32
 
 
 def listed(images: Any, *, at_least_one: bool = False) -> list[AnyImage]:
-    """One image or several, or a batch in one array, with each folder replaced by its images."""
+    """Returns one image, several, or a batch in one array, as a list. Folders are expanded."""
     is_one = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "read")
     if hasattr(images, "ndim") and not is_one:
         images = np.asarray(images)
@@ -43,7 +37,7 @@ def listed(images: Any, *, at_least_one: bool = False) -> list[AnyImage]:
     found: list[AnyImage] = []
     for image in [images] if is_one or not isinstance(images, Iterable) else images:
         if isinstance(image, str | os.PathLike):
-            found += paths_of(image)
+            found += listing.expand([image])
         else:
             found.append(image.read() if hasattr(image, "read") else image)
     if at_least_one and not found:
@@ -52,70 +46,49 @@ def listed(images: Any, *, at_least_one: bool = False) -> list[AnyImage]:
 
 
 def is_float(image: Any) -> bool:
-    """Whether it is an array of floats, of any library."""
+    """Returns whether an image is an array of floats, from any library."""
     return "float" in str(getattr(image, "dtype", ""))
-
-
-def cropped(preprocessing: Preprocessing, path: AnyImage, name: str = "the input") -> Pixels:
-    """As a classifier sees it in evaluation."""
-    pixels = pixels_of(path, name, tones=preprocessing.tones)
-    return crops.render(crops.evaluation_view(pixels, preprocessing), preprocessing)
 
 
 def batches(
     preprocessing: Preprocessing, images: Sequence[AnyImage], on_unreadable: OnUnreadable | None
 ) -> Iterator[tuple[list[str | None], UInt8[np.ndarray, "batch height width 3"]]]:
-    """Some images' files, and their crops. A batch with fewer files than rows is padded."""
-    preprocessing.require_rgb_or_grey()
-    # Batches of one size need one compilation, and of even sizes little padding.
-    size = math.ceil(len(images) / (math.ceil(len(images) / _LARGEST_BATCH) or 1))
-    readable = _with_files(
-        images, functools.partial(cropped, preprocessing), on_unreadable, _LARGEST_BATCH
-    )
-    while group := list(itertools.islice(readable, size)):
-        batch = np.zeros((size, *preprocessing.size, 3), np.uint8)
+    """Yields each batch's file names and evaluation crops. The last batch is padded with zeros."""
+    # Batches of one size need only one compilation, and this size needs the least padding.
+    num_batches = math.ceil(len(images) / _MAX_BATCH_SIZE)
+    batch_size = math.ceil(len(images) / max(num_batches, 1))
+    readable = whole(preprocessing, images, on_unreadable, crop=True)
+    while group := list(itertools.islice(readable, batch_size)):
+        batch = np.zeros((batch_size, *preprocessing.size, 3), np.uint8)
         batch[: len(group)] = [pixels for _, pixels in group]
         yield [file for file, _ in group], batch
 
 
 def whole(
-    preprocessing: Preprocessing, images: Sequence[AnyImage], on_unreadable: OnUnreadable | None
-) -> Iterator[tuple[str | None, Pixels]]:
-    """Each image's file, and all its pixels."""
-    preprocessing.require_rgb_or_grey()
-    tones, at_once = preprocessing.tones, os.cpu_count() or 1
-    read = functools.partial(pixels_of, tones=tones)
-    return _with_files(images, read, on_unreadable, at_once)
-
-
-def read_each(
-    paths: Sequence[T],
-    read: Callable[[T], Pixels],
+    preprocessing: Preprocessing,
+    images: Sequence[AnyImage],
     on_unreadable: OnUnreadable | None,
-    at_once: int,
-) -> Iterator[tuple[T, Pixels]]:
-    """In order, on threads. With `on_unreadable`, a bad image is passed over."""
+    *,
+    crop: bool = False,
+) -> Iterator[tuple[str | None, Pixels]]:
+    """Yields each image's file name, if it has one, and its pixels or its evaluation `crop`."""
+    preprocessing.require_rgb_or_grey()
+
+    def read(index: int) -> tuple[str | None, Pixels]:
+        image = images[index]
+        pixels = pixels_of(image, f"inputs[{index}]", tones=preprocessing.tones)
+        if crop:
+            pixels = crops.render(crops.evaluation_view(pixels, preprocessing), preprocessing)
+        return os.fspath(image) if isinstance(image, str | os.PathLike) else None, pixels
+
+    at_once = _MAX_BATCH_SIZE if crop else os.cpu_count() or 1  # Whole images may be large.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for first in range(0, len(paths), at_once):
-            group = paths[first : first + at_once]
-            for path, future in [(path, pool.submit(read, path)) for path in group]:
+        for first in range(0, len(images), at_once):
+            indices = range(first, min(first + at_once, len(images)))
+            for future in [pool.submit(read, index) for index in indices]:
                 try:
-                    yield path, future.result()
+                    yield future.result()
                 except UnreadableImageError as error:
                     if on_unreadable is None:
                         raise
                     on_unreadable(error)
-
-
-def _with_files(
-    images: Sequence[AnyImage],
-    read: Callable[[Any, str], Pixels],
-    on_unreadable: OnUnreadable | None,
-    at_once: int,
-) -> Iterator[tuple[str | None, Pixels]]:
-    """An image that is no file is named in messages by its place."""
-    places = range(len(images))
-    each = read_each(places, lambda n: read(images[n], f"inputs[{n}]"), on_unreadable, at_once)
-    for place, pixels in each:
-        image = images[place]
-        yield os.fspath(image) if isinstance(image, str | os.PathLike) else None, pixels

@@ -1,4 +1,4 @@
-"""The limit on a process's open files. Reaching it says nothing of the data."""
+"""Recognises that a process has run out of open files, so that the data isn't blamed for it."""
 
 import errno
 import os
@@ -7,7 +7,7 @@ import sys
 
 
 class OutOfFilesError(OSError):
-    """It is no `UserError`, so that nothing takes it for a bad file and goes on without that."""
+    """The process may open no more files. This is no `UserError`, so no reader skips it."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -17,12 +17,13 @@ class OutOfFilesError(OSError):
 
 
 def limit() -> int:
-    """How many files this process may have open."""
+    """Returns how many files this process may have open."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
 def raise_if_exhausted(error: BaseException) -> None:
-    """Comes before an error is put down to a file. ArrayRecord and Arrow give only its text."""
-    if os.strerror(errno.EMFILE) in str(error):  # ENFILE's starts with the same words.
+    """Raises `OutOfFilesError` if `error` says that too many files are open."""
+    # ArrayRecord and Arrow give no errno, only its text. The text of ENFILE starts the same way.
+    if os.strerror(errno.EMFILE) in str(error):
         raise OutOfFilesError from error

@@ -1,9 +1,11 @@
-"""Choosing one `Tones` for a whole data set. What the choice does not fit is caught on reading."""
+"""Chooses a new run's `levels` and `background`, from a sample of its images.
 
-import contextlib
+Unless the config sets them, the levels are the lowest and the highest value in the sample's deep
+images, and the background is white. Where that would spoil the images, an error names the key.
+"""
+
 import dataclasses
 import logging
-import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,112 +16,119 @@ import numpy as np
 from vit_jax.config import lists
 from vit_jax.config.preprocessing import BACKGROUNDS, Preprocessing
 from vit_jax.config.settings import ImageSettings
-from vit_jax.data import images, sample_hashes
-from vit_jax.data.decode import UnreadableImageError, is_plain
-from vit_jax.data.pixel_range import lost_share, sampled, scaled
+from vit_jax.data import images, pixel_range, sample_hashes
+from vit_jax.data.damage import UnreadableImageError
+from vit_jax.data.decode import is_opaque_8_bit
+from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
-SURVEYED = 512  # Images of each split, spread evenly through it.
-
-_GROUNDS = (255, 0, 128)
-_LITTLE = 0.05
+_IMAGES_PER_SPLIT, _PIXELS_PER_IMAGE = 512, 4096
 
 
-class _Seen(NamedTuple):
-    """One image.
+class _Sample(NamedTuple):
+    """Some pixels of one image, as an image of one row.
 
-    Attributes:
-      spans: if it is deep, its low and high values: without the thousandth at each end, where hot
-        pixels are, and then with them.
-      lost: if it is transparent, the share of its ink that each of `_GROUNDS` would hide.
+    `extremes` has a deep image's lowest and highest finite value. `alpha` is None unless it varies.
     """
 
-    spans: np.ndarray | None = None
-    is_float: bool = False
-    lost: tuple[float, ...] = ()
+    name: str
+    colour: np.ndarray
+    alpha: np.ndarray | None
+    extremes: tuple[float, float] | None
 
 
 def with_tones(
     preprocessing: Preprocessing, pp: ImageSettings, splits: Sequence[Any]
 ) -> Preprocessing:
-    """As `pp` says, or else as the images need, or else as it was. A split has `read_stored`."""
+    """Returns the starting weights' `preprocessing`, with the levels and background for a run."""
     preprocessing.require_rgb_or_grey()
     places = [
-        (split.read_stored, index)
+        (split, index)
         for split in splits
         if getattr(split, "read_stored", None)
-        for index in sample_hashes.spread(split.size, SURVEYED)
+        for index in sample_hashes.spread_indices(split.size, _IMAGES_PER_SPLIT)
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        seen = [*pool.map(lambda place: _look(*place), places)]
-    levels = lists.levels(pp) or _levels(seen) or preprocessing.levels
-    if pp.background:
-        background = BACKGROUNDS[pp.background]
-    elif lost := [x.lost for x in seen if x.lost]:
-        background = _ground_for(lost)
-    else:
-        background = preprocessing.background
+        samples = list(filter(None, pool.map(lambda place: _read_sample(*place), places)))
+    levels = lists.levels(pp) or _choose_levels(samples) or preprocessing.levels
+    name = pp.background or _choose_background(samples, levels)
+    background = BACKGROUNDS[name] if name else preprocessing.background
     if levels:
         _LOG.info("Images of over 8 bits are black at %g and white at %g (pp.levels).", *levels)
     if background is not None:
-        name = next((x for x in BACKGROUNDS if BACKGROUNDS[x] == background), background)
-        _LOG.info("Transparent images are laid on %s (pp.background).", name)
+        _LOG.info("Transparent images are laid on %s (pp.background).", name or background)
     return dataclasses.replace(preprocessing, background=background, levels=levels)
 
 
-def _look(read_stored: Any, index: int) -> _Seen:
-    with contextlib.suppress(UnreadableImageError):  # The loader names it.
-        image, name = read_stored(index)[:2]
-        if (encoded := images.encoded_of(image, name)) and is_plain(*encoded):
-            return _Seen()
+def _read_sample(split: Any, index: int) -> _Sample | None:
+    """Returns a sample of an image, or None for an opaque 8-bit file or a damaged one."""
+    try:
+        image, name = split.read_stored(index)[:2]
+        if encoded := images.encoded_of(image, name):
+            image, name = encoded
+            if is_opaque_8_bit(image, name):
+                return None
         colour, alpha = images.layers_of(image, name)
-        seen = _values_of(colour)
-        if alpha is not None and _is_mask(colour, alpha):
-            pixels = colour if seen.spans is None else scaled(colour, _levels([seen]))[0]
-            lost = tuple(lost_share(pixels, alpha, ground) for ground in _GROUNDS)
-            seen = seen._replace(lost=lost)
-        return seen
-    return _Seen()
-
-
-def _values_of(colour: np.ndarray) -> _Seen:
-    if colour.dtype == np.uint8 or not len(finite := colour[np.isfinite(colour)]):
-        return _Seen()
-    values = sampled(colour)
-    values = np.sort(values[np.isfinite(values)] if np.isfinite(values).any() else finite)
-    hot = 3 * math.ceil(len(values) / 3000) * (len(values) > 100)
-    span, extremes = (values[hot], values[-1 - hot]), (finite.min(), finite.max())
-    return _Seen(np.array([span, extremes], float), colour.dtype.kind == "f")
-
-
-def _is_mask(colour: np.ndarray, alpha: np.ndarray) -> bool:
-    """A fourth band, such as infrared, is seldom at its ends, and an unset one is all 0."""
-    if alpha.min() == alpha.max():
-        return False
-    is_cut_out = alpha.min() == 0 and np.mean((alpha == 0) | (alpha == 255)) > 0.5
-    return bool(is_cut_out or (colour == colour[0, 0]).all())
-
-
-def _ground_for(lost: Sequence[tuple[float, ...]]) -> int:
-    """The first on which every image shows, or else the one on which the worst shows best."""
-    return _GROUNDS[np.max(lost, axis=0).clip(_LITTLE).argmin()]
-
-
-def _levels(seen: Sequence[_Seen]) -> tuple[float, float] | None:
-    """A sensor's own range if the values fill half of it, and otherwise theirs with a margin."""
-    spans = np.array([x.spans for x in seen if x.spans is not None])
-    if not len(spans):
+    except UnreadableImageError:  # The loader reports it.
         return None
-    usual, extremes = zip(
-        spans.min(axis=(0, 2)).tolist(), spans.max(axis=(0, 2)).tolist(), strict=True
-    )
-    low, high = usual if usual[0] < usual[1] else extremes  # A few spots may be all there is.
-    if any(x.is_float for x in seen) and low >= 0 and high <= 1:
-        top, share = 1.0, 0.25
-    else:
-        top, share = 2.0 ** math.ceil(math.log2(max(high, 1) + 1)) - 1, 0.5
-    if low >= 0 and (high - low >= share * top or high == low):
-        return 0.0, top
-    margin = (high - low) / 10 or 1.0
-    return low - margin, high + margin
+
+    def sample(layer: np.ndarray) -> np.ndarray:
+        return pixel_range.sample_pixels(layer, _PIXELS_PER_IMAGE)[None].copy()
+
+    extremes = None
+    if colour.dtype != np.uint8 and len(finite := colour[np.isfinite(colour)]):
+        extremes = float(finite.min()), float(finite.max())
+    if alpha is None or alpha.min() == alpha.max():
+        return _Sample(name, sample(colour), None, extremes)
+    return _Sample(name, sample(colour), sample(alpha), extremes)
+
+
+def _choose_levels(samples: Sequence[_Sample]) -> tuple[float, float] | None:
+    """Returns the range of the deep images' values, or 0 to 1 if they lie within that."""
+    extremes = [value for sample in samples for value in sample.extremes or ()]
+    if not extremes:
+        return None
+    low, high = min(extremes), max(extremes)
+    if low == high:  # The images are blank.
+        low, high = min(low, 0.0), max(high, 1.0)
+    levels = (0.0, 1.0) if low >= 0 and high <= 1 else (low, high)
+    values = np.concatenate([sample.colour.ravel() for sample in samples if sample.extremes])
+    values = np.sort(values[np.isfinite(values)])
+    usual = values[len(values) // 100 : len(values) - len(values) // 100]
+    if pixel_range.loses_contrast(usual, levels):
+        raise UserError(
+            f"The images of over 8 bits would have almost no contrast between {levels[0]:g} and "
+            f"{levels[1]:g}, because nearly all their values are from {usual[0]:g} to "
+            f"{usual[-1]:g}. Say which values are black and white, as in "
+            f"--config.pp.levels={usual[0]:g},{usual[-1]:g}."
+        )
+    return levels
+
+
+def _choose_background(
+    samples: Sequence[_Sample], levels: tuple[float, float] | None
+) -> str | None:
+    """Returns "white" if some images are transparent, and otherwise None."""
+    transparent = [(name, colour, alpha) for name, colour, alpha, _ in samples if alpha is not None]
+    if not transparent:
+        return None
+    if not any(_is_drawing_or_cut_out(colour, alpha) for _, colour, alpha in transparent):
+        raise UserError(
+            f"The alpha channel of {transparent[0][0]} may be transparency, or data such as "
+            "infrared. Add --config.pp.background=white to lay the images on white, or "
+            "--config.pp.background=none to drop that channel."
+        )
+    for name, colour, alpha in transparent:
+        pixels = pixel_range.to_8_bits(colour, levels)
+        if pixel_range.hidden_share(pixels, alpha, BACKGROUNDS["white"]) > pixel_range.MAX_HIDDEN:
+            raise UserError(
+                f"{name} is transparent, and much of it wouldn't show on white. Choose a "
+                "background with --config.pp.background=black, grey or white."
+            )
+    return "white"
+
+
+def _is_drawing_or_cut_out(colour: np.ndarray, alpha: np.ndarray) -> bool:
+    """Returns whether an image has one colour, or most of its pixels are clear or opaque."""
+    return bool((colour == colour[0, 0]).all() or np.isin(alpha, (0, 255)).mean() > 0.5)

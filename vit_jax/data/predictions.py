@@ -1,4 +1,4 @@
-"""What `predict` says of one image, from a classifier's outputs."""
+"""Turns a classifier's outputs for one image into the result of `predict`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from jaxtyping import Float
 def predictions(
     outputs: Float[np.ndarray, " classes"], problem: str, names: Sequence[str], top_k: int
 ) -> list[dict[str, Any]]:
-    """The `top_k` likeliest classes, best first; or all of a regression's targets, in order."""
+    """Returns the `top_k` likeliest classes, best first, or all of a regression's targets."""
     if problem == "regression":
         targets = enumerate(outputs.tolist())
         return [{"index": index, "label": names[index], "value": x} for index, x in targets]

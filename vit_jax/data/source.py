@@ -1,4 +1,4 @@
-"""What every source of images offers, whatever their targets. A layout implements `Dataset`."""
+"""Defines a `Dataset` and its `Split`s, which every layout of labelled images provides."""
 
 import bisect
 import dataclasses
@@ -13,12 +13,13 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from vit_jax.config.preprocessing import Tones
-from vit_jax.data.decode import Pixels, UnreadableImageError, decode_image
+from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.images import pixels_of
+from vit_jax.data.pixel_range import Pixels
 from vit_jax.errors import UserError
 
 T = TypeVar("T")
-# A class's number; or, for many labels and for regression, a float32 value for each class.
+# A class's number. In multi-label and regression problems, it is a float32 vector instead.
 Label = Any
 Screen = Callable[[Pixels], str | None]
 
@@ -29,10 +30,11 @@ _SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
 
 
 class Address(NamedTuple):
-    """What a user says of a data set. The fields are config keys, but for the last two.
+    """Says where a data set is and how to read it. All fields but the last two are config keys.
 
-    `model_classes` are those of a model that is to be scored, which may settle a choice of columns.
-    Unless it `needs_labels`, a source may give images that have none.
+    Attributes:
+      model_classes: the classes of a model to be scored, which may settle a choice of columns.
+      needs_labels: if false, the data set may give images that have no labels.
     """
 
     name: str
@@ -57,22 +59,22 @@ class Address(NamedTuple):
 
     @property
     def is_tfds(self) -> bool:
-        """Whether nothing is there, or else a set that TFDS has prepared."""
+        """Whether to try TFDS: the path doesn't exist, or it holds a prepared TFDS data set."""
         return not self.path.exists() or (self.path / "dataset_info.json").exists()
 
     @property
     def for_tfds(self) -> tuple[str, str | None, str | None]:
-        """The set's name or folder, and TFDS's two folders."""
+        """The data set's name or folder, with TFDS's `data_dir` and `manual_dir`."""
         name = str(self.path) if self.path.is_dir() else self.name
         return name, self.tfds_data_dir, self.tfds_manual_dir
 
 
 class Source(Protocol):
-    """A split: `Split` has a class for each image, and `dense.source.Scenes` its annotations."""
+    """Any split of a data set: a classifier's `Split`, or a dense task's annotated images."""
 
     @property
     def name(self) -> str:
-        """As a user would write it."""
+        """The split as a user would write it, such as `train[:90%]`."""
 
     @property
     def size(self) -> int:
@@ -80,17 +82,17 @@ class Source(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the split comes to hold other examples."""
+        """A string that changes if the split's examples do."""
 
     def read(self, index: int, /) -> tuple[Pixels, Any]:
-        """An image and its target. It raises `UnreadableImageError` for a bad image."""
+        """Returns an image and its target, or raises `UnreadableImageError`."""
 
     def check(self) -> None:
         """Reads the first few examples, so that a wrong setting shows at once."""
 
 
 class Encoded(NamedTuple):
-    """An image as it is stored, a name for it in messages, and its class."""
+    """An image file's bytes, a name for it in messages, and its label."""
 
     data: bytes
     name: str
@@ -101,20 +103,22 @@ class Encoded(NamedTuple):
 class Split:
     """Labelled images in a fixed order.
 
+    The fields after `fingerprint` are optional. A layout sets those that it can provide cheaply.
+
     Attributes:
-      read: from an index to the pixels and the class. Threads call it at the same time. It raises
-        `UnreadableImageError` for a bad image.
-      fingerprint: changes when the split comes to hold other examples.
-      read_reduced: if the source has it, `read` with `decode_image`'s `needed_side` as well.
-      read_encoded: if the source has it, an image before it is decoded.
-      class_sizes: if the source knows it unread, the number of images in each class.
-      read_label: if the source knows it unread, an image's class.
-      parts: if it is known to be some other splits end to end, those.
-      read_stored: as `read_encoded`, but the image may have any form that `data.images` takes.
-        Only with it does a split follow a model's `Tones`.
-      groups: if some images belong together, such as one patient's, a number for each's group.
-      within: if it is a `subset`, the split that it is of, and the indices there.
-      stored_at: if the images lie in shards, gives a row for each: its shard, and its place there.
+      read: returns the pixels and the label at an index, or raises `UnreadableImageError`. Several
+        threads call it at once.
+      fingerprint: a string that changes if the split's examples do.
+      read_reduced: is `read` with a second argument, the `needed_side` of `decode_image`.
+      read_encoded: returns an image file's bytes, without decoding them.
+      class_sizes: the number of images in each class.
+      read_label: returns an image's label, without reading the image.
+      parts: the splits that were joined to make this one.
+      read_stored: is `read_encoded` for an image in any form that `data.images` takes. A model's
+        levels and background apply only to a split that has it.
+      groups: a number for each image, shared by images that belong together, such as a patient's.
+      within: the split that this is a `subset` of, and the indices there.
+      stored_at: returns a row for each image, with the number of its shard and its position there.
       screens: a loader shows each of these an image's pixels, and masks the image out if one
         returns a message. They keep copies of held-out images out of a large training split.
     """
@@ -138,38 +142,34 @@ class Split:
     def of_encoded(
         cls, name: str, size: int, read_encoded: Callable[[int], Encoded], fingerprint: str
     ) -> Self:
-        """A split of image files."""
-
-        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, int]:
-            image = read_encoded(index)
-            return decode_image(image.data, image.name, needed_side), image.label
-
+        """Builds a split of image files."""
+        read = decoding_reader(read_encoded)
         return cls(name, size, read, fingerprint, read, read_encoded, read_stored=read_encoded)
 
     @classmethod
     def joined(cls, name: str, parts: Sequence["Split"]) -> Self:
-        """Some splits, end to end."""
+        """Concatenates some splits."""
         starts = [0, *itertools.accumulate(part.size for part in parts)]
 
-        def through(reads: list[Any]) -> Any:
+        def join(readers: list[Any]) -> Any:
             def read(index: int, *rest: int) -> Any:
-                number = bisect.bisect_right(starts, index) - 1
-                return reads[number](index - starts[number], *rest)
+                part = bisect.bisect_right(starts, index) - 1
+                return readers[part](index - starts[part], *rest)
 
-            return read if all(reads) else None
+            return read if all(readers) else None
 
-        def reduced(part: Split) -> Any:
+        def reduced_reader(part: Split) -> Any:
             return part.read_reduced or (lambda index, _: part.read(index))
 
         return cls(
             name,
             starts[-1],
-            through([part.read for part in parts]),
+            join([part.read for part in parts]),
             "+".join(part.fingerprint for part in parts),
-            through([*map(reduced, parts)]),
-            read_label=through([part.read_label for part in parts]),
+            join([reduced_reader(part) for part in parts]),
+            read_label=join([part.read_label for part in parts]),
             parts=tuple(parts),
-            read_stored=through([part.read_stored for part in parts]),
+            read_stored=join([part.read_stored for part in parts]),
             screens=tuple(screen for part in parts for screen in part.screens),
         )
 
@@ -178,71 +178,69 @@ class Split:
             raise UserError(f"The split {self.name!r} has no images.")
 
     def label(self, index: int) -> Label:
-        """An image's class, with as little reading as the source allows."""
+        """Returns an image's label, with as little reading as the layout allows."""
         if self.read_label:
             return self.read_label(index)
         return self.read_encoded(index).label if self.read_encoded else self.read(index)[1]
 
     def labels(self) -> list[Label]:
-        """Each image's."""
-        return [*map(self.read_label or self.label, range(self.size))]
+        """Returns every image's label."""
+        return list(map(self.read_label or self.label, range(self.size)))
 
     def subset(self, name: str, indices: Sequence[int]) -> "Split":
-        """Some of the images, in the order given."""
+        """Returns a split of the images at `indices`, in that order."""
 
-        def through(read: Callable[..., T]) -> Callable[..., T]:
+        def reindex(read: Callable[..., T]) -> Callable[..., T]:
             return lambda index, *rest: read(indices[index], *rest)
 
         identity = repr((self.fingerprint, list(indices)))
         return Split(
             name,
             len(indices),
-            through(self.read),
+            reindex(self.read),
             hashlib.sha256(identity.encode()).hexdigest(),
-            self.read_reduced and through(self.read_reduced),
-            self.read_encoded and through(self.read_encoded),
-            read_label=self.read_label and through(self.read_label),
-            read_stored=self.read_stored and through(self.read_stored),
+            self.read_reduced and reindex(self.read_reduced),
+            self.read_encoded and reindex(self.read_encoded),
+            read_label=self.read_label and reindex(self.read_label),
+            read_stored=self.read_stored and reindex(self.read_stored),
             groups=None if self.groups is None else self.groups[list(indices)],
             within=(self, indices),
             screens=self.screens,
         )
 
-    def in_tones(self, tones: Tones) -> Self:
-        """The same images, as one model sees their transparency and their depth."""
-        if not (read_stored := self.read_stored):
+    def in_tones(self, options: Tones) -> Self:
+        """Returns the same split, decoded with a model's levels and background."""
+        if not self.read_stored:
             return self
-
-        def read(index: int, needed_side: int | None = None) -> tuple[Pixels, Label]:
-            image, name, label = read_stored(index)
-            return pixels_of(image, name, needed_side, tones), label
-
+        read = decoding_reader(self.read_stored, options)
         return dataclasses.replace(self, read=read, read_reduced=read)
 
     def name_of(self, index: int) -> str:
-        """An image's file, or else its place."""
+        """Returns an image's file name, or else its position, as in `train[3]`."""
         read = self.read_stored or self.read_encoded
-        image, name, _ = read(index) if read else (None, f"{self.name}[{index}]", None)
+        if not read:
+            return f"{self.name}[{index}]"
+        image, name, _ = read(index)
         return os.fspath(image) if isinstance(image, str | os.PathLike) else name
 
     def sample_shapes(self) -> set[tuple[int, ...]]:
-        """The shapes of the first few images. It is an error if none of them can be read."""
+        """Returns the shapes of the first few images, at least one of which must be readable."""
         return {pixels.shape for pixels, _ in first_examples(self, _SAMPLE_SIZE)}
 
     def check(self) -> None:
-        """Reads the first few images."""
+        """Reads the first few images, so that a wrong setting shows at once."""
         self.sample_shapes()
 
 
 class Dataset(Protocol):
     """Named splits that share one list of classes. In a regression, those are the targets' names.
 
-    It may also have:
+    A data set may also have these attributes:
       problem: `single_label`, which is the default, `multi_label` or `regression`.
       layout: a few words on what was read, for the log.
-      split_names: its splits, each under one name.
+      split_names: its splits' names, without aliases such as `val`.
       holds_out: whether its `test` was set aside here. It then has the split `all` too.
-      overlap: from two split strings to the number of images that they share.
+      overlap: takes two split strings, and returns the number of images that they share.
     """
 
     classes: tuple[str, ...]
@@ -250,10 +248,22 @@ class Dataset(Protocol):
     ordered: bool
 
     def split(self, spec: str) -> Split:
-        """A split by name, or slices of splits such as `train[:90%]` and `train+test`."""
+        """Returns a split by its name, or by a string such as `train[:90%]` or `train+test`."""
 
     def evaluation_split(self) -> str:
-        """The name of the labelled split that is meant for evaluation."""
+        """Returns the name of the labelled split that is meant for evaluation."""
+
+
+def decoding_reader(
+    read_stored: Callable[[int], tuple[Any, str, Label]], options: Tones | None = None
+) -> Callable[..., tuple[Pixels, Label]]:
+    """Returns a function that serves as a split's `read` and its `read_reduced`."""
+
+    def read(index: int, needed_side: int | None = None) -> tuple[Pixels, Label]:
+        image, name, label = read_stored(index)
+        return pixels_of(image, name, needed_side, options), label
+
+    return read
 
 
 def checked_splits(dataset: Any, train: str, test: str | None) -> tuple[Any, Any]:
@@ -265,7 +275,7 @@ def checked_splits(dataset: Any, train: str, test: str | None) -> tuple[Any, Any
 
 
 def first_examples(split: Source, count: int) -> Iterator[tuple[Pixels, Any]]:
-    """Those of the first few that can be read. It is an error if none can."""
+    """Yields the readable ones among the first `count` examples. There must be at least one."""
     indices, failures = range(min(split.size, count)), []
     for index in indices:
         try:
@@ -279,7 +289,7 @@ def first_examples(split: Source, count: int) -> Iterator[tuple[Pixels, Any]]:
 
 
 def name_of_copies(classes: Sequence[str], splits: Iterable[Split]) -> str:
-    """How the name of a prepared copy of this data starts, and so its splits' fingerprints."""
+    """Returns the prefix of the shards' names and fingerprints in a prepared copy of some data."""
     identity = repr((classes, [split.fingerprint for split in splits]))
     return f"{COPY_PREFIX}{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
@@ -301,7 +311,7 @@ def select(spec: str, splits: Mapping[str, Sequence[T]]) -> list[T]:
 
 
 def no_such_split(spec: str, names: Sequence[str]) -> UserError:
-    """The error for a split string that a data set can't serve."""
+    """Returns the error for a split string that a data set can't serve."""
     return UserError(
         f"The data has no split {spec!r}; use one of {', '.join(names)}, "
         f"or a slice such as {names[0]}[:90%]."
@@ -309,19 +319,20 @@ def no_such_split(spec: str, names: Sequence[str]) -> UserError:
 
 
 def problem_of(dataset: Any) -> str:
-    """What a data set's labels are."""
+    """Returns whether a data set is `single_label`, `multi_label` or `regression`."""
     return str(getattr(dataset, "problem", "single_label"))
 
 
 def overlap(dataset: Any, first: Any, second: Any) -> int:
-    """The number of images that two of its splits are known to share."""
+    """Returns the number of images that two splits of a data set are known to share."""
     if hasattr(dataset, "overlap"):
         return int(dataset.overlap(first.name, second.name))
-    ours, theirs = ([scene.name for scene in getattr(x, "scenes", ())] for x in (first, second))
-    return len({*ours} & {*theirs})
+    names = [{scene.name for scene in getattr(split, "scenes", ())} for split in (first, second)]
+    return len(names[0] & names[1])
 
 
 def _boundary(text: str | None, size: int) -> int | None:
+    """Converts one end of a slice, such as `90%` or `-5`, to an index."""
     if text is None:
         return None
     index = round(float(text[:-1]) * size / 100) if text.endswith("%") else int(text)

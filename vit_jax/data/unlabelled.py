@@ -1,4 +1,4 @@
-"""Images whose labels are absent or ignored: a folder of them, or any classifier's source."""
+"""Opens images without labels, for MAE and distillation: a plain folder, or any labelled data."""
 
 import collections
 import dataclasses
@@ -33,10 +33,10 @@ class ImageFolder(FolderDataset):
 
     def __init__(self, root: Path) -> None:
         self.classes, self._index = (), FileIndex()
-        self._splits = {
-            split: self._index.add(root, np.array([*map(os.fsencode, x)], bytes), 0, named=False)
-            for split, x in _find_splits(root).items()
-        }
+        self._splits = {}
+        for split, names in _find_splits(root).items():
+            files = np.array([os.fsencode(name) for name in names], bytes)
+            self._splits[split] = self._index.add(root, files, 0, named=False)
         self.holds_out = set(self._splits) == {"train"}
         self.split_names = ("train", "test") if self.holds_out else tuple(self._splits)
         if self.holds_out:
@@ -47,11 +47,13 @@ class ImageFolder(FolderDataset):
 
 
 def open_images(address: Address, given: Any = None) -> Dataset:
-    """A labelled set keeps its splits, so that they mean what they do to a classifier."""
+    """Opens data that needs no labels. Labelled data keeps the splits that a classifier gets."""
     path, address = address.path, address._replace(needs_labels=False)
     if given is not None or address.name in REGISTERED or address.is_tfds or not path.is_dir():
         given = REGISTERED.get(address.name) if given is None else given
-        return open_source(address, "classes", _as_pairs(given))
+        if isinstance(given, Mapping):
+            given = {split: _WithLabels(examples) for split, examples in given.items()}
+        return open_source(address, "classes", given)
     has_labels = finding.label_files(path) or list_files.open_layout(address)
     if has_labels or not _has_no_classes(path):
         try:
@@ -64,20 +66,26 @@ def open_images(address: Address, given: Any = None) -> Dataset:
 
 
 def without_labels(split: Split) -> Split:
-    """The same images, each with `NO_LABEL`."""
+    """Returns the same split, with `NO_LABEL` for every image."""
 
-    def blanked(read: Callable[..., Any] | None) -> Any:
-        return read and (lambda *where: (*read(*where)[:-1], NO_LABEL))
+    def drop_label(read: Callable[..., Any] | None) -> Any:
+        return read and (lambda *arguments: (*read(*arguments)[:-1], NO_LABEL))
 
-    reads = {x: blanked(getattr(split, x)) for x in ("read", "read_reduced", "read_stored")}
-    parts = tuple(map(without_labels, split.parts))
-    others: dict[str, Any] = {"read_encoded": None, "class_sizes": None, "parts": parts}
-    return dataclasses.replace(split, **reads, **others, read_label=lambda _: NO_LABEL)
+    return dataclasses.replace(
+        split,
+        read=drop_label(split.read),
+        read_reduced=drop_label(split.read_reduced),
+        read_stored=drop_label(split.read_stored),
+        read_encoded=None,
+        read_label=lambda _: NO_LABEL,
+        class_sizes=None,
+        parts=tuple(map(without_labels, split.parts)),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Paired:
-    """A sequence of pairs, or of images alone, as one of pairs."""
+class _WithLabels:
+    """Wraps a sequence of images or of (image, label), and gives label 0 where there is none."""
 
     images: Any
 
@@ -91,38 +99,37 @@ class _Paired:
         return image, 0 if is_absent else label
 
 
-def _as_pairs(given: Any) -> Any:
-    return {x: _Paired(y) for x, y in given.items()} if isinstance(given, Mapping) else given
-
-
 def _has_no_classes(root: Path) -> bool:
-    """Whether its images lie loose, or in folders that are named for splits or for images."""
+    """Returns whether images lie directly in `root`, or in folders such as `train` or `images`."""
     folders, loose = listing.entries(root)
-    if loose or _photographs(root) != root:
+    if loose or _image_folder(root) != root:
         return True
     return all(is_packaging(x.name) for x in folders) and any(
-        listing.scan(x)[1] or _photographs(x) != x for x in folders
+        listing.scan(x)[1] or _image_folder(x) != x for x in folders
     )
 
 
-def _photographs(folder: Path) -> Path:
-    """A dense data set's `images` lie beside its label maps."""
+def _image_folder(folder: Path) -> Path:
+    """Returns the `images` subfolder of a dense data set, and otherwise the folder itself."""
     inner, loose = listing.entries(folder)
     named = [x for x in inner if x.name.lower() in ("images", "jpegimages")]
     return named[0] if named and not loose else folder
 
 
 def _find_splits(root: Path) -> dict[str, list[str]]:
-    """Each split's images, by their names from the root. What is in no other split is `train`."""
-    folders, loose = listing.entries(top := _photographs(root))
+    """Returns each split's image paths, relative to `root`. Those in no other split are `train`."""
+    top = _image_folder(root)
+    folders, loose = listing.entries(top)
     splits = collections.defaultdict(list, train=[str(x.relative_to(root)) for x in loose])
     for folder in folders:
-        is_packed = is_packaging(folder.name)
-        if is_packed and ANNOTATION_WORDS & {*words(folder.name)}:
-            _LOG.info("Left out %s, as annotations.", folder)
-            continue
-        split = (is_packed and len(folders) + len(loose) > 1 and split_in(folder.name)) or "train"
-        inner = _photographs(folder)
+        split = "train"
+        if is_packaging(folder.name):
+            if ANNOTATION_WORDS & set(words(folder.name)):
+                _LOG.info("Left out %s, as annotations.", folder)
+                continue
+            if len(folders) + len(loose) > 1:
+                split = split_in(folder.name) or "train"
+        inner = _image_folder(folder)
         place = inner.relative_to(root)
         splits[split] += [f"{place}/{name}" for name in listing.names_under(inner)]
     if not any(splits.values()):

@@ -8,7 +8,7 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data.augment import crops
 from vit_jax.data.layouts.class_folders.folders import FolderDataset
-from vit_jax.data.pipeline.image_cache import remembering
+from vit_jax.data.pipeline.image_cache import CachedReader
 from vit_jax.data.pipeline.loader import Loader
 from vit_jax.data.source import Split
 
@@ -68,7 +68,7 @@ def test_the_cache_keeps_no_more_than_its_size():
         reads.append(index)
         return np.zeros((100, 1000, 3), np.uint8), index
 
-    cached = remembering(read, megabytes=1)
+    cached = CachedReader(read, max_bytes=10**6)
     assert [cached(index % 5)[1] for index in range(10)] == [0, 1, 2, 3, 4] * 2
     assert reads == [0, 1, 2, 3, 4, 3, 4]
 

@@ -18,6 +18,7 @@ from tests.scenes import MIXED, coco_folder
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data import pixel_range
+from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.dense import objects
 from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.layouts.coco.coco import CocoFiles
@@ -26,7 +27,6 @@ from vit_jax.data.pipeline.batch import Batch
 from vit_jax.data.pipeline.batching import Reading
 from vit_jax.data.pipeline.loader import Loader
 from vit_jax.data.pipeline.shared_memory import Memory, TooLargeError
-from vit_jax.data.pixel_range import UnreadableImageError
 from vit_jax.data.source import Split
 from vit_jax.data.unlabelled import NO_LABEL, without_labels
 from vit_jax.errors import UserError

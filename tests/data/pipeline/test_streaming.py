@@ -107,7 +107,9 @@ def test_running_out_of_files_is_not_the_datas_fault(tmp_path, form):
 )
 def test_an_epoch_of_a_stream_has_every_image(sizes, rows, window, epoch):
     count = sum(sizes)
-    order = streaming.Order(np.split(np.arange(count), np.cumsum(sizes)[:-1]), rows, window, 0)
+    order = streaming.StreamOrder(
+        np.split(np.arange(count), np.cumsum(sizes)[:-1]), rows, window, 0
+    )
     places = -(-count // rows) * rows
     seen = collections.Counter(order[epoch * places + place] for place in range(places))
     assert sorted(seen) == [*range(count)]
@@ -116,7 +118,7 @@ def test_an_epoch_of_a_stream_has_every_image(sizes, rows, window, epoch):
 
 def test_a_stream_mixes_shards_and_changes_with_the_epoch_and_the_seed():
     shards = np.split(np.arange(64_000), 64)
-    first, other = (streaming.Order(shards, 64, 8192, seed) for seed in (0, 1))
+    first, other = (streaming.StreamOrder(shards, 64, 8192, seed) for seed in (0, 1))
     batch = np.array([first[place] for place in range(64)])
     assert len({*batch // 1000}) > 40
     assert np.median(np.abs(np.diff([first[64 * step] for step in range(100)]))) > 16

@@ -1,4 +1,4 @@
-"""Reading parts of shards, on a disk or in a bucket. No file stays open."""
+"""Reads ranges of bytes from shards, on a disk or in a bucket. No file stays open."""
 
 import contextlib
 import contextvars
@@ -9,38 +9,38 @@ from collections.abc import Callable, Iterator
 from vit_jax.io import storage
 from vit_jax.io.storage import Location
 
-ReadRange = Callable[[int, int], bytes]  # From a start and a length. It is short at the file's end.
+ReadRange = Callable[[int, int], bytes]  # Reads up to `length` bytes from `(start, length)`.
 
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 23
 
 
-class _Ahead:
-    """The last block that was read. Blocks grow for as long as the reads go forward."""
+class _ReadAhead:
+    """Serves reads from a buffered block. Blocks grow for as long as the reads go forward."""
 
     def __init__(self) -> None:
         self._path: Location | None = None
         self._start, self._block, self._size = 0, b"", _FIRST_BLOCK
 
     def read(self, path: Location, start: int, length: int) -> bytes:
-        place = start - self._start
-        if path != self._path or not 0 <= place <= len(self._block) + self._size:
+        offset = start - self._start
+        if path != self._path or not 0 <= offset <= len(self._block) + self._size:
             self._path, self._start, self._block, self._size = path, start, b"", _FIRST_BLOCK
-        place = start - self._start
-        if place + length > len(self._block):
-            kept = self._block[place:]
+        offset = start - self._start
+        if offset + length > len(self._block):
+            kept = self._block[offset:]
             more = storage.read_range(path, start + len(kept), max(length - len(kept), self._size))
-            self._start, self._block, place = start, kept + more, 0
+            self._start, self._block, offset = start, kept + more, 0
             self._size = min(2 * self._size, _LARGEST_BLOCK)
-        return self._block[place : place + length]
+        return self._block[offset : offset + length]
 
 
-_ahead: contextvars.ContextVar[_Ahead | None] = contextvars.ContextVar("ahead", default=None)
+_ahead = contextvars.ContextVar[_ReadAhead | None]("read_ahead", default=None)
 
 
 @contextlib.contextmanager
 def in_order() -> Iterator[None]:
-    """Says that this thread will read forward through its shards, which then come in blocks."""
-    token = _ahead.set(_ahead.get() or _Ahead())
+    """Makes this thread read shards in large blocks, which pays if it goes forward through them."""
+    token = _ahead.set(_ahead.get() or _ReadAhead())
     try:
         yield
     finally:
@@ -48,13 +48,13 @@ def in_order() -> Iterator[None]:
 
 
 def is_in_order() -> bool:
-    """Whether this thread is within `in_order`."""
+    """Returns whether this thread is within `in_order`."""
     return _ahead.get() is not None
 
 
 @contextlib.contextmanager
 def opened(path: Location) -> Iterator[ReadRange]:
-    """Outside `in_order`, each read is one request for just those bytes."""
+    """Yields a reader of a file's bytes. Outside `in_order`, each read is a request of its own."""
     if ahead := _ahead.get():
         yield functools.partial(ahead.read, path)
     elif storage.is_bucket(path):

@@ -1,8 +1,8 @@
-"""scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, 1998), which need no download."""
+"""Provides scikit-learn's 1,797 digits (Alpaydin and Kaynak, 1998), which need no download."""
 
 import numpy as np
 
-from vit_jax.data.decode import Pixels
+from vit_jax.data.pixel_range import Pixels
 from vit_jax.data.source import Address, Split, select
 
 
@@ -20,7 +20,7 @@ class DigitsDataset:
         self._images, self._labels = np.stack([grey] * 3, axis=-1), digits.target
 
     def split(self, spec: str) -> Split:
-        """`train`, `test`, or slices of them."""
+        """Returns `train`, `test`, or slices of them."""
         indices = self._indices(spec)
 
         def read(index: int) -> tuple[Pixels, int]:
@@ -29,11 +29,11 @@ class DigitsDataset:
         return Split(spec, len(indices), read, f"digits {spec}")
 
     def evaluation_split(self) -> str:
-        """Always `test`."""
+        """Returns `test`."""
         return "test"
 
     def overlap(self, first: str, second: str) -> int:
-        """The number of images that two splits have in common."""
+        """Returns the number of images that two splits have in common."""
         return len(np.intersect1d(self._indices(first), self._indices(second)))
 
     def _indices(self, spec: str) -> list[int]:
@@ -42,5 +42,5 @@ class DigitsDataset:
 
 
 def open_layout(address: Address) -> DigitsDataset | None:
-    """The name `digits`."""
+    """Opens the data set that is named `digits`, and no other."""
     return DigitsDataset() if address.name == "digits" else None

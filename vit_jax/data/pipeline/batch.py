@@ -1,4 +1,4 @@
-"""What a loader hands to the devices."""
+"""Defines the batch that a loader hands to the devices."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,10 @@ LEFT_OUT = "A training image is left out, because it is a copy of the held-out i
 
 
 class Batch(NamedTuple):
-    """`arrays` go to the devices; `unreadable` has a message for each image that is masked out.
+    """The `arrays` for the devices, and a message in `unreadable` for each masked image.
 
     The arrays are `image`, `label` and `mask`, and `box` if the device is to enlarge the images.
-    Training batches also have what `augment.draw` returns.
+    Training batches also have the random choices for the augmentation on the device.
     """
 
     arrays: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Batches of uint8 images, read by threads or by worker processes.
+"""Loads a classifier's batches of uint8 images, with threads or with worker processes.
 
 A training batch depends only on the seed and the step, so a run resumes exactly, on any number of
 hosts, devices and workers. An unreadable image keeps its place in its batch, and is masked out.
@@ -16,12 +16,13 @@ import numpy as np
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data.augment import batch_augment, crops
-from vit_jax.data.decode import Pixels, UnreadableImageError
+from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.images import pixels_of
 from vit_jax.data.pipeline import streaming
 from vit_jax.data.pipeline.batch import Batch
 from vit_jax.data.pipeline.batching import Batches, Reading, process_count, starts_of
-from vit_jax.data.pipeline.image_cache import Read, remembering
+from vit_jax.data.pipeline.image_cache import CachedReader, Read
+from vit_jax.data.pixel_range import Pixels
 from vit_jax.data.source import Label, Source, Split
 from vit_jax.errors import UserError
 
@@ -31,22 +32,22 @@ _NO_AUGMENTATION = AugmentSettings()
 
 
 class Feed(Protocol):
-    """What the loop reads a split through. `Loader` describes the methods."""
+    """What the training loop needs of a loader. `size` is the batch size over all hosts."""
 
     @property
     def split(self) -> Source:
-        """The images."""
+        """The split that is read."""
 
     def training(
         self, size: int, pp: ImageSettings, seed: int, steps: range, aug: AugmentSettings
     ) -> Batches:
-        """Full, shuffled batches."""
+        """Yields a full, shuffled batch for each of the `steps`."""
 
     def evaluation(self, size: int) -> Batches:
-        """Every image once."""
+        """Yields batches that hold every image once."""
 
     def largest_batch(self, size: int, pp: ImageSettings) -> "Feed":
-        """For a dry run: a feed whose first batch is quick to make, and needs the most memory."""
+        """Returns a loader for a dry run, whose first batch is the one that needs most memory."""
 
 
 class _Example(NamedTuple):
@@ -55,11 +56,10 @@ class _Example(NamedTuple):
 
 
 class Loader:
-    """Reads one split for one model. Training keeps up to `cache_mb` of decoded images.
+    """Reads one split for one model, and yields only the share of each batch that is `host`'s.
 
-    Sizes are those of whole batches. A loader reads and yields only the share of `host`.
-    With `chances`, training draws each image by its own, rather than once in an epoch.
-    `loader` and `stream_window` are the config's keys.
+    With `chances`, training draws images with those probabilities, and not once in each epoch.
+    `cache_mb`, `workers`, `resize_on_host`, `loader` and `stream_window` are config keys.
     """
 
     def __init__(
@@ -86,7 +86,8 @@ class Loader:
                 "in order; use class_balance=weights."
             )
         self._stream_window = stream_window
-        self._no_label = _blank_label(split)
+        label_shape = np.shape(split.read_label(0)) if split.read_label else ()
+        self._no_label = np.zeros(label_shape, np.float32 if label_shape else np.int32)
         self._small_shape = None if resize_on_host else self._find_small_shape(split)
 
     def training(
@@ -97,32 +98,31 @@ class Loader:
         steps: range,
         aug: AugmentSettings = _NO_AUGMENTATION,
     ) -> Batches:
-        """Full batches for the given steps, counted from 0. Each epoch is shuffled anew."""
+        """Yields a full batch for each of the `steps`, counted from 0. Each epoch is reshuffled."""
         batches_of = self._streamed if self._stream_window else self._shuffled
         with contextlib.closing(batches_of(size, pp, seed, steps, aug.repeats)) as batches:
             for step, batch in zip(steps, batches, strict=True):
                 rng = np.random.default_rng([seed, step])
-                for name, rows in batch_augment.draw(
-                    aug, size, self._preprocessing.size, rng
-                ).items():
+                choices = batch_augment.draw(aug, size, self._preprocessing.size, rng)
+                for name, rows in choices.items():
                     batch.arrays[name] = np.split(rows, self._hosts)[self._host]
                 yield batch
 
     def drawn(self, size: int, seed: int, steps: range, aug: AugmentSettings) -> Iterable[int]:
-        """The images in `training`'s batches."""
-        places = range(steps.start * size, steps.stop * size)
+        """Returns the indices of the images in `training`'s batches, without reading them."""
+        positions = range(steps.start * size, steps.stop * size)
         if self._stream_window:
-            stream = self._stream(size, aug.repeats, seed)
-            return (stream[_repeated(place, size, stream.rows)] for place in places)
-        return map(self._order(size, aug.repeats, seed).__getitem__, places)
+            stream = self._stream_order(size, aug.repeats, seed)
+            return (stream[_without_repeats(position, size, stream.rows)] for position in positions)
+        return map(self._shuffled_order(size, aug.repeats, seed).__getitem__, positions)
 
     def evaluation(self, size: int) -> Batches:
-        """Every image once, in order. The last batch is padded."""
+        """Yields batches that hold every image once, in order. The last batch is padded."""
 
         def example(index: int) -> _Example | str:
             if index >= self.split.size:
                 return _PADDING
-            return self._example(
+            return self._read_example(
                 self.split.read, index, lambda x: crops.evaluation_view(x, self._preprocessing)
             )
 
@@ -130,52 +130,57 @@ class Loader:
         return self._reading.batches(starts_of(steps, size), example, self._collate)
 
     def largest_batch(self, size: int, pp: ImageSettings) -> Self:
-        """All of its batches are alike."""
+        """Returns this loader, since all its batches have one shape."""
         return self
 
     def _shuffled(
         self, size: int, pp: ImageSettings, seed: int, steps: range, repeats: int
     ) -> Batches:
-        read = self._reader(crops.needed_side(self._preprocessing, pp))
-        read = remembering(read, self._cache_mb, process_count(self._reading.workers))
-        examples = self._cropped(self._order(size, repeats, seed), read, pp)
+        """Yields training batches whose images are read from anywhere in the split."""
+        side, reduced = crops.needed_side(self._preprocessing, pp), self.split.read_reduced
+        read: Read = (lambda index: reduced(index, side)) if side and reduced else self.split.read
+        read = CachedReader(read, self._cache_mb * 10**6, process_count(self._reading.workers))
+        examples = self._random_crops(self._shuffled_order(size, repeats, seed), read, pp)
         return self._reading.batches(starts_of(steps, size), examples, self._collate)
 
     def _streamed(
         self, size: int, pp: ImageSettings, seed: int, steps: range, repeats: int
     ) -> Batches:
+        """Yields training batches whose images are read forward through the shards."""
         import grain
 
-        stream = self._stream(size, repeats, seed)
-        windows = streaming.Windows(self.split, stream)
+        stream = self._stream_order(size, repeats, seed)
+        windows = streaming.WindowReader(self.split, stream)
         side = crops.needed_side(self._preprocessing, pp)
 
-        def read(place: int) -> tuple[Pixels, Label]:
-            copy = place % size // stream.rows
-            image, name, label = windows.take(_repeated(place, size, stream.rows), copy)
+        def read(position: int) -> tuple[Pixels, Label]:
+            copy = position % size // stream.rows
+            image, name, label = windows.take(_without_repeats(position, size, stream.rows), copy)
             return pixels_of(image, name, side, self._preprocessing.tones), label
 
-        examples = self._cropped(grain.MapDataset.range(sys.maxsize).seed(seed), read, pp)
+        examples = self._random_crops(grain.MapDataset.range(sys.maxsize).seed(seed), read, pp)
         reading = dataclasses.replace(self._reading, lane_rows=stream.lane_rows)
         with contextlib.closing(windows):
             yield from reading.batches(starts_of(steps, size), examples, self._collate)
 
-    def _cropped(self, keys: Any, read: Read, pp: ImageSettings) -> Callable[[int], _Example | str]:
-        """From a place to a random crop of what `read` gives for that place's key."""
+    def _random_crops(
+        self, keys: Any, read: Read, pp: ImageSettings
+    ) -> Callable[[int], _Example | str]:
+        """Returns a function from a position to a random crop of `read(keys[position])`."""
 
         def example(key: int, rng: np.random.Generator) -> _Example | str:
-            return self._example(
+            return self._read_example(
                 read, key, lambda x: crops.training_view(x, self._preprocessing, pp, rng)
             )
 
         return keys.random_map(example).__getitem__
 
-    def _stream(self, size: int, repeats: int, seed: int) -> streaming.Order:
+    def _stream_order(self, size: int, repeats: int, seed: int) -> streaming.StreamOrder:
         shards = streaming.shards_of(self.split)
-        return streaming.Order(shards, math.ceil(size / repeats), self._stream_window, seed)
+        return streaming.StreamOrder(shards, math.ceil(size / repeats), self._stream_window, seed)
 
-    def _order(self, size: int, repeats: int, seed: int) -> Any:
-        """Each place's image. Repeats (Hoffer et al., 2020) lie far apart in one batch."""
+    def _shuffled_order(self, size: int, repeats: int, seed: int) -> Any:
+        """Maps positions to image indices. Repeats (Hoffer et al., 2020) share a batch."""
         import grain
 
         indices = grain.MapDataset.range(self.split.size).seed(seed).shuffle().repeat()
@@ -186,25 +191,21 @@ class Loader:
             )
         if repeats == 1:
             return indices
-        distinct, places = math.ceil(size / repeats), grain.MapDataset.range(len(indices))
-        return places.map(lambda i: indices[_repeated(i, size, distinct)]).seed(seed)
+        distinct, positions = math.ceil(size / repeats), grain.MapDataset.range(len(indices))
+        return positions.map(lambda i: indices[_without_repeats(i, size, distinct)]).seed(seed)
 
     def _find_small_shape(self, split: Split) -> tuple[int, ...] | None:
-        """The shape of the split's images, if they seem to share one that is under the model's."""
+        """Returns the first images' shape, if they share one that is smaller than the model's."""
         shapes = split.sample_shapes()
         if len(shapes) != 1:
             return None
         (shape,), size = shapes, self._preprocessing.size
         return shape if shape[0] < size[0] and shape[1] < size[1] else None
 
-    def _reader(self, needed_side: int | None) -> Read:
-        if needed_side and (reduced := self.split.read_reduced):
-            return lambda index: reduced(index, needed_side)
-        return self.split.read
-
-    def _example(
-        self, read: Read, index: int, choose: Callable[[Pixels], crops.View]
+    def _read_example(
+        self, read: Read, index: int, choose_view: Callable[[Pixels], crops.View]
     ) -> _Example | str:
+        """Returns an image's crop and label, or a message that says why it is masked out."""
         try:
             pixels, label = read(index)
         except UnreadableImageError as error:
@@ -212,12 +213,12 @@ class Loader:
         for screen in self.split.screens:
             if message := screen(pixels):
                 return message
-        view = choose(pixels)
+        view = choose_view(pixels)
         small = pixels.shape == self._small_shape
         return _Example(view if small else crops.render(view, self._preprocessing), label)
 
     def _collate(self, group: Sequence[_Example | str]) -> Batch:
-        """One image of another shape makes the host resize its whole batch."""
+        """Stacks examples. They are left for the device to enlarge only if all are small."""
         examples = {row: item for row, item in enumerate(group) if not isinstance(item, str)}
         small, size = self._small_shape, len(group)
         if not all(isinstance(example.image, crops.View) for example in examples.values()):
@@ -245,12 +246,6 @@ class Loader:
         return Batch(arrays, [item for item in group if isinstance(item, str) and item])
 
 
-def _repeated(place: int, size: int, distinct: int) -> int:
-    """The place that it would have if batches held only their `distinct` images."""
-    return place // size * distinct + place % size % distinct
-
-
-def _blank_label(split: Split) -> np.ndarray:
-    """A split whose labels are vectors has `read_label`."""
-    shape = np.shape(split.read_label(0)) if split.read_label else ()
-    return np.zeros(shape, np.float32 if shape else np.int32)
+def _without_repeats(position: int, size: int, distinct: int) -> int:
+    """Returns what a position would be if each batch held only its `distinct` images."""
+    return position // size * distinct + position % size % distinct

@@ -1,4 +1,4 @@
-"""A resolution schedule: training starts on smaller images, which are cheaper to read and use."""
+"""Starts training on smaller images, which are cheaper to read and to train on."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from vit_jax.data.pipeline.loader import Loader
 
 
 class Stage(NamedTuple):
-    """Until step `end`, a `loader` whose images have `scale` times the run's sides."""
+    """The steps before `end`, whose `loader` gives images at `scale` times the full size."""
 
     end: int
     scale: float
@@ -19,7 +19,7 @@ class Stage(NamedTuple):
 
 
 class Growing:
-    """A `Feed` that gives each step the images that `last` would, at its stage's size."""
+    """A loader that gives each step the images that `last` would, at its stage's size."""
 
     def __init__(self, stages: Sequence[Stage], last: Loader) -> None:
         self._stages, self._last, self.split = stages, last, last.split
@@ -27,23 +27,23 @@ class Growing:
     def training(
         self, size: int, pp: ImageSettings, seed: int, steps: range, aug: AugmentSettings
     ) -> Batches:
-        """As `Loader.training`."""
+        """Yields a batch for each of the `steps`, from the loader of that step's stage."""
         start = steps.start
         for end, scale, loader in (*self._stages, Stage(steps.stop, 1.0, self._last)):
-            if own := range(start, min(end, steps.stop)):
+            if part := range(start, min(end, steps.stop)):
                 scaled = dataclasses.replace(pp, resize=pp.resize and round(pp.resize * scale))
-                with contextlib.closing(loader.training(size, scaled, seed, own, aug)) as batches:
+                with contextlib.closing(loader.training(size, scaled, seed, part, aug)) as batches:
                     yield from batches
-                start = own.stop
+                start = part.stop
 
     def drawn(self, size: int, seed: int, steps: range, aug: AugmentSettings) -> Iterable[int]:
-        """As `Loader.drawn`."""
+        """Returns the indices of the images in `training`'s batches, without reading them."""
         return self._last.drawn(size, seed, steps, aug)
 
     def evaluation(self, size: int) -> Batches:
-        """At the full size."""
+        """Yields batches that hold every image once, at the full size."""
         return self._last.evaluation(size)
 
     def largest_batch(self, size: int, pp: ImageSettings) -> Loader:
-        """The last stage's."""
+        """Returns the loader of full-size images."""
         return self._last

@@ -1,4 +1,4 @@
-"""What a loader shares with its worker processes: the work, and each batch's arrays.
+"""Shares memory with worker processes: the pickled function that they run, and the batches.
 
 Both lie in nameless files in memory. Those take no room in /dev/shm, and the system frees them
 however the processes end.
@@ -6,10 +6,11 @@ however the processes end.
 
 import ctypes
 import io
+import itertools
 import mmap
 import os
 import pickle
-from collections.abc import Callable
+import types
 from typing import Any
 
 import cloudpickle
@@ -23,23 +24,23 @@ _CLOSE_ON_EXEC = 1
 
 
 class TooLargeError(Exception):
-    """The work is more than may be copied."""
+    """An object pickles to more bytes than may be copied."""
 
 
 class Memory:
-    """One file, which grows as it must. Its pages are reused, so few ever fault."""
+    """One file in memory, which grows as needed. Its pages are reused, so few ever fault."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.file = io.FileIO(_new_file() if descriptor is None else descriptor, "r+")
         self._map: mmap.mmap | None = None
 
     def close(self) -> None:
-        """Arrays that lie in it stay valid."""
+        """Closes the file. Arrays that lie in it stay valid."""
         self.file.close()
         self._map = None
 
     def arrays(self, layout: Layout, rows: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """A batch's arrays, and before them the one that they and all their views keep alive."""
+        """Returns the file as one buffer, and a batch's arrays as views that keep it alive."""
         sizes = [rows * np.dtype((kind, shape)).itemsize for _, shape, kind in layout]
         *starts, end = _starts(sizes)
         if self._map is None or len(self._map) < end:
@@ -52,7 +53,7 @@ class Memory:
         }
 
     def dump(self, work: Any, limit: float) -> list[int]:
-        """Pickles it, within `limit` bytes. The result is for `load`."""
+        """Pickles `work` within `limit` bytes, and returns the sizes that `load` needs."""
         pickler = _Pickler(self.file, limit)
         pickler.dump(work)
         sizes = [self.file.tell(), *(x.nbytes for x in pickler.buffers)]
@@ -62,26 +63,28 @@ class Memory:
         return sizes
 
     def load(self, sizes: list[int]) -> Any:
-        """The arrays in the work are not copied, so all the workers share them."""
+        """Unpickles what `dump` wrote. Its arrays are not copied, so all workers share them."""
         whole = memoryview(mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_COPY))
         text, *buffers = (whole[x : x + n] for x, n in zip(_starts(sizes), sizes, strict=False))
         return pickle.loads(text, buffers=buffers)
 
 
 def layout_of(arrays: dict[str, np.ndarray]) -> Layout:
-    """It is the same for any rows of one batch."""
+    """Returns the layout of a batch's arrays, which doesn't depend on their number of rows."""
     return tuple((name, x.shape[1:], x.dtype.str) for name, x in arrays.items())
 
 
 class _Pickler(cloudpickle.Pickler):
-    """It copies the code of scripts, notebooks and closures, so a worker runs none of those."""
+    """Pickles within a size limit. It copies a script's functions, so no worker runs the script."""
 
     def __init__(self, file: io.FileIO, limit: float) -> None:
         self.buffers: list[memoryview] = []
         self._file, self._room = file, limit
-        super().__init__(_Writer(self._write), protocol=5, buffer_callback=self._set_aside)
+        writer = types.SimpleNamespace(write=self._write)
+        super().__init__(writer, protocol=5, buffer_callback=self._set_aside)
 
     def reducer_override(self, thing: Any) -> Any:
+        """Pickles a memory-mapped array as its file's name, without its contents."""
         if isinstance(thing, np.memmap) and isinstance(thing.base, mmap.mmap) and thing.mode != "c":
             where = thing.offset, thing.shape, "C" if thing.flags.c_contiguous else "F"
             return np.memmap, (thing.filename, thing.dtype, "r", *where)
@@ -102,13 +105,8 @@ class _Pickler(cloudpickle.Pickler):
         self.buffers.append(self._spend(buffer.raw()))
 
 
-class _Writer:
-    def __init__(self, write: Callable[[Any], None]) -> None:
-        self.write = write
-
-
 def _new_file() -> int:
-    """A Python that was built for an old C library, as conda's are, has no `os.memfd_create`."""
+    """Calls the C library's `memfd_create`, because conda's Python has no `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"vit_jax", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -121,8 +119,5 @@ def _write(file: io.FileIO, data: memoryview) -> None:
 
 
 def _starts(sizes: list[int]) -> list[int]:
-    """Where each of some parts starts, and where they end."""
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + size + -size % _ALIGNMENT)
-    return starts
+    """Returns the aligned offset of each part, and then the end of the last."""
+    return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]

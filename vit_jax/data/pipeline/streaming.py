@@ -1,9 +1,9 @@
-"""A training order that goes forward through shards, for storage where a seek is slow.
+"""Trains in an order that goes forward through shards, for storage where a seek is slow.
 
 Each epoch lays the shards end to end in a new order, and cuts that into lanes. A lane fills a few
 rows of every batch, from a window of its records that is read in one pass and then shuffled. The
-image at each place follows from the seed alone, so a run resumes at any step with no stored state,
-and on any number of hosts and workers.
+image at each position follows from the seed alone, so a run resumes at any step with no stored
+state, and on any number of hosts and workers.
 """
 
 import contextlib
@@ -22,11 +22,11 @@ from vit_jax.errors import UserError
 Stored = tuple[Any, str, Label]
 
 _MOST_LANES, _SMALLEST_WINDOW = 256, 32
-_READERS = 8  # Of windows, in each process.
+_READERS = 8  # Threads that read windows, in each process.
 
 
-class Order:
-    """Batches of `rows` images. An epoch is whole batches, and its last is filled by repeats."""
+class StreamOrder:
+    """Maps positions to image indices, in batches of `rows`. Repeats fill an epoch's last batch."""
 
     def __init__(self, shards: list[np.ndarray], rows: int, window: int, seed: int) -> None:
         self._arguments = shards, rows, window, seed
@@ -35,20 +35,20 @@ class Order:
         self.lane_rows = math.ceil(rows / min(_MOST_LANES, math.ceil(window / _SMALLEST_WINDOW)))
         self.window_steps = min(math.ceil(window / rows), self._steps)
         self._windows = math.ceil(self._steps / self.window_steps)  # In an epoch.
-        self._epoch = functools.lru_cache(3)(self._laid_out)
+        self._epoch = functools.lru_cache(3)(self._epoch_order)
         self.window = functools.lru_cache(3 * _MOST_LANES)(self._window)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Order, self._arguments
+        return StreamOrder, self._arguments
 
-    def __getitem__(self, place: int) -> int:
-        lane, number, turn = self.find(place)
+    def __getitem__(self, position: int) -> int:
+        lane, number, turn = self.find(position)
         indices, shuffle = self.window(lane, number)
         return int(indices[shuffle[turn]])
 
-    def find(self, place: int) -> tuple[int, int, int]:
-        """A place's lane, the number of that lane's window, and its turn in the window."""
-        step, row = divmod(place, self.rows)
+    def find(self, position: int) -> tuple[int, int, int]:
+        """Returns a position's lane, the number of that lane's window, and its turn there."""
+        step, row = divmod(position, self.rows)
         epoch, step = divmod(step, self._steps)
         number, step = divmod(step, self.window_steps)
         lane, row = divmod(row, self.lane_rows)
@@ -58,7 +58,7 @@ class Order:
         return min(self.lane_rows, self.rows - lane * self.lane_rows)
 
     def _window(self, lane: int, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its images as they are stored, and which of them has each turn."""
+        """Returns a window's indices in their stored order, and the shuffle that gives turns."""
         epoch, first = number // self._windows, number % self._windows * self.window_steps
         width, steps = self._width(lane), min(self.window_steps, self._steps - first)
         start = lane * self.lane_rows * self._steps + first * width
@@ -66,31 +66,33 @@ class Order:
         rng = np.random.default_rng([self._seed, 1, lane, number])
         return indices, rng.permutation(len(indices))
 
-    def _laid_out(self, epoch: int) -> np.ndarray:
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        """Returns all the indices, with the shards shuffled and each shard in its stored order."""
         rng = np.random.default_rng([self._seed, 2, epoch])
         indices = np.concatenate([self._shards[n] for n in rng.permutation(len(self._shards))])
         return np.roll(indices, rng.integers(len(indices)))  # Windows end somewhere new.
 
 
-class Windows:
-    """Holds each lane's window as it is stored, and reads the next in the background."""
+class WindowReader:
+    """Holds each lane's current window, still encoded, and reads the next in the background."""
 
-    def __init__(self, split: Split, order: Order) -> None:
+    def __init__(self, split: Split, order: StreamOrder) -> None:
         assert split.read_stored
         self._split, self._read, self._order = split, split.read_stored, order
         self._held: dict[tuple[int, int], dict[int, Future[dict[int, Stored]]]] = {}
         self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(_READERS)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (self._split, self._order)
+        return WindowReader, (self._split, self._order)
 
-    def take(self, place: int, copy: int) -> Stored:
-        """The image at a place. Each `copy` of a repeated image has its own, and takes it once."""
-        lane, number, turn = self._order.find(place)
+    def take(self, position: int, copy: int) -> Stored:
+        """Returns the image at a position. Each `copy` of a repeated image has its own windows."""
+        lane, number, turn = self._order.find(position)
         indices, shuffle = self._order.window(lane, number)
         with self._lock:
             held = self._held.setdefault((lane, copy), {})
-            for wanted in range(number, number + 1 + (2 * turn >= len(indices) - 1)):
+            is_half_used = 2 * turn >= len(indices) - 1
+            for wanted in (number, number + 1) if is_half_used else (number,):
                 if wanted not in held:
                     held[wanted] = self._pool.submit(self._load, lane, wanted)
             for old in [x for x in held if x < number - 1]:
@@ -107,19 +109,20 @@ class Windows:
         found = {}
         # What fails is read again at its turn, so that the error comes at its own step.
         with byte_ranges.in_order(), contextlib.suppress(UserError, OSError):
-            for position, index in enumerate(self._order.window(lane, number)[0].tolist()):
-                found[position] = self._read(index)
+            for offset, index in enumerate(self._order.window(lane, number)[0].tolist()):
+                found[offset] = self._read(index)
         return found
 
 
 def shards_of(split: Split) -> list[np.ndarray]:
-    """For each shard, the split's images that are in it, in the order that it stores them."""
+    """Returns the indices of a split's images in each shard, in their stored order."""
     shard, position = _stored_at(split).T
     order = np.lexsort((position, shard)).astype(np.int32)
     return np.split(order, np.flatnonzero(np.diff(shard[order])) + 1)
 
 
 def _stored_at(split: Split) -> np.ndarray:
+    """Returns each image's shard and its position there, also for subsets and joined splits."""
     if split.stored_at:
         return split.stored_at()
     if split.within:

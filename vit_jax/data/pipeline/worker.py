@@ -18,16 +18,16 @@ _MANY_FILES = 8192
 
 
 class Piece(NamedTuple):
-    """Some places of a batch. They go into a slot of `rows` rows, from its row `first`."""
+    """A request to read some positions into a slot of `rows` rows, starting at row `first`."""
 
-    places: range
+    positions: range
     slot: int
     first: int
     rows: int
 
 
 class Reply(NamedTuple):
-    """What came of a piece, or of starting."""
+    """A worker's answer, once it has started or has written a piece."""
 
     layout: Layout = ()
     unreadable: tuple[str, ...] = ()
@@ -36,7 +36,7 @@ class Reply(NamedTuple):
 
 
 class _Warnings(logging.Handler):
-    """Keeps them for the parent, which has the log."""
+    """Keeps warnings to send to the parent, which writes the log."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -46,15 +46,17 @@ class _Warnings(logging.Handler):
         self.kept.append(record.getMessage())
 
 
-def serve(parent: int, socket: int, work: int, *descriptors: int) -> None:
-    """Loads the work, and then makes pieces until the parent has gone."""
+def main() -> None:
+    """Loads the function that makes batches, and then writes pieces until the parent has gone."""
+    parent, socket, work, *descriptors = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # So that fewer shards are opened again and again.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MANY_FILES)), hard))
-    connection, slots = Connection(socket), [*map(Memory, descriptors)]
-    logging.getLogger("vit_jax").addHandler(warnings := _Warnings())
-    logging.getLogger("vit_jax").propagate = False
+    connection, slots = Connection(socket), list(map(Memory, descriptors))
+    logger, warnings = logging.getLogger("vit_jax"), _Warnings()
+    logger.addHandler(warnings)
+    logger.propagate = False
     loaded: list[Callable[[range], Batch]] = []
 
     def load(sizes: list[int]) -> Reply:
@@ -62,20 +64,22 @@ def serve(parent: int, socket: int, work: int, *descriptors: int) -> None:
         return Reply()
 
     def fill(piece: Piece) -> Reply:
-        batch = loaded[0](piece.places)
-        _, arrays = slots[piece.slot].arrays(layout := layout_of(batch.arrays), piece.rows)
+        batch = loaded[0](piece.positions)
+        layout = layout_of(batch.arrays)
+        _, arrays = slots[piece.slot].arrays(layout, piece.rows)
         for name, rows in batch.arrays.items():
-            arrays[name][piece.first : piece.first + len(piece.places)] = rows
+            arrays[name][piece.first : piece.first + len(piece.positions)] = rows
         said, warnings.kept = warnings.kept, []
         return Reply(layout, tuple(batch.unreadable), tuple(said))
 
     with contextlib.suppress(EOFError, ConnectionError):
-        connection.send(_tried(load, connection.recv()))
+        connection.send(_answer(load, connection.recv()))
         while True:
-            connection.send(_tried(fill, connection.recv()))
+            connection.send(_answer(fill, connection.recv()))
+    os._exit(0)  # Without waiting for any thread that reads ahead.
 
 
-def _tried(action: Callable[[Any], Reply], request: Any) -> Reply:
+def _answer(action: Callable[[Any], Reply], request: Any) -> Reply:
     try:
         return action(request)
     except Exception as error:  # Not every one survives a pickle, so only its words are sent.
@@ -83,13 +87,7 @@ def _tried(action: Callable[[Any], Reply], request: Any) -> Reply:
 
 
 def _end_with(parent: int) -> None:
-    """Even in the middle of a read that never returns."""
+    """Ends this process when its parent ends, even during a read that never returns."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
-
-
-def main() -> None:
-    """It leaves without waiting for any thread that reads ahead."""
-    serve(*map(int, sys.argv[1:]))
-    os._exit(0)

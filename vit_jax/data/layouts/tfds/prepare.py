@@ -1,4 +1,4 @@
-"""Copying a data set into shards of ArrayRecord that TFDS reads.
+"""Copies a data set into ArrayRecord shards that TFDS reads, for `vit-jax prepare`.
 
 A shard gets its name only once it is whole, and `dataset_info.json` comes last. The names hold a
 digest of the source, and the options, so an interrupted copy is never finished with other ones.
@@ -21,8 +21,9 @@ from array_record.python.array_record_module import ArrayRecordReader, ArrayReco
 from PIL import ExifTags, Image
 from tensorflow_datasets.proto import tf_example_pb2
 
+from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.datasets import open_dataset
-from vit_jax.data.decode import UnreadableImageError, decode_image, is_plain
+from vit_jax.data.decode import decode_image, is_opaque_8_bit
 from vit_jax.data.layouts.tfds.tfds_source import EXACT_NAMES, TfdsDataset
 from vit_jax.data.source import Dataset, Encoded, Split, name_of_copies
 from vit_jax.errors import UserError, abridged
@@ -102,7 +103,7 @@ def _copy_split(
     shard_images: int,
     record: Callable[[Split, int], bytes | None],
 ) -> list[int]:
-    """Writes the shards that are missing, damaged or out of date, and returns each's length."""
+    """Writes the shards that are missing, damaged or out of date, and returns all lengths."""
     count, lengths = math.ceil(split.size / shard_images), []
     path_of = dataset.paths(split.name) if hasattr(dataset, "paths") else None
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar(split.name, count) as advance:
@@ -124,7 +125,7 @@ def _copy_split(
 
 
 def _usable_length(shard: Location, sources: Iterable[Path]) -> int | None:
-    """The number of images in a shard, if it reads whole and is newer than their files."""
+    """Returns a shard's number of images, or None if it is missing, damaged or out of date."""
     if not shard.exists():
         return None
     written = storage.modified(shard)
@@ -153,10 +154,11 @@ def _write_shard(path: Location, records: Iterable[bytes | None]) -> int:
 
 
 def _record(split: Split, index: int, *, short_side: int | None, skip: bool) -> bytes | None:
+    """Returns one example as a serialised record, or None if it is unreadable and skipped."""
     assert split.read_encoded
     try:
         image = split.read_encoded(index)
-        data = _plain_file(image, short_side)
+        data = _encode(image, short_side)
     except UnreadableImageError as error:
         if not skip:
             raise UserError(f"{error} To go on, replace it or pass --skip_unreadable.") from error
@@ -168,24 +170,25 @@ def _record(split: Split, index: int, *, short_side: int | None, skip: bool) -> 
     return bytes(example.SerializeToString())
 
 
-def _plain_file(image: Encoded, short_side: int | None) -> bytes:
-    """An upright JPEG or PNG, which any decoder reads alike. A JPEG that is one keeps its bytes.
+def _encode(image: Encoded, short_side: int | None) -> bytes:
+    """Returns an image as an upright JPEG or PNG, which any decoder reads alike.
 
-    So does a deep or a transparent image, whose tones are for each run to decide.
+    An upright JPEG that needn't shrink keeps its bytes. So does an image of over 8 bits or with
+    transparency, because each run chooses its own levels and background.
     """
     upright = Image.fromarray(decode_image(image.data, image.name))
-    if not is_plain(image.data, image.name):
+    if not is_opaque_8_bit(image.data, image.name):
         return image.data
-    lossy, shrinks = image.data.startswith(_JPEG), min(upright.size) > (short_side or math.inf)
-    if shrinks:
-        width, height = np.rint(np.multiply(upright.size, short_side or 0) / min(upright.size))
+    is_jpeg = image.data.startswith(_JPEG)
+    if short_side and min(upright.size) > short_side:
+        width, height = np.rint(np.multiply(upright.size, short_side) / min(upright.size))
         upright = upright.resize((int(width), int(height)), Image.Resampling.BICUBIC)
-    elif lossy:
+    elif is_jpeg:
         header = Image.open(io.BytesIO(image.data))
         if header.mode != "CMYK" and header.getexif().get(ExifTags.Base.Orientation, 1) == 1:
             return image.data
     stream = io.BytesIO()
-    upright.save(stream, "JPEG" if lossy else "PNG", quality=_JPEG_QUALITY)
+    upright.save(stream, "JPEG" if is_jpeg else "PNG", quality=_JPEG_QUALITY)
     return stream.getvalue()
 
 
@@ -196,6 +199,7 @@ def _write_metadata(
     classes: Sequence[str],
     shards: Mapping[str, list[int]],
 ) -> None:
+    """Writes the files that describe the shards to TFDS."""
     # TFDS keeps a name on each line of UTF-8, strips them, and drops the blank ones.
     listed = [x if x and x == x.strip() and x.isprintable() else json.dumps(x) for x in classes]
     if exact := {x: meant for x, meant in zip(listed, classes, strict=True) if x != meant}:
@@ -211,5 +215,5 @@ def _write_metadata(
     info.write_to_directory(output.scratch)
     description = (output.scratch / _INFO).read_bytes()
     (output.scratch / _INFO).unlink()
-    output.publish()  # The set counts as whole once it has its description, so that comes last.
+    output.publish()  # The description comes last, since it marks the data set as complete.
     (output.scratch / _INFO).write_bytes(description)

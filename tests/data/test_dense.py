@@ -43,14 +43,15 @@ def object_loader(split, limits=LIMITS, **fields):
     st.sampled_from([(800, 1333), (512, 2048), (50, 50)]),
 )
 def test_every_image_fits_its_canvas(height, width, limits):
-    size, shape = canvas.fitted((height, width), limits), canvas.canvas_for((height, width), limits)
+    size = canvas.fit_size((height, width), limits)
+    shape = canvas.canvas_for((height, width), limits)
     assert min(size) <= limits[0] and max(size) <= limits[1]
-    assert all(canvas.rounded_up(n) <= m and m % 32 == 0 for n, m in zip(size, shape, strict=True))
+    assert all(canvas.round_up(n) <= m and m % 32 == 0 for n, m in zip(size, shape, strict=True))
 
 
 def test_the_canvases_are_few_and_common_shapes_get_the_authors():
     sizes = [(height, width) for height in range(50, 900, 7) for width in range(50, 900, 11)]
-    assert len(canvas.by_canvas(sizes, (800, 1333))) == 7
+    assert len(canvas.group_by_canvas(sizes, (800, 1333))) == 7
     shapes = [canvas.canvas_for(size, (800, 1333)) for size in ((480, 640), (640, 427), (612, 612))]
     assert shapes == [(800, 1088), (1216, 800), (800, 800)]
 

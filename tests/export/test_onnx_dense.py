@@ -153,7 +153,7 @@ def test_an_onnx_graph_with_other_boxes_is_not_written(onnxruntime, tmp_path, mo
         boxes, scores, labels = operators.nms(*arguments)
         return boxes + 1, scores, labels
 
-    monkeypatch.setattr(operators, "STAND_INS", (*operators.STAND_INS, nms))
+    monkeypatch.setattr(operators, "DETECTION", (*operators.DETECTION, nms))
     weights = dense_model("retinanet", score_threshold=0.999999).to_weights()
     small = weights.preprocessing.for_whole_images((64, 64))
     with pytest.raises(UserError, match="only 0 of"):
@@ -166,7 +166,7 @@ def test_only_what_a_tie_decided_may_differ():
         boxes = np.float32(corners)[:, None] + [0, 0, 9, 9]
         return {"boxes": boxes, "scores": np.full(3, 0.5), "labels": np.zeros(3, int)}
 
-    expected, shaken = objects(1, 20, 40), objects(20, 1, 60)
-    agreement.require_same_objects(objects(80, 20, 1), expected, shaken)
+    expected, perturbed = objects(1, 20, 40), objects(20, 1, 60)
+    agreement.require_same_objects(objects(80, 20, 1), expected, perturbed)
     with pytest.raises(UserError, match="only 1 of 2"):
-        agreement.require_same_objects(objects(1, 21, 40), expected, shaken)
+        agreement.require_same_objects(objects(1, 21, 40), expected, perturbed)

@@ -1,4 +1,4 @@
-"""Weights in other programs' formats. Each has a module, whose `write` says what is lost."""
+"""Exports weights in other programs' formats. Each format has a module with a `write` function."""
 
 import contextlib
 import dataclasses
@@ -33,9 +33,9 @@ def export(
     overwrite: bool = False,
     source: str | None = None,
 ) -> list[str]:
-    """Writes all of `path` or none of it. Returns and logs what its reader has to be told.
+    """Writes the whole export, or nothing. Logs and returns what other programs must be told.
 
-    `source` is what the weights were loaded from, as `destination` explains.
+    `source` is the name that the weights were loaded from. `destination` explains its use.
     """
     if format != "onnx" and is_dense(weights.module):
         raise UserError(
@@ -45,14 +45,14 @@ def export(
     if weights.preprocessing.channels in (1, 3):  # No format can hold an unknown preprocessing.
         weights.preprocessing.require_rgb_or_grey()
     with destination(format, path, source or weights, overwrite=overwrite) as scratch:
-        differences = FORMATS[format](plain(weights), scratch)
-    for difference in differences:
-        _LOG.warning("%s", difference)
-    return differences
+        warnings = FORMATS[format](plain(weights), scratch)
+    for warning in warnings:
+        _LOG.warning("%s", warning)
+    return warnings
 
 
 def plain(weights: Weights) -> Weights:
-    """As every format holds them: in float32, with no loop or recomputation."""
+    """Returns the weights with a module that computes in float32, without `scan` or `remat`."""
     module = with_execution(plainly_run(weights.module), "float32")
     return dataclasses.replace(weights, module=module)
 
@@ -64,11 +64,11 @@ def destination(
     """Yields the scratch file or folder that becomes the export at `path`.
 
     An export may be the only copy of its weights. So without `overwrite`, it is replaced only by an
-    export of the same `source`, which is a model's name or place, or else the weights themselves.
+    export of the same `source`, which is a model's name or path, or else the weights themselves.
     """
     writer = f"export {_digest(source)}"
     if format not in FORMATS:
-        raise UserError(f"The format is {', '.join(FORMATS)}, not {format!r}.")
+        raise UserError(f"The format must be one of {', '.join(FORMATS)}, not {format!r}.")
     if format == "npz" and path.suffix.lower() != ".npz":
         raise UserError(f"Loaders know an npz file by its ending; name it {path.name}.npz.")
     if format != "timm":
@@ -94,7 +94,7 @@ class _CheckedError(Exception):
 
 
 def _digest(source: str | Weights) -> str:
-    """A digest keeps local paths out of the record, which may be shared along with the export."""
+    """Identifies an export's source without recording a local path, which may then be shared."""
     digest = hashlib.sha256()
     if isinstance(source, str):
         digest.update(os.fsencode(Path(source).resolve() if Path(source).exists() else source))

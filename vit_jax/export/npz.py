@@ -1,4 +1,4 @@
-"""Google's `.npz` layout, which upstream, timm and most ports of ViT read."""
+"""Writes Google's `.npz` layout, which vision_transformer, timm and most ports of ViT read."""
 
 import dataclasses
 import json
@@ -16,14 +16,12 @@ from vit_jax.weights.description import describe
 from vit_jax.weights.formats.npz import COMMENT_PREFIX, published_name
 from vit_jax.weights.weights import Weights, flatten
 
-_LONGEST_COMMENT = 2**16 - 1
-# The fields that the layout holds at any value, or that are checked. Others need their defaults.
-_FREE = {
-    *("patch_size", "hidden_size", "num_layers", "mlp_dim", "num_heads", "num_classes"),
-    *("representation_size", "resnet_layers", "resnet_width_factor", "resnet_numerics"),
-    *("image_size", "in_channels", "position_resize", "norm_eps", "head_bias_init"),
-    *("dropout_rate", "attention_dropout_rate", "drop_path_rate", "patch_drop_rate"),
-    *("precision", "remat", "scan_layers", "merge_blocks"),
+_MAX_COMMENT_BYTES = 2**16 - 1
+# The fields that may have any value. Others must have their defaults, or one of `_CHOICES`.
+_FREE = fidelity.ALWAYS_EXPORTABLE | {
+    *("patch_size", "hidden_size", "num_layers", "mlp_dim", "num_heads", "representation_size"),
+    *("resnet_layers", "resnet_width_factor", "resnet_numerics", "image_size", "norm_eps"),
+    "merge_blocks",
 }
 _CHOICES = {
     "classifier": ("token", "gap", "unpooled", "token_unpooled"),
@@ -33,25 +31,25 @@ _CHOICES = {
 
 
 def write(weights: Weights, path: Path) -> list[str]:
-    """The zip comment holds what the layout can't, so this project reads it back unchanged."""
-    fidelity.require_stock(weights, "npz")
+    """Writes the file, and returns warnings. Its zip comment lets us load the model unchanged."""
+    fidelity.require_builtin_model(weights, "npz")
     module = weights.module
     if not isinstance(module, models.VisionTransformer) or module.stem_widths:
         raise UserError(
             "Google's npz layout holds ViT and its ResNet hybrids, and not PVT, ResNet or a "
             "convolutional stem; use the onnx format, or timm for PVTv2 and ResNet."
         )
-    if others := _beyond_the_layout(module):
+    if others := _unsupported_fields(module):
         raise UserError(
             f"Google's npz layout can't hold a ViT with {', '.join(others)}; use timm or onnx."
         )
-    stored, differences = fidelity.with_stored_table(weights)
+    stored, warnings = fidelity.with_position_table(weights)
     reader, remedy = "A loader other than vit_jax", "--format=timm or --format=onnx"
     fidelity.require_close_numerics(weights, models.VARIANTS["ViT-B_16"], reader, remedy)
-    differences += _unusual_input(weights) + fidelity.left_to_the_reader(weights)
+    warnings += _input_warnings(weights) + fidelity.usage_warnings(weights)
 
-    description = describe(weights)
-    if len(_comment(description)) > _LONGEST_COMMENT:
+    comment = COMMENT_PREFIX + json.dumps(describe(weights)).encode()
+    if len(comment) > _MAX_COMMENT_BYTES:
         raise UserError(
             "The class names take more than the 64 KB that an npz file has for them. Use "
             "--format=timm or --format=onnx, which keep them."
@@ -62,32 +60,28 @@ def write(weights: Weights, path: Path) -> list[str]:
     with zipfile.ZipFile(path, "a") as archive:
         if weights.seen:
             seen_files.add_to_npz(archive, weights.seen)
-        archive.comment = _comment(description)
-    return differences
+        archive.comment = comment
+    return warnings
 
 
-def _beyond_the_layout(module: models.VisionTransformer) -> list[str]:
-    held: dict[str, tuple] = {x.name: (x.default,) for x in dataclasses.fields(module)} | _CHOICES
-    held["class_token"] = (None, module.classifier.startswith("token"))
+def _unsupported_fields(module: models.VisionTransformer) -> list[str]:
+    allowed: dict[str, tuple] = {x.name: (x.default,) for x in dataclasses.fields(module)}
+    allowed |= _CHOICES | {"class_token": (None, module.classifier.startswith("token"))}
     fields = models.fields_of(module).items()
-    return [f"{name}={x}" for name, x in fields if name not in _FREE and x not in held[name]]
+    return [f"{name}={x}" for name, x in fields if name not in _FREE and x not in allowed[name]]
 
 
-def _comment(description: dict) -> bytes:
-    return COMMENT_PREFIX + json.dumps(description).encode()
-
-
-def _unusual_input(weights: Weights) -> list[str]:
-    """Other loaders assume Google's square images and pixels in [-1, 1]."""
-    pp, differences = weights.preprocessing, []
+def _input_warnings(weights: Weights) -> list[str]:
+    """Warns if the images are not squares in [-1, 1], which other loaders assume."""
+    pp, warnings = weights.preprocessing, []
     if {*pp.mean, *pp.std} != {*GOOGLE_VIT.mean, *GOOGLE_VIT.std}:
-        differences.append(
+        warnings.append(
             f"Tell other loaders that pixels have the mean {pp.mean} and the deviation {pp.std}; "
             "they assume 0.5 for both."
         )
     if pp.size[0] != pp.size[1]:
-        differences.append(
+        warnings.append(
             f"Give other loaders the size {pp.size[0]}x{pp.size[1]}; they resize a position table "
             "as if it were square."
         )
-    return differences
+    return warnings

@@ -1,4 +1,4 @@
-"""A folder for `timm.create_model("local-dir:FOLDER", pretrained=True)`."""
+"""Writes a folder that `timm.create_model("local-dir:FOLDER", pretrained=True)` loads."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from vit_jax import models
 from vit_jax.export import fidelity, timm_vit
-from vit_jax.export.timm_vit import lacks
+from vit_jax.export.timm_vit import cannot_hold
 from vit_jax.io.files import write_json
 from vit_jax.weights import adapt, seen_files
 from vit_jax.weights.formats import tnt
@@ -19,16 +19,13 @@ from vit_jax.weights.weights import Weights
 
 FILES = ("config.json", "model.safetensors")
 
-# timm's name for the architecture, the arguments that adjust it, and its names for the layers.
-_Architecture = tuple[str, dict[str, Any], Names]
-
 
 def write(weights: Weights, path: Path) -> list[str]:
-    """What timm's users must be told is also written into config.json, as the `description`."""
-    fidelity.require_stock(weights, "timm")
+    """Writes the folder, and returns warnings, which are also config.json's `description`."""
+    fidelity.require_builtin_model(weights, "timm")
     if getattr(weights.module, "image_size", None) not in (None, weights.preprocessing.size):
         weights = adapt.with_image_size(weights, weights.preprocessing.size)  # timm has one size.
-    stored, differences = fidelity.with_stored_table(timm_vit.with_one_head(weights))
+    stored, warnings = fidelity.with_position_table(timm_vit.fold_projection(weights))
     name, args, names = _architecture(stored.module)
     arrays, pp = state_dict(stored.params, names), weights.preprocessing
     head = names.get("head", "head")
@@ -61,47 +58,48 @@ def write(weights: Weights, path: Path) -> list[str]:
     in_timm = (tnt if is_tnt else layout).read_timm(arrays, config, {})
     fidelity.require_close_numerics(weights, in_timm.module, "timm", "--format=onnx")
     if pp.filter != in_timm.preprocessing.filter:
-        differences.append(
+        warnings.append(
             f"timm has no {pp.filter} filter, so it will resize images with its antialiased "
             "bilinear one, and their pixels will differ slightly."
         )
-    differences += fidelity.left_to_the_reader(weights)
-    pretrained["description"] = " ".join(["Exported by vit_jax.", *differences])
+    warnings += fidelity.usage_warnings(weights)
+    pretrained["description"] = " ".join(["Exported by vit_jax.", *warnings])
 
     path.mkdir(exist_ok=True)
     write_json(path / FILES[0], config)
     metadata = seen_files.safetensors_metadata(weights.seen)
     (path / FILES[1]).write_bytes(safetensors.numpy.save(arrays, metadata))
-    return differences
+    return warnings
 
 
-def _architecture(module: models.Classifier) -> _Architecture:
+def _architecture(module: models.Classifier) -> tuple[str, dict[str, Any], Names]:
+    """Returns timm's name for the architecture, its `model_args`, and its names for the layers."""
     if isinstance(module, models.VisionTransformer):
-        name, args = timm_vit.architecture(module)
+        name, args = timm_vit.choose_architecture(module)
         return name, args, layout.architecture_of({"architecture": name, "model_args": args})[1]
     if isinstance(module, models.ResNet):
-        name = _closest(module, "resne", ("bottleneck", "groups", "width", "inner_width"))
+        name = _closest_variant(module, "resne", ("bottleneck", "groups", "width", "inner_width"))
         return name, {"layers": module.depths}, layout.RESNET_NAMES
     if isinstance(module, models.TransformerInTransformer):
         return *tnt.timm_architecture(module), tnt.NAMES
     if isinstance(module, models.TokensToTokenViT):
-        raise lacks("T2T-ViT", "onnx")
+        raise cannot_hold("T2T-ViT")
     if module.version == 1:
-        raise lacks("PVT v1", "onnx")
+        raise cannot_hold("PVT v1")
     args = {theirs: getattr(module, ours) for theirs, ours in layout.PVT_ARGS.items()}
     pairs = zip(module.widths, module.mlp_ratios, strict=True)
     args["mlp_ratios"] = [ratio(round(width * times), width) for width, times in pairs]
-    return _closest(module, "pvt_v2", ()), args, layout.PVT_NAMES
+    return _closest_variant(module, "pvt_v2", ()), args, layout.PVT_NAMES
 
 
-def _closest(module: models.Classifier, prefix: str, fixed: tuple[str, ...]) -> str:
-    """The variant of timm's that shares the most fields, and all those that `fixed` names."""
+def _closest_variant(module: models.Classifier, prefix: str, required: tuple[str, ...]) -> str:
+    """Returns the variant in timm that shares most fields, including all the `required` ones."""
     fields = models.fields_of(module)
     shared = {
         name: {field for field, value in fields.items() if getattr(variant, field) == value}
         for name, variant in models.VARIANTS.items()
         if name in layout.PYRAMIDS and name.startswith(prefix)
     }
-    if not (usable := [name for name in shared if shared[name] >= set(fixed)]):
-        raise lacks("a ResNet of these widths", "onnx")
+    if not (usable := [name for name in shared if shared[name] >= set(required)]):
+        raise cannot_hold("a ResNet of these widths")
     return max(usable, key=lambda name: len(shared[name]))

@@ -138,7 +138,7 @@ def test_what_coco_leaves_unclear_is_refused(coco, kind, fields, message):
 def test_cocos_flags_and_areas(coco):
     assert first_object(coco, area=-1, ignore=0, bbox_mode=1)["area"] == 40 * 22
     assert first_object(coco, ignore=1)["difficult"]
-    assert not objects.usable(val_of(coco).scenes[0])
+    assert not objects.training_objects(val_of(coco).scenes[0])
     assert first_object(coco, ignore=0, attributes={"is_crowd": "true"})["iscrowd"]
     first_object(coco, segmentation=[[0.1, 0.1, 0.9, 0.1, 0.9, 0.9]])
     with pytest.raises(UserError, match="polygons are in fractions"):

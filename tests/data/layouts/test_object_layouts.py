@@ -230,7 +230,7 @@ def test_voc_in_its_own_folders_and_beside_the_images(voc, truth, tmp_path):
         assert (dataset.layout, [*dataset.split_names]) == ("Pascal VOC", ["val"])
         assert boxes_of(dataset.split("val")) == boxes_of(truth)
     shutil.copytree(voc, voc.with_name("VOC2012"))
-    with pytest.raises(UserError, match=r"VOC2007, .*VOC2012 are sets of their own"):
+    with pytest.raises(UserError, match=r"VOC2007, .*VOC2012 are separate data sets"):
         opened(voc.parent)
     shutil.rmtree(voc / "ImageSets")
     assert boxes_of(opened(voc).split("train")) == boxes_of(truth)
@@ -260,7 +260,7 @@ def test_a_difficult_object_is_neither_learned_nor_scored(voc):
     part = "<part><name>head</name><bndbox><xmin>2</xmin></bndbox></part>"
     (voc / "Annotations/val0.xml").write_text(text.replace("</object>", f"{part}</object>"))
     split = opened(voc).split("val")
-    assert [x["bbox"] for x in objects.usable(split.scenes[0])] == [[0, 0, 10, 10]]
+    assert [x["bbox"] for x in objects.training_objects(split.scenes[0])] == [[0, 0, 10, 10]]
     assert dict(zip(split.classes, split.class_sizes, strict=True))["red"] == 1
     easy, hard, inside = [0, 0, 10, 10], [20, 0, 40, 40], [25, 5, 5, 5]
     for other, expected in {(): 1, (*hard,): 1, (*inside,): 0.5}.items():
@@ -320,7 +320,7 @@ def test_cvats_masks_are_objects_and_cocos_crowds_are_crowds(coco):
     assert sum(opened(coco).split("train").class_sizes) == 7
     edit_json(coco, lambda x: x["annotations"][0].update(attributes={"occluded": False}))
     split = opened(coco).split("train")
-    assert sum(split.class_sizes) == 8 and len(objects.usable(split.scenes[0])) == 1
+    assert sum(split.class_sizes) == 8 and len(objects.training_objects(split.scenes[0])) == 1
 
 
 def test_roboflows_placeholder_is_a_class_only_for_a_model_that_has_it(coco, truth):

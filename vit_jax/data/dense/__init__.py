@@ -1,1 +1,1 @@
-"""Whole images with boxes, masks or label maps."""
+"""Data for detection and segmentation. `source.py` is the place to start."""

@@ -1,17 +1,19 @@
-"""What the readers of boxes share: rotated boxes, flags and repeated objects."""
+"""What the COCO, YOLO and VOC readers share: rotated boxes, flags and repeated objects."""
 
+import dataclasses
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vit_jax.data.dense.source import Size
+from vit_jax.data.dense.canvas import Size
+from vit_jax.data.dense.digests import digest
+from vit_jax.data.dense.source import Scene, Scenes
 
 _LOG = logging.getLogger(__name__)
-
-Annotation = dict[str, Any]
 
 
 def is_true(flag: object) -> bool:
@@ -19,7 +21,7 @@ def is_true(flag: object) -> bool:
     return str(flag).lower() in ("1", "1.0", "true")
 
 
-def rotation_of(value: Any, name: str) -> float:
+def parse_rotation(value: Any, name: str) -> float:
     """Returns CVAT's `rotation` attribute as degrees from 0 to 360, or raises `ValueError`."""
     try:
         if math.isfinite(degrees := float(value or 0)):
@@ -42,21 +44,36 @@ def enclosing_box(points: np.ndarray, size: Size) -> list[float]:
     return [*low.tolist(), *(high - low).tolist()]
 
 
-def without_repeats(objects: Iterable[Annotation]) -> list[Annotation]:
-    """Returns one image's objects, less any whose class, box, flag and mask repeat another's."""
-    kept = []
-    seen: dict[object, list[object]] = {}
-    for x in objects:
-        shapes = seen.setdefault((x["category_id"], x["iscrowd"], *x["bbox"]), [])
-        if x.get("segmentation") not in shapes:
-            shapes.append(x.get("segmentation"))
-            kept.append(x)
-    return kept
+def drop_repeats(scenes: Sequence[Scene], num_stored: int, where: object) -> list[Scene]:
+    """Drops each object whose class, box, flag and mask repeat another's, and logs the count.
+
+    The files in `where` hold `num_stored` annotations. Any that `scenes` lack are logged as empty.
+    """
+    result = []
+    for scene in scenes:
+        kept, masks_by_box = [], dict[object, list[object]]()
+        for x in scene.objects:
+            masks = masks_by_box.setdefault((x["category_id"], x["iscrowd"], *x["bbox"]), [])
+            if x.get("segmentation") not in masks:
+                masks.append(x.get("segmentation"))
+                kept.append(x)
+        result.append(dataclasses.replace(scene, objects=kept))
+    num_given, num_kept = (sum(len(x.objects) for x in each) for each in (scenes, result))
+    for kind, count in {"empty": num_stored - num_given, "repeated": num_given - num_kept}.items():
+        if count:
+            _LOG.warning("%d %s annotation(s) in %s are left out.", count, kind, where)
+    return result
 
 
-def report_left_out(empty: int, repeated: int, where: object) -> None:
-    """Logs how many annotations cover no pixel, and how many repeat another."""
-    if empty:
-        _LOG.warning("%d empty annotation(s) in %s are left out.", empty, where)
-    if repeated:
-        _LOG.warning("%d repeated annotation(s) in %s are left out.", repeated, where)
+def make_split(name: str, scenes: Sequence[Scene], categories: Mapping[int, str]) -> Scenes:
+    """Returns a split whose fingerprint covers each image's id, classes and boxes."""
+    fingerprint = digest(
+        (scene.image_id, [(x["category_id"], x["bbox"], x["iscrowd"]) for x in scene.objects])
+        for scene in scenes
+    )
+    return Scenes(name, scenes, tuple(categories.values()), fingerprint, tuple(categories))
+
+
+def image_id_of(path: Path) -> int | str:
+    """Returns an image's id for COCO's results files: its stem, as a number if it is one."""
+    return int(path.stem) if path.stem.isdecimal() else path.stem

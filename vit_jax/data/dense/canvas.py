@@ -1,6 +1,7 @@
-"""Fitting images of any size onto a few canvases, each of which is compiled once.
+"""Fits images of any size onto a few canvases, because XLA compiles once for each shape.
 
 An image's canvas depends on that image alone, so its predictions do not depend on its batch.
+`limits` is always the largest allowed short side and long side, such as (800, 1333).
 """
 
 import collections
@@ -12,26 +13,27 @@ import numpy as np
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.data.augment.crops import resized_whole
 from vit_jax.data.decode import Pixels
-from vit_jax.data.dense.source import Size
 
-STEP = 32
-# Most photographs have one of these shapes, and then get the canvas of the authors' evaluation.
+Size = tuple[int, int]  # A height and a width.
+
+STRIDE = 32  # Of a backbone's coarsest feature map.
+# Most photographs have one of these shapes, and then get the padding of the PVT authors' code.
 _ASPECTS = (1, 4 / 3, 3 / 2, 2)
 
 
-def rounded_up(side: float) -> int:
-    """The next multiple of the coarsest stride."""
-    return -(-round(side) // STEP) * STEP
+def round_up(side: float) -> int:
+    """Rounds up to a multiple of `STRIDE`."""
+    return -(-round(side) // STRIDE) * STRIDE
 
 
-def fitted(size: Size, limits: tuple[float, float]) -> Size:
-    """The largest size of the same shape whose short and long sides are within the limits."""
+def fit_size(size: Size, limits: tuple[float, float]) -> Size:
+    """Returns the largest size within the limits that has the aspect ratio of `size`."""
     scale = min(limits[0] / min(size), limits[1] / max(size))
     return max(int(size[0] * scale + 0.5), 1), max(int(size[1] * scale + 0.5), 1)
 
 
-def _rounded_down(size: Size, limits: Size) -> Size:
-    """`fitted`, as transformers computes it: the long side follows from the short one."""
+def _fit_size_rounding_down(size: Size, limits: Size) -> Size:
+    """Computes `fit_size` as transformers does: the long side follows from the short one."""
     short, long = sorted(size)
     side: float = limits[1] * short / long if long / short * limits[0] > limits[1] else limits[0]
     if round(side) == short and long <= limits[1]:
@@ -41,29 +43,29 @@ def _rounded_down(size: Size, limits: Size) -> Size:
 
 
 def canvas_for(size: Size, limits: Size) -> Size:
-    """The smallest canvas that holds the fitted image."""
-    (height, width), (short, long) = fitted(size, limits), limits
-    lengths = [rounded_up(min(short * aspect, long)) for aspect in (*_ASPECTS, long)]
+    """Returns the smallest canvas that holds an image of `size`, once it fits the limits."""
+    (height, width), (short, long) = fit_size(size, limits), limits
+    lengths = [round_up(min(short * aspect, long)) for aspect in (*_ASPECTS, long)]
     length = next(n for n in lengths if n >= max(height, width))
-    return (rounded_up(short), length) if height <= width else (length, rounded_up(short))
+    return (round_up(short), length) if height <= width else (length, round_up(short))
 
 
-def by_canvas(sizes: Iterable[Size], limits: Size) -> dict[Size, list[int]]:
-    """The images of each canvas, by their places."""
+def group_by_canvas(sizes: Iterable[Size], limits: Size) -> dict[Size, list[int]]:
+    """Returns the indices of the images that go on each canvas."""
     groups = collections.defaultdict(list)
     for index, size in enumerate(sizes):
         groups[canvas_for(size, limits)].append(index)
     return dict(sorted(groups.items()))
 
 
-def resized(pixels: np.ndarray, size: Size, *, labels: bool = False) -> np.ndarray:
-    """Bilinear without antialiasing, as mmcv resizes. `labels` take the nearest pixel."""
-    rule = cv2.INTER_NEAREST_EXACT if labels else cv2.INTER_LINEAR
+def resize(pixels: np.ndarray, size: Size, *, nearest: bool = False) -> np.ndarray:
+    """Resizes as mmcv does: bilinearly without antialiasing, or by the `nearest` pixel."""
+    rule = cv2.INTER_NEAREST_EXACT if nearest else cv2.INTER_LINEAR
     return cv2.resize(pixels, size[::-1], interpolation=rule)
 
 
-def padded(x: np.ndarray, shape: tuple[int, ...], fill: int = 0) -> np.ndarray:
-    """Extends the leading axes at their ends."""
+def pad(x: np.ndarray, shape: tuple[int, ...], fill: int = 0) -> np.ndarray:
+    """Pads the leading axes of `x` at their ends, up to `shape`."""
     result = np.full((*shape, *x.shape[len(shape) :]), fill, x.dtype)
     result[tuple(map(slice, x.shape))] = x
     return result
@@ -72,17 +74,16 @@ def padded(x: np.ndarray, shape: tuple[int, ...], fill: int = 0) -> np.ndarray:
 def for_evaluation(
     pixels: Pixels, limits: Size, *, stretch: bool, like: Preprocessing | None = None
 ) -> dict[str, np.ndarray]:
-    """The `image` on its canvas, and its `size` there.
+    """Resizes an image to the limits, and returns the `image` on its canvas and its `size` there.
 
-    With `stretch`, as in the authors' segmentation, each side then grows to a multiple of 32.
-    `like` gives the filter and the rounding, if they are not mmcv's.
+    With `stretch`, each side then grows to a multiple of 32, as in the PVT authors' segmentation.
+    `like` gives the resizing filter and the rounding, if they are not mmcv's.
     """
     original = (pixels.shape[0], pixels.shape[1])
-    size = fitted(original, limits)
-    if like and like.round_down:
-        size = _rounded_down(original, limits)
-    pixels = resized_whole(pixels, size, like.filter) if like else resized(pixels, size)
+    fit = _fit_size_rounding_down if like and like.round_down else fit_size
+    size = fit(original, limits)
+    pixels = resized_whole(pixels, size, like.filter) if like else resize(pixels, size)
     if stretch:
-        size = (rounded_up(size[0]), rounded_up(size[1]))
-        pixels = resized(pixels, size)
-    return {"image": padded(pixels, canvas_for(original, limits)), "size": np.array(size, np.int32)}
+        size = (round_up(size[0]), round_up(size[1]))
+        pixels = resize(pixels, size)
+    return {"image": pad(pixels, canvas_for(original, limits)), "size": np.array(size, np.int32)}

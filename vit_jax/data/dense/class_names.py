@@ -1,8 +1,7 @@
-"""Telling when two spellings are the name of one class."""
+"""Decides when two spellings are the name of one class."""
 
-import collections
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from vit_jax.errors import UserError
 from vit_jax.names import fold
@@ -11,19 +10,10 @@ from vit_jax.names import fold
 def class_key(name: str) -> str:
     """Returns the same text for names that differ only in case, spacing or Unicode form.
 
-    A single letter keeps its case, because `A` and `a` are two classes in a set of characters.
+    A single letter keeps its case, because `A` and `a` are two classes among characters.
     """
     name = unicodedata.normalize("NFC", " ".join(name.split()))
     return name if len(name) == 1 else fold(name)
-
-
-def usual_spellings(names: Iterable[str]) -> dict[str, str]:
-    """Maps each name to the commonest spelling of its class."""
-    counts = collections.Counter(names)
-    usual: dict[str, str] = {}
-    for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        usual.setdefault(class_key(name), name)
-    return {name: usual[class_key(name)] for name in counts}
 
 
 def require_distinct(names: Mapping[int, str], where: object) -> None:

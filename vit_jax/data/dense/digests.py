@@ -47,14 +47,14 @@ def objects_digest(objects: Sequence[Mapping[str, Any]]) -> str:
     return hashed.hexdigest()
 
 
-def _mask_bytes(shape: Any) -> bytes:
-    """Run lengths give the same bytes whether they are stored as numbers or as text."""
+def _mask_bytes(mask: Any) -> bytes:
+    """Returns a mask as bytes, which are the same for run lengths as numbers and as text."""
     try:
-        if not isinstance(shape, Mapping):
-            return b"|".join(array.array("d", polygon).tobytes() for polygon in shape or ())
-        counts = shape["counts"]
+        if not isinstance(mask, Mapping):
+            return b"|".join(array.array("d", polygon).tobytes() for polygon in mask or ())
+        counts = mask["counts"]
         if isinstance(counts, list):
-            counts = coco_mask.frPyObjects(dict(shape), *shape["size"])["counts"]
+            counts = coco_mask.frPyObjects(dict(mask), *mask["size"])["counts"]
         return counts.encode() if isinstance(counts, str) else bytes(counts)
     except (KeyError, TypeError, ValueError, OverflowError):
-        return ascii(shape).encode()  # A malformed mask is refused only by a model that uses it.
+        return ascii(mask).encode()  # A malformed mask is refused only by a model that uses it.

@@ -1,4 +1,4 @@
-"""An image's upright size, from its header wherever that tells it."""
+"""Reads the sizes of image files, without decoding them where the header is enough."""
 
 import contextlib
 import os
@@ -13,12 +13,12 @@ from vit_jax.data.decode import MAX_PIXELS, UnreadableImageError, decode_layers,
 
 T = TypeVar("T")
 
-_FILES_AT_ONCE = 64
+_FILES_PER_TASK = 64
 
 
 def upright_size(path: Path) -> tuple[int, int] | None:
-    """The height and the width that decoding gives, or None for a file that can't be read."""
-    with contextlib.suppress(Exception), Image.open(path) as header:  # Decoding has the last word.
+    """Returns the height and the width after any EXIF rotation, or None for an unreadable file."""
+    with contextlib.suppress(Exception), Image.open(path) as header:  # If it fails, we decode.
         size = header.height, header.width
         if size[0] * size[1] > MAX_PIXELS:
             return None
@@ -34,8 +34,8 @@ def upright_size(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def of_each(read: Callable[[Path], T], paths: Sequence[Path]) -> list[T]:
-    """In order, on threads."""
-    groups = (paths[n : n + _FILES_AT_ONCE] for n in range(0, len(paths), _FILES_AT_ONCE))
+def map_files(read: Callable[[Path], T], paths: Sequence[Path]) -> list[T]:
+    """Returns `read(path)` for each of the paths, in order, using threads."""
+    groups = (paths[n : n + _FILES_PER_TASK] for n in range(0, len(paths), _FILES_PER_TASK))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return [x for found in pool.map(lambda group: [*map(read, group)], groups) for x in found]

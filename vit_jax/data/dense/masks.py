@@ -1,21 +1,22 @@
-"""Objects' masks, in the forms that COCO's JSON allows."""
+"""Converts and checks objects' masks, which COCO's JSON stores as polygons or run lengths."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from vit_jax.data.dense.source import Scene, Scenes, Size
+from vit_jax.data.dense.canvas import Size
+from vit_jax.data.dense.source import Annotation, Scene, Scenes
 from vit_jax.errors import UserError
 
-Rle = dict[str, Any]  # COCO's run lengths: a `size`, and `counts` as text.
+Rle = dict[str, Any]  # COCO's run-length encoding: a `size`, and `counts` as text.
 
 
-def rle_of(annotation: Mapping[str, Any], scene: Scene) -> Rle:
-    """From polygons, or from run lengths as numbers or as text."""
+def rle_of(annotation: Annotation, scene: Scene) -> Rle:
+    """Returns an object's mask as run lengths, whichever form it is stored in."""
     _check(annotation, scene)
-    if isinstance(shape := annotation["segmentation"], list):
+    shape = annotation["segmentation"]
+    if isinstance(shape, list):
         # pycocotools would take a polygon of two points for a box.
         if polygons := [part for part in shape if len(part) >= 6]:
             return dict(coco_mask.merge(coco_mask.frPyObjects(polygons, *scene.size)))
@@ -25,18 +26,18 @@ def rle_of(annotation: Mapping[str, Any], scene: Scene) -> Rle:
 
 
 def encoded(mask: np.ndarray) -> Rle:
-    """A bitmap's run lengths."""
+    """Returns the run lengths of a bitmap."""
     rle = coco_mask.encode(np.asfortranarray(mask, np.uint8))
     return {"size": rle["size"], "counts": rle["counts"].decode()}
 
 
 def decoded(rle: Rle) -> np.ndarray:
-    """The inverse of `encoded`, as zeros and ones."""
+    """Returns the bitmap of zeros and ones that run lengths describe."""
     return np.ascontiguousarray(coco_mask.decode(rle))
 
 
-def extent(rle: Rle) -> tuple[list[float], float]:
-    """A mask's box, as x, y, width and height, and its area."""
+def box_and_area(rle: Rle) -> tuple[list[float], float]:
+    """Returns a mask's box, as x, y, width and height, and its area."""
     return coco_mask.toBbox(rle).tolist(), float(coco_mask.area(rle))
 
 
@@ -52,8 +53,8 @@ def require_masks(split: Scenes) -> None:
             _check(annotation, scene)
 
 
-def _check(annotation: Mapping[str, Any], scene: Scene) -> None:
-    """pycocotools checks none of this, and gives a wrong mask or never returns."""
+def _check(annotation: Annotation, scene: Scene) -> None:
+    """Refuses a malformed mask, for which pycocotools gives a wrong bitmap or never returns."""
     shape = annotation["segmentation"]
     try:
         if isinstance(shape, list):
@@ -66,13 +67,13 @@ def _check(annotation: Mapping[str, Any], scene: Scene) -> None:
         ) from error
 
 
-def _check_polygons(parts: list[Any], thickness: float, image_side: int) -> None:
+def _check_polygons(parts: list[Any], box_side: float, image_side: int) -> None:
     flat = all(isinstance(x, list) and {*map(type, x)} <= {int, float} for x in parts)
     if not flat or any(len(x) % 2 for x in parts):
         raise ValueError("polygons must have the form [[x1, y1, x2, y2, ...], ...]")
-    if thickness > 1 and all(len(x) < 6 for x in parts):
+    if box_side > 1 and all(len(x) < 6 for x in parts):
         raise ValueError("it has no polygon of the form [x1, y1, x2, y2, x3, y3, ...]")
-    if thickness > 2 and all(max(x, default=0) <= 1 for x in parts):
+    if box_side > 2 and all(max(x, default=0) <= 1 for x in parts):
         raise ValueError("its polygons are in fractions of the image, and must be in pixels")
     if not all(sum(map(abs, x)) <= 10 * image_side * len(x) for x in parts):
         raise ValueError("a polygon lies far outside the image")
@@ -81,19 +82,19 @@ def _check_polygons(parts: list[Any], thickness: float, image_side: int) -> None
 def _check_runs(rle: Rle, size: Size) -> None:
     if tuple(rle["size"]) != size:
         raise ValueError(f"its size is {rle['size']}, and the image's is {list(size)}")
-    runs = _runs_in(rle["counts"]) if isinstance(rle["counts"], str) else rle["counts"]
+    runs = _parse_runs(rle["counts"]) if isinstance(rle["counts"], str) else rle["counts"]
     if sum(runs) != size[0] * size[1] or min(runs) < 0:
         raise ValueError("its runs do not add up to the image's pixels")
 
 
-def _runs_in(text: str) -> list[int]:
-    """A character holds five bits of a signed number, low ones first, and whether more follow."""
+def _parse_runs(text: str) -> list[int]:
+    """Decodes `counts`. A character holds five bits of a run, and a sixth says that more follow."""
     runs: list[int] = []
     value = shift = 0
     for code in (ord(character) - ord("0") for character in text):
         value, shift = value | (code & 31) << shift, shift + 5
         if not code & 32:
-            value -= (code & 16) << shift - 4
+            value -= (code & 16) << shift - 4  # The highest bit is the sign.
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))
             value = shift = 0
     return runs

@@ -1,4 +1,4 @@
-"""From a model's outputs on its canvas to results in the original image's pixels."""
+"""Maps a dense model's outputs from its canvas back to the original image's pixels."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,36 +6,36 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from vit_jax.data.dense import canvas
-from vit_jax.data.dense.source import Size
+from vit_jax.data.dense.canvas import Size
 from vit_jax.errors import NotFiniteOutputError
 
-_LOGIT_STRIDE = 4
+LOGIT_STRIDE = 4  # A segmenter's logits are this much coarser than its input.
 
 
 def label_map(
     logits: Float[np.ndarray, "rows columns classes"], size: Sequence[int], original: Size
 ) -> Int[np.ndarray, "height width"]:
-    """Each pixel's likeliest class, from the coarse logits of an image of `size` on its canvas.
+    """Returns each pixel's likeliest class, from the logits of an image of `size` on its canvas.
 
-    As in the authors' code, logits go to that size and then to the original. One class at a time
-    keeps a large photograph within memory.
+    As in the PVT authors' code, the logits are resized to `size` and then to `original`. Taking one
+    class at a time keeps a large photograph within memory.
     """
     height, width = map(int, size)
-    logits = logits[: height // _LOGIT_STRIDE, : width // _LOGIT_STRIDE]
+    logits = logits[: height // LOGIT_STRIDE, : width // LOGIT_STRIDE]
     if not np.isfinite(logits).all():
         raise NotFiniteOutputError
     best, labels = np.full(original, -np.inf, np.float32), np.zeros(original, np.int16)
     for index, plane in enumerate(np.ascontiguousarray(logits.transpose(2, 0, 1))):
-        plane = canvas.resized(canvas.resized(plane, (height, width)), original)
+        plane = canvas.resize(canvas.resize(plane, (height, width)), original)
         np.copyto(labels, index, where=plane > best)
         np.maximum(best, plane, out=best)
     return labels
 
 
-def detections(
+def rescale_detections(
     outputs: Mapping[str, np.ndarray], size: Sequence[int], original: Sequence[int]
 ) -> dict[str, np.ndarray]:
-    """One image's outputs of a detector without the spare rows, and with the boxes scaled back."""
+    """Drops the padding rows of one image's detections, and scales the boxes to `original`."""
     if not np.isfinite(outputs["scores"]).all():
         raise NotFiniteOutputError
     found = {name: x[outputs["labels"] >= 0] for name, x in outputs.items()}
@@ -43,13 +43,14 @@ def detections(
     return found | {"boxes": (found["boxes"] * scale).astype(np.float32)}
 
 
-def pasted(
+def paste_mask(
     probabilities: Float[np.ndarray, "side side"], box: Float[np.ndarray, " 4"], size: Sequence[int]
 ) -> Bool[np.ndarray, "height width"]:
-    """Stretches a mask over its box, sampling at the pixels' centres with zeros around it."""
+    """Returns a bitmap of `size`, in which a small mask is resized bilinearly to fill its box."""
     mask, side = np.zeros(size, np.bool_), len(probabilities)
     spans, weights = [], []
-    for start, stop, length in zip(box[1::-1], box[:1:-1], size, strict=True):
+    left, top, right, bottom = box
+    for start, stop, length in ((top, bottom, size[0]), (left, right, size[1])):
         spans.append(slice(max(int(start) - 1, 0), min(int(stop) + 2, length)))
         centres = np.arange(spans[-1].start, spans[-1].stop) + 0.5
         places = (centres - start) / max(stop - start, 1e-6) * side - 0.5
@@ -61,10 +62,10 @@ def pasted(
 def on_canvas(
     outputs: Mapping[str, np.ndarray], size: Sequence[int], shape: tuple[int, ...]
 ) -> dict[str, np.ndarray]:
-    """`detections` where they are, with any `masks` pasted onto a canvas of that shape."""
-    found = detections(outputs, size, size)
+    """Returns one image's detections unscaled, with any `masks` pasted on a canvas of `shape`."""
+    found = rescale_detections(outputs, size, size)
     if "mask_probabilities" in found:
         found["masks"] = np.zeros((len(found["boxes"]), *shape), np.bool_)
         for row, pair in enumerate(zip(found["mask_probabilities"], found["boxes"], strict=True)):
-            found["masks"][row, : size[0], : size[1]] = pasted(*pair, size)
+            found["masks"][row, : size[0], : size[1]] = paste_mask(*pair, size)
     return found

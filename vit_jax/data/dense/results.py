@@ -1,4 +1,4 @@
-"""What `predict` says of one image."""
+"""Lists a dense model's results for one image, as `predict` returns them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data.dense import masks, restore
-from vit_jax.data.dense.source import Size
+from vit_jax.data.dense.canvas import Size
 
 
 def of_detector(
@@ -16,20 +16,23 @@ def of_detector(
     names: Sequence[str],
     min_score: float = 0.0,
 ) -> list[dict[str, Any]]:
-    """Best first: each object's `index`, `label`, `score`, `box` and perhaps `mask`."""
-    found, objects = restore.detections(outputs, size, original), []
+    """Returns each object's `index`, `label`, `score`, `box` and any `mask`, best first.
+
+    The image has `size` on its canvas, and the boxes and masks are for its `original` size.
+    """
+    found, objects = restore.rescale_detections(outputs, size, original), []
     for row in np.flatnonzero(found["scores"] >= min_score):
         index, box = int(found["labels"][row]), found["boxes"][row]
         score = float(found["scores"][row])
         objects.append({"index": index, "label": names[index], "score": score, "box": box.tolist()})
         if "mask_probabilities" in found:
-            bitmap = restore.pasted(found["mask_probabilities"][row], box, original)
+            bitmap = restore.paste_mask(found["mask_probabilities"][row], box, original)
             objects[-1]["mask"] = masks.encoded(bitmap)
     return objects
 
 
 def of_label_map(labels: np.ndarray, names: Sequence[str]) -> list[dict[str, Any]]:
-    """Largest first: each class's `index`, `label` and `fraction` of the pixels."""
+    """Returns each class's `index`, `label` and `fraction` of the pixels, largest first."""
     fractions = np.bincount(labels.ravel()) / labels.size
     return [
         {"index": index, "label": names[index], "fraction": float(fractions[index])}

@@ -1,10 +1,10 @@
-"""What every source of dense annotations offers."""
+"""The interface of a data set for detection or segmentation: `DenseDataset`, `Scenes`, `Scene`."""
 
 import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -13,37 +13,35 @@ import numpy as np
 from vit_jax.config.preprocessing import Tones
 from vit_jax.data.decode import Pixels, decode_image, read_file
 from vit_jax.data.dense import digests, headers
-from vit_jax.data.dense.digests import digest
+from vit_jax.data.dense.canvas import Size
 from vit_jax.data.source import Screen, first_examples, select
 from vit_jax.errors import UserError, abridged
 
-_CHECKED_FIRST = 8
-
 T = TypeVar("T")
-
-Size = tuple[int, int]  # A height and a width.
+Annotation = dict[str, Any]  # One object, as COCO's JSON describes it.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Scene:
-    """An image, with its objects or its label map.
+    """One image, with its objects or its label map.
 
     Attributes:
-      name: for messages.
-      size: what its annotations were made for.
-      objects: COCO's annotations, each with a `bbox`, an `area`, `iscrowd` and a `category_id`.
-        One that is `difficult` counts as a crowd, but is matched as one object.
-      read_labels: gives each pixel's class, or -1 where it is ignored.
-      path: the image's file, if it has one whose header is yet to be compared with `size`.
-      held: the values that `read_labels` gives, if they are known.
-      map_digest: the digest of the label map, if the reader has already taken it.
+      name: what messages call the image.
+      size: the height and the width that the annotations were made for.
+      read_bytes: returns the contents of the image's file.
+      objects: COCO annotations, each with a `bbox`, an `area`, `iscrowd` and a `category_id`.
+        An object that is `difficult` counts as a crowd, but is matched as one object.
+      read_labels: returns each pixel's class, or -1 where the pixel is ignored.
+      path: the image's file, if `Scenes.check` should compare its header with `size`.
+      held: the distinct values that `read_labels` returns, if they are known.
+      map_digest: the digest of the label map, if it is known.
     """
 
     name: str
     size: Size
     read_bytes: Callable[[], bytes]
     image_id: int | str = 0
-    objects: Sequence[dict[str, Any]] = ()
+    objects: Sequence[Annotation] = ()
     read_labels: Callable[[], np.ndarray] | None = None
     path: Path | None = None
     held: tuple[int, ...] | None = None
@@ -51,47 +49,48 @@ class Scene:
 
     @classmethod
     def of_file(cls, path: Path, size: Size, is_measured: bool = False, **fields: Any) -> Self:
-        """One whose image is a file. With `is_measured`, the size is from that file."""
+        """Builds the scene of an image file. `is_measured` says that `size` was read from it."""
         read = functools.partial(read_file, path)
         return cls(str(path), size, read, path=None if is_measured else path, **fields)
 
     def pixels(self, tones: Tones | None = None) -> Pixels:
-        """Raises `UnreadableImageError` for a bad file, and `UserError` for one of another size."""
+        """Decodes the image. A damaged file raises `UnreadableImageError`."""
         pixels = decode_image(self.read_bytes(), self.name, tones=tones)
-        if (size := pixels.shape[:2]) != self.size:
-            raise UserError(self.mismatch(size))
+        if pixels.shape[:2] != self.size:
+            raise UserError(self.mismatch(pixels.shape[:2]))
         return pixels
 
     def label_digest(self) -> str:
-        """Returns a digest of the objects and the label map. It reads the map only if it must."""
+        """Returns a digest of the objects and the label map."""
         of_map = self.map_digest
         if self.read_labels and not of_map:
             of_map = digests.label_map_digest(digests.region_checksums(self.read_labels()).items())
-        return digest([*map(int, self.size), of_map, digests.objects_digest(self.objects)])
+        return digests.digest([*map(int, self.size), of_map, digests.objects_digest(self.objects)])
 
     def mismatch(self, size: Sequence[int]) -> str:
-        """The message for an image that turns out to have another size."""
-        is_turned = size == self.size[::-1]
+        """Returns the message for an image whose real `size` is not the annotated one."""
+        real = f"{self.name} is {size[1]}x{size[0]} pixels"
+        subject = "label map is" if self.read_labels else "annotations are for"
+        annotated = f"its {subject} {self.size[1]}x{self.size[0]}"
+        if size != self.size[::-1]:
+            return f"{real}, but {annotated}."
         return (
-            f"{self.name} is {size[1]}x{size[0]} pixels"
-            f"{' once its EXIF rotation is applied' * is_turned}, but its "
-            f"{'label map is' if self.read_labels else 'annotations are for'} "
-            f"{self.size[1]}x{self.size[0]}."
-        ) + is_turned * (
-            " If it was annotated as it is stored, remove its EXIF rotation; if upright, correct "
-            "the annotated size."
+            f"{real} once its EXIF rotation is applied, but {annotated}. If it was annotated as it "
+            "is stored, remove its EXIF rotation; if upright, correct the annotated size."
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Scenes:
-    """A `Source`.
+    """One split of annotated images. It implements `data.source.Source`.
 
     Attributes:
-      category_ids: for objects, the annotations' number for each class.
-      placeholder: the name of a category 0 that the annotations list, and that is no class.
-      tones: those of the model that reads it.
-      screens: as in `data.source.Split`.
+      fingerprint: any text that changes with the split's images. A resume compares it.
+      category_ids: for detection, the annotations' `category_id` for each of `classes`.
+      ignore_label: for segmentation, the value in the stored label maps that marks no class.
+      placeholder: the name of Roboflow's category 0, which is listed but is not a class.
+      tones: how to decode images that are transparent, or have more than 8 bits.
+      screens: checks that mask out copies of held-out images, as in `data.source.Split`.
     """
 
     name: str
@@ -115,76 +114,83 @@ class Scenes:
 
     @property
     def class_sizes(self) -> tuple[int, ...] | None:
-        """Each class's objects, crowds aside, or the number of label maps that hold it."""
+        """The number of each class's objects, without crowds, or of the label maps that show it."""
         if self.category_ids:
             objects = (x for scene in self.scenes for x in scene.objects if not x["iscrowd"])
             counts = collections.Counter(x["category_id"] for x in objects)
             return tuple(counts[number] for number in self.category_ids)
         if any(scene.held is None for scene in self.scenes):
             return None
-        counts = collections.Counter(label for x in self.scenes for label in x.held or ())
+        counts = collections.Counter(label for scene in self.scenes for label in scene.held or ())
         return tuple(counts[label] for label in range(len(self.classes)))
 
     @functools.cached_property
     def label_fingerprint(self) -> str:
         """A digest of the class names and of every annotation, whatever the files' paths."""
         header = [*map(str, self.classes)], [*map(int, self.category_ids)]
-        return digest([header, *(scene.label_digest() for scene in self.scenes)])
+        return digests.digest([header, *(scene.label_digest() for scene in self.scenes)])
 
     def read(self, index: int) -> tuple[Pixels, Scene]:
-        """An image and its annotations."""
+        """Returns an image and its annotations."""
         return self.scenes[index].pixels(self.tones), self.scenes[index]
 
     def read_stored(self, index: int) -> tuple[bytes, str, Scene]:
-        """An image before it is decoded, its name, and its annotations."""
+        """Returns an image that is not yet decoded, its name, and its annotations."""
         scene = self.scenes[index]
         return scene.read_bytes(), scene.name, scene
 
     def subset(self, name: str, indices: Sequence[int]) -> Self:
-        """Some of the images, in the order given."""
-        scenes, fingerprint = (
-            [self.scenes[n] for n in indices],
-            digest([self.fingerprint, *indices]),
-        )
+        """Returns a split of some of the images, in the order given."""
+        scenes = [self.scenes[index] for index in indices]
+        fingerprint = digests.digest([self.fingerprint, *indices])
         return dataclasses.replace(self, name=name, scenes=scenes, fingerprint=fingerprint)
 
     def in_tones(self, tones: Tones) -> Self:
-        """The same images, as one model sees their transparency and their depth."""
+        """Returns the split, decoded with a model's choices for transparency and bit depth."""
         return dataclasses.replace(self, tones=tones)
 
     def known_as(self, labels: Sequence[str] | None) -> Self:
-        """With the placeholder as a class, for a model that has an output for it."""
-        if labels != (classes := (self.placeholder or "", *self.classes)) or not self.placeholder:
+        """Makes the placeholder a class if a model's class names, `labels`, start with it."""
+        if not self.placeholder or labels != (self.placeholder, *self.classes):
             return self
         ids = (0, *self.category_ids)
-        return dataclasses.replace(self, classes=classes, category_ids=ids, placeholder=None)
+        return dataclasses.replace(self, classes=tuple(labels), category_ids=ids, placeholder=None)
 
     def check(self) -> None:
-        """Compares every image's header with its annotations, and reads the first few."""
-        self._check_sizes()
-        list(first_examples(self, _CHECKED_FIRST))
-
-    def _check_sizes(self) -> None:
+        """Compares every image's header with its annotated size, and decodes the first few."""
         scenes = [scene for scene in self.scenes if scene.path]
-        sizes = headers.of_each(headers.upright_size, [x.path for x in scenes if x.path])
+        sizes = headers.map_files(headers.upright_size, [x.path for x in scenes if x.path])
         pairs = zip(scenes, sizes, strict=True)
         if wrong := [(scene, size) for scene, size in pairs if size and size != scene.size]:
             (scene, size), others = wrong[0], abridged([x.name for x, _ in wrong[1:]], 3)
-            raise UserError(scene.mismatch(size) + f" Also amiss: {others}." * bool(others))
+            raise UserError(scene.mismatch(size) + (f" Also wrong: {others}." if others else ""))
+        list(first_examples(self, count=8))
 
 
 class DenseDataset(Protocol):
-    """Named splits. It may also have `layout`: a few words on what was read, for the log."""
+    """Named splits of annotated images. Subclass it to train a dense head on your own format.
 
-    @property
-    def split_names(self) -> Collection[str]:
-        """Those that have annotations."""
+    Attributes:
+      split_names: the splits that have annotations.
+      layout: optionally, a few words for the log on what was read.
+
+    Example:
+      class Nuts(DenseDataset):
+          split_names = ("train", "val")
+
+          def split(self, spec):
+              nut = {"bbox": [8, 8, 40, 30], "area": 1200, "iscrowd": 0, "category_id": 1}
+              scene = Scene.of_file(Path(spec, "0.jpg"), (480, 640), objects=[nut])
+              return Scenes(spec, [scene], ("nut",), f"{spec} v1", category_ids=(1,))
+    """
+
+    split_names: Collection[str]
 
     def split(self, spec: str) -> Scenes:
-        """A split by name, or slices of splits such as `train[:90%]`."""
+        """Returns a split by its name, or slices of splits such as `train[:90%]`."""
 
     def evaluation_split(self) -> str:
-        """The name of the split that is meant for evaluation."""
+        """Returns the name of the validation split, or else of the test split."""
         if not (name := evaluation_split(self)):
             raise UserError(
                 "The data has no validation or test split; set --config.pp.test, or name slices "
@@ -194,43 +200,30 @@ class DenseDataset(Protocol):
 
 
 def evaluation_split(dataset: DenseDataset) -> str | None:
-    """The validation split, or else the test split, if there is one."""
-    for start in ("val", "test"):
-        if any(name.startswith(start) for name in dataset.split_names):
-            return _resolved(start, dataset.split_names)
+    """Returns the name of the validation split, or else of the test split, or else None."""
+    for prefix in ("val", "test"):
+        if any(name.startswith(prefix) for name in dataset.split_names):
+            return _resolve_name(prefix, dataset.split_names)
     return None
 
 
-def named_in(spec: str, names: Collection[str]) -> dict[str, str]:
-    """From each name in a split string to the data's own: `train` is `train2017` or `training`."""
+def resolve_split_names(spec: str, names: Collection[str]) -> dict[str, str]:
+    """Maps each name in a split string to one of the data's `names`, as `train` to `train2017`."""
     typed = re.sub(r"\[.*?]| ", "", spec).split("+")
-    return {name: _resolved(name, names) for name in typed}
+    return {name: _resolve_name(name, names) for name in typed}
 
 
-def selected(spec: str, names: Collection[str], load: Callable[[str], Sequence[T]]) -> list[T]:
-    """Applies a split string, and loads only the splits that it names."""
-    return select(spec, {typed: load(name) for typed, name in named_in(spec, names).items()})
+def load_slices(spec: str, names: Collection[str], load: Callable[[str], Sequence[T]]) -> list[T]:
+    """Returns the items that a split string selects. Only the splits that it names are loaded."""
+    resolved = resolve_split_names(spec, names)
+    return select(spec, {typed: load(name) for typed, name in resolved.items()})
 
 
-def of_objects(spec: str, scenes: Sequence[Scene], categories: Mapping[int, str]) -> Scenes:
-    """A split whose fingerprint has each image's id, and its objects' classes and boxes."""
-    facts = (
-        (x.image_id, [(y["category_id"], y["bbox"], y["iscrowd"]) for y in x.objects])
-        for x in scenes
-    )
-    return Scenes(spec, scenes, tuple(categories.values()), digest(facts), tuple(categories))
-
-
-def image_id_of(path: Path) -> int | str:
-    """For COCO's results files: the file's stem, as a number if it is one."""
-    return int(path.stem) if path.stem.isdecimal() else path.stem
-
-
-def _resolved(typed: str, names: Collection[str]) -> str:
+def _resolve_name(typed: str, names: Collection[str]) -> str:
     if typed.lower() in names:
         return typed.lower()
-    start = {"training": "train", "validation": "val"}.get(typed.lower(), typed.lower())
-    found = [x for x in names if start in ("train", "val", "test") and x.startswith(start)]
+    prefix = {"training": "train", "validation": "val"}.get(typed.lower(), typed.lower())
+    found = [x for x in names if prefix in ("train", "val", "test") and x.startswith(prefix)]
     if len(found) != 1:
         fault = "several splits like" if found else "no split"
         raise UserError(f"The data has {fault} {typed!r}; use one of {', '.join(names)}.")

@@ -1,4 +1,4 @@
-"""Whether a converted graph gives the model's outputs, where ties let it choose otherwise."""
+"""Checks that a converted graph gives the model's outputs, apart from how it breaks ties."""
 
 from collections.abc import Mapping
 
@@ -10,13 +10,13 @@ from vit_jax.errors import NotFiniteOutputError, UserError
 Detections = Mapping[str, np.ndarray]  # One image's, with a row for each.
 
 _TOLERANCE = 1e-4  # Of the largest output, or of 1 if that is less.
-_DETECTION_TOLERANCE = 1e-3  # A region's rounding moves what is read from it.
-_LEAST_OBJECTS = 0.8
-_LEAST_PIXELS = 0.99
+_DETECTION_TOLERANCE = 1e-3  # Rounding moves a region, and so the features read from it.
+_MIN_SHARE_OF_OBJECTS = 0.8
+_MIN_SHARE_OF_PIXELS = 0.99
 
 
 def require_close(found: np.ndarray, expected: np.ndarray) -> None:
-    """For outputs that vary smoothly."""
+    """Refuses continuous outputs, such as logits, that differ by more than the tolerance."""
     if not np.isfinite(expected).all():
         raise NotFiniteOutputError
     gap = np.abs(found - expected).max()
@@ -25,26 +25,27 @@ def require_close(found: np.ndarray, expected: np.ndarray) -> None:
 
 
 def require_same_labels(found: np.ndarray, expected: np.ndarray) -> None:
-    """Two classes tie along their border."""
-    if (share := np.mean(found == expected)) < _LEAST_PIXELS:
+    """Refuses a label map that differs at more pixels than ties along class borders explain."""
+    if (share := np.mean(found == expected)) < _MIN_SHARE_OF_PIXELS:
         raise _refusal(f"label map has the model's class at only {share:.1%} of the pixels")
 
 
-def require_same_objects(found: Detections, expected: Detections, *shaken: Detections) -> None:
-    """`shaken` are the model's results when its weights are moved by a little more than rounding.
+def require_same_objects(found: Detections, expected: Detections, *perturbed: Detections) -> None:
+    """Refuses detections that lack too many of the `expected` ones.
 
-    What that changes was decided by a tie, and is excused. A few other ties may have gone unseen.
+    `perturbed` are the model's results when its weights move by a little more than rounding. An
+    object that they lack was decided by a tie, and is excused.
     """
-    steady = np.all([_among(expected, other) for other in shaken], axis=0)
-    if not steady.any():
+    stable = np.all([_is_among(expected, other) for other in perturbed], axis=0)
+    if not stable.any():
         require_close(found["scores"][:1], expected["scores"][:1])
-    kept = _among(expected, found)[steady]
-    if kept.sum() < int(_LEAST_OBJECTS * len(kept) + 0.5):
+    kept = _is_among(expected, found)[stable]
+    if kept.sum() < int(_MIN_SHARE_OF_OBJECTS * len(kept) + 0.5):
         raise _refusal(f"detections have only {kept.sum()} of {len(kept)} of the model's")
 
 
-def _among(wanted: Detections, others: Detections) -> Bool[np.ndarray, " rows"]:
-    """The objects that `others` has too, in any order."""
+def _is_among(wanted: Detections, others: Detections) -> Bool[np.ndarray, " rows"]:
+    """Returns, for each wanted object, whether `others` has it in any row."""
     alike = (wanted["labels"][:, None] == others["labels"]) & (others["labels"] >= 0)
     for name in wanted.keys() - {"labels"}:
         limit = _DETECTION_TOLERANCE * max(np.abs(wanted[name]).max(), 1)

@@ -1,6 +1,5 @@
-"""A dense model as an ONNX graph on one canvas, from `images` and `sizes` to its results."""
+"""Converts a dense model to an ONNX graph of `images` and `sizes`, on one canvas."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -19,10 +18,7 @@ from vit_jax.models.inference import infer
 from vit_jax.models.params.tree import as_variables
 from vit_jax.weights.weights import Weights
 
-_THRESHOLD = "score_threshold"
-_KEEPS_ALL = np.array(-1, np.float32)
-_SHAKE = 1e-5
-_FIRST_OUTPUTS = ("boxes", "scores", "labels", "label_map")
+_KEEP_ALL = np.array(-1, np.float32)  # A score threshold.
 
 _PREPARE = (
     "Resize an image, keeping its shape, to the largest size that fits the canvas and whose short "
@@ -38,79 +34,74 @@ _INSTRUCTIONS = {
         "their box, and keep what reaches 0.5.",
     },
     "pixels": {
-        "prepare": _PREPARE.format(f"Resize it again, up to multiples of {canvas.STEP}. "),
+        "prepare": _PREPARE.format(f"Resize it again, up to multiples of {canvas.STRIDE}. "),
         "restore": "label_map has each pixel's class on the canvas, and -1 on the padding. For the "
-        f"original size, cut logits to `sizes` over {operators.LOGIT_STRIDE}, resize them "
+        f"original size, cut logits to `sizes` over {restore.LOGIT_STRIDE}, resize them "
         "bilinearly to `sizes` and then to that size, and take the largest.",
     },
 }
 
 
-def canvas_of(weights: Weights) -> tuple[int, int]:
-    """The height and width that hold every wide image at the model's own scale."""
-    height, width = map(canvas.rounded_up, weights.preprocessing.size)
-    return height, width
-
-
-def metadata(weights: Weights) -> dict[str, Any]:
-    """How to use the graph."""
+def convert(weights: Weights) -> tuple[Any, dict[str, Any], list[str]]:
+    """Returns a `ModelProto` that was checked against the model, its metadata, and warnings."""
+    height, width = map(canvas.round_up, weights.preprocessing.size)
     target = predicts(weights.module)
-    return {"predicts": target, "canvas": canvas_of(weights), **_INSTRUCTIONS[target]}
-
-
-def differences(weights: Weights) -> list[str]:
-    """Padding reaches the results, through attention and a convolution's edge."""
-    height, width = canvas_of(weights)
-    told = (
+    metadata = {"predicts": target, "canvas": (height, width), **_INSTRUCTIONS[target]}
+    warning = (
         f"The graph has one canvas, {height}x{width}, where `predict` chooses one for each image's "
         "shape, so for other shapes their results differ; --image_size=HEIGHTxWIDTH sets it."
     )
-    return [told] * (height != width)
+    return _checked_graph(weights, (height, width)), metadata, [warning] if height != width else []
 
 
-def graph(weights: Weights) -> Any:
-    """A `ModelProto` that has been checked against the model."""
-    module, threshold = weights.module, _KEEPS_ALL
-    # A box suppresses only worse ones, so the threshold may come last. The check then has objects
-    # to compare, though a trained model sees none in noise.
+def _checked_graph(weights: Weights, shape: canvas.Size) -> Any:
+    module, threshold = weights.module, _KEEP_ALL
+    # A box suppresses only worse ones, so the score threshold may come last, as an input. The check
+    # turns it off to have objects to compare, and then it becomes a constant.
     if type(module) in (RetinaNet, MaskRCNN):
         threshold = np.array(module.score_threshold, np.float32)
         module = models.with_fields(module, score_threshold=0.0)
-    variables, (images, sizes) = as_variables(weights.params), _probe(weights)
+    variables, (images, sizes) = as_variables(weights.params), _probe_batch(weights, shape)
 
     def predict(variables: Any) -> dict[str, np.ndarray]:
         return dict(jax.device_get(infer(module, "predict", variables, images, sizes)))
 
     expected, detects = predict(variables), predicts(module) == "objects"
-    names = [x for x in _FIRST_OUTPUTS if x in expected or (x == "label_map" and not detects)]
+    names: list[str] = [x for x in ("boxes", "scores", "labels") if x in expected]
+    if not detects:
+        names.append("label_map")
     names += sorted(expected.keys() - names)
 
-    def of_image(image: Array, size: Array, threshold: Array) -> list[Array]:
+    def predict_one(image: Array, size: Array, threshold: Array) -> list[Array]:
         outputs = module.apply(variables, image[None], size[None], method="predict")
         outputs = {name: x[0] for name, x in outputs.items()}
         if detects:
-            outputs = _above(outputs, threshold)
+            outputs = _apply_threshold(outputs, threshold)
         else:
-            outputs["label_map"] = operators.label_map(outputs["logits"], size, images.shape[1:3])
+            outputs["label_map"] = operators.label_map(outputs["logits"], size, shape)
         return [outputs[name] for name in names]
 
-    batches, shared = {"images": images, "sizes": sizes}, {_THRESHOLD: _KEEPS_ALL}
-    model = graphs.for_each(
-        of_image, type(module).__name__, batches, names, shared, operators.STAND_INS
+    batches, shared = {"images": images, "sizes": sizes}, {"score_threshold": _KEEP_ALL}
+    model = graphs.convert_per_example(
+        predict_one, type(module).__name__, batches, names, shared, operators.DETECTION
     )
-    found = graphs.run(model, **batches, **shared)
-    if detects:
-        _check_objects(found, expected, *(predict(_shaken(variables, seed)) for seed in (0, 1)))
-    else:
-        _check_pixels(found, expected, sizes)
+    found = graphs.runner(model)(**batches, **shared)
     model.graph.input.pop()
     if detects:
-        model.graph.initializer.append(onnx.numpy_helper.from_array(threshold, _THRESHOLD))
+        results = found, expected, *(predict(_perturb(variables, seed)) for seed in (0, 1))
+        for row in range(len(images)):
+            agreement.require_same_objects(*({k: v[row] for k, v in x.items()} for x in results))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(threshold, "score_threshold"))
+    else:
+        agreement.require_close(found["logits"], expected["logits"])
+        for labels, logits, size in zip(found["label_map"], found["logits"], sizes, strict=True):
+            wanted = restore.label_map(logits, size, tuple(size))
+            agreement.require_same_labels(labels, canvas.pad(wanted, shape, -1))
     return model
 
 
-def _above(outputs: dict[str, Array], threshold: Array) -> dict[str, Array]:
-    """Makes spare rows of the others. A score that is not finite stays."""
+def _apply_threshold(outputs: dict[str, Array], threshold: Array) -> dict[str, Array]:
+    """Turns the rows with low scores into padding. A score that is not finite stays visible."""
     low, kept = outputs["scores"] <= threshold, {}
     for name, x in outputs.items():
         spare = low if name == "scores" else low | (outputs["labels"] < 0)
@@ -119,31 +110,18 @@ def _above(outputs: dict[str, Array], threshold: Array) -> dict[str, Array]:
     return kept
 
 
-def _probe(weights: Weights) -> tuple[np.ndarray, np.ndarray]:
-    """An image that fills the canvas, and a padded one. Grain keeps neighbours from tying."""
-    shape = canvas_of(weights)
-    preprocessing = dataclasses.replace(weights.preprocessing, size=shape)
-    images = fidelity.probe_images(dataclasses.replace(weights, preprocessing=preprocessing), 2)
+def _probe_batch(weights: Weights, shape: canvas.Size) -> tuple[np.ndarray, np.ndarray]:
+    """Returns an image that fills the canvas and a padded one, and their sizes."""
+    images = fidelity.probe_images(weights, shape)
+    # Fine noise keeps neighbouring boxes' scores from tying.
     images = images + 0.3 * np.random.default_rng(0).standard_normal(images.shape, np.float32)
     height, width = shape[0] * 7 // 8, shape[1] * 3 // 4
-    images = np.stack([images[0], canvas.padded(images[1, :height, :width], shape)])
+    images = np.stack([images[0], canvas.pad(images[1, :height, :width], shape)])
     return images, np.array([shape, (height, width)], np.int32)
 
 
-def _shaken(variables: Any, seed: int) -> Any:
+def _perturb(variables: Any, seed: int) -> Any:
     rng = np.random.default_rng(seed)
     return jax.tree.map(
-        lambda x: x * (1 + _SHAKE * rng.standard_normal(np.shape(x), np.float32)), variables
+        lambda x: x * (1 + 1e-5 * rng.standard_normal(np.shape(x), np.float32)), variables
     )
-
-
-def _check_objects(*results: dict[str, np.ndarray]) -> None:
-    for row in range(len(results[0]["labels"])):
-        agreement.require_same_objects(*({x: y[row] for x, y in z.items()} for z in results))
-
-
-def _check_pixels(found: dict[str, Any], expected: dict[str, Any], sizes: np.ndarray) -> None:
-    agreement.require_close(found["logits"], expected["logits"])
-    for labels, logits, size in zip(found["label_map"], found["logits"], sizes, strict=True):
-        wanted = restore.label_map(logits, size, tuple(size))
-        agreement.require_same_labels(labels, canvas.padded(wanted, labels.shape, -1))

@@ -1,4 +1,4 @@
-"""Converting a function to ONNX with jax2onnx, and running the result. It needs the extra."""
+"""Converts JAX functions to ONNX with jax2onnx, and runs the results in onnxruntime."""
 
 import contextlib
 import logging
@@ -13,14 +13,13 @@ import onnx
 import onnxruntime
 
 from vit_jax.errors import UserError
-from vit_jax.export.onnx import layers
-from vit_jax.export.onnx.tidying import tidied
+from vit_jax.export.onnx import operators, rewrites
 from vit_jax.ops import hardware
 
 _OPSET = 21
 
 
-def converted(
+def convert(
     function: Callable[..., Any],
     name: str,
     inputs: Mapping[str, Any],
@@ -29,10 +28,13 @@ def converted(
     *,
     keep_dense: bool = False,
 ) -> Any:
-    """A `ModelProto`. `inputs` has each one's shape."""
-    stand_ins = (*layers.STAND_INS, *stand_ins)
+    """Converts a function to a `ModelProto`, given its inputs' shapes and its outputs' names.
+
+    Each of `stand_ins` is traced in place of the `hardware.replaceable` function of its name.
+    """
+    stand_ins = (*operators.LAYERS, *stand_ins)
     # The converter swaps JAX's functions for its own, which must stay out of `jit`'s caches.
-    with hardware.portable(stand_ins), jax.disable_jit(), quietly("onnx_ir"), refused("jax2onnx"):
+    with hardware.portable(stand_ins), jax.disable_jit(), quiet("onnx_ir"), user_errors("jax2onnx"):
         model = jax2onnx.to_onnx(
             function,
             [*inputs.values()],
@@ -41,10 +43,10 @@ def converted(
             input_names=[*inputs],
             output_names=outputs,
         )
-        return tidied(model, keep_dense=keep_dense)
+        return rewrites.optimise(model, keep_dense=keep_dense)
 
 
-def for_each(
+def convert_per_example(
     function: Callable[..., Any],
     name: str,
     batches: Mapping[str, np.ndarray],
@@ -52,7 +54,10 @@ def for_each(
     shared: Mapping[str, np.ndarray],
     stand_ins: Sequence[Callable[..., Any]] = (),
 ) -> Any:
-    """As `converted`, for a function of one example and of `shared`, which a `Scan` repeats."""
+    """Converts a function of one example, and wraps it in a `Scan` over the batch.
+
+    The function takes one row of each of `batches`, and then all of each of `shared`.
+    """
 
     def batched(value: Any, name: str) -> Any:
         tensor = value.type.tensor_type
@@ -61,11 +66,11 @@ def for_each(
 
     examples = {f"one_of_{key}": x[0] for key, x in batches.items()} | dict(shared)
     shapes = {key: jax.ShapeDtypeStruct(x.shape, x.dtype) for key, x in examples.items()}
-    model = converted(function, name, shapes, [f"one_of_{key}" for key in outputs], stand_ins)
+    model = convert(function, name, shapes, [f"one_of_{key}" for key in outputs], stand_ins)
     body, count = model.graph, len(batches)
     inputs = [*map(batched, body.input, batches), *body.input[count:]]
     del body.input[count:]
-    used = {*_read_in(body)}
+    used = set(_names_read(body))
     for index in reversed(range(len(body.initializer))):
         if body.initializer[index].name not in used:  # onnxruntime would warn of it at each load.
             del body.initializer[index]
@@ -76,27 +81,22 @@ def for_each(
     return model
 
 
-def _read_in(graph: Any) -> Iterator[str]:
+def _names_read(graph: Any) -> Iterator[str]:
     yield from (value.name for value in graph.output)
     for node in graph.node:
         yield from node.input
         for attribute in node.attribute:
-            yield from _read_in(attribute.g)
-
-
-def run(model: Any, **inputs: np.ndarray) -> dict[str, np.ndarray]:
-    """Its outputs in onnxruntime."""
-    return runner(model)(**inputs)
+            yield from _names_read(attribute.g)
 
 
 def runner(model: Any) -> Callable[..., dict[str, np.ndarray]]:
-    """`run`, for many calls."""
+    """Returns a function that runs a `ModelProto` in onnxruntime, from and to named arrays."""
     contents = model.SerializeToString()
-    with refused("onnxruntime"):
+    with user_errors("onnxruntime"):
         session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
     names = [x.name for x in session.get_outputs()]
 
-    @refused("onnxruntime")
+    @user_errors("onnxruntime")
     def outputs(**inputs: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip(names, session.run(names, inputs), strict=True))
 
@@ -104,20 +104,20 @@ def runner(model: Any) -> Callable[..., dict[str, np.ndarray]]:
 
 
 @contextlib.contextmanager
-def refused(by: str) -> Iterator[None]:
-    """Another library's failure becomes a message for the user."""
+def user_errors(library: str) -> Iterator[None]:
+    """Turns any failure of a library into a `UserError`."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # A user's module may hold anything.
-        cause = str(error).partition("\n")[0][:300]
-        raise UserError(f"{by} can't take this model ({type(error).__name__}: {cause}).") from error
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+        raise UserError(f"{library} can't take this model ({cause}).") from error
 
 
 @contextlib.contextmanager
-def quietly(name: str) -> Iterator[None]:
-    """The converter and the quantiser warn, on the logger of that name, of their own workings."""
+def quiet(name: str) -> Iterator[None]:
+    """Hides the warnings that the converter or the quantiser gives, on the logger of that name."""
     logger = logging.getLogger(name)
     level = logger.level
     logger.setLevel(logging.ERROR)

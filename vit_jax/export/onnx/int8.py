@@ -1,4 +1,4 @@
-"""An ONNX classifier in int8, by onnxruntime's static quantiser. It needs the extra."""
+"""Quantises an ONNX classifier to int8, with onnxruntime's static quantiser."""
 
 import tempfile
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ import onnx
 from onnxruntime import quantization
 
 from vit_jax.errors import UserError
-from vit_jax.export.onnx.graphs import quietly, refused
+from vit_jax.export.onnx.graphs import quiet, user_errors
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -22,19 +22,19 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def quantised(model: Any, batches: Iterable[np.ndarray]) -> Any:
-    """The dense layers get int8 weights, and inputs whose ranges suit some normalised images.
+    """Returns the model with int8 dense layers, calibrated on `batches` of normalised images.
 
-    The first layer and the head stay in float32, and so do attention's own products. Weights use
-    7 bits, since with 8 the products saturate on CPUs that lack VNNI.
+    The first layer, the head and attention's own products stay in float32. Weights use 7 bits,
+    because with 8 the products saturate on CPUs that lack VNNI.
     """
     if [node.op_type for node in model.graph.node] == ["Scan"]:
         raise UserError(
             "This model's graph takes one image at a time, in a loop that can't be quantised. "
             "A module avoids that by asking for x.shape[0], and not for len(x)."
         )
-    if not (layers := _layers(model.graph)):
+    if not (layers := _inner_layers(model.graph)):
         raise UserError("The model's graph has no inner dense layer that could be put in int8.")
-    with tempfile.TemporaryDirectory() as folder, quietly(""), refused("onnxruntime's quantiser"):
+    with tempfile.TemporaryDirectory() as folder, quiet(""), user_errors("onnxruntime's quantiser"):
         source, target = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
         quantization.quantize_static(
@@ -54,8 +54,8 @@ def quantised(model: Any, batches: Iterable[np.ndarray]) -> Any:
         return onnx.load(target)
 
 
-def _layers(graph: Any) -> list[str]:
-    """The names of the products with a stored matrix, and of the dense convolutions."""
+def _inner_layers(graph: Any) -> list[str]:
+    """Returns the names of the dense layers and full convolutions, except the first and last."""
     stored = {x.name for x in graph.initializer}
     return [
         node.name

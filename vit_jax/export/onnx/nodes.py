@@ -1,4 +1,4 @@
-"""Writing ONNX's operators by hand, within a function that jax2onnx converts."""
+"""Lets a function that jax2onnx converts emit ONNX operators of its own choosing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,10 +37,10 @@ class _Nodes(PrimitiveLeafPlugin):
         ctx.bind_value_for_var(eqn.outvars[0], result)
 
 
-def nodes(build: Callable[..., Any], shape: tuple[int, ...], dtype: Any, *inputs: Array) -> Array:
-    """The result of `build(node, *inputs)`, whose own values may have any shape.
+def emit(build: Callable[..., Any], shape: tuple[int, ...], dtype: Any, *inputs: Array) -> Array:
+    """Traces to the operators that `build(node, *inputs)` adds, whose result must have `shape`.
 
-    It is cast to `dtype`. With None, it must be float32 already.
+    The result is cast to `dtype`. If that is None, the result must already be float32.
     """
     form = {"shape": shape, "dtype": np.dtype(dtype or np.float32), "casts": dtype is not None}
     return jnp.asarray(_NODES.bind(*inputs, build=build, **form))

@@ -1,4 +1,4 @@
-"""An ONNX graph of normalised `images`, which is written only if it gives the model's outputs."""
+"""Writes a model as an ONNX graph, if onnxruntime reproduces the model's outputs."""
 
 import dataclasses
 import functools
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from vit_jax.errors import MissingExtraError, UserError
 from vit_jax.export import fidelity
@@ -16,41 +17,40 @@ from vit_jax.models.backbone import is_dense
 from vit_jax.models.params.tree import as_variables
 from vit_jax.weights.weights import Weights
 
-_LARGEST_BYTES = 2 * 10**9  # Protocol buffers end at 2 GiB.
+_MAX_BYTES = 2 * 10**9  # A protocol buffer holds up to 2 GiB.
 
 
 def write(weights: Weights, path: Path) -> list[str]:
-    """The batch size is free. What the inputs and the outputs mean is the graph's metadata."""
-    graph, differences = model_of(weights)
-    path.write_bytes(graph.SerializeToString())
-    return differences
+    """Writes the graph, and returns warnings for its users."""
+    model, warnings = model_of(weights)
+    path.write_bytes(model.SerializeToString())
+    return warnings
 
 
 def model_of(weights: Weights, *, keep_dense: bool = False) -> tuple[Any, list[str]]:
-    """The `ModelProto` that `write` stores, and what it leaves to its reader.
+    """Returns a `ModelProto` that takes any number of normalised `images`, and the warnings.
 
-    With `keep_dense`, none of a classifier's dense layers becomes a convolution.
+    With `keep_dense`, none of a classifier's dense layers is rewritten as a convolution.
     """
     require_extra()
-    if (size := sum(x.nbytes for x in jax.tree.leaves(weights.params))) > _LARGEST_BYTES:
+    if (size := sum(x.nbytes for x in jax.tree.leaves(weights.params))) > _MAX_BYTES:
         raise UserError(f"An ONNX file holds up to 2 GB, and the weights are {size / 1e9:.1f} GB.")
 
-    differences = fidelity.left_to_the_reader(weights)
     if is_dense(weights.module):
         from vit_jax.export.onnx import dense
 
-        graph, metadata = dense.graph(weights), dense.metadata(weights)
-        differences += dense.differences(weights)
+        model, metadata, warnings = dense.convert(weights)
     else:
-        graph, metadata = _classifier(weights, keep_dense), {"problem": weights.problem}
+        model = _convert_classifier(weights, keep_dense)
+        metadata, warnings = {"problem": weights.problem}, []
     shared = {"labels": weights.labels, "preprocessing": dataclasses.asdict(weights.preprocessing)}
     for key, value in (shared | metadata).items():
-        graph.metadata_props.add(key=key, value=json.dumps(value))
-    return graph, differences
+        model.metadata_props.add(key=key, value=json.dumps(value))
+    return model, fidelity.usage_warnings(weights) + warnings
 
 
 def require_extra() -> None:
-    """Imports it. Unless told otherwise first, onnxruntime reports its use to its makers."""
+    """Imports the packages of the `onnx` extra, with onnxruntime's telemetry turned off."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import jax2onnx  # noqa: F401
@@ -59,20 +59,20 @@ def require_extra() -> None:
         raise MissingExtraError("An ONNX export", "onnx") from error
 
 
-def _classifier(weights: Weights, keep_dense: bool) -> Any:
+def _convert_classifier(weights: Weights, keep_dense: bool) -> Any:
     from vit_jax.export.onnx import graphs
 
-    variables, images = as_variables(weights.params), fidelity.probe_images(weights, 2)
-    name, shape = type(weights.module).__name__, ("batch", *images.shape[1:])
-    apply = functools.partial(weights.module.apply, variables, train=False)
+    variables, images = as_variables(weights.params), fidelity.probe_images(weights)
+    name, shapes = type(weights.module).__name__, {"images": ("batch", *images.shape[1:])}
+    apply = functools.partial(weights.module.apply, train=False)
     try:
-        graph = graphs.converted(
-            lambda x: apply(x), name, {"images": shape}, ["logits"], keep_dense=keep_dense
+        model = graphs.convert(
+            lambda x: apply(variables, x), name, shapes, ["logits"], keep_dense=keep_dense
         )
-    except UserError:  # A module that asks for `len(images)` needs a known batch.
-        graph = graphs.for_each(
-            lambda image: apply(image[None])[0], name, {"images": images}, ["logits"], {}
+    except UserError:  # A module that calls `len(images)` needs a known batch size.
+        model = graphs.convert_per_example(
+            lambda image: apply(variables, image[None])[0], name, {"images": images}, ["logits"], {}
         )
-    found = graphs.run(graph, images=images)
-    agreement.require_close(found["logits"], fidelity.outputs(weights, images))
-    return graph
+    found = graphs.runner(model)(images=images)["logits"]
+    agreement.require_close(found, np.asarray(jax.jit(apply)(variables, images)))
+    return model

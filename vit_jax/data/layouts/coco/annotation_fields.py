@@ -1,4 +1,4 @@
-"""One entry of a COCO file's `annotations`, with the fields that labelling tools add to it."""
+"""Parses one entry of a COCO file's `annotations`, with the fields that labelling tools add."""
 
 import math
 from collections.abc import Mapping
@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data.dense import boxes, masks
-from vit_jax.data.dense.boxes import Annotation
-from vit_jax.data.dense.source import Scene
+from vit_jax.data.dense.source import Annotation, Scene
 
 _XYWH_MODES = ("1", "xywh", "xywh_abs", "boxmode.xywh_abs")  # Detectron2's `bbox_mode`.
 _OTHER_SHAPES = ("keypoints", "segments_info", "box", "rbox", "points", "polygon")
@@ -32,7 +31,9 @@ def parse(entry: Mapping[str, Any], name: str) -> Annotation:
     if str(mode := entry.get("bbox_mode", 1)).lower() not in _XYWH_MODES:
         raise ValueError(f"{name} has the bbox_mode {mode!r}; write x, y, width and height")
     area, is_ignored = float(entry.get("area") or 0), boxes.is_true(entry.get("ignore"))
-    is_crowd = _says_crowd(entry) or (int(entry.get("iscrowd") or 0) and not is_cvat_mask(entry))
+    is_crowd = _has_crowd_flag(entry) or (
+        int(entry.get("iscrowd") or 0) and not is_cvat_mask(entry)
+    )
     annotation = {
         "name": name,
         "category_id": int(entry["category_id"]),
@@ -46,11 +47,11 @@ def parse(entry: Mapping[str, Any], name: str) -> Annotation:
         annotation["difficult"] = True
     # FiftyOne writes CVAT's attributes beside the other fields.
     if rotation := _attributes(entry).get("rotation", entry.get("rotation")):
-        annotation["rotation"] = boxes.rotation_of(rotation, name)
+        annotation["rotation"] = boxes.parse_rotation(rotation, name)
     return annotation
 
 
-def upright(annotation: Annotation, scene: Scene) -> Annotation:
+def apply_rotation(annotation: Annotation, scene: Scene) -> Annotation:
     """Replaces a box that has a `rotation` with the upright box around the object.
 
     CVAT stores a box as it was before it was rotated, but draws polygons and masks in place.
@@ -64,17 +65,18 @@ def upright(annotation: Annotation, scene: Scene) -> Annotation:
     if _is_outline_of_box(annotation):
         box = boxes.enclosing_box(corners, scene.size)
         return annotation | {"bbox": box, "segmentation": [corners.ravel().tolist()]}
-    return annotation | {"bbox": masks.extent(rle)[0]}
+    return annotation | {"bbox": masks.box_and_area(rle)[0]}
 
 
-def without_empty(objects: list[Annotation], scene: Scene) -> list[Annotation]:
-    """Leaves out the objects that cover nothing. One with a mask and no box gets the mask's."""
+def drop_empty(objects: list[Annotation], scene: Scene) -> list[Annotation]:
+    """Drops the objects that cover nothing. An object with only a mask gets the mask's box."""
     kept = []
     for annotation in objects:
         sides, is_masked = annotation["bbox"][2:], has_mask(annotation)
         if is_masked and not any(sides):
-            box, area = masks.extent(masks.rle_of(annotation, scene))
-            kept += [annotation | {"bbox": box, "area": area}] * bool(area)
+            box, area = masks.box_and_area(masks.rle_of(annotation, scene))
+            if area:
+                kept.append(annotation | {"bbox": box, "area": area})
         elif is_masked or all(sides):
             kept.append(annotation)
     return kept
@@ -87,20 +89,21 @@ def has_mask(entry: Mapping[str, Any]) -> bool:
 
 
 def is_cvat_mask(entry: Mapping[str, Any]) -> bool:
-    """CVAT marks every mask as a crowd, and gives every shape the attribute `occluded`."""
-    is_marked = entry.get("iscrowd") and "occluded" in _attributes(entry)
-    return (
-        bool(is_marked) and isinstance(entry.get("segmentation"), dict) and not _says_crowd(entry)
-    )
+    """Returns whether an entry is one of CVAT's masks, which it wrongly marks as crowds."""
+    # CVAT gives every shape the attribute `occluded`.
+    is_marked = bool(entry.get("iscrowd")) and "occluded" in _attributes(entry)
+    return is_marked and isinstance(entry.get("segmentation"), dict) and not _has_crowd_flag(entry)
 
 
 def _attributes(entry: Mapping[str, Any]) -> Mapping[str, Any]:
     return attributes if isinstance(attributes := entry.get("attributes"), dict) else {}
 
 
-def _says_crowd(entry: Mapping[str, Any]) -> bool:
-    said = _attributes(entry)
-    return bool(said) and any(boxes.is_true(said.get(key)) for key in ("iscrowd", "is_crowd"))
+def _has_crowd_flag(entry: Mapping[str, Any]) -> bool:
+    attributes = _attributes(entry)
+    return bool(attributes) and any(
+        boxes.is_true(attributes.get(key)) for key in ("iscrowd", "is_crowd")
+    )
 
 
 def _is_outline_of_box(annotation: Annotation) -> bool:

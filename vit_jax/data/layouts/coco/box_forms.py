@@ -1,7 +1,7 @@
-"""Refusing a COCO file whose boxes are not x, y, width and height in pixels.
+"""Refuses a COCO file whose boxes are not x, y, width and height in pixels.
 
-Nothing in the format says how a `bbox` is meant, and converters often write another form. The
-evidence is in the file itself: each object's area, its mask and the edges of its image.
+A file doesn't say how its `bbox` is meant, and converters often write another form. The evidence
+is in the file itself: each object's area, its mask and the edges of its image.
 """
 
 import contextlib
@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from vit_jax.data.dense import masks
-from vit_jax.data.dense.boxes import Annotation
-from vit_jax.data.dense.source import Scene
+from vit_jax.data.dense.source import Annotation, Scene
 from vit_jax.data.layouts.coco.annotation_fields import has_mask
 from vit_jax.errors import UserError
 
@@ -27,11 +26,17 @@ def require_xywh(scenes: Sequence[Scene], path: Path) -> None:
     if not objects:
         return
     stored = np.array([x["bbox"] for x, _ in objects])
-    sizes = np.array([scene.size[::-1] for _, scene in objects])
+    sizes = np.array([scene.size[::-1] * 2 for _, scene in objects])  # Width, height, and again.
     areas = np.array([x["area"] for x, _ in objects])
-    start, sides = stored[:, :2], stored[:, 2:]
-    corners, centred = np.hstack([start, start + sides]), np.hstack([start - sides / 2] * 2)
-    centred[:, 2:] += sides
+    # Each box's corners: as COCO means it, if it is a centre and a size, and around its mask.
+    corners = np.hstack([stored[:, :2], stored[:, :2] + stored[:, 2:]])
+    centred = corners - np.tile(stored[:, 2:] / 2, 2)
+    of_masks = np.full(stored.shape, np.nan)
+    for index in range(0, len(objects), len(objects) // _MASKS_COMPARED + 1):
+        of_masks[index] = _mask_corners(*objects[index])
+    half_of_masks = np.isfinite(of_masks[:, 0]).sum() / 2
+    is_confirmed = _are_close(corners, of_masks)
+    overhangs = (corners > sizes + _SLACK).any(axis=1) & ~is_confirmed
 
     def refuse(suspects: np.ndarray, fault: str) -> None:
         if suspects.any():
@@ -46,37 +51,32 @@ def require_xywh(scenes: Sequence[Scene], path: Path) -> None:
     is_fraction = ((stored > 0) & (stored < 1)).all(axis=1)
     refuse(is_small & (is_small.all() | is_fraction), "It holds fractions of the image's sides")
 
-    extents = np.full(stored.shape, np.nan)
-    for index in range(0, len(objects), len(objects) // _MASKS_COMPARED + 1):
-        extents[index] = _mask_corners(*objects[index])
-    half = np.isfinite(extents[:, 0]).sum() / 2  # Of the masks that are compared.
-    is_confirmed = _are_close(corners, extents)
-    leaves = (corners[:, 2:] > sizes + _SLACK).any(axis=1) & ~is_confirmed
-    inside = _areas(np.clip(corners, 0, np.tile(sizes, 2)))
-    is_many = len(np.unique(stored[leaves], axis=0)) >= _ENOUGH_OVERHANGS
-
     as_corners = np.isclose(_areas(stored), areas, 1e-3) & ~np.isclose(_areas(corners), areas, 1e-3)
-    as_corners &= ~is_confirmed & (leaves | (as_corners.mean() > 0.5))
+    as_corners &= ~is_confirmed & (overhangs | (as_corners.mean() > 0.5))
     refuse(as_corners, "Its area shows that it holds two corners")
-    for form, other in {"two corners": stored, "a centre and a size": centred}.items():
-        matches = _are_close(other, extents) & ~is_confirmed
-        refuse(matches & (matches.sum() > half), f"Its mask shows that it holds {form}")
-        fits = (other >= -_SLACK) & (other <= np.tile(sizes, 2) + _SLACK)
-        if fits.all() and _areas(other).all() and not is_confirmed.any():
-            is_far_out = (inside < _areas(corners) / 2) & (other is stored)
-            fault = f"It leaves the image, and all the file's boxes would fit as {form}"
-            refuse(leaves & (is_many | is_far_out), fault)
 
-    shared = np.hstack([np.maximum(corners, extents)[:, :2], np.minimum(corners, extents)[:, 2:]])
-    misses = _areas(shared) < _areas(extents) / 2
-    refuse(misses & (misses.sum() > half), "Most masks lie outside their boxes")
+    many_overhang = len(np.unique(stored[overhangs], axis=0)) >= _ENOUGH_OVERHANGS
+    is_mostly_outside = _areas(np.clip(corners, 0, sizes)) < _areas(corners) / 2
+    for form, other, suspects in (
+        ("two corners", stored, overhangs & (many_overhang | is_mostly_outside)),
+        ("a centre and a size", centred, overhangs & many_overhang),
+    ):
+        matches = _are_close(other, of_masks) & ~is_confirmed
+        refuse(matches & (matches.sum() > half_of_masks), f"Its mask shows that it holds {form}")
+        all_fit = ((other >= -_SLACK) & (other <= sizes + _SLACK)).all() and _areas(other).all()
+        if all_fit and not is_confirmed.any():
+            refuse(suspects, f"It leaves the image, and all the file's boxes would fit as {form}")
+
+    shared = np.hstack([np.maximum(corners, of_masks)[:, :2], np.minimum(corners, of_masks)[:, 2:]])
+    misses = _areas(shared) < _areas(of_masks) / 2
+    refuse(misses & (misses.sum() > half_of_masks), "Most masks lie outside their boxes")
 
 
 def _mask_corners(annotation: Annotation, scene: Scene) -> list[float]:
     """Returns the corners of the box around an object's mask, or NaN if it has no usable mask."""
     with contextlib.suppress(UserError):  # A model that needs masks reports a malformed one.
         if has_mask(annotation):
-            (x, y, width, height), area = masks.extent(masks.rle_of(annotation, scene))
+            (x, y, width, height), area = masks.box_and_area(masks.rle_of(annotation, scene))
             if area:
                 return [x, y, x + width, y + height]
     return [np.nan] * 4

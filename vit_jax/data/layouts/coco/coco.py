@@ -1,4 +1,4 @@
-"""COCO's JSON, in its own layout or at any path."""
+"""Reads COCO's JSON files of boxes and masks, as COCO itself and labelling tools write them."""
 
 import contextlib
 import dataclasses
@@ -7,23 +7,16 @@ import json
 import logging
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vit_jax.data.decode import MAX_PIXELS
-from vit_jax.data.dense import boxes, headers
-from vit_jax.data.dense.boxes import Annotation
+from vit_jax.data.dense import boxes, headers, source
+from vit_jax.data.dense.canvas import Size
 from vit_jax.data.dense.class_names import require_distinct
-from vit_jax.data.dense.source import (
-    DenseDataset,
-    Scene,
-    Scenes,
-    Size,
-    digest,
-    named_in,
-    selected,
-)
+from vit_jax.data.dense.digests import digest
+from vit_jax.data.dense.source import Annotation, DenseDataset, Scene, Scenes
 from vit_jax.data.layouts import find_files
 from vit_jax.data.layouts.coco import annotation_fields, coco_files
 from vit_jax.data.layouts.coco.box_forms import require_xywh
@@ -33,19 +26,13 @@ from vit_jax.errors import UserError
 _LOG = logging.getLogger(__name__)
 
 _MALFORMED = (ValueError, TypeError, AttributeError, OverflowError, RecursionError)
-_FEDERATED = ("neg_category_ids", "not_exhaustive_category_ids")
-
-
-class _Image(NamedTuple):
-    """`facts` are for the fingerprint, and include the annotations that are left out."""
-
-    scene: Scene
-    facts: object
+_LVIS_KEYS = ("neg_category_ids", "not_exhaustive_category_ids")
 
 
 class _File(NamedTuple):
-    path: Path
-    images: list[_Image]
+    """A parsed JSON file. Each image is paired with its part of the split's fingerprint."""
+
+    images: list[tuple[Scene, object]]
     categories: dict[int, str]
     placeholder: str | None = None
 
@@ -53,137 +40,124 @@ class _File(NamedTuple):
 class CocoFiles(DenseDataset):
     """A folder with a JSON file for each split, or one file, which is then the split `train`.
 
-    A split may also be named by its file's path. Images are in `image_folder`, or else in one of
-    the usual places near the file.
+    The images are in `image_folder`, or else in one of the usual places near the file.
     """
 
     layout = "COCO"
 
     def __init__(self, path: Path, image_folder: str | None = None) -> None:
-        self._paths = {"train": path} if path.is_file() else coco_files.split_files(path)
-        if not self._paths:
-            raise UserError(
-                f"{path} has no annotations/instances_SPLIT.json; name the JSON file as the data."
-            )
-        self.only_file = "train" if path.is_file() else find_files.only_split(self._paths)
+        self._paths = {"train": path} if path.is_file() else coco_files.find_split_files(path)
+        self.split_names = list(self._paths)
+        self.only_file = "train" if path.is_file() else find_files.aliased_split(self._paths)
         self._image_folder = Path(image_folder).expanduser() if image_folder else None
-        self._read: dict[Path, _File] = {}
-
-    @property
-    def split_names(self) -> Collection[str]:
-        """From the files' names, or from their folders'."""
-        return self._paths.keys()
+        self._files: dict[Path, _File] = {}
 
     def split(self, spec: str) -> Scenes:
-        """Classes are in the order of their ids, which may have gaps."""
+        """Returns a split by its name or its JSON file. Classes are in the order of their ids."""
         if spec.lower().endswith(".json"):
-            files = [self._file(Path(spec).expanduser())]
-            images = files[0].images
+            paths = [Path(spec).expanduser()]
+            images = self._read(paths[0]).images
         else:
-            files = [self._file(self._paths[x]) for x in named_in(spec, self._paths).values()]
-            images = selected(spec, self._paths, lambda name: self._file(self._paths[name]).images)
-        categories = files[0].categories
-        if any(file.categories != categories for file in files):
+            paths = [self._paths[x] for x in source.resolve_split_names(spec, self._paths).values()]
+            images = source.load_slices(spec, self._paths, self._images)
+        _, categories, placeholder = self._read(paths[0])
+        if any(self._read(path).categories != categories for path in paths):
             raise UserError(f"The parts of {spec} have different categories.")
-        alike = [
-            x for file in self._read.values() if file.categories == categories for x in file.images
-        ]
-        used = {x["category_id"] for image in alike for x in image.scene.objects}
-        require_distinct({n: x for n, x in categories.items() if n in used}, files[0].path)
-        return Scenes(
-            spec,
-            [image.scene for image in images],
-            tuple(categories.values()),
-            digest(image.facts for image in images),
-            tuple(categories),
-            placeholder=files[0].placeholder,
-        )
+        # Categories that have no object, in any file so far, may share a name such as `N/A`.
+        alike = [file for file in self._files.values() if file.categories == categories]
+        seen = (scene for file in alike for scene, _ in file.images)
+        used = {x["category_id"] for scene in seen for x in scene.objects}
+        require_distinct({n: x for n, x in categories.items() if n in used}, paths[0])
+        scenes, fingerprint = [scene for scene, _ in images], digest(part for _, part in images)
+        classes, ids = tuple(categories.values()), tuple(categories)
+        return Scenes(spec, scenes, classes, fingerprint, ids, placeholder=placeholder)
 
-    def _file(self, path: Path) -> _File:
-        if path not in self._read:
+    def _images(self, split: str) -> list[tuple[Scene, object]]:
+        return self._read(self._paths[split]).images
+
+    def _read(self, path: Path) -> _File:
+        if path not in self._files:
             try:
                 contents = json.loads(path.read_bytes())
-                file = _parsed(contents, path, self._image_folder)
+                file = _parse(contents, path, self._image_folder)
                 if _has_placeholder(contents) and not (_uses_zero(contents) or self._is_zero_used):
                     file = file._replace(placeholder=file.categories.pop(0))
-                self._read[path] = file
+                self._files[path] = file
             except UserError:
                 raise
             except KeyError as error:
                 raise UserError(f"{path} is not in COCO's format: {error} is missing.") from error
             except _MALFORMED as error:
                 raise UserError(f"{path} is not in COCO's format: {error}.") from error
-        return self._read[path]
+        return self._files[path]
 
     @functools.cached_property
     def _is_zero_used(self) -> bool:
-        """A category with an object in any split is a class in them all."""
+        """Whether any split has an object of category 0, which is then a class in them all."""
         for path in self._paths.values():
-            # A split that uses a wrong file will say why.
-            with contextlib.suppress(KeyError, *_MALFORMED):
+            with contextlib.suppress(KeyError, *_MALFORMED):  # Reading that split will report it.
                 if _uses_zero(json.loads(path.read_bytes())):
                     return True
         return False
 
 
 def open_layout(address: Address) -> CocoFiles | None:
-    """A JSON file, or a folder that has some in the usual places and is not TFDS's."""
+    """Opens a JSON file, or a folder that has some in the usual places."""
     path = address.path
     if path.suffix.lower() == ".json" and not path.exists():
         raise UserError(f"There is no file {address.name}.")
     if address.is_tfds or (path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".data")):
         return None
-    is_coco = path.is_file() or coco_files.split_files(path)
-    return CocoFiles(path, address.image_folder) if is_coco else None
+    dataset = CocoFiles(path, address.image_folder)
+    return dataset if dataset.split_names else None
 
 
-def _parsed(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -> _File:
+def _parse(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -> _File:
+    images, annotations = contents["images"], contents["annotations"]
     categories = dict(sorted((int(x["id"]), _category_name(x)) for x in contents["categories"]))
-    objects: dict[Any, list[Annotation]] = {image["id"]: [] for image in contents["images"]}
+    objects: dict[Any, list[Annotation]] = {image["id"]: [] for image in images}
     for kind, distinct in {"categories": len(categories), "images": len(objects)}.items():
         if not distinct or distinct < len(contents[kind]):
             raise ValueError(f"it needs {kind}, each with an id of its own")
-    if any(image.get(key) for image in contents["images"] for key in _FEDERATED):
+    if any(image.get(key) for image in images for key in _LVIS_KEYS):
         raise ValueError(
-            f"its images have LVIS's {' or '.join(_FEDERATED)}, so not every object is annotated "
+            f"its images have LVIS's {' or '.join(_LVIS_KEYS)}, so not every object is annotated "
             "and COCO's AP would be wrong; use a file whose images are fully annotated"
         )
-    empty, repeated, ids = 0, 0, {*categories, *map(str, categories)}
-    for number, entry in enumerate(contents["annotations"]):
+    category_ids = {*categories, *map(str, categories)}
+    for number, entry in enumerate(annotations):
         name = f"annotation {entry.get('id', number)}"
-        is_listed = entry.get("image_id") in objects and entry.get("category_id") in ids
+        is_listed = entry.get("image_id") in objects and entry.get("category_id") in category_ids
         if annotation_fields.is_blank(entry, name) and not is_listed:
-            empty += 1
             continue
-        ours, image_id = annotation_fields.parse(entry, name), entry["image_id"]
-        if image_id not in objects:
-            raise ValueError(f"{name} has the image_id {image_id!r}, which is not listed")
-        if ours["category_id"] not in categories:
-            raise ValueError(
-                f"{name} has the category_id {ours['category_id']}, which is not listed"
-            )
-        objects[image_id].append(ours)
+        parsed = annotation_fields.parse(entry, name)
+        if entry["image_id"] not in objects:
+            raise ValueError(f"{name} has the image_id {entry['image_id']!r}, which is not listed")
+        if (category := parsed["category_id"]) not in categories:
+            raise ValueError(f"{name} has the category_id {category}, which is not listed")
+        objects[entry["image_id"]].append(parsed)
 
-    names = [image["file_name"].replace("\\", "/") for image in contents["images"]]
-    files, images = coco_files.image_files(path, names, image_folder), []
-    _require_one_entry_each(contents["images"], files, objects)
-    for image, file in zip(contents["images"], files, strict=True):
-        scene = Scene.of_file(file, _size(image, file, is_annotated=bool(objects[image["id"]])))
-        listed = [annotation_fields.upright(x, scene) for x in objects[image["id"]]]
-        facts = image["id"], [(x["category_id"], x["bbox"]) for x in listed]
-        filled = annotation_fields.without_empty(listed, scene)
-        kept = boxes.without_repeats(filled)
-        images.append(_Image(dataclasses.replace(scene, image_id=image["id"], objects=kept), facts))
-        empty, repeated = empty + len(listed) - len(filled), repeated + len(filled) - len(kept)
-    require_xywh([image.scene for image in images], path)
-    boxes.report_left_out(empty, repeated, path)
-    if brushed := sum(map(annotation_fields.is_cvat_mask, contents["annotations"])):
+    names = [image["file_name"].replace("\\", "/") for image in images]
+    files = coco_files.find_images(path, names, image_folder)
+    _require_one_entry_each(images, files, objects)
+    scenes, fingerprint_parts = [], []
+    for image, file in zip(images, files, strict=True):
+        size = _image_size(image, file, is_annotated=bool(objects[image["id"]]))
+        scene = Scene.of_file(file, size, image_id=image["id"])
+        upright = [annotation_fields.apply_rotation(x, scene) for x in objects[image["id"]]]
+        # Stored runs' fingerprints include the empty and the repeated annotations.
+        fingerprint_parts.append((image["id"], [(x["category_id"], x["bbox"]) for x in upright]))
+        kept = annotation_fields.drop_empty(upright, scene)
+        scenes.append(dataclasses.replace(scene, objects=kept))
+    scenes = boxes.drop_repeats(scenes, len(annotations), path)
+    require_xywh(scenes, path)
+    if brushed := sum(map(annotation_fields.is_cvat_mask, annotations)):
         _LOG.info("%d of CVAT's masks in %s are marked as crowds, and are objects.", brushed, path)
-    return _File(path, images, categories)
+    return _File(list(zip(scenes, fingerprint_parts, strict=True)), categories)
 
 
-def _size(image: Mapping[str, Any], file: Path, *, is_annotated: bool) -> Size:
-    """The stated one, unless there is none or nothing was drawn at it."""
+def _image_size(image: Mapping[str, Any], file: Path, *, is_annotated: bool) -> Size:
+    """Returns the stated size, or the file's own if none is stated or nothing was drawn on it."""
     size = int(image.get("height") or 0), int(image.get("width") or 0)
     if not (is_annotated and all(size)):
         size = headers.upright_size(file) or size
@@ -194,7 +168,8 @@ def _size(image: Mapping[str, Any], file: Path, *, is_annotated: bool) -> Size:
 
 def _category_name(category: Mapping[str, Any]) -> str:
     name = category["name"]
-    if type(name) not in (str, int, float) or name != name or not str(name).strip():
+    is_nan = name != name
+    if type(name) not in (str, int, float) or is_nan or not str(name).strip():
         raise ValueError(f"category {category['id']} has the name {name!r}; give it a name")
     return str(name).strip()
 
@@ -202,7 +177,7 @@ def _category_name(category: Mapping[str, Any]) -> str:
 def _require_one_entry_each(
     images: Sequence[Mapping[str, Any]], files: Sequence[Path], objects: Mapping[Any, list[Any]]
 ) -> None:
-    """Two entries for an annotated file may each hold half of its objects, or all of them twice."""
+    """Refuses an annotated file with two ids, which may each hold only half of its objects."""
     first: dict[str, Any] = {}
     for image, file in zip(images, files, strict=True):
         other = first.setdefault(os.path.normpath(file), image["id"])
@@ -214,7 +189,7 @@ def _require_one_entry_each(
 
 
 def _has_placeholder(contents: Mapping[str, Any]) -> bool:
-    """Roboflow's category 0 is the supercategory of all the others."""
+    """Returns whether category 0 is only the supercategory of the others, as Roboflow writes."""
     first, *others = sorted(contents["categories"], key=lambda x: int(x["id"]))
     is_top = (int(first["id"]), first.get("supercategory")) == (0, "none")
     return is_top and {x.get("supercategory") for x in others} == {first["name"]}

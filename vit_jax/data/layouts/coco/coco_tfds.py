@@ -1,9 +1,9 @@
-"""COCO as TFDS prepares it, with boxes and no masks."""
+"""Reads COCO as TFDS prepares it, with boxes and no masks."""
 
 import functools
 import io
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from PIL import Image
@@ -21,7 +21,7 @@ _FEATURES = ("image", "image/id", *(f"objects/{x}" for x in ("bbox", "label", "a
 
 
 class TfdsCoco(DenseDataset):
-    """Any set with the features of `coco/2017`."""
+    """A TFDS data set that has the features of `coco/2017`."""
 
     layout = "COCO from TFDS"
 
@@ -35,14 +35,10 @@ class TfdsCoco(DenseDataset):
         self._classes = tuple(features["objects/label"].names)
         is_coco = self._shards.info.name == "coco" and len(self._classes) == len(_COCO_IDS)
         self._ids = _COCO_IDS if is_coco else tuple(range(len(self._classes)))
-
-    @property
-    def split_names(self) -> Collection[str]:
-        """COCO's test splits have no objects, but `validation` is chosen before them."""
-        return list(self._shards.info.splits)
+        self.split_names = list(self._shards.info.splits)
 
     def split(self, spec: str) -> Scenes:
-        """Reads the whole split once, because only the images' own bytes tell their sizes."""
+        """Returns a split. It reads every record once, because only the images tell their sizes."""
         records, name = self._shards.records(spec), self._shards.info.full_name
         _LOG.info("Reading the sizes and the objects of the %d images in %s.", len(records), spec)
         scenes = [self._scene(records, index) for index in range(len(records))]
@@ -55,7 +51,7 @@ class TfdsCoco(DenseDataset):
         try:
             width, height = Image.open(io.BytesIO(example["image"])).size
         except OSError as error:
-            raise UserError(f"The image {name} is damaged; prepare the set again.") from error
+            raise UserError(f"The image {name} is damaged; prepare the data again.") from error
         if (columns["label"] < 0).any():
             raise UserError(f"An object in the image {name} has no class; choose another split.")
         objects = [
@@ -70,16 +66,16 @@ class TfdsCoco(DenseDataset):
                 strict=True,
             )
         ]
-        read = functools.partial(_image, self._shards.parse, records, index)
+        read = functools.partial(_read_image, self._shards.parse, records, index)
         return Scene(name, (height, width), read, image_id, objects)
 
 
-def _image(parse: Callable[[Any, int], Any], records: Any, index: int) -> bytes:
+def _read_image(parse: Callable[[Any, int], Any], records: Any, index: int) -> bytes:
     return bytes(parse(records, index)["image"])
 
 
 def open_layout(address: Address) -> TfdsCoco:
-    """Whatever no other layout has taken."""
+    """Opens a TFDS data set. This is the last layout tried, so anything else is an error."""
     if not address.is_tfds:
         raise UserError(
             f"{address.path} has no annotations/instances_SPLIT.json, no YOLO data.yaml and no VOC "

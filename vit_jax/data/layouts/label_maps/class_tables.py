@@ -1,4 +1,4 @@
-"""The files that name the classes of label maps, and give each a value or a colour."""
+"""Reads the files that name the classes of label maps, and give each a value or a colour."""
 
 import csv
 import io
@@ -21,12 +21,12 @@ OF_TOOLS = (
     *("label_colors.txt", "class_names.txt"),
 )
 
-_NAME = ("name", "class", "classname", "classnames", "label", "labelname", "category")
-_VALUE = ("pixelvalue", "value", "id", "index", "classid", "labelid")
+_NAME_COLUMNS = ("name", "class", "classname", "classnames", "label", "labelname", "category")
+_VALUE_COLUMNS = ("pixelvalue", "value", "id", "index", "classid", "labelid")
 
 
 class ClassTable(NamedTuple):
-    """A plain list has only names. Otherwise each row has a value: its own, or its place from 0."""
+    """A table's columns. A plain list has only `names`; otherwise each row has a value."""
 
     path: Path
     names: tuple[str, ...]
@@ -41,15 +41,18 @@ class _Row(NamedTuple):
 
 
 def read_table(path: Path) -> ClassTable:
-    """A CSV with a header, lines of `name:R,G,B::` or of `R G B name`, or a name on each line."""
+    """Reads a CSV with a header, lines of `name:R,G,B::` or `R G B name`, or a list of names."""
     if path.name.lower() == ADE20K:
-        return ClassTable(path, tuple(x.split("\t")[-1] for x in find_files.names_in(path)[1:]))
+        _, *lines = find_files.read_class_names(path)
+        return ClassTable(path, tuple(line.split("\t")[-1] for line in lines))
+    read_rows = _read_csv if path.suffix.lower() in (".csv", ".tsv") else _read_colour_lines
     try:
-        rows = [*(_of_csv if path.suffix.lower() in (".csv", ".tsv") else _of_lines)(path)]
+        rows = list(read_rows(path))
     except csv.Error as error:
         raise UserError(f"Can't read the table {path}: {error}.") from error
     if not rows:
-        return ClassTable(path, tuple(x for x in find_files.names_in(path) if x != "__ignore__"))
+        names = find_files.read_class_names(path)
+        return ClassTable(path, tuple(x for x in names if x != "__ignore__"))  # labelme adds it.
     rows = [x._replace(value=n) if x.value is None else x for n, x in enumerate(rows)]
     names, values, colours = zip(*sorted(rows, key=lambda row: row.value or 0), strict=True)
     colours = tuple(filter(None, colours))
@@ -61,15 +64,14 @@ def read_table(path: Path) -> ClassTable:
     return ClassTable(path, names, values, colours)
 
 
-def _of_csv(path: Path) -> Iterator[_Row]:
-    text = find_files.text_of(path)
+def _read_csv(path: Path) -> Iterator[_Row]:
+    text = find_files.read_text(path)
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     lines = [(reader.line_num, [x.strip() for x in row]) for row in reader if "".join(row).strip()]
-    header = {
-        re.sub(r"[\W_]", "", x.lower()): n for n, x in enumerate(lines[0][1] if lines else ())
-    }
-    name, value = find_files.first_of(header, _NAME), find_files.first_of(header, _VALUE)
+    titles = lines[0][1] if lines else []
+    header = {re.sub(r"[\W_]", "", title.lower()): n for n, title in enumerate(titles)}
+    name, value = (find_files.first_of(header, x) for x in (_NAME_COLUMNS, _VALUE_COLUMNS))
     channels = [find_files.first_of(header, (x, x[0])) for x in ("red", "green", "blue")]
     colour = [] if None in channels else [x or 0 for x in channels]
     if name is None or (value is None and not colour) or len(lines) < 2:
@@ -78,19 +80,19 @@ def _of_csv(path: Path) -> Iterator[_Row]:
             "a row for each class."
         )
     for number, cells in lines[1:]:
-        cells += [""] * (len(lines[0][1]) - len(cells))
+        cells += [""] * (len(titles) - len(cells))
         if not cells[name]:
             raise UserError(f"Line {number} of {path} has no class name.")
         yield _Row(
             cells[name],
-            None if value is None else _whole(cells[value], 65535, number, path),
-            tuple(_whole(cells[n], 255, number, path) for n in colour) or None,
+            None if value is None else _parse_int(cells[value], 65535, number, path),
+            tuple(_parse_int(cells[n], 255, number, path) for n in colour) or None,
         )
 
 
-def _of_lines(path: Path) -> Iterator[_Row]:
-    """Nothing, for a plain list."""
-    lines = {n: line for n, line in find_files.lines_of(path).items() if not line.startswith("#")}
+def _read_colour_lines(path: Path) -> Iterator[_Row]:
+    """Yields CVAT's `name:R,G,B::` or CamVid's `R G B name`, and nothing for a plain list."""
+    lines = {n: x for n, x in find_files.read_lines(path).items() if not x.startswith("#")}
     is_cvats = any(line.count(":") == 3 for line in lines.values())
     if is_cvats and all(re.fullmatch(r"[^:,]+::.*", line) for line in lines.values()):
         yield from (_Row(line.partition(":")[0].strip()) for line in lines.values())
@@ -106,12 +108,12 @@ def _of_lines(path: Path) -> Iterator[_Row]:
             if not match:
                 wanted = "name:R,G,B::" if is_cvats else "a name and a colour, as the others are"
                 raise UserError(f"Line {number} of {path} is not {wanted}.")
-            colour = tuple(_whole(match[x], 255, number, path) for x in "rgb")
+            colour = tuple(_parse_int(match[x], 255, number, path) for x in "rgb")
             yield _Row(match["name"].strip(), colour=colour)
         return
 
 
-def _whole(text: str, most: int, line: int, path: Path) -> int:
+def _parse_int(text: str, most: int, line: int, path: Path) -> int:
     if not re.fullmatch(r"\d{1,9}(\.0*)?", text) or float(text) > most:
         raise UserError(f"Line {line} of {path} has {text!r} for a number from 0 to {most}.")
     return int(float(text))

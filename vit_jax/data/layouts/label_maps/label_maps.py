@@ -1,31 +1,32 @@
-"""Images, each with a label map: a PNG that gives the class of every pixel."""
+"""Reads images that each have a label map: a PNG that gives the class of every pixel."""
 
 import contextlib
 import functools
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vit_jax.data.dense import headers
-from vit_jax.data.dense.digests import label_map_digest
-from vit_jax.data.dense.source import DenseDataset, Scene, Scenes, digest, selected
+from vit_jax.data.dense import digests, headers
+from vit_jax.data.dense.source import DenseDataset, Scene, Scenes, load_slices
 from vit_jax.data.layouts import find_files
 from vit_jax.data.layouts.label_maps import class_tables, map_coding, map_files, map_folders
 from vit_jax.data.layouts.label_maps.class_tables import ClassTable, read_table
-from vit_jax.data.layouts.label_maps.map_coding import Coding, coding_of
-from vit_jax.data.layouts.label_maps.map_files import Contents
-from vit_jax.data.layouts.label_maps.map_folders import Files
+from vit_jax.data.layouts.label_maps.map_coding import Coding
+from vit_jax.data.layouts.label_maps.map_files import Maps, MapSummary
 from vit_jax.data.source import Address
 from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
-_MANY_MAPS = 2000
-
 
 class LabelMaps(DenseDataset):
-    """Reads every map at the start. `model_classes` are those of a model that is to be scored."""
+    """A folder of images and label maps. It reads every map at the start, to see what they mean.
+
+    Args:
+      num_classes, ignore_label, class_table: the config keys of those names.
+      model_classes: the class names of a model that is to be scored, or None for training.
+    """
 
     layout = "label maps"
 
@@ -37,83 +38,82 @@ class LabelMaps(DenseDataset):
         class_table: str | None = None,
         model_classes: Sequence[str] | None = None,
     ) -> None:
-        self._folder, self._splits = folder, self._splits_in(folder)
-        self.only_file = find_files.only_split(self._splits)
+        self._folder, self._splits = folder, self._find_splits(folder)
+        self.split_names = list(self._splits)
+        self.only_file = find_files.aliased_split(self._splits)
         paths = sorted({path for files in self._splits.values() for path in files.maps.values()})
-        if len(paths) > _MANY_MAPS:
+        if len(paths) > 2000:
             _LOG.info("Reading the %d label maps, to see what they hold.", len(paths))
-        self._contents = {x.path: x for x in headers.of_each(_if_readable, paths) if x}
-        if paths and not self._contents:
-            map_files.contents_of(paths[0])
-        maps = [*self._contents.values()]
+        self._maps = {x.path: x for x in headers.map_files(_summarise_if_readable, paths) if x}
+        if paths and not self._maps:
+            map_files.summarise(paths[0])  # It raises the reason.
+        maps = list(self._maps.values())
 
-        has_names = not all(map(str.isdecimal, model_classes or ()))
-        table = read_table(Path(class_table).expanduser()) if class_table else None
-        coding = None if table or has_names else self._by_number(maps, num_classes, ignore_label)
-        table = table or (None if coding else self._own_table(maps))
-        self._coding = coding or self._coding_of(maps, table, num_classes, ignore_label)
-        self.classes, self.ignore_label = self._coding.classes, self._coding.ignore_label
-        self._refuse_label_mapping()
-        if has_names and not self._coding.table:
-            self._require_class_numbers(maps)
+        model_has_names = not all(map(str.isdecimal, model_classes or ()))
+        coding = None
+        if not (class_table or model_has_names):
+            coding = self._coding_from_keys(maps, num_classes, ignore_label)
+        if not coding:
+            given = read_table(Path(class_table).expanduser()) if class_table else None
+            table = given or self._find_table(maps)
+            coding = self._choose_coding(maps, table, num_classes, ignore_label)
+        self._coding, self.classes, self.ignore_label = coding, coding.classes, coding.ignore_label
+
+        _refuse_label_mapping(folder, coding)
+        if model_has_names and not coding.table:
+            _require_class_numbers(maps, coding, folder)
         # A model with many classes may well be scored on a few maps that show only one of them.
         if model_classes is None or len(self.classes) <= 2:
-            _require_one_foreground(maps, self._coding)
-            _require_two_classes(maps, self._coding, folder)
-        if model_classes is None and self.ignore_label is None and self._coding.by != "colour":
-            for contents in maps:  # A value outside the classes needs a key, in any split.
-                self._coding.labels_of(contents)
-
-    @property
-    def split_names(self) -> Collection[str]:
-        """Those that have label maps."""
-        return self._splits.keys()
+            _require_one_foreground(maps, coding)
+            _require_two_classes(maps, coding, folder)
+        if model_classes is None and self.ignore_label is None and coding.by != "colour":
+            for summary in maps:  # A value outside the classes needs a key, in any split.
+                coding.labels_of(summary)
 
     def split(self, spec: str) -> Scenes:
-        """It is an error if any of its maps has a value that is no class."""
-        pairs = selected(spec, self.split_names, lambda name: self._splits[name].pairs())
-        scenes, labels_of = [], self._coding.labels_of
-        maps = [self._contents.get(path) or map_files.contents_of(path) for _, path in pairs]
+        """Returns a split, and refuses it if one of its maps has a value that is not a class."""
+        pairs = load_slices(spec, self._splits, lambda name: self._splits[name].pairs())
+        maps = [self._maps.get(path) or map_files.summarise(path) for _, path in pairs]
         if "[" not in spec and map_coding.is_black_and_white(maps):
             _require_two_classes(maps, self._coding, f"the split {spec}")
-        for (image, path), contents in zip(pairs, maps, strict=True):
-            read = functools.partial(map_files.read_labels, path, labels_of)
-            labels = labels_of(contents)
-            of_map = label_map_digest(zip(labels, contents.checksums, strict=True))
-            fields = {"read_labels": read, "held": tuple({*labels}), "map_digest": of_map}
-            scenes.append(Scene.of_file(image, contents.size, is_measured=False, **fields))
-        fingerprint = digest(image.name for image, _ in pairs)
+        scenes = []
+        for (image, path), summary in zip(pairs, maps, strict=True):
+            read = functools.partial(map_files.read_labels, path, self._coding.labels_of)
+            labels = self._coding.labels_of(summary)
+            of_map = digests.label_map_digest(zip(labels, summary.checksums, strict=True))
+            fields = {"read_labels": read, "held": tuple(set(labels)), "map_digest": of_map}
+            scenes.append(Scene.of_file(image, summary.size, is_measured=False, **fields))
+        fingerprint = digests.digest(image.name for image, _ in pairs)
         return Scenes(spec, scenes, self.classes, fingerprint, ignore_label=self.ignore_label)
 
-    def _splits_in(self, folder: Path) -> Mapping[str, Files]:
-        return map_folders.splits_in(folder)
+    def _find_splits(self, folder: Path) -> Mapping[str, map_folders.SplitFiles]:
+        return map_folders.find_splits(folder)
 
-    def _coding_of(
-        self, maps: list[Contents], table: ClassTable | None, count: int | None, ignored: int | None
+    def _choose_coding(
+        self, maps: Maps, table: ClassTable | None, count: int | None, ignored: int | None
     ) -> Coding:
         if table and table.path.name.lower() == class_tables.ADE20K:
             ignored = ignored or 0
-        return coding_of(maps, table, count, ignored)
+        return map_coding.choose_coding(maps, table, count, ignored)
 
-    def _by_number(
-        self, maps: list[Contents], count: int | None, ignored: int | None
+    def _coding_from_keys(
+        self, maps: Maps, count: int | None, ignored: int | None
     ) -> Coding | None:
-        """In ADE20K's layout, the two keys are enough, and come before any tool's table."""
-        if not count or ignored is None or not map_folders.is_like_ade20k(self._folder):
-            return None
-        if not self._tables(class_tables.LISTS):
+        """Numbers the classes if both keys are set and fit ADE20K's layout, with no classes.txt."""
+        is_like_ade20k = {"images", "annotations"} <= find_files.subfolders(self._folder).keys()
+        if count and ignored is not None and is_like_ade20k and not self._find(class_tables.LISTS):
             with contextlib.suppress(UserError):
-                coding = coding_of(maps, None, count, ignored)
-                for contents in maps:
-                    coding.labels_of(contents)
+                coding = map_coding.choose_coding(maps, None, count, ignored)
+                for summary in maps:
+                    coding.labels_of(summary)
                 return coding
         return None
 
-    def _own_table(self, maps: list[Contents]) -> ClassTable | None:
-        """The first that is there or, for maps in colours, the first that has colours."""
+    def _find_table(self, maps: Maps) -> ClassTable | None:
+        """Returns the data's first class table or, for maps in colours, its first with colours."""
         first, needs_colours = None, map_coding.needs_colours(maps)
         for name in (*class_tables.LISTS, *class_tables.OF_TOOLS):
-            if not (tables := [*map(read_table, self._tables([name]))]):
+            if not (tables := [read_table(path) for path in self._find([name])]):
                 continue
             if other := next((x for x in tables if x[1:] != tables[0][1:]), None):
                 raise UserError(
@@ -125,40 +125,54 @@ class LabelMaps(DenseDataset):
             first = first or tables[0]
         return first
 
-    def _tables(self, names: Sequence[str]) -> list[Path]:
-        """In the set's own folder, or else in those of its maps."""
-        near = sorted({folder for files in self._splits.values() for folder in files.folders})
+    def _find(self, names: Sequence[str]) -> list[Path]:
+        """Finds files with one of the names in the data's own folder, or else near its maps."""
+        near = sorted({folder for files in self._splits.values() for folder in files.table_folders})
         for folders in ([self._folder], near):
-            found = [find_files.first_of(find_files.files(x, *names), names) for x in folders]
-            if any(found):
-                return [*filter(None, found)]
+            files = (find_files.files_by_name(folder, *names) for folder in folders)
+            if found := [path for x in files if (path := find_files.first_of(x, names))]:
+                return found
         return []
 
-    def _refuse_label_mapping(self) -> None:
-        """Ultralytics' YAML can give the maps' values other meanings."""
-        for path in find_files.all_files(self._folder, ".yaml", ".yml"):
-            is_mapped = re.search(rb"(?m)^label_mapping *:", path.read_bytes())
-            if is_mapped and not (self._coding.table and self._coding.table.values):
-                raise UserError(
-                    f"{path} has a label_mapping, which is not supported. Save the label maps with "
-                    "the mapped values and remove that key, or give each value's class in a CSV "
-                    "file with the columns `Pixel Value` and `Class`, and set class_table to it."
-                )
 
-    def _require_class_numbers(self, maps: list[Contents]) -> None:
-        """With no table, a model that names its classes is scored only on plain class numbers."""
-        has_colours = any(mark.level is None for x in maps for mark in x.marks)
-        if has_colours or 0 < (self.ignore_label or 0) < len(self.classes):
+def open_layout(address: Address) -> LabelMaps:
+    """Opens any folder. This is the last layout tried, so one without label maps is an error."""
+    keys = address.num_classes, address.ignore_label, address.class_table, address.model_classes
+    return LabelMaps(address.path, *keys)
+
+
+def _summarise_if_readable(path: Path) -> MapSummary | None:
+    with contextlib.suppress(UserError):  # A split that uses the map will report it.
+        return map_files.summarise(path)
+    return None
+
+
+def _refuse_label_mapping(folder: Path, coding: Coding) -> None:
+    """Refuses Ultralytics' `label_mapping`, unless a table says what each value means."""
+    for path in find_files.list_files(folder, ".yaml", ".yml"):
+        is_mapped = re.search(rb"(?m)^label_mapping *:", path.read_bytes())
+        if is_mapped and not (coding.table and coding.table.values):
             raise UserError(
-                f"No table names the classes of the label maps in {self._folder}, and their values "
-                "may not be the model's class numbers. Set --class_table to the table that the "
-                "model was trained with, or to a text file with its class names in order."
+                f"{path} has a label_mapping, which is not supported. Save the label maps with "
+                "the mapped values and remove that key, or give each value's class in a CSV "
+                "file with the columns `Pixel Value` and `Class`, and set class_table to it."
             )
 
 
-def _require_two_classes(maps: Sequence[Contents], coding: Coding, where: object) -> None:
+def _require_class_numbers(maps: Maps, coding: Coding, folder: Path) -> None:
+    """Refuses maps whose values may not be the numbers of a model's named classes."""
+    has_colours = any(value.grey is None for x in maps for value in x.values)
+    if has_colours or 0 < (coding.ignore_label or 0) < len(coding.classes):
+        raise UserError(
+            f"No table names the classes of the label maps in {folder}, and their values "
+            "may not be the model's class numbers. Set --class_table to the table that the "
+            "model was trained with, or to a text file with its class names in order."
+        )
+
+
+def _require_two_classes(maps: Maps, coding: Coding, where: object) -> None:
     """Refuses binary masks whose foreground or background would be ignored."""
-    values = sorted({getattr(mark, coding.by) for x in maps for mark in x.marks}, key=str)
+    values = sorted({getattr(value, coding.by) for x in maps for value in x.values}, key=str)
     labels = [coding.labels[x] for x in values if x in coding.labels]
     if len(values) == len(labels) == 2 and labels.count(-1) == 1:
         raise UserError(
@@ -168,9 +182,9 @@ def _require_two_classes(maps: Sequence[Contents], coding: Coding, where: object
         )
 
 
-def _require_one_foreground(maps: Sequence[Contents], coding: Coding) -> None:
+def _require_one_foreground(maps: Maps, coding: Coding) -> None:
     """Refuses binary masks of which some have 1 for the foreground, and the others 255."""
-    values = {x.path: {getattr(mark, coding.by) for mark in x.marks} for x in maps}
+    values = {x.path: {getattr(value, coding.by) for value in x.values} for x in maps}
     is_mixed = set().union(*values.values()) - {0} == {1, 255} and coding.labels.get(255, -1) < 0
     if is_mixed and not any(x >= {1, 255} for x in values.values()):
         one, other = (next(path for path in values if n in values[path]) for n in (1, 255))
@@ -179,15 +193,3 @@ def _require_one_foreground(maps: Sequence[Contents], coding: Coding) -> None:
             f"{other} does. If both are the foreground, save them all alike. If 255 marks no "
             "class, save it as 254 and set head.ignore_label=254."
         )
-
-
-def open_layout(address: Address) -> LabelMaps:
-    """Any folder."""
-    keys = address.num_classes, address.ignore_label, address.class_table, address.model_classes
-    return LabelMaps(address.path, *keys)
-
-
-def _if_readable(path: Path) -> Contents | None:
-    with contextlib.suppress(UserError):  # A split that uses it will say why.
-        return map_files.contents_of(path)
-    return None

@@ -1,4 +1,4 @@
-"""What one label map holds, before anything is known of what that means."""
+"""Reads one label map's file: the pixel values that it holds, and later their classes."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,69 +10,74 @@ from PIL import ExifTags, Image
 
 from vit_jax.data import open_file_limit
 from vit_jax.data.decode import MAX_PIXELS
+from vit_jax.data.dense.canvas import Size
 from vit_jax.data.dense.digests import region_checksums
-from vit_jax.data.dense.source import Size
 from vit_jax.data.layouts.label_maps.class_tables import Colour
 from vit_jax.errors import UserError
 
-_MOST_COLOURS = 4096
+_MAX_COLOURS = 4096
 
 
-class Mark(NamedTuple):
-    """A kind of pixel. Its `number` is a grey value or a palette's index, and a colour has none."""
+class PixelValue(NamedTuple):
+    """One value in a map. `number` is its grey level or palette index, and None for a colour."""
 
     number: int | None
     colour: Colour
 
     @property
-    def level(self) -> int | None:
-        """The grey that it shows, if it is grey."""
+    def grey(self) -> int | None:
+        """The level of its colour, if that is a grey."""
         return self.colour[0] if len(set(self.colour)) == 1 else None
 
 
-class Contents(NamedTuple):
-    """A map's marks. Three equal channels are `grey`, and one bit is a `palette` of two.
+class MapSummary(NamedTuple):
+    """The distinct values in one label map.
 
-    `checksums` tells where each mark lies. Only `contents_of` fills it in.
+    Attributes:
+      kind: how they are stored. Three equal channels are `grey`, and one bit is a `palette`.
+      checksums: for each value, a checksum of where it lies. Only `summarise` fills them in.
     """
 
     path: Path
     size: Size
     kind: Literal["grey", "palette", "colours"]
-    marks: tuple[Mark, ...]
+    values: tuple[PixelValue, ...]
     palette: bytes = b""
     checksums: tuple[int, ...] = ()
 
-    def shows(self, mark: Mark) -> bool:
-        """Whether its palette has that colour at that index, used or not."""
-        return self.palette[3 * (mark.number or 0) :][:3] == bytes(mark.colour)
+    def palette_has(self, value: PixelValue) -> bool:
+        """Returns whether the palette has that colour at that index, even if no pixel uses it."""
+        return self.palette[3 * (value.number or 0) :][:3] == bytes(value.colour)
 
 
-def contents_of(path: Path) -> Contents:
-    """Reads the whole file."""
-    with _opened(path) as image:
-        contents, checksums = _contents(image, path), region_checksums(_stored(image))
-    return contents._replace(checksums=tuple(checksums.values()))
+Maps = Sequence[MapSummary]
 
 
-def read_labels(path: Path, labels_of: Callable[[Contents], Sequence[int]]) -> np.ndarray:
-    """Each pixel's label, given one for each mark."""
-    with _opened(path) as image:
-        contents, stored = _contents(image, path), _stored(image)
+def summarise(path: Path) -> MapSummary:
+    """Reads a whole label map, and returns its summary."""
+    with _open_map(path) as image:
+        summary, checksums = _list_values(image, path), region_checksums(_pixel_keys(image))
+    return summary._replace(checksums=tuple(checksums.values()))
+
+
+def read_labels(path: Path, labels_of: Callable[[MapSummary], Sequence[int]]) -> np.ndarray:
+    """Reads each pixel's class. `labels_of` returns the class of each of a summary's values."""
+    with _open_map(path) as image:
+        summary, stored = _list_values(image, path), _pixel_keys(image)
         is_rgb = image.mode == "RGB"
-    labels = np.array(labels_of(contents), np.int16)
-    keys = np.array([mark.number for mark in contents.marks])
+    labels = np.array(labels_of(summary), np.int16)
+    keys = np.array([value.number for value in summary.values])
     if is_rgb:
-        keys = np.array([mark.colour for mark in contents.marks]) @ (1 << 16, 1 << 8, 1)
-    elif keys[0] >= 0 and keys[-1] < 1 << 16:
+        keys = np.array([value.colour for value in summary.values]) @ (1 << 16, 1 << 8, 1)
+    elif keys[0] >= 0 and keys[-1] < 1 << 16:  # A look-up table is faster than a search.
         table = np.zeros(keys[-1] + 1, np.int16)
         table[keys] = labels
         return table[stored]
     return labels[np.searchsorted(keys, stored)]
 
 
-def _stored(image: Image.Image) -> np.ndarray:
-    """Returns one whole number for each pixel. The numbers sort as the map's marks do."""
+def _pixel_keys(image: Image.Image) -> np.ndarray:
+    """Returns one whole number for each pixel. The numbers sort as the map's values do."""
     stored = np.asarray(image)
     if stored.ndim == 3:
         stored = stored.astype(np.int32)
@@ -80,32 +85,33 @@ def _stored(image: Image.Image) -> np.ndarray:
     return stored.astype(np.uint8) if stored.dtype == np.bool_ else stored
 
 
-def _contents(image: Image.Image, path: Path) -> Contents:
-    """The marks are in the order of what is stored."""
+def _list_values(image: Image.Image, path: Path) -> MapSummary:
+    """Returns an image's distinct values, sorted."""
     size = image.height, image.width
     if image.mode.startswith("I"):
-        values = np.unique(np.asarray(image)).tolist()
-    elif counted := image.getcolors(_MOST_COLOURS):
-        values = sorted(value for _, value in counted)
+        stored = np.unique(np.asarray(image)).tolist()
+    elif counted := image.getcolors(_MAX_COLOURS):
+        stored = sorted(value for _, value in counted)
     else:
-        raise ValueError(f"it has over {_MOST_COLOURS:,} colours, as a photograph has")
+        raise ValueError(f"it has over {_MAX_COLOURS:,} colours, as a photograph has")
     if image.mode == "RGB":
-        marks = tuple(Mark(Mark(None, colour).level, colour) for colour in values)
-        is_grey = all(mark.number is not None for mark in marks)
-        return Contents(path, size, "grey" if is_grey else "colours", marks)
+        values = tuple(PixelValue(PixelValue(None, colour).grey, colour) for colour in stored)
+        is_grey = all(value.number is not None for value in values)
+        return MapSummary(path, size, "grey" if is_grey else "colours", values)
     if image.mode == "1":
-        marks = tuple(Mark(n, (255 * n,) * 3) for n in sorted({int(x > 0) for x in values}))
-        return Contents(path, size, "palette", marks)
+        values = tuple(PixelValue(n, (255 * n,) * 3) for n in sorted({int(x > 0) for x in stored}))
+        return MapSummary(path, size, "palette", values)
     palette = bytes(image.getpalette() or ())
     # Indices that are saved with no palette get one that is all black.
-    if image.mode == "P" and (any(palette) or values == [0]):
-        marks = tuple(Mark(n, tuple(palette[3 * n : 3 * n + 3]) or (0, 0, 0)) for n in values)
-        return Contents(path, size, "palette", marks, palette)
-    return Contents(path, size, "grey", tuple(Mark(n, (n,) * 3) for n in values))
+    if image.mode == "P" and (any(palette) or stored == [0]):
+        colours = (tuple(palette[3 * n : 3 * n + 3]) or (0, 0, 0) for n in stored)
+        return MapSummary(path, size, "palette", tuple(map(PixelValue, stored, colours)), palette)
+    return MapSummary(path, size, "grey", tuple(PixelValue(n, (n,) * 3) for n in stored))
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _open_map(path: Path) -> Iterator[Image.Image]:
+    """Opens a label map, and refuses one whose labels would not be read exactly."""
     try:
         with Image.open(path) as image:
             if image.format in ("JPEG", "MPO") or image.mode in ("F", "CMYK", "YCbCr", "LAB", "PA"):

@@ -1,4 +1,4 @@
-"""Where images and their label maps lie, and which belongs to which."""
+"""Finds the folders of images and of label maps, and pairs each image with its map."""
 
 import collections
 import re
@@ -10,25 +10,28 @@ from vit_jax.errors import UserError, abridged
 
 _IMAGES = ("images", "image", "imgs", "img", "img_dir")
 _MAPS = ("annotations", "masks", "mask", "labels", "ann_dir")
+_MAP_FOLDER_ENDINGS = ("_labels", "_masks", "annot")  # As in `train_labels`.
 
 
-class Files(NamedTuple):
-    """A split's images and maps, by their names within their folders, and the folders to search.
+class SplitFiles(NamedTuple):
+    """A split's images and label maps, by their paths within their folders.
 
-    `fault` says why the split can't be used, if it can't.
+    Attributes:
+      table_folders: where to look for a table of the classes.
+      fault: the message, if the split can't be used.
     """
 
     images: dict[str, Path]
     maps: dict[str, Path]
-    folders: tuple[Path, ...] = ()
+    table_folders: tuple[Path, ...] = ()
     fault: str | None = None
 
     def pairs(self) -> list[tuple[Path, Path]]:
-        """Every image must have a label map, and every map an image."""
+        """Returns each image with its label map, and refuses a file that has no partner."""
         if self.fault:
             raise UserError(self.fault)
         images, maps = find_files.by_stem(self.images), find_files.by_stem(self.maps)
-        suffix = suffix_of(images, maps)
+        suffix = _common_suffix(images, maps)
         wanted = {stem + suffix for stem in images}
         if alone := [str(maps[stem]) for stem in maps if stem not in wanted]:
             raise UserError(f"There is no image for the label map {abridged(alone, 3)}.")
@@ -37,25 +40,27 @@ class Files(NamedTuple):
         return [(images[stem], maps[stem + suffix]) for stem in sorted(images)]
 
 
-def splits_in(folder: Path) -> dict[str, Files]:
-    """Those that have label maps."""
+def find_splits(folder: Path) -> dict[str, SplitFiles]:
+    """Finds the splits that have label maps."""
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}.")
-    top = find_files.subfolders(folder)
-    images, maps = find_files.first_of(top, _IMAGES), _maps_among(top)
+    subfolders = find_files.subfolders(folder)
+    images, maps = find_files.first_of(subfolders, _IMAGES), _maps_folder(subfolders)
     if images and maps and (found := find_files.subfolders(maps)):
         beside = find_files.subfolders(images)
-        apart = {name: _apart(beside.get(name), path) for name, path in found.items()}
-        is_split = any(map(find_files.is_split, found))
-        return apart if is_split else find_files.unsplit(_apart(images, maps)) | apart
+        splits = {name: _from_two_folders(beside.get(name), path) for name, path in found.items()}
+        if any(map(find_files.is_split, splits)):
+            return splits
+        return find_files.single_split(_from_two_folders(images, maps)) | splits
     splits = {}
-    for whole_name, path in top.items():
+    for whole_name, path in subfolders.items():
         name = whole_name.removesuffix("_images")
-        twin = find_files.first_of(top, (f"{name}{x}" for x in ("_labels", "_masks", "annot")))
-        if find_files.is_split(name) and (files := _apart(path, twin) if twin else _within(path)):
-            splits[name] = files
-    if not splits and (files := _within(folder, with_splits=False)):
-        splits = find_files.unsplit(files)
+        if find_files.is_split(name):
+            maps = find_files.first_of(subfolders, (name + x for x in _MAP_FOLDER_ENDINGS))
+            if files := _from_two_folders(path, maps) if maps else _from_one_folder(path):
+                splits[name] = files
+    if not splits and (files := _from_one_folder(folder, nested=False)):
+        splits = find_files.single_split(files)
     if not splits:
         raise UserError(
             f"{folder} needs the folders images/SPLIT and annotations/SPLIT, or SPLIT/images and "
@@ -64,13 +69,8 @@ def splits_in(folder: Path) -> dict[str, Files]:
     return splits
 
 
-def is_like_ade20k(folder: Path) -> bool:
-    """Whether it has `images` and `annotations`."""
-    return {"images", "annotations"} <= find_files.subfolders(folder).keys()
-
-
-def suffix_of(images: dict[str, Path], maps: dict[str, Path]) -> str:
-    """What most maps add to their images' stems, such as `_mask`."""
+def _common_suffix(images: dict[str, Path], maps: dict[str, Path]) -> str:
+    """Returns what most maps add to their images' stems, such as `_mask`."""
     if images.keys() == maps.keys():
         return ""
     counts = collections.Counter(
@@ -82,23 +82,24 @@ def suffix_of(images: dict[str, Path], maps: dict[str, Path]) -> str:
     return max(counts, key=lambda suffix: (counts[suffix], -len(suffix)), default="")
 
 
-def _maps_among(top: dict[str, Path]) -> Path | None:
-    """`annotations` or `labels` may hold the boxes, beside `masks`."""
-    return next((top[x] for x in _MAPS if x in top and any(listing.names_under(top[x]))), None)
+def _maps_folder(subfolders: dict[str, Path]) -> Path | None:
+    """Returns the first usual folder that has images. `annotations` may hold only boxes."""
+    candidates = (subfolders[name] for name in _MAPS if name in subfolders)
+    return next((folder for folder in candidates if any(listing.names_under(folder))), None)
 
 
-def _apart(images: Path | None, maps: Path) -> Files:
-    found = find_files.images_in(images) if images else {}
-    return Files(found, find_files.images_in(maps), (maps, maps.parent))
+def _from_two_folders(images: Path | None, maps: Path) -> SplitFiles:
+    found = find_files.images_under(images) if images else {}
+    return SplitFiles(found, find_files.images_under(maps), (maps, maps.parent))
 
 
-def _within(folder: Path, *, with_splits: bool = True) -> Files | None:
-    """`images` and `masks` or, as Roboflow writes, `X_mask.png` beside each image."""
-    top = find_files.subfolders(folder)
-    images, maps = find_files.first_of(top, _IMAGES), _maps_among(top)
+def _from_one_folder(folder: Path, *, nested: bool = True) -> SplitFiles | None:
+    """Finds `images` and `masks` or, as Roboflow writes, `X_mask.png` beside each image."""
+    subfolders = find_files.subfolders(folder)
+    images, maps = find_files.first_of(subfolders, _IMAGES), _maps_folder(subfolders)
     if images and maps:
-        return _apart(images, maps)
-    named = find_files.images_in(folder) if with_splits or not top else {}
+        return _from_two_folders(images, maps)
+    named = find_files.images_under(folder) if nested or not subfolders else {}
     found = {x: path for x, path in named.items() if re.search(r"[_-]mask$", find_files.stem_of(x))}
     others = {name: path for name, path in named.items() if name not in found}
-    return Files(others, found, (folder,)) if found and others else None
+    return SplitFiles(others, found, (folder,)) if found and others else None

@@ -1,133 +1,114 @@
-"""YOLO's text files of boxes or polygons, one for each image."""
+"""Reads YOLO's layout: a text file of boxes or polygons for each image."""
 
 import itertools
 import logging
-from collections.abc import Collection
 from pathlib import Path
 
 from vit_jax.data.dense import boxes, headers
 from vit_jax.data.dense.class_names import require_distinct
-from vit_jax.data.dense.source import (
-    DenseDataset,
-    Scene,
-    Scenes,
-    image_id_of,
-    of_objects,
-    selected,
-)
-from vit_jax.data.layouts import find_files, listing
-from vit_jax.data.layouts.yolo import yolo_labels, yolo_rows
-from vit_jax.data.layouts.yolo.yolo_config import Config, config_at, located
+from vit_jax.data.dense.source import DenseDataset, Scene, Scenes, load_slices
+from vit_jax.data.layouts import find_files
+from vit_jax.data.layouts.yolo import yolo_labels
+from vit_jax.data.layouts.yolo.yolo_config import Config, find_config, resolve_path
 from vit_jax.data.source import Address
 from vit_jax.errors import UserError, abridged
 
 _LOG = logging.getLogger(__name__)
 
-_UNREADABLE_SIZE = (640, 640)  # It keeps a damaged image's place until the loader reports it.
+_UNREADABLE_SIZE = (640, 640)  # A damaged image keeps its place until the loader reports it.
 
 
 class Yolo(DenseDataset):
-    """An image with no label file has no objects."""
+    """A YOLO data set. An image with no label file has no objects."""
 
     layout = "YOLO"
 
     def __init__(self, config: Config) -> None:
-        self._config = config
-        self._read: dict[str, list[Scene]] = {}
-        self.only_file = find_files.only_split(config.splits)
-
-    @property
-    def split_names(self) -> Collection[str]:
-        """Those that its files or its folders name."""
-        return self._config.splits.keys()
+        self._config, self.split_names = config, list(config.splits)
+        self.only_file = find_files.aliased_split(config.splits)
+        self._loaded: dict[str, list[Scene]] = {}
 
     def split(self, spec: str) -> Scenes:
-        """Reads every label file, and every image's header for its size."""
-        scenes, classes = selected(spec, self.split_names, self._scenes), self._config.classes
-        return of_objects(spec, scenes, dict(enumerate(classes)))
+        """Returns a split, after reading its label files and its images' headers."""
+        scenes = load_slices(spec, self.split_names, self._scenes)
+        return boxes.make_split(spec, scenes, dict(enumerate(self._config.classes)))
 
     def _scenes(self, split: str) -> list[Scene]:
-        if split in self._read:
-            return self._read[split]
-        config, (images, labels) = self._config, self._files(split)
-        shape = len(config.classes), config.keypoint_numbers
-        rows = [yolo_rows.rows_in(path, *shape) if path else [] for path in labels]
-        if not config.has_polygons and yolo_rows.look_like_poses([x for y in rows for x in y]):
+        if split in self._loaded:
+            return self._loaded[split]
+        config, (images, labels) = self._config, self._find_files(split)
+        counts = len(config.classes), config.keypoint_numbers
+        rows = [yolo_labels.read_rows(labels[x], *counts) if x in labels else [] for x in images]
+        if not config.has_polygons and yolo_labels.look_like_poses([*itertools.chain(*rows)]):
             raise UserError(
-                f"The rows of {split}, as in {next(filter(None, labels))}, could be poses or "
+                f"The rows of {split}, as in {next(iter(labels.values()))}, could be poses or "
                 "polygons; give data.yaml the poses' kpt_shape, or the line `task: segment`."
             )
-        scenes, sizes = [], headers.of_each(headers.upright_size, images)
-        empty = repeated = 0
+        scenes, sizes = [], headers.map_files(headers.upright_size, images)
         for image, own_rows, size in zip(images, rows, sizes, strict=True):
             size = size or _UNREADABLE_SIZE
-            filled = [x for row in own_rows if (x := yolo_rows.annotation_of(row, size))]
-            kept = boxes.without_repeats(filled)
-            empty, repeated = (
-                empty + len(own_rows) - len(filled),
-                repeated + len(filled) - len(kept),
-            )
-            fields = {"image_id": image_id_of(image), "objects": kept}
+            objects = [x for row in own_rows if (x := yolo_labels.to_annotation(row, size))]
+            fields = {"image_id": boxes.image_id_of(image), "objects": objects}
             scenes.append(Scene.of_file(image, size, is_measured=True, **fields))
-        boxes.report_left_out(empty, repeated, split)
-        everything = itertools.chain(scenes, *self._read.values())
-        used = {x["category_id"] for scene in everything for x in scene.objects}
+        scenes = boxes.drop_repeats(scenes, sum(map(len, rows)), split)
+        so_far = itertools.chain(scenes, *self._loaded.values())
+        used = {x["category_id"] for scene in so_far for x in scene.objects}
         require_distinct({n: config.classes[n] for n in sorted(used)}, config.file)
-        return self._read.setdefault(split, scenes)
+        return self._loaded.setdefault(split, scenes)
 
-    def _files(self, split: str) -> tuple[list[Path], list[Path | None]]:
-        """The images, and each one's label file."""
-        entries = [self._entry(written) for written in self._config.splits[split]]
-        images = [*dict.fromkeys(image for entry in entries for image in self._images(entry))]
-        found = yolo_labels.label_files(images)
-        if images and not found:
+    def _find_files(self, split: str) -> tuple[list[Path], dict[Path, Path]]:
+        """Returns a split's images, and the label file of each image that has one."""
+        images: list[Path] = []
+        folders, roots = [], self._config.roots
+        for written in self._config.splits[split]:
+            if not (path := resolve_path(written, roots)):
+                raise UserError(
+                    f"{self._config.file} names {written}, which is not in {roots[0]}. Correct or "
+                    "remove that line."
+                )
+            if path.is_dir():
+                folders.append(find_files.subfolders(path).get("images", path))
+                images += find_files.images_under(folders[-1]).values()
+            else:
+                images += _read_image_list(path, roots)
+        images = list(dict.fromkeys(images))
+        labels = yolo_labels.find_label_files(images)
+        if images and not labels:
             raise UserError(
                 f"No image of {split} has a label file. That of {images[0]} would be "
                 f"{images[0].stem}.txt, under labels/ in place of images/, or beside it."
             )
-        if backgrounds := [str(image) for image in images if image not in found]:
-            folders = [_image_folder(entry) for entry in entries if entry.is_dir()]
-            if lost := [*map(str, yolo_labels.lost_labels(images, folders))]:
+        if bare := [str(image) for image in images if image not in labels]:
+            if orphans := [str(x) for x in yolo_labels.find_orphans(images, folders)]:
                 raise UserError(
-                    f"There is no image for the labels in {abridged(lost, 3)}, and no label file "
-                    f"for {abridged(backgrounds, 3)}. Give each label file its image's name and "
+                    f"There is no image for the labels in {abridged(orphans, 3)}, and no label "
+                    f"file for {abridged(bare, 3)}. Give each label file its image's name and "
                     "subfolder, or remove it if its image is gone."
                 )
-            count = len(backgrounds)
-            _LOG.info("%d image(s) of %s have no label file, so no objects.", count, split)
-        return images, [found.get(image) for image in images]
-
-    def _entry(self, written: str) -> Path:
-        if not (path := located(written, self._config.tops)):
-            file, top = self._config.file, self._config.tops[0]
-            raise UserError(
-                f"{file} names {written}, which is not in {top}. Correct or remove that line."
-            )
-        return path
-
-    def _images(self, entry: Path) -> list[Path]:
-        if entry.is_dir():
-            return [*listing.images_under(_image_folder(entry))]
-        lines, tops = find_files.lines_of(entry), [entry.parent, *self._config.tops]
-        found = {number: located(line, tops) for number, line in lines.items()}
-        found = {
-            n: x for n, x in found.items() if not lines[n].startswith("#") or (x and x.is_file())
-        }
-        if missing := [f"{lines[n]} (line {n})" for n, x in found.items() if not x or x.is_dir()]:
-            raise UserError(f"{entry} lists images that are not there: {abridged(missing, 3)}.")
-        return [*filter(None, found.values())]
+            _LOG.info("%d image(s) of %s have no label file, so no objects.", len(bare), split)
+        return images, labels
 
 
-def _image_folder(entry: Path) -> Path:
-    return find_files.subfolders(entry).get("images", entry)
+def _read_image_list(path: Path, roots: list[Path]) -> list[Path]:
+    """Reads an image's path from each line. A `#` starts a comment, unless the line is a file."""
+    images, missing = [], []
+    for number, line in find_files.read_lines(path).items():
+        image = resolve_path(line, [path.parent, *roots])
+        if image and not image.is_dir():
+            images.append(image)
+        elif not line.startswith("#"):
+            missing.append(f"{line} (line {number})")
+    if missing:
+        raise UserError(f"{path} lists images that are not there: {abridged(missing, 3)}.")
+    return images
 
 
 def open_layout(address: Address) -> Yolo | None:
-    """A data.yaml or an obj.data, or a folder with one of them or with a list of class names."""
+    """Opens a data.yaml or an obj.data, or a folder with one of them or with a list of classes."""
     if address.path.suffix.lower() in (".yaml", ".yml") and not address.path.exists():
         raise UserError(f"There is no file {address.name}.")
-    if address.is_tfds or not (config := config_at(address.path)):
+    if address.is_tfds or not (config := find_config(address.path)):
         return None
     if address.image_folder:
-        raise UserError(f"Nothing would read image_folder: {config.file} places YOLO's images.")
+        raise UserError(f"Remove image_folder: {config.file} says where YOLO's images are.")
     return Yolo(config)

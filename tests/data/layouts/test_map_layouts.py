@@ -209,6 +209,13 @@ def test_a_table_gives_each_colour_one_class(tmp_path, name):
         assert_reads(opened(root, class_table=str(table.rename(tmp_path / f"my_{name}"))))
 
 
+@pytest.mark.parametrize("second", [(220, 40, 40), (1, 1, 1), (255, 255, 255)])
+def test_colours_are_never_ignored_for_want_of_a_table(tmp_path, second):
+    write(tmp_path, lambda x: Image.fromarray(np.uint8([COLOURS[0], second, COLOURS[2]])[x]))
+    with pytest.raises(UserError, match=r"09\.png is in colours, such as \(40, 60, 220\)"):
+        opened(tmp_path, num_classes=2)
+
+
 def test_a_tables_rows_may_be_ignored_or_be_numbers_and_a_stray_colour_is_named(tmp_path):
     (write(tmp_path) / "class_dict.csv").write_text(COLOUR_TABLES["class_dict.csv"])
     assert_reads(opened(tmp_path))

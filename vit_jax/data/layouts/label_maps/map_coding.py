@@ -105,13 +105,14 @@ def choose_coding(
             return Coding(classes, ignored, "colour", labels, table)
 
     # Binary masks.
+    no_class = {} if ignored is None else {ignored: -1}
     may_be_binary = count in (0, 2) and ignored not in _BLACK_AND_WHITE
     known = set(labels) | (_BLACK_AND_WHITE if may_be_binary and ignored is None else set())
     by = _index_or_grey(maps, known, ignored)
     found = {getattr(value, by) for value in _values(maps)} - {ignored}
     if may_be_binary and found - {0} == {255}:
         _LOG.info("The label maps are black and white: 0 is the first class, and 255 the second.")
-        return Coding(classes or ("0", "1"), ignored, by, {0: 0, 255: 1, ignored: -1}, table)
+        return Coding(classes or ("0", "1"), ignored, by, {0: 0, 255: 1} | no_class, table)
 
     # Class numbers.
     if not count and (coloured := [x.path for x in maps if x.kind == "colours"]):
@@ -131,7 +132,7 @@ def choose_coding(
             "it names the label 0, remove its line. Otherwise set class_table to a CSV file with "
             "the columns `Pixel Value` and `Class`."
         )
-    return Coding(classes or tuple(map(str, values)), ignored, by, labels | {ignored: -1}, table)
+    return Coding(classes or tuple(map(str, values)), ignored, by, labels | no_class, table)
 
 
 def _soft_edge_hint(maps: Maps) -> str:

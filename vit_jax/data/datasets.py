@@ -1,29 +1,35 @@
-"""The source seam: from what a user calls a data set to the reader of its layout."""
+"""Opens a data set by its name or path, with the reader of whichever layout it has."""
 
 import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from vit_jax import storage
-from vit_jax.data.sequences import SequenceDataset
+from vit_jax.data.layouts.sequences import SequenceDataset
 from vit_jax.data.source import Address, Dataset
 from vit_jax.errors import UserError
+from vit_jax.io import storage
 
-REGISTERED: dict[str, Any] = {}
+REGISTERED: dict[str, Any] = {}  # The data sets that were given to `vit_jax.register`.
 
 _INFO = "dataset_info.json"
 
-# For each kind of target, the modules of `data` to try in turn. Each has `open_layout(address)`,
-# which returns None for what is not its own. Some take seconds to import, so none is until asked.
+# For each kind of target, the modules of `layouts` to try. Each has `open_layout(address)`, which
+# returns None for data in another layout. Some take seconds to import, so each waits for its turn.
 LAYOUTS = {
-    "classes": ("list_files", "tables.layout", "folders", "digits", "tfds_source"),
-    "pixels": ("dense.voc_maps", "dense.label_maps"),
-    "objects": ("dense.coco", "dense.yolo", "dense.voc", "dense.coco_tfds"),
+    "classes": (
+        "list_files",
+        "tables.layout",
+        "class_folders.folders",
+        "digits",
+        "tfds.tfds_source",
+    ),
+    "pixels": ("voc.voc_maps", "label_maps.label_maps"),
+    "objects": ("coco.coco", "yolo.yolo", "voc.voc", "coco.coco_tfds"),
 }
 
 
 def open_source(address: Address, target: str, given: Any = None) -> Any:
-    """The data set at an address, or the `given` one, with that kind of target for each image."""
+    """Opens the `given` data set, or else the one at `address`. `target` is a key of `LAYOUTS`."""
     given = REGISTERED.get(address.name) if given is None else given
     if isinstance(given, Mapping):
         if target != "classes":
@@ -37,14 +43,14 @@ def open_source(address: Address, target: str, given: Any = None) -> Any:
     if storage.is_bucket(address.name):
         address = address._replace(name=_prepared_in_bucket(address.name, target))
     for layout in LAYOUTS[target]:
-        found = importlib.import_module(f"vit_jax.data.{layout}").open_layout(address)
+        found = importlib.import_module(f"vit_jax.data.layouts.{layout}").open_layout(address)
         if found is not None:
             return found
-    raise UserError(f"No layout with {target} reads {address.name}.")
+    raise UserError(f"{address.name} is in no known layout of images with {target}.")
 
 
 def _prepared_in_bucket(name: str, target: str) -> str:
-    """The other layouts read a file for each image, and look at every one before they start."""
+    """Returns the folder of TFDS shards in a bucket. Other layouts would need too many requests."""
     folder = storage.locate(name)
     if target != "classes" and not (target == "objects" and (folder / _INFO).exists()):
         raise UserError(f"A dense model can't read {name} from a bucket; copy it to a disk.")

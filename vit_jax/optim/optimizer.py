@@ -1,6 +1,5 @@
-"""The update rule."""
+"""Builds the optimizer: SGD, AdamW, Muon or a registered one."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
@@ -9,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.config.settings import BUILT_IN_OPTIMIZERS
+from vit_jax.config.settings import BUILT_IN_OPTIMIZERS, Settings
 from vit_jax.errors import NOT_IMPORTED, UserError, abridged
-from vit_jax.models.roles import Role, Roles, map_roles, roles_of
+from vit_jax.models.params.roles import Role, Roles, map_roles
 from vit_jax.ops import hardware
 from vit_jax.optim import averaging
 from vit_jax.optim.muon import scale_by_muon
-from vit_jax.optim.schedule import make_schedule as make_schedule  # Public here too.
 
 # Each is a function of the learning rate, as optax's own are.
 REGISTERED: dict[str, Callable[[Any], optax.GradientTransformation]] = {}
@@ -27,33 +25,8 @@ _DECAYED = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class RuleSettings:
-    """The keys that shape an update's program."""
-
-    optimizer: str
-    optim_dtype: str
-    grad_norm_clip: float
-    weight_decay_on: str
-    ema_decay: float
-    precision: str
-    adam_b2: float = dataclasses.field(default=0.999, kw_only=True)
-
-
-@dataclasses.dataclass(frozen=True)
-class RateSettings:
-    """Those that are only numbers in it."""
-
-    base_lr: float
-    weight_decay: float
-    weight_decay_by: str
-    head_lr_scale: float
-    layer_decay: float
-    backbone_lr_scale: float | None
-
-
 class Rates(NamedTuple):
-    """The numbers that an update multiplies by."""
+    """The optimizer's settings that can change without recompiling the step."""
 
     lr: Any
     weight_decay: Any
@@ -62,8 +35,8 @@ class Rates(NamedTuple):
     backbone_lr_scale: Any = 1.0
 
     @classmethod
-    def of(cls, settings: RateSettings) -> Self:
-        """Those at the schedule's peak."""
+    def of(cls, settings: Settings) -> Self:
+        """Returns the rates at the peak of the learning rate's schedule."""
         decay = settings.weight_decay
         if settings.weight_decay_by == "schedule":  # The last stage multiplies by the whole rate.
             decay /= settings.base_lr
@@ -71,31 +44,18 @@ class Rates(NamedTuple):
         return cls(settings.base_lr, decay, settings.head_lr_scale, settings.layer_decay, backbone)
 
 
-def make_optimizer(
-    settings: Any, schedule: optax.Schedule, roles: Roles = roles_of
-) -> optax.GradientTransformation:
-    """`update_rule` with a schedule, and settings that have the keys of `RateSettings` too."""
-    return update_rule(settings, roles, schedule, Rates.of(settings))
+def make_optimizer(settings: Settings, roles: Roles) -> optax.GradientTransformationExtraArgs:
+    """Returns the optimizer, which clips, takes its step, decays the weights and averages them.
 
-
-def update_rule(
-    settings: RuleSettings,
-    roles: Roles,
-    schedule: optax.Schedule = lambda _: 0.0,
-    usual: Rates = Rates(0.0, 0.0, 1.0, 1.0),  # noqa: B008
-) -> optax.GradientTransformationExtraArgs:
-    """Clips, takes the optimizer's step, decays the weights, and tracks their average.
-
-    `update(..., rates=)` takes the place of the schedule and of the `usual` rates.
+    Its `update` takes each step's `rates` as a keyword. They are arguments, and not constants, so
+    that the trials of a sweep can share one compiled step.
     """
 
-    def update(
-        gradient: Any, state: Any, params: Any = None, rates: Rates | None = None, **_: Any
-    ) -> Any:
-        rates = rates or usual._replace(lr=schedule(state["rate"].count))
-        return _stages(settings, roles, rates).update(gradient, state, params)
+    def update(gradient: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        return _stages(settings, roles, extra["rates"]).update(gradient, state, params)
 
-    return optax.GradientTransformationExtraArgs(_stages(settings, roles, usual).init, update)
+    init = _stages(settings, roles, Rates(0.0, 0.0, 1.0, 1.0)).init
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def require_known(optimizer: str) -> None:
@@ -118,8 +78,8 @@ def require_usable(name: str, params: Any) -> None:
         raise UserError(f"The optimizer {name} needs more than a gradient: {error}") from error
     if not any(x is step.jaxpr.invars[0] for line in step.eqns for x in line.invars):
         raise UserError(
-            f"The optimizer {name} does not read the rate that it is given at each step, so "
-            "base_lr would have no effect. Pass the rate on, without optax.inject_hyperparams."
+            f"The optimizer {name} ignores the learning rate that it is given at each step, so "
+            "base_lr would have no effect. Pass it on, without optax.inject_hyperparams."
         )
     if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(state)):
         raise UserError(f"The optimizer {name} keeps a random key, which a checkpoint can't hold.")
@@ -146,8 +106,8 @@ def require_effect(rates: Rates, decay_on: str, roles: Mapping[str, Role]) -> No
         )
 
 
-def _stages(settings: RuleSettings, roles: Roles, rates: Rates) -> Any:
-    """Checkpoints hold each stage's state, under its name."""
+def _stages(settings: Settings, roles: Roles, rates: Rates) -> Any:
+    """Returns the optimizer as a chain. Checkpoints store each stage's state under its name."""
     clip, decay, rate = settings.grad_norm_clip, rates.weight_decay, -rates.lr
     if settings.optimizer in REGISTERED:  # It applies the rate itself, wherever it chooses to.
         moments, decay, rate = REGISTERED[settings.optimizer](rates.lr), rate * decay, 1.0
@@ -173,7 +133,7 @@ def _decays(decay_on: str, role: Role) -> bool:
     return role.part != "statistics" and role.kind in _DECAYED[decay_on]
 
 
-def _moments(settings: RuleSettings, roles: Roles) -> optax.GradientTransformation:
+def _moments(settings: Settings, roles: Roles) -> optax.GradientTransformation:
     require_known(settings.optimizer)
     dtype = jnp.dtype(settings.optim_dtype)
     if settings.optimizer == "sgd":
@@ -190,7 +150,7 @@ def _moments(settings: RuleSettings, roles: Roles) -> optax.GradientTransformati
 
 
 def _scale_by_layer(rates: Rates, roles: Roles) -> optax.GradientTransformation:
-    """The head has its own scale, and each layer below it `layer_decay` times the one above."""
+    """Returns a stage that scales the updates of the head, and of each layer by its depth."""
 
     def update(changes: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         decay = functools.cache(lambda depth: rates.layer_decay ** (depth or 0))

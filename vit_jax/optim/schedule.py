@@ -1,34 +1,20 @@
-"""The learning rate of each update. Updates count from 0."""
+"""Builds the learning rate's schedule. Steps count from 0."""
 
 import collections
-import dataclasses
 
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
 from vit_jax.config import lists
+from vit_jax.config.settings import Settings
 
 _LINEAR_END = 1e-5
 _POLYNOMIAL_POWER = 0.9
 
 
-@dataclasses.dataclass(frozen=True)
-class ScheduleSettings:
-    """The keys that shape it."""
-
-    base_lr: float
-    start_lr: float
-    end_lr: float | None
-    epochs: float | None
-    warmup_steps: int | None
-    warmup_epochs: float | None
-    decay_type: str
-    decay_epochs: str | None
-
-
-def warmup_steps(settings: ScheduleSettings, total_steps: int) -> int:
-    """`warmup_epochs` keeps its share of `epochs` when `total_steps` shortens the run."""
+def warmup_steps(settings: Settings, total_steps: int) -> int:
+    """Returns the warm-up's length. `warmup_epochs` shrinks with a run that is shortened."""
     if settings.warmup_steps is not None:
         return settings.warmup_steps
     if settings.warmup_epochs is not None:
@@ -36,14 +22,14 @@ def warmup_steps(settings: ScheduleSettings, total_steps: int) -> int:
     return total_steps // 10
 
 
-def drop_steps(settings: ScheduleSettings, total_steps: int) -> list[int]:
-    """The steps at which `decay_type=steps` lowers the rate."""
+def drop_steps(settings: Settings, total_steps: int) -> list[int]:
+    """Returns the steps at which `decay_type=steps` lowers the learning rate."""
     epoch = total_steps / (settings.epochs or 1)
     return sorted(round(n * epoch) for n in lists.decay_epochs(settings))
 
 
-def make_schedule(settings: ScheduleSettings, total_steps: int) -> optax.Schedule:
-    """Linear warm-up from `start_lr`, then decay to `end_lr`."""
+def make_schedule(settings: Settings, total_steps: int) -> optax.Schedule:
+    """Returns a schedule that warms up linearly from `start_lr`, and then decays to `end_lr`."""
     peak, end, warmup = settings.base_lr, settings.end_lr, warmup_steps(settings, total_steps)
     if end is None:
         end = _LINEAR_END if settings.decay_type == "linear" else 0.0
@@ -72,7 +58,7 @@ def make_schedule(settings: ScheduleSettings, total_steps: int) -> optax.Schedul
 def _by_epoch(
     rise: optax.Schedule, decay: optax.Schedule, warmup: int, epoch_steps: float
 ) -> optax.Schedule:
-    """As PVT's code runs timm's: an epoch has the rate for the start of the one before.
+    """Returns PVT's schedule, in which an epoch has the learning rate of the one before.
 
     The decay counts from step 0, so the warm-up ends slightly under the peak.
     """

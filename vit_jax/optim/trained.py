@@ -1,11 +1,11 @@
-"""Which parameters a run trains."""
+"""Decides which parameters a run trains, and which it freezes."""
 
 from collections.abc import Mapping
 
 from vit_jax.errors import UserError, abridged
-from vit_jax.models import lora
-from vit_jax.models.params import Params, flatten, nest
-from vit_jax.models.roles import Role, Roles
+from vit_jax.models.methods import lora
+from vit_jax.models.params.roles import Role, Roles
+from vit_jax.models.params.tree import Params, flatten, nest
 
 # Running statistics follow the layers that adapters change.
 _PARTS = {"lora": ("head", "statistics"), "linear": ("head",)}
@@ -14,7 +14,7 @@ _PARTS = {"lora": ("head", "statistics"), "linear": ("head",)}
 def divided(
     method: str, params: Params, roles: Roles, frozen_share: float = 0.0
 ) -> tuple[Params, Params]:
-    """The frozen parameters, and the trained ones. No gradient is computed below the lowest."""
+    """Splits the parameters into the frozen and the trained, for `method` and `frozen_share`."""
     if method == "full" and not frozen_share:
         return {}, params
     frozen = flatten(params)
@@ -29,7 +29,7 @@ def divided(
 
 
 def _above(share: float, roles: Mapping[str, Role]) -> list[str]:
-    """What lies above that share of the blocks. All that comes before them is one more layer."""
+    """Returns the names of the parameters above the lowest `share` of the blocks."""
     depths = {name: role.depth for name, role in roles.items() if role.depth is not None}
     if lost := [name for name in roles if name not in depths]:
         raise UserError(

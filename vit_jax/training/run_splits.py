@@ -5,20 +5,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from vit_jax.checkpoints import seen_files
-from vit_jax.checkpoints.seen import SeenImages
-from vit_jax.checkpoints.sources import read_weights
-from vit_jax.config.settings import Settings, part_of
-from vit_jax.data import contents
+from vit_jax.config.settings import Settings
+from vit_jax.data import sample_hashes
 from vit_jax.errors import UserError
 from vit_jax.splits import older_runs
 from vit_jax.splits.hashing import hash_images, name_of
 from vit_jax.splits.owner import SplitOwner
 from vit_jax.splits.scoring import Scored
-from vit_jax.tasks import calibration, start
+from vit_jax.tasks import start
+from vit_jax.tasks.classification import calibration
 from vit_jax.tasks.start import Data
 from vit_jax.training.reuse import Reuse
 from vit_jax.training.workdir import Workdir
+from vit_jax.weights import seen_files
+from vit_jax.weights.seen import SeenImages
+from vit_jax.weights.sources import read_weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -102,14 +103,16 @@ def require_probes_unseen(record: SeenImages, probed: Sequence[Any]) -> None:
 
 def require_same_data(name: str | None, data: Data, workdir: Workdir) -> None:
     """Refuses to resume a run, or to repeat its score, if its images or labels have changed."""
-    run, (_, train, test), owner = workdir.saved.run(), data, data.owner
+    run, train, test, owner = workdir.saved.run(), data.train, data.test, data.owner
     if run["fingerprint"] != train.fingerprint and owner.keeps_hold_outs and owner.has_left_out:
         raise UserError(
             f"The run in {workdir.path} can't go on, because its split leaks: it was trained on "
             "copies or groups of images that it holds out. Its weights still load. Train again in "
             "a new --workdir, where they are kept apart."
         )
-    if run["fingerprint"] != train.fingerprint or contents.has_changed(train, run.get("marks", ())):
+    if run["fingerprint"] != train.fingerprint or sample_hashes.has_changed(
+        train, run.get("marks", ())
+    ):
         raise changed_data_error(name, workdir, "the training images or classes")
     labels, before = label_fingerprints(train, test), run.get("label_fingerprints", {})
     if before.get("train", labels["train"]) != labels["train"]:
@@ -145,9 +148,7 @@ def label_fingerprints(train: Any, test: Any) -> dict[str, str | None]:
 def _seen_by_sources(runs: Sequence[Settings], data: Data, reuse: Reuse) -> SeenImages | None:
     """Returns what the runs' starting weights and teachers have seen between them."""
     origins = {
-        origin.name: origin
-        for run in runs
-        if (origin := start.Origin.of(part_of(run, start.StartSettings), 0)).seed is None
+        origin.name: origin for run in runs if (origin := start.Origin.of(run, 0)).seed is None
     }
     records = [reuse.seen_by(origin) for origin in origins.values()]
     teachers = dict.fromkeys(run.teacher for run in runs if run.teacher)

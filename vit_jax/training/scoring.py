@@ -1,31 +1,34 @@
 """Evaluating a saved or published model, apart from any run."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vit_jax.checkpoints.adapt import with_merging
 from vit_jax.checkpoints.saved import workdir_of
-from vit_jax.checkpoints.sources import place_of
-from vit_jax.checkpoints.weights import Weights
 from vit_jax.data.source import Address
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
-from vit_jax.model import in_precision, summary
+from vit_jax.io.outputs import writing_folder
+from vit_jax.io.storage import as_path, locate
+from vit_jax.metrics.custom import with_metrics
+from vit_jax.model import in_precision
 from vit_jax.models.backbone import predicts
-from vit_jax.outputs import writing_folder
+from vit_jax.models.summary import summary
 from vit_jax.recipes.stored import stored_config
 from vit_jax.splits.scoring import Scored, WithSplit, choose_scored
-from vit_jax.storage import as_path, locate
 from vit_jax.tasks.base import Evaluation, Task
 from vit_jax.tasks.mae import Sketches
 from vit_jax.tasks.start import TABLE_KEYS, require_heeded
 from vit_jax.tasks.table import TASKS, USUAL
 from vit_jax.training.evaluation import Evaluator, write_classes
+from vit_jax.weights.adapt import with_merging
+from vit_jax.weights.sources import place_of
+from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -51,12 +54,14 @@ def score(
     overwrite: bool = False,
     keys: Mapping[str, str | None] | None = None,
     merge_tokens: int | None = None,
+    metrics: str | None = None,
 ) -> dict[str, float]:
     """Returns the metrics of the weights at `source`, on a split of the set called `data`.
 
     `out` gets a detector's results, a confusion matrix, and a classifier's worst mistakes. Only
     with `overwrite` do they replace files that an earlier `eval` did not write.
     `ignore_label` takes the place of a segmenter's. `keys` are other fields of an `Address`.
+    `metrics` names registered metrics to add.
     """
     own_task = _task_of(source)
     weights = in_precision((own_task or USUAL["classes"]).weights_to_score(source), precision)
@@ -82,14 +87,24 @@ def score(
             folder = output.scratch
         scored = choose_scored(dataset, split, weights.seen, is_dense=target != "classes")
         job = evaluation_of(weights, task, dataset, scored, folder)
+        if metrics:
+            job = _with_metrics(job, metrics)
         if out:
             output.claim(_files_of(job, target))
         _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
         _LOG.info("Data: %s, with %d images in %s.", data, job.feed.split.size, job.feed.split.name)
-        metrics = _metrics(source, weights, job, batch, precision, skip_unreadable)
+        results = _metrics(source, weights, job, batch, precision, skip_unreadable)
         job.write()
         write_classes(getattr(job.scorer, "table", []), folder)
-    return metrics | scored.marks()
+    return results | scored.marks()
+
+
+def _with_metrics(job: Evaluation, names: str) -> Evaluation:
+    task: Any = job.task
+    if not hasattr(task, "with_logits"):
+        raise UserError("--metrics only applies to classifiers; leave it out.")
+    task = dataclasses.replace(task, with_logits=True)
+    return job._replace(task=task, scorer=with_metrics(job.scorer, names))
 
 
 def _files_of(job: Evaluation, target: str) -> Sequence[str]:

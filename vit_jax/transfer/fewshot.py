@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from vit_jax.checkpoints.seen import SeenImages
-from vit_jax.checkpoints.weights import Params, Weights
 from vit_jax.config import lists
-from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings, part_of
+from vit_jax.config.settings import ImageSettings, Settings
 from vit_jax.data import damage
-from vit_jax.data.batch import LEFT_OUT
+from vit_jax.data.pipeline.batch import LEFT_OUT
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
+from vit_jax.io.storage import as_path
 from vit_jax.ops.ridge import ridge
 from vit_jax.splits import older_runs
 from vit_jax.splits.owner import SplitOwner
 from vit_jax.splits.scoring import Scored, check_unseen
-from vit_jax.storage import as_path
 from vit_jax.tasks import start
-from vit_jax.tasks.features import Extractor, Features, ReadingSettings
+from vit_jax.tasks.classification.features import Extractor, Features
 from vit_jax.training.run import MakeProbe
+from vit_jax.weights.seen import SeenImages
+from vit_jax.weights.weights import Params, Weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -40,7 +40,10 @@ def ridge_scores(
     num_classes: int,
     l2: float,
 ) -> Float[np.ndarray, "queries classes"]:
-    """Minimises |XW - Y|^2 + l2 |W|^2, on features that are standardised by the support's."""
+    """Fits W to minimise |XW - Y|^2 + l2 |W|^2 on the support, and returns the queries' scores.
+
+    The features are standardised by the support's mean and deviation.
+    """
     mean, std = support.mean(axis=0, dtype=np.float64), support.std(axis=0, dtype=np.float64)
 
     def prepared(features: np.ndarray) -> np.ndarray:
@@ -49,21 +52,14 @@ def ridge_scores(
     return prepared(queries) @ ridge(prepared(support), labels, num_classes, l2)
 
 
-def extractor_for(weights: Weights, settings: ReadingSettings) -> Extractor:
-    """The probe squashes an image to 8/7 of the model's size, and takes the centre."""
+def extractor_for(weights: Weights, settings: Settings) -> Extractor:
+    """Returns an extractor that squashes images to 8/7 of the model's size, and takes the centre."""
     crop = dataclasses.replace(weights.preprocessing, squash=True, crop_fraction=_CROP_FRACTION)
     return Extractor(weights.module, crop, settings)
 
 
-@dataclasses.dataclass(frozen=True)
-class ProbeSettings(start.DataSettings):
-    """A set, and how to draw from it."""
-
-    fewshot: FewshotSettings
-
-
 class Probe:
-    """The data set and the splits that the settings name, with the images drawn for each seed.
+    """A few-shot probe on the data set that the settings name, with its shots drawn for each seed.
 
     Given what the model has `seen`, the probe is scored on images that it was not trained on.
 
@@ -72,7 +68,7 @@ class Probe:
     """
 
     def __init__(
-        self, settings: ProbeSettings, *, skip_unreadable: bool, seen: SeenImages | None = None
+        self, settings: Settings, *, skip_unreadable: bool, seen: SeenImages | None = None
     ) -> None:
         dataset = start.open_data(settings)
         if problem_of(dataset) != "single_label":
@@ -104,7 +100,7 @@ class Probe:
         self._support = train.subset(train.name, self._used.tolist())
 
     def __call__(self, extract: Extractor, params: Params) -> dict[str, Any]:
-        """`examples`, and under `shots` each number's mean `top1` and its `top1_by_seed`."""
+        """Returns `examples`, and under `shots` each number's mean `top1` and `top1_by_seed`."""
         (support, usable), (test, counted) = (
             self._checked(extract(params, split), split) for split in (self._support, self.test)
         )
@@ -140,7 +136,7 @@ class Probe:
 
 
 def probes_for_training(settings: Settings) -> MakeProbe | None:
-    """Opens the sets in `fewshot.datasets`, each written `DATA[@TRAIN[@TEST]]`."""
+    """Opens the data sets in `fewshot.datasets`, each written `DATA[@TRAIN[@TEST]]`."""
     probes: dict[str, Probe] = {}
     for item in lists.items(settings.fewshot.datasets or ""):
         data, *splits = [item] if Path(item).expanduser().exists() else item.split("@", 2)
@@ -150,15 +146,15 @@ def probes_for_training(settings: Settings) -> MakeProbe | None:
             raise UserError(f"Two sets in fewshot.datasets are called {name}; rename one.")
         pp = ImageSettings(splits[0] if splits else "train", splits[1] if splits[1:] else None)
         keys: dict[str, Any] = dict.fromkeys(("problem", *start.TABLE_KEYS))  # Those are the run's.
-        own = dataclasses.replace(part_of(settings, ProbeSettings), dataset=data, pp=pp, **keys)
+        own = dataclasses.replace(settings, dataset=data, pp=pp, **keys)
         probes[name] = Probe(own, skip_unreadable=True)
-    return _Probes(probes, part_of(settings, ReadingSettings)) if probes else None
+    return _Probes(probes, settings) if probes else None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Probes:
     by_name: dict[str, Probe]
-    reading: ReadingSettings
+    reading: Settings
 
     @property
     def scored(self) -> list[Split]:

@@ -1,13 +1,13 @@
-"""Finding a VTAB task's four splits, in a folder of list files or in TFDS."""
+"""Finds a VTAB task's four splits, in a folder of list files or in TFDS."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from vit_jax.config.settings import Settings
-from vit_jax.data.list_files import SPLITS, ListDataset, find_lists
+from vit_jax.data.layouts.list_files import SPLITS, ListDataset, find_lists
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError
-from vit_jax.storage import is_bucket
+from vit_jax.io.storage import is_bucket
 from vit_jax.transfer.vtab_tasks import VtabTask, find_task
 
 TFDS = "tfds"
@@ -72,14 +72,14 @@ def _from_lists(task: VtabTask, settings: Settings) -> Source:
 
 
 def _from_tfds(task: VtabTask, settings: Settings) -> Source:
-    from vit_jax.data import tfds_source  # It takes seconds to import.
+    from vit_jax.data.layouts.tfds import tfds_source  # It takes seconds to import.
 
     names, folder = [task.tfds, *filter(None, [task.newer])], settings.tfds_data_dir
     name = next((name for name in names if tfds_source.is_prepared(name, folder)), None)
     if not (name or settings.download):
         by_hand = "download its files into --config.tfds_manual_dir, as TFDS's catalog says, and "
         raise MissingTaskError(
-            f"{by_hand * task.manual}pass --config.download to prepare {names[-1]}, "
+            f"{by_hand if task.manual else ''}pass --config.download to prepare {names[-1]}, "
             "or name its place with --config.tfds_data_dir, or use --config.dataset=FOLDER."
         )
     rule = tfds_source.LabelRule(task.feature, task.label_of, task.num_classes)

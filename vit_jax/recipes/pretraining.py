@@ -45,7 +45,7 @@ def set_vit_fields(config: ConfigDict, *, pre_logits: bool = False, **fields: An
 
 
 def google_config(model: str) -> ConfigDict:
-    """Returns the ViT paper's config: Adam for 300 epochs at batch size 4096, and a sigmoid loss."""
+    """Returns the ViT paper's config: Adam, 300 epochs at batch size 4096, and a sigmoid loss."""
     config = default_config()
     config.model.model_name = model
     config.pp.crop = 224

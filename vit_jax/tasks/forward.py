@@ -33,7 +33,7 @@ class Forward:
         self.sown: list[tuple[str, Array]] = []
 
     def __call__(self, *inputs: Any, method: str = "__call__") -> Any:
-        """Calls the module, or another of its methods such as `features`, and returns the result."""
+        """Calls the module, or another method such as `features`, and returns the result."""
         if self._key is None:
             return self.module.apply(self._variables, *inputs, train=False, method=method)
         key, self._key = self._key, jax.random.split(self._key)[1]

@@ -53,7 +53,7 @@ def ridge_scores(
 
 
 def extractor_for(weights: Weights, settings: Settings) -> Extractor:
-    """Returns an extractor that squashes images to 8/7 of the model's size, and takes the centre."""
+    """Returns an extractor that squashes images to 8/7 of the model's size and takes the centre."""
     crop = dataclasses.replace(weights.preprocessing, squash=True, crop_fraction=_CROP_FRACTION)
     return Extractor(weights.module, crop, settings)
 

@@ -37,7 +37,7 @@ def test_what_is_plainly_one_or_the_other(tmp_path):
 
 def test_names_that_look_alike(tmp_path):
     assert table(tmp_path, "label", ["caf\u00e9", "cafe\u0301"]).classes == ("caf\u00e9",)
-    for twin in ("\uff4eut", "n\u200but"):
+    for twin in ("\uff4eut", "n\u200but", "nut\0"):
         with pytest.raises(UserError, match="one class or two"):
             table(tmp_path, "label", ["nut", twin])
     pq.write_table(pa.table({"image": ["0.png"], "Nut": [1], "nut": [0]}), tmp_path / "a.parquet")

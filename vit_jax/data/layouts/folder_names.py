@@ -61,7 +61,7 @@ def split_folder(name: str) -> str | None:
 def lookalike_key(name: str) -> str:
     """Returns the same text for names that differ only in case, spacing or Unicode form."""
     shown = (x for x in unicodedata.normalize("NFKC", name) if unicodedata.category(x) != "Cf")
-    return " ".join(fold("".join(shown)).split())
+    return " ".join(fold("".join(shown)).replace("\0", " ").split())
 
 
 def find_lookalikes(names: Iterable[str]) -> tuple[str, str] | None:

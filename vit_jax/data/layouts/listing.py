@@ -129,7 +129,7 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def scan(folder: Path) -> tuple[list[str], list[str]]:
-    """Returns the names of the subfolders and the images that `entries` gives."""
+    """Returns the names of a folder's own subfolders and images, sorted, without hidden ones."""
     inner, files = _names_in(folder)
     return [x for x in inner if not holds_outputs(folder / x)], _images_among(folder, files)
 

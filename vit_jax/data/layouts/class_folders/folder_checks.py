@@ -115,7 +115,7 @@ def drop_unlabelled_splits(splits: Mapping[str, ClassFiles]) -> dict[str, ClassF
 def check_classes(splits: Mapping[str, ClassFiles]) -> None:
     """Refuses folders that can't be classes, or that may not be."""
     for classes in splits.values():
-        _refuse_packaging(list(classes))
+        _refuse_generic_names(list(classes))
         for folder, files in classes.items():
             _refuse_label_maps(folder, files)
     seen: dict[Path, Path] = {}
@@ -154,7 +154,7 @@ def _require_converted(folder: Path, unsupported: list[str], images: list[str]) 
             )
 
 
-def _refuse_packaging(folders: list[Path]) -> None:
+def _refuse_generic_names(folders: list[Path]) -> None:
     """Refuses would-be classes that are named for images, annotations or splits."""
     parent, names = folders[0].parent, [folder.name for folder in folders]
     generic = [x for x in names if is_packaging(x) and (split_in(x) or IMAGE_WORDS & set(words(x)))]

@@ -57,10 +57,9 @@ class ImageLookup:
     def walk(self) -> None:
         """Lists every folder under `root`."""
         if not self._is_walked:
-            known, self._is_walked = set(self.folders), True
-            self._add(
-                {x: _to_arrow(names) for x, names in listing.walk(self.root) if x not in known}
-            )
+            known, listed = set(self.folders), listing.walk(self.root)
+            self._add({folder: _to_arrow(names) for folder, names in listed if folder not in known})
+            self._is_walked = True
 
     def find(self, table: Table, names: Text | None = None, split: str | None = None) -> np.ndarray:
         """Returns each name's file number, or `MISSING`. The table gives the default arguments.
@@ -155,12 +154,11 @@ class ImageLookup:
                 return _join_paths(tails, self.folder_of[files], self.names.take(files))
 
             found[rows] = self._match(wanted, pool, ends)
-            cut = max(depth - deepest, 1)  # No longer tail could be the path of a file.
-            for count in [cut, *[1] * (depth - cut)] if depth else ():
-                if (found[rows] != MISSING).any():
-                    break
+            while depth and (found[rows] == MISSING).all():
+                count = max(depth - deepest, 1)  # A deeper path could not be a file's.
                 wanted = pc.list_element(pc.split_pattern(wanted, "/", max_splits=count), count)
                 found[rows] = self._match(wanted, pool, self.paths)
+                depth -= count
         return found
 
     def _match(
@@ -177,14 +175,13 @@ class ImageLookup:
                 break
             chunks = np.array_split(pool, len(pool) // _CHUNK + 1)
             keys = np.concatenate([_hash_names(keys_of(x), any_case, no_ending) for x in chunks])
-            order, wanted = (
-                keys.argsort(kind="stable"),
-                _hash_names(take_rows(names, left), any_case, False),
-            )
+            wanted = _hash_names(take_rows(names, left), any_case, no_ending=False)
+            order = keys.argsort(kind="stable")
             keys = keys[order]
             first = keys.searchsorted(wanted).clip(max=len(keys) - 1)
             hits = keys[first] == wanted
             left, first = left[hits], first[hits]
+            # A name may fit several files only if they are copies of each other.
             twins = np.flatnonzero(keys[1:] == keys[:-1])
             twins = twins[np.isin(keys[twins], keys[first])] if len(twins) else twins
             for twin in twins[order[twins].argsort()]:

@@ -14,7 +14,7 @@ from vit_jax.ops.devices import AXIS
 
 
 class Trick(NamedTuple):
-    """`plain` takes the place of `name`, in the step where the trick should matter most."""
+    """A speed-up: the function to patch, its `plain` form, and the step where it matters most."""
 
     name: str
     plain: Callable[..., Any]
@@ -23,7 +23,7 @@ class Trick(NamedTuple):
 
 
 def _native_convolve(x: Any, kernel: Any, stride: Any, padding: int, precision: str) -> Any:
-    return convolution._native(x, kernel, stride, [(padding, padding)] * 2, precision)
+    return convolution._xla_convolve(x, kernel, stride, [(padding, padding)] * 2, precision)
 
 
 def _native_depthwise(x: Any, kernel: Any, bias: Any, precision: str) -> Any:
@@ -32,7 +32,7 @@ def _native_depthwise(x: Any, kernel: Any, bias: Any, precision: str) -> Any:
 
 def _kernel_gradient(x: Any, cotangent: Any) -> Any:
     inner = cotangent[:, 1:-1, 1:-1].astype(jnp.float32)
-    sums = [(shift * inner).sum((0, 1, 2)) for shift in convolution._shifts(x, (3, 3), (1, 1))]
+    sums = [(shift * inner).sum((0, 1, 2)) for shift in convolution.shifted_maps(x, (3, 3), (1, 1))]
     return jnp.stack(sums).reshape(3, 3, 1, -1)
 
 
@@ -40,32 +40,34 @@ def _layer_norm(x: Any, scale: Any, bias: Any, eps: float) -> Any:
     return jax.nn.standardize(x, epsilon=eps) * scale + bias
 
 
-def _copying(_: Any, function: Any, *, donate: bool = False) -> Any:
+def _pmap_with_copies(_: Any, function: Any, *, donate: bool = False) -> Any:
     return jax.pmap(function, AXIS, donate_argnums=0 if donate else ())
 
 
-def _in(module: Any, name: str) -> str:
+def _path(module: Any, name: str) -> str:
     return f"{module.__name__}.{name}"
 
 
 TRICKS = {
-    "norm_gradient": Trick(_in(norm, "_layer_norm"), _layer_norm, "ViT-S_16"),
-    "gelu_gradient": Trick(_in(activations, "_gelu"), activations._plain, "ViT-S_16"),
-    "stored_cotangent": Trick(_in(matmul, "_store_cotangent"), lambda x, _: x, "ViT-S_16"),
-    "state_in_place": Trick("vit_jax.devices.sharding._Replicated.on_state", _copying, "ViT-S_16"),
-    "turned_gradient": Trick(_in(matmul, "_narrowing"), matmul._product, "pvt_v2_b1"),
-    "patches_as_matmul": Trick(_in(convolution, "convolve"), _native_convolve, "pvt_v2_b1"),
-    "depthwise_gradient": Trick(
-        _in(convolution, "_kernel_gradient"), _kernel_gradient, "pvt_v2_b1"
+    "norm_gradient": Trick(_path(norm, "_layer_norm"), _layer_norm, "ViT-S_16"),
+    "gelu_gradient": Trick(_path(activations, "_gelu"), activations._gelu_plain, "ViT-S_16"),
+    "stored_cotangent": Trick(_path(matmul, "_store_cotangent"), lambda x, _: x, "ViT-S_16"),
+    "state_in_place": Trick(
+        "vit_jax.devices.sharding._Replicated.on_state", _pmap_with_copies, "ViT-S_16"
     ),
-    "depthwise": Trick(_in(convolution, "_depthwise"), _native_depthwise, "pvt_v2_b1", False),
-    "chunks": Trick(_in(hardware, "chunk_count"), lambda *_: 1, "pvt_v2_b1", False),
-    "allocator": Trick(_in(hardware, "expect_program"), lambda: None, "pvt_v2_b1"),
-    "winograd": Trick(_in(convolution, "_suits_winograd"), lambda *_: False, "resnet18"),
+    "turned_gradient": Trick(_path(matmul, "_narrowing_product"), matmul._product, "pvt_v2_b1"),
+    "patches_as_matmul": Trick(_path(convolution, "convolve"), _native_convolve, "pvt_v2_b1"),
+    "depthwise_gradient": Trick(
+        _path(convolution, "_depthwise_kernel_gradient"), _kernel_gradient, "pvt_v2_b1"
+    ),
+    "depthwise": Trick(_path(convolution, "_depthwise"), _native_depthwise, "pvt_v2_b1", False),
+    "chunks": Trick(_path(hardware, "chunk_count"), lambda *_: 1, "pvt_v2_b1", False),
+    "allocator": Trick(_path(hardware, "expect_program"), lambda: None, "pvt_v2_b1"),
+    "winograd": Trick(_path(convolution, "_suits_winograd"), lambda *_: False, "resnet18"),
 }
 
 
 def make_step(case: Case, trick: str) -> Callable[[], object]:
-    """`ours.make_step`, in a process that has lost one trick for good."""
+    """Returns `ours.make_step(case)`, with one trick patched out for the rest of the process."""
     mock.patch(*TRICKS[trick][:2]).start()
     return ours.make_step(case)

@@ -1,4 +1,4 @@
-"""What each hand-written kernel and trick is worth in a whole step, at 224 px and batch 8.
+"""Measures what each hand-written kernel and trick is worth in a step, at 224 px and batch size 8.
 
 python -m benchmarks.tricks --trick=chunks --trick=winograd --rounds=5
 """
@@ -18,7 +18,7 @@ _ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed turns for each side.", lower_
 
 
 def report(case: Case, tricks: list[str]) -> None:
-    """Prints a row for each."""
+    """Times a step with all the tricks and without each of `tricks`, and prints a row for each."""
     with contextlib.ExitStack() as stack:
         sides = {name: stack.enter_context(Side()) for name in ("all", *tricks)}
         with ThreadPoolExecutor(2) as pool:
@@ -37,7 +37,7 @@ def report(case: Case, tricks: list[str]) -> None:
 
 
 def main(_: list[str]) -> None:
-    """Prints the table."""
+    """Prints a Markdown table of each trick's effect on speed and memory."""
     cases = collections.defaultdict(list)
     for name in _TRICKS.value:
         cases[Case(TRICKS[name].model, 8, TRICKS[name].train)].append(name)

@@ -11,7 +11,8 @@ from tests.export.test_export import in_onnxruntime
 from tests.samples import model_of, random_images, tiny_pvt, tiny_vit
 from vit_jax import models
 from vit_jax.errors import UserError
-from vit_jax.models.methods.token_merging import Merging, blocks_at, count_for
+from vit_jax.models.advice import blocks_at, merge_count
+from vit_jax.models.methods.token_merging import TokenMerging
 from vit_jax.ops.positions import rotate
 from vit_jax.weights.adapt import with_merging
 
@@ -50,9 +51,9 @@ def test_merging_equal_tokens_changes_nothing(fields):
 def test_a_count_allows_for_the_half_that_a_block_can_merge(caplog):
     assert blocks_at([0.01, 0.5, 0.85, 0.99], 12) == (0, 5, 9, 10)
     cases = [(0.75, 64, 2), (0.5, 196, 2), (0.375, 64, 12), (0.01, 16, 12)]
-    assert [count_for(*case) for case in cases] == [32, 49, 2, 0]
+    assert [merge_count(*case) for case in cases] == [32, 49, 2, 0]
     assert not caplog.text
-    assert count_for(0.75, 64, 1) == 32
+    assert merge_count(0.75, 64, 1) == 32
     assert "0.50 of the patches" in caplog.text
 
 
@@ -79,9 +80,10 @@ def test_rotary_positions_follow_their_tokens():
     found = rotate(x[rows, places], (2, 3), 7, 100.0, places)
     np.testing.assert_allclose(found, rotate(x, (2, 3), 7, 100.0)[rows, places], atol=1e-6)
 
-    merging = Merging(x[:, :, 0], 2, 1, is_proportional=True)
-    merging.observe(np.eye(5, dtype="f")[None, [4, 0, 1, 2, 0, 3, 3], None].repeat(2, 0))
-    merging(x[:, :, 0])
+    merging = TokenMerging(count=2, num_prefix=1, proportional_attention=True)
+    merging.start(x[:, :, 0])
+    merging.record_keys(np.eye(5, dtype="f")[None, [4, 0, 1, 2, 0, 3, 3], None].repeat(2, 0))
+    merging.merge(x[:, :, 0])
     assert merging.places[0].tolist() == [0, 2, 1, 3, 5]
     assert merging.sizes[0].tolist() == [1, 1, 2, 1, 2]
 

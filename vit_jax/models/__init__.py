@@ -1,4 +1,4 @@
-"""The linen modules, and the table of named variants."""
+"""The flax.linen models, the layers that you may subclass, and `get_model` to build by name."""
 
 from vit_jax.models.baselines.resnet import ResNet
 from vit_jax.models.baselines.t2t import TokensToTokenViT

@@ -1,4 +1,4 @@
-"""Checks on fields and inputs that every model family makes."""
+"""Checks of fields and inputs that the models share. Each `check_` function raises `UserError`."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,14 @@ from vit_jax.errors import UserError
 
 
 def check_choice(module: nn.Module, field: str, choices: Sequence[str]) -> None:
-    """Refuses a field whose value is not one of `choices`."""
+    """Checks that a field's value is one of `choices`."""
     value = getattr(module, field)
     if value not in choices:
         raise UserError(f"{field} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def check_size(module: nn.Module, field: str) -> None:
-    """Refuses a field that is set, but not to a height and a width."""
+    """Checks that a field is None, or a height and a width."""
     size = getattr(module, field)
     pair = isinstance(size, tuple) and len(size) == 2
     if size is not None and not (pair and all(isinstance(n, int) and n > 0 for n in size)):
@@ -24,7 +24,7 @@ def check_size(module: nn.Module, field: str) -> None:
 
 
 def check_counts(module: nn.Module, *fields: str, least: int = 1) -> None:
-    """Refuses fields with a number, or any of several, that is too small."""
+    """Checks that each field is at least `least`, or is a tuple of such numbers."""
     for field in fields:
         value = getattr(module, field)
         if any(n < least for n in (value if isinstance(value, tuple) else [value])):
@@ -32,19 +32,19 @@ def check_counts(module: nn.Module, *fields: str, least: int = 1) -> None:
 
 
 def idle(**fields: tuple[bool, str]) -> dict[str, str]:
-    """From whether each field has no effect, and why, to the reasons of those that have none."""
-    return {name: reason for name, (is_idle, reason) in fields.items() if is_idle}
+    """Takes `field=(is_unused, reason)` pairs, and returns the reason for each unused field."""
+    return {name: reason for name, (is_unused, reason) in fields.items() if is_unused}
 
 
 def check_rates(module: nn.Module, *fields: str) -> None:
-    """Refuses fields that are not a chance of dropping something."""
+    """Checks that each field is a probability below 1."""
     for field in fields:
         if not 0 <= (rate := getattr(module, field)) < 1:
             raise UserError(f"{field} must be at least 0 and less than 1, not {rate}.")
 
 
 def check_blocks(module: nn.Module, widths: Sequence[int], heads: Sequence[int]) -> None:
-    """Refuses settings that an encoder block can't honour."""
+    """Checks the fields that encoder blocks read, and that the heads divide each width."""
     check_choice(module, "gelu", ("tanh", "exact", "quick"))
     check_choice(module, "precision", ("float32", "bfloat16"))
     check_rates(module, "dropout_rate", "attention_dropout_rate", "drop_path_rate")
@@ -54,7 +54,7 @@ def check_blocks(module: nn.Module, widths: Sequence[int], heads: Sequence[int])
 
 
 def check_images(images: Array, channels: int | None = None) -> None:
-    """Refuses anything but a batch of float images with the channels last: by default 3 or 1."""
+    """Checks for a batch of float images with `channels` last. None allows 1 or 3 channels."""
     if images.ndim != 4 or images.shape[-1] not in ([channels] if channels else [1, 3]):
         raise UserError(
             f"Expected images of shape (batch, height, width, {channels or 3}), got {images.shape}."

@@ -1,4 +1,4 @@
-"""Counting a model's arithmetic, as papers do."""
+"""Counts a model's multiply-accumulates, which papers often report as FLOPs."""
 
 import itertools
 import math
@@ -20,16 +20,17 @@ from vit_jax.models.transformer import Attention
 def multiply_accumulates(
     module: nn.Module, params: dict[str, Any], size: tuple[int, int] | None = None
 ) -> int:
-    """For one image: dense layers, convolutions and attention's two products, on every token.
+    """Counts one image's work in dense layers, convolutions and attention's two products.
 
     Mask R-CNN's two heads, whose work depends on what the image holds, are left out.
     """
-    # Our classifiers' own call skips most of the last block, which papers count.
-    skips = is_ours(module) and not is_dense(module) and "pooling" not in params
-    skips = skips and not getattr(module, "merge_tokens", 0)
-    method = "features" if skips else "__call__"
-    readout = ("projection", "pre_logits", "head") if method == "features" else ()
-    counts = [params[name]["kernel"].size for name in readout if name in params]
+    method, counts = "__call__", []
+    merges = getattr(module, "merge_tokens", 0)
+    if is_ours(module) and not (is_dense(module) or "pooling" in params or merges):
+        # `__call__` may skip most of the last block, which papers count. So trace `features`, and
+        # add the layers that follow it.
+        method, readout = "features", ("projection", "pre_logits", "head")
+        counts = [params[name]["kernel"].size for name in readout if name in params]
 
     def count(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         output, layer = call(*args, **kwargs), context.module
@@ -38,10 +39,10 @@ def multiply_accumulates(
         if isinstance(layer, Attention):
             counts.append(2 * output.size * args[1].shape[1])
         elif (kernel := layer.get_variable("params", "kernel")) is not None:
-            upsamples = isinstance(layer, Upsample)
-            axes = getattr(layer, "features", None)
-            width = math.prod(axes) if isinstance(axes, tuple) else kernel.shape[-1]
-            counts.append(output.size // width * kernel.size // (4 if upsamples else 1))
+            features = getattr(layer, "features", None)
+            width = math.prod(features) if isinstance(features, tuple) else kernel.shape[-1]
+            uses = output.size // width  # How many times the whole kernel is applied.
+            counts.append(uses * kernel.size // (4 if isinstance(layer, Upsample) else 1))
         return output
 
     def run(params: dict[str, Any]) -> Any:
@@ -54,12 +55,12 @@ def multiply_accumulates(
 
 
 def cost_by_area(module: Any) -> np.polynomial.Polynomial:
-    """Multiply-accumulates are quadratic in the pixels, so three counts give the whole curve."""
-    unit = 32
+    """Returns the multiply-accumulates as a quadratic in the pixel count, fitted at three sizes."""
+    unit = 32  # A side that every stride and window of the model divides.
     if is_resizable(module):
         ratios = getattr(module, "sr_ratios", itertools.repeat(1))
-        windows = (a * b for a, b in zip(module.strides, ratios, strict=False))
+        windows = (stride * ratio for stride, ratio in zip(module.strides, ratios, strict=False))
         unit = math.lcm(unit, *getattr(module, "patch_size", ()), *windows)
     sizes = [(unit * n, unit * n) for n in (4, 8, 16)]
-    counts = [multiply_accumulates(module, abstract_params(module, x), x) for x in sizes]
+    counts = [multiply_accumulates(module, abstract_params(module, size), size) for size in sizes]
     return np.polynomial.Polynomial.fit(np.prod(sizes, axis=1), counts, 2)

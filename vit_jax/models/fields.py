@@ -1,4 +1,4 @@
-"""Reading and replacing the fields of any linen module."""
+"""Reads and replaces the fields of any linen module, and checks the new values' types."""
 
 import collections.abc
 import dataclasses
@@ -19,46 +19,53 @@ _SEQUENCES = (tuple, list, collections.abc.Sequence)
 
 
 def fields_of(module: nn.Module) -> dict[str, Any]:
-    """The arguments that rebuild a module."""
+    """Returns the constructor arguments that rebuild a module."""
     names = (field.name for field in dataclasses.fields(module) if field.init)
     return {name: getattr(module, name) for name in names if name not in ("parent", "name")}
 
 
 def with_fields(module: ModuleT, /, **fields: Any) -> ModuleT:
-    """A copy of a module with some fields replaced. One number may stand for a square size.
+    """Returns a copy of a module with some fields replaced, as in `with_fields(vit, num_heads=4)`.
 
-    A dense model takes its backbone's fields too.
+    Args:
+      module: any linen module. A dense model accepts its backbone's fields too.
+      **fields: the new values. For `image_size` and `patch_size`, one number means a square.
     """
-    known, family = fields_of(module), type(module).__name__
-    inner = fields_of(body_of(module)) if is_dense(module) else {}
-    if passed_on := {x: fields.pop(x) for x in [*fields] if x in inner and x not in known}:
-        known["backbone"] = with_fields(known["backbone"], **passed_on)
-    kinds, misfit = {field.name: field.type for field in dataclasses.fields(module)}, None
+    values, class_name = fields_of(module), type(module).__name__
+    inherited = fields_of(body_of(module)) if is_dense(module) else {}
+    for_backbone = [name for name in fields if name in inherited and name not in values]
+    if for_backbone:
+        changes = {name: fields.pop(name) for name in for_backbone}
+        values["backbone"] = with_fields(values["backbone"], **changes)
+    annotations = {field.name: field.type for field in dataclasses.fields(module)}
+    type_error = None
     for name, value in fields.items():
-        if name not in known:
-            raise UserError(f"{family} has no setting {name!r}.{suggestion(name, known | inner)}")
-        kind, value = _kind(kinds[name], known[name]), frozen(value)
-        if name in ("image_size", "patch_size") and not _fits(value, kind):
+        if name not in values:
+            hint = suggestion(name, values | inherited)
+            raise UserError(f"{class_name} has no setting {name!r}.{hint}")
+        kind, value = _field_type(annotations[name], values[name]), frozen(value)
+        if name in ("image_size", "patch_size") and not _has_type(value, kind):
             value = (value, value) if isinstance(value, int) else value
-        if value != known[name] and not _fits(value, kind):
+        if value != values[name] and not _has_type(value, kind):
             wanted = kind.__name__ if type(kind) is type else kind
-            misfit = UserError(f"{family}'s {name} is of type {wanted}, and {value!r} is not.")
-        known[name] = value
-    rebuild: Any = type(module)
+            type_error = UserError(
+                f"{class_name}'s {name} is of type {wanted}, and {value!r} is not."
+            )
+        values[name] = value
     try:
-        rebuilt: ModuleT = rebuild(**known)  # Its own checks say more, so they come first.
+        copy = type(module)(**values)  # The module's own checks say more, so they come first.
     except TypeError as error:
-        raise misfit or error from None
-    if misfit:
-        raise misfit
-    return rebuilt
+        raise type_error or error from None
+    if type_error:
+        raise type_error
+    return copy
 
 
 def with_execution(module: ModuleT, precision: str, **switches: bool) -> ModuleT:
-    """Sets how it runs: its precision, `remat` and `scan_layers`. It needs the fields asked for."""
+    """Sets `precision` and switches such as `remat`, or raises an error if the model lacks one."""
     known, resolved = fields_of(body_of(module)), hardware.resolve_precision(precision)
-    fields: dict[str, Any] = {x: on for x, on in switches.items() if x in known}
-    lacking = [x for x, on in switches.items() if on and x not in known]
+    fields: dict[str, Any] = {name: on for name, on in switches.items() if name in known}
+    lacking = [name for name, on in switches.items() if on and name not in known]
     if has_precision(module) and "precision" in known:
         fields["precision"] = resolved
     elif precision == "bfloat16":
@@ -72,7 +79,7 @@ def with_execution(module: ModuleT, precision: str, **switches: bool) -> ModuleT
 
 
 def size_fields(module: nn.Module, size: Any) -> dict[str, Any]:
-    """What to set for images of one side, or of a height and a width, if it has such a field."""
+    """Returns the field that sets a module's image size, in the module's form, or {} if none."""
     fields = fields_of(body_of(module))
     if "image_size" not in fields:
         return {}
@@ -81,42 +88,46 @@ def size_fields(module: nn.Module, size: Any) -> dict[str, Any]:
 
 
 def plainly_run(module: ModuleT) -> ModuleT:
-    """With no loop or recomputation to hide its layers from a trace."""
+    """Turns off `remat` and `scan_layers`, which would hide layers from `nn.intercept_methods`."""
     switches = {"remat", "scan_layers"}.intersection(fields_of(body_of(module)))
     return with_fields(module, **dict.fromkeys(switches, False))
 
 
 def objects_of(module: nn.Module) -> dict[str, Any]:
-    """The fields that hold a class, a function or the like, other than this package's defaults."""
-    defaults = {field.name: field.default for field in dataclasses.fields(module)}
-    ours = {
-        x: y for x, y in defaults.items() if getattr(y, "__module__", "").startswith("vit_jax.")
+    """Returns the fields that hold a class or other object, except for this package's defaults."""
+    built_in = {
+        field.name: field.default
+        for field in dataclasses.fields(module)
+        if getattr(field.default, "__module__", "").startswith("vit_jax.")
     }
-    fields = fields_of(module).items()
-    return {name: x for name, x in fields if not is_plain(frozen(x)) and x is not ours.get(name)}
+    return {
+        name: value
+        for name, value in fields_of(module).items()
+        if not is_plain(frozen(value)) and value is not built_in.get(name)
+    }
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether a backbone is all this package's code, so that plain fields say what it computes."""
+    """Returns whether a backbone runs only this package's code: no user's class or layer."""
     return is_ours(module) and not objects_of(body_of(module))
 
 
 def is_plain(value: Any) -> bool:
-    """Whether JSON holds a field's value, and a flag can set it."""
+    """Returns whether a value is None, a number, a string or a tuple of those, as JSON holds."""
     if isinstance(value, tuple) and not hasattr(value, "_fields"):
         return all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str)
 
 
 def frozen(value: Any) -> Any:
-    """With tuples for lists, so that `jit` can hash it, and Python's numbers for NumPy's."""
+    """Turns lists into tuples, so that `jit` can hash them, and NumPy's numbers into Python's."""
     if type(value) in (list, tuple):
         return tuple(map(frozen, value))
     return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value
 
 
-def _kind(annotation: Any, value: Any) -> Any:
-    """A field with no usable annotation is of its value's type."""
+def _field_type(annotation: Any, value: Any) -> Any:
+    """Returns a field's annotated type or, if that is unusable, the type of its current value."""
     if isinstance(annotation, str):  # Under `from __future__ import annotations`.
         holder = types.SimpleNamespace(__annotations__={"field": annotation})
         try:
@@ -128,17 +139,18 @@ def _kind(annotation: Any, value: Any) -> Any:
     return annotation
 
 
-def _fits(value: Any, kind: Any) -> bool:
+def _has_type(value: Any, kind: Any) -> bool:
+    """Returns whether a value matches a type annotation. Annotations not handled here match all."""
     origin, parts = get_origin(kind) or kind, get_args(kind)
     if origin in (Union, types.UnionType):
-        return any(_fits(value, part) for part in parts)
+        return any(_has_type(value, part) for part in parts)
     if origin is Literal:
         return value in parts
     if origin in _SEQUENCES:
         if not isinstance(value, tuple):
             return False
         each = parts if origin is tuple and ... not in parts else parts[:1] * len(value)
-        return not parts or (len(each) == len(value) and all(map(_fits, value, each)))
+        return not parts or (len(each) == len(value) and all(map(_has_type, value, each)))
     if origin in (type, collections.abc.Callable):
         return callable(value)
     if origin is bool:

@@ -1,6 +1,6 @@
-"""A classifier's head: which layers it is, what it reads, and applying it alone.
+"""Finds a classifier's head, reads its input, and applies or rescales it alone.
 
-In a module of unknown insides, it is the layers whose shapes follow `num_classes`.
+In a user's module, the head is whichever layers change shape when `num_classes` changes.
 """
 
 import functools
@@ -30,59 +30,58 @@ from vit_jax.ops.matmul import affine
 
 
 class Scaling(NamedTuple):
-    """Outputs are multiplied and then shifted. A tuple has one number, or one for each output."""
+    """The map `outputs * scale + offset`. Each tuple has one number, or one for each output."""
 
     scale: tuple[float, ...]
     offset: tuple[float, ...]
 
     @classmethod
     def of(cls, scale: Any, offset: Any) -> Self:
-        """From numbers or arrays."""
+        """Builds a scaling from numbers or arrays."""
         return cls(*(tuple(np.ravel(x).astype(float).tolist()) for x in (scale, offset)))
 
     def applied(self, outputs: Any) -> Any:
-        """On the devices or on the host."""
+        """Returns the scaled outputs, for a NumPy or a JAX array."""
         return outputs * np.array(self.scale, np.float32) + np.array(self.offset, np.float32)
 
     def then(self, other: "Scaling") -> Self:
-        """Both, in turn."""
+        """Returns the scaling that applies this one and then `other`."""
         scale = np.array(other.scale)
         return self.of(scale * self.scale, scale * self.offset + other.offset)
 
 
 def head_layers(module: Any, size: Size | None = None) -> tuple[str, ...]:
-    """Their `/`-joined names. A parameter outside any layer is one itself."""
+    """Returns the `/`-joined names of the head's layers. A top-level parameter counts as one."""
     if is_ours(module) or is_dense(module):
         return ("head",)
     count = module.num_classes or 1
-    ours, more = (
-        param_shapes(with_fields(module, num_classes=n), size) for n in (count, count + 1)
-    )
-    changed = (name for name in ours if ours[name] != more.get(name))
+    before = param_shapes(with_fields(module, num_classes=count), size)
+    after = param_shapes(with_fields(module, num_classes=count + 1), size)
+    changed = (name for name in before if before[name] != after.get(name))
     return tuple(dict.fromkeys(name.rpartition("/")[0] or name for name in changed))
 
 
 def is_within(name: str, layers: tuple[str, ...]) -> bool:
-    """Whether a parameter belongs to one of some layers."""
+    """Returns whether the parameter `name` belongs to one of `layers`."""
     return f"{name}/".startswith(tuple(f"{layer}/" for layer in layers))
 
 
 def split_head(module: nn.Module, params: Params, size: Size) -> tuple[Params, Params]:
-    """The parameters below the head, and the head's."""
+    """Splits the parameters into those below the head, and those of the head."""
     flat, layers = flatten(params), head_layers(module, size)
     head = {name: flat.pop(name) for name in [*flat] if is_within(name, layers)}
     return nest(flat), nest(head)
 
 
 def embed(module: Any, params: Params, images: Images) -> Float[Array, "batch width"]:
-    """What the head reads. The head's own parameters may be left out."""
-    return _up_to_head(module, params, images)[0]
+    """Returns the vectors that the head reads. `params` need not include the head's own."""
+    return _run_up_to_head(module, params, images)[0]
 
 
 def apply_head(
     module: nn.Module, params: Params, size: Size, x: Float[Array, "batch width"]
 ) -> Float[Array, "batch classes"]:
-    """The logits of what `embed` gave, for a module that `require_linear_head` accepts."""
+    """Turns the vectors from `embed` into logits. The head must be a single dense layer."""
     (layer,) = head_layers(module, size)
     head = functools.reduce(dict.__getitem__, layer.split("/"), params)
     return affine(
@@ -91,7 +90,7 @@ def apply_head(
 
 
 def can_scale_head(module: nn.Module, size: Size) -> bool:
-    """Whether the outputs are those of one dense layer with a bias."""
+    """Returns whether the model's outputs are those of a single dense layer with a bias."""
     try:
         require_linear_head(module, size)
     except UserError:
@@ -100,7 +99,7 @@ def can_scale_head(module: nn.Module, size: Size) -> bool:
 
 
 def scaled_head(module: nn.Module, params: Params, size: Size, scaling: Scaling) -> Params:
-    """The parameters of a head that gives the scaled outputs, if `can_scale_head`."""
+    """Returns the head's parameters with a scaling folded in. Check `can_scale_head` first."""
     (layer,), flat = head_layers(module, size), flatten(params)
     kernel, bias = (np.asarray(flat[f"{layer}/{name}"]) for name in ("kernel", "bias"))
     kernel = kernel * np.array(scaling.scale, np.float32)
@@ -108,10 +107,11 @@ def scaled_head(module: nn.Module, params: Params, size: Size, scaling: Scaling)
 
 
 def require_linear_head(module: nn.Module, size: Size) -> None:
-    """Refuses a module whose logits are anything but one dense layer's output."""
+    """Raises an error unless the model's logits are the output of a single dense layer."""
 
     def check(params: Params, images: Images) -> None:
-        if not _up_to_head(module, params, images)[1]:
+        _, is_linear = _run_up_to_head(module, params, images)
+        if not is_linear:
             raise UserError(
                 f"method=linear trains one dense layer that gives the logits, and "
                 f"{type(module).__name__} ends in more than that; use method=full."
@@ -122,7 +122,7 @@ def require_linear_head(module: nn.Module, size: Size) -> None:
 
 
 def require_logits(module: Any, size: Size) -> None:
-    """Refuses a module that does not return one row of logits for each image."""
+    """Raises an error unless the model returns one row of logits for each image."""
     if is_ours(module):
         if "unpooled" in getattr(module, "classifier", ""):
             raise UserError("An unpooled model can't classify; set --config.model.classifier.")
@@ -143,8 +143,8 @@ def _one_image(module: nn.Module, size: Size) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((1, *size, channels_of(module)), jnp.float32)
 
 
-def _up_to_head(module: Any, params: Params, images: Images) -> tuple[Array, bool]:
-    """The head's input, and whether the head is a dense layer whose output is the model's."""
+def _run_up_to_head(module: Any, params: Params, images: Images) -> tuple[Array, bool]:
+    """Returns the head's input, and whether the head is a dense layer that ends the model."""
     run = functools.partial(module.apply, as_variables(params), images, train=False)
     if not module.num_classes:
         return run(), False

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from vit_jax.models.shapes import Map
 from vit_jax.ops.convolution import convolve
 
-# timm's port has torch's epsilon in its norms, and adds its filters' under the root.
+# `numerics` says whose epsilons to use. timm's port differs here and in `StandardisedConv`.
 GROUP_NORM_EPS = {"google": 1e-6, "timm": 1e-5}
 
 
@@ -24,7 +24,7 @@ class StandardisedConv(nn.Module):
     window: int
     stride: int
     precision: str
-    numerics: str = "google"
+    numerics: str
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
@@ -44,7 +44,7 @@ class Bottleneck(nn.Module):
     width: int
     stride: int
     precision: str
-    numerics: str = "google"
+    numerics: str
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
@@ -61,13 +61,13 @@ class Bottleneck(nn.Module):
 
 
 class ResNetStage(nn.Module):
-    """A run of units, of which the first has the stride."""
+    """A run of bottleneck units. Only the first applies the stride."""
 
     num_units: int
     width: int
     stride: int
     precision: str
-    numerics: str = "google"
+    numerics: str
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
@@ -78,9 +78,9 @@ class ResNetStage(nn.Module):
 
 
 def resnet(
-    x: Map, layers: tuple[int, ...], width_factor: float, precision: str, numerics: str = "google"
+    x: Map, layers: tuple[int, ...], width_factor: float, precision: str, numerics: str
 ) -> Map:
-    """Runs the stem and the stages. Their parameters belong to the calling module."""
+    """Runs the stem, and a stage for each count in `layers`, as children of the calling module."""
     width = int(64 * width_factor)
     x = StandardisedConv(width, 7, 2, precision, numerics, name="conv_root")(x)
     x = nn.relu(_group_norm(numerics, name="gn_root")(x))
@@ -92,5 +92,5 @@ def resnet(
 
 
 def resnet_stride(layers: tuple[int, ...] | None) -> int:
-    """Input pixels for each step of the ResNet's output; 1 if there is no ResNet."""
+    """Returns the factor by which the ResNet shrinks an image, or 1 if `layers` is None."""
     return 1 if layers is None else 4 * 2 ** max(len(layers) - 1, 0)

@@ -1,4 +1,4 @@
-"""Running a module outside training, with the hardware's compiler options."""
+"""Runs a module outside training, compiled with the best options for the hardware."""
 
 import functools
 from collections.abc import Callable
@@ -13,35 +13,31 @@ from vit_jax.models.backbone import precision_of
 from vit_jax.models.params.tree import from_variables
 from vit_jax.ops import hardware
 
+_HEAD_INPUT = "the head's input"  # Stands in for a method's name, since no model has this method.
+
 
 def infer(module: nn.Module, method: str, variables: dict[str, Any], *inputs: Any) -> Any:
     """Calls one of a module's methods, compiled once for each shape of its inputs."""
-    return _run(_apply, module, method, variables, *inputs)
+    # JAX refuses compiler options inside a caller's own `jit`, where even a constant is a tracer.
+    leaves = jax.tree.leaves((variables, inputs, jax.device_put(0)))
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    options = {} if is_traced else hardware.compiler_options(precision_of(module))
+    hardware.expect_program()
+    return _jitted_apply(**options)(module, method, variables, *inputs)
 
 
 def embeddings(module: nn.Module, variables: dict[str, Any], images: Any) -> Array:
-    """What a classifier's head reads, compiled likewise."""
-    return _run(_embed, module, "", variables, images)
-
-
-def _run(function: Callable[..., Any], module: nn.Module, method: str, *arrays: Any) -> Any:
-    # JAX refuses compiler options inside a caller's own `jit`, where every result is a tracer.
-    leaves = jax.tree.leaves((arrays, jax.device_put(0)))
-    nested = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-    options = {} if nested else hardware.compiler_options(precision_of(module))
-    hardware.expect_program()
-    return _jitted(function, **options)(module, method, *arrays)
+    """Returns the vectors that a classifier's head reads, compiled once for each shape."""
+    return infer(module, _HEAD_INPUT, variables, images)
 
 
 @functools.cache
-def _jitted(function: Callable[..., Any], **compiler_options: str | int) -> Callable[..., Any]:
-    return jax.jit(function, static_argnums=(0, 1), compiler_options=compiler_options or None)
+def _jitted_apply(**compiler_options: str | int) -> Callable[..., Any]:
+    return jax.jit(_apply, static_argnums=(0, 1), compiler_options=compiler_options or None)
 
 
 def _apply(module: nn.Module, method: str, variables: Any, *inputs: Array) -> Any:
-    mode = {} if method == "predict" else {"train": False}
+    if method == _HEAD_INPUT:
+        return head.embed(module, from_variables(variables), *inputs)
+    mode = {} if method == "predict" else {"train": False}  # A detector's `predict` has no mode.
     return module.apply(variables, *inputs, method=method, **mode)  # type: ignore[arg-type]
-
-
-def _embed(module: nn.Module, _: str, variables: Any, images: Array) -> Array:
-    return head.embed(module, from_variables(variables), images)

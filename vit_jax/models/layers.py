@@ -19,10 +19,15 @@ from vit_jax.ops.positions import Grid
 HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
 
+def identity(x: Array) -> Array:
+    """Returns `x`. It stands in for an optional layer that is off."""
+    return x
+
+
 def parameter(
     module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, ...]
 ) -> Array:
-    """`module.param`, without tracing `init` to learn the shape of a parameter that exists."""
+    """Returns `module.param(...)`, but skips flax's slow check of `init` if the shape is right."""
     stored: Array = module.get_variable("params", name)
     return stored if getattr(stored, "shape", None) == shape else module.param(name, init, shape)
 
@@ -63,7 +68,7 @@ class Dense(nn.Module):
 
 
 class Conv(nn.Module):
-    """A convolution with `padding` zeros on every side."""
+    """A convolution with `padding` zeros on every side. It is the models' patch embedding."""
 
     features: int
     window: tuple[int, int]
@@ -85,7 +90,10 @@ class Conv(nn.Module):
 
 
 class PaddedConv(nn.Module):
-    """A square convolution, padded by half of its window. With no `bias_init` it has no bias."""
+    """A square convolution for large maps, padded by half of its window.
+
+    It has no bias if `bias_init` is None. A `scale` multiplies each output channel's filter.
+    """
 
     features: int
     window: int
@@ -121,7 +129,7 @@ class Upsample(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """Normalises by the statistics of the batch on all devices, or else by their running means.
+    """Normalises by the batch's statistics on all devices if `from_batch`, or by the running ones.
 
     As in torch, and unlike in `nn.BatchNorm`, the running variance is the unbiased one.
     """
@@ -149,10 +157,10 @@ class BatchNorm(nn.Module):
         return (x - mean) * (scale * jax.lax.rsqrt(variance + self.eps)) + bias
 
     @nn.nowrap
-    def after(self, conv: PaddedConv, x: Map, *, train: bool) -> Map:
-        """`self(conv(x))`, for a `conv` with no bias.
+    def after_conv(self, conv: PaddedConv, x: Map, *, train: bool) -> Map:
+        """Returns `self(conv(x))`, for a `conv` with no bias.
 
-        Stored statistics fold into its kernel, and the gradient then needs no map between the two.
+        Training with frozen statistics folds them into the kernel, which saves storing a map.
         """
         if self.from_batch or not train or self.is_initializing():
             return self(conv(x))
@@ -162,7 +170,7 @@ class BatchNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
-    """Normalises the last axis."""
+    """Normalises the last axis, and applies a learned scale and bias (Ba et al., 2016)."""
 
     eps: float
 
@@ -198,7 +206,7 @@ class LayerScale(nn.Module):
 
 
 class DropPath(nn.Module):
-    """Stochastic depth (Huang et al., 2016). Unlike `nn.Dropout`, it takes a rate from a scan."""
+    """Stochastic depth (Huang et al., 2016), which zeroes whole examples. `rate` may be traced."""
 
     rate: float | Array
 
@@ -213,7 +221,8 @@ class DropPath(nn.Module):
 class PositionEmbedding(nn.Module):
     """Adds a learned table, which is stored for one grid and resized to any other.
 
-    `class_slot` counts its rows in front of the grid's. Tokens that have no row get nothing.
+    `class_slot` is the number of the table's rows in front of the grid's, such as 1 for a class
+    token. The table is aligned with the end of the sequence, so tokens with no row get nothing.
     """
 
     stored_grid: Grid
@@ -240,6 +249,6 @@ def to_map(x: Tokens, grid: Grid) -> Map:
 
 
 def to_tokens(x: Map) -> tuple[Tokens, Grid]:
-    """The inverse of `to_map`."""
+    """Flattens a map into tokens, row by row, and returns them with the map's grid."""
     batch, height, width, channels = x.shape
     return x.reshape(batch, height * width, channels), (height, width)

@@ -1,4 +1,4 @@
-"""The three kinds of array that pass between layers."""
+"""Type annotations for the three kinds of array that pass between layers."""
 
 from jaxtyping import Array, Float
 

@@ -22,12 +22,12 @@ class ConvStem(nn.Module):
     def __call__(self, x: Map) -> Map:
         for index, width in enumerate(self.widths):
             x = Conv(width, (3, 3), (1, 1), self.precision, padding=1, name=f"conv{index}")(x)
-            x = gelu(LayerNorm(self.norm_eps, name=f"norm{index}")(_pooled(x)), self.gelu)
+            x = gelu(LayerNorm(self.norm_eps, name=f"norm{index}")(_max_pool(x)), self.gelu)
         return x
 
 
 class StridedStem(nn.Module):
-    """MobileCLIP's. For each width: a convolution as wide as its stride, a BatchNorm and a GELU."""
+    """MobileCLIP's stem. For each width: a non-overlapping convolution, a BatchNorm and a GELU."""
 
     widths: tuple[int, ...]
     strides: tuple[int, ...]
@@ -42,8 +42,8 @@ class StridedStem(nn.Module):
         return x
 
 
-def _pooled(x: Map) -> Map:
-    """As `nn.max_pool`, whose gradient is slow on CPU."""
+def _max_pool(x: Map) -> Map:
+    """Applies 2x2 max pooling by a reshape, since `nn.max_pool`'s gradient is slow on a CPU."""
     rows, columns = x.shape[1] // 2, x.shape[2] // 2
     x = x[:, : 2 * rows, : 2 * columns]
     return x.reshape(-1, rows, 2, columns, 2, x.shape[3]).max((2, 4))

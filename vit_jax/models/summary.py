@@ -1,4 +1,4 @@
-"""A model in one line."""
+"""Describes a model in one line of text."""
 
 from typing import Any
 
@@ -6,24 +6,35 @@ import jax
 
 from vit_jax.models import backbone
 from vit_jax.models.params.tree import Params, param_shapes, parameter_count, shapes_of
+from vit_jax.ops.attention import kernel_name
 
 
 def summary(module: Any, *, train: bool, params: Params | None = None) -> str:
-    """A line for the log: the model, and how and where it runs. `params` spare a trace."""
-    kernels = backbone.attention_kernels(module, train=train)
-    devices, hosts = jax.devices(), jax.process_count()
+    """Returns the log's line on a model and how it runs. Passing `params` saves tracing it."""
+    kernels = " and ".join(_attention_kernels(module, train)) or "none"
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    if jax.process_count() > 1:
+        devices += f", on {jax.process_count()} hosts"
     return (
         f"Model: {architecture(module, params)}. Precision: {backbone.precision_of(module)}. "
-        f"Attention kernel: {' and '.join(kernels) or 'none'}. "
-        f"Devices: {len(devices)} x {devices[0].device_kind}{f', on {hosts} hosts' * (hosts > 1)}."
+        f"Attention kernel: {kernels}. Devices: {devices}."
     )
 
 
 def architecture(module: Any, params: Params | None, size: backbone.Size | None = None) -> str:
-    """Its class and its sizes."""
+    """Returns a model's class, its numbers of parameters and classes, and any image size."""
     count = parameter_count(shapes_of(params) if params else param_shapes(module))
-    name, sizes = type(module).__name__, f"{count:,} parameters, {module.num_classes} classes"
+    name, counts = type(module).__name__, f"{count:,} parameters, {module.num_classes} classes"
     if backbone.is_dense(module):
-        return f"{name} on {type(backbone.body_of(module)).__name__}, {sizes}"
+        return f"{name} on {type(backbone.body_of(module)).__name__}, {counts}"
     size = backbone.size_of(module) if backbone.is_resizable(module) else size
-    return f"{name}, {sizes}" + (f", {size[0]}x{size[1]} px" if size else "")
+    return f"{name}, {counts}, {size[0]}x{size[1]} px" if size else f"{name}, {counts}"
+
+
+def _attention_kernels(module: Any, train: bool) -> list[str]:
+    """Returns the names of the kernels that the model's attention is known to run on."""
+    body, precision = backbone.body_of(module), backbone.precision_of(module)
+    has_dropout = train and getattr(body, "attention_dropout_rate", 0) > 0
+    head_sizes = getattr(body, "head_sizes", ())
+    kernels = {kernel_name(size, precision, drops_weights=has_dropout) for size in head_sizes}
+    return sorted(kernels.union(getattr(module, "head_kernels", ())))

@@ -1,6 +1,7 @@
-"""The attention module and the encoder block that ViT and PVT share.
+"""The Transformer's encoder block, its attention and its MLP, which ViT and PVT share.
 
-Parameters have the names and shapes of Google's published ViT checkpoints.
+Parameters have the names and shapes of Google's published ViT checkpoints. Equation numbers are
+those of the ViT paper (arXiv 2010.11929).
 """
 
 import dataclasses
@@ -12,27 +13,21 @@ import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Bool, Float
 
-from vit_jax.models.layers import NORMS, Dense, DropPath, LayerScale
-from vit_jax.models.methods.token_merging import Merging
+from vit_jax.models.layers import NORMS, Dense, DropPath, LayerScale, identity
 from vit_jax.models.shapes import Tokens
+from vit_jax.ops import positions
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.attention import attention
-from vit_jax.ops.cpu.chunks import in_cache
-from vit_jax.ops.positions import Grid, rotate
+from vit_jax.ops.cpu.chunks import apply_in_chunks
 
-# Builds a layer, from tokens to tokens, inside the module that calls it.
-LayerFactory = Callable[[], Callable[[Array], Array]]
-# A class that is built and called as the one that it stands in for.
+# A module's class, or a function that takes the same arguments and builds one.
 Layer = Callable[..., nn.Module]
+TokenFunction = Callable[[Tokens], Tokens]
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockOptions:
-    """What a run of blocks has in common. Any other tokens come before the `grid`'s.
-
-    `VisionTransformer` describes the options after that. `depth` counts the blocks before this one,
-    and is set only for differential attention.
-    """
+    """The settings that a run of blocks shares. `vit_options.py` explains those with no comment."""
 
     precision: str
     gelu: str
@@ -43,8 +38,7 @@ class BlockOptions:
     mlp_bias_init: Initializer = nn.initializers.zeros
     remat: bool = False
     scan_layers: bool = False
-    grid: Grid | None = None
-    block: str = "pre_norm"
+    grid: positions.Grid | None = None  # The patches' rows and columns. Other tokens come first.
     norm: str = "layer"
     layer_scale: float | None = None
     swiglu: bool = False
@@ -54,19 +48,27 @@ class BlockOptions:
     qkv_bias: bool = True
     key_bias: bool = True
     proj_bias: bool = True
-    rotary_base: float | None = None
-    depth: int | Array | None = None
+    rotary_base: float | None = None  # None means that positions are not rotary.
+    depth: int | Array | None = None  # The block's index, which only differential attention gets.
 
     def norm_layer(self, name: str) -> nn.Module:
-        """A new norm, inside the module that asks for it."""
+        """Builds a LayerNorm or an RmsNorm, as a child of the calling module."""
         return NORMS[self.norm](self.norm_eps, name=name)
+
+    def scale_layer(self, name: str) -> TokenFunction:
+        """Builds a LayerScale, or returns the identity if `layer_scale` is None."""
+        return identity if self.layer_scale is None else LayerScale(self.layer_scale, name=name)
 
 
 class Attention(nn.Module):
-    """Multi-head attention of `x` to `context` (ViT Eq. 5-8, PVT Eq. 1-2).
+    """Multi-head attention of the tokens `x` to the tokens `context` (Eq. 5-8).
 
-    DETR takes its `values` from other tokens than its keys, and hides padding with `visible`.
-    Another kind of attention overrides `attend`, or the whole call.
+    For another kind of attention, override `attend` and hand the class to a model:
+
+        class LinearAttention(Attention):
+            def attend(self, query, key, value, *, train): ...
+
+        model = get_model("ViT-B_16", attention_layer=LinearAttention)
     """
 
     num_heads: int
@@ -81,8 +83,8 @@ class Attention(nn.Module):
         train: bool,
         values: Float[Array, "batch keys width"] | None = None,
         visible: Bool[Array, "batch keys"] | None = None,
-        merging: Merging | None = None,
     ) -> Tokens:
+        """DETR passes other tokens to project as `values`, and a `visible` mask of the keys."""
         options, width = self.options, x.shape[-1]
         dense = functools.partial(
             Dense,
@@ -94,30 +96,13 @@ class Attention(nn.Module):
         query = dense(heads, name="query")(x)
         key = dense(heads, use_bias=options.qkv_bias and options.key_bias, name="key")(context)
         value = dense(heads, name="value")(context if values is None else values)
-        given: dict[str, Any] = {} if visible is None else {"visible": visible}
-        if merging:
-            merging.observe(key)
-            given["bias"] = merging.bias(key.shape[1])
-        pair = self.compared(query, key, merging) if merging else self.compared(query, key)
-        attended = self.attend(*pair, value, train=train, **given)
+        query, key = self.prepare_qk(query, key)
+        # A subclass's `attend` need not accept a mask.
+        mask: dict[str, Any] = {} if visible is None else {"visible": visible}
+        attended = self.attend(query, key, value, train=train, **mask)
         if options.attention_norm:
             attended = options.norm_layer("norm")(attended.reshape(x.shape)).reshape(query.shape)
         return dense((width,), input_axes=2, use_bias=options.proj_bias, name="out")(attended)
-
-    def compared(
-        self, query: Array, key: Array, merging: Merging | None = None
-    ) -> tuple[Array, Array]:
-        """The queries and keys as they are multiplied: perhaps normalised, and perhaps rotated."""
-        options = self.options
-        tokens, places = (merging.tokens, merging.places) if merging else (key.shape[1], None)
-        if options.qk_norm:
-            query = options.norm_layer("query_norm")(query)
-            key = options.norm_layer("key_norm")(key)
-        if options.rotary_base and options.grid:
-            query, key = (
-                rotate(x, options.grid, tokens, options.rotary_base, places) for x in (query, key)
-            )
-        return query, key
 
     @nn.nowrap
     def attend(
@@ -130,21 +115,37 @@ class Attention(nn.Module):
         visible: Bool[Array, "batch keys"] | None = None,
         bias: Float[Array, "batch keys"] | None = None,
     ) -> Float[Array, "batch queries heads d"]:
-        """softmax(q k^T / sqrt(d)) v."""
+        """Returns softmax(q k^T / sqrt(d) + bias) v, over the `visible` keys."""
         rate = self.options.attention_dropout_rate
         dropout = nn.Dropout(rate, deterministic=False) if train and rate else None
         return attention(query, key, value, self.options.precision, dropout, visible, bias)
 
+    def prepare_qk(self, query: Array, key: Array) -> tuple[Array, Array]:
+        """Applies QK-norm and rotary positions, if the options ask for them."""
+        if self.options.qk_norm:
+            query = self.options.norm_layer("query_norm")(query)
+            key = self.options.norm_layer("key_norm")(key)
+        if self.options.rotary_base:
+            query, key = self.rotate(query, key.shape[1]), self.rotate(key, key.shape[1])
+        return query, key
+
+    @nn.nowrap
+    def rotate(self, x: Array, num_tokens: int, places: Array | None = None) -> Array:
+        """Applies rotary positions to the queries or keys of a sequence of `num_tokens`."""
+        assert self.options.grid and self.options.rotary_base
+        return positions.rotate(x, self.options.grid, num_tokens, self.options.rotary_base, places)
+
 
 class Mlp(nn.Module):
-    """Two dense layers with a GELU between them, and optionally a `mixing` layer before it.
+    """Two dense layers with a GELU between them.
 
-    SwiGLU (Shazeer, 2020) multiplies by the SiLU of a third layer, in the GELU's place.
+    With SwiGLU (Shazeer, 2020), a gate from a third dense layer replaces the GELU. `mixing` builds
+    a layer to run before the activation, such as PVTv2's depthwise convolution.
     """
 
     hidden_size: int
     options: BlockOptions
-    mixing: LayerFactory | None = None
+    mixing: Layer | None = None
 
     @nn.compact
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
@@ -163,75 +164,79 @@ class Mlp(nn.Module):
             hidden *= nn.silu(dense((self.hidden_size,), name="Dense_gate")(x))
         else:
             hidden = gelu(hidden, options.gelu, options.precision)
-        hidden = nn.Dropout(options.dropout_rate)(hidden, not train)
+        hidden = nn.Dropout(options.dropout_rate)(hidden, deterministic=not train)
         if options.mlp_norm:
             hidden = options.norm_layer("norm")(hidden)
         return dense((x.shape[-1],), name="Dense_1")(hidden)
 
 
 class EncoderBlock(nn.Module):
-    """A Transformer block. It is pre-norm, unless its options give another order.
+    """The pre-norm block: z' = MSA(LN(z)) + z (Eq. 2), and then z = MLP(LN(z')) + z' (Eq. 3).
+
+    With the default fields, `scale_0`, `scale_1`, `drop_path`, `reduce` and `queries` do nothing.
 
     Attributes:
-      reduction: PVT's spatial reduction, which shortens the sequence that gives keys and values.
-      mixing: PVTv2's depthwise convolution inside the MLP.
-      class_token_only: computes the first token's output alone, for a last block whose other
-        outputs nothing reads.
+      drop_path_rate: the chance that training skips a branch for an image (stochastic depth).
+      reduction: builds PVT's spatial reduction, which shortens the sequence of keys and values.
+      mixing: builds PVTv2's depthwise convolution, which runs inside the MLP.
+      class_token_only: compute only the first token's output. This saves work in the last block,
+        if the head reads no other token.
     """
 
     num_heads: int
     mlp_dim: int
     options: BlockOptions
     drop_path_rate: float | Array = 0.0
-    reduction: LayerFactory | None = None
-    mixing: LayerFactory | None = None
+    reduction: Layer | None = None
+    mixing: Layer | None = None
     class_token_only: bool = False
     attention_layer: Layer = Attention
     mlp_layer: Layer = Mlp
 
-    @nn.compact
-    def __call__(self, x: Tokens, *, train: bool, merging: Merging | None = None) -> Tokens:
-        options, given = self.options, {"merging": merging} if merging else {}
-        attend = self.attention_layer(
+    def __call__(
+        self, x: Tokens, *, train: bool, after_attention: TokenFunction = identity
+    ) -> Tokens:
+        """`after_attention` runs between the two equations. Token merging hooks in there."""
+        y = self.msa(self.norm_0(x), train)
+        x = self.queries(x) + self.drop_path(self.scale_0(y), train=train)  # Eq. 2
+        x = after_attention(x)
+        y = self.mlp(self.norm_1(x), train)
+        return x + self.drop_path(self.scale_1(y), train=train)  # Eq. 3
+
+    def msa(self, x: Tokens, train: bool) -> Tokens:
+        """Applies multi-head self-attention, and then dropout."""
+        context = self.reduce(x)
+        y = self.attention(self.queries(x), context, train=train)
+        return self.dropout(y, deterministic=not train)
+
+    def mlp(self, x: Tokens, train: bool) -> Tokens:
+        """Applies the MLP, and then dropout."""
+        if self.mixing and not train:  # On a CPU, PVTv2's MLP is faster on a few images at a time.
+            y = apply_in_chunks(self.feed_forward, x, values_per_image=x.shape[1] * self.mlp_dim)
+        else:
+            y = self.feed_forward(x, train=train)
+        return self.dropout(y, deterministic=not train)
+
+    def queries(self, x: Tokens) -> Tokens:
+        """Returns the tokens whose outputs the block computes."""
+        return x[:, :1] if self.class_token_only else x
+
+    def setup(self) -> None:
+        """Builds the layers. Their names key the checkpoints and seed the dropout masks."""
+        options = self.options
+        self.norm_0 = options.norm_layer("LayerNorm_0")
+        self.norm_1 = options.norm_layer("LayerNorm_1")
+        self.attention = self.attention_layer(
             self.num_heads, options, name="MultiHeadDotProductAttention_0"
         )
-        mlp = self.mlp_layer(self.mlp_dim, options, self.mixing, name="MlpBlock_0")
-        dropout = nn.Dropout(options.dropout_rate, deterministic=not train)
-        # The name seeds the masks, so a resumed run depends on it.
-        drop_path = functools.partial(DropPath(self.drop_path_rate, name="Dropout_1"), train=train)
-
-        def norm(branch: int, y: Tokens) -> Tokens:
-            return options.norm_layer(f"LayerNorm_{branch}")(y)
-
-        def msa(y: Tokens) -> Tokens:
-            context = self.reduction()(y) if self.reduction else y
-            return dropout(attend(wanted(y), context, train=train, **given))
-
-        def ffn(y: Tokens) -> Tokens:
-            values = y.shape[1] * self.mlp_dim if self.mixing else 0
-            return dropout(in_cache(mlp, y, values, train=train))
-
-        def residual(branch: int, y: Tokens) -> Tokens:
-            if options.layer_scale is not None:
-                y = LayerScale(options.layer_scale, name=f"LayerScale_{branch}")(y)
-            return drop_path(y)
-
-        def wanted(y: Tokens) -> Tokens:
-            return y[:, :1] if self.class_token_only else y
-
-        def merged(y: Tokens) -> Tokens:
-            return merging(y) if merging else y
-
-        if options.block == "post_norm":  # Swin V2, arXiv 2111.09883
-            x = merged(wanted(x) + residual(0, norm(0, msa(x))))
-            return x + residual(1, norm(1, ffn(x)))
-        y = norm(0, x)
-        if options.block == "parallel":  # ViT-22B, arXiv 2302.05442
-            return merged(wanted(x) + residual(0, msa(y) + ffn(wanted(y))))
-        x = merged(wanted(x) + residual(0, msa(y)))  # ViT Eq. 2
-        return x + residual(1, ffn(norm(1, x)))  # ViT Eq. 3
+        self.feed_forward = self.mlp_layer(self.mlp_dim, options, self.mixing, name="MlpBlock_0")
+        self.dropout = nn.Dropout(options.dropout_rate, name="Dropout_0")
+        self.drop_path = DropPath(self.drop_path_rate, name="Dropout_1")
+        self.scale_0 = options.scale_layer("LayerScale_0")
+        self.scale_1 = options.scale_layer("LayerScale_1")
+        self.reduce = self.reduction() if self.reduction else identity
 
 
 def drop_path_rates(last_rate: float, num_blocks: int) -> list[float]:
-    """Stochastic depth rises linearly, from zero in the first block to `last_rate`."""
+    """Returns each block's rate of stochastic depth, which rises linearly from 0 to `last_rate`."""
     return [last_rate * index / max(num_blocks - 1, 1) for index in range(num_blocks)]

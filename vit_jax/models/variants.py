@@ -1,11 +1,11 @@
-"""The named architectures. To add one, add a row."""
+"""The table of named architectures, and `get_model`, which builds one. To add one, add a row."""
 
 from typing import Any, TypeVar
 
 import flax.linen as nn
 
 from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
-from vit_jax.models.backbone import USUAL_SIZE, is_ours, is_resizable
+from vit_jax.models.backbone import DEFAULT_IMAGE_SIZE, is_ours, is_resizable
 from vit_jax.models.baselines.resnet import ResNet
 from vit_jax.models.baselines.t2t import TokensToTokenViT as T2T
 from vit_jax.models.baselines.tnt import TransformerInTransformer as TNT
@@ -85,9 +85,15 @@ VIT_NAMES = tuple(name for name, module in VARIANTS.items() if isinstance(module
 
 
 def get_model(name: str, **fields: Any) -> Any:
-    """Returns the linen module of a named variant, with any of its fields replaced.
+    """Returns the linen module of a named variant, with no parameters yet.
 
-    With `head`, such as `retinanet`, the variant is the backbone of that dense model.
+    Args:
+      name: a built-in or registered variant. `vit-jax models` lists them.
+      **fields: fields to replace. With `head`, such as "retinanet", the variant becomes the
+        backbone of that dense model.
+
+    Example:
+      module = get_model("ViT-B_16", num_classes=10, image_size=384)
     """
     if name not in VARIANTS:
         hint = suggestion(name, VARIANTS) or f" The models are {', '.join(VARIANTS)}."
@@ -97,20 +103,20 @@ def get_model(name: str, **fields: Any) -> Any:
 
 
 def with_head(backbone: nn.Module, head: str) -> DenseModel:
-    """A dense model in its published form, on a classifier's body."""
+    """Returns the dense model called `head`, with its default settings, on a classifier."""
     require_head(head)
     if is_resizable(backbone):
-        backbone = with_fields(backbone, image_size=backbone.image_size or USUAL_SIZE)
-    # Another's module may not take 0, and `features` never builds its head.
-    return HEADS[head](with_fields(backbone, num_classes=int(not is_ours(backbone))))
+        backbone = with_fields(backbone, image_size=backbone.image_size or DEFAULT_IMAGE_SIZE)
+    # The classifier's own head is never built, but a user's module may not accept 0 classes.
+    return HEADS[head](with_fields(backbone, num_classes=0 if is_ours(backbone) else 1))
 
 
 def require_head(head: str) -> None:
-    """Refuses an unknown name."""
+    """Raises an error unless `head` names a dense head."""
     if head not in HEADS:
         raise UserError(f"There is no head called {head!r}; the heads are {', '.join(HEADS)}.")
 
 
 def head_fields(head: str) -> list[str]:
-    """The settings that a dense model has, beside its backbone's."""
+    """Returns the names of a dense head's own fields."""
     return [*fields_of(with_head(VARIANTS["pvt_tiny"], head))]

@@ -1,4 +1,4 @@
-"""Which of ViT's fields go together, and which the others leave with no effect."""
+"""Checks that a ViT's fields are valid, alone and together."""
 
 from typing import Any
 
@@ -6,20 +6,22 @@ from vit_jax.errors import UserError
 from vit_jax.models import checks
 from vit_jax.models.hybrid import GROUP_NORM_EPS
 from vit_jax.models.layers import NORMS
+from vit_jax.models.methods.block_orders import BLOCKS
+from vit_jax.models.methods.token_merging import supports_merging
 from vit_jax.models.transformer import Attention
 
 _CHOICES = {
     "classifier": ("token", "gap", "token_gap", "map", "unpooled", "token_unpooled"),
     "position_embedding": ("learned", "sincos2d", "rotary", "none"),
-    "block": ("pre_norm", "post_norm", "parallel"),
-    "norm": (*NORMS,),
+    "block": tuple(BLOCKS),
+    "norm": tuple(NORMS),
     "final_norm": ("tokens", "pooled", "none"),
-    "resnet_numerics": (*GROUP_NORM_EPS,),
+    "resnet_numerics": tuple(GROUP_NORM_EPS),
 }
 
 
-def check(vit: Any) -> None:
-    """Refuses fields that make no model."""
+def check_vit(vit: Any) -> None:
+    """Raises an error that names the field, if a `VisionTransformer` can't be built as given."""
     checks.check_size(vit, "patch_size")
     checks.check_size(vit, "image_size")
     checks.check_counts(vit, "hidden_size", "mlp_dim", "stem_widths", "stem_strides", "in_channels")
@@ -44,13 +46,13 @@ def check(vit: Any) -> None:
         raise UserError(f"stem_strides needs one stride for each of {vit.stem_widths}.")
     if vit.classifier.startswith("token") and vit.class_token is False:
         raise UserError(f"classifier={vit.classifier} needs the class token.")
-    between = vit.representation_size or vit.projection_size or vit.final_norm == "pooled"
-    if vit.distillation_token and (vit.classifier != "token" or between):
+    layer_before_head = vit.representation_size or vit.projection_size or vit.final_norm == "pooled"
+    if vit.distillation_token and (vit.classifier != "token" or layer_before_head):
         raise UserError(
             "With a distillation token the head reads two tokens, so it needs classifier=token, "
             "and no pre_logits, projection or pooled norm."
         )
-    if vit.merge_tokens and (vit.remat or vit.scan_layers or not can_merge(vit)):
+    if vit.merge_tokens and (vit.remat or vit.scan_layers or not supports_merging(vit)):
         raise UserError(
             "merge_tokens can't go with remat, scan_layers, another attention_layer or an unpooled "
             "classifier."
@@ -68,30 +70,3 @@ def check(vit: Any) -> None:
             "Differential attention needs heads of an even width, and no qk_norm or other "
             "attention_layer."
         )
-
-
-def can_merge(vit: Any) -> bool:
-    """Whether its attention follows merged tokens, and its head needs none of them in place."""
-    return vit.attention_layer is Attention and "unpooled" not in vit.classifier
-
-
-def idle_fields(vit: Any) -> dict[str, str]:
-    """Each with the reason."""
-    no_resnet = (vit.resnet_layers is None, "the model is not a hybrid")
-    no_table = vit.position_embedding != "learned"
-    pools = vit.classifier in ("gap", "token_gap", "map")
-    stem_has_gelu = vit.stem_widths and not vit.stem_strides
-    has_gelu = not vit.swiglu or vit.classifier == "map" or stem_has_gelu
-    return checks.idle(
-        resnet_width_factor=no_resnet,
-        resnet_numerics=no_resnet,
-        position_resize=(no_table, "no table is learned"),
-        prefix_positions=(no_table or not vit.prefix_tokens, "no table has rows for such tokens"),
-        pool_prefix=(not (pools and vit.prefix_tokens), "no such tokens could be pooled"),
-        rotary_base=(vit.position_embedding != "rotary", "the positions are not rotary"),
-        proportional_attention=(not vit.merge_tokens, "no tokens are merged"),
-        merge_blocks=(not vit.merge_tokens, "no tokens are merged"),
-        key_bias=(not vit.qkv_bias, "qkv_bias is off"),
-        gelu=(not has_gelu, "SwiGLU takes its place"),
-        drop_path_rate=(vit.num_layers < 2, "it rises from 0 in the first block"),
-    )

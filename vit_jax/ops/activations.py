@@ -1,4 +1,4 @@
-"""GELU and ReLU. Weights give wrong outputs with a form of GELU that they did not train on."""
+"""GELU and ReLU, with hand-written gradients that save fewer arrays than autodiff's would."""
 
 import math
 
@@ -15,10 +15,10 @@ _QUICK_SLOPE = 1.702
 
 @hardware.replaceable
 def gelu(x: Array, form: str, precision: str = "float32") -> Array:
-    """x Phi(x), with the "exact" normal distribution function or its "tanh" approximation.
+    """Returns x Phi(x). Weights give wrong outputs with a `form` that they were not trained with.
 
-    CLIP's "quick" form takes sigmoid(1.702 x) for Phi.
-    For a gradient, `x` is rounded to `precision` and kept.
+    Phi is the "exact" normal distribution function, its "tanh" approximation, or CLIP's "quick"
+    sigmoid(1.702 x). For the gradient, `x` is rounded to `precision` and saved.
     """
     return _gelu(x, form, precision)
 
@@ -31,17 +31,18 @@ def _phi(x: Array, form: str) -> Array:
     return 0.5 * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
-def _plain(x: Array, form: str, precision: str) -> Array:
+def _gelu_plain(x: Array, form: str, precision: str) -> Array:
     return x * _phi(x, form)
 
 
-def _forward(x: Array, form: str, precision: str) -> tuple[Array, tuple[Array]]:
+def _gelu_forward(x: Array, form: str, precision: str) -> tuple[Array, tuple[Array]]:
     kept = hardware.stored(x, precision)
-    return _plain(kept.astype(x.dtype), form, precision), (kept,)
+    return _gelu_plain(kept.astype(x.dtype), form, precision), (kept,)
 
 
-def _times_slope(saved: tuple[Array], change: Array, form: str, precision: str) -> Array:
-    x, change = hardware.materialise((saved[0], change))  # Or XLA keeps the forward pass's Phi.
+def _gelu_tangent(saved: tuple[Array], change: Array, form: str, precision: str) -> Array:
+    # Without this barrier, XLA would keep the forward pass's Phi in memory for reuse here.
+    x, change = hardware.materialise((saved[0], change))
     x = x.astype(change.dtype)
     phi = _phi(x, form)
     if form == "tanh":
@@ -53,24 +54,21 @@ def _times_slope(saved: tuple[Array], change: Array, form: str, precision: str) 
     return change * (phi + x * density)
 
 
-# Autodiff would keep more arrays of this size, the largest in a block, for the gradient.
-_gelu = differentiable(_forward, _times_slope, lambda *given: (_times_slope(*given),), 1, _plain)
+_gelu = differentiable(_gelu_forward, _gelu_tangent, None, arrays=1, plain=_gelu_plain)
 
 
 def relu(x: Array) -> Array:
-    """max(x, 0). Its gradient reads the result, which the next layer keeps anyway, and not `x`."""
+    """Returns max(x, 0). The gradient reads the result, which the next layer saves anyway."""
     return _relu(x)
 
 
-def _rectified(x: Array) -> tuple[Array, tuple[Array]]:
+def _relu_forward(x: Array) -> tuple[Array, tuple[Array]]:
     y = hardware.materialise(jnp.maximum(x, 0))
     return y, (y,)
 
 
-def _where_active(saved: tuple[Array], change: Array) -> Array:
+def _relu_tangent(saved: tuple[Array], change: Array) -> Array:
     return jnp.where(saved[0] > 0, change, 0)
 
 
-_relu = differentiable(
-    _rectified, _where_active, lambda *given: (_where_active(*given),), 1, lambda x: jax.nn.relu(x)
-)
+_relu = differentiable(_relu_forward, _relu_tangent, None, arrays=1, plain=lambda x: jax.nn.relu(x))

@@ -14,7 +14,7 @@ from vit_jax.ops.matmul import contract
 
 
 class Shape(NamedTuple):
-    """The sizes of one call."""
+    """The sizes of one call of `attention`."""
 
     batch: int
     queries: int
@@ -28,21 +28,24 @@ class Shape(NamedTuple):
 
 # Inside `with fused_attention(False):`, nothing is traced with cuDNN's kernel.
 fused_attention = jax.make_user_context(True)
-_IS_SOUND = contextvars.ContextVar[Callable[[Shape], bool]]("is_sound", default=lambda _: True)
+_MAY_FUSE = contextvars.ContextVar[Callable[[Shape], bool]]("may_fuse", default=lambda _: True)
 
 
 @contextlib.contextmanager
-def fusing_only(is_sound: Callable[[Shape], bool]) -> Iterator[None]:
-    """What is traced inside has the fused kernel only at the shapes that `is_sound` accepts."""
-    token = _IS_SOUND.set(is_sound)
+def fusing_only(may_fuse: Callable[[Shape], bool]) -> Iterator[None]:
+    """Limits cuDNN's fused kernel, in code traced inside, to the shapes that `may_fuse` accepts."""
+    token = _MAY_FUSE.set(may_fuse)
     try:
         yield
     finally:
-        _IS_SOUND.reset(token)
+        _MAY_FUSE.reset(token)
 
 
 def kernel_name(head_size: int, precision: str, *, drops_weights: bool = False) -> str:
-    """Returns "cudnn" where its fused kernel applies, and "xla" elsewhere."""
+    """Returns "cudnn" where its fused kernel applies, and otherwise "xla".
+
+    `drops_weights` says that there is attention dropout, which that kernel does not offer here.
+    """
     fits = precision == "bfloat16" and head_size % 8 == 0 and head_size <= 128
     is_wanted = fused_attention.value and not drops_weights
     return "cudnn" if fits and is_wanted and hardware.is_ampere_or_newer() else "xla"
@@ -58,11 +61,11 @@ def attention(
     visible: Bool[Array, "batch keys"] | None = None,
     bias: Float[Array, "batch keys"] | None = None,
 ) -> Float[Array, "batch queries heads d"]:
-    """Attends with a float32 softmax. `bias` is added before it, and `dropout` applied after."""
+    """Returns dropout(softmax(q k^T / sqrt(d) + bias)) v over the `visible` keys, in float32."""
     batch, queries, heads, head_size = query.shape
     shape = Shape(batch, queries, key.shape[1], heads, head_size)
     kernel = kernel_name(head_size, precision, drops_weights=dropout is not None)
-    if kernel == "cudnn" and visible is None and bias is None and _IS_SOUND.get()(shape):
+    if kernel == "cudnn" and visible is None and bias is None and _MAY_FUSE.get()(shape):
         operands = (x.astype(jnp.bfloat16) for x in (query, key, value))
         return padded_attention(*operands, implementation="cudnn").astype(jnp.float32)
 
@@ -89,7 +92,7 @@ def padded_attention(
     *,
     implementation: Literal["cudnn", "xla"],
 ) -> Float[Array, "batch queries heads d"]:
-    """JAX's attention on even lengths, the only ones that cuDNN's backward pass accepts.
+    """Calls JAX's attention with even lengths, the only ones that cuDNN's backward pass accepts.
 
     An added key is masked out. An added query is computed and then dropped. At 64 keys modulo
     128, cuDNN is reported to give NaN gradients on an H100 unless it is told the lengths

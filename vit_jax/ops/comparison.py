@@ -1,4 +1,4 @@
-"""Holding a fast path to a plain one, forward and backward, on this machine's device."""
+"""Compares a fast implementation with a plain one, forward and backward, on the local device."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,9 +21,14 @@ _PERIOD = 1_000_003  # A prime, so that a large array's rows do not repeat.
 def errors(
     fast: Function, plain: Function, shapes: Mapping[str, Sequence[int]], precision: str
 ) -> dict[str, float]:
-    """The error of the output and of each named input's gradient, on normal values."""
+    """Returns the relative error of `fast` in the output, and in each input's gradient.
 
-    def both_ways(function: Function, cotangent: Array, *inputs: Array) -> tuple[Array, ...]:
+    `shapes` names the inputs, which are drawn from a normal distribution.
+    """
+
+    def output_and_gradients(
+        function: Function, cotangent: Array, *inputs: Array
+    ) -> tuple[Array, ...]:
         output, backward = jax.vjp(function, *inputs)
         return output, *backward(cotangent)
 
@@ -31,14 +36,14 @@ def errors(
     inputs = [_normal(shape, rng) for shape in shapes.values()]
     cotangent = _normal(jax.eval_shape(plain, *inputs).shape, rng)
     options: Any = hardware.compiler_options(precision)
-    run = jax.jit(both_ways, static_argnums=0, compiler_options=options)
-    ours, expected = (run(function, cotangent, *inputs) for function in (fast, plain))
+    run = jax.jit(output_and_gradients, static_argnums=0, compiler_options=options)
+    actual, expected = (run(function, cotangent, *inputs) for function in (fast, plain))
     names = ["the output", *(f"the gradient of the {name}" for name in shapes)]
-    return dict(zip(names, map(_error, ours, expected), strict=True))
+    return dict(zip(names, map(_error, actual, expected), strict=True))
 
 
 def fault(errors: Mapping[str, float], precision: str) -> str | None:
-    """In words, the first error that rounding does not explain."""
+    """Describes the first error that is too large to be rounding, or returns None if none is."""
     for name, error in errors.items():
         if not np.isfinite(error):
             return f"{name} is not finite"
@@ -48,7 +53,7 @@ def fault(errors: Mapping[str, float], precision: str) -> str | None:
 
 
 def attention_errors(shape: attention.Shape, precision: str) -> dict[str, float]:
-    """Of the kernel that `attention` picks for that shape.
+    """Returns the relative errors of the kernel that `attention` chooses for this shape.
 
     Every other query has all its logits near -128, which a softmax ignores. A kernel that lets in
     the padding of its last tile, whose logits are 0, then goes plainly wrong.
@@ -78,11 +83,11 @@ def _plain_attention(query: Array, key: Array, value: Array) -> Array:
 
 
 def _normal(shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
-    """Values that bfloat16 holds exactly."""
+    """Draws normally distributed values that bfloat16 holds exactly."""
     values = rng.standard_normal(min(int(np.prod(shape)), _PERIOD), np.float32)
     return np.resize(values.astype(jnp.bfloat16).astype(np.float32), shape)
 
 
-def _error(ours: Any, expected: Any) -> float:
-    ours, expected = np.asarray(ours), np.asarray(expected)  # A device's `max` may drop a NaN.
-    return float(abs(ours - expected).max() / max(abs(expected).max(), _LEAST_SCALE))
+def _error(actual: Any, expected: Any) -> float:
+    actual, expected = np.asarray(actual), np.asarray(expected)  # A device's `max` may drop a NaN.
+    return float(abs(actual - expected).max() / max(abs(expected).max(), _LEAST_SCALE))

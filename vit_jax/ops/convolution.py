@@ -1,4 +1,4 @@
-"""Convolutions. XLA's own are slow on CPU, so there they become matmuls and shifted sums."""
+"""Convolutions. XLA's own are slow on a CPU, so there they become matmuls and shifted sums."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from vit_jax.ops.matmul import contract, matmul
 
 Pair = tuple[int, int]
 
-_MOST_ROWS = 7
+_MAX_ROWS = 7  # In one pass of the loop that sums a depthwise kernel's gradient.
 # Winograd's transforms cost more than they save with fewer channels or tiles than these.
 _WINOGRAD_CHANNELS, _WINOGRAD_TILES = 64, 64
 
@@ -26,17 +26,20 @@ def convolve(
     padding: str | int,
     precision: str,
 ) -> Float[Array, "batch rows columns outputs"]:
-    """A dense convolution. `padding` is "SAME", or the number of zeros on every side."""
+    """Convolves a map. `padding` is "SAME", or the number of zeros on every side."""
     window = (kernel.shape[0], kernel.shape[1])
     if isinstance(padding, str):
         pads = jax.lax.padtype_to_pads(x.shape[1:3], window, stride, padding)
     else:
         pads = [(padding, padding)] * 2
-    tiles = window == stride
-    if not tiles and hardware.platform() != "cpu":
-        return _native(x, kernel, stride, pads, precision)
+    overlaps = window != stride
+    if overlaps and hardware.platform() != "cpu":
+        return _xla_convolve(x, kernel, stride, pads, precision)
     x = jnp.pad(x, ((0, 0), *pads, (0, 0)))
-    patches = _tiles(x, window) if tiles else jnp.concatenate(_shifts(x, window, stride), axis=-1)
+    if overlaps:
+        patches = jnp.concatenate(shifted_maps(x, window, stride), axis=-1)
+    else:
+        patches = cut_patches(x, window)
     return matmul(patches, kernel.reshape(-1, kernel.shape[-1]), precision)
 
 
@@ -46,18 +49,18 @@ def convolve_padded(
     stride: int,
     precision: str,
 ) -> Float[Array, "batch rows columns outputs"]:
-    """Padded by half of the window, and grouped if the kernel has fewer inputs than the map.
+    """Convolves with half a window of padding, in groups if the kernel has fewer inputs than `x`.
 
-    This is for large maps: the gradient keeps the map, where `convolve` keeps all its patches.
+    Use it for large maps: its gradient saves only the map, where `convolve` saves every patch.
     """
     margin, strides, grouped = len(kernel) // 2, (stride, stride), kernel.shape[2] < x.shape[-1]
     if hardware.platform() != "cpu":
-        return _native(x, kernel, strides, [(margin, margin)] * 2, precision)
+        return _xla_convolve(x, kernel, strides, [(margin, margin)] * 2, precision)
     if not margin and not grouped:
         return matmul(x[:, ::stride, ::stride], kernel[0, 0], precision)
     if (margin, stride, grouped) == (1, 1, False):
         return _dense_3x3(x, kernel, precision)
-    return jax.checkpoint(_by_groups, static_argnums=(2, 3))(x, kernel, stride, precision)
+    return jax.checkpoint(_convolve_groups, static_argnums=(2, 3))(x, kernel, stride, precision)
 
 
 @hardware.replaceable
@@ -70,11 +73,13 @@ def depthwise_3x3(
     """Filters each channel on its own, with one pixel of zero padding."""
     bias = jnp.zeros(x.shape[-1]) if bias is None else bias
     if hardware.platform() != "cpu":
-        return _native(x, kernel, (1, 1), [(1, 1)] * 2, precision) + bias
+        return _xla_convolve(x, kernel, (1, 1), [(1, 1)] * 2, precision) + bias
     return _depthwise(x, kernel, bias, precision)
 
 
-def _native(x: Array, kernel: Array, stride: Pair, pads: Sequence[Pair], precision: str) -> Array:
+def _xla_convolve(
+    x: Array, kernel: Array, stride: Pair, pads: Sequence[Pair], precision: str
+) -> Array:
     return jax.lax.conv_general_dilated(
         x.astype(precision),
         kernel.astype(precision),
@@ -86,16 +91,16 @@ def _native(x: Array, kernel: Array, stride: Pair, pads: Sequence[Pair], precisi
     ).astype(jnp.float32)
 
 
-def _tiles(x: Array, window: Pair) -> Array:
-    """Cuts a map into flattened patches that do not overlap, dropping any remainder."""
+def cut_patches(x: Array, window: Pair) -> Array:
+    """Cuts a map into a grid of flattened patches that do not overlap, dropping any remainder."""
     (batch, height, width, channels), (kh, kw) = x.shape, window
     rows, columns = height // kh, width // kw
     x = x[:, : rows * kh, : columns * kw].reshape(batch, rows, kh, columns, kw * channels)
     return x.swapaxes(2, 3).reshape(batch, rows, columns, kh * kw * channels)
 
 
-def _shifts(x: Array, window: Pair, stride: Pair) -> list[Array]:
-    """For each tap of the kernel, in row order, the pixels that it multiplies."""
+def shifted_maps(x: Array, window: Pair, stride: Pair) -> list[Array]:
+    """Returns, for each position in a window, the map of the pixels that it passes over."""
     (batch, height, width, channels), (kh, kw) = x.shape, window
     return [
         jax.lax.slice(
@@ -109,12 +114,12 @@ def _shifts(x: Array, window: Pair, stride: Pair) -> list[Array]:
     ]
 
 
-def _by_groups(x: Array, kernel: Array, stride: int, precision: str) -> Array:
+def _convolve_groups(x: Array, kernel: Array, stride: int, precision: str) -> Array:
     (window, _, inputs, outputs), margin = kernel.shape, len(kernel) // 2
     if (groups := x.shape[-1] // inputs) == 1:
         return convolve(x, kernel, (stride, stride), margin, precision)
     x = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
-    shifts = _shifts(x, (window, window), (stride, stride))
+    shifts = shifted_maps(x, (window, window), (stride, stride))
     patches = jnp.concatenate([shift.reshape(-1, groups, inputs) for shift in shifts], axis=-1)
     filters = kernel.reshape(-1, groups, outputs // groups)
     y = contract("gni,gio->gno", patches.swapaxes(0, 1), filters.swapaxes(0, 1), precision)
@@ -127,75 +132,82 @@ def _suits_winograd(x: Array, kernel: Array) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)  # Traces once for each shape.
-def _dense(x: Array, kernel: Array, precision: str) -> Array:
+def _dense_3x3_plain(x: Array, kernel: Array, precision: str) -> Array:
     if _suits_winograd(x, kernel):
         return winograd.convolve(x, kernel)
     if precision == "float32":  # XLA's own is quick in this one direction.
-        return _native(x, kernel, (1, 1), [(1, 1)] * 2, precision)
+        return _xla_convolve(x, kernel, (1, 1), [(1, 1)] * 2, precision)
     return convolve(x, kernel, (1, 1), 1, precision)
 
 
-def _dense_tangent(
-    saved: tuple[Array, Array], of_x: Array, of_kernel: Array, precision: str
+def _dense_3x3_tangent(
+    saved: tuple[Array, Array], dx: Array, dkernel: Array, precision: str
 ) -> Array:
-    return _dense(of_x, saved[1], precision) + _dense(saved[0], of_kernel, precision)
+    return _dense_3x3_plain(dx, saved[1], precision) + _dense_3x3_plain(
+        saved[0], dkernel, precision
+    )
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
-def _dense_backward(saved: tuple[Array, Array], cotangent: Array, precision: str) -> tuple:
+def _dense_3x3_backward(saved: tuple[Array, Array], cotangent: Array, precision: str) -> tuple:
     (x, kernel), cotangent = hardware.materialise((saved, cotangent))
-    of_map = _dense_3x3(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), precision)
+    dx = _dense_3x3(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), precision)
     if _suits_winograd(x, kernel):
-        return of_map, winograd.kernel_gradient(x, cotangent)
-    patches = jnp.concatenate(_shifts(_padded(x, "float32"), (3, 3), (1, 1)), axis=-1)
+        return dx, winograd.kernel_gradient(x, cotangent)
+    patches = jnp.concatenate(shifted_maps(_pad_by_one(x, "float32"), (3, 3), (1, 1)), axis=-1)
     rows = (array.reshape(-1, array.shape[-1]) for array in (patches, cotangent))
-    return of_map, contract("ni,no->io", *rows, precision).reshape(kernel.shape)
+    return dx, contract("ni,no->io", *rows, precision).reshape(kernel.shape)
 
 
 _dense_3x3 = differentiable(
-    lambda x, kernel, p: (_dense(x, kernel, p), (x, kernel)), _dense_tangent, _dense_backward, 2
+    lambda x, kernel, precision: (_dense_3x3_plain(x, kernel, precision), (x, kernel)),
+    _dense_3x3_tangent,
+    _dense_3x3_backward,
+    arrays=2,
 )
 
 
-def _padded(x: Array, precision: str) -> Array:
+def _pad_by_one(x: Array, precision: str) -> Array:
     return hardware.stored(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), precision)
 
 
 def _shifted_sum(padded: Array, kernel: Array) -> Array:
-    shifts = _shifts(padded, (3, 3), (1, 1))
+    shifts = shifted_maps(padded, (3, 3), (1, 1))
     terms = [shift * tap for shift, tap in zip(shifts, kernel.reshape(9, -1), strict=True)]
     return sum(terms[1:], terms[0])
 
 
-def _forward(
+def _depthwise_forward(
     x: Array, kernel: Array, bias: Array, precision: str
 ) -> tuple[Array, tuple[Array, Array]]:
-    padded = _padded(x, precision)
+    padded = _pad_by_one(x, precision)
     return _shifted_sum(padded, kernel) + bias, (padded, kernel)
 
 
-def _tangent(
-    saved: tuple[Array, Array], of_x: Array, of_kernel: Array, of_bias: Array, precision: str
+def _depthwise_tangent(
+    saved: tuple[Array, Array], dx: Array, dkernel: Array, dbias: Array, precision: str
 ) -> Array:
     padded, kernel = saved
-    moved = _shifted_sum(_padded(of_x, precision), kernel)
-    return moved + _shifted_sum(padded, of_kernel) + of_bias
+    moved = _shifted_sum(_pad_by_one(dx, precision), kernel)
+    return moved + _shifted_sum(padded, dkernel) + dbias
 
 
-def _backward(saved: tuple[Array, Array], cotangent: Array, precision: str) -> tuple[Array, ...]:
+def _depthwise_backward(
+    saved: tuple[Array, Array], cotangent: Array, precision: str
+) -> tuple[Array, ...]:
     padded, kernel = saved
-    cotangent = _padded(cotangent, precision)
+    cotangent = _pad_by_one(cotangent, precision)
     return (
         _shifted_sum(cotangent, kernel[::-1, ::-1]),
-        _kernel_gradient(padded, cotangent),
+        _depthwise_kernel_gradient(padded, cotangent),
         cotangent.astype(jnp.float32).sum(axis=(0, 1, 2)),
     )
 
 
-def _kernel_gradient(x: Array, cotangent: Array) -> Float[Array, "3 3 1 channels"]:
-    """Adds up a few rows of the padded maps at a time. Nine reductions would each copy a map."""
+def _depthwise_kernel_gradient(x: Array, cotangent: Array) -> Float[Array, "3 3 1 channels"]:
+    """Sums a few rows of the padded maps at a time, since nine reductions would each copy a map."""
     batch, height, width, channels = len(x), x.shape[1] - 2, x.shape[2] - 2, x.shape[3]
-    rows = max(n for n in range(1, _MOST_ROWS + 1) if height % n == 0)
+    rows = max(n for n in range(1, _MAX_ROWS + 1) if height % n == 0)
 
     def add_rows(index: Array, sums: list[Array]) -> list[Array]:
         image, top = jnp.divmod(index * rows, height)
@@ -215,4 +227,4 @@ def _kernel_gradient(x: Array, cotangent: Array) -> Float[Array, "3 3 1 channels
     return jnp.stack([total.sum(axis=1, keepdims=True) for total in sums], axis=1)
 
 
-_depthwise = differentiable(_forward, _tangent, _backward, 3)
+_depthwise = differentiable(_depthwise_forward, _depthwise_tangent, _depthwise_backward, arrays=3)

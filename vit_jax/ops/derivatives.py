@@ -1,4 +1,4 @@
-"""Hand-written derivatives that serve every transformation.
+"""Gives a function a hand-written gradient, and keeps `jvp`, `vmap` and second derivatives working.
 
 `jax.custom_vjp` rules out forward mode, and under `jax.custom_jvp` JAX derives the gradient itself,
 which is what the fast path must avoid. So the tangent is computed by a primitive of our own, whose
@@ -20,17 +20,20 @@ Rule = Callable[..., Any]
 
 
 def differentiable(
-    forward: Rule, tangent: Rule, backward: Rule, arrays: int, plain: Rule | None = None
+    forward: Rule, tangent: Rule, backward: Rule | None, arrays: int, plain: Rule | None = None
 ) -> Rule:
-    """A function of so many arrays, and then of static options, which each rule is also given.
+    """Builds `function(*inputs, *options)` from its rules, which all get the static `options`.
 
     Args:
-      forward: from the arrays to the result, and a tuple of the arrays that the other two need.
-      tangent: from that tuple and each array's tangent to the result's.
-      backward: from that tuple and the result's cotangent to each array's.
-      plain: the result when no derivative is wanted, if that differs from `forward`'s.
+      forward: maps the inputs to the result, and a tuple of arrays to save for the next two rules.
+      tangent: maps that tuple and each input's tangent to the result's tangent.
+      backward: maps that tuple and the result's cotangent to a tuple of each input's cotangent.
+        None reuses `tangent`, which is right for an elementwise function of one array.
+      arrays: the number of inputs. Any further arguments are options.
+      plain: computes the result when no derivative is wanted. By default, `forward` does.
     """
     plain = plain or (lambda *arguments: forward(*arguments)[0])
+    backward = backward or (lambda *arguments: (tangent(*arguments),))
 
     def function(*arguments: Any) -> Array:
         return with_options(*arguments[arrays:])(*arguments[:arrays])
@@ -42,20 +45,20 @@ def differentiable(
         def jvp(inputs: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
             y, saved = forward(*inputs, *options)
             types = [(jnp.shape(x), jnp.result_type(x)) for x in inputs]
-            moved = {n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
-            places, count = [*moved], len(saved)
+            nonzero = {n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+            indices, num_saved = list(nonzero), len(saved)
 
             def push(*operands: Array) -> Array:
-                given = dict(zip(places, operands[count:], strict=True))
-                every = (given[n] if n in given else jnp.zeros(*x) for n, x in enumerate(types))
-                return tangent(operands[:count], *every, *options)
+                given = dict(zip(indices, operands[num_saved:], strict=True))
+                filled = (given[n] if n in given else jnp.zeros(*x) for n, x in enumerate(types))
+                return tangent(operands[:num_saved], *filled, *options)
 
             def pull(cotangent: Array, *saved: Array) -> list[Array]:
-                every = backward(saved, cotangent, *options)
-                return [every[n] for n in places]
+                cotangents = backward(saved, cotangent, *options)
+                return [cotangents[n] for n in indices]
 
-            linear = _Linear(push, pull, count, jax.typeof(y).to_tangent_aval())
-            return y, _TANGENT.bind(*saved, *moved.values(), linear=linear)
+            linear = _Linear(push, pull, num_saved, jax.typeof(y).to_tangent_aval())
+            return y, _TANGENT.bind(*saved, *nonzero.values(), linear=linear)
 
         result.defjvp(jvp, symbolic_zeros=True)
         return result
@@ -64,11 +67,11 @@ def differentiable(
 
 
 class _Linear(NamedTuple):
-    """`push` takes so many `saved` arrays and then tangents, and `pull` is its transpose."""
+    """A linear map of tangents, which is the parameter of the primitive `_TANGENT`."""
 
-    push: Rule
-    pull: Rule
-    saved: int
+    push: Rule  # Takes the saved arrays and then the tangents.
+    pull: Rule  # Its transpose, which takes the cotangent and then the saved arrays.
+    num_saved: int
     result: Any  # The type of what `push` returns.
 
 
@@ -79,22 +82,22 @@ def _run(*operands: Array, linear: _Linear) -> Array:
 def _transpose(cotangent: Any, *operands: Any, linear: _Linear) -> list[Array | None]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(operands)
-    pulled = [None] * linear.saved + linear.pull(cotangent, *operands[: linear.saved])
+    pulled = [None] * linear.num_saved + linear.pull(cotangent, *operands[: linear.num_saved])
     return [y if ad.is_undefined_primal(x) else None for x, y in zip(operands, pulled, strict=True)]
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, linear: _Linear) -> Any:
-    """Only by the operands that move: JAX 0.12 can't transpose a barrier that also holds zeros."""
-    moved = {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+    """Skips operands with zero tangents: JAX 0.12 can't transpose a barrier that holds zeros."""
+    nonzero = {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
     def push(changed: dict[int, Array]) -> Array:
         return linear.push(*(changed.get(n, x) for n, x in enumerate(operands)))
 
-    return jax.jvp(push, ({n: operands[n] for n in moved},), (moved,))
+    return jax.jvp(push, ({n: operands[n] for n in nonzero},), (nonzero,))
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], *, linear: _Linear) -> tuple[Array, int]:
-    push, count = jax.vmap(linear.push, tuple(axes)), linear.saved
+    push, count = jax.vmap(linear.push, tuple(axes)), linear.num_saved
 
     def pull(*given: Array) -> list[Array]:
         pairs = zip(jax.vmap(linear.pull, (0, *axes[:count]))(*given), axes[count:], strict=True)

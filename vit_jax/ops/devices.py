@@ -3,11 +3,11 @@
 import jax
 from jaxtyping import Array
 
-AXIS = "batch"
+AXIS = "batch"  # The name under which a training step maps over the devices.
 
 
 def count() -> int:
-    """The number of devices that share the batch."""
+    """Returns the number of devices that share the batch."""
     try:
         return int(jax.lax.axis_size(AXIS))
     except NameError:  # Nothing maps over the axis.
@@ -15,5 +15,5 @@ def count() -> int:
 
 
 def total(x: Array) -> Array:
-    """The sum of every device's `x`."""
+    """Returns the sum of `x` over the devices that share the batch."""
     return jax.lax.psum(x, AXIS) if count() > 1 else x

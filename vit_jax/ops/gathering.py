@@ -1,8 +1,8 @@
-"""Weights that are split among devices, and gathered only for as long as a block needs them.
+"""Gathers sharded weights (FSDP) for only as long as a block needs them.
 
-`whole` gives a model ordinary arrays, so any module and any loss computes rightly with them. A
-block asks for their `slices_of` and gathers those again `when_due`. Then nothing reads the first
-gathering, and the compiler drops it.
+`gather_all` hands the model ordinary arrays, so any module and any loss is correct with them. An
+encoder block then asks `slices_of` where its arrays came from, and gathers them again with
+`gather_after`. Nothing reads the first copies any more, so the compiler drops them.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ from vit_jax.ops.devices import AXIS
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Slice:
-    """This device's part of an array, which each run of so many `devices` splits along `axis`."""
+    """This device's `part` of an array, which each group of so many `devices` splits on `axis`."""
 
     part: Array
     axis: int = dataclasses.field(metadata={"static": True})
     devices: int = dataclasses.field(metadata={"static": True})
 
     def gathered(self) -> Array:
-        """The array. Its gradient is summed over those devices, and scattered among them."""
+        """Returns the whole array. Its gradient is summed over the group, and scattered in it."""
         starts = range(0, jax.lax.axis_size(AXIS), self.devices)
         groups = [[*range(start, start + self.devices)] for start in starts]
         return jax.lax.all_gather(
@@ -36,13 +36,13 @@ class Slice:
         )
 
 
-# By the `id` of each array that `whole` made. Holding the array keeps that from being used again.
+# Each gathered array and its slice, by the array's `id`. Holding the array stops its `id`'s reuse.
 _ORIGINS = contextvars.ContextVar[dict[int, tuple[Array, Slice]]]("origins")
 
 
 @contextlib.contextmanager
 def remembering() -> Iterator[None]:
-    """Surrounds the tracing of `whole`, and of the model that is given its results."""
+    """Records which slice each gathered array came from. Trace the whole step inside it."""
     token = _ORIGINS.set({})
     try:
         yield
@@ -51,34 +51,34 @@ def remembering() -> Iterator[None]:
 
 
 def whole(tree: Any) -> Any:
-    """With an array in the place of each `Slice`."""
+    """Replaces each `Slice` in a tree by its whole array, and records where that came from."""
 
-    def remembered(x: Slice) -> Array:
+    def gather(x: Slice) -> Array:
         array = x.gathered()
         _ORIGINS.get()[id(array)] = array, x
         return array
 
-    return jax.tree.map(lambda x: remembered(x) if _is_slice(x) else x, tree, is_leaf=_is_slice)
+    return jax.tree.map(lambda x: gather(x) if _is_slice(x) else x, tree, is_leaf=_is_slice)
 
 
 def slices_of(tree: Any) -> Any:
-    """The inverse of `whole`. An array that came from elsewhere stays as it is."""
+    """Replaces each array that `gather_all` made by its `Slice`, and leaves any other alone."""
     origins = _ORIGINS.get({})
     return jax.tree.map(lambda x: origins[id(x)][1] if id(x) in origins else x, tree)
 
 
 def has_slices(tree: Any) -> bool:
-    """Whether there is anything to gather."""
+    """Returns whether a tree holds any `Slice`."""
     return any(map(_is_slice, jax.tree.leaves(tree, is_leaf=_is_slice)))
 
 
-def when_due(tree: Any, x: Any) -> tuple[Any, Any]:
-    """The gathered `tree`, and `x`. The compiler may not gather before `x` has been computed.
+def gather_after(tree: Any, x: Any) -> tuple[Any, Any]:
+    """Returns the gathered `tree`, and `x`. The compiler may not gather before it has computed `x`.
 
     Likewise the gradient of `x` waits until the tree's has been scattered.
     """
     leaves, structure = jax.tree.flatten((tree, x))
-    tree, x = jax.tree.unflatten(structure, _together(leaves))
+    tree, x = jax.tree.unflatten(structure, _barrier(leaves))
     return jax.tree.map(lambda y: y.gathered() if _is_slice(y) else y, tree, is_leaf=_is_slice), x
 
 
@@ -87,15 +87,15 @@ def _is_slice(x: Any) -> bool:
 
 
 @jax.custom_jvp
-def _together(arrays: list[Array]) -> list[Array]:
+def _barrier(arrays: list[Array]) -> list[Array]:
     return jax.lax.optimization_barrier(arrays)
 
 
-def _moved_together(inputs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """The barrier's own rule would have the gradients of frozen weights computed."""
+def _barrier_jvp(inputs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """Skips zero tangents. JAX's own rule would cause frozen weights' gradients to be computed."""
     every = dict(enumerate(tangents[0]))
-    moved = {n: x for n, x in every.items() if not isinstance(x, SymbolicZero)}
-    return _together(*inputs), [*(every | jax.lax.optimization_barrier(moved)).values()]
+    nonzero = {n: x for n, x in every.items() if not isinstance(x, SymbolicZero)}
+    return _barrier(*inputs), [*(every | jax.lax.optimization_barrier(nonzero)).values()]
 
 
-_together.defjvp(_moved_together, symbolic_zeros=True)
+_barrier.defjvp(_barrier_jvp, symbolic_zeros=True)

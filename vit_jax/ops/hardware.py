@@ -1,4 +1,4 @@
-"""What the devices can do, and the choices that follow from it."""
+"""Finds out what the devices can do, and makes the choices that depend on it."""
 
 import contextlib
 import contextvars
@@ -22,15 +22,15 @@ _STAND_INS = contextvars.ContextVar[dict[str, Any] | None]("stand_ins", default=
 
 
 def platform() -> str:
-    """Returns "cpu", "gpu" or "tpu", or "any" inside `portable`."""
+    """Returns "cpu", "gpu" or "tpu", or "any" while a portable graph is being traced."""
     return jax.default_backend() if _STAND_INS.get() is None else "any"
 
 
 @contextlib.contextmanager
 def portable(stand_ins: Sequence[Callable[..., Any]] = ()) -> Iterator[None]:
-    """What is traced inside has plain operations, with no rewrite for this machine's devices.
+    """Makes the code traced inside use plain operations, and none of this machine's fast paths.
 
-    Each of `stand_ins` is called in the place of the `replaceable` function of its name.
+    Each of `stand_ins` replaces the `replaceable` function of the same name. ONNX export uses this.
     """
     token = _STAND_INS.set({function.__name__: function for function in stand_ins})
     try:
@@ -40,17 +40,17 @@ def portable(stand_ins: Sequence[Callable[..., Any]] = ()) -> Iterator[None]:
 
 
 def replaceable(function: Function) -> Function:
-    """Marks an operation that another runtime has its own way to do."""
+    """Marks a function for which an exporter may supply its own version."""
 
     @functools.wraps(function)
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
         return (_STAND_INS.get() or {}).get(function.__name__, function)(*args, **kwargs)
 
-    return cast(Function, either)
+    return cast(Function, dispatch)
 
 
 def is_ampere_or_newer() -> bool:
-    """Whether the device is an NVIDIA GPU with bfloat16 tensor cores and cuDNN attention."""
+    """Returns whether the device is an NVIDIA GPU with bfloat16 cores and cuDNN attention."""
     if platform() != "gpu":
         return False
     # AMD's GPUs give a name such as "gfx90a" here.
@@ -65,7 +65,7 @@ def _cpu_flags() -> frozenset[str]:
 
 
 def has_bfloat16() -> bool:
-    """Whether the device multiplies bfloat16 natively. Emulating it is slower than float32."""
+    """Returns whether the device multiplies bfloat16 natively. Emulation is slower than float32."""
     if platform() == "cpu":
         return bool(_cpu_flags() & _CPU_BFLOAT16_FLAGS)
     return platform() == "tpu" or is_ampere_or_newer()
@@ -81,7 +81,7 @@ def resolve_precision(precision: str) -> str:
 
 
 def compiler_options(precision: str) -> dict[str, str | int]:
-    """XLA's options for a whole program that computes in `precision`.
+    """Returns XLA's options for a whole program that computes in `precision`.
 
     XLA leaves half of an AVX-512 register unused unless it is asked. On AVX2, its older float32
     matmul beats its YNNPACK one at ViT-B's sizes; that option is experimental, so it is set only
@@ -102,43 +102,46 @@ def compiler_options(precision: str) -> dict[str, str | int]:
 
 
 def expect_program() -> None:
-    """To be called just before a program with large temporaries is started."""
-    if platform() == "cpu" and not heap.is_users_own():
+    """Tunes a CPU's allocator for large temporaries. Call it just before each compiled step.
+
+    It does nothing on an accelerator, or if the environment already configures glibc's allocator.
+    """
+    if platform() == "cpu" and not heap.is_tuned_by_user():
         heap.reuse_buffers()
         huge_pages.watch()
 
 
 def materialise(x: Arrays) -> Arrays:
-    """Keeps XLA on CPU from computing `x` again, with its own temporaries, in each consumer."""
+    """Returns `x`, and stops XLA on a CPU from recomputing it in each operation that reads it."""
     return jax.lax.optimization_barrier(x) if platform() == "cpu" else x
 
 
 def zeros_after(x: jax.Array, shape: Sequence[int]) -> jax.Array:
-    """Made only once `x` is. On CPU, XLA makes plain zeros first, and holds them all that time."""
+    """Returns zeros that take no memory until `x` is computed. XLA allocates plain zeros first."""
     zero, _ = materialise(jax.lax.stop_gradient((jnp.zeros_like(x, shape=()), x)))
     return jnp.broadcast_to(zero, shape)
 
 
 def stored(x: jax.Array, precision: str) -> jax.Array:
-    """`x` as it is kept in memory: computed once, and rounded to `precision`."""
+    """Rounds `x` to `precision`, and makes XLA on a CPU compute it once and keep it in memory."""
     return materialise(x.astype(precision))
 
 
 @replaceable
 def map_examples(function: Callable[..., Arrays], *batches: Any) -> Arrays:
-    """`vmap`, which runs every branch of a `switch`. A CPU does better to take them one by one."""
+    """Maps a function over batches: by `vmap`, or on a CPU by a loop, which can skip branches."""
     if platform() == "cpu":
         return jax.lax.map(lambda example: function(*example), batches)
     return jax.vmap(function)(*batches)
 
 
 def loop_width() -> int:
-    """The items that one pass of a loop takes. An accelerator needs many, to be kept busy."""
+    """Returns how many items one pass of a loop should take. An accelerator needs more."""
     return 32 if platform() == "cpu" else 256
 
 
 def chunk_count(batch: int, values_per_image: int) -> int:
-    """How many equal parts to cut a batch into, so that a wide layer stays in a CPU's cache."""
+    """Returns how many equal chunks of a batch keep a wide layer's values in a CPU's cache."""
     if platform() != "cpu":
         return 1
     needed = batch * values_per_image / _CPU_CHUNK_VALUES

@@ -14,7 +14,7 @@ _FLOAT64 = "F64_F64_F64"
 
 
 def wide_sums(precision: str) -> contextlib.AbstractContextManager[None]:
-    """On a CPU, float32 products traced inside are summed in float64, and so rounded only once."""
+    """Returns a context in which a CPU sums float32 products in float64, and so rounds once."""
     if precision == "float32" and hardware.platform() == "cpu":
         return jax.default_matmul_precision(_FLOAT64)
     return contextlib.nullcontext()
@@ -22,7 +22,7 @@ def wide_sums(precision: str) -> contextlib.AbstractContextManager[None]:
 
 @functools.partial(jax.jit, static_argnames=("spec", "precision"), inline=True)  # Traces once.
 def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
-    """`einsum` of two arrays, in which every axis appears in at least two of the three terms."""
+    """Computes `einsum(spec, a, b)`. Every axis must appear in at least two of the three terms."""
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     if precision == "bfloat16":
         return _contract_bfloat16(a, b, spec)
@@ -35,10 +35,10 @@ def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
 def matmul(
     x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"], precision: str
 ) -> Float[Array, "*batch outputs"]:
-    """`x @ kernel`, as one two-dimensional product."""
+    """Computes `x @ kernel`, as one two-dimensional product."""
     rows, (inputs, outputs) = x.reshape(-1, x.shape[-1]), kernel.shape
     if precision == "float32" and inputs >= 4 * outputs and hardware.platform() == "cpu":
-        y = _narrowing(rows.astype(jnp.float32), kernel.astype(jnp.float32))
+        y = _narrowing_product(rows.astype(jnp.float32), kernel.astype(jnp.float32))
     else:
         y = contract("ni,io->no", rows, kernel, precision)
     return y.reshape(*x.shape[:-1], outputs)
@@ -51,11 +51,12 @@ def affine(
     bias: Float[Array, " outputs"],
     precision: str,
 ) -> Float[Array, "*batch outputs"]:
-    """`x @ kernel + bias`. All three gradients read one stored copy of the cotangent."""
+    """Computes `x @ kernel + bias`. All three gradients read one stored copy of the cotangent."""
     y = matmul(x.reshape(-1, x.shape[-1]), kernel, precision) + bias
     return _store_cotangent(y, precision).reshape(*x.shape[:-1], len(bias))
 
 
+# The identity, except that its cotangent is rounded to `precision` and computed only once.
 _store_cotangent = differentiable(
     lambda x, precision: (x, ()),
     lambda _, tangent, precision: tangent,
@@ -69,39 +70,43 @@ def _product(x: Array, kernel: Array) -> Array:
 
 
 def _narrowing_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    """On CPU, XLA computes a wide gradient twice as fast as a tall one, so this one is turned."""
+    """Transposes the kernel's gradient, since XLA on a CPU is twice as fast if it is wide."""
     x, kernel = saved
-    turned = hardware.materialise(contract("no,ni->oi", cotangent, x, "float32"))
-    return contract("no,io->ni", cotangent, kernel, "float32"), turned.T
+    transposed = hardware.materialise(contract("no,ni->oi", cotangent, x, "float32"))
+    return contract("no,io->ni", cotangent, kernel, "float32"), transposed.T
 
 
-_narrowing = differentiable(
+_narrowing_product = differentiable(
     lambda x, kernel: (_product(x, kernel), (x, kernel)),
-    lambda saved, of_x, of_kernel: _product(of_x, saved[1]) + _product(saved[0], of_kernel),
+    lambda saved, dx, dkernel: _product(dx, saved[1]) + _product(saved[0], dkernel),
     _narrowing_backward,
     arrays=2,
 )
 
 
-def _forward(a: Array, b: Array, spec: str) -> tuple[Array, tuple[Array, Array]]:
+def _bfloat16_forward(a: Array, b: Array, spec: str) -> tuple[Array, tuple[Array, Array]]:
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32), (a, b)
 
 
-def _tangent(operands: tuple[Array, Array], of_a: Array, of_b: Array, spec: str) -> Array:
+def _bfloat16_tangent(operands: tuple[Array, Array], da: Array, db: Array, spec: str) -> Array:
     a, b = operands
-    return _forward(of_a, b, spec)[0] + _forward(a, of_b, spec)[0]
+    return _bfloat16_forward(da, b, spec)[0] + _bfloat16_forward(a, db, spec)[0]
 
 
-def _backward(operands: tuple[Array, Array], cotangent: Array, spec: str) -> tuple[Array, Array]:
+def _bfloat16_backward(
+    operands: tuple[Array, Array], cotangent: Array, spec: str
+) -> tuple[Array, Array]:
     a, b = operands
     a_axes, b_axes, out_axes = spec.replace("->", ",").split(",")
     return (
-        _forward(cotangent, b, f"{out_axes},{b_axes}->{a_axes}")[0],
-        _forward(a, cotangent, f"{a_axes},{out_axes}->{b_axes}")[0],
+        _bfloat16_forward(cotangent, b, f"{out_axes},{b_axes}->{a_axes}")[0],
+        _bfloat16_forward(a, cotangent, f"{a_axes},{out_axes}->{b_axes}")[0],
     )
 
 
 # Autodiff would multiply a float32 cotangent by a bfloat16 operand, which runs at float32 speed.
 # This rule rounds the cotangent too.
-_contract_bfloat16 = differentiable(_forward, _tangent, _backward, 2)
+_contract_bfloat16 = differentiable(
+    _bfloat16_forward, _bfloat16_tangent, _bfloat16_backward, arrays=2
+)

@@ -1,4 +1,4 @@
-"""Layer normalisation (Ba et al., 2016), with a gradient that keeps one map rather than several."""
+"""Layer normalisation (Ba et al., 2016), with a gradient that saves only one large array."""
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ def layer_norm(
     bias: Float[Array, " width"],
     eps: float,
 ) -> Float[Array, "*batch width"]:
-    """(x - mean) / sqrt(variance + eps) * scale + bias, over the last axis."""
+    """Returns (x - mean) / sqrt(variance + eps) * scale + bias, over the last axis."""
     return _layer_norm(x, scale, bias, eps)
 
 
@@ -30,11 +30,11 @@ def _forward(x: Array, scale: Array, bias: Array, eps: float) -> tuple[Array, _S
     return normalised * scale + bias, (normalised, inverse_std, scale)
 
 
-def _tangent(saved: _Saved, of_x: Array, of_scale: Array, of_bias: Array, eps: float) -> Array:
+def _tangent(saved: _Saved, dx: Array, dscale: Array, dbias: Array, eps: float) -> Array:
     normalised, inverse_std, scale = saved
-    along = (of_x * normalised).mean(axis=-1, keepdims=True)
-    centred = of_x - of_x.mean(axis=-1, keepdims=True) - normalised * along
-    return inverse_std * centred * scale + normalised * of_scale + of_bias
+    along = (dx * normalised).mean(axis=-1, keepdims=True)
+    centred = dx - dx.mean(axis=-1, keepdims=True) - normalised * along
+    return inverse_std * centred * scale + normalised * dscale + dbias
 
 
 def _backward(saved: _Saved, cotangent: Array, eps: float) -> _Saved:
@@ -49,4 +49,4 @@ def _backward(saved: _Saved, cotangent: Array, eps: float) -> _Saved:
     return inverse_std * centred, product.sum(batch_axes), cotangent.sum(batch_axes)
 
 
-_layer_norm = differentiable(_forward, _tangent, _backward, 3)
+_layer_norm = differentiable(_forward, _tangent, _backward, arrays=3)

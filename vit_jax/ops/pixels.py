@@ -1,4 +1,4 @@
-"""Pillow's image operations on the device. An image is floats that hold whole levels, 0 to 255."""
+"""Pillow's image operations, on the device. Images are floats that hold whole values, 0 to 255."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
@@ -9,7 +9,7 @@ Image = Float[Array, "height width 3"]
 def autocontrast(image: Image) -> Image:
     """Stretches each channel to the full range."""
     low, high = image.min((0, 1)), image.max((0, 1))
-    return jnp.where(high > low, _truncated((image - low) * 255 / (high - low)), image)
+    return jnp.where(high > low, _truncate((image - low) * 255 / (high - low)), image)
 
 
 def equalize(image: Image) -> Image:
@@ -22,45 +22,48 @@ def equalize(image: Image) -> Image:
 
 
 def posterize(image: Image, bits: ArrayLike) -> Image:
-    """Keeps the highest bits."""
+    """Keeps the highest `bits` bits of each value."""
     dropped = 8 - jnp.asarray(bits, jnp.int32)
     return (image.astype(jnp.int32) >> dropped << dropped).astype(jnp.float32)
 
 
 def solarize(image: Image, threshold: ArrayLike) -> Image:
-    """Inverts the levels from the threshold up."""
+    """Inverts the values at or above the threshold."""
     return jnp.where(image < threshold, image, 255 - image)
 
 
 def solarize_add(image: Image, amount: ArrayLike) -> Image:
-    """Brightens the levels under 128."""
+    """Adds `amount` to the values under 128."""
     return jnp.where(image < 128, jnp.minimum(image + amount, 255), image)
 
 
 def color(image: Image, factor: ArrayLike) -> Image:
-    """At 0 the image is grey. Here and in the next three, a factor of 1 changes nothing."""
+    """Scales the saturation: a factor of 0 gives a grey image, and 1 changes nothing."""
     return _blend(_grey(image), image, factor)
 
 
 def contrast(image: Image, factor: ArrayLike) -> Image:
-    """At 0 the image is its mean grey."""
+    """Scales the contrast: a factor of 0 gives the image's mean grey, and 1 changes nothing."""
     return _blend(jnp.floor(_grey(image).mean() + 0.5), image, factor)
 
 
 def brightness(image: Image, factor: ArrayLike) -> Image:
-    """At 0 the image is black."""
-    return _truncated(image * factor)
+    """Scales the brightness: a factor of 0 gives black, and 1 changes nothing."""
+    return _truncate(image * factor)
 
 
 def sharpness(image: Image, factor: ArrayLike) -> Image:
-    """At 0 the image is smoothed, except for its border."""
+    """Scales the sharpness: a factor of 0 smooths all but the border, and 1 changes nothing."""
     rows = image[:-2] + image[1:-1] + image[2:]
     sums = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]
     return _blend(image.at[1:-1, 1:-1].set(jnp.floor(sums / 13 + 0.5)), image, factor)
 
 
 def warp(image: Image, matrix: Float[Array, "2 3"], fill: ArrayLike, *, bicubic: bool) -> Image:
-    """`matrix` maps an output's (x, y, 1) to its place in the input. Without `bicubic`, nearest."""
+    """Applies an affine warp, sampling the nearest pixel or else `bicubic`ally.
+
+    `matrix` maps an output's (x, y, 1) to its place in the input. Places outside get `fill`.
+    """
     height, width = image.shape[:2]
     rows, columns = jnp.indices((height, width)) + 0.5
     x, y = (a * columns + b * rows + c for a, b, c in matrix)
@@ -73,18 +76,18 @@ def warp(image: Image, matrix: Float[Array, "2 3"], fill: ArrayLike, *, bicubic:
         return jnp.where(inside[..., None], at(y, x), fill)
     (top, down), (left, across) = jnp.divmod(y - 0.5, 1), jnp.divmod(x - 0.5, 1)
     lines = [_cubic([at(top + i, left + j) for j in range(-1, 3)], across) for i in range(-1, 3)]
-    return jnp.where(inside[..., None], _truncated(_cubic(lines, down)), fill)
+    return jnp.where(inside[..., None], _truncate(_cubic(lines, down)), fill)
 
 
 def in_boxes(boxes: Float[Array, "*batch 4"], size: tuple[int, ...]) -> Array:
-    """A mask of shape (*batch, height, width, 1), for boxes (x1, y1, x2, y2)."""
+    """Returns a (*batch, height, width, 1) mask of the pixels inside each box (x1, y1, x2, y2)."""
     y, x = jnp.indices((*size, 1))[:2]
     x1, y1, x2, y2 = jnp.moveaxis(boxes, -1, 0)[..., None, None, None]
     return (x >= x1) & (x < x2) & (y >= y1) & (y < y2)
 
 
 def _cubic(points: list[Image], offset: Array) -> Image:
-    """The cubic with a = -1, between the middle two of four points."""
+    """Interpolates between the middle two of four points, by Keys' cubic with a = -1."""
     (a, b, c, d), t = points, offset[..., None]
     return b + t * (c - a + t * (2 * (a - b) + c - d + t * (b - a + d - c)))
 
@@ -95,8 +98,8 @@ def _grey(image: Image) -> Float[Array, "height width 1"]:
 
 
 def _blend(base: Array, image: Image, factor: ArrayLike) -> Image:
-    return _truncated(base + factor * (image - base))
+    return _truncate(base + factor * (image - base))
 
 
-def _truncated(x: Array) -> Array:
+def _truncate(x: Array) -> Array:
     return jnp.clip(jnp.floor(x + 1e-3), 0, 255)  # A whole level may be a rounding error short.

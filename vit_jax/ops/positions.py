@@ -1,4 +1,4 @@
-"""Positions: the fixed sin-cos table, rotary ones, and fitting learned weights to another grid."""
+"""Sin-cos and rotary positions, and the resizing of learned position tables and patch kernels."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ Grid = tuple[int, int]
 
 
 def sincos_table(grid: Grid, width: int) -> Float[Array, "1 patches width"]:
-    """big_vision's table: the channels are sin x, cos x, sin y and cos y, at whole coordinates."""
+    """Returns big_vision's table, whose channels are each patch's sin x, cos x, sin y, cos y."""
     frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4)
     y, x = np.indices(grid).reshape(2, -1, 1) * frequencies
     table = np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], axis=-1)
@@ -24,11 +24,12 @@ def rotate(
     base: float,
     places: Int[Array, "batch remaining"] | None = None,
 ) -> Float[Array, "batch first heads d"]:
-    """DINOv3's rotary positions (arXiv 2508.10104), on the first of `tokens` that end in a grid.
+    """Applies DINOv3's rotary positions (arXiv 2508.10104) to queries or keys.
 
     Channels i and i + d/2 turn together, by an angle that follows the patch's row or column. Those
-    run from -1 to 1 at any size. The tokens in front of the grid do not turn. If some tokens
-    are gone, `places` says which remain.
+    coordinates run from -1 to 1 at any size. The whole sequence has `tokens` tokens and ends with
+    the `grid`; those in front do not turn. `x` holds its first tokens or, if some were merged
+    away, the first of those at the indices `places`.
     """
     periods = base ** np.linspace(0, 1, x.shape[-1] // 4, endpoint=False)
     centres = 2 * (np.indices(grid).reshape(2, -1).T + 0.5) / grid - 1
@@ -44,7 +45,7 @@ def rotate(
 def resize_patches(
     kernel: Float[np.ndarray, "rows columns inputs width"], size: Grid, rule: str
 ) -> Float[np.ndarray, "new_rows new_columns inputs width"]:
-    """FlexiViT's rule (arXiv 2212.08013): a resized patch gets nearly its old token."""
+    """Resizes a patch kernel as FlexiViT does (arXiv 2212.08013), so tokens barely change."""
     rows, columns = (
         np.linalg.pinv(
             np.array(resize(jnp.eye(old)[None, :, None], (new, 1), rule), float)[0, :, 0]
@@ -57,7 +58,7 @@ def resize_patches(
 def resize_table(
     table: Float[Array, "1 slots width"], stored: Grid, grid: Grid, rule: str
 ) -> Float[Array, "1 new_slots width"]:
-    """Resizes the patches' part of a table. The slots in front of it are kept."""
+    """Resizes a position table from the `stored` grid to another, and keeps any prefix rows."""
     if stored == grid:
         return table
     first_patch, width = table.shape[1] - stored[0] * stored[1], table.shape[2]

@@ -1,4 +1,4 @@
-"""Resizing maps and images, by the exact rule of each library that published weights rely on.
+"""Resizes maps and images, by the exact rule of each library that published weights rely on.
 
 Every rule is separable, so each is a matrix that is applied to the rows and then the columns.
 """
@@ -27,7 +27,7 @@ def resize(
     if x.shape[1:3] == size:
         return x
     rows, columns = (
-        _matrix(length, target, 0, length, rule)
+        _resize_matrix(length, target, 0, length, rule)
         for length, target in zip(x.shape[1:3], size, strict=True)
     )
     x = contract("ih,bhwc->biwc", rows, x, "float32")
@@ -43,7 +43,7 @@ def crop_and_resize(
     """Resizes each image's box (x1, y1, x2, y2), rounding to grey levels as Pillow does."""
 
     def matrices(axis: int, start: Array, stop: Array) -> Array:
-        matrix = functools.partial(_matrix, images.shape[1 + axis], size[axis], rule=rule)
+        matrix = functools.partial(_resize_matrix, images.shape[1 + axis], size[axis], rule=rule)
         return jax.vmap(matrix)(start, stop)
 
     def to_levels(x: Array) -> Array:
@@ -54,10 +54,10 @@ def crop_and_resize(
     return to_levels(contract("bih,bhjc->bijc", matrices(0, y1, y2), x, "float32"))
 
 
-def _matrix(
+def _resize_matrix(
     length: int, target: int, start: Array | int, stop: Array | int, rule: str
 ) -> Float[Array, "target length"]:
-    """The weights that turn the span from `start` to `stop` of an axis into `target` samples."""
+    """Returns the weights that resample an axis, from `start` to `stop`, to `target` samples."""
     sample, pixel = jnp.arange(target)[:, None], jnp.arange(length)
     step = (stop - start) / target
     centre = start + (sample + 0.5) * step - 0.5
@@ -77,7 +77,7 @@ def _matrix(
         case "crop" if target <= length:
             weights = 1.0 * (sample + (length - target) // 2 == pixel)
         case "crop":
-            return _matrix(length, target, start, stop, "bicubic_aliased")
+            return _resize_matrix(length, target, start, stop, "bicubic_aliased")
         case "area":
             left = start + sample * step
             weights = jnp.maximum(jnp.minimum(left + step, pixel + 1) - jnp.maximum(left, pixel), 0)
@@ -94,7 +94,7 @@ def _triangle(offset: Array) -> Array:
 
 
 def _cubic(offset: Array, a: float) -> Array:
-    """Keys' cubic kernel, with slope `a` at distance one."""
+    """Evaluates Keys' cubic kernel, which has the slope `a` at distance one."""
     t = abs(offset)
     near = ((a + 2) * t - (a + 3)) * t**2 + 1
     far = a * (t - 1) * (t - 2) ** 2

@@ -10,7 +10,7 @@ def ridge(
     classes: int,
     l2: float,
 ) -> Float[np.ndarray, "width classes"]:
-    """The W that minimises |XW - Y|^2 + l2 |W|^2, where Y is 1 at a point's label and else -1."""
+    """Returns the W that minimises |XW - Y|^2 + l2 |W|^2, where Y is 1 at the label and else -1."""
     points, width = x.shape
     if points < width:  # The same weights, from a smaller system.
         y = np.where(labels[:, None] == np.arange(classes), 1.0, -1.0)

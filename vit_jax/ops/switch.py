@@ -1,4 +1,4 @@
-"""A `switch` for each example of a batch. Under `vmap`, each would go through every branch."""
+"""A `lax.switch` for each example of a batch. Under `vmap`, each would run every branch."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-_GROUPS = 16  # With more, less of a branch's last group is wasted, but each keeps less busy.
+_GROUPS = 16  # Smaller groups waste less on padding, but keep the device less busy.
 
 
 def switch_in_groups(
@@ -20,9 +20,9 @@ def switch_in_groups(
     batch, size = len(x), -(-len(x) // _GROUPS)
 
     def on_group(branch: Callable[..., Array], places: Array, group: Array, x: Array) -> Array:
-        ours = jax.lax.dynamic_slice_in_dim(places, group * size, size)
-        results = jax.vmap(branch)(*(y.at[ours].get(mode="clip") for y in (x, *rest)))
-        return x.at[ours].set(results, mode="drop")
+        members = jax.lax.dynamic_slice_in_dim(places, group * size, size)
+        results = jax.vmap(branch)(*(y.at[members].get(mode="clip") for y in (x, *rest)))
+        return x.at[members].set(results, mode="drop")
 
     for number, branch in enumerate(branches):
         (places,) = jnp.nonzero(chosen == number, size=size * _GROUPS, fill_value=batch)

@@ -24,7 +24,7 @@ from vit_jax.ops.positions import Grid
 
 
 class ResidualBlock(nn.Module):
-    """ReLU(x + F(x)). `layers` has the outputs, window, stride and groups of F's convolutions."""
+    """ReLU(x + F(x)). `layers` has (outputs, window, stride, groups) for F's convolutions."""
 
     layers: tuple[tuple[int, int, int, int], ...]
     drop_path_rate: float
@@ -39,13 +39,14 @@ class ResidualBlock(nn.Module):
         for number, (outputs, window, stride, groups) in enumerate(self.layers, 1):
             layer = conv(outputs, window, stride=stride, groups=groups, name=f"conv{number}")
             if number < len(self.layers):
-                y = relu(norm(name=f"norm{number}").after(layer, y, train=train))
-        last = norm(nn.initializers.zeros, name=f"norm{number}")  # A new block is the identity.
-        y = last.after(layer, y, train=train)
+                y = relu(norm(name=f"norm{number}").after_conv(layer, y, train=train))
+            else:  # The last scale starts at zero, so that a new block is the identity.
+                last_norm = norm(nn.initializers.zeros, name=f"norm{number}")
+                y = last_norm.after_conv(layer, y, train=train)
         stride = max(stride for _, _, stride, _ in self.layers)
         if stride > 1 or x.shape[-1] != outputs:
             shortcut = conv(outputs, 1, stride=stride, name="shortcut_conv")
-            x = norm(name="shortcut_norm").after(shortcut, x, train=train)
+            x = norm(name="shortcut_norm").after_conv(shortcut, x, train=train)
         return relu(x + DropPath(self.drop_path_rate)(y, train=train))
 
 
@@ -59,7 +60,7 @@ class ResNet(nn.Module):
       num_classes: outputs of the head. With 0 there is no head, and the model returns its input.
       frozen_statistics: normalise by the stored statistics in training too, and leave them be.
       remat: recompute each block for the gradient, rather than keep its activations.
-      in_channels: those of the images; 1 is grey.
+      in_channels: the images' channels; 1 is grey.
     """
 
     depths: tuple[int, ...]
@@ -107,7 +108,7 @@ class ResNet(nn.Module):
         checks.check_images(x, self.in_channels)
         stem = PaddedConv(self.width, 7, self.precision, 2, bias_init=None, name="stem_conv")
         norm = BatchNorm(train and not self.frozen_statistics, name="stem_norm")
-        x, maps = _max_pool(relu(norm.after(stem, x, train=train))), []
+        x, maps = _max_pool(relu(norm.after_conv(stem, x, train=train))), []
         block = nn.remat(ResidualBlock, static_argnums=(2,)) if self.remat else ResidualBlock
         rates = iter(drop_path_rates(self.drop_path_rate, sum(self.depths)))
         for stage, depth in enumerate(self.depths):
@@ -127,12 +128,12 @@ class ResNet(nn.Module):
 
     @nn.nowrap
     def position_grids(self, size: tuple[int, int]) -> dict[str, Grid]:
-        """It has no position tables."""
+        """Returns {}: a ResNet has no position tables, so its weights fit any image size."""
         return {}
 
     @nn.nowrap
     def layer_depths(self, names: Collection[str]) -> dict[str, int]:
-        """How far below the head each of these parameters lies."""
+        """Returns how many layers below the head each named parameter lies."""
         return known_depths(names)
 
     @property
@@ -142,23 +143,18 @@ class ResNet(nn.Module):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Input rows for each row of the maps that `features` returns."""
+        """The number of image rows for each row of the maps that `features` returns."""
         return (4, 8, 16, 32)
 
     @property
     def head_inputs(self) -> int:
-        """The width of what the classification head reads."""
+        """The width of the vector that the classification head reads."""
         return self.widths[-1]
 
-    @property
-    def head_sizes(self) -> set[int]:
-        """It has no attention heads."""
-        return set()
 
-
-@jax.checkpoint  # Each maximum would keep two masks.
+@jax.checkpoint  # Otherwise each maximum would save two masks for the gradient.
 def _max_pool(x: Map) -> Map:
-    """3x3 with a stride of 2, of a map with no negatives. `nn.max_pool`'s gradient is slow."""
+    """Max-pools a non-negative map, 3x3 with a stride of 2. `nn.max_pool`'s gradient is slow."""
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
     x = jnp.maximum(jnp.maximum(x[:, :-2:2], x[:, 1:-1:2]), x[:, 2::2])
     return jnp.maximum(jnp.maximum(x[:, :, :-2:2], x[:, :, 1:-1:2]), x[:, :, 2::2])

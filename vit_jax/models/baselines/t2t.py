@@ -5,6 +5,7 @@ never trained lies in the collection `batch_stats`.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection
 from typing import ClassVar
@@ -22,7 +23,7 @@ from vit_jax.models.layers import Dense, prepend, to_map
 from vit_jax.models.params.depths import known_depths
 from vit_jax.models.params.tree import STATISTICS
 from vit_jax.models.shapes import Images, Map, Tokens
-from vit_jax.models.transformer import BlockOptions
+from vit_jax.models.transformer import BlockOptions, EncoderBlock
 from vit_jax.models.vit import Encoder
 from vit_jax.ops.positions import Grid, resize_table
 
@@ -30,12 +31,12 @@ _INIT = nn.initializers.normal(0.02)
 
 
 class TokensToTokenViT(nn.Module):
-    """T2T-ViT. The fields that ViT also has mean the same.
+    """T2T-ViT. The fields that `VisionTransformer` also has mean the same here.
 
     Attributes:
-      token_block: the attention of the two narrow blocks, `performer` or `transformer`.
-      token_size: their width.
-      performer_dropout_rate: the only dropout in them, which the transformer form lacks.
+      token_block: the attention in the T2T module's two blocks, `performer` or `transformer`.
+      token_size: the width of those two blocks.
+      performer_dropout_rate: their dropout. The `transformer` form has none.
     """
 
     hidden_size: int
@@ -65,13 +66,13 @@ class TokensToTokenViT(nn.Module):
     def __call__(self, inputs: Images, *, train: bool) -> Float[Array, "batch classes"]:
         """Returns logits. Training with dropout or stochastic depth needs a `dropout` key."""
         x = self._encode(inputs, train, class_token_only=True)[:, 0]
-        return (
-            Dense((self.num_classes,), "float32", _INIT, name="head")(x) if self.num_classes else x
-        )
+        if not self.num_classes:
+            return x
+        return Dense((self.num_classes,), "float32", _INIT, name="head")(x)
 
     @nn.compact
     def features(self, inputs: Images, *, train: bool) -> list[Map]:
-        """Returns one map: the tokens after the closing norm."""
+        """Returns a list of one map: the encoder's output for each patch."""
         x = self._encode(inputs, train, class_token_only=False)
         return [to_map(x[:, 1:], self.grid(inputs.shape[1:3]))]
 
@@ -96,9 +97,8 @@ class TokensToTokenViT(nn.Module):
             scan_layers=self.scan_layers,
             qkv_bias=False,
         )
-        sizes = (self.num_layers, self.num_heads, self.mlp_dim)
-        positions = ("none", stored, self.position_resize)  # They are added already.
-        encoder = Encoder(*sizes, options, self.drop_path_rate, *positions, name="Transformer")
+        block = functools.partial(EncoderBlock, self.num_heads, self.mlp_dim)
+        encoder = Encoder(block, self.num_layers, options, self.drop_path_rate, name="Transformer")
         return encoder(x, grid, train=train, class_token_only=class_token_only)
 
     def __post_init__(self) -> None:
@@ -112,7 +112,7 @@ class TokensToTokenViT(nn.Module):
 
     @nn.nowrap
     def grid(self, size: tuple[int, ...]) -> Grid:
-        """That of the tokens after the last soft split."""
+        """Returns the rows and columns of tokens after the last soft split."""
         rows, columns = size
         for window, stride, padding in SOFT_SPLITS:
             rows, columns = ((n + 2 * padding - window) // stride + 1 for n in (rows, columns))
@@ -122,30 +122,22 @@ class TokensToTokenViT(nn.Module):
 
     @nn.nowrap
     def position_grids(self, size: tuple[int, int]) -> dict[str, Grid]:
-        """The table is resized like a learned one, since a model is trained on its values."""
+        """Returns the fixed table's name and grid. It is resized just as a learned one would be."""
         return {f"{STATISTICS}/positions": self.grid(size)}
 
     @nn.nowrap
     def layer_depths(self, names: Collection[str]) -> dict[str, int]:
-        """As in ViT, all that comes before the first block is one layer."""
+        """Returns how many layers below the head each named parameter lies."""
         return known_depths(names)
 
     @property
-    def idle_fields(self) -> dict[str, str]:
-        """Those that the others leave with no effect."""
-        return checks.idle(
-            performer_dropout_rate=(self.token_block != "performer", "there is no performer"),
-            drop_path_rate=(self.num_layers < 2, "it rises from 0 in the first block"),
-        )
-
-    @property
     def widths(self) -> tuple[int, int]:
-        """Those of the narrow blocks and of the body."""
+        """The widths of the T2T module's blocks and of the encoder."""
         return self.token_size, self.hidden_size
 
     @property
     def head_inputs(self) -> int:
-        """The width of what the classification head reads."""
+        """The width of the vector that the classification head reads."""
         return self.hidden_size
 
     @property
@@ -156,7 +148,7 @@ class TokensToTokenViT(nn.Module):
 
 
 def sinusoids(tokens: int, width: int) -> Float[Array, "1 tokens width"]:
-    """The Transformer's table (Vaswani et al., 2017): sines in even channels, cosines in odd."""
+    """Returns the table of Vaswani et al. (2017): sines in even channels, and cosines in odd."""
     channels = np.arange(width)
     angles = np.arange(tokens)[:, None] / 10_000 ** (channels // 2 * 2 / width)
     return jnp.asarray(np.where(channels % 2, np.cos(angles), np.sin(angles))[None], jnp.float32)

@@ -11,6 +11,7 @@ from vit_jax.models.layers import Dense, LayerNorm, to_map, to_tokens
 from vit_jax.models.params.tree import STATISTICS
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.transformer import Attention, BlockOptions, Mlp
+from vit_jax.ops.convolution import shifted_maps
 from vit_jax.ops.matmul import contract, matmul
 
 SOFT_SPLITS = ((7, 4, 2), (3, 2, 1), (3, 2, 1))  # Window, stride and padding.
@@ -19,7 +20,7 @@ OneHead = Float[Array, "batch tokens 1 width"]
 
 
 class TokensToToken(nn.Module):
-    """Soft split, block, soft split, block, soft split, and a projection to the body's width."""
+    """Soft split, block, soft split, block, soft split, and a projection to `width`."""
 
     width: int
     token_block: str
@@ -47,19 +48,14 @@ class TokensToToken(nn.Module):
 
 
 def soft_split(x: Map, window: int, stride: int, padding: int) -> Map:
-    """Each window's values as one token: by channel, and then by row and column, as in torch."""
+    """Flattens each window into one token: by channel, then row and column, as torch's `unfold`."""
     x = jnp.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
-    rows, columns = (side - window + 1 for side in x.shape[1:3])
-    taps = [
-        x[:, i : i + rows : stride, j : j + columns : stride]
-        for i in range(window)
-        for j in range(window)
-    ]
+    taps = shifted_maps(x, (window, window), (stride, stride))
     return jnp.stack(taps, axis=-1).reshape(*taps[0].shape[:3], -1)
 
 
 class TokenBlock(nn.Module):
-    """A pre-norm block with one head. It narrows tokens, so its first residual is the values."""
+    """A pre-norm block with one head. It narrows the tokens, so its first skip adds the values."""
 
     kind: str
     width: int
@@ -68,7 +64,7 @@ class TokenBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
-        options, performs = self.options, self.kind == "performer"
+        options, is_performer = self.options, self.kind == "performer"
         dense = functools.partial(
             Dense, precision=options.precision, kernel_init=options.kernel_init
         )
@@ -76,10 +72,10 @@ class TokenBlock(nn.Module):
 
         y = LayerNorm(options.norm_eps, name="LayerNorm_0")(x)
         query, key, value = (
-            dense((1, self.width), use_bias=performs, name=name)(y)
+            dense((1, self.width), use_bias=is_performer, name=name)(y)
             for name in ("query", "key", "value")
         )
-        if performs:
+        if is_performer:
             attended = Performer(name="performer")(query, key, value)
         else:  # The authors scale by the width of the input, and not of the head.
             query *= math.sqrt(self.width / x.shape[-1])
@@ -91,7 +87,7 @@ class TokenBlock(nn.Module):
 
 
 class Softmax(Attention):
-    """The usual attention, of queries, keys and values that are projected already."""
+    """The usual attention, on queries, keys and values that are already projected."""
 
     @nn.compact
     def __call__(  # type: ignore[override]

@@ -4,7 +4,7 @@ An image is a run of sentences, which are its patches, and each sentence is a ru
 Transformer relates the words of one sentence, and an outer one relates the sentences.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -26,6 +26,7 @@ from vit_jax.models.layers import (
 from vit_jax.models.shapes import Images, Map, Tokens
 from vit_jax.models.stack import apply_blocks
 from vit_jax.models.transformer import BlockOptions, EncoderBlock, drop_path_rates
+from vit_jax.ops.convolution import cut_patches
 from vit_jax.ops.positions import Grid
 
 Words = Float[Array, "batch*sentences words inner_width"]
@@ -36,7 +37,7 @@ _INNER_MLP_RATIO = 4
 
 
 class TransformerInTransformer(nn.Module):
-    """TNT. The fields that ViT also has mean the same, and describe the outer Transformer.
+    """TNT. The fields that `VisionTransformer` also has describe the outer Transformer.
 
     Attributes:
       inner_size, inner_heads: the width of a word, and the heads of the inner Transformer.
@@ -85,7 +86,7 @@ class TransformerInTransformer(nn.Module):
 
     @nn.compact
     def features(self, inputs: Images, *, train: bool) -> list[Map]:
-        """Returns one map: the sentences after the closing norm."""
+        """Returns a list of one map: the outer Transformer's output for each sentence."""
         return [to_map(self._encode(inputs, train)[:, 1:], self.grid(inputs.shape[1:3]))]
 
     @nn.nowrap
@@ -116,8 +117,7 @@ class TransformerInTransformer(nn.Module):
             Block(*sizes, self.legacy, options, rate, name=f"block{index}")
             for index, rate in enumerate(drop_path_rates(self.drop_path_rate, self.num_layers))
         ]
-        both: Any = (words, x)
-        _, x = apply_blocks(blocks, both, train=train)
+        _, x = apply_blocks(blocks, (words, x), train=train)  # type: ignore[arg-type]
         return LayerNorm(self.norm_eps, name="norm")(x)
 
     def __post_init__(self) -> None:
@@ -136,7 +136,7 @@ class TransformerInTransformer(nn.Module):
 
     @nn.nowrap
     def grid(self, size: tuple[int, ...]) -> Grid:
-        """That of the sentences. Any remainder of the image is dropped."""
+        """Returns the rows and columns of sentences. Any remainder of the image is dropped."""
         rows, columns = size[0] // self.patch_size[0], size[1] // self.patch_size[1]
         if rows < 1 or columns < 1:
             raise UserError(
@@ -147,43 +147,37 @@ class TransformerInTransformer(nn.Module):
 
     @nn.nowrap
     def position_grids(self, size: tuple[int, int]) -> dict[str, Grid]:
-        """The sentences' table follows the image's size. The words' does not."""
+        """Returns the name and grid of the sentences' table. The words' table is never resized."""
         return {"positions/pos_embedding": self.grid(size)}
 
     @nn.nowrap
     def layer_depths(self, names: Collection[str]) -> dict[str, int]:
-        """How far below the head each of these parameters lies."""
+        """Returns how many layers below the head each named parameter lies."""
         top = self.num_layers
         depths = {f"block{index}": top - index for index in range(top)} | {"norm": 0, "head": 0}
         depths |= dict.fromkeys(("words", "sentences", "cls", "positions"), top + 1)
-        return {x: depths[layer] for x in names if (layer := x.partition("/")[0]) in depths}
-
-    @property
-    def idle_fields(self) -> dict[str, str]:
-        """Those that the others leave with no effect."""
-        return checks.idle(
-            drop_path_rate=(self.num_layers < 2, "it rises from 0 in the first block")
-        )
+        layers = {name: name.partition("/")[0] for name in names}
+        return {name: depths[layer] for name, layer in layers.items() if layer in depths}
 
     @property
     def word_grid(self) -> Grid:
-        """That of one sentence's words."""
+        """The rows and columns of words in one sentence."""
         rows, columns = (-(-side // self.word_stride) for side in self.patch_size)
         return rows, columns
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Those of a word and of a sentence."""
+        """The widths of a word and of a sentence."""
         return self.inner_size, self.hidden_size
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Input rows for each row of the map that `features` returns."""
+        """The number of image rows for each row of the map that `features` returns."""
         return (self.patch_size[0],)
 
     @property
     def head_inputs(self) -> int:
-        """The width of what the classification head reads."""
+        """The width of the vector that the classification head reads."""
         return self.hidden_size
 
     @property
@@ -206,9 +200,10 @@ class WordEmbedding(nn.Module):
         stride, precision = (self.stride, self.stride), self.options.precision
         conv = Conv(self.width, (_WINDOW, _WINDOW), stride, precision, _WINDOW // 2, name="conv")
         if self.legacy:
-            x = _cut(conv(x), grid, [side // self.stride for side in self.patch_size])
+            height, width = (side // self.stride for side in self.patch_size)
+            x = _patches_as_images(conv(x), grid, (height, width))
         else:
-            x = conv(_cut(x, grid, self.patch_size))
+            x = conv(_patches_as_images(x, grid, self.patch_size))
         words, places = to_tokens(x)
         add = PositionEmbedding(places, "bicubic", name="positions")
         return add(words, places, class_slot=False)
@@ -235,7 +230,7 @@ class ToSentences(nn.Module):
 
 
 class Block(nn.Module):
-    """An inner encoder block on the words, which join their sentences for an outer one."""
+    """Runs an inner block on the words, adds them to their sentences, and runs an outer block."""
 
     inner_heads: int
     num_heads: int
@@ -244,7 +239,7 @@ class Block(nn.Module):
     options: BlockOptions
     drop_path_rate: float | Array = 0.0
 
-    class_token_only: ClassVar[bool] = False  # `apply_blocks` asks.
+    class_token_only: ClassVar[bool] = False  # `apply_blocks` reads this.
 
     @nn.compact
     def __call__(self, both: tuple[Words, Tokens], *, train: bool) -> tuple[Words, Tokens]:
@@ -259,8 +254,6 @@ class Block(nn.Module):
         return words, outer(x, train=train)
 
 
-def _cut(x: Map, grid: Grid, size: Sequence[int]) -> Map:
-    """Makes each tile of a grid an image of its own."""
-    (rows, columns), (height, width) = grid, size
-    x = x[:, : rows * height, : columns * width].reshape(len(x), rows, height, columns, width, -1)
-    return x.swapaxes(2, 3).reshape(-1, height, width, x.shape[-1])
+def _patches_as_images(x: Map, grid: Grid, size: tuple[int, int]) -> Map:
+    """Cuts a map into a `grid` of patches of `size`, and puts them all on the batch axis."""
+    return cut_patches(x, size)[:, : grid[0], : grid[1]].reshape(-1, *size, x.shape[-1])

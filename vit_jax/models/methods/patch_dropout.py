@@ -1,4 +1,4 @@
-"""Leaving patches out, as MAE and PatchDropout (Liu et al., 2022, arXiv 2208.07220) do."""
+"""Leaves patches out, as MAE and PatchDropout (Liu et al., 2022, arXiv 2208.07220) do."""
 
 import jax
 import jax.numpy as jnp
@@ -6,14 +6,17 @@ from jaxtyping import Array, Int
 
 from vit_jax.models.shapes import Tokens
 
-
-def random_patches(key: Array, images: int, patches: int, rate: float) -> Int[Array, "images some"]:
-    """For each image, in order, the patches that are left when that share of them is dropped."""
-    count = max(round((1 - rate) * patches), 1)
-    return jnp.sort(jax.lax.top_k(jax.random.uniform(key, (images, patches)), count)[1])
+PatchIndices = Int[Array, "batch some_patches"]
 
 
-def some_patches(x: Tokens, kept: Int[Array, "batch some"], prefix: int) -> Tokens:
-    """The prefix, and then each image's `kept` patches. One row of `x` may serve them all."""
-    front = jnp.broadcast_to(jnp.arange(prefix), (len(kept), prefix))
-    return jnp.take_along_axis(x, jnp.hstack([front, prefix + kept])[..., None], axis=1)
+def random_patches(key: Array, batch_size: int, num_patches: int, drop_rate: float) -> PatchIndices:
+    """Draws the sorted indices of the patches that each image keeps. At least one is kept."""
+    count = max(round((1 - drop_rate) * num_patches), 1)
+    _, kept = jax.lax.top_k(jax.random.uniform(key, (batch_size, num_patches)), count)
+    return jnp.sort(kept)
+
+
+def keep_patches(x: Tokens, kept: PatchIndices, num_prefix: int) -> Tokens:
+    """Returns the prefix tokens and then each image's `kept` patches. `x` may have a batch of 1."""
+    prefix = jnp.broadcast_to(jnp.arange(num_prefix), (len(kept), num_prefix))
+    return jnp.take_along_axis(x, jnp.hstack([prefix, num_prefix + kept])[..., None], axis=1)

@@ -1,110 +1,137 @@
-"""Token merging (Bolya et al., 2023, arXiv 2210.09461): each block joins its most alike tokens."""
+"""Token merging (Bolya et al., 2023, arXiv 2210.09461): blocks join their most similar tokens.
 
-import logging
+It wraps around ordinary encoder blocks and adds no parameters, so it works on trained weights.
+"""
+
+import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from vit_jax.models.layers import identity
+from vit_jax.models.methods.differential import DifferentialAttention
 from vit_jax.models.shapes import Tokens
+from vit_jax.models.transformer import Attention, EncoderBlock, Layer
 from vit_jax.ops.matmul import contract
 
-_LOG = logging.getLogger(__name__)
 
-_NOTABLE_SHARE = 0.1
+@dataclasses.dataclass(eq=False)
+class TokenMerging:
+    """Merges tokens during one forward pass, and keeps track of what each token stands for."""
 
+    count: int  # The tokens that each merging block removes, up to half of the patches.
+    num_prefix: int  # The tokens in front of the patches, which are never merged.
+    proportional_attention: bool  # Whether a key counts once for each patch that it stands for.
+    blocks: Sequence[int] = ()  # The indices of the blocks that merge. Empty means all.
+    full_patches: int | None = None  # If set, `count` is for this many, and scales with the input.
 
-def blocks_at(depths: Sequence[float], num_blocks: int) -> tuple[int, ...]:
-    """Those that end at some shares of the depth. Merging in the last would save too little."""
-    counts = (min(int(depth * num_blocks + 0.5), num_blocks - 1) for depth in depths)
-    return tuple(sorted({max(count - 1, 0) for count in counts}))
+    def apply_blocks(self, blocks: Sequence[EncoderBlock], x: Tokens, *, train: bool) -> Tokens:
+        """Applies blocks whose attention came from `wrap`, and merges after that attention."""
+        self.start(x)
+        for index, block in enumerate(blocks):
+            merges = not self.blocks or index in self.blocks
+            x = block(x, train=train, after_attention=self.merge if merges else identity)
+        return x
 
+    def wrap(self, attention_layer: Layer) -> Layer:
+        """Returns the form of plain or differential attention that reports to this object."""
+        is_differential = attention_layer is DifferentialAttention
+        wrapped = _MergingDifferentialAttention if is_differential else _MergingAttention
+        return functools.partial(wrapped, merging=self)
 
-def count_for(share: float, patches: int, blocks: int) -> int:
-    """The count with which so many blocks come nearest to merging away that share."""
-
-    def merged(count: int) -> float:
-        left = patches
-        for _ in range(blocks):
-            left -= min(count, left // 2)
-        return 1 - left / patches
-
-    count = min(range(patches // 2 + 1), key=lambda count: abs(merged(count) - share))
-    if count and abs(merged(count) - share) > _NOTABLE_SHARE:
-        reached = blocks, merged(count), share
-        _LOG.warning("In %d block(s), %.2f of the patches are merged away, and not %g.", *reached)
-    return count
-
-
-class Merging:
-    """Follows the tokens of one call through the blocks. The first `prefix` are never merged.
-
-    Each block calls it once, and merges `count` tokens if it is among `blocks` or those are empty.
-
-    Attributes:
-      tokens: their number at the start.
-      sizes: the number of patches that each token stands for.
-      places: where each token began. A merged one has the place of the token that took it in.
-    """
-
-    def __init__(
-        self,
-        x: Tokens,
-        count: int,
-        prefix: int,
-        *,
-        is_proportional: bool,
-        blocks: Sequence[int] = (),
-    ) -> None:
-        self._count, self._prefix, self._is_proportional = count, prefix, is_proportional
-        self._blocks, self._block = blocks, -1
-        self.tokens = x.shape[1]
+    def start(self, x: Tokens) -> None:
+        """Begins with tokens that each stand for one patch."""
+        self.num_tokens = x.shape[1]
+        if self.full_patches:
+            self.count = round(self.count * (self.num_tokens - self.num_prefix) / self.full_patches)
+        # The number of patches in each token, and the index at which each token began.
         self.sizes: Float[Array, "batch tokens"] = jnp.ones_like(x[..., 0], jnp.float32)
         self.places: Int[Array, "batch tokens"] = self.sizes.astype(int) * jnp.arange(x.shape[1])
 
-    def observe(self, keys: Float[Array, "batch tokens heads d"]) -> None:
-        """Tokens are compared by their keys."""
-        self._signatures = keys.astype(jnp.float32).mean(axis=2)
+    def record_keys(self, keys: Float[Array, "batch tokens heads d"]) -> None:
+        """Keeps each token's mean key, by which the next merge measures similarity."""
+        self._keys = keys.astype(jnp.float32).mean(axis=2)
 
-    def bias(self, tokens: int) -> Float[Array, "batch keys"] | None:
-        """For attention to the last so many tokens: each counts once for each of its patches."""
-        has_merged = self.sizes.shape[1] < self.tokens
-        return jnp.log(self.sizes[:, -tokens:]) if self._is_proportional and has_merged else None
+    def attention_bias(self, num_keys: int) -> Float[Array, "batch keys"] | None:
+        """Returns log(size) of the last `num_keys` tokens, or None if no bias is needed."""
+        if self.proportional_attention and self.sizes.shape[1] < self.num_tokens:
+            return jnp.log(self.sizes[:, -num_keys:])
+        return None
 
     def mean(self, x: Tokens) -> Float[Array, "batch width"]:
-        """Of the last tokens, which are `x`, as if each were there once for each of its patches."""
+        """Averages `x`, the last tokens of the sequence, weighting each by its size."""
         sizes = self.sizes[:, -x.shape[1] :, None]
         return (x * sizes).sum(axis=1) / sizes.sum(axis=1)
 
-    def __call__(self, x: Tokens) -> Tokens:
-        """Each token at an even place picks one at an odd place, and the best pairs are merged."""
-        prefix, count = self._prefix, min(self._count, (x.shape[1] - self._prefix) // 2)
-        self._block += 1
-        if count < 1 or (self._blocks and self._block not in self._blocks):
+    def merge(self, x: Tokens) -> Tokens:
+        """Merges `count` tokens at even indices into their most similar tokens at odd indices.
+
+        This is the paper's bipartite soft matching. A merged token is the mean of its patches.
+        """
+        prefix = self.num_prefix
+        count = min(self.count, (x.shape[1] - prefix) // 2)
+        if count < 1:
             return x
-        even, odd = (slice(prefix + (prefix + n) % 2, None, 2) for n in (0, 1))
-        squares = jnp.square(self._signatures).sum(axis=-1, keepdims=True)
-        unit = self._signatures * jax.lax.rsqrt(squares + 1e-30)
-        likeness = contract("bed,bod->beo", unit[:, even], unit[:, odd], "float32")
-        evens, odds = likeness.shape[1:]
-        leaving = jax.lax.top_k(likeness.max(axis=-1), count)[1]
-        last_if_leaving = jnp.arange(evens) + evens * jax.nn.one_hot(leaving, evens).sum(axis=1)
-        order = jax.lax.top_k(-last_if_leaving, evens)[1]
+        even, odd = (slice(prefix + (prefix + parity) % 2, None, 2) for parity in (0, 1))
+        squares = jnp.square(self._keys).sum(axis=-1, keepdims=True)
+        unit_keys = self._keys * jax.lax.rsqrt(squares + 1e-30)
+        similarity = contract("bed,bod->beo", unit_keys[:, even], unit_keys[:, odd], "float32")
+        num_even, num_odd = similarity.shape[1:]
+        _, leaving = jax.lax.top_k(similarity.max(axis=-1), count)
+        rank = jnp.arange(num_even) + num_even * jax.nn.one_hot(leaving, num_even).sum(axis=1)
+        _, staying_first = jax.lax.top_k(-rank, num_even)
 
-        def rows(y: Array, which: Array) -> Array:
-            return jnp.take_along_axis(y, which[..., None] if y.ndim == 3 else which, axis=1)
+        def join(values: Array, odd_values: Array) -> Array:
+            """Concatenates the prefix, the even tokens that stay, and the new odd tokens."""
+            parts = [values[:, :prefix]] if prefix else []  # ONNX can't take an empty array.
+            if count < num_even:
+                parts.append(_take(values[:, even], staying_first[:, :-count]))
+            return jnp.concatenate([*parts, odd_values], axis=1)
 
-        def reordered(y: Array, odd_ones: Array) -> Array:
-            front = [y[:, :prefix]] if prefix else []  # ONNX can't take an empty array.
-            staying = [rows(y[:, even], order[:, :-count])] if count < evens else []
-            return jnp.concatenate([*front, *staying, odd_ones], axis=1)
-
-        moved = jax.nn.one_hot(rows(likeness.argmax(axis=-1), leaving), odds)
-        moved *= rows(self.sizes[:, even], leaving)[..., None]
+        # The number of patches that each leaving token brings to each odd token.
+        moved = jax.nn.one_hot(_take(similarity.argmax(axis=-1), leaving), num_odd)
+        moved *= _take(self.sizes[:, even], leaving)[..., None]
         sizes = self.sizes[:, odd] + moved.sum(axis=1)
-        sums = contract("bco,bcw->bow", moved, rows(x[:, even], leaving), "float32")
-        x = reordered(x, (x[:, odd] * self.sizes[:, odd, None] + sums) / sizes[..., None])
-        self.sizes = reordered(self.sizes, sizes)
-        self.places = reordered(self.places, self.places[:, odd])
+        sums = contract("bco,bcw->bow", moved, _take(x[:, even], leaving), "float32")
+        x = join(x, (x[:, odd] * self.sizes[:, odd, None] + sums) / sizes[..., None])
+        self.sizes = join(self.sizes, sizes)
+        self.places = join(self.places, self.places[:, odd])
         return x
+
+
+class _MergingAttention(Attention):
+    """Attention that reports its keys to `merging`, and allows for the tokens merged so far."""
+
+    merging: TokenMerging
+
+    def prepare_qk(self, query: Array, key: Array) -> tuple[Array, Array]:
+        self.merging.record_keys(key)
+        return super().prepare_qk(query, key)
+
+    @nn.nowrap
+    def rotate(self, x: Array, *_: Any, **__: Any) -> Array:
+        return super().rotate(x, self.merging.num_tokens, self.merging.places)
+
+    @nn.nowrap
+    def attend(self, query: Array, key: Array, value: Array, **kwargs: Any) -> Array:
+        bias = self.merging.attention_bias(key.shape[1])
+        return super().attend(query, key, value, bias=bias, **kwargs)
+
+
+class _MergingDifferentialAttention(_MergingAttention, DifferentialAttention):
+    """Differential attention, with the same additions."""
+
+
+def supports_merging(vit: Any) -> bool:
+    """Returns whether a ViT has the built-in attention, and a head that pools its tokens."""
+    return vit.attention_layer is Attention and "unpooled" not in vit.classifier
+
+
+def _take(values: Array, indices: Int[Array, "batch some"]) -> Array:
+    """Returns each image's tokens, or its numbers for those tokens, at `indices`."""
+    return jnp.take_along_axis(values, indices[..., None] if values.ndim == 3 else indices, axis=1)

@@ -1,7 +1,8 @@
-"""A module's variables as one tree of float32 arrays.
+"""Holds all of a module's variables as `Params`: one nested dict of float32 arrays.
 
-All that is not learned lies in the branch `batch_stats`: that collection itself and, under `@NAME`,
-any other that the module keeps. Names are joined by `/`, so one within a name is spelled `%2F`.
+The learned parameters are at the top level. Everything else is under `batch_stats`: that collection
+itself and, as `@NAME`, any other collection. Flat names are joined by `/`, so a `/` within a
+layer's own name is written `%2F`.
 """
 
 import collections
@@ -29,8 +30,8 @@ _VALUES_IN_A_LOT = 100_000_000
 
 
 def as_variables(params: Params) -> dict[str, Any]:
-    """What linen takes."""
-    params = _respelled(params, "%2F", "/")
+    """Converts `Params` to the collections that linen's `apply` takes."""
+    params = _replace_in_names(params, "%2F", "/")
     state = params.get(STATISTICS, {})
     variables = {name[1:]: x for name, x in state.items() if name.startswith("@")}
     if statistics := {name: x for name, x in state.items() if not name.startswith("@")}:
@@ -39,82 +40,81 @@ def as_variables(params: Params) -> dict[str, Any]:
 
 
 def from_variables(variables: Mapping[str, Any]) -> Params:
-    """The inverse of `as_variables`."""
-    variables = _respelled(variables, "/", "%2F")
-    state = {f"@{x}": variables[x] for x in variables if x not in ("params", STATISTICS, LOSSES)}
-    state |= variables.get(STATISTICS, {})
-    return {**variables.get("params", {}), **({STATISTICS: state} if state else {})}
-
-
-def fresh_params(module: nn.Module, seed: int, size: Size | None = None) -> Params:
-    """A module's parameters, as its authors initialise them, for images of some size."""
-    params: Params = jax.device_put(drawn_params(module, seed, size))
-    return params
+    """Converts linen's collections to `Params`, leaving out any sown losses."""
+    variables = _replace_in_names(variables, "/", "%2F")
+    params, statistics = variables.pop("params", {}), variables.pop(STATISTICS, {})
+    state = {f"@{name}": tree for name, tree in variables.items() if name != LOSSES} | statistics
+    return params | {STATISTICS: state} if state else params
 
 
 def drawn_params(module: nn.Module, seed: int, size: Size | None = None) -> Params:
-    """`fresh_params`, on the host. They are drawn in lots, since a device may not hold all."""
+    """Initialises a module's parameters for images of `size`, and returns them on the host.
+
+    They are computed a lot at a time, since one device may not hold them all.
+    """
     init = jax.jit(functools.partial(_init, module, size_of(module, size)))
     key, lots, values = jax.random.key(seed), collections.defaultdict(list), 0
-    for name, x in flatten(init.eval_shape(key)).items():
+    for name, array in flatten(init.eval_shape(key)).items():
         lots[values // _VALUES_IN_A_LOT].append(name)
-        values += x.size
+        values += array.size
 
-    def draw(names: list[str], key: jax.Array) -> Params:
-        every = flatten(init(key))
+    def init_some(names: list[str], key: jax.Array) -> Params:
+        every = flatten(init(key))  # The compiler drops those that are not returned.
         return {name: every[name] for name in names}
 
-    drawn = (jax.device_get(jax.jit(functools.partial(draw, x))(key)) for x in lots.values())
-    return nest({name: x for lot in drawn for name, x in lot.items()})
+    flat: Params = {}
+    for names in lots.values():
+        flat |= jax.device_get(jax.jit(functools.partial(init_some, names))(key))
+    return nest(flat)
 
 
 def param_shapes(module: nn.Module, size: Size | None = None) -> Mapping[str, Shape]:
-    """The shape of each of a module's parameters, under its `/`-joined name."""
+    """Returns the shape of each of a module's parameters, under its `/`-joined name."""
     return _shapes(module, size_of(module, size))
 
 
 def abstract_params(module: nn.Module, size: Size | None = None) -> Params:
-    """Its parameters' shapes and types, to trace with."""
+    """Returns a module's parameters as `ShapeDtypeStruct`s, to trace with."""
     shapes = param_shapes(module, size).items()
     return nest({name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes})
 
 
 def input_kernels(module: nn.Module, size: Size | None = None) -> list[str]:
-    """The parameters whose shapes follow the field `in_channels`."""
+    """Returns the names of the parameters whose shapes depend on the field `in_channels`."""
     wider = with_fields(module, in_channels=channels_of(module) + 1)
-    ours, theirs = param_shapes(module, size), param_shapes(wider, size)
-    return [name for name in ours if ours[name] != theirs.get(name)]
+    before, after = param_shapes(module, size), param_shapes(wider, size)
+    return [name for name in before if before[name] != after.get(name)]
 
 
 def parameter_count(shapes: Mapping[str, Shape]) -> int:
-    """The number of learned values, which leaves out the running statistics."""
+    """Returns the number of learned values, which leaves out the running statistics."""
     return sum(math.prod(x) for name, x in shapes.items() if not name.startswith(STATISTICS))
 
 
 def shapes_of(params: Params) -> dict[str, Shape]:
-    """The shape of each parameter, under its `/`-joined name."""
+    """Returns the shape of each array in `params`, under its `/`-joined name."""
     return {name: np.shape(leaf) for name, leaf in flatten(params).items()}
 
 
 def flatten(params: Params) -> dict[str, Any]:
-    """Nested parameters under `/`-joined names."""
+    """Flattens nested parameters into one dict with `/`-joined names."""
     return traverse_util.flatten_dict(params, sep="/")
 
 
 def nest(flat: Mapping[str, Any]) -> Params:
-    """The inverse of `flatten`."""
+    """Turns a dict with `/`-joined names back into nested parameters."""
     return traverse_util.unflatten_dict(dict(flat), sep="/")
 
 
 def overlaid(params: Params, others: Params) -> Params:
-    """The parameters of both, with those of `others` where they share a name."""
+    """Returns the parameters of both trees. Where they share a name, `others` wins."""
     return nest(flatten(params) | flatten(others)) if params else others
 
 
-def _respelled(tree: Any, old: str, new: str) -> Any:
+def _replace_in_names(tree: Any, old: str, new: str) -> Any:
     if not isinstance(tree, Mapping):
         return tree
-    return {name.replace(old, new): _respelled(x, old, new) for name, x in tree.items()}
+    return {name.replace(old, new): _replace_in_names(x, old, new) for name, x in tree.items()}
 
 
 @functools.lru_cache(maxsize=32)
@@ -123,19 +123,23 @@ def _shapes(module: nn.Module, size: Size) -> Mapping[str, Shape]:
 
 
 def _init(module: nn.Module, size: Size, key: jax.Array) -> Params:
-    """Another's module may have layers that only training runs, such as an auxiliary head."""
+    """Initialises a module, and refuses variables that training would ignore or can't hold."""
     name, images = type(module).__name__, jnp.zeros((1, *size, channels_of(module)))
-    variables = nn.meta.unbox(module.init(key, images, train=not is_stock(module)))
-    if misplaced := [x for x in variables if "loss" in x.lower() and x != LOSSES]:
-        raise UserError(f"{name} sows into {misplaced[0]!r}, and training reads only {LOSSES!r}.")
-    others = {x: flatten(variables[x]) for x in variables if x not in ("params", LOSSES)}
-    sown = [x for x in others if any(type(y) is tuple for y in others[x].values())]
-    for path in (f"{x}/{y}" for x in sown for y in others[x] if "loss" in y.lower()):
-        raise UserError(
-            f"{name} sows {path}, which would not be added to the loss. Sow it into {LOSSES!r} to "
-            "train on it, or give it a name without the word loss."
-        )
-    flat = flatten(from_variables({x: variables[x] for x in variables if x not in sown}))
+    # A user's module may have layers that only training runs, such as an auxiliary head.
+    variables = dict(nn.meta.unbox(module.init(key, images, train=not is_stock(module))))
+    for collection in sorted(variables.keys() - {"params", LOSSES}):
+        if "loss" in collection.lower():
+            raise UserError(f"{name} sows into {collection!r}, and training reads only {LOSSES!r}.")
+        entries = flatten(variables[collection])
+        if any(type(entry) is tuple for entry in entries.values()):  # `sow` makes tuples.
+            del variables[collection]
+            if losses := [path for path in entries if "loss" in path.lower()]:
+                raise UserError(
+                    f"{name} sows {collection}/{losses[0]}, which would not be added to the loss. "
+                    f"Sow it into {LOSSES!r} to train on it, or give it a name without the word "
+                    "loss."
+                )
+    flat = flatten(from_variables(variables))
     for path, x in flat.items():
         if not (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)):
             raise UserError(f"{name}'s variable {path} must be an array of floats, to be trained.")

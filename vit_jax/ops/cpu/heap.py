@@ -1,4 +1,4 @@
-"""How glibc's allocator is set up. With another C library, nothing here has an effect."""
+"""Tunes glibc's allocator for large arrays. With another C library, nothing here has an effect."""
 
 import ctypes
 import functools
@@ -6,20 +6,20 @@ import importlib.util
 import os
 import platform
 
-# Buffers under the first size are reused rather than mapped anew, until the second is free.
+# glibc reuses freed buffers under the first size, until more than the second size lies free.
 _MMAP_THRESHOLD, _TRIM_THRESHOLD = 2**25, 2**28
 _M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD = -3, -1  # From malloc.h.
-_USERS_OWN = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+_TUNING_VARIABLES = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
 
 
-def is_users_own() -> bool:
-    """Whether the user has tuned glibc, and so wants the allocator left alone."""
-    return any(name in os.environ for name in _USERS_OWN)
+def is_tuned_by_user() -> bool:
+    """Returns whether the environment tunes glibc, in which case we leave the allocator alone."""
+    return any(name in os.environ for name in _TUNING_VARIABLES)
 
 
 @functools.cache
 def reuse_buffers() -> None:
-    """Sets those two thresholds in this process."""
+    """Makes this process reuse freed buffers, rather than map new ones in every step."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD)
@@ -27,7 +27,7 @@ def reuse_buffers() -> None:
 
 
 def tuned_environment() -> dict[str, str]:
-    """What gives a new process those thresholds and huge pages, whatever it runs.
+    """Returns environment variables that give a new process these thresholds, and huge pages.
 
     It is empty if the user has tuned glibc, or if JAX has a plugin for a GPU or a TPU.
     """
@@ -39,6 +39,6 @@ def tuned_environment() -> dict[str, str]:
 
 
 def release_freed_memory() -> None:
-    """Hands back what compiling or saving has freed, a gigabyte for ViT-B."""
+    """Returns freed memory to the system. Compiling or saving ViT-B frees about a gigabyte."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

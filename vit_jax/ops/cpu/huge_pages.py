@@ -19,9 +19,9 @@ _MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MAPS = Path("/proc/self/maps")
 _ANONYMOUS = re.compile(rb"\n(\w+)-(\w+) rw-p 00000000 00:00 0 *(?=\n)")
 _LEAST_BYTES = 16 * 2**20  # More than a thread's stack, which is mostly untouched.
-_BURST = 64  # Faults in one period.
-_PERIOD, _LINGER = 0.001, 60.0  # Seconds. The second is longer than a step.
-_READING_SHARE = 0.02  # Of a core. Compiling faults steadily, and adds many mappings.
+_BURST = 64  # This many page faults in one period are a burst.
+_PERIOD, _LINGER = 0.001, 60.0  # The seconds between checks, and the seconds that a watch lasts.
+_READING_SHARE = 0.02  # The most of a core to spend reading mappings, which compiling adds to.
 
 _until = 0.0
 _thread: threading.Thread | None = None
@@ -38,19 +38,19 @@ def watch() -> None:
 
 @functools.cache
 def is_on_request() -> bool:
-    """False if the kernel gives huge pages always, or never."""
+    """Returns whether the kernel gives huge pages only on request, and not always or never."""
     return _MODE.exists() and "[madvise]" in _MODE.read_text()
 
 
 def large_mappings() -> list[range]:
-    """The addresses of each large, private and anonymous one."""
+    """Returns the address ranges of this process's large, private, anonymous mappings."""
     found = _ANONYMOUS.findall(_MAPS.read_bytes())
     spans = (range(int(start, 16), int(end, 16)) for start, end in found)
     return [span for span in spans if len(span) >= _LEAST_BYTES]
 
 
 def _advise_on_bursts() -> None:
-    """The buffer is usually where it was in the step before, so that is tried first."""
+    """Asks for huge pages at each burst of page faults, first where the buffer was last time."""
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     known, faults, bursts, next_reading = list[range](), 0, 0, 0.0

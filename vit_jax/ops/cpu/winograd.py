@@ -21,37 +21,39 @@ _BAND_VALUES = 170_000  # Tiles times channels: about 25 MB once they are transf
 _POINTS = np.array([0, 2 / 3, -2 / 3, 1.5, -1.5])  # They round less than the usual 1 and 2 do.
 
 
-def _evaluation(terms: int) -> np.ndarray:
-    """From a polynomial's coefficients to its values at the points, and at infinity."""
+def _evaluation_matrix(terms: int) -> np.ndarray:
+    """Returns the matrix that evaluates a polynomial at `_POINTS` and at infinity."""
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-_A = _evaluation(_TILE).astype(np.float32)
-_B = np.linalg.inv(_evaluation(_SPAN)).astype(np.float32)
-_G = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)  # For a flattened kernel.
+_A = _evaluation_matrix(_TILE).astype(np.float32)
+_B = np.linalg.inv(_evaluation_matrix(_SPAN)).astype(np.float32)
+_G = np.kron(_evaluation_matrix(3), _evaluation_matrix(3)).astype(
+    np.float32
+)  # For a flattened kernel.
 
 
 def tile_count(x: Array) -> int:
-    """The rows of each matrix product for a batch of maps."""
+    """Returns the number of 4x4 tiles that cover a batch of maps."""
     return len(x) * -(-x.shape[1] // _TILE) * -(-x.shape[2] // _TILE)
 
 
 def convolve(
     x: Float[Array, "batch height width inputs"], kernel: Float[Array, "3 3 inputs outputs"]
 ) -> Float[Array, "batch height width outputs"]:
-    """With a stride of 1 and one pixel of zero padding."""
+    """Applies a 3x3 convolution with a stride of 1 and one pixel of zero padding."""
     batch, height, width, inputs = x.shape
     filters = contract("nk,kv->nv", _G, kernel.reshape(9, -1), "float32")
     filters, bands = filters.reshape(len(_G), inputs, -1), _Bands.of(x, kernel.shape[-1])
     padded = bands.padded(x, 1)
 
-    def of_band(index: Array | int) -> Array:
+    def one_band(index: Array | int) -> Array:
         y = contract("nti,nio->nto", bands.tiles(padded, index, _B.T), filters, "float32")
         y = y.reshape(_SPAN, _SPAN, batch, bands.rows // _TILE, bands.columns // _TILE, -1)
-        y = _mixed(_A.T, [y[:, column] for column in range(_SPAN)], axis=4)
-        return _mixed(_A.T, list(y), axis=2).reshape(batch, bands.rows, bands.columns, -1)
+        y = _combine(_A.T, [y[:, column] for column in range(_SPAN)], axis=4)
+        return _combine(_A.T, list(y), axis=2).reshape(batch, bands.rows, bands.columns, -1)
 
-    y = bands.map(of_band, padded).swapaxes(0, 1)
+    y = bands.map(one_band, padded).swapaxes(0, 1)
     return jax.lax.collapse(y, 1, 3)[:, :height, :width]
 
 
@@ -59,21 +61,21 @@ def kernel_gradient(
     x: Float[Array, "batch height width inputs"],
     cotangent: Float[Array, "batch height width outputs"],
 ) -> Float[Array, "3 3 inputs outputs"]:
-    """The transpose of `convolve` in its kernel."""
+    """Returns the gradient of `convolve` with respect to its kernel."""
     bands = _Bands.of(x, cotangent.shape[-1])
     maps = bands.padded(x, 1), bands.padded(cotangent, 0)
 
-    def of_band(index: Array | int) -> Array:
+    def one_band(index: Array | int) -> Array:
         tiles = (bands.tiles(y, index, matrix) for y, matrix in zip(maps, (_B.T, _A), strict=True))
         products = contract("nti,nto->nio", *tiles, "float32")
         return contract("kn,nv->kv", _G.T, products.reshape(len(_G), -1), "float32")
 
-    return bands.map(of_band, maps[1]).sum(axis=0).reshape(3, 3, x.shape[-1], -1)
+    return bands.map(one_band, maps[1]).sum(axis=0).reshape(3, 3, x.shape[-1], -1)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Bands:
-    """A large map is taken so many `rows` at a time, since its tiles take twice its memory."""
+    """Cuts a large map into `count` horizontal bands, since its tiles take twice its memory."""
 
     count: int
     rows: int
@@ -92,7 +94,7 @@ class _Bands:
         return hardware.materialise(jnp.pad(x, ((0, 0), *sides, (0, 0))))
 
     def map(self, function: Callable[[Array | int], Array], read: Array) -> Array:
-        """Each band's result. They get no memory before the map that is `read` exists."""
+        """Stacks `function(index)` for each band, in memory taken only once `read` exists."""
         if self.count == 1:
             return function(0)[None]
         function = jax.jit(function)  # Traced once.
@@ -106,13 +108,13 @@ class _Bands:
         span = matrix.shape[1]
         x = jax.lax.dynamic_slice_in_dim(padded, index * self.rows, self.rows + span - _TILE, 1)
         x = hardware.materialise(x)
-        x = _mixed(matrix, [x[:, n : n + self.rows : _TILE] for n in range(span)], axis=0)
-        x = _mixed(matrix, [x[..., n : n + self.columns : _TILE, :] for n in range(span)], axis=1)
+        x = _combine(matrix, [x[:, n : n + self.rows : _TILE] for n in range(span)], axis=0)
+        x = _combine(matrix, [x[..., n : n + self.columns : _TILE, :] for n in range(span)], axis=1)
         return x.reshape(_SPAN**2, -1, padded.shape[-1])
 
 
-def _mixed(matrix: np.ndarray, parts: list[Array], axis: int) -> Array:
-    """`matrix @ parts`, on a new axis. As one fused loop, it is faster than a product so thin."""
+def _combine(matrix: np.ndarray, parts: list[Array], axis: int) -> Array:
+    """Computes `matrix @ parts` on a new axis, as a fused sum, which beats so thin a matmul."""
     others = [n for n in range(parts[0].ndim + 1) if n != axis]
     terms = [
         jnp.expand_dims(part, axis) * np.expand_dims(column, tuple(others))

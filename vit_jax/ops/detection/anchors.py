@@ -1,4 +1,4 @@
-"""mmdetection's anchors. They are centred on the cells' top left corners."""
+"""Anchor boxes as mmdetection makes them, centred on the top left corners of a map's cells."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _PADDING_STEP = 32
 
 
 class Anchors(NamedTuple):
-    """In the order level, row, column, ratio, scale."""
+    """The anchors of each level of a pyramid, ordered by row, column, aspect ratio and scale."""
 
     levels: list[Float[Array, "anchors 4"]]
 
@@ -22,7 +22,7 @@ class Anchors(NamedTuple):
     def on(
         cls, maps: Sequence[Array], strides: Sequence[int], scales: Sequence[float]
     ) -> "Anchors":
-        """For a pyramid. A scale is a square anchor's side, in strides."""
+        """Builds the anchors for some maps. A scale is a square anchor's side, in strides."""
         levels, roots = [], np.sqrt(_RATIOS)[:, None]
         for x, stride in zip(maps, strides, strict=True):
             widths, heights = (
@@ -35,10 +35,10 @@ class Anchors(NamedTuple):
 
     @property
     def boxes(self) -> Float[Array, "anchors 4"]:
-        """Those of all the levels."""
+        """The anchors of all the levels, in one array."""
         return jnp.concatenate(self.levels)
 
     def on_image(self, size: Int[Array, " 2"]) -> Bool[Array, " anchors"]:
-        """Those whose cells an image would have if it were padded alone, to a multiple of 32."""
+        """Returns which anchors are centred on an image of `size`, padded to a multiple of 32."""
         centres = jnp.round((self.boxes[:, :2] + self.boxes[:, 2:]) / 2)
         return (centres < -(-size[::-1] // _PADDING_STEP) * _PADDING_STEP).all(axis=1)

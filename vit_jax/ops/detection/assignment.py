@@ -1,4 +1,4 @@
-"""Which prediction answers for which object: by overlap and sampling, or by optimal matching."""
+"""Assigns predictions to objects for training: by overlap and sampling, or by optimal matching."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from vit_jax.ops.detection.boxes import iou
 
+# In place of an object's index: no object; an overlap too unclear to train on; padding.
 BACKGROUND, BETWEEN, ABSENT = -1, -2, -3
 
 
@@ -20,10 +21,11 @@ def assign(
     high: float,
     least: float,
 ) -> Int[Array, " candidates"]:
-    """Each candidate's object, by mmdetection's rule.
+    """Returns the index of each candidate's object, or a negative code, by mmdetection's rule.
 
     An IoU of `high` or more assigns, and one under `low` is background. Then each object whose best
     IoU is `least` or more takes every candidate that has that IoU; the last such object wins.
+    `present` and `real` are False for the candidates and the objects that are padding.
     """
     overlaps = jnp.where(real[:, None] & present, iou(objects[:, None], candidates), -1)
     overlaps = jax.lax.optimization_barrier(overlaps)  # Ties need the same bits in every use.
@@ -41,12 +43,12 @@ def sample(
 ) -> tuple[Int[Array, " count"], Int[Array, " count"]]:
     """Draws up to `positives` assigned candidates, which come first, and fills up with background.
 
-    Returns their places and their assignments, which are `ABSENT` where too few were left.
+    Returns `count` indices and their assignments, which are `ABSENT` where too few were left.
     """
-    luck, size = jax.random.uniform(key, assigned.shape), len(assigned)
-    _, lucky = jax.lax.top_k(jnp.where(assigned >= 0, luck, -1), min(positives, size))
-    priority = jnp.where(assigned == BACKGROUND, luck, -1)
-    priority = priority.at[lucky].max(jnp.where(assigned[lucky] >= 0, 2.0, -1))
+    noise, size = jax.random.uniform(key, assigned.shape), len(assigned)
+    _, chosen = jax.lax.top_k(jnp.where(assigned >= 0, noise, -1), min(positives, size))
+    priority = jnp.where(assigned == BACKGROUND, noise, -1)
+    priority = priority.at[chosen].max(jnp.where(assigned[chosen] >= 0, 2.0, -1))
     priority, places = jax.lax.top_k(priority, min(count, size))
     return places, jnp.where(priority >= 0, assigned[places], ABSENT)
 
@@ -54,7 +56,7 @@ def sample(
 def match(
     costs: Float[Array, "objects predictions"], real: Bool[Array, " objects"]
 ) -> Int[Array, " objects"]:
-    """A different prediction for each real object, at the least total cost. The others get -1."""
+    """Gives each real object a different prediction, at the least total cost. Padding gets -1."""
     if not len(costs):
         return jnp.zeros(0, int)
     costs = jnp.where(real[:, None] & jnp.isfinite(costs), costs, 0)  # NaN would never end.

@@ -15,7 +15,7 @@ def nms(
     threshold: float,
     count: int,
 ) -> tuple[Float[Array, "count 4"], Float[Array, " count"], Int[Array, " count"]]:
-    """The best boxes, their scores and their groups, best first.
+    """Returns the best `count` boxes, their scores and their groups, best first.
 
     A box suppresses those of its own group whose IoU with it is above the threshold. A score of
     minus infinity marks a candidate that is absent. Spare results are zeros in the group -1.

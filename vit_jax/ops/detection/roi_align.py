@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from vit_jax.ops import hardware
+from vit_jax.ops.convolution import cut_patches
 from vit_jax.ops.derivatives import differentiable
 from vit_jax.ops.detection.boxes import area
 from vit_jax.ops.matmul import contract
@@ -25,17 +26,17 @@ _NEAR_SAMPLES = 6  # Samples are over half a cell apart, so no more can reach on
 
 
 class _Regions(NamedTuple):
-    """For each box, in its own map's cells. Pairs are (y, x)."""
+    """Where each box lies on its own level's map, in cells. Pairs are (y, x)."""
 
     start: Float[Array, "boxes 2"]
     extent: Float[Array, "boxes 2"]
     grid: Int[Array, "boxes 2"]
-    first_tile: Int[Array, " boxes"]  # Of the map.
+    first_tile: Int[Array, " boxes"]  # The index of that map's first tile, among all maps' tiles.
     wanted: Bool[Array, " boxes"]
 
 
 def pyramid_level(boxes: Float[Array, "*boxes 4"], levels: int) -> Int[Array, "*boxes"]:
-    """FPN's Eq. 1, counted from the finest level."""
+    """Returns the level that suits each box's size, counted from the finest (FPN's Eq. 1)."""
     level = jnp.floor(jnp.log2(jnp.sqrt(area(boxes)) / _FINEST_SIDE + 1e-6))
     return jnp.clip(level, 0, levels - 1).astype(int)
 
@@ -52,7 +53,7 @@ def roi_align(
     (batch, count, _), boxes = boxes.shape, jax.lax.stop_gradient(boxes)
     if not count:
         return jnp.zeros((batch, 0, size, size, maps[0].shape[-1]))
-    tiles, level = [_tiled(x) for x in maps], pyramid_level(boxes, len(maps))
+    tiles, level = [_cut_tiles(x) for x in maps], pyramid_level(boxes, len(maps))
     counts = np.array([len(x) for x in tiles])
     first = jnp.asarray(counts.cumsum() - counts)[level]
     first += jnp.arange(batch)[:, None] * jnp.asarray(counts // batch)[level]
@@ -74,13 +75,13 @@ def crop_bitmaps(
     boxes: Float[Array, "boxes 4"],
     size: int,
 ) -> Float[Array, "boxes size size"]:
-    """RoIAlign of packed bitmaps at full size: the share of each bin that an object covers."""
+    """Crops the bit-packed mask `which[i]` to `boxes[i]`, giving each bin's covered share."""
 
     def crop(example: tuple[Array, Array]) -> Array:
         index, box = example
         bitmap, start, extent = jnp.unpackbits(bitmaps[index], -1), box[:2] - 0.5, box[2:] - box[:2]
         columns, rows = (
-            _weights(start[axis], extent[axis], size, jnp.arange(length), length)
+            _bin_weights(start[axis], extent[axis], size, jnp.arange(length), length)
             for axis, length in enumerate(bitmap.shape[::-1])
         )
         return contract(
@@ -92,10 +93,10 @@ def crop_bitmaps(
     return jax.lax.map(crop, (which, boxes), batch_size=at_once)
 
 
-def _weights(
+def _bin_weights(
     start: Array, extent: Array, bins: int, cells: Array, length: Array | int
 ) -> Float[Array, "bins cells"]:
-    """Along one axis, what some cells of a map add to each bin of one box."""
+    """Returns the weight of each of `cells` in each bin of one box, along an axis of `length`."""
     step, count = extent / bins, jnp.ceil(extent / bins)
     gap = jnp.maximum(step / jnp.maximum(count, 1), 1e-6)
     first = (start + jnp.arange(bins) * step + gap / 2)[:, None]
@@ -108,14 +109,13 @@ def _weights(
     return total / jnp.maximum(count, 1)
 
 
-def _tiled(x: Array) -> Float[Array, "tiles cells channels"]:
+def _cut_tiles(x: Array) -> Float[Array, "tiles cells channels"]:
     x = jnp.pad(x, ((0, 0), *((0, -n % _TILE) for n in x.shape[1:3]), (0, 0)))
-    x = x.reshape(len(x), -1, _TILE, x.shape[2] // _TILE, _TILE, x.shape[3])
-    return x.swapaxes(2, 3).reshape(-1, _TILE**2, x.shape[-1])
+    return cut_patches(x, (_TILE, _TILE)).reshape(-1, _TILE**2, x.shape[-1])
 
 
 def _over_tiles(regions: _Regions, size: int, add: Callable[..., Array], total: Array) -> Array:
-    """Calls `add(total, boxes, tiles, weights)` on groups of the pairs of a box and a tile."""
+    """Folds `add(total, boxes, tiles, weights)` over every pair of a box and a tile it touches."""
     low, high = (
         jnp.clip(x, 0, regions.grid - 1).astype(int) // _TILE
         for x in (regions.start, regions.start + regions.extent + 1)
@@ -130,7 +130,7 @@ def _over_tiles(regions: _Regions, size: int, add: Callable[..., Array], total: 
         start, extent, grid, first_tile, _ = jax.tree.map(lambda x: x[box], regions)
         cells = place[:, None] * _TILE + jnp.arange(_TILE)
         rows, columns = hardware.materialise(
-            jax.vmap(_weights, (0, 0, None, 0, 0))(start, extent, size, cells, grid)
+            jax.vmap(_bin_weights, (0, 0, None, 0, 0))(start, extent, size, cells, grid)
         )
         tile, exists = first_tile + place[0] * -(-grid[1] // _TILE) + place[1], number < ends[-1]
         return box, jnp.where(exists, tile, 0), jnp.where(exists, jnp.kron(rows, columns), 0)
@@ -141,7 +141,7 @@ def _over_tiles(regions: _Regions, size: int, add: Callable[..., Array], total: 
     return jax.lax.fori_loop(0, -(-ends[-1] // group), add_group, total)
 
 
-def _gathered(tiles: Array, regions: _Regions, size: int, tile_count: int) -> Array:
+def _gather_crops(tiles: Array, regions: _Regions, size: int, tile_count: int) -> Array:
     def add(crops: Array, box: Array, tile: Array, weights: Array) -> Array:
         return crops.at[box].add(contract("nbt,ntc->nbc", weights, tiles[tile], "float32"))
 
@@ -149,7 +149,7 @@ def _gathered(tiles: Array, regions: _Regions, size: int, tile_count: int) -> Ar
     return _over_tiles(regions, size, add, zeros)
 
 
-def _scattered(crops: Array, regions: _Regions, size: int, tile_count: int) -> Array:
+def _scatter_crops(crops: Array, regions: _Regions, size: int, tile_count: int) -> Array:
     def add(tiles: Array, box: Array, tile: Array, weights: Array) -> Array:
         return tiles.at[tile].add(contract("nbt,nbc->ntc", weights, crops[box], "float32"))
 
@@ -157,8 +157,13 @@ def _scattered(crops: Array, regions: _Regions, size: int, tile_count: int) -> A
     return _over_tiles(regions, size, add, zeros)
 
 
-def _linear(apply: Callable[..., Array], transpose: Callable[..., Array]) -> Callable[..., Array]:
-    """Of an array, the fields of `_Regions` and the two sizes. Autodiff can't reverse the loop."""
+def _with_transpose(
+    apply: Callable[..., Array], transpose: Callable[..., Array]
+) -> Callable[..., Array]:
+    """Makes a linear `apply` differentiable by its `transpose`. Autodiff can't reverse its loop.
+
+    The result takes an array, then the fields of `_Regions`, then `size` and `tile_count`.
+    """
 
     def plain(x: Array, *rest: Any) -> Array:
         return apply(x, _Regions(*rest[:-2]), *rest[-2:])
@@ -166,11 +171,11 @@ def _linear(apply: Callable[..., Array], transpose: Callable[..., Array]) -> Cal
     def forward(x: Array, *rest: Any) -> tuple[Array, tuple[Array, ...]]:
         return linear(x, *rest), rest[:-2]
 
-    def tangent(regions: tuple[Array, ...], of_x: Array, *rest: Any) -> Array:
-        return linear(of_x, *regions, *rest[-2:])
+    def tangent(regions: tuple[Array, ...], dx: Array, *rest: Any) -> Array:
+        return linear(dx, *regions, *rest[-2:])
 
     def backward(regions: tuple[Array, ...], cotangent: Array, *sizes: int) -> tuple[Array]:
-        return (_linear(transpose, apply)(cotangent, *regions, *sizes),)
+        return (_with_transpose(transpose, apply)(cotangent, *regions, *sizes),)
 
     linear: Callable[..., Array] = differentiable(
         forward, tangent, backward, 1 + len(_Regions._fields), plain
@@ -178,4 +183,4 @@ def _linear(apply: Callable[..., Array], transpose: Callable[..., Array]) -> Cal
     return linear
 
 
-_crop = _linear(_gathered, _scattered)
+_crop = _with_transpose(_gather_crops, _scatter_crops)

@@ -15,16 +15,18 @@ class DifferentialAttention(Attention):
     """(softmax(q1 k1^T) - lambda softmax(q2 k2^T)) v, where 1 and 2 are the halves of each head."""
 
     @nn.nowrap
-    def attend(self, query: Array, key: Array, value: Array, **given: Any) -> Array:
+    def attend(self, query: Array, key: Array, value: Array, **kwargs: Any) -> Array:
         half = query.shape[-1] // 2
-        # A zeroed half leaves the other's product, and sqrt(2) gives it a half's scale.
+        # Zeroing one half of a query leaves the other half's product. The factor of sqrt(2) turns
+        # the usual 1 / sqrt(d) into 1 / sqrt(d / 2).
         masks = np.repeat(2**0.5 * np.eye(2, dtype=np.float32), half, axis=1)
-        first, second = (Attention.attend(self, query * x, key, value, **given) for x in masks)
+        first = super().attend(query * masks[0], key, value, **kwargs)
+        second = super().attend(query * masks[1], key, value, **kwargs)
         q1, k1, q2, k2 = (
             parameter(self, f"lambda_{name}", nn.initializers.normal(0.1), (half,))
             for name in ("q1", "k1", "q2", "k2")
         )
         assert self.options.depth is not None
-        initial = 0.8 - 0.6 * jnp.exp(-0.3 * self.options.depth)
-        weight = jnp.exp((q1 * k1).sum()) - jnp.exp((q2 * k2).sum()) + initial
-        return RmsNorm(1e-5, name="head_norm")(first - weight * second) * (1 - initial)
+        lambda_init = 0.8 - 0.6 * jnp.exp(-0.3 * self.options.depth)
+        lambda_ = jnp.exp((q1 * k1).sum()) - jnp.exp((q2 * k2).sum()) + lambda_init
+        return RmsNorm(1e-5, name="head_norm")(first - lambda_ * second) * (1 - lambda_init)

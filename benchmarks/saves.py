@@ -1,4 +1,6 @@
-"""How long the steps pause for a save, beside its whole time and beside Orbax's background save.
+"""How long the steps pause for a save, beside its whole time and beside plain Orbax's save.
+
+Plain Orbax compresses the arrays, and stores no digests.
 
 python -m benchmarks.saves --model=ViT-B_16 --folder=FOLDER_OR_GS_ADDRESS
 """
@@ -85,7 +87,7 @@ def main(_: list[str]) -> None:
             orbax.save(folder / f"orbax-{len(turns['Orbax'])}", learner.to_save())
 
         sides = {"vit_jax": (ours, saver.wait), "Orbax": (theirs, orbax.wait_until_finished)}
-        if storage.is_bucket(folder):  # Orbax would bring clients of its own.
+        if storage.is_bucket(folder):  # Plain Orbax would bring clients of its own.
             del sides["Orbax"]
         step()
         try:

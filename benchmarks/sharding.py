@@ -27,7 +27,7 @@ def footprint(module: Any, settings: Settings, images: int = 1) -> dict[str, flo
     """In bytes, for a classifier with so many images on each device."""
     task = Classification(module, Preprocessing(module.image_size), range(module.num_classes))
     programs = Programs(task, settings)
-    state, given = first_state(settings, programs, abstract_params(module))
+    state, constants = first_state(settings, programs, abstract_params(module))
     batch = {
         "image": np.zeros((images, *module.image_size, 3), np.uint8),
         "label": np.zeros(images, np.int32),
@@ -35,12 +35,14 @@ def footprint(module: Any, settings: Settings, images: int = 1) -> dict[str, flo
     }
     layout = programs.layout
     lowered = programs.traceable_update.lower(
-        layout.abstract(state), layout.fed(parallel.replicate(batch)), layout.abstract(given)
+        layout.abstract(state), layout.fed(parallel.replicate(batch)), layout.abstract(constants)
     )
     memory = lowered.compile(hardware.compiler_options(settings.precision)).memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
-    everything = jax.tree.leaves((state, given.frozen, state.params))  # The last for the gradient.
+    everything = jax.tree.leaves(
+        (state, constants.frozen, state.params)
+    )  # The last for the gradient.
     replicated = sum(x.size * x.dtype.itemsize for x in everything)
     return {
         "replicated": replicated,

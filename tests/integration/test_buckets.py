@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import vit_jax
+from tests.checkpoints.files import stored_arrays
 from tests.paths import FIXTURES
 from tests.samples import (
     TINY_RUN,
@@ -162,7 +163,7 @@ def test_a_workdir_that_is_copied_to_a_bucket_ends_there_as_on_a_disk(
         storage.remove(run / name)
 
     def watch(method, url, body):
-        if method == "POST" and b"checkpoints/12/done" in body:
+        if method == "POST" and b"checkpoints/12/commit" in body:
             metrics_at_saves.append(bucket.files()["run/metrics.jsonl"])
 
     bucket.before = watch
@@ -196,7 +197,7 @@ def test_a_sweep_runs_in_a_bucket_and_its_model_is_fine_tuned(bucket, train, com
     flags = (f"--workdir={bucket}/sweep", "--config.sweep=weight_decay=0.01,0.02")
     assert train(*flags).status == 0
     assert train(*flags).err.count("That run has ended already") == 3
-    assert [x for x in bucket.files() if "/done-" in x and "seed0/checkpoints/12" not in x] == []
+    assert [x for x in bucket.files() if "/commit_success" in x and "seed0/checkpoints/12" not in x] == []
     assert f"{bucket}/sweep/seed0" in train(f"--config.pretrained={bucket}/sweep").refusal()
     tuned = train(f"--config.pretrained={bucket}/sweep/seed0", f"--workdir={bucket}/tuned")
     assert tuned.status == 0, tuned.err
@@ -234,7 +235,7 @@ def test_a_set_of_tfrecords_is_found_under_its_name(bucket):
 def test_two_hosts_with_no_shared_folder_are_killed_in_a_save_and_resume_bit_for_bit(
     bucket, colours, command, tmp_path, monkeypatch
 ):
-    """The kill falls before the last save's last marker, so its arrays are an unbroken run's."""
+    """The kill falls before the last save's commit file, so its arrays are an unbroken run's."""
     run, data = storage.locate(f"{bucket}/run"), f"{bucket}/data"
     assert command("prepare", f"--dataset={colours}", f"--out={data}").status == 0
     flags = [*TINY_RUN, *flags_of(dataset=data, sharding="fsdp"), f"--workdir={run}"]
@@ -251,13 +252,10 @@ def test_two_hosts_with_no_shared_folder_are_killed_in_a_save_and_resume_bit_for
                 process = launch(*flags, *joining, f"--process_id={host}")
             yield process
 
-    def arrays():
-        return {x: y for x, y in bucket.files().items() if re.search(r"/12/.*\.bin", x)}
-
     is_saving, is_dead = threading.Event(), threading.Event()
 
     def hold_back(method, url, body):
-        if method == "POST" and b"checkpoints/12/done-1-of-2" in body and not is_dead.is_set():
+        if method == "POST" and b"checkpoints/12/commit" in body and not is_dead.is_set():
             is_saving.set()
             is_dead.wait(600)
             return 400
@@ -265,23 +263,24 @@ def test_two_hosts_with_no_shared_folder_are_killed_in_a_save_and_resume_bit_for
     bucket.before, hosts = hold_back, list(two_hosts("first"))
     try:
         wait_until(is_saving.is_set, hosts[0])
-        wait_until(lambda: any("/12/done-0" in name for name in bucket.files()), hosts[0])
     finally:
         for host in hosts:
             host.kill()
         is_dead.set()
     for host in hosts:
         host.communicate()
-    unbroken, rows = arrays(), read_metrics(run)
+    unbroken, rows = stored_arrays(run / "checkpoints/12"), read_metrics(run)
+    files = [name for name in bucket.files() if "/12/" in name]
     assert SavedRun(run).steps() == [4, 8] and not (run / "results.json").exists()
-    assert {name.split("-")[-2] for name in unbroken} == {"0", "1"}  # Each host wrote some.
+    assert set(re.findall(r"process_(\d)", " ".join(files))) == {"0", "1"}  # Each host wrote some.
 
     since = len(bucket.requests)
     log, _ = map(finish, list(two_hosts("second")))
     assert "Resuming after step 8" in log
     deleted = " ".join(url for method, url in bucket.requests[since:] if method == "DELETE")
-    assert all(name in deleted for name in unbroken)  # So they have been computed again.
-    assert arrays() == unbroken and SavedRun(run).steps() == [8, 12]
+    assert all(name in deleted for name in files)  # So they have been computed again.
+    np.testing.assert_equal(stored_arrays(run / "checkpoints/12"), unbroken)
+    assert SavedRun(run).steps() == [8, 12]
     assert [row["step"] for row in read_metrics(run)] == [1, 2, 4, 6, 8, 10, 12]
     assert [x["train_loss"] for x in read_metrics(run)[:6]] == [x["train_loss"] for x in rows]
     assert (run / "curves.png").exists()

@@ -15,7 +15,8 @@ from vit_jax.models.params.tree import flatten
 from vit_jax.optim.optimizer import make_optimizer
 from vit_jax.optim.schedule import make_schedule
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.step import State, make_update
+from vit_jax.training.step import TOTAL, State, StepConstants, make_update
+from vit_jax.optim.optimizer import Rates
 from vit_jax.weights.sources import read_weights
 
 pytestmark = pytest.mark.optimised
@@ -61,7 +62,7 @@ def test_five_updates(reference):
             "mask": np.ones(8, bool),
         }
         rates = Rates(*map(np.float32, Rates.of(settings)._replace(lr=schedule(step))))
-        given = parallel.replicate(Given({}, rates, np.int32(0)))
+        given = parallel.replicate(StepConstants({}, rates, np.int32(0)))
         state, losses = update(state, parallel.replicate(batch), given)
         assert parallel.unreplicate(losses[TOTAL]) == pytest.approx(io["losses"][step], abs=1e-4)
         assert schedule(step) == pytest.approx(io["learning_rates"][step], abs=1e-8)

@@ -18,7 +18,9 @@ from tests.samples import (
     read_results,
     wait_until,
 )
+from tests.checkpoints.files import opened_by_orbax, stored_arrays
 from vit_jax import cli
+from vit_jax.models.params.tree import flatten
 from vit_jax.checkpoints.saved import SavedRun
 
 STEPS = 100
@@ -32,6 +34,19 @@ launch.define_flags(values := flags.FlagValues())
 values(sys.argv)
 launch.connect(values)
 hosts.gather(0)
+"""
+# A host that has its shards of a small model, and is given a folder.
+SHARDED = """
+import dataclasses, pathlib, sys, jax
+from tests.samples import flip, model_of, tiny_vit
+from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.devices.sharding import LAYOUTS
+from vit_jax.errors import UserError
+from vit_jax.training.saver import Saver
+folder, (address, _, host) = pathlib.Path(sys.argv[1]), (x.split("=")[1] for x in sys.argv[2:])
+jax.distributed.initialize(address, 2, int(host), cluster_detection_method="deactivate")
+weights, layout = model_of(tiny_vit(num_layers=1, mlp_dim=2048)).to_weights(), LAYOUTS["fsdp"]
+weights = dataclasses.replace(weights, params=layout.place(weights.params))
 """
 
 
@@ -81,12 +96,9 @@ def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
     assert (tmp_path / "train.log").read_text().count("Step 1/") == 1
     assert len(list(tmp_path.glob("events.*"))) == 1
     assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["100", "50"]
-    *halves, whole = (
-        sum(path.stat().st_size for path in workdir.glob(f"checkpoints/100/*-{host}-*.bin"))
-        for workdir, host in [(tmp_path, 0), (tmp_path, 1), (alone, 0)]
-    )
-    assert sum(halves) == whole
-    assert max(halves) - min(halves) <= max(x.nbytes for x in params_of(alone).values()) < whole / 3
+    if sharding == "fsdp":  # Each host writes its own shards, and the first also the vectors.
+        folders = sorted(tmp_path.glob("checkpoints/100/*/ocdbt.process_*"))
+        assert [x.name[-1] for x in folders] == [*"0101"]
     assert_same_run(tmp_path, alone)
 
 
@@ -149,31 +161,96 @@ def test_hosts_with_unequal_devices_are_refused():
 @pytest.mark.slow
 def test_one_hosts_failed_save_and_a_folder_that_is_not_shared_end_both(tmp_path):
     program = """
-import dataclasses, pathlib, sys, jax
-from tests.samples import model_of, tiny_vit
-from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.devices.sharding import LAYOUTS
-from vit_jax.errors import UserError
-from vit_jax.training.saver import Saver
-folder, (address, _, host) = pathlib.Path(sys.argv[1]), (x.split("=")[1] for x in sys.argv[2:])
-jax.distributed.initialize(address, 2, int(host), cluster_detection_method="deactivate")
-weights, layout = model_of(tiny_vit(num_layers=1)).to_weights(), LAYOUTS["fsdp"]
-weights = dataclasses.replace(weights, params=layout.place(weights.params))
+import resource
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 with Saver(layout) as saver:
-    for name, step in [("shared", 1), ("shared", 2), (host, 1)]:
+    for name, step, full in [("a", 1, ""), ("a", 2, "1"), ("a", 3, "0"), (host, 1, "")]:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]) if host == full else limits)
         try:
             saver.save(SavedRun(folder / name, kept=1), step, weights, None, {}, None)
-            while step == 2:
+            while full:
                 saver.check()
             saver.wait()
         except UserError as error:
             print(error)
 """
-    (tmp_path / "shared/checkpoints/2/params-1-0.bin").mkdir(parents=True)
-    for output in map(finish, two_hosts(program, tmp_path, python=["-c"])):
-        assert re.search(r"Can't save step 2 .*\(Is a directory\).* step 1 is whole", output)
+    for output in map(finish, two_hosts(SHARDED + program, tmp_path, python=["-c"])):
+        for step in (2, 3):
+            assert re.search(rf"Can't save step {step} .*\(File too large\).* 1 is whole", output)
         assert "choose a --workdir that they share" in output
-    assert [path.name for path in tmp_path.glob("shared/checkpoints/*")] == ["1"]
+    assert [path.name for path in tmp_path.glob("a/checkpoints/*")] == ["1"]
+
+
+@pytest.mark.slow
+def test_a_resume_of_two_hosts_reads_each_shard_once_and_never_holds_the_whole(flags, tmp_path):
+    program = """
+import jax, tensorstore, tracemalloc
+from vit_jax.main import main
+from vit_jax.training import loop, run
+
+def bytes_read():
+    (metric,) = tensorstore.experimental_collect_matching_metrics(
+        "/tensorstore/kvstore/file/bytes_read", include_zero_metrics=True
+    )
+    return metric["values"][0]["value"]
+
+def traced(*arguments, restore=run.restore_newest):
+    import orbax.checkpoint
+    tracemalloc.start()
+    restored = restore(*arguments)
+    leaves = jax.tree.leaves(restored.arrays)
+    print("Whole:", sum(x.nbytes for x in leaves))
+    return restored
+
+def measure(self, run=loop.Trainer.run):
+    arrays = (x.addressable_shards for x in jax.live_arrays())
+    buffers = {x.data.unsafe_buffer_pointer(): x.data.nbytes for shards in arrays for x in shards}
+    print("Read:", bytes_read(), "Devices:", sum(buffers.values()))
+    print("Host:", tracemalloc.get_traced_memory()[1])
+    tracemalloc.stop()
+    run(self)
+
+run.restore_newest, loop.Trainer.run = traced, measure
+main()
+"""
+    keys = ["model.hidden_size=768", "model.transformer.mlp_dim=4096", "sharding=fsdp"]
+    keys += ["total_steps=2", "checkpoint_every=1"]
+    arguments = [*flags, *(f"--config.{key}" for key in keys), f"--workdir={tmp_path}"]
+    for host in two_hosts(*arguments, devices=(1, 1)):
+        finish(host)
+    unbroken = stored_arrays(tmp_path / "checkpoints/2")
+    shutil.rmtree(tmp_path / "checkpoints/2")
+    for output in map(finish, two_hosts(program, *arguments, devices=(1, 1), python=["-c"])):
+        sizes = {name: int(size) for name, size in re.findall(r"(\w+): (\d{6,})", output)}
+        print(sizes)
+        for name in ("Read", "Devices", "Host"):
+            assert sizes[name] < 0.7 * sizes["Whole"], sizes
+        assert sizes["Read"] == pytest.approx(sizes["Whole"] / 2, rel=0.05)
+    np.testing.assert_equal(stored_arrays(tmp_path / "checkpoints/2"), unbroken)
+    np.testing.assert_equal(flatten(opened_by_orbax(tmp_path)), unbroken["params"])
+
+
+@pytest.mark.slow
+def test_damage_in_one_hosts_shard_sends_both_back(tmp_path):
+    program = """
+from vit_jax.devices import hosts
+from vit_jax.training.resume import restore_newest
+with Saver(layout) as saver:
+    for step in (1, 2, 3):
+        saver.save(SavedRun(folder, kept=3), step, weights, None, {}, None)
+    saver.wait()
+if host == "1":
+    def shards(step):
+        files = folder.glob(f"checkpoints/{step}/params/ocdbt.process_1/d/*")
+        return max(files, key=lambda path: path.stat().st_size)
+    flip(shards(2), 77)
+    shards(3).unlink()
+hosts.gather(None)
+print("Step", restore_newest(SavedRun(folder), layout.restore_sharding).step)
+"""
+    for output in map(finish, two_hosts(SHARDED + program, tmp_path, python=["-c"])):
+        assert "Step 1" in output and "3 is damaged" in output
+        assert "2 is damaged (the array" in output
 
 
 @pytest.mark.slow

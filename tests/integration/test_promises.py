@@ -14,6 +14,7 @@ import vit_jax
 from tests.paths import FIXTURES
 from tests.samples import params_of, read_results
 from vit_jax import checkpoint, cli, models
+from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.schema import default_config, flatten
 from vit_jax.transfer.run import train
@@ -83,6 +84,8 @@ def test_a_stored_workdir_loads_and_resumes(command, tmp_path, version):
         f"--config={recipe}", f"--workdir={workdir}", *(f"--config.{key}" for key in keys)
     )
     assert "Resuming after step 4" in outcome.err
+    assert (workdir / "checkpoints/4").exists()  # The workdir may now hold two formats.
+    assert SavedRun(workdir).description()["format_version"] == FORMAT_VERSION
     resumed = params_of(workdir)
     for name, array in params_of(stored).items():
         if not name.endswith("key/bias"):  # Its gradient is only rounding, which Adam magnifies.

@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 import vit_jax
-from tests.samples import colour_folders, flip, params_of, read_metrics, read_results
+from tests.checkpoints.files import flip_a_value
+from tests.samples import colour_folders, params_of, read_metrics, read_results
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.data import sample_hashes
 from vit_jax.data.layouts.class_folders.folders import FolderDataset
@@ -56,7 +57,7 @@ def test_the_best_step_is_chosen_on_validation_whatever_the_test_labels(train, d
     assert on_validation == pytest.approx(results["best_validation_loss"], abs=1e-5)
 
     chosen = params_of(best)
-    flip(*best.glob("checkpoints/*/params-0-0.bin"), 5)
+    flip_a_value(best / "checkpoints" / str(results["best_step"]), "params")
     for outcome in (command(*flags), train(f"--config.dataset={data}", *KEEP)):
         assert f"best/checkpoints/{results['best_step']} is damaged" in outcome.refusal()
     shutil.rmtree(train.workdir)

@@ -24,9 +24,9 @@ def test_speed_and_wait_leave_out_compiling_and_evaluating(monkeypatch, devices_
     loss = types.SimpleNamespace(is_ready=lambda: devices_idle)
     for step, batch in enumerate(watcher.timing(batches()), 1):
         clock.now += 100 if step == 1 else 3
-        watcher.record(step, loss, batch, wait=False)
-        clock.now += 50
-        watcher.restart_clock()
+        watcher.record(step, loss, batch)
+        with watcher.paused():
+            clock.now += 50
     scalars = watcher.scalars()
     assert (scalars["images_per_second"], scalars["data_wait_fraction"]) == (2, fraction)
 

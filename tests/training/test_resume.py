@@ -9,6 +9,7 @@ import threading
 import time
 
 import numpy as np
+import orbax.checkpoint as ocp
 import optax
 import pytest
 
@@ -25,7 +26,8 @@ from tests.samples import (
     tiny_vit,
     wait_until,
 )
-from vit_jax.checkpoints import checksummed
+from tests.checkpoints.files import flip_a_value, stored_arrays
+from vit_jax.checkpoints import checkpoint
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.data.datasets import open_dataset
 from vit_jax.tasks.classification.losses import Classification
@@ -34,9 +36,11 @@ from vit_jax.training.monitor import Monitor
 
 KILLS = int(os.environ.get("VIT_JAX_KILLS", "2"))
 ON_A_SLOW_DISK = """
-import os, time
+import time
+from orbax.checkpoint import PyTreeCheckpointHandler as Handler
 from vit_jax.main import main
-os.fsync = lambda _: time.sleep(0.03)
+finalize = Handler.finalize
+Handler.finalize = lambda *arguments: time.sleep(0.1) or finalize(*arguments)
 main()
 """
 
@@ -106,7 +110,8 @@ def test_sigterm_saves_and_exits(train, trained, monkeypatch):
 
 
 def test_steps_go_on_while_a_save_is_written_and_change_none_of_it(train, trained, monkeypatch):
-    record, write, is_later = Monitor.record, checksummed.write, threading.Event()
+    record, is_later = Monitor.record, threading.Event()
+    write = ocp.type_handlers.NumpyHandler._background_serialize
 
     def note(self, step, *arguments, **options):
         record(self, step, *arguments, **options)
@@ -114,33 +119,31 @@ def test_steps_go_on_while_a_save_is_written_and_change_none_of_it(train, traine
             assert SavedRun(train.workdir).steps() == [4]
             is_later.set()
 
-    def slow(folder, *arguments):
-        assert folder.name != "8" or is_later.wait(60)
+    async def slow(self, values, infos, *arguments):
+        assert infos[0].parent_dir.parent.name != "8" or is_later.wait(60)
         assert not (train.workdir / "results.json").exists()
-        write(folder, *arguments)
+        await write(self, values, infos, *arguments)
 
     monkeypatch.setattr(Monitor, "record", note)
-    monkeypatch.setattr(checksummed, "write", slow)
+    monkeypatch.setattr(ocp.type_handlers.NumpyHandler, "_background_serialize", slow)
     assert train().status == 0
-    ours, theirs = (sorted(x.glob("checkpoints/8/*.bin")) for x in (train.workdir, trained))
-    assert len(ours) == 2
-    assert [x.read_bytes() for x in ours] == [x.read_bytes() for x in theirs]
+    np.testing.assert_equal(*(stored_arrays(x / "checkpoints/8") for x in (train.workdir, trained)))
 
 
 def test_a_resume_names_a_damaged_checkpoint_and_goes_back(train, trained, monkeypatch):
-    def checked(*arguments, write=checksummed.write):
+    def checked(*arguments, write=checkpoint.start_write):
         assert not (train.workdir / "results.json").exists()  # Those were the deleted one's.
-        write(*arguments)
+        return write(*arguments)
 
-    monkeypatch.setattr(checksummed, "write", checked)
+    monkeypatch.setattr(checkpoint, "start_write", checked)
     folder = shutil.copytree(trained, train.workdir) / "checkpoints"
-    flip(folder / "12/optimizer-0-0.bin", 77)
-    flip(folder / "8/index-0.json", 77)
+    flip_a_value(folder / "12", "optimizer")
+    flip(folder / "8/description/metadata", 77)
     refusal = train().refusal()
-    assert "12 is damaged (optimizer-0-0.bin" in refusal and "8 is damaged (index-0" in refusal
+    assert "12 is damaged (the array" in refusal and "8 is damaged (description" in refusal
     assert SavedRun(train.workdir).steps() == [8, 12]
 
-    flip(folder / "8/index-0.json", 77)
+    flip(folder / "8/description/metadata", 77)
     outcome = train()
     assert f"{folder / '12'} is damaged" in outcome.err
     assert "Resuming after step 8" in outcome.err
@@ -153,12 +156,12 @@ def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(train, train
 import resource
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.main import main
-save = SavedRun.save
+save = SavedRun.start_save
 def short_of_room(self, step, *arguments):
     if step == 8:
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
-    save(self, step, *arguments)
-SavedRun.save = short_of_room
+    return save(self, step, *arguments)
+SavedRun.start_save = short_of_room
 main()
 """
     flags = [*TINY_RUN, f"--config.dataset={colours}", f"--workdir={train.workdir}"]

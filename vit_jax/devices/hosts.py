@@ -1,4 +1,4 @@
-"""Agreeing among the processes of one run. Each must call these at the same points."""
+"""Lets the hosts of one run agree. Every host must call these functions at the same points."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def is_first() -> bool:
-    """Whether this is the host that writes."""
+    """Returns whether this is host 0, which writes the log, the metrics and the results."""
     return jax.process_index() == 0
 
 
@@ -38,7 +38,7 @@ def require_joined() -> None:
 
 
 def gather(value: Any) -> list[Any]:
-    """Every host's value, which must be fit for JSON. Arrays in it may come back as lists."""
+    """Returns every host's value, which must be fit for JSON. Arrays may come back as lists."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value, default=np.ndarray.tolist).encode()
@@ -63,6 +63,20 @@ def on_first(action: Callable[[], T]) -> T:
     return shared
 
 
+@contextlib.contextmanager
+def failing_together(*kinds: type[Exception]) -> Iterator[None]:
+    """Makes every host raise if the block raises one of these errors on any. Earlier kinds win."""
+    own_error, own_failure = None, None
+    try:
+        yield
+    except kinds as error:
+        rank = next(i for i, kind in enumerate(kinds) if isinstance(error, kind))
+        own_error, own_failure = error, [rank, str(error)]
+    if failures := [failure for failure in gather(own_failure) if failure]:
+        rank, message = min(failures)
+        raise own_error if own_error and own_failure == [rank, message] else kinds[rank](message)
+
+
 def require_same(facts: Mapping[str, Any], remedy: str) -> None:
     """Refuses hosts that disagree, since their sums would be wrong with no other sign."""
     require_joined()
@@ -72,7 +86,7 @@ def require_same(facts: Mapping[str, Any], remedy: str) -> None:
         raise UserError(f"The hosts differ in {abridged(differing)}; {remedy}.")
 
 
-class _Caught(threading.Event):
+class _StopSignal(threading.Event):
     """A signal handler that only takes note, until Ctrl-C comes a second time."""
 
     is_interrupted = False
@@ -88,8 +102,8 @@ class _Caught(threading.Event):
         self.set()
 
 
-class _Notice:
-    """Whether the hosts have come to the step at which they agreed to stop.
+class _AgreedStop:
+    """Says whether the hosts have come to the step at which they agreed to stop.
 
     JAX answers yes for one number only: the next after the last that a host had asked about when
     the signal came. So the numbers count this process's calls, wherever a run starts or resumes.
@@ -110,17 +124,19 @@ def catching_sigterm() -> Iterator[Callable[[int], bool]]:
     """
     is_alone = jax.process_count() == 1  # Otherwise JAX has caught SIGTERM since they connected.
     outer = signal.getsignal(signal.SIGTERM)  # A sweep must hear of one that a trial outlasts.
-    if isinstance(outer, _Caught):
+    if isinstance(outer, _StopSignal):
         yield lambda _: outer.is_set()
         return
-    caught, numbers = _Caught(), [signal.SIGTERM] * is_alone
-    numbers += [signal.SIGINT] * (signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    caught, numbers = _StopSignal(), [signal.SIGTERM] if is_alone else []
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        numbers.append(signal.SIGINT)
+    can_set_handlers = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as stack:
-        for number in numbers * (threading.current_thread() is threading.main_thread()):
+        for number in numbers if can_set_handlers else ():
             before = signal.signal(number, caught)
             stack.callback(signal.signal, number, before or signal.SIG_DFL)
         try:
-            yield (lambda _: caught.is_set()) if is_alone else _Notice()
+            yield (lambda _: caught.is_set()) if is_alone else _AgreedStop()
         except StoppedError as stop:
             if caught.is_interrupted:
                 raise KeyboardInterrupt(str(stop)) from None

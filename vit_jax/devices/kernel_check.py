@@ -1,4 +1,4 @@
-"""Trying the fused attention at each shape that a program needs, before the program has it."""
+"""Checks cuDNN's fused attention against XLA's at each shape, before a program uses it."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,7 @@ _VERDICTS: dict[Shape, bool] = {}
 
 
 def is_sound(shape: Shape) -> bool:
-    """All hosts give one answer. After one fault, the kernel is trusted with nothing."""
+    """Returns whether the kernel is right at a shape on all hosts. One fault rules it out."""
     if all(_VERDICTS.values()) and shape not in _VERDICTS:
         # This is asked in the middle of a trace, and only another thread is outside that.
         with ThreadPoolExecutor(1) as thread:

@@ -1,4 +1,4 @@
-"""Moving arrays to and from the local devices. Under pmap each has a leading device axis."""
+"""Moves arrays to and from the local devices. Under pmap each has a leading device axis."""
 
 import collections
 import logging
@@ -24,7 +24,7 @@ _LOG = logging.getLogger(__name__)
 def check_batch(batch: int, accum_steps: int, *, in_pairs: bool = False) -> None:
     """Refuses a batch that does not split evenly into micro-batches on the devices."""
     devices, micro_batches = jax.device_count(), max(accum_steps, 1)
-    if batch % (parts := devices * micro_batches * (1 + in_pairs)):
+    if batch % (parts := devices * micro_batches * (2 if in_pairs else 1)):
         how = " in pairs, as mixup and CutMix need," if in_pairs else ""
         raise UserError(
             f"A batch of {batch} can't be shared{how} among {devices} device(s) with "
@@ -33,12 +33,12 @@ def check_batch(batch: int, accum_steps: int, *, in_pairs: bool = False) -> None
 
 
 def evaluation_batch(batch: int, images: int) -> int:
-    """Batches are padded and masked anyway, so any size can be made to suit the devices."""
+    """Returns a batch size for so many images, rounded up to a multiple of the devices."""
     return math.ceil(min(batch, images) / jax.device_count()) * jax.device_count()
 
 
 def compiled(pmapped: Any, precision: str, title: str) -> Callable[..., Any]:
-    """Runs a pmapped function of a state and a batch with the hardware's compiler options.
+    """Wraps a step, which takes a state and a batch, to run with the hardware's compiler options.
 
     Each new shape of batch is compiled first, and the compiler's memory is returned before it runs.
     Fused attention is checked at each shape that it is traced for.
@@ -75,23 +75,23 @@ def replicate(tree: Any) -> Any:
 
 
 def unreplicate(tree: Any) -> Any:
-    """The first device's copy, on the host."""
+    """Returns the first device's copy, on the host."""
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)).reshape(x.shape[1:]), tree)
 
 
 def own_rows(x: jax.Array) -> np.ndarray:
-    """The rows of an array that this host's devices hold."""
+    """Returns the rows of an array that this host's devices hold."""
     shards = sorted(x.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     return np.concatenate([np.reshape(shard.data, (-1, *x.shape[1:])) for shard in shards])
 
 
 def own_examples(x: jax.Array) -> np.ndarray:
-    """This host's part of a batch, without the axis of devices."""
+    """Returns this host's part of a batch, without the axis of devices."""
     return own_rows(x).reshape(-1, *x.shape[2:])
 
 
 def on_devices(batches: Iterable[Batch], prefetch: int) -> Iterator[Batch]:
-    """Shares each batch among the devices, and keeps `prefetch` more on their way."""
+    """Splits each batch among the devices, and starts the transfer of `prefetch` more."""
     sharding, devices = _sharding(), jax.local_device_count()
     queue: collections.deque[Batch] = collections.deque()
     for batch in batches:

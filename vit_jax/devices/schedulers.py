@@ -1,4 +1,4 @@
-"""What Slurm's `srun` and Open MPI's `mpirun` tell a process in its environment."""
+"""Reads what Slurm's `srun` and Open MPI's `mpirun` tell a process in its environment."""
 
 import logging
 import os
@@ -10,14 +10,15 @@ _LOG = logging.getLogger(__name__)
 
 
 def task_count() -> int:
-    """The processes that were started together with this one, on all the nodes."""
+    """Returns the number of processes that were started with this one, on all the nodes."""
     return int(os.getenv("OMPI_COMM_WORLD_SIZE") or os.getenv("SLURM_STEP_NUM_TASKS") or 1)
 
 
 def own_gpus() -> list[int] | None:
-    """JAX's `local_device_ids`: an equal share of the node's GPUs. Empty is all that it sees.
+    """Returns JAX's `local_device_ids`, which are an equal share of the node's GPUs.
 
-    None leaves the choice to JAX, which gives a task one GPU even if it is alone on its node.
+    An empty list means every GPU that this process sees. None leaves the choice to JAX, which gives
+    a task one GPU even if it is alone on its node.
     """
     place = _place_on_node()
     if place is None or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
@@ -39,14 +40,16 @@ def own_gpus() -> list[int] | None:
 
 
 def _place_on_node() -> tuple[int, int] | None:
-    """This task's number on its node, and how many are there."""
-    given = os.environ
-    if "OMPI_COMM_WORLD_LOCAL_SIZE" in given:
-        return int(given["OMPI_COMM_WORLD_LOCAL_RANK"]), int(given["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    """Returns this task's number on its node, and the number of tasks there."""
+    environment = os.environ
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:
+        return int(environment["OMPI_COMM_WORLD_LOCAL_RANK"]), int(
+            environment["OMPI_COMM_WORLD_LOCAL_SIZE"]
+        )
     # "2(x3),1" is two tasks on each of three nodes, and one on the fourth.
-    layout = given.get("SLURM_STEP_TASKS_PER_NODE") or given.get("SLURM_TASKS_PER_NODE")
-    if not layout or "SLURM_LOCALID" not in given:
+    layout = environment.get("SLURM_STEP_TASKS_PER_NODE") or environment.get("SLURM_TASKS_PER_NODE")
+    if not layout or "SLURM_LOCALID" not in environment:
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", layout)
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
-    return int(given["SLURM_LOCALID"]), counts[int(given.get("SLURM_NODEID", 0))]
+    return int(environment["SLURM_LOCALID"]), counts[int(environment.get("SLURM_NODEID", 0))]

@@ -1,6 +1,7 @@
 """How the weights and the optimizer's state lie on the devices: whole on each, or split.
 
 Either way a batch has a leading device axis, and each device computes on its own share of it.
+The key `sharding` chooses one of the `LAYOUTS`.
 """
 
 import dataclasses
@@ -20,38 +21,44 @@ from vit_jax.ops import gathering, hardware
 from vit_jax.ops.devices import AXIS
 
 Arrays = Mapping[str, Array]
-# From the parameters that one device holds to all of them.
+# Gathers the whole parameters from the shards that one device holds.
 Whole = Callable[[Params], Params]
-# One device's part of the losses and the gradient, from a `Whole`, its parameters, the step, its
-# examples and any fixed states.
-OwnGradient = Callable[..., tuple[Any, Params]]
+# Returns one device's part of the losses and the gradient, given a `Whole`, its parameters, the
+# step, its examples and any fixed states.
+DeviceGradient = Callable[..., tuple[Any, Params]]
 
-_RUNS, _WITHIN = "runs", "within_run"
+_GROUPS, _WITHIN = "groups", "within_group"  # The axes of the mesh of a sharded state.
 _SHARES = PartitionSpec(AXIS)
 
 
 class Layout(Protocol):
-    """A state is any tree of arrays that belongs to the model rather than to a batch."""
+    """Places a state, which is any tree of arrays that belongs to the model and not to a batch."""
 
     def place(self, state: Any) -> Any:
-        """From the host to the devices."""
+        """Puts a state on the devices."""
 
     def fetch(self, state: Any) -> Any:
-        """From the devices to every host."""
+        """Copies a whole state from the devices to every host."""
+
+    def for_saving(self, state: Any) -> Any:
+        """Returns a placed state in the form that Orbax saves, with the model's own shapes."""
+
+    def restore_sharding(self, shape: tuple[int, ...]) -> NamedSharding | None:
+        """Returns the sharding to restore an array into, or None to read it whole for `place`."""
 
     def abstract(self, state: Any) -> Any:
-        """The shapes that `place` would give."""
+        """Returns the shapes and shardings that `place` would give."""
 
     def fed(self, batch: Arrays) -> Arrays:
-        """This host's share of a batch, as the functions below take it."""
+        """Returns this host's share of a batch in the form that the compiled functions take."""
 
     def on_state(self, function: Callable[..., Any], *, donate: bool = False) -> Any:
         """Compiles a function whose first argument and whose result are states."""
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
+        self, gradient: DeviceGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
     ) -> tuple[Any, Params]:
-        """Within `on_state`: the loss and the gradient, summed over the devices.
+        """Returns the loss and the gradient, summed over the devices. Call it inside `on_state`.
 
         `fixed` is a tuple of states that get no gradient. `gradient` is given them whole.
         """
@@ -69,6 +76,13 @@ class _Replicated:
     def fetch(self, state: Any) -> Any:
         return parallel.unreplicate(state)
 
+    def for_saving(self, state: Any) -> Any:
+        copies = jax.device_get(jax.tree.map(lambda x: x.addressable_data(0), state))
+        return jax.tree.map(lambda copy, x: copy.reshape(x.shape[1:]), copies, state)
+
+    def restore_sharding(self, shape: tuple[int, ...]) -> None:
+        return None
+
     def abstract(self, state: Any) -> Any:
         copies = jax.local_device_count()
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((copies, *x.shape), x.dtype), state)
@@ -84,7 +98,7 @@ class _Replicated:
         return jax.pmap(in_place, AXIS, donate_argnums=0) if donate else jax.pmap(function, AXIS)
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
+        self, gradient: DeviceGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
     ) -> tuple[Any, Params]:
         own = gradient(lambda params: params, params, step, batch, *fixed)
         return own if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(own, AXIS)  # That would copy.
@@ -94,24 +108,33 @@ class _Replicated:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Split:
-    """Fully sharded data parallelism. Each run of so many `devices` holds one copy of the state.
+class _Sharded:
+    """Fully sharded data parallelism. Each group of devices holds one copy of the state.
 
-    A matrix is gathered within its run, as `ops.gathering` describes. Its gradient is scattered
-    there, and then summed over the runs, once in a step.
+    A matrix is gathered within its group, as `ops.gathering` describes. Its gradient is scattered
+    there, and then summed over the groups, once in a step.
     """
 
-    devices: Callable[[], int]
+    group_size: Callable[[], int]
 
     def place(self, state: Any) -> Any:
-        def split(x: np.ndarray) -> jax.Array:
+        def split(x: Any) -> jax.Array:
             sharding = self._sharding(x)
-            return jax.make_array_from_callback(x.shape, sharding, lambda at: np.array(x[at]))
+            if isinstance(x, jax.Array) and x.sharding == sharding:  # It was restored there.
+                return x
+            whole = np.asarray(x)
+            return jax.make_array_from_callback(whole.shape, sharding, lambda i: np.array(whole[i]))
 
-        return jax.tree.map(lambda x: split(np.asarray(x)), state)
+        return jax.tree.map(split, state)
 
     def fetch(self, state: Any) -> Any:
         return multihost_utils.process_allgather(state, tiled=True)
+
+    def for_saving(self, state: Any) -> Any:
+        return state
+
+    def restore_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
+        return self._sharding(jax.ShapeDtypeStruct(shape, np.float32))
 
     def abstract(self, state: Any) -> Any:
         return jax.tree.map(
@@ -119,7 +142,7 @@ class _Split:
         )
 
     def fed(self, batch: Arrays) -> Arrays:
-        shares = PartitionSpec((_RUNS, _WITHIN))
+        shares = PartitionSpec((_GROUPS, _WITHIN))
         return multihost_utils.host_local_array_to_global_array(batch, self._grid(), shares)
 
     def on_state(self, function: Callable[..., Any], *, donate: bool = False) -> Any:
@@ -130,7 +153,7 @@ class _Split:
         return jax.jit(constrained, donate_argnums=0 if donate else ())
 
     def summed(
-        self, gradient: OwnGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
+        self, gradient: DeviceGradient, params: Params, step: Array, batch: Arrays, fixed: Any = ()
     ) -> tuple[Any, Params]:
         specs = self._specs(params, AXIS)
 
@@ -138,18 +161,18 @@ class _Split:
             whole = functools.partial(self._whole, specs)
             others = self._whole(self._specs(fixed, AXIS), others)
             loss, parts = gradient(whole, own, step, batch, *others)
-            # The gradient of gathering has already summed those that are split, within their run.
+            # The gradient of gathering has already summed those that are split, within their group.
             parts = jax.tree.map(lambda x, s: x if s else jax.lax.psum(x, AXIS), parts, specs)
             return jax.lax.psum(loss, AXIS), parts
 
-        def over_runs(parts: Params) -> Params:
-            return jax.tree.map(lambda x, s: jax.lax.psum(x, _RUNS) if s else x, parts, specs)
+        def over_groups(parts: Params) -> Params:
+            return jax.tree.map(lambda x, s: jax.lax.psum(x, _GROUPS) if s else x, parts, specs)
 
         loss, parts = self._on_each(
             on_device, (PartitionSpec(), specs), batch, params, step, *fixed
         )
-        inputs, outputs = self._specs(params, (_RUNS, _WITHIN)), self._specs(params, _WITHIN)
-        return loss, _mapped(over_runs, self._grid(), (inputs,), outputs)(parts)
+        inputs, outputs = self._specs(params, (_GROUPS, _WITHIN)), self._specs(params, _WITHIN)
+        return loss, _mapped(over_groups, self._grid(), (inputs,), outputs)(parts)
 
     def on_shares(self, function: Callable[[Params, Arrays], Arrays]) -> Any:
         def on_all(params: Params, batch: Arrays) -> Arrays:
@@ -164,23 +187,25 @@ class _Split:
     def _on_each(self, function: Callable[..., Any], outputs: Any, batch: Any, *states: Any) -> Any:
         """Calls a function on each device, with its examples and its slices of some states.
 
-        A model sums over the one axis of a line of all the devices. To lie on that line, the runs'
-        copies of an array are taken to be end to end, which moves nothing. The line is abstract,
-        because a program with cuDNN's attention may have only one mesh of real devices.
+        A model sums over the one axis of a line of all the devices. To lie on that line, the
+        groups' copies of an array are taken to be end to end, which moves nothing. The line is
+        abstract, because a program with cuDNN's attention may have only one mesh of real devices.
         """
 
         def on_device(batch: Arrays, *states: Any) -> Any:
             with gathering.remembering():
                 return function({name: x[0] for name, x in batch.items()}, *states)
 
-        stored, joined, lined = (self._specs(states, x) for x in (_WITHIN, (_RUNS, _WITHIN), AXIS))
+        stored, joined, lined = (
+            self._specs(states, x) for x in (_WITHIN, (_GROUPS, _WITHIN), AXIS)
+        )
         states = _mapped(lambda *x: x, self._grid(), stored, joined)(*states)
         line = AbstractMesh((jax.device_count(),), (AXIS,), (AxisType.Auto,))
         return _mapped(on_device, line, (_SHARES, *lined), outputs)(batch, *states)
 
     def _whole(self, specs: Any, own: Any) -> Any:
         def as_slice(x: Array, spec: PartitionSpec) -> Any:
-            return gathering.Slice(x, len(spec) - 1, self.devices()) if spec else x
+            return gathering.Slice(x, len(spec) - 1, self.group_size()) if spec else x
 
         return gathering.whole(jax.tree.map(as_slice, own, specs))
 
@@ -188,7 +213,7 @@ class _Split:
         """Splits each array's longest axis that the devices divide. Vectors are not worth it."""
 
         def spec(shape: tuple[int, ...]) -> PartitionSpec:
-            even = [axis for axis, n in enumerate(shape) if n % self.devices() == 0]
+            even = [axis for axis, n in enumerate(shape) if n % self.group_size() == 0]
             if len(shape) < 2 or not even:
                 return PartitionSpec()
             return PartitionSpec(*[None] * max(even, key=shape.__getitem__), over)
@@ -199,15 +224,15 @@ class _Split:
         return NamedSharding(self._grid(), self._specs(x, _WITHIN))
 
     def _grid(self) -> Mesh:
-        """Each host's devices are together, and in the order of the hosts' shares."""
+        """Returns the mesh, in which the devices are in the order of their hosts."""
         devices = np.array(sorted(jax.devices(), key=lambda device: device.process_index))
-        return Mesh(devices.reshape(-1, self.devices()), (_RUNS, _WITHIN))
+        return Mesh(devices.reshape(-1, self.group_size()), (_GROUPS, _WITHIN))
 
 
 LAYOUTS: dict[str, Layout] = {
     "pmap": _Replicated(),
-    "fsdp": _Split(jax.device_count),
-    "hsdp": _Split(jax.local_device_count),
+    "fsdp": _Sharded(jax.device_count),
+    "hsdp": _Sharded(jax.local_device_count),
 }
 
 

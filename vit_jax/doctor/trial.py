@@ -1,4 +1,4 @@
-"""A few moments of a real run: its step, its loader, and a save."""
+"""The doctor's checks on a few moments of a real run: its step, its loader, and a save."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import math
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,32 +24,23 @@ from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.summary import architecture
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
-from vit_jax.tasks.job import Job
-from vit_jax.training.compiled_steps import Programs
 from vit_jax.training.learner import Learner
+from vit_jax.training.loop import RunSetup
 from vit_jax.training.reuse import Reuse
 from vit_jax.training.run import make_job, named_data
 from vit_jax.training.saver import Saver
-from vit_jax.weights.weights import Weights
 
 _ENOUGH_STEPS = range(5000)  # More than `seconds_for` takes.
 
 
-class _Run(NamedTuple):
-    job: Job
-    weights: Weights
-    programs: Programs
-    learner: Learner
-
-
 class Trial:
-    """Each public method is a check. The run is assembled for the first that needs it."""
+    """Each public method is a check, and returns its report. The run is set up for the first."""
 
     def __init__(self, settings: Settings, workdir: Location) -> None:
         self._settings, self._workdir = settings, workdir
 
     def step(self) -> str:
-        """The speed of training on one batch that is already on the devices."""
+        """Measures the speed of training on one batch that is already on the devices."""
         speed, weights = self._settings.batch / self._step_seconds, self._run.weights
         peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
         return (
@@ -59,20 +50,18 @@ class Trial:
         )
 
     def loader(self) -> str:
-        """The speed at which batches reach the devices, beside the step's."""
+        """Measures how fast batches reach the devices, and compares that with the step's."""
         with self._batches() as batches:
             seconds = seconds_for(lambda: next(batches).arrays)
         ratio = self._step_seconds / seconds
         found = f"{self._settings.batch / seconds:,.0f} images/s, {ratio:.2f} times the step's"
-        return found + ", so the devices will wait for data" * (ratio < 1)
+        return f"{found}, so the devices will wait for data" if ratio < 1 else found
 
     def peak(self) -> str:
-        """The model's arithmetic in a step, as a share of one large matmul's in the same time."""
+        """Measures the step's FLOP/s as a share of those of one large matmul."""
         weights = self._run.weights
-        precision, side = (
-            precision_of(weights.module),
-            1024 if hardware.platform() == "cpu" else 8192,
-        )
+        precision = precision_of(weights.module)
+        side = 1024 if hardware.platform() == "cpu" else 8192
         matrix = jax.random.normal(jax.random.key(0), (side, side), precision)
         options: Any = hardware.compiler_options(precision)
         product = jax.jit(lambda a, b: matmul(a, b, precision), compiler_options=options)
@@ -91,19 +80,19 @@ class Trial:
 
     def checkpoint(self) -> str:
         """Saves in a new folder of the workdir, reads every value back, and removes the folder."""
-        _, weights, programs, learner = self._run
+        weights, layout = self._run.weights, self._run.programs.layout
         scratch = self._workdir / hosts.on_first(lambda: f".doctor-{uuid.uuid4().hex}")
-        params, optimizer = learner.to_save()
+        params, optimizer = self._learner.to_save()
         try:
             hosts.on_first(lambda: scratch.mkdir(parents=True))
-            with Saver(programs.layout) as saver:
+            with Saver(layout) as saver:
                 saved, started = SavedRun(scratch), time.perf_counter()
                 model = dataclasses.replace(weights, params=params)
                 saver.save(saved, 1, model, optimizer, {}, None)
                 saver.wait()
             saving = time.perf_counter() - started
-            state, started = learner.checkpoint(), time.perf_counter()
-            restored = saved.weights_in_training().params, saved.optimizer(state[1])
+            state, started = layout.fetch((params, optimizer)), time.perf_counter()
+            restored = saved.weights({}).params, saved.optimizer(state[1])
             restoring = time.perf_counter() - started
         finally:
             hosts.gather(None)  # Another host may still be reading.
@@ -118,16 +107,16 @@ class Trial:
         )
 
     @functools.cached_property
-    def _run(self) -> _Run:
+    def _run(self) -> RunSetup:
         settings = self._settings
         parallel.check_batch(settings.batch, settings.accum_steps, in_pairs=settings.aug.mixes)
         data = on_all(functools.partial(named_data, settings))
-        job, weights = make_job(settings, None, data, Reuse(is_dry=True))
-        programs = Programs(job.task, settings)
-        learner = Learner(
-            settings, programs, weights.params, job.total_steps, constants=job.constants
-        )
-        return _Run(job, weights, programs, learner)
+        return make_job(settings, None, data, Reuse(is_dry=True))
+
+    @functools.cached_property
+    def _learner(self) -> Learner:
+        job, weights, settings, programs, _ = self._run
+        return Learner(settings, programs, weights.params, job.total_steps, None, job.constants)
 
     @contextlib.contextmanager
     def _batches(self) -> Iterator[Iterator[Batch]]:
@@ -143,7 +132,7 @@ class Trial:
 
     @functools.cached_property
     def _step_seconds(self) -> float:
-        update = functools.partial(self._run.learner.update, 0, self._batch.arrays)
+        update = functools.partial(self._learner.update, 0, self._batch.arrays)
         seconds = seconds_for(update)
         if not math.isfinite(parallel.unreplicate(update())):
             raise FailedError("The step's loss is not finite.")

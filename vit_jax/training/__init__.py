@@ -1,1 +1,1 @@
-"""The one training loop, and what it needs: optimizers, devices, evaluation, the workdir."""
+"""The set-up of a run, the one training loop, and its evaluation, saving and workdir."""

@@ -1,4 +1,4 @@
-"""Noticing that a run which had learned is back at chance loss, and staying there."""
+"""Notices a collapse, in which a run that had learned goes back to chance loss and stays there."""
 
 import dataclasses
 import logging
@@ -14,10 +14,12 @@ _NEAR = 0.2  # A loss is at chance if it has no more than this part of the best 
 
 @dataclasses.dataclass
 class CollapseWatch:
-    """A checkpoint carries its fields over a restart.
+    """Watches the training loss for a collapse. A checkpoint carries its fields over a restart.
 
     Attributes:
       chance: the loss of a model that ignores the image. None turns the watch off.
+      smoothed: the moving average of the loss.
+      best: the lowest that the average has been.
       since: the step from which the loss has been at chance, if it is there now.
       collapsed_at: the first such step from which that lasted.
     """
@@ -50,10 +52,11 @@ class CollapseWatch:
             )
 
     def flags(self) -> dict[str, float]:
-        """What the metrics and the results say of it."""
+        """Returns `collapsed_at_step` for the metrics and the results, if the run has collapsed."""
         return {"collapsed_at_step": self.collapsed_at} if self.collapsed_at else {}
 
     def to_keep(self, saved_steps: Sequence[int]) -> set[int]:
-        """The last good checkpoints. A step's loss is that of the weights from the step before."""
+        """Returns the last checkpoints from before a collapse, or what may become one."""
         starts = filter(None, (self.collapsed_at, self.since))
+        # A step's loss is that of the weights from the step before.
         return {max((n for n in saved_steps if n < start - 1), default=0) for start in starts}

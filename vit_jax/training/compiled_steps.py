@@ -21,11 +21,14 @@ STEP_KEYS = (
 
 
 class Programs:
-    """Each function compiles on first use. Runs with one task and these settings can share them."""
+    """The training and evaluation steps of a task. Each compiles when it is first called.
+
+    Runs can share these if they have an equal task and the same values of `STEP_KEYS`.
+    """
 
     def __init__(self, task: BoundTask, settings: Settings) -> None:
         self.layout = layout = LAYOUTS[settings.sharding]
-        self.module, self.rule = getattr(task, "module", None), settings
+        self.module, self.settings = getattr(task, "module", None), settings
         self.size = getattr(getattr(task, "preprocessing", None), "size", None)
         self.roles: Roles = functools.partial(roles_of, module=self.module, size=self.size)
         self.optimizer = make_optimizer(settings, self.roles)
@@ -37,5 +40,5 @@ class Programs:
 
 
 def compiled_scores(task: BoundTask, layout: Layout, precision: str) -> Callable[..., Any]:
-    """`task.scores`, on all the devices."""
+    """Returns the evaluation step, which runs `task.scores` on all the devices."""
     return parallel.compiled(layout.on_shares(task.scores), precision, "evaluation")

@@ -1,4 +1,4 @@
-"""A dry run: everything up to the first step, with no state on the devices and no workdir."""
+"""Implements `--dry_run`, which sets a run up and compiles its step, but does not train."""
 
 import contextlib
 from pathlib import Path
@@ -22,10 +22,9 @@ from vit_jax.names import safe_message
 from vit_jax.ops import hardware
 from vit_jax.optim.schedule import warmup_steps
 from vit_jax.tasks.classification.features import FeatureFeed
-from vit_jax.tasks.job import Job
 from vit_jax.tasks.start import Data
-from vit_jax.training.compiled_steps import Programs
 from vit_jax.training.learner import first_state
+from vit_jax.training.loop import RunSetup
 from vit_jax.training.reuse import Reuse
 from vit_jax.training.run import check_settings, make_job, open_data, open_workdir
 from vit_jax.visualize.examples import SHOWN, draw_examples
@@ -50,19 +49,20 @@ def plan(
     inputs = [place for place in places if place.is_dir()]
     path = sheet or cache_folder() / "examples.png"
     with writing_file(path, "sheet", overwrite=overwrite or not sheet, inputs=inputs) as scratch:
-        reuse = Reuse(is_dry=True)
-        data = open_data(settings, reuse, workdir)
-        job, weights = make_job(settings, workdir, data, reuse)
-        lines = _describe(settings, data, job, weights)
-        if _draw(settings, job.train, data, weights, scratch):
+        cache = Reuse(is_dry=True)
+        data = open_data(settings, cache, workdir)
+        setup = make_job(settings, workdir, data, cache)
+        lines = _describe(setup, data)
+        if _draw(settings, setup.job.train, data, setup.weights, scratch):
             lines.append(f"Examples, as the model will see them: {path}")
         elif sheet:
             raise UserError("This task's batches can't be drawn, so leave out --sheet.")
     return safe_message("\n".join(lines))
 
 
-def _describe(settings: Settings, data: Data, job: Job, weights: Weights) -> list[str]:
-    steps, (update, arguments, batch) = job.total_steps, first_step(settings, job, weights)
+def _describe(setup: RunSetup, data: Data) -> list[str]:
+    job, weights, settings, steps = setup.job, setup.weights, setup.settings, setup.job.total_steps
+    update, arguments, batch = first_step(setup)
     program = update.lower(*arguments).compile(hardware.compiler_options(settings.precision))
     memory = program.memory_analysis()
 
@@ -91,21 +91,21 @@ def _describe(settings: Settings, data: Data, job: Job, weights: Weights) -> lis
     ]
 
 
-def first_step(settings: Settings, job: Job, weights: Weights) -> tuple[Any, Any, Batch]:
-    """The update, arguments to lower it with, and the batch among them, which is the largest."""
+def first_step(setup: RunSetup) -> tuple[Any, Any, Batch]:
+    """Returns the training step, the arguments to lower it with, and the run's largest batch."""
+    job, weights, settings, programs, _ = setup
     feed = job.train.largest_batch(settings.batch, settings.pp)
-    programs = Programs(job.task, settings)
     batches = feed.training(settings.batch, settings.pp, settings.seed, range(1), settings.aug)
     with contextlib.closing(batches):
         (batch,) = parallel.on_devices(batches, prefetch=0)
-    state, given = first_state(settings, programs, weights.params)
-    given = given._replace(frozen=given.frozen | job.constants)
-    state, given = programs.layout.abstract((state, given))
-    return programs.traceable_update, (state, programs.layout.fed(batch.arrays), given), batch
+    state, constants = first_state(settings, programs, weights.params)
+    constants = constants._replace(frozen=constants.frozen | job.constants)
+    state, constants = programs.layout.abstract((state, constants))
+    return programs.traceable_update, (state, programs.layout.fed(batch.arrays), constants), batch
 
 
 def _draw(settings: Settings, feed: Feed, data: Data, weights: Weights, path: Path) -> bool:
-    """False for a task whose batches are of its own kind."""
+    """Draws some training images, or returns False if the task's batches are of its own kind."""
     if isinstance(feed, FeatureFeed):
         batches = Loader(feed.split, weights.preprocessing).evaluation(min(SHOWN, feed.split.size))
     else:
@@ -114,8 +114,9 @@ def _draw(settings: Settings, feed: Feed, data: Data, weights: Weights, path: Pa
         batch = next(batches).arrays
     if "image" not in batch or not batch.keys() & {"label", "labels"}:
         return False
-    meaning = data.classes, problem_of(data.dataset), settings.aug, weights.preprocessing
-    draw_examples(batch, *meaning).save(path, "PNG")
+    problem = problem_of(data.dataset)
+    sheet = draw_examples(batch, data.classes, problem, settings.aug, weights.preprocessing)
+    sheet.save(path, "PNG")
     return True
 
 

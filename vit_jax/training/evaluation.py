@@ -1,9 +1,10 @@
-"""Scoring a model on a split, with every image counted once."""
+"""Scores a model on a split, with every image counted once."""
 
 import contextlib
 import itertools
 import logging
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,24 +27,16 @@ from vit_jax.training.compiled_steps import compiled_scores
 
 _LOG = logging.getLogger(__name__)
 
-_UNSAID = (
-    "examples",
-    "skipped",
-    "train_",
-    "collapsed_",
-    "stopped_",
-    "best/",
-    "best_",
-    "fewshot/",
-    "iou/",
-)
+# The results whose names start with one of these are left out of the one-line summary.
+_NOT_SUMMARISED = re.compile("examples|skipped|train_|collapsed_|stopped_|best[/_]|fewshot/|iou/")
 _MOST_LOGGED = 41  # A heading, and a screen of classes.
 
 
 class Evaluator:
-    """Compiles once, and can then score any number of parameter sets.
+    """Scores any number of sets of parameters on one split, and compiles only once.
 
-    `scores` is the task's, if the caller has it compiled already.
+    `scores` is the task's evaluation step, if the caller has compiled it already. `scorer` makes
+    the object that turns that step's outputs into metrics.
     """
 
     def __init__(
@@ -64,7 +57,7 @@ class Evaluator:
         self._loader, self._skip_unreadable = loader, skip_unreadable
 
     def __call__(self, params: Params) -> dict[str, float]:
-        """Returns `examples`, each metric, and `skipped`. `params` are in the layout."""
+        """Returns `examples`, each metric, and `skipped`, for parameters on the devices."""
         scorer, examples, own = self._scorer(), 0, parallel.own_examples
         split, damaged = self._loader.split, []
         with (
@@ -94,7 +87,7 @@ class Evaluator:
 
 
 def write_classes(table: Sequence[Sequence[Any]], folder: Path | None) -> None:
-    """A scorer's `table`, if it has one: as classes.csv in any folder, and in the log if short."""
+    """Writes any table of scores for each class to classes.csv, and logs it if it is short."""
     if table and folder:
         write_table(folder / "classes.csv", table[0], table[1:])
     if 0 < len(table) <= _MOST_LOGGED:
@@ -103,8 +96,8 @@ def write_classes(table: Sequence[Sequence[Any]], folder: Path | None) -> None:
 
 
 def describe(metrics: dict[str, float]) -> str:
-    """An evaluation, or a run's results, as one line of text."""
-    means = [f"{name} {x:.4f}" for name, x in metrics.items() if not name.startswith(_UNSAID)]
+    """Returns an evaluation's metrics, or a run's results, as one line of text."""
+    means = [f"{name} {x:.4f}" for name, x in metrics.items() if not _NOT_SUMMARISED.match(name)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
     seen = metrics.get(SEEN_IN_TRAINING)
     flattered = f"; the model was trained on {seen} of them" if seen else ""

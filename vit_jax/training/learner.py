@@ -1,6 +1,5 @@
-"""A run's weights and optimizer state on the devices, of which `method` trains all or some."""
+"""Holds a run's weights and optimizer state on the devices, and applies the training step."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,18 +15,24 @@ from vit_jax.optim.schedule import make_schedule
 from vit_jax.optim.trained import divided
 from vit_jax.tasks.job import Arrays
 from vit_jax.training.compiled_steps import Programs
-from vit_jax.training.step import TOTAL, Given, State
+from vit_jax.training.resume import Restored
+from vit_jax.training.step import TOTAL, State, StepConstants
 
 
 class Learner:
-    """Starts from a model's parameters after `step` updates.
+    """The state of a run on the devices. `settings.method` says which parameters it trains.
 
-    Past step 0, `restore` reads the rest of that `checkpoint`, in the structure that it is given.
-    Only an update sees the `constants`.
+    Args:
+      settings: the run's settings.
+      programs: the compiled step.
+      params: the model's parameters, fresh or from `restored`.
+      total_steps: the length of the learning rate's schedule.
+      restored: the checkpoint to take the step count and the optimizer's state from, if any.
+      constants: more parameters that only the loss reads, such as a teacher's.
 
     Attributes:
-      lr: the rate of each update.
-      terms: those of the last update's loss, by name.
+      lr: the learning rate of each update.
+      terms: the named terms of the last update's loss.
     """
 
     def __init__(
@@ -36,73 +41,77 @@ class Learner:
         programs: Programs,
         params: Params,
         total_steps: int,
-        step: int = 0,
-        restore: Callable[[Any], Any] | None = None,
+        restored: Restored | None = None,
         constants: Params | None = None,
     ) -> None:
         self._programs, self._layout = programs, programs.layout
-        self._constants = self._layout.place(constants or {})
-        self._adapts = settings.method == "lora"
+        self._uses_lora = settings.method == "lora"
         self.terms: dict[str, Array] = {}
-        self.lr = np.asarray(
-            make_schedule(settings, total_steps)(np.arange(total_steps)), "float32"
-        )
+        schedule = make_schedule(settings, total_steps)
+        self.lr = np.asarray(schedule(np.arange(total_steps)), np.float32)
 
-        state, given = first_state(settings, programs, params)
         place = self._layout.place
-        if step and restore:
-            params = overlaid(given.frozen, state.params)
-            stored = restore(self._beside_model(params, state.optimizer))
-            if self._adapts:
-                params, stored = overlaid(params, stored["adapted"]), stored["state"]
-            frozen, trained = _divided(settings, programs, params)
-            self._state = place(State(np.int32(step), *averaging.swapped(trained, stored)))
-            given = given._replace(frozen=frozen)
+        state, fixed = first_state(settings, programs, params)
+        if restored:
+            state, fixed = self._resume(settings, restored, state, fixed)
+            self._state = place(state)
         else:
             trained = place(state.params)
             self._state = State(place(state.step), trained, programs.first_optimizer_state(trained))
-        self._given = place(given)
+        self._fixed, self._task_constants = place(fixed), place(constants or {})
 
     def update(self, index: int, batch: Arrays) -> Array:
         """Makes the update of that number, counted from 0, and returns its loss."""
-        rates = self._given.rates._replace(lr=self._layout.place(self.lr[index]))
-        given = self._given._replace(frozen=self._given.frozen | self._constants, rates=rates)
-        self._state, self.terms = self._programs.update(self._state, self._layout.fed(batch), given)
+        fixed = self._fixed._replace(
+            frozen=self._fixed.frozen | self._task_constants,
+            rates=self._fixed.rates._replace(lr=self._layout.place(self.lr[index])),
+        )
+        self._state, self.terms = self._programs.update(self._state, self._layout.fed(batch), fixed)
         return self.terms.pop(TOTAL)
 
     def model(self) -> Params:
-        """An ordinary model's parameters, on the devices: averaged, and with adapters merged."""
-        params = overlaid(self._given.frozen, averaging.swapped(*self._state[1:])[0])
-        return self._programs.merged(params) if self._adapts else params
-
-    def checkpoint(self) -> tuple[Params, Any]:
-        """`to_save`, whole on the host."""
-        return self._layout.fetch(self.to_save())
+        """Returns the parameters to evaluate: the moving average if any, with any LoRA merged."""
+        trained, _ = averaging.swapped(self._state.params, self._state.optimizer)
+        params = overlaid(self._fixed.frozen, trained)
+        return self._programs.merged(params) if self._uses_lora else params
 
     def to_save(self) -> tuple[Params, Any]:
-        """On the devices until the next update: `model`, and whatever else resuming needs."""
-        trained, optimizer = averaging.swapped(*self._state[1:])
-        return self.model(), self._beside_model(overlaid(self._given.frozen, trained), optimizer)
+        """Returns a checkpoint's `params` and `optimizer`, which last until the next update."""
+        trained, optimizer = averaging.swapped(self._state.params, self._state.optimizer)
+        return self.model(), self._optimizer_item(overlaid(self._fixed.frozen, trained), optimizer)
 
-    def _beside_model(self, params: Params, optimizer: Any) -> Any:
-        if self._adapts:  # Subtracting the adapters again would not give the same bits.
+    def _optimizer_item(self, params: Params, optimizer: Any) -> Any:
+        """Returns all that a resume needs beside `model()`."""
+        if self._uses_lora:  # Subtracting the adapters again would not give the same bits.
             return {"state": optimizer, "adapted": lora.adapted_layers(params)}
         return optimizer
 
+    def _resume(
+        self, settings: Settings, restored: Restored, state: State, fixed: StepConstants
+    ) -> tuple[State, StepConstants]:
+        """Undoes `to_save`, given the `first_state` of the checkpoint's parameters."""
+        params = overlaid(fixed.frozen, state.params)
+        like = self._optimizer_item(params, state.optimizer)
+        optimizer = restored.checkpoint.as_tree("optimizer", restored.arrays["optimizer"], like)
+        if self._uses_lora:
+            params, optimizer = overlaid(params, optimizer["adapted"]), optimizer["state"]
+        roles = self._programs.roles
+        frozen, trained = divided(settings.method, params, roles, settings.frozen_share)
+        trained, optimizer = averaging.swapped(trained, optimizer)
+        return State(np.int32(restored.step), trained, optimizer), fixed._replace(frozen=frozen)
 
-def first_state(settings: Settings, programs: Programs, params: Params) -> tuple[State, Given]:
-    """A new run's, on the host, with only the shapes of the optimizer's state."""
+
+def first_state(
+    settings: Settings, programs: Programs, params: Params
+) -> tuple[State, StepConstants]:
+    """Returns the step's arguments for a new run, with only the shapes of the optimizer's state."""
     if settings.method == "lora":
         params = lora.with_adapters(
             params, settings.lora, settings.seed, programs.module, programs.size
         )
-    frozen, trained = _divided(settings, programs, params)
+    frozen, trained = divided(settings.method, params, programs.roles, settings.frozen_share)
     rates = Rates(*map(np.float32, Rates.of(settings)))
-    require_usable(programs.rule.optimizer, trained)
-    require_effect(rates, programs.rule.weight_decay_on, programs.roles(flatten(trained)))
+    require_usable(programs.settings.optimizer, trained)
+    require_effect(rates, programs.settings.weight_decay_on, programs.roles(flatten(trained)))
     state = State(np.int32(0), trained, jax.eval_shape(programs.optimizer.init, trained))
-    return state, Given(frozen, rates, np.int32(settings.seed))
-
-
-def _divided(settings: Settings, programs: Programs, params: Params) -> tuple[Params, Params]:
-    return divided(settings.method, params, programs.roles, settings.frozen_share)
+    return state, StepConstants(frozen, rates, np.int32(settings.seed))

@@ -1,6 +1,7 @@
-"""Watching the steps go by: their losses, their speed, and the images that they skipped."""
+"""Keeps track of the steps' losses, their speed, and the images that they skipped."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import math
@@ -34,7 +35,7 @@ class NotFiniteError(ArithmeticError):
 
 @dataclasses.dataclass
 class Tally:
-    """Counts that a checkpoint carries over a restart."""
+    """The time that the steps took and the images they skipped. A checkpoint stores these."""
 
     timed_images: int = 0
     seconds: float = 0.0
@@ -43,7 +44,7 @@ class Tally:
 
     @classmethod
     def restored(cls, record: dict[str, Any]) -> Self:
-        """Timings that were stored without the wait start again, so as not to dilute it."""
+        """Rebuilds a stored tally. Timings from before the wait was stored start again."""
         tally = cls(**record)
         return tally if "seconds_waiting" in record else cls(unreadable=tally.unreadable)
 
@@ -54,7 +55,7 @@ class Tally:
 
     @property
     def images_per_second(self) -> float | None:
-        """None if every step so far included a compilation."""
+        """The speed of training, or None if every step so far included a compilation."""
         return self.timed_images / self.seconds if self.seconds else None
 
     @property
@@ -64,10 +65,10 @@ class Tally:
 
 
 class Monitor:
-    """Reads each loss one step late, so that the devices never wait for the host.
+    """Records the steps. It reads each loss one step late, so the devices never wait for the host.
 
-    `on_loss` is given each step and its loss, less what the module has sown. The run stops if too
-    many of its `train_size` images are damaged.
+    `on_loss` is given each step and its loss, without any terms that the module added by `sow`.
+    The run stops if too many of its `train_size` images are damaged.
     """
 
     def __init__(
@@ -82,11 +83,16 @@ class Monitor:
         self._losses: dict[str, list[float]] = collections.defaultdict(list)
         self._compiled: set[tuple[Any, ...]] = set()
         self._skipped = set(tally.unreadable)
-        self.restart_clock()
+        self._restart_clock()
 
-    def restart_clock(self) -> None:
-        """Leaves the time since the last step, such as an evaluation's, out of the speed."""
-        self._started, self._waited = time.perf_counter(), 0.0
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for the last step and checks its loss, and leaves the block out of the speed."""
+        if self._pending:
+            self._check_pending()
+            self._count_time(images=0)
+        yield
+        self._restart_clock()
 
     def timing(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Passes batches on, and notes how long each took if the devices ran out of work."""
@@ -119,7 +125,7 @@ class Monitor:
         loss: Array,
         batch: Batch,
         *,
-        wait: bool,
+        wait: bool = False,
         terms: Mapping[str, Array] | None = None,
     ) -> None:
         """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
@@ -127,9 +133,8 @@ class Monitor:
         own_images = math.prod(shapes[0][:2])
         images = jax.process_count() * own_images
         damaged = [*dict.fromkeys(_about_damage(batch.unreadable))]
-        if len(damaged) > max(
-            own_images / 2, _DAMAGED_BY_CHANCE
-        ):  # A large split's cap comes late.
+        # A large split would reach its own cap on damaged images only after many such batches.
+        if len(damaged) > max(own_images / 2, _DAMAGED_BY_CHANCE):
             raise damage.too_many_damaged(damaged, own_images, f"the batch of step {step}")
         self.note_unreadable(batch.unreadable)
         compiles = shapes not in self._compiled
@@ -142,14 +147,11 @@ class Monitor:
         if wait or compiles:
             self._check_pending()
         if not compiles:
-            for tally in (self.tally, self._recent):
-                tally.timed_images += images
-                tally.seconds += time.perf_counter() - self._started
-                tally.seconds_waiting += self._waited
-        self.restart_clock()
+            self._count_time(images)
+        self._restart_clock()
 
     def scalars(self) -> dict[str, float]:
-        """The mean loss and its terms, the speed and the wait for data since the last call."""
+        """Returns the mean losses, the speed and the wait for data since the last call."""
         scalars = {name: statistics.fmean(values) for name, values in self._losses.items()}
         if speed := self._recent.images_per_second:
             scalars["images_per_second"] = speed
@@ -161,18 +163,31 @@ class Monitor:
         self._recent = Tally()
         return scalars
 
+    def _restart_clock(self) -> None:
+        self._started, self._waited = time.perf_counter(), 0.0
+
+    def _count_time(self, images: int) -> None:
+        for tally in (self.tally, self._recent):
+            tally.timed_images += images
+            tally.seconds += time.perf_counter() - self._started
+            tally.seconds_waiting += self._waited
+
     def _check_pending(self) -> None:
-        if self._pending:
-            (step, loss, terms), self._pending = self._pending, None
-            total = float(parallel.unreplicate(loss))
-            if not math.isfinite(total):
-                raise NotFiniteError(step - 1)
-            self._losses["train_loss"].append(total)
-            for name, x in terms.items():
-                self._losses[f"train_loss/{name}"].append(term := float(parallel.unreplicate(x)))
-                total -= term * name.startswith(SOWN)
-            if self._on_loss:
-                self._on_loss(step, total)
+        """Waits for the loss of the last step that was recorded, and notes it."""
+        if not self._pending:
+            return
+        (step, loss, terms), self._pending = self._pending, None
+        total = float(parallel.unreplicate(loss))
+        if not math.isfinite(total):
+            raise NotFiniteError(step - 1)
+        self._losses["train_loss"].append(total)
+        for name, on_devices in terms.items():
+            term = float(parallel.unreplicate(on_devices))
+            self._losses[f"train_loss/{name}"].append(term)
+            if name.startswith(SOWN):
+                total -= term
+        if self._on_loss:
+            self._on_loss(step, total)
 
 
 def _about_damage(messages: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Whether a path in a run's config still means what it did, after a project has moved."""
+"""Decides whether a path in a run's config still means what it did, after a folder has moved."""
 
 import os
 from collections.abc import Mapping
@@ -17,17 +17,19 @@ KEYS = ("dataset", "class_table", "unlabelled", "pretrained", "pretrained_dir")
 
 
 def resolved(path: str) -> Location:
-    """One spelling for a path. It is recorded as it was typed if nothing is there."""
+    """Returns the absolute form of a path or a bucket's address."""
     return as_path(path).resolve()
 
 
-def record(workdir: Location) -> None:
-    """Notes where a workdir is, once its config has the paths as they are."""
+def record_place(workdir: Location) -> None:
+    """Writes down where a workdir is, so that a later run can tell that it has moved."""
     write_json(workdir / _RECORD, {"workdir": str(workdir.resolve())})
 
 
-def unchanged(before: Mapping[str, Any], now: Mapping[str, Any], workdir: Location) -> set[str]:
-    """The keys whose paths are the same, or have moved with the workdir.
+def unchanged_keys(
+    before: Mapping[str, Any], now: Mapping[str, Any], workdir: Location
+) -> set[str]:
+    """Returns the keys whose paths are the same in two configs, or have moved with the workdir.
 
     Data may also move alone. But while the old data is still there, another folder is taken to be
     other data, since a fingerprint knows files by their names.
@@ -35,10 +37,13 @@ def unchanged(before: Mapping[str, Any], now: Mapping[str, Any], workdir: Locati
     both = [x for x in (*KEYS, *_SPLITS) if before[x] and now[x] and isinstance(before[x], str)]
     paths = {key: (resolved(before[key]), resolved(now[key])) for key in both}
     same = {key for key, (old, new) in paths.items() if old == new}
-    others = {key: paths[key] for key in paths.keys() - same if as_path(before[key]).is_absolute()}
-    local = {key: x for key, x in others.items() if not any(map(is_bucket, (*x, workdir)))}
-    for key in (others.keys() - local.keys()) & {*_DATA}:  # Nothing follows a workdir to a bucket.
-        if not others[key][0].exists() and others[key][1].exists():
+    local = {}
+    for key, (old, new) in paths.items():
+        if key in same or not as_path(before[key]).is_absolute():
+            continue
+        if not any(map(is_bucket, (old, new, workdir))):
+            local[key] = old, new
+        elif key in _DATA and not old.exists() and new.exists():  # Only data moves to a bucket.
             same.add(key)
     origins = {key: _origin(old, new, workdir.resolve()) for key, (old, new) in local.items()}
     note = workdir / _RECORD
@@ -56,7 +61,7 @@ def unchanged(before: Mapping[str, Any], now: Mapping[str, Any], workdir: Locati
 
 
 def _origin(old: Path, new: Path, workdir: Path) -> Path | None:
-    """Where the workdir was, if it came along when `old` moved to `new`."""
+    """Returns where the workdir was, if it came along when `old` moved to `new`."""
     shared = next((x for x in (new, *new.parents) if workdir.is_relative_to(x)), None)
     if shared is None:  # Another drive.
         return None

@@ -1,4 +1,4 @@
-"""What a caller brings to a run, and what the runs of one process need not make again."""
+"""The objects that a caller brings to a run, and the cache that the runs of a sweep share."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,13 @@ NOTHING = Own()
 
 
 class Reuse:
-    """Each thing is kept under what it was made from."""
+    """Caches the starting weights, the compiled steps and the features from one run to the next.
+
+    Attributes:
+      own: the caller's objects.
+      is_dry: whether the run is only being planned, so that nothing costly is computed.
+      weights: reads the weights of an `Origin`, and keeps the last that it read.
+    """
 
     def __init__(self, own: Own = NOTHING, *, is_dry: bool = False) -> None:
         self.own, self.is_dry, self.feature_cache = own, is_dry, FeatureCache()
@@ -42,13 +48,13 @@ class Reuse:
         return self.weights(origin._replace(into=None)).seen
 
     def programs(self, task: BoundTask, settings: Settings) -> Programs:
-        """The same for equal tasks, if only the rates, length, seed or images differ."""
+        """Returns the compiled steps. Runs that differ only outside `STEP_KEYS` share them."""
         return self._programs(task, Settings(**{key: getattr(settings, key) for key in STEP_KEYS}))
 
     def features(self, weights: Weights, settings: Settings) -> Callable[[Split], Features]:
-        """From a split to its features under these weights."""
+        """Returns a function that gives a split's features under these weights."""
         return self.feature_cache.under(weights, settings)
 
     def forget_features(self) -> None:
-        """Must come between one data set and the next."""
+        """Empties the cache of features. Call it between one data set and the next."""
         self.feature_cache.forget()

@@ -1,10 +1,10 @@
-"""The one place where a run is assembled. Each part is handed only the keys that it reads."""
+"""Sets a run up and starts it. Read `train`, then `make_job`, and then `loop.Trainer`."""
 
 import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from vit_jax.config.settings import Settings
 from vit_jax.data.augment import custom
 from vit_jax.data.pixel_range_survey import with_tones
 from vit_jax.devices import hosts, parallel
+from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import UserError
 from vit_jax.identity import text_of
 from vit_jax.metrics import custom as custom_metrics
@@ -32,12 +33,14 @@ from vit_jax.optim.schedule import drop_steps, warmup_steps
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Task
 from vit_jax.tasks.job import Choice, Job
+from vit_jax.tasks.start import Data
 from vit_jax.tasks.table import chosen_task
 from vit_jax.training import run_splits
 from vit_jax.training.best import require_score
 from vit_jax.training.evaluation import describe
 from vit_jax.training.logging import data_summary
-from vit_jax.training.loop import Trainer
+from vit_jax.training.loop import RunSetup, Trainer
+from vit_jax.training.resume import Restored, restore_newest
 from vit_jax.training.reuse import NOTHING, Own, Reuse
 from vit_jax.training.workdir import Workdir
 from vit_jax.weights.description import described, own_code
@@ -45,7 +48,7 @@ from vit_jax.weights.weights import Params, Weights, body_digest
 
 _LOG = logging.getLogger(__name__)
 
-# Makes a `Job.probe` for a model. It may list the splits that it has `scored`.
+# Makes a `Job.probe` for a model. Its attribute `scored`, if any, lists the splits that it scores.
 MakeProbe = Callable[[Weights], Callable[[Params], dict[str, float]]]
 
 
@@ -62,46 +65,101 @@ def train(
     check_settings(settings)
     log = workdir.logging() if hosts.is_first() else contextlib.nullcontext()
     with log, fused_attention(settings.fused_attention):
-        assemble(settings, workdir, Reuse(own), make_probe=make_probe).run()
+        # The set-up is not kept in a variable, so that the host's copy of the weights is freed.
+        trainer = Trainer(make_job(settings, workdir, None, Reuse(own), make_probe), workdir)
+        trainer.run()
         results = hosts.on_first(workdir.results)
         _LOG.info("The run has ended, with %s.", describe(results))
         _LOG.info("Use it with --model=%s", quoted(workdir.path))
     return results
 
 
-def assemble(
+def make_job(
     settings: Settings,
-    workdir: Workdir,
-    reuse: Reuse,
-    data: start.Data | None = None,
+    workdir: Workdir | None,
+    data: Data | None = None,
+    cache: Reuse | None = None,
     make_probe: MakeProbe | None = None,
-    *,
-    saves_last: bool = True,
-) -> Trainer:
-    """Any run, ready for its next step. Only the devices then keep its weights."""
-    job, weights = make_job(settings, workdir, data, reuse, getattr(make_probe, "scored", ()))
-    job = dataclasses.replace(job, probe=make_probe and make_probe(weights), saves_last=saves_last)
-    programs = reuse.programs(job.task, settings)
+) -> RunSetup:
+    """Sets a run up, to start or to resume. It writes nothing.
+
+    Args:
+      settings: the run's settings.
+      workdir: the folder to resume from, if it has a checkpoint.
+      data: splits to use in place of those that the settings name.
+      cache: the caller's own objects, and what earlier runs have read and compiled.
+      make_probe: makes the few-shot probe that follows the run, if there is one.
+    """
+    cache = cache or Reuse()
+    task = task_of(settings, cache.own)
+
+    # The data, and the record of the images that the model will have seen.
+    labelled = open_data(settings, cache, workdir, data)
+    data_summary.log_data(settings.dataset, labelled, every_class=cache.is_dry)
+    data = task.training_data(settings, labelled).replace(owner=labelled.owner)
+    total_steps = _count_steps(settings, data)
+    _require_same_data_on_hosts(data)
+    seen, notes = run_splits.record_seen(data, labelled, workdir)
+    if settings.leaks != "allow":
+        run_splits.require_probes_unseen(seen, getattr(make_probe, "scored", ()))
+
+    # The weights: those of the newest checkpoint, or else fresh or published ones.
+    restored = _restore(settings, workdir) if workdir else None
+    if workdir and restored:
+        weights = _resumed_weights(settings, task, data, workdir, restored)
+        _LOG.info("Resuming after step %d of %d.", restored.step, total_steps)
+    else:
+        weights = _first_weights(settings, task, data, cache)
+    weights = _configure_module(settings, weights)
+    folder = workdir.path if workdir else None
+    context = Context(total_steps, folder, cache.feature_cache, cache.is_dry)
+    if not (restored or cache.is_dry):
+        weights = task.fitted_weights(settings, data, weights, context)
+
+    # The job: the task's batches, loss and scores, and what else follows the run.
+    job = task.job(settings, data, weights, context)
+    choice = None
+    if settings.keep_best:
+        _require_known_score(settings.keep_best, job, settings.metrics)
+        feed, scorer = task.scoring(settings, data, data.validation, weights, context)
+        choice = Choice(settings.keep_best, feed, scorer, settings.patience)
+    probe = make_probe(weights) if make_probe else None
+    job = dataclasses.replace(job, notes=notes, choice=choice, probe=probe)
+
+    # The training step, which compiles when it is first called.
+    programs = cache.programs(job.task, settings)
     settings = dataclasses.replace(settings, backbone_lr_scale=_backbone_scale(settings, weights))
-    return Trainer(settings, job, weights, workdir, programs)
+    return RunSetup(job, weights, settings, programs, restored)
+
+
+def assemble(
+    settings: Settings, workdir: Workdir, cache: Reuse, data: Data, *, saves_last: bool
+) -> Trainer:
+    """Returns the trainer for one run of a sweep, which may not want its last weights saved."""
+    setup = make_job(settings, workdir, data, cache)
+    job = dataclasses.replace(setup.job, saves_last=saves_last)
+    return Trainer(setup._replace(job=job), workdir)
 
 
 def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> Workdir:
-    """Refuses a folder whose run had other settings, or another meaning for a name in them."""
-    variant, given = start.variant_of(settings), own.weights
-    module, task = body_of(given.module) if given else variant, task_of(settings, own)
+    """Opens a folder, unless its run had other settings, or other objects behind their names."""
+    variant, task = start.variant_of(settings), task_of(settings, own)
+    module = body_of(own.weights.module) if own.weights else variant
     own_task = task if own.task or settings.task else None
-    rule = optimizer.REGISTERED.get(settings.optimizer)
+    own_optimizer = optimizer.REGISTERED.get(settings.optimizer)
     augmentations = {
         f"augmentation {name}": x for name, x in custom.named(settings.aug.custom).items()
     }
     definitions = {
         "model": None if module is None else described(module),
-        "start": given and f"weights {body_digest(given.params, with_head=True)[:16]}",
+        "start": own.weights and f"weights {body_digest(own.weights.params, with_head=True)[:16]}",
         "task": own_task and text_of(own_task),
-        "optimizer": rule and text_of(rule),
+        "optimizer": own_optimizer and text_of(own_optimizer),
         "code": code_of(
-            model=module and own_code(module), task=own_task, optimizer=rule, **augmentations
+            model=module and own_code(module),
+            task=own_task,
+            optimizer=own_optimizer,
+            **augmentations,
         ),
         **{name: text_of(augmentation) for name, augmentation in augmentations.items()},
         **task.definitions(settings),
@@ -110,7 +168,7 @@ def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> 
 
 
 def check_settings(settings: Settings) -> None:
-    """The checks that need neither the data nor the weights."""
+    """Makes the checks that need neither the data nor the weights."""
     hosts.require_same(flatten(as_dict(settings)), "give each the same command")
     hardware_facts = {
         "the number of devices": jax.local_device_count(),
@@ -123,132 +181,105 @@ def check_settings(settings: Settings) -> None:
     start.check_model(settings)
 
 
-def make_job(
-    settings: Settings,
-    workdir: Workdir | None,
-    data: start.Data | None = None,
-    reuse: Reuse | None = None,
-    probed: Sequence[Any] = (),
-) -> tuple[Job, Weights]:
-    """The job, and the weights to go on from: the workdir's newest, if it has any.
-
-    `data` takes the place of the set and the splits that the settings name. The `probed`
-    splits are scored too.
-    """
-    name, reuse = settings.dataset, reuse or Reuse()
-    task = task_of(settings, reuse.own)
-    labelled = open_data(settings, reuse, workdir, data)
-    data_summary.log_data(name, labelled, every_class=reuse.is_dry)
-    data = task.training_data(settings, labelled)
-    data = data.replace(owner=labelled.owner)  # A task may have built its `Data` anew.
-    classes, train_split, test_split = data.classes, data.train, data.test
-    total_steps = settings.total_steps or math.ceil(
-        (settings.epochs or 0) * train_split.size / settings.batch
-    )
-    _log_schedule(settings, total_steps)
-
-    if workdir:
-        workdir.saved.skip_damaged()
-    steps = workdir.saved.steps() if workdir else []
-    seen = {
-        "the data": [classes, train_split.fingerprint, test_split.fingerprint],
-        "the checkpoints": steps,
-    }
-    hosts.require_same(seen, "each needs the same data, and the workdir on shared storage")
-    record, scored = run_splits.record_seen(data, labelled, workdir)
-    if settings.leaks != "allow":
-        run_splits.require_probes_unseen(record, probed)
-    if workdir and steps:
-        run_splits.require_same_data(name, data, workdir)
-        weights = workdir.saved.weights_in_training()
-        if not task.has_classes(weights, data):
-            raise run_splits.changed_data_error(name, workdir, "the training images or classes")
-        _LOG.info("Resuming after step %d of %d.", steps[-1], total_steps)
-    else:
-        weights = task.first_weights(settings, data, reuse.weights)
-        preprocessing = with_tones(weights.preprocessing, settings.pp, (train_split, test_split))
-        weights = dataclasses.replace(weights, preprocessing=preprocessing)
-    _report_idle_fields(settings, weights.module)
-    switches = {"remat": settings.remat, "scan_layers": settings.scan_layers}
-    module = with_execution(weights.module, settings.precision, **switches)
-    weights = dataclasses.replace(weights, module=module)
-    described(module)  # What can't be saved is refused now.
-    _LOG.info("%s", summary(module, train=True, params=weights.params))
-    folder = workdir.path if workdir else None
-    context = Context(total_steps, folder, reuse.feature_cache, reuse.is_dry)
-    if not (steps or context.is_dry):
-        weights = task.fitted_weights(settings, data, weights, context)
-    job = task.job(settings, data, weights, context)
-    left_out = {"train_copies_left_out": data.owner.left_out} if data.owner.left_out else {}
-    job = dataclasses.replace(job, notes=scored.marks() | left_out)
-    if settings.keep_best:
-        names = [*job.score_names, *custom_metrics.named(settings.metrics)]
-        require_score(settings.keep_best, names if job.score_names else [settings.keep_best])
-        scoring = task.scoring(settings, data, data.validation, weights, context)
-        job = dataclasses.replace(
-            job, choice=Choice(settings.keep_best, *scoring, settings.patience)
-        )
-    return job, weights
-
-
-def open_data(
-    settings: Settings,
-    reuse: Reuse | None = None,
-    workdir: Workdir | None = None,
-    data: start.Data | None = None,
-) -> start.Data:
-    """Returns a run's splits, kept apart by content, with a validation split if it needs one.
-
-    `data` takes the place of the data set and the splits that the settings name.
-    """
-    reuse = reuse or Reuse()
-    data = data or named_data(settings, reuse.own)
-    has_begun = bool(workdir and workdir.saved.steps())
-    if data.owner is None:
-        owner = run_splits.make_owner([settings], data, reuse, workdir, has_begun)
-        data = run_splits.separated(data, owner)
-    calibrates = settings.calibrate and task_of(settings, reuse.own).can_calibrate()
-    return run_splits.with_validation(settings, data, calibrates=calibrates)
-
-
-def named_data(settings: Settings, own: Own = NOTHING) -> start.Data:
-    """Returns the splits as the data set names them, before their contents are looked at."""
-    task = task_of(settings, own)
-    return task.data(settings, own.data)
-
-
-def _backbone_scale(settings: Settings, weights: Weights) -> float:
-    """Left unset, it holds the body to the rate that trained weights of their kind bear."""
-    if settings.backbone_lr_scale is not None:
-        return settings.backbone_lr_scale
-    is_tuned = settings.method == "full" and (settings.pretrained or settings.pretrained_dir)
-    most = advice.max_fine_tuning_lr(weights.module) if is_tuned else None
-    if most is None or settings.base_lr <= most:
-        return 1.0
-    _LOG.info("Below the head, the rate is held to %g; backbone_lr_scale changes that.", most)
-    return float(most / settings.base_lr)
-
-
 def task_of(settings: Settings, own: Own = NOTHING) -> Task:
-    """The one that is given or named, or else the usual one."""
+    """Returns the caller's own task, or else the one that the settings choose."""
     return chosen_task(settings, own.task)
 
 
-def _report_idle_fields(settings: Settings, module: Any) -> None:
-    idle, given = advice.unused_fields(module), settings.model.overrides()
-    for name in (name for name in idle if given.get(name)):
-        unused_keys.report_unused(settings, f"model.{name}", idle[name])
+def named_data(settings: Settings, own: Own = NOTHING) -> Data:
+    """Returns the splits as the data set names them, before their contents are looked at."""
+    return task_of(settings, own).data(settings, own.data)
 
 
-def _log_schedule(settings: Settings, total_steps: int) -> None:
-    if (settings.warmup_steps or 0) > total_steps:
-        _LOG.warning("warmup_steps exceeds the run's %d, so base_lr is never reached.", total_steps)
+def open_data(
+    settings: Settings, cache: Reuse, workdir: Workdir | None, data: Data | None = None
+) -> Data:
+    """Returns a run's splits, kept apart by content, with a validation split if it needs one."""
+    data = data or named_data(settings, cache.own)
+    if data.owner is None:
+        has_begun = bool(workdir and workdir.saved.steps())
+        owner = run_splits.make_owner([settings], data, cache, workdir, has_begun)
+        data = run_splits.separated(data, owner)
+    calibrates = settings.calibrate and task_of(settings, cache.own).can_calibrate()
+    return run_splits.with_validation(settings, data, calibrates=calibrates)
+
+
+def _count_steps(settings: Settings, data: Data) -> int:
+    """Returns the length of the run, and warns of a schedule that doesn't fit into it."""
+    total = settings.total_steps or math.ceil(
+        (settings.epochs or 0) * data.train.size / settings.batch
+    )
+    if (settings.warmup_steps or 0) > total:
+        _LOG.warning("warmup_steps exceeds the run's %d, so base_lr is never reached.", total)
     if settings.decay_type == "steps":
-        drops = drop_steps(settings, total_steps)
-        is_early = drops[0] < max(total_steps // 2, warmup_steps(settings, total_steps))
-        _LOG.log(
-            logging.WARNING if is_early else logging.INFO,
-            "The rate falls tenfold at step %s of %d.%s",
-            *(" and ".join(map(str, drops)), total_steps),
-            " That is early; see decay_epochs and warmup_steps." * is_early,
-        )
+        drops = drop_steps(settings, total)
+        steps = " and ".join(map(str, drops))
+        message = f"The learning rate falls tenfold at step {steps} of {total}."
+        if drops[0] < max(total // 2, warmup_steps(settings, total)):
+            _LOG.warning("%s That is early; see decay_epochs and warmup_steps.", message)
+        else:
+            _LOG.info("%s", message)
+    return total
+
+
+def _require_same_data_on_hosts(data: Data) -> None:
+    facts = {"the data": [data.classes, data.train.fingerprint, data.test.fingerprint]}
+    hosts.require_same(facts, "each needs the same data")
+
+
+def _restore(settings: Settings, workdir: Workdir) -> Restored | None:
+    """Reads the newest sound checkpoint, straight into the run's sharding."""
+    # A linear probe hashes its frozen backbone to cache its features, so it needs whole arrays.
+    layout = LAYOUTS["pmap" if settings.method == "linear" else settings.sharding]
+    return restore_newest(workdir.saved, layout.restore_sharding)
+
+
+def _resumed_weights(
+    settings: Settings, task: Task, data: Data, workdir: Workdir, restored: Restored
+) -> Weights:
+    """Returns a checkpoint's weights, unless the data has changed since it was saved."""
+    name = settings.dataset
+    run_splits.require_same_data(name, data, workdir, restored.record)
+    weights = restored.checkpoint.weights(restored.arrays["params"])
+    if not task.has_classes(weights, data):
+        raise run_splits.changed_data_error(name, workdir, "the training images or classes")
+    return weights
+
+
+def _first_weights(settings: Settings, task: Task, data: Data, cache: Reuse) -> Weights:
+    """Returns the weights that a new run starts from, with the data's pixel range."""
+    weights = task.first_weights(settings, data, cache.weights)
+    preprocessing = with_tones(weights.preprocessing, settings.pp, (data.train, data.test))
+    return dataclasses.replace(weights, preprocessing=preprocessing)
+
+
+def _configure_module(settings: Settings, weights: Weights) -> Weights:
+    """Gives the module the run's precision, `remat` and `scan_layers`, and checks its fields."""
+    given = settings.model.overrides()
+    for name, reason in advice.unused_fields(weights.module).items():
+        if given.get(name):
+            unused_keys.report_unused(settings, f"model.{name}", reason)
+    module = with_execution(
+        weights.module, settings.precision, remat=settings.remat, scan_layers=settings.scan_layers
+    )
+    described(module)  # A module that can't be saved is refused now.
+    _LOG.info("%s", summary(module, train=True, params=weights.params))
+    return dataclasses.replace(weights, module=module)
+
+
+def _require_known_score(metric: str, job: Job, own_metrics: str | None) -> None:
+    """Refuses an unknown `keep_best` before training, if the task can name its scores by then."""
+    names = [*job.score_names, *custom_metrics.named(own_metrics)]
+    require_score(metric, names if job.score_names else [metric])
+
+
+def _backbone_scale(settings: Settings, weights: Weights) -> float:
+    """Returns `backbone_lr_scale`. If it is unset, caps a pretrained backbone's learning rate."""
+    if settings.backbone_lr_scale is not None:
+        return settings.backbone_lr_scale
+    is_tuned = settings.method == "full" and (settings.pretrained or settings.pretrained_dir)
+    limit = advice.max_fine_tuning_lr(weights.module) if is_tuned else None
+    if limit is None or settings.base_lr <= limit:
+        return 1.0
+    _LOG.info("The backbone's learning rate is held to %g; backbone_lr_scale changes that.", limit)
+    return float(limit / settings.base_lr)

@@ -1,8 +1,8 @@
-"""From a run's settings to its splits, and to the record of what it will have seen."""
+"""Builds a run's splits and the record of the images it has seen, and checks them on a resume."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vit_jax.config.settings import Settings
@@ -25,7 +25,7 @@ _LOG = logging.getLogger(__name__)
 
 
 def make_owner(
-    runs: Sequence[Settings], data: Data, reuse: Reuse, workdir: Workdir | None, has_begun: bool
+    runs: Sequence[Settings], data: Data, cache: Reuse, workdir: Workdir | None, has_begun: bool
 ) -> SplitOwner:
     """Returns the owner of the splits for one run, or for all the runs of a sweep.
 
@@ -37,10 +37,12 @@ def make_owner(
         is_older = not (workdir.path / seen_files.SEEN_FILE).exists()
         inherited = seen_files.read_file(workdir.path / seen_files.INHERITED_FILE)
     else:
-        inherited = _seen_by_sources(runs, data, reuse)
+        inherited = _seen_by_sources(runs, data, cache)
     # `refuse` is for unlabelled images. Labelled copies of scored images are simply left out.
     leaks = None if settings.leaks == "refuse" and data.classes else settings.leaks
-    checked_at_start = math.inf if not data.classes else 0 if settings.stream_window else None
+    checked_at_start: float | None = 0 if settings.stream_window else None
+    if not data.classes:
+        checked_at_start = math.inf
     return SplitOwner(data.dataset, inherited, leaks, checked_at_start, keeps_hold_outs=is_older)
 
 
@@ -65,10 +67,13 @@ def with_validation(settings: Settings, data: Data, *, calibrates: bool) -> Data
     return data.replace(train=train, validation=validation)
 
 
-def record_seen(data: Data, labelled: Data, workdir: Workdir | None) -> tuple[SeenImages, Scored]:
-    """Returns what the run will have seen and what it scores, and has the workdir store the record.
+def record_seen(
+    data: Data, labelled: Data, workdir: Workdir | None
+) -> tuple[SeenImages, dict[str, int]]:
+    """Returns the images that the run will have seen, and the notes on them for its results.
 
-    `labelled` is the data before its task joined any unlabelled images to it.
+    The workdir stores that record later. `labelled` is the data before its task joined any
+    unlabelled images to it.
     """
     owner = labelled.owner
     extra = None if data.unlabelled is None else SeenImages(data.unlabelled)
@@ -79,7 +84,10 @@ def record_seen(data: Data, labelled: Data, workdir: Workdir | None) -> tuple[Se
     assert record
     if workdir:
         store_record(workdir, record, owner)
-    return record, Scored(data.test, owner.count_seen(labelled.train, data.test, record))
+    notes = Scored(data.test, owner.count_seen(labelled.train, data.test, record)).marks()
+    if owner.left_out:
+        notes["train_copies_left_out"] = owner.left_out
+    return record, notes
 
 
 def store_record(workdir: Workdir, record: SeenImages, owner: SplitOwner) -> None:
@@ -101,9 +109,24 @@ def require_probes_unseen(record: SeenImages, probed: Sequence[Any]) -> None:
             )
 
 
-def require_same_data(name: str | None, data: Data, workdir: Workdir) -> None:
-    """Refuses to resume a run, or to repeat its score, if its images or labels have changed."""
-    run, train, test, owner = workdir.saved.run(), data.train, data.test, data.owner
+def splits_to_json(train: Any, test: Any, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what a checkpoint stores to know its splits again, given any `earlier` record."""
+    return {
+        "train_split": train.name,
+        "test_split": test.name,
+        "fingerprint": train.fingerprint,
+        "test_fingerprint": test.fingerprint,
+        "label_fingerprints": _label_fingerprints(train, test),
+        "train_size": train.size,
+        "marks": earlier.get("marks") or sample_hashes.marks_of(train),
+    }
+
+
+def require_same_data(
+    name: str | None, data: Data, workdir: Workdir, run: Mapping[str, Any]
+) -> None:
+    """Refuses to resume, or to repeat a score, unless the data fits `splits_to_json`'s record."""
+    train, test, owner = data.train, data.test, data.owner
     if run["fingerprint"] != train.fingerprint and owner.keeps_hold_outs and owner.has_left_out:
         raise UserError(
             f"The run in {workdir.path} can't go on, because its split leaks: it was trained on "
@@ -114,7 +137,7 @@ def require_same_data(name: str | None, data: Data, workdir: Workdir) -> None:
         train, run.get("marks", ())
     ):
         raise changed_data_error(name, workdir, "the training images or classes")
-    labels, before = label_fingerprints(train, test), run.get("label_fingerprints", {})
+    labels, before = _label_fingerprints(train, test), run.get("label_fingerprints", {})
     if before.get("train", labels["train"]) != labels["train"]:
         raise changed_data_error(name, workdir, "the training labels")
     if not workdir.has_results():
@@ -139,18 +162,18 @@ def changed_data_error(name: str | None, workdir: Workdir, what: str) -> UserErr
     )
 
 
-def label_fingerprints(train: Any, test: Any) -> dict[str, str | None]:
+def _label_fingerprints(train: Any, test: Any) -> dict[str, str | None]:
     """Returns digests of dense annotations. A classifier's are in its splits' fingerprints."""
     splits = {"train": train, "test": test}
     return {role: getattr(split, "label_fingerprint", None) for role, split in splits.items()}
 
 
-def _seen_by_sources(runs: Sequence[Settings], data: Data, reuse: Reuse) -> SeenImages | None:
+def _seen_by_sources(runs: Sequence[Settings], data: Data, cache: Reuse) -> SeenImages | None:
     """Returns what the runs' starting weights and teachers have seen between them."""
     origins = {
         origin.name: origin for run in runs if (origin := start.Origin.of(run, 0)).seed is None
     }
-    records = [reuse.seen_by(origin) for origin in origins.values()]
+    records = [cache.seen_by(origin) for origin in origins.values()]
     teachers = dict.fromkeys(run.teacher for run in runs if run.teacher)
     records += [read_weights(teacher, {}).seen for teacher in teachers]
     return SeenImages.union(older_runs.completed(x, data.dataset) for x in records if x)

@@ -1,4 +1,4 @@
-"""One update of the weights."""
+"""The training step: the gradient of a batch's loss, and the optimizer's update."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from vit_jax.ops.devices import AXIS
 from vit_jax.optim.optimizer import Rates
 from vit_jax.tasks.job import Arrays, BoundTask, NamedLosses
 
-TOTAL = ""  # The name of the whole loss, among its terms'.
+TOTAL = ""  # The key of the whole loss, beside those of its terms.
 
 
 class State(NamedTuple):
@@ -26,15 +26,12 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
-class Given(NamedTuple):
-    """What an update reads and leaves as it is. Other values need no new compilation."""
+class StepConstants(NamedTuple):
+    """What an update reads but doesn't change. New values of these need no recompilation."""
 
     frozen: Params
     rates: Rates
     seed: Any
-
-
-Update = Callable[..., tuple[State, Any]]
 
 
 def make_update(
@@ -42,8 +39,8 @@ def make_update(
     optimizer: optax.GradientTransformationExtraArgs,
     accum_steps: int,
     layout: Layout,
-) -> Update:
-    """Returns the training step, `update(state, batch, given)`, which runs on all devices.
+) -> Callable[..., tuple[State, Arrays]]:
+    """Returns the training step, `update(state, batch, constants)`, which runs on all devices.
 
     It returns the next state, and a dict of the `TOTAL` loss and any terms. Each is the mean over
     the unmasked examples of the whole batch. The state that is passed in is donated.
@@ -52,9 +49,10 @@ def make_update(
     averaged over the devices and the micro-batches. The optimizer does not see it.
     """
 
-    def own_gradient(
+    def device_gradient(
         whole: Whole, params: Params, step: Array, batch: Arrays, frozen: Params, seed: Any
     ) -> tuple[Arrays, Params]:
+        """Returns one device's share of the losses and the gradient. `whole` gathers shards."""
         examples = jnp.maximum(jax.lax.psum(batch["mask"].sum(), AXIS), 1)
         key = jax.random.fold_in(jax.random.key(seed), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
@@ -65,31 +63,34 @@ def make_update(
             total, statistics, terms = NamedLosses(
                 *(result if isinstance(result, tuple) else (result, {}))
             )
-            each = {TOTAL: total, **terms}
-            means = {x: jnp.where(part["mask"], each[x], 0).sum() / examples for x in each}
+            means = {
+                name: jnp.where(part["mask"], losses, 0).sum() / examples
+                for name, losses in {TOTAL: total, **terms}.items()
+            }
             return means[TOTAL], (means, statistics)
 
-        def share(params: Params, part: Arrays, key: Array) -> tuple[Arrays, Params]:
+        def micro_batch_gradient(params: Params, part: Arrays, key: Array) -> tuple[Arrays, Params]:
             (_, (losses, statistics)), gradient = share_of_loss(params, part, key)
             if statistics and STATISTICS in params:
                 shares = jax.lax.axis_size(AXIS) * max(accum_steps, 1)
-                before, to_own = jax.vjp(
+                # The transpose of gathering takes the change back to this device's shards.
+                before, to_shards = jax.vjp(
                     lambda own: whole(params | {STATISTICS: own})[STATISTICS], params[STATISTICS]
                 )
                 drift = jax.tree.map(lambda new, old: (new - old) / shares, statistics, before)
-                (gradient[STATISTICS],) = to_own(drift)
+                (gradient[STATISTICS],) = to_shards(drift)
             return losses, gradient
 
-        return _accumulate(share, params, batch, key, accum_steps)
+        return _accumulate(micro_batch_gradient, params, batch, key, accum_steps)
 
-    def update(state: State, batch: Arrays, given: Given) -> tuple[State, Any]:
-        fixed = given.frozen, given.seed
-        losses, gradient = layout.summed(own_gradient, state.params, state.step, batch, fixed)
+    def update(state: State, batch: Arrays, constants: StepConstants) -> tuple[State, Any]:
+        fixed = constants.frozen, constants.seed
+        losses, gradient = layout.summed(device_gradient, state.params, state.step, batch, fixed)
         drift = {name: x for name, x in gradient.items() if name == STATISTICS}
         gradient = gradient | jax.tree.map(jnp.zeros_like, drift)
         changes: Any
         changes, optimizer_state = optimizer.update(
-            gradient, state.optimizer, state.params, rates=given.rates
+            gradient, state.optimizer, state.params, rates=constants.rates
         )
         params: Any = optax.apply_updates(state.params, changes | drift)
         return State(state.step + 1, params, optimizer_state), losses

@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, and its log, metrics, curves and results."""
+"""A run's folder, with its lock, config, log, metrics, curves and results."""
 
 import contextlib
 import fnmatch
@@ -44,9 +44,11 @@ _WRITTEN_BY_A_RUN = (
 
 
 class Workdir:
-    """Nothing is written until `claim`, so a run that fails its checks leaves no trace.
+    """Opens a run's folder, and refuses one that holds a different run or other work.
 
-    `definitions` say what the settings' names stood for, and like the settings they may not change.
+    Nothing is written until `claim` or `hold`, so a run that fails its checks leaves no trace.
+    `definitions` describe the model, task and optimizer that the settings name. Like the settings,
+    they may not change during a run.
     """
 
     def __init__(
@@ -78,11 +80,13 @@ class Workdir:
             raise UserError(f"{self.path} holds a different run ({abridged(changes)}); {remedy}")
 
     def _redefined(self, stored: Mapping[str, Any]) -> list[str]:
-        """A run that is older than the record of definitions has its model in its checkpoints."""
+        """Returns a phrase for each definition that differs from the stored config's."""
         before, changes = dict(stored.get(DEFINITIONS, {})), []
         from_scratch = not (stored.get("pretrained") or stored.get("pretrained_dir"))
         if DEFINITIONS not in stored and from_scratch and self.saved.steps():
-            before["model"] = self.saved.backbone()
+            model = self.saved.description()  # Older runs have their model only there.
+            backbone = model["module"].get("backbone")
+            before["model"] = backbone if isinstance(backbone, dict) else model
         dropped = dict.fromkeys(before if self._definitions else ())
         for name, now in (dropped | dict(self._definitions)).items():
             if name == "model" and now and before.get(name):
@@ -95,7 +99,10 @@ class Workdir:
         return changes
 
     def _edits(self, before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-        """An edit may mend what stopped a run, so only a run with a score to report refuses it."""
+        """Returns the edits to a user's code that forbid a resume, and warns of the others.
+
+        An edit may mend what stopped a run, so only a run that has ended refuses it.
+        """
         edits = [f"the {name}'s code has changed" for name in changed_code(before, now)]
         if edits and not self.has_results():
             if not self._has_warned and self.saved.steps():
@@ -115,7 +122,7 @@ class Workdir:
         level = logger.level
         logger.addHandler(self._log)
         logger.setLevel(logging.INFO)
-        self._with_the_log = contextlib.ExitStack()
+        self._log_resources = contextlib.ExitStack()
         try:
             yield
         except UserError as error:
@@ -124,11 +131,11 @@ class Workdir:
         finally:
             logger.setLevel(level)
             logger.removeHandler(self._log)
-            self._with_the_log.close()
+            self._log_resources.close()
 
     @contextlib.contextmanager
     def claim(self, step: int) -> Iterator[None]:
-        """Opens the folder for a run that is at `step`, and forgets any metrics from after it."""
+        """Holds the folder for a run that is at `step`, and opens its metrics as they were then."""
         with self.hold(step):
             self._open_metrics(step)
             with contextlib.ExitStack() as stack:  # The first step need not wait for the import.
@@ -144,7 +151,7 @@ class Workdir:
 
     @contextlib.contextmanager
     def hold(self, step: int = 0) -> Iterator[None]:
-        """Locks the folder, and writes the config and the log. A sweep needs no more."""
+        """Locks the folder, writes the config and opens the log. That is all that a sweep needs."""
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path, f"Another process is training in {self.path}.") as lease:
             # Reading the data and the weights takes time, in which another run may have come.
@@ -152,26 +159,26 @@ class Workdir:
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
             write_json(self.path / CONFIG_FILE, self._config | {DEFINITIONS: self._definitions})
-            moved_paths.record(self.path)
+            moved_paths.record_place(self.path)
             for name, contents in self._attached.items():
                 if contents is None:
                     (self.path / name).unlink(missing_ok=True)
                 else:
                     storage.write_whole(self.path / name, contents)
             growing = _LOG, METRICS_FILE, tracking.record_name("*")
-            mirror = self._with_the_log.enter_context(mirrored(self.path, growing, lease.require))
+            mirror = self._log_resources.enter_context(mirrored(self.path, growing, lease.require))
             self._local, self._held = mirror.local, (lease, mirror)
             log = logging.FileHandler(self._local / _LOG, "a", "utf-8", errors="backslashreplace")
-            self._with_the_log.callback(log.close)
+            self._log_resources.callback(log.close)
             log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             self._log.setTarget(log)
             yield
             self.flush()
 
     def flush(self) -> None:
-        """Must come before each checkpoint, so that no metrics before it are lost to a kill.
+        """Copies the log and the metrics to a bucket, so that they reach as far as a checkpoint.
 
-        It raises if another process has taken the folder over. Only the holder's does anything.
+        It raises if another process has taken the folder over, and does nothing before `hold`.
         """
         if self._held:
             lease, mirror = self._held
@@ -185,7 +192,7 @@ class Workdir:
         storage.write_whole(metrics, "".join(json.dumps(x) + "\n" for x in self._rows).encode())
 
     def has_reported(self, step: int) -> bool:
-        """Whether the metrics have a line for this step."""
+        """Returns whether the metrics have a line for this step."""
         return bool(self._rows) and self._rows[-1]["step"] >= step
 
     def report(self, step: int, scalars: Mapping[str, float]) -> None:
@@ -208,15 +215,15 @@ class Workdir:
             draw_curves(self._rows, scratch)
 
     def has_results(self) -> bool:
-        """Whether the run has ended."""
+        """Returns whether the run has ended."""
         return (self.path / _RESULTS).exists()
 
     def results(self) -> dict[str, Any]:
-        """The results of a run that has ended."""
+        """Reads the results of a run that has ended."""
         return read_json(self.path / _RESULTS)
 
-    def reopen(self) -> None:
-        """A run that has lost its last checkpoint must not pass its results off on an older one."""
+    def remove_results(self) -> None:
+        """Deletes the results, which belong to a last checkpoint that has been lost."""
         (self.path / _RESULTS).unlink(missing_ok=True)
 
     def finish(self, results: Mapping[str, Any]) -> None:
@@ -232,11 +239,12 @@ def _names_in_the_way(folder: Location) -> list[str]:
 
 
 def _changes(stored: Mapping[str, Any], config: Mapping[str, Any], workdir: Location) -> list[str]:
+    """Returns a phrase for each setting that differs from the stored one, and may not."""
     # A key that is newer than the run had its default.
     before = flatten(_recorded(Settings())) | flatten({**stored, DEFINITIONS: {}})
     now = flatten(config)
     pairs = {key: (before.get(key, "unset"), now.get(key, "unset")) for key in before | now}
-    same = moved_paths.unchanged(before, now, workdir)
+    same = moved_paths.unchanged_keys(before, now, workdir)
     # These answer a question about the data. The fingerprints show if that changes the splits.
     same |= {key for key in _ABOUT_THE_DATA if before[key] is None}
     if bool(before["tasks"]) == bool(now["tasks"]):  # A VTAB run may go on with other tasks.
@@ -249,7 +257,7 @@ def _changes(stored: Mapping[str, Any], config: Mapping[str, Any], workdir: Loca
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:
-    """The settings as JSON holds them, with one spelling for each local path."""
+    """Returns the settings as JSON holds them, with one spelling for each local path."""
     config = json.loads(json.dumps(as_dict(settings)))
     for key in moved_paths.KEYS:
         if config[key] and (path := Path(config[key]).expanduser()).exists():

@@ -1,4 +1,4 @@
-"""All of a `Weights` but its arrays, as JSON. Checkpoints and exports carry it."""
+"""Converts all of a `Weights` but its arrays to and from the JSON of checkpoints and exports."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -14,7 +14,7 @@ from vit_jax.models.fields import frozen, is_plain, is_stock, objects_of
 from vit_jax.models.methods.mae import MaskedAutoencoder, autoencoder_of, encoder_of
 from vit_jax.weights.weights import Weights
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _FAMILIES: dict[str, Any] = {
     "vit": models.VisionTransformer,
@@ -24,11 +24,11 @@ _FAMILIES: dict[str, Any] = {
     "t2t": models.TokensToTokenViT,
 }
 _REGISTERED, _MAE = "registered", "mae"
-_OF_THE_RUN = ("remat", "scan_layers")
+_OF_THE_RUN = ("remat", "scan_layers")  # These fields don't change a model, and are not stored.
 
 
 def describe(weights: Weights) -> dict[str, Any]:
-    """The architecture with its numerics, the preprocessing and the class names."""
+    """Returns the architecture, its numerics, the preprocessing and the class names as JSON."""
     return {
         "format_version": FORMAT_VERSION,
         **described(weights.module),
@@ -39,13 +39,13 @@ def describe(weights: Weights) -> dict[str, Any]:
 
 
 def rebuild(description: Mapping[str, Any]) -> tuple[Any, Preprocessing, tuple[str, ...] | None]:
-    """The module, the preprocessing and the class names that `describe` was given."""
+    """Returns the module, the preprocessing and the class names in a description."""
     preprocessing, labels = Preprocessing(**description["preprocessing"]), description["labels"]
     return rebuilt(description), preprocessing, labels and tuple(labels)
 
 
 def problem_of(description: Mapping[str, Any]) -> str:
-    """Formats 1 and 2 know only one."""
+    """Returns the `problem` in a description. Formats 1 and 2 had only `single_label`."""
     return str(description.get("problem", "single_label"))
 
 
@@ -59,12 +59,13 @@ def require_known_format(description: Mapping[str, Any], path: Location) -> None
 
 
 def described(module: Any) -> dict[str, Any]:
-    """A module's exact type and fields.
+    """Returns a module's exact type and fields as JSON.
 
     What JSON can't hold, which is a user's class and any `objects` in its fields, is known by the
     `names` that it is registered under.
     """
-    kind, every = type(module), {x: frozen(y) for x, y in models.fields_of(module).items()}
+    kind = type(module)
+    every = {name: frozen(value) for name, value in models.fields_of(module).items()}
     fields = {name: x for name, x in every.items() if is_plain(x) and name not in _OF_THE_RUN}
     if "precision" in fields and has_precision(module):
         fields["precision"] = "float32"
@@ -79,7 +80,7 @@ def described(module: Any) -> dict[str, Any]:
     if is_stock(module):
         return {"family": next(x for x in _FAMILIES if _FAMILIES[x] is kind), "module": fields}
     identity = _identity(module)
-    alike = {name: x for name, x in models.VARIANTS.items() if _is(x, identity)}
+    alike = {name: x for name, x in models.VARIANTS.items() if _matches(x, identity)}
     names = [name for name, variant in alike.items() if _has_parts(variant, module)]
     if not names and len(alike) == 1:  # Its file has been run again since the module was made.
         names = [*alike]
@@ -92,8 +93,9 @@ def described(module: Any) -> dict[str, Any]:
 
 
 def rebuilt(description: Mapping[str, Any]) -> Any:
-    """The inverse of `described`. It imports nothing. A field that is newer takes its default."""
-    family, fields = description["family"], {x: frozen(y) for x, y in description["module"].items()}
+    """Builds a module from its JSON, and imports nothing. A newer field gets its default."""
+    family = description["family"]
+    fields = {name: frozen(value) for name, value in description["module"].items()}
     if family in _FAMILIES:
         return _FAMILIES[family](**fields)
     if family == _MAE:
@@ -103,7 +105,7 @@ def rebuilt(description: Mapping[str, Any]) -> Any:
     if family != _REGISTERED:
         raise UserError(f"its head, {family}, is not registered. {NOT_IMPORTED}")
     found = [models.VARIANTS[name] for name in description["names"] if name in models.VARIANTS]
-    like = next((module for module in found if _is(module, description)), None)
+    like = next((module for module in found if _matches(module, description)), None)
     if like is None:
         now = f"which now names a {describe_type(found[0])}" if found else "which is unknown"
         raise UserError(
@@ -119,17 +121,17 @@ def rebuilt(description: Mapping[str, Any]) -> Any:
 
 
 def own_code(module: Any) -> Any:
-    """What `code_digest` should follow in a backbone, or None if it is all this package's."""
+    """Returns a user's own class and objects in a backbone, or None if it has none."""
     return None if is_stock(module) else (type(body_of(module)), objects_of(body_of(module)))
 
 
 def describe_type(module: Any) -> str:
-    """Its class and the objects in its fields, in words."""
+    """Returns a module's class and the objects in its fields, in words."""
     return _named(_identity(module))
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """How one backbone's description differs from another's, but for its classes and its size."""
+    """Returns a phrase for each way that two backbones differ, but for classes and image size."""
     if _type(before) != _type(now):
         return [f"the model was a {_named(before)} and is now a {_named(now)}"]
     old, new = (x["module"] | x.get("objects", {}) for x in (before, now))
@@ -152,21 +154,21 @@ def _identity(module: Any) -> dict[str, Any]:
     return {"type": type(module).__qualname__, "objects": objects}
 
 
-def _is(module: Any, description: Mapping[str, Any]) -> bool:
-    """Whether a module has the type, and at least the objects."""
+def _matches(module: Any, description: Mapping[str, Any]) -> bool:
+    """Returns whether a module has a description's type, and at least its objects."""
     kind, objects = _identity(module).values()
     return bool(kind == description["type"] and objects.items() >= description["objects"].items())
 
 
 def _has_parts(variant: Any, module: Any) -> bool:
-    """Whether it has the module's very class and objects. Others may have the same names."""
+    """Returns whether a variant has a module's very class and objects, and not only their names."""
     objects = objects_of(module).items()
     return type(variant) is type(module) and all(getattr(variant, x) == y for x, y in objects)
 
 
 def _named(description: Mapping[str, Any]) -> str:
     objects = ", ".join(f"{name}={x}" for name, x in description.get("objects", {}).items())
-    return _type(description) + f" with {objects}" * bool(objects)
+    return f"{_type(description)} with {objects}" if objects else _type(description)
 
 
 def _type(description: Mapping[str, Any]) -> str:

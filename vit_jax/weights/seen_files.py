@@ -1,4 +1,4 @@
-"""Where a workdir and each export format keep their record of the images that a model has seen."""
+"""Reads and writes the record of the images that a model has seen, in workdirs and exports."""
 
 import base64
 import io
@@ -67,7 +67,8 @@ def _from_checkpoint(path: Location) -> SeenImages | None:
     labels also has the digests of all those images.
     """
     checkpoints = saved.SavedRun(*saved.locate(path))
-    if not checkpoints.steps() or "fingerprint" not in (run := checkpoints.run()):
+    run = checkpoints.description()["run"] if checkpoints.steps() else {}
+    if "fingerprint" not in run:
         return None
     digests = [int(digest, 16) for *_, digest in run.get("marks", ())]
     is_complete = len(digests) >= run.get("train_size", np.inf)

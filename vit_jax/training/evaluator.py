@@ -1,9 +1,8 @@
-"""The model that a run hands over: a learner's weights, with their head scaled and calibrated."""
+"""Scores and calibrates the parameters of a run that is in progress."""
 
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,11 +21,11 @@ from vit_jax.weights.weights import Weights
 _LOG = logging.getLogger(__name__)
 
 
-class Outcome:
-    """Scores parameters that are on the devices, as `load` will give them.
+class RunEvaluator:
+    """Scores parameters that are on the devices, with their head scaled as `load` will scale it.
 
     Attributes:
-      table: the last evaluation's, with a row for each class, if its scorer makes one.
+      table: the last evaluation's scores for each class, if its scorer makes such a table.
     """
 
     def __init__(self, job: Job, weights: Weights, programs: Programs, batch: int) -> None:
@@ -35,19 +34,14 @@ class Outcome:
         self.table: list[Any] = []
 
     def weights(self, params: Params) -> Weights:
-        """The model, with these parameters."""
+        """Returns the run's model with these parameters."""
         return dataclasses.replace(self._weights, params=params)
 
-    def scores(
-        self,
-        step: int,
-        params: Params,
-        scaling: Scaling | None,
-        feed: Feed,
-        scorer: Callable[[], Scorer],
+    def score(
+        self, step: int, params: Params, scaling: Scaling | None, feed: Feed, scorer: Scorer
     ) -> dict[str, float]:
-        """Raises `NotFiniteError` unless every one is finite."""
-        layout, made = self._programs.layout, scorer()
+        """Returns a split's metrics, or raises `NotFiniteError` if one is not finite."""
+        layout = self._programs.layout
         if scaling:
             module, size = self._weights.module, self._weights.preprocessing.size
             head = layout.fetch(split_head(module, params, size)[1])
@@ -59,7 +53,7 @@ class Outcome:
             skip_unreadable=True,
             layout=layout,
             scores=self._programs.scores,
-            scorer=lambda: made,
+            scorer=lambda: scorer,
         )
         try:
             metrics = evaluate(params)
@@ -67,16 +61,16 @@ class Outcome:
             raise NotFiniteError(step) from None
         if not all(map(math.isfinite, metrics.values())):
             raise NotFiniteError(step)
-        self.table = getattr(made, "table", [])
+        self.table = getattr(scorer, "table", [])
         return metrics
 
-    def calibrated(self, step: int, params: Params) -> Scaling | None:
-        """The job's scaling of the head, and then any calibration's."""
+    def calibrate(self, step: int, params: Params) -> Scaling | None:
+        """Returns the head's scaling: the job's own, followed by any calibration's."""
         scaling, calibration = self._job.scaling, self._job.calibration
         if not calibration:
             return scaling
-        seen = calibration.scorer()
-        self.scores(step, params, scaling, calibration.feed, lambda: seen)
-        fitted = calibration.fit(seen)
+        outputs = calibration.scorer()
+        self.score(step, params, scaling, calibration.feed, outputs)
+        fitted = calibration.fit(outputs)
         _LOG.info("Calibration multiplies step %d's outputs by %.3g.", step, np.mean(fitted.scale))
         return scaling.then(fitted) if scaling else fitted

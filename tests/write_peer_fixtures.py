@@ -21,12 +21,12 @@ RESNET_WIDTH = 4
 
 
 def images_of(height, width):
-    """NumPy promises the same numbers in every release for this generator alone."""
+    """Returns two random images. Only RandomState gives the same ones in every NumPy release."""
     return np.random.RandomState(0).normal(size=(2, height, width, 3)).astype(np.float32)
 
 
-def _randomise(model):
-    """No array keeps its first value, and each layer passes on a signal of about unit size.
+def randomised(model):
+    """Redraws every array of a torch model, so that each layer's outputs are of about unit size.
 
     The values are exact in float16, in which they are saved.
     """
@@ -44,14 +44,14 @@ def _randomise(model):
     return model.eval().requires_grad_(False)
 
 
-def _nchw(images):
+def nchw(images):
     import torch
 
     return torch.tensor(images).permute(0, 3, 1, 2)
 
 
 def _narrow(resnet):
-    """timm has no argument for the width of this stem, so its layers are made again."""
+    """Rebuilds a ResNet's layers at RESNET_WIDTH, since timm has no argument for that."""
     import torch
     from timm.models.resnet import make_blocks
 
@@ -70,8 +70,8 @@ def _timm(name, args, folder, *, maps=False):
     model, size = timm.create_model(name, num_classes=len(TIMM_LABELS), **args), (40, 72)
     if name.startswith("resnet"):
         _narrow(model)
-    inputs = _nchw(images_of(*size))
-    outputs = {"size": size, "logits": _randomise(model)(inputs)}
+    inputs = nchw(images_of(*size))
+    outputs = {"size": size, "logits": randomised(model)(inputs)}
     if maps:
         for stage, x in enumerate(model.forward_intermediates(inputs, intermediates_only=True)):
             outputs[f"map{stage}"] = x.permute(0, 2, 3, 1)
@@ -93,13 +93,13 @@ def _transformers_vit(folder, *, head):
         id2label={0: "no", 1: "yes"},
     )
     if head:
-        model, size = _randomise(transformers.ViTForImageClassification(config)), (24, 56)
-        logits = model(_nchw(images_of(*size)), interpolate_pos_encoding=True).logits
+        model, size = randomised(transformers.ViTForImageClassification(config)), (24, 56)
+        logits = model(nchw(images_of(*size)), interpolate_pos_encoding=True).logits
         model.half().save_pretrained(folder, max_shard_size="12KB")
         transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
     else:
-        model, size = _randomise(transformers.ViTModel(config)), (32, 32)
-        logits = model(_nchw(images_of(*size))).pooler_output
+        model, size = randomised(transformers.ViTModel(config)), (32, 32)
+        logits = model(nchw(images_of(*size))).pooler_output
         model.half().save_pretrained(folder)
     return {"size": size, "logits": logits}
 
@@ -114,8 +114,8 @@ def _transformers_pvt(family, folder):
         image_size=64,
         num_labels=4,
     )
-    model = _randomise(getattr(transformers, f"{family}ForImageClassification")(config))
-    logits = model(_nchw(images_of(64, 64))).logits
+    model = randomised(getattr(transformers, f"{family}ForImageClassification")(config))
+    logits = model(nchw(images_of(64, 64))).logits
     model.half().save_pretrained(folder)
     return {"size": (64, 64), "logits": logits}
 
@@ -135,7 +135,7 @@ CASES = {
 
 
 def write(case, root):
-    """The peer's own files, and outputs.npz, in the folder that it returns."""
+    """Writes one case's model files and outputs.npz under `root`, and returns their folder."""
     folder = root / case
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)

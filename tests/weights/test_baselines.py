@@ -34,7 +34,9 @@ def test_t2t_matches_its_authors(reference, block):
 
 
 def t2t_file(path, module, without=""):
-    arrays = torch_layout.state_dict(random_params(module), t2t_authors.names(module.token_block))
+    arrays = torch_layout.state_dict(
+        random_params(module), t2t_authors.layer_names(module.token_block)
+    )
     safetensors.numpy.save_file({x: y for x, y in arrays.items() if x != without}, path)
     return path
 

@@ -68,6 +68,6 @@ def test_error_pages_are_not_cached(server):
 
 
 def test_a_catalogue_name_is_fetched_from_its_public_bucket(server, monkeypatch):
-    monkeypatch.setattr(download, "_PUBLIC_ENDPOINT", f"{server.url}/")
+    monkeypatch.setattr(download, "_PUBLIC_ENDPOINT", server.url)
     server.files["/vit_models/imagenet21k/R50%2BViT-B_16.npz"] = server.files["/b/w.npz"]
     assert vit_jax.load("imagenet21k/R50+ViT-B_16").module.num_classes == 4

@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import vit_jax
-from tests.twins import assert_close, peer
-from tests.weights.test_training_outputs import VIT, saved
+from tests.twins import assert_close, peer, saved
+from tests.weights.test_training_outputs import VIT
 from tests.write_peer_fixtures import FOLDER
 from vit_jax.errors import UserError
 from vit_jax.models.params.tree import flatten, param_shapes
@@ -98,7 +98,7 @@ def test_a_backbone_out_of_an_openmmlab_model_keeps_its_normalisation(bare):
         read_weights(bare(meta=meta | {"config": config.replace("True", "False")}), {})
 
 
-def test_a_run_of_timm_has_the_preprocessing_of_its_tag(tmp_path):
+def test_a_run_of_timm_has_the_to_preprocessing_its_tag(tmp_path):
     timm, name = peer("timm"), "vit_small_patch16_224.dino"
     for tagged in timm.list_pretrained():
         if architectures.is_vit(tagged.partition(".")[0]):

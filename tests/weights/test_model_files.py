@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.weights.test_training_outputs import saved
+from tests.twins import saved
 from tests.write_peer_fixtures import FOLDER
 from vit_jax.errors import UserError
 from vit_jax.models.params.tree import flatten

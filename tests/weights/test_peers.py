@@ -15,12 +15,13 @@ from safetensors.numpy import load_file
 
 import vit_jax
 from tests.samples import random_images
+from tests.twins import nchw
 from tests.write_peer_fixtures import CASES, FOLDER, write
 from vit_jax.data.augment import crops
 from vit_jax.data.augment.on_device import to_model_input
 from vit_jax.errors import UserError
 from vit_jax.ops.resize import resize
-from vit_jax.weights.formats.pth import read_state_dict
+from vit_jax.weights.formats.pth import read_flat
 
 REASON = "the reference extra is not installed; `make reference` installs it"
 torch = pytest.importorskip("torch", reason=REASON)
@@ -43,10 +44,6 @@ def timm_folder(folder, name, **args):
     config = {"label_names": ["ant", "bee", "cat"]}
     timm.models._hub.save_for_hf(model, folder, config, args, safe_serialization=True)
     return model
-
-
-def nchw(images):
-    return torch.tensor(images).permute(0, 3, 1, 2)
 
 
 def assert_same_preprocessing(model, transform):
@@ -146,7 +143,7 @@ def test_views_and_narrow_types_in_a_state_dict(tmp_path):
     x = torch.arange(24.0).reshape(4, 6)
     state = {"view": x.T[1:, ::2], "half": x.half(), "brain": x.bfloat16(), "count": x.long()[0, 3]}
     torch.save(state, tmp_path / "a.pth")
-    for key, array in read_state_dict(tmp_path / "a.pth").items():
+    for key, array in read_flat(tmp_path / "a.pth").items():
         np.testing.assert_array_equal(array.astype(np.float32), state.pop(key).float())
     assert not state
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from tests.write_peer_fixtures import FOLDER
 from vit_jax.errors import UserError
-from vit_jax.weights.formats.timm import hub_names, timm_folder
+from vit_jax.weights.formats.timm import architectures, timm_folder
 
 PRETRAINED = {"input_size": [3, 32, 32], "interpolation": "bicubic", "mean": [0.5], "std": [0.5]}
 VIT, DINO = "vit_small_patch16_224", "vit_small_patch16_dinov3"
@@ -72,8 +72,8 @@ def test_class_names_wherever_timm_kept_them(key, is_flat):
 
 def test_names():
     address = "hf://timm/vit_small_patch14_dinov2.lvd142m"
-    assert hub_names.resolve("vit_small_patch14_dinov2") == (address, {})
-    quick = hub_names.resolve("vit_base_patch32_clip_quickgelu_224.openai")
+    assert architectures.hub_address("vit_small_patch14_dinov2") == (address, {})
+    quick = architectures.hub_address("vit_base_patch32_clip_quickgelu_224.openai")
     assert quick == ("hf://timm/vit_base_patch32_clip_224.openai", {"gelu": "quick"})
     for name in (f"{VIT}.pth", f"{VIT}.a/b", "weights.final", "resnet18", "ViT-B_16"):
-        assert not hub_names.is_timm_name(name)
+        assert not architectures.is_timm_name(name)

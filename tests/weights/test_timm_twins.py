@@ -17,7 +17,7 @@ from tests.samples import random_images
 from vit_jax import models
 from vit_jax.models.params.tree import as_variables, param_shapes
 from vit_jax.weights.formats import torch_layout
-from vit_jax.weights.formats.timm import hub_names, timm_folder, vit_arrays
+from vit_jax.weights.formats.timm import architectures, timm_folder, vit_arrays
 from vit_jax.weights.formats.timm.architectures import default_tags
 
 REASON = "the reference extra is not installed; `make reference` installs it"
@@ -95,9 +95,9 @@ def test_the_list_is_timms():
     listed += timm.list_models("vit_*_dinov3*.*", pretrained=True)
     assert {x.split(".")[0] for x in listed} == {*default_tags()}
     for name in (*listed, *default_tags()):
-        assert hub_names.is_timm_name(name)
+        assert architectures.is_timm_name(name)
         if repository := timm.models.get_pretrained_cfg(name).hf_hub_id:
-            assert hub_names.resolve(name)[0] == f"hf://{repository}"
+            assert architectures.hub_address(name)[0] == f"hf://{repository}"
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -133,11 +133,11 @@ def test_the_full_size_model_is_timms(name):
         assert forms[activation] == ("swiglu" if module.swiglu else module.gelu)
         assert module.image_size == tuple(peer.patch_embed.img_size)
         empty = {key: np.broadcast_to(np.float32(0), shape) for key, shape in theirs.items()}
-        theirs = {key: x.shape for key, x in vit_arrays.unfused(empty, module).items()}
+        theirs = {key: x.shape for key, x in vit_arrays.unfuse_arrays(empty, module).items()}
         # The blocks are alike, and tracing them all would take most of the time.
         module = models.with_fields(module, num_layers=1)
         theirs = {x: y for x, y in theirs.items() if not x.startswith("blocks") or x[6:9] == ".0."}
-    places = [torch_layout.stored_as(*x, names) for x in param_shapes(module).items()]
+    places = [torch_layout.locate(*x, names) for x in param_shapes(module).items()]
     assert {x.key: x.shape for x in places} == theirs
 
 

@@ -1,159 +1,22 @@
-"""What training leaves behind: wrappers, prefixes, averages, bare state dicts and adapters."""
+"""Loading what a torch run leaves behind, with a config or without one."""
 
 import argparse
-import enum
 import json
 import logging
-import pathlib
 import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import vit_jax
-from tests.twins import assert_close, images_of, nchw, peer, randomised
+from tests.twins import assert_close, images_of, nchw, peer, randomised, saved
 from tests.write_peer_fixtures import FOLDER, RESNET_WIDTH
 from vit_jax.errors import UserError
 from vit_jax.models.params.tree import flatten
-from vit_jax.weights.reader import Opened
 from vit_jax.weights.sources import read_weights
 
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
-NAMES = ("cls_token", "blocks.0.norm1.weight")
-RAW, AVERAGE, OTHER = 1.0, 2.0, 3.0
-
-
-class Stage(enum.Enum):
-    FIT = 1
-
-
-def state(value, prefix=""):
-    return {prefix + name: np.full(2, value, np.float32) for name in NAMES}
-
-
-def saved(path, tree):
-    torch = peer("torch")
-
-    def tensors(x):
-        if isinstance(x, dict):
-            return {key: tensors(value) for key, value in x.items()}
-        return torch.tensor(x) if isinstance(x, np.ndarray) else x
-
-    if path.suffix == ".safetensors":
-        save_file(tree, path)
-    else:
-        torch.save(tensors(tree), path)
-    return path
-
-
-def found(path, part=None):
-    arrays = Opened(path, part).arrays
-    assert arrays.keys() == {*NAMES}
-    return arrays["cls_token"][0]
-
-
-ONE = np.ones(1, np.float32)
-BOTH = {
-    "timm.pth.tar": {"state_dict": state(RAW), "state_dict_ema": state(AVERAGE, "module.")},
-    "torchvision.PTH": {
-        "model": state(RAW),
-        "model_ema": state(AVERAGE, "module.") | {"n_averaged": ONE},
-    },
-    "nested.pt": {"run": {"net": state(RAW), "ema": {"module": state(AVERAGE), "updates": 3}}},
-    "lightning.ckpt": {
-        "state_dict": state(AVERAGE, "model.") | {"criterion.weight": ONE},
-        "current_model_state": state(RAW, "model."),
-    },
-    "mmengine.pth": {
-        "meta": {},
-        "state_dict": state(AVERAGE),
-        "ema_state_dict": state(RAW, "module.") | {"steps": ONE},
-    },
-    "own_meta.pth": {"meta": {}, "state_dict": state(RAW), "ema_state_dict": state(AVERAGE)},
-    "other_word.pth": {"model": state(RAW), "EMA_weights": state(AVERAGE), "schema": state(OTHER)},
-    "other_words.pth": {"vit_b": state(RAW), "swa_model": state(AVERAGE, "module.")},
-    "inside.safetensors": state(RAW, "module.") | state(AVERAGE, "ema.module."),
-    "own_names.safetensors": state(RAW, "encoder.") | state(AVERAGE, "encoder_ema."),
-    "side_by_side.ckpt": {"state_dict": state(RAW, "model.") | state(AVERAGE, "model_ema.module.")},
-    "flat.safetensors": state(RAW, "online_model.") | state(AVERAGE, "ema_model.") | {"step": ONE},
-    "dino.pth": {
-        "student": state(RAW, "module.backbone.") | {"module.head.mlp.0.weight": ONE},
-        "teacher": state(AVERAGE, "backbone.") | {"head.last_layer.weight_g": ONE},
-        "dino_loss": {"center": ONE},
-    },
-}
-
-
-@pytest.mark.parametrize("name", BOTH)
-def test_the_average_is_taken_and_the_raw_weights_can_be_asked_for(tmp_path, caplog, name):
-    path = saved(tmp_path / name, BOTH[name])
-    with caplog.at_level(logging.INFO, "vit_jax"):
-        assert found(path) == AVERAGE
-    assert "averaged" in caplog.text
-    assert found(path, "raw") == RAW
-
-
-@pytest.mark.parametrize("suffix", [".bin", ".safetensors"])
-@pytest.mark.parametrize("prefix", ["_orig_mod.module.", "model._orig_mod.", "net.my_encoder."])
-def test_a_prefix(tmp_path, suffix, prefix):
-    assert found(saved(tmp_path / f"w{suffix}", state(RAW, prefix))) == RAW
-
-
-def test_an_unknown_models_names_are_left_alone(tmp_path):
-    path = saved(tmp_path / "w.safetensors", {"net.0.weight": ONE, "net.1.weight": ONE})
-    assert Opened(path).arrays.keys() == {"net.0.weight", "net.1.weight"}
-
-
-def test_other_objects_are_passed_over(tmp_path):
-    torch, loop = peer("torch"), {}
-    loop["self"] = loop
-    others = [pathlib.Path("a"), {Stage.FIT: {Stage.FIT}}, np.arange(3), torch.nn.ReLU(), loop]
-    others += [torch.ones(2, dtype=torch.complex64), argparse.Namespace(device=torch.device("cpu"))]
-    optimizer = {"state": {0: {"step": ONE}}, "mine": {"step": ONE}}
-    tree = {"my_vit": state(RAW), "optimizer_state_dict": optimizer, "others": others}
-    assert found(saved(tmp_path / "w.ckpt", tree)) == RAW
-
-
-def test_a_part_is_asked_for_where_there_is_doubt(tmp_path):
-    path = saved(tmp_path / "w.pt", {"left": state(RAW), "right": state(OTHER)})
-    with pytest.raises(UserError, match=r"several state dicts \(left, right\).*#left"):
-        vit_jax.load(path)
-    assert found(path, "right") == OTHER
-    with pytest.raises(UserError, match="no part called middle"):
-        vit_jax.load(f"{path}#left.middle")
-    path = saved(path, {"model": state(OTHER, "body.") | {"top.weight": ONE}})
-    with pytest.raises(UserError, match="#body"):
-        vit_jax.load(path)
-    assert found(path, "body") == found(path, "model.body") == OTHER
-    with pytest.raises(UserError, match="only averaged"):
-        found(saved(path, {"state_dict_ema": state(AVERAGE)}), "raw")
-
-
-def test_a_teacher_that_classifies_is_not_taken_for_an_average(tmp_path):
-    tree = state(RAW, "student.") | state(OTHER, "teacher.") | {"teacher.head.weight": ONE}
-    for path in (
-        saved(tmp_path / "w.safetensors", tree),
-        saved(tmp_path / "w.pt", {"student": state(RAW), "teacher": {"head.weight": ONE}}),
-    ):
-        with pytest.raises(UserError, match=r"\(student, teacher\)"):
-            found(path)
-        assert found(path, "student") == RAW
-    assert found(saved(path, {"model": state(RAW), "teacher": state(OTHER)})) == RAW
-
-
-def test_an_average_that_cannot_be_read_is_refused(tmp_path):
-    arrays = [peer("torch").ones(2)]
-    for name, average in {
-        "EMACallback": {"callbacks": {"EMACallback": state(AVERAGE)}},
-        "ema_params": {"ema_params": arrays},
-        "ema": {"ema": {"decay": 0.9, "shadow_params": arrays}},
-    }.items():
-        path = saved(tmp_path / "w.pt", {"model": state(RAW), **average})
-        with pytest.raises(UserError, match=f"{name} seems to hold averaged.*#raw"):
-            found(path)
-        assert found(path, "raw") == found(path, "model") == RAW
-    assert found(saved(path, {"model": state(RAW), "ema": {"decay": ONE}})) == RAW
 
 
 def test_odd_values_in_timms_config(tmp_path):
@@ -235,65 +98,6 @@ def test_a_bare_pyramid(tmp_path, case):
     weights = read_weights(shutil.copy(FOLDER / case / "model.safetensors", tmp_path), untold)
     assert weights.module == expected.module
     np.testing.assert_equal(flatten(weights.params), flatten(expected.params))
-
-
-QUERY = "Transformer/encoderblock_1/MultiHeadDotProductAttention_0/query/kernel"
-LAYER = "base_model.model.vit.layers.1.attention.q_proj"
-
-
-@pytest.fixture
-def adapter(tmp_path):
-    """Writes one of rank 4, whose BA is all ones, for a base with a pooler and no head."""
-    shutil.copytree(FOLDER / "transformers_vit_headless", tmp_path / "base")
-    (folder := tmp_path / "adapter").mkdir()
-
-    def write(arrays=(), **settings):
-        config = {"peft_type": "LORA", "base_model_name_or_path": "base", "lora_alpha": 8}
-        (folder / "adapter_config.json").write_text(json.dumps(config | settings))
-        factors = {f"{LAYER}.lora_A.weight": np.full((4, 18), 0.25)}
-        factors[f"{LAYER}.lora_B.weight"] = np.ones((18, 4))
-        save_file(factors | dict(arrays), folder / "adapter_model.safetensors")
-        return str(folder)
-
-    write.query = flatten(read_weights(str(tmp_path / "base"), {}).params)[QUERY]
-    return write
-
-
-@pytest.mark.parametrize(
-    ("settings", "scale"),
-    [({}, 2), ({"use_rslora": True}, 4), ({"alpha_pattern": {"proj": 1, "1.*q_proj": 2}}, 0.5)],
-)
-def test_an_adapters_scale(adapter, settings, scale):
-    assert_close(
-        flatten(read_weights(adapter(**settings), {}).params)[QUERY], adapter.query + scale
-    )
-
-
-def test_an_adapter_with_magnitudes_and_its_own_head(adapter):
-    arrays = {f"{LAYER}.lora_magnitude_vector": np.full(18, 3.0)}
-    arrays |= {"base_model.model.classifier.weight": np.ones((5, 18))}
-    arrays |= {"base_model.model.classifier.bias": np.zeros(5)}
-    weights = read_weights(adapter(arrays, use_dora=True), {})
-    merged = adapter.query + 2
-    assert_close(flatten(weights.params)[QUERY], 3 * merged / np.linalg.norm(merged, axis=0))
-    assert (weights.module.num_classes, weights.module.representation_size) == (5, None)
-
-
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        ({"peft_type": "IA3"}, "IA3"),
-        ({"init_lora_weights": "pissa"}, "pissa"),
-        ({"layer_replication": [[0, 2]]}, "layer_replication"),
-        ({"use_dora": True}, "use_dora"),
-        ({"base_model_name_or_path": "/lost"}, "/lost, was not found"),
-        ({"arrays": {f"{LAYER}.lora_B.weight": np.ones((17, 4))}}, "does not fit its base"),
-        ({"arrays": {f"{LAYER}.lora_E": np.ones(4)}}, "extra"),
-    ],
-)
-def test_an_adapter_that_cannot_be_merged(adapter, settings, named):
-    with pytest.raises(UserError, match=named):
-        vit_jax.load(adapter(**settings))
 
 
 FILES = {

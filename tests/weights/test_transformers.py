@@ -13,7 +13,7 @@ from vit_jax.data.dense import canvas
 from vit_jax.data.image_files import batches
 from vit_jax.errors import UserError
 from vit_jax.models.params.tree import flatten
-from vit_jax.weights.formats.transformers.processor import preprocessing_of
+from vit_jax.weights.formats.transformers.processor import to_preprocessing
 from vit_jax.weights.sources import read_weights
 
 torch, transformers = peer("torch"), peer("transformers")
@@ -126,7 +126,7 @@ def test_detr_on_a_padded_batch(tmp_path, backbone):
 )
 def test_a_processor(kind, settings):
     theirs = getattr(transformers, f"{kind}ImageProcessorPil").from_dict(settings)
-    pp = preprocessing_of(settings | {"image_processor_type": f"{kind}ImageProcessor"}, "vit", None)
+    pp = to_preprocessing(settings | {"image_processor_type": f"{kind}ImageProcessor"}, "vit", None)
     pixels = np.random.default_rng(0).integers(256, size=(60, 91, 4), dtype=np.uint8)
     pixels[..., 3] = 255 * (pixels[..., 3] > 99)
     image = Image.fromarray(pixels if theirs.do_convert_rgb else pixels[..., :3])
@@ -138,7 +138,7 @@ def test_a_processor(kind, settings):
 @pytest.mark.parametrize("shape", [(50, 77), (301, 200), (40, 131), (64, 70), (90, 90)])
 def test_detrs_processor(shape):
     settings = {"size": {"shortest_edge": 64, "longest_edge": 107}}
-    pp = preprocessing_of(settings, "detr", None)
+    pp = to_preprocessing(settings, "detr", None)
     pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
     view = canvas.for_evaluation(pixels, pp.size, stretch=False, like=pp)
     ours = view["image"][: view["size"][0], : view["size"][1]]

@@ -1,1 +1,1 @@
-"""Reads published and saved weights, and adapts them to a new task."""
+"""Reads published and saved weights, and adapts them to a new task. Start at `sources.py`."""

@@ -1,4 +1,4 @@
-"""Fitting weights to another size, other classes or a changed module. Each change is logged."""
+"""Adapts weights to another image size, other classes or other fields, and logs each change."""
 
 import dataclasses
 import logging
@@ -13,15 +13,8 @@ from vit_jax.errors import UserError, abridged
 from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable, size_of
 from vit_jax.models.fields import is_stock, size_fields
 from vit_jax.models.head import Scaling, scaled_head, split_head
-from vit_jax.models.params.tree import (
-    drawn_params,
-    flatten,
-    input_kernels,
-    nest,
-    overlaid,
-    param_shapes,
-    shapes_of,
-)
+from vit_jax.models.params import tree
+from vit_jax.models.params.tree import flatten, nest
 from vit_jax.ops.positions import resize_patches, resize_table
 from vit_jax.weights import dense_start
 from vit_jax.weights.description import describe_type
@@ -31,9 +24,9 @@ _LOG = logging.getLogger(__name__)
 
 
 def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weights:
-    """Resizes the position tables, by the rule that the weights came with."""
+    """Returns the weights for images of another size, with their position tables resized."""
     old = weights.module
-    if is_dense(old):  # It resizes its tables to each canvas.
+    if is_dense(old):  # A dense model resizes its tables as it runs.
         if np.min(image_size) < 1:
             raise UserError(f"image_size must be positive, not {image_size}.")
         if isinstance(image_size, int):
@@ -44,37 +37,38 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
         preprocessing = dataclasses.replace(weights.preprocessing, size=size)
         module = models.with_fields(old, **size_fields(old, size))
         weights = dataclasses.replace(weights, module=module, preprocessing=preprocessing)
-        return _checked(weights, {"image_size": size})
+        return _check_shapes(weights, {"image_size": size})
     new = models.with_fields(old, image_size=image_size)
-    if (count := getattr(old, "merge_tokens", 0)) and new.image_size != old.image_size:
-        _LOG.warning("merge_tokens=%d was chosen for another size, with other patches.", count)
+    if getattr(old, "merge_tokens", 0) and new.image_size != old.image_size:
+        _LOG.warning("merge_tokens=%d was chosen for another image size.", old.merge_tokens)
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
-    params = _with_tables(flatten(weights.params), old, new)
+    params = _resize_tables(flatten(weights.params), old, new)
     weights = Weights(new, nest(params), preprocessing, weights.labels, weights.problem)
-    return weights if is_stock(new) else _checked(weights, {"image_size": new.image_size})
+    return weights if is_stock(new) else _check_shapes(weights, {"image_size": new.image_size})
 
 
 def with_overrides(weights: Weights, fields: Mapping[str, Any]) -> Weights:
-    """The same parameters, on a module with other fields."""
-    weights = _with_inputs(weights, fields)
+    """Sets the module's fields. Only `in_channels` and `patch_size` change the parameters."""
+    weights = _with_channels(weights, fields.get("in_channels"))
+    weights = _with_patch_size(weights, fields.get("patch_size"))
     module = models.with_fields(weights.module, **fields)
-    return _checked(dataclasses.replace(weights, module=module), fields) if fields else weights
+    return _check_shapes(dataclasses.replace(weights, module=module), fields) if fields else weights
 
 
 def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: int) -> Weights:
-    """Puts a stock model's weights into a registered relative. What that adds starts fresh.
+    """Moves weights into the registered model `name`, whose extra layers start from `seed`.
 
-    The weights keep their numerics: they decide each field that the variant leaves at its default.
+    A field that the registered model leaves at its default keeps the weights' value.
     """
     variant = models.get_model(name)
     defaults = {field.name: field.default for field in dataclasses.fields(variant)}
     chosen = {
-        x: y
-        for x, y in models.fields_of(variant).items()
-        if x not in ("num_classes", "image_size") and y != defaults[x]
+        field: value
+        for field, value in models.fields_of(variant).items()
+        if field not in ("num_classes", "image_size") and value != defaults[field]
     } | dict(overrides)
     weights = _with_channels(weights, chosen.get("in_channels"))
-    weights = _with_patches(weights, overrides.get("patch_size"))
+    weights = _with_patch_size(weights, overrides.get("patch_size"))
     old = weights.module
     if not (is_stock(old) and isinstance(variant, type(old))):
         if describe_type(body_of(old)) != describe_type(variant):
@@ -82,25 +76,25 @@ def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: 
                 f"The weights are a {describe_type(body_of(old))}, and {name} is a "
                 f"{describe_type(variant)}; name one of the two."
             )
-        body = models.with_fields(body_of(old), **chosen)
-        module = models.with_fields(old, backbone=body) if is_dense(old) else body
-        return _checked(dataclasses.replace(weights, module=module), chosen)
+        backbone = models.with_fields(body_of(old), **chosen)
+        module = models.with_fields(old, backbone=backbone) if is_dense(old) else backbone
+        return _check_shapes(dataclasses.replace(weights, module=module), chosen)
     module = models.with_fields(variant, **models.fields_of(old) | chosen)
-    stored, shapes = flatten(weights.params), param_shapes(module, weights.preprocessing.size)
+    stored, shapes = flatten(weights.params), tree.param_shapes(module, weights.preprocessing.size)
     if wrong := [x for x in stored if x in shapes and np.shape(stored[x]) != shapes[x]]:
         raise UserError(f"The weights' {abridged(wrong, 3)} do not fit {name}.")
     if unused := [x for x in stored if x not in shapes]:
         _LOG.warning("%s has no place for the weights' %s.", name, abridged(unused, 3))
     if new := [x for x in shapes if x not in stored]:
         _LOG.info("Made %s's %s, which the weights lack.", name, abridged(new, 3))
-        stored = flatten(drawn_params(module, seed, weights.preprocessing.size)) | stored
+        stored = flatten(tree.drawn_params(module, seed, weights.preprocessing.size)) | stored
     return dataclasses.replace(weights, module=module, params=nest({x: stored[x] for x in shapes}))
 
 
 def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool = False) -> Weights:
-    """Gives the model a zero head, or another's module the one that it would start with.
+    """Replaces the head with zeros and, as the ViT paper does, drops `pre_logits`.
 
-    As in the ViT paper, `pre_logits` goes with the old one.
+    A dense model or a user's module gets its own initial head instead of zeros.
     """
     if num_classes < 0:
         raise UserError(f"num_classes can't be negative, and is {num_classes}.")
@@ -118,7 +112,7 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
         module = models.with_fields(module, representation_size=None)
     module = models.with_fields(module, num_classes=num_classes)
     if not is_ours(module):
-        params = overlaid(drawn_params(module, 0, size), params)
+        params = tree.overlaid(tree.drawn_params(module, 0, size), params)
     elif num_classes:
         params["head"] = {
             "kernel": np.zeros((module.head_inputs, num_classes), np.float32),
@@ -127,14 +121,15 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
     if num_classes:
         _LOG.info("Made a new head for %d classes.", num_classes)
     weights = Weights(module, params, weights.preprocessing)
-    return weights if is_ours(module) else _checked(weights, {"num_classes": num_classes})
+    return weights if is_ours(module) else _check_shapes(weights, {"num_classes": num_classes})
 
 
 def with_merging(weights: Weights, count: int | None) -> Weights:
-    """A ViT whose blocks each merge so many tokens. With None, the weights are as they were."""
+    """Makes a ViT merge `count` tokens in each block. None leaves the weights as they are."""
     module = weights.module
     if isinstance(module, models.VisionTransformer) and count is not None:
-        if blocks := module.merge_blocks * bool(count):
+        blocks = module.merge_blocks if count else ()
+        if blocks:
             _LOG.info("Only the blocks %s merge tokens; merge_blocks says which.", blocks)
         module = models.with_fields(module, merge_tokens=count, merge_blocks=blocks)
         return dataclasses.replace(weights, module=module)
@@ -144,13 +139,13 @@ def with_merging(weights: Weights, count: int | None) -> Weights:
 
 
 def with_scaled_head(weights: Weights, scaling: Scaling) -> Weights:
-    """The model whose outputs are those of this one, scaled."""
+    """Folds a scaling of the outputs, such as a calibration's temperature, into the head."""
     head = scaled_head(weights.module, weights.params, weights.preprocessing.size, scaling)
-    return dataclasses.replace(weights, params=overlaid(weights.params, head))
+    return dataclasses.replace(weights, params=tree.overlaid(weights.params, head))
 
 
-def _with_tables(params: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
-    """Flat parameters, with their position tables fitted to another module's grids."""
+def _resize_tables(params: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
+    """Resizes the position tables in flat `params` from module `old`'s grids to `new`'s."""
     stored, rule = old.position_grids(old.image_size), getattr(old, "position_resize", None)
     for name, grid in new.position_grids(new.image_size).items():
         if grid != stored[name]:
@@ -160,18 +155,13 @@ def _with_tables(params: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
     return params
 
 
-def _with_inputs(weights: Weights, fields: Mapping[str, Any]) -> Weights:
-    weights = _with_channels(weights, fields.get("in_channels"))
-    return _with_patches(weights, fields.get("patch_size"))
-
-
 def _with_channels(weights: Weights, channels: int | None) -> Weights:
-    """RGB weights take any other number of channels as in timm. No others have a rule."""
+    """Converts the first kernel of RGB weights to another number of channels, as timm does."""
     old, params = weights.module, flatten(weights.params)
     if channels is None or channels == 3 or channels_of(old) != 3:
         return weights
     module = models.with_fields(old, in_channels=channels)
-    for name in input_kernels(old, None if is_dense(old) else weights.preprocessing.size):
+    for name in tree.input_kernels(old, None if is_dense(old) else weights.preprocessing.size):
         if np.ndim(params[name]) == 4 and channels == 1:
             params[name] = np.sum(params[name], axis=2, keepdims=True)
             _LOG.info("Summed %s over red, green and blue, for grey images.", name)
@@ -181,25 +171,26 @@ def _with_channels(weights: Weights, channels: int | None) -> Weights:
     return dataclasses.replace(weights, module=module, params=nest(params))
 
 
-def _with_patches(weights: Weights, size: Any) -> Weights:
-    """A ViT for the same images in other patches, as in FlexiViT and timm."""
+def _with_patch_size(weights: Weights, size: Any) -> Weights:
+    """Resizes a ViT's patch kernel, as FlexiViT and timm do. The image size stays the same."""
     old, params = weights.module, flatten(weights.params)
     if size is None or not (isinstance(old, models.VisionTransformer) and is_stock(old)):
         return weights
     new = models.with_fields(old, patch_size=size)
     if new.patch_size == old.patch_size:
         return weights
-    # Pixels are areas and not points, and a patch is never cropped.
+    # A kernel takes the position table's filter, but never with aligned corners or a crop.
     rule = old.position_resize.replace("corners", "aliased").replace("crop", "bicubic_aliased")
     params["embedding/kernel"] = resize_patches(params["embedding/kernel"], new.patch_size, rule)
     _LOG.info("Resized the patches from %dx%d to %dx%d.", *old.patch_size, *new.patch_size)
     sized = (models.with_fields(x, image_size=size_of(x)) for x in (old, new))
-    return dataclasses.replace(weights, module=new, params=nest(_with_tables(params, *sized)))
+    return dataclasses.replace(weights, module=new, params=nest(_resize_tables(params, *sized)))
 
 
-def _checked(weights: Weights, changes: Mapping[str, Any]) -> Weights:
-    wanted = param_shapes(weights.module, weights.preprocessing.size)
-    given = shapes_of(weights.params)
+def _check_shapes(weights: Weights, changes: Mapping[str, Any]) -> Weights:
+    """Returns the weights, or raises if their shapes don't fit the module after `changes`."""
+    wanted = tree.param_shapes(weights.module, weights.preprocessing.size)
+    given = tree.shapes_of(weights.params)
     if wrong := [name for name in {**wanted, **given} if wanted.get(name) != given.get(name)]:
         raise UserError(
             f"The weights' arrays do not fit a model with {changes}: {abridged(wrong, 3)}."

@@ -1,4 +1,4 @@
-"""Choosing a file from the AugReg collection (Steiner et al., 2021, arXiv 2106.10270)."""
+"""Chooses a file from the AugReg collection (Steiner et al., 2021, arXiv 2106.10270)."""
 
 import csv
 import math
@@ -9,10 +9,9 @@ from vit_jax.weights.catalogue import BEST_AUGREG
 
 
 def augreg_filename(model_or_filename: str, folder: str) -> str:
-    """A full name stands for itself, and a model for its best ImageNet-21k run.
+    """Returns the file name of a model's best ImageNet-21k run. A file name is returned as it is.
 
-    The best run comes from the folder's `index.csv` if it is on this machine, and otherwise from
-    the catalogue.
+    The best run comes from `index.csv` if `folder` is local, and otherwise from the catalogue.
     """
     name = model_or_filename.removesuffix(".npz")
     if "-" in name:
@@ -28,6 +27,7 @@ def augreg_filename(model_or_filename: str, folder: str) -> str:
 
 
 def _best_runs(index: Path) -> dict[str, str]:
+    """Maps each model to its ImageNet-21k file with the highest validation accuracy."""
     try:
         with index.open(encoding="utf-8-sig", newline="") as stream:
             rows = [

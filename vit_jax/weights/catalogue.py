@@ -50,23 +50,16 @@ _T2T_TRANSFORMER = {14: 81.7, 19: 82.4, 24: 82.6}
 _BOTH = "ImageNet-21k, then 1k"
 
 
-def _google(name: str, trained_on: str, image_size: int = 224) -> dict[str, Entry]:
-    return {name: Entry(f"gs://vit_models/{name}.npz", trained_on, image_size)}
-
-
 def _entries() -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
-    for model in _IMAGENET_21K:
-        entries |= _google(f"imagenet21k/{model}", "ImageNet-21k")
-    for model, size in _FINE_TUNED.items():
-        entries |= _google(f"imagenet21k+imagenet2012/{model}", _BOTH, size)
-    for model in (*_PLAIN, "ViT-S_16"):
-        entries |= _google(f"sam/{model}", "ImageNet-1k")
-    for model, (_, rate) in _AUGREG.items():
+    google = {f"imagenet21k/{model}": ("ImageNet-21k", 224) for model in _IMAGENET_21K}
+    google |= {f"imagenet21k+imagenet2012/{x}": (_BOTH, size) for x, size in _FINE_TUNED.items()}
+    google |= {f"sam/{model}": ("ImageNet-1k", 224) for model in (*_PLAIN, "ViT-S_16")}
+    entries = {name: Entry(f"gs://vit_models/{name}.npz", *facts) for name, facts in google.items()}
+    for model, (_, learning_rate) in _AUGREG.items():
         stem = f"{AUGREG_FOLDER}/{BEST_AUGREG[model]}"
         entries[f"augreg/{model}"] = Entry(f"{stem}.npz", "ImageNet-21k")
-        if rate:
-            address = f"{stem}--imagenet2012-steps_20k-lr_{rate}-res_384.npz"
+        if learning_rate:
+            address = f"{stem}--imagenet2012-steps_20k-lr_{learning_rate}-res_384.npz"
             entries[f"augreg/{model}-imagenet2012"] = Entry(address, _BOTH, 384)
     for epochs in (90, 150, 300):
         name = f"big_vision/vit_s16_i1k_{epochs}ep"

@@ -1,4 +1,4 @@
-"""Fetching weights into a cache, which holds only whole files."""
+"""Downloads weights from a web address or a bucket into a cache, which holds only whole files."""
 
 import base64
 import hashlib
@@ -27,42 +27,35 @@ _CHUNK = 1 << 20
 _TIMEOUT_SECONDS = 60
 # These are public, so HTTPS reads them with no Google credentials.
 _PUBLIC_BUCKETS = ("gs://vit_models/", "gs://big_vision/")
-_PUBLIC_ENDPOINT = (
-    os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
-) + "/"
+_PUBLIC_ENDPOINT = os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
 
 
 def cache_path(address: str) -> Path:
-    """Where an address is kept. Published folders reuse file names, so the whole address counts."""
+    """Returns where an address is cached. Folders reuse file names, so the whole address counts."""
     digest = hashlib.sha256(address.encode()).hexdigest()[:16]
-    return (
-        cache_folder() / "downloads" / f"{digest}-{Path(urllib.parse.urlsplit(address).path).name}"
-    )
+    name = Path(urllib.parse.urlsplit(address).path).name
+    return cache_folder() / "downloads" / f"{digest}-{name}"
 
 
 def is_folder(address: str) -> bool:
-    """Whether it names a folder in a bucket. A published or a cached file needs no request."""
+    """Returns whether an address is a folder in a private bucket."""
     is_known_file = not _is_private(address) or cache_path(address).is_file()
     return not is_known_file and storage.locate(address).is_dir()
-
-
-def fetch_file(address: str) -> Path:
-    """Returns the cached copy of an `http(s)://` or `gs://` file, downloading it if need be."""
-    return _fetch(address, cache_path(address))
 
 
 def fetch_files(folder: str, names: Collection[str]) -> Path:
     """Returns a cached folder with these files of a bucket's folder, and no others."""
     copy = cache_folder() / "folders" / cache_path(folder).name
     for name in names:
-        _fetch(f"{folder}/{name}", copy / name)
+        fetch_file(f"{folder}/{name}", copy / name)
     for path in copy.glob("[!.]*"):
         if path.name not in names:
             path.unlink(missing_ok=True)
     return copy
 
 
-def _fetch(address: str, path: Path) -> Path:
+def fetch_file(address: str, path: Path) -> Path:
+    """Downloads an `http(s)://` or `gs://` file to `path`, unless a current copy is there."""
     if path.exists() and _is_current(address, path):
         return path
     _LOG.info("Downloading %s", address)
@@ -84,12 +77,12 @@ def _is_private(address: str) -> bool:
 
 
 def _is_current(address: str, path: Path) -> bool:
-    """Published files never change, but a user's own may be exported again."""
+    """Returns whether a cached copy is up to date. Only files in private buckets ever change."""
     if not _is_private(address):
         return True
     try:
         with path.open("rb") as stream:
-            return _has_contents_of(BucketPath(address), stream)
+            return _checksums_match(BucketPath(address), stream)
     except (OSError, MissingExtraError) as error:
         raise UserError(
             f"its earlier download can't be checked against the bucket ({error}). Try again or, "
@@ -97,7 +90,7 @@ def _is_current(address: str, path: Path) -> bool:
         ) from error
 
 
-def _has_contents_of(source: BucketPath, stream: IO[bytes]) -> bool:
+def _checksums_match(source: BucketPath, stream: IO[bytes]) -> bool:
     checksum = google_crc32c.Checksum()
     stream.seek(0)
     while chunk := stream.read(_CHUNK):
@@ -108,19 +101,19 @@ def _has_contents_of(source: BucketPath, stream: IO[bytes]) -> bool:
 def _download(address: str, target: IO[bytes]) -> None:
     if _is_private(address):
         source = BucketPath(address)
-        _copy(source.chunks(), target, storage.size(source))
-        if not _has_contents_of(source, target):
+        _copy_with_progress(source.chunks(), target, storage.size(source))
+        if not _checksums_match(source, target):
             raise OSError("the file changed meanwhile, or was damaged on its way")
         return
     if storage.is_bucket(address):
-        address = _PUBLIC_ENDPOINT + urllib.parse.quote(address.removeprefix("gs://"))
+        address = f"{_PUBLIC_ENDPOINT}/{urllib.parse.quote(address.removeprefix('gs://'))}"
     with requests.get(address, stream=True, timeout=_TIMEOUT_SECONDS) as response:
         response.raise_for_status()
         size = int(response.headers.get("Content-Length", 0)) or None
-        _copy(response.iter_content(_CHUNK), target, size)
+        _copy_with_progress(response.iter_content(_CHUNK), target, size)
 
 
-def _copy(chunks: Iterable[bytes], target: IO[bytes], size: int | None) -> None:
+def _copy_with_progress(chunks: Iterable[bytes], target: IO[bytes], size: int | None) -> None:
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
     with progress.Progress(*columns, console=STDERR) as bar:
         task = bar.add_task("", total=size)

@@ -1,4 +1,4 @@
-"""Fetching a model from the Hugging Face hub into the hub's own cache: configs, then weights."""
+"""Downloads a model from the Hugging Face hub into the hub's own cache: configs, then weights."""
 
 import contextlib
 import logging
@@ -9,13 +9,12 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from vit_jax.errors import UserError
-from vit_jax.weights.formats import peft_adapter
-from vit_jax.weights.model_files import file_names, model_files
+from vit_jax.weights.model_files import ADAPTER_CONFIG, file_names, weight_files
 
 _LOG = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 30
-_CONFIGS = ("config.json", peft_adapter.CONFIG)
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -23,7 +22,7 @@ class _UnreachableError(UserError):
     """The hub gave no answer about the model, so a cached copy will do."""
 
 
-def fetch_repository(address: str, check: Callable[[Path], None] | None = None) -> Path:
+def fetch_repository(address: str, check: Callable[[Path], None]) -> Path:
     """Returns the local folder of `hf://OWNER/NAME[@REVISION]`, with one copy of its weights.
 
     `check` is given the folder when it has only the configs, and may refuse the model.
@@ -31,18 +30,18 @@ def fetch_repository(address: str, check: Callable[[Path], None] | None = None) 
     repository, _, revision = address.removeprefix("hf://").strip("/").partition("@")
     try:
         # `snapshot_download` would list the files with no timeout.
-        with _explained():
+        with _explain_errors():
             found = huggingface_hub.HfApi().model_info(
                 repository, revision=revision or None, timeout=_TIMEOUT_SECONDS
             )
     except _UnreachableError as error:
-        if not (cached := _cached(repository, revision or None)):
+        if not (cached := _cached_folder(repository, revision or None)):
             raise UserError(f"{error} The model is not in the hub's cache.") from error
         _LOG.info("Took the cached copy, because %s", error)
         return cached
 
     def fetch(name: str, revision: str | None) -> Path:
-        with _explained():
+        with _explain_errors():
             path = huggingface_hub.hf_hub_download(repository, name, revision=revision)
         return Path(str(path)).parent
 
@@ -53,31 +52,27 @@ def fetch_repository(address: str, check: Callable[[Path], None] | None = None) 
     for name in names:
         if name.endswith("config.json"):
             fetch(name, folder.name)
-    if check:
-        check(folder)
-    if not (files := _weights(names, lambda name: fetch(name, folder.name) / name)):
+    check(folder)
+    if not (files := weight_files(names, lambda name: fetch(name, folder.name) / name)):
         raise UserError("the repository has no model.safetensors or pytorch_model.bin.")
     for name in files:
         fetch(name, folder.name)
     return folder
 
 
-def _weights(names: list[str], locate: Callable[[str], Path]) -> list[str]:
-    return [*peft_adapter.files(names), *model_files(names, locate)]
-
-
-def _cached(repository: str, revision: str | None) -> Path | None:
+def _cached_folder(repository: str, revision: str | None) -> Path | None:
     for name in _CONFIGS:
         path = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
         if isinstance(path, str):
             folder = Path(path).parent
-            if _weights(file_names(folder), folder.joinpath):
+            if weight_files(file_names(folder), folder.joinpath):
                 return folder
     return None
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _explain_errors() -> Iterator[None]:
+    """Turns the errors of the hub's client into `UserError`s that say what to do."""
     try:
         yield
     except errors.GatedRepoError as error:

@@ -12,13 +12,13 @@ from vit_jax.names import fold
 
 @functools.cache
 def imagenet() -> dict[str, str]:
-    """From WordNet id to words, for ImageNet-1k's classes in their usual order."""
+    """Returns ImageNet-1k's class names by WordNet id, in their usual order."""
     lines = Path(__file__).with_name("imagenet_labels.txt").read_text("utf-8").splitlines()
     return dict(line.split(" ", 1) for line in lines if not line.startswith("#"))
 
 
 def names_in_order(names: Mapping[str, str] | Sequence[str] | None) -> tuple[str, ...] | None:
-    """The names in a config.json, or None if it has only placeholders such as LABEL_0."""
+    """Returns a config's class names in order, or None for placeholders such as LABEL_0."""
     if isinstance(names, Mapping):
         names = [names[str(index)] for index in range(len(names))]
     if not names or all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names):
@@ -50,20 +50,18 @@ def match_classes(
 
     Args:
       classes: the data set's class names.
-      labels: the model's, if it has any.
+      labels: the model's class names, if it has any.
       num_classes: the model's number of outputs.
       ordered: whether the data set numbers its classes itself, as TFDS does and folders do not.
     """
-    if len(classes) == num_classes and tuple(labels or ()) in (
-        tuple(classes),
-        labels_for_order("data", num_classes),
-    ):
+    in_data_order = (tuple(classes), labels_for_order("data", num_classes))
+    if len(classes) == num_classes and tuple(labels or ()) in in_data_order:
         return list(range(num_classes))
     if labels is None and not ordered:
         _require_one_order(classes, num_classes)
 
-    tiers = _spellings(labels or [str(index) for index in range(num_classes)])
-    found = {name: next((t[fold(name)] for t in tiers if fold(name) in t), []) for name in classes}
+    outputs_by_name = _outputs_by_name(labels or [str(index) for index in range(num_classes)])
+    found = {name: outputs_by_name.get(fold(name), []) for name in classes}
     if unknown := [name for name in classes if not found[name]]:
         known = f"its classes are {abridged(labels)}" if labels else "it knows classes by number"
         raise UserError(
@@ -85,7 +83,7 @@ def require_same_order(classes: Sequence[str], labels: Sequence[str] | None) -> 
         return
     if tuple(labels) == labels_for_order("data", len(labels)):
         return
-    data, model = ([{*map(fold, x.split(","))} for x in names] for names in (classes, labels))
+    data, model = [*map(_synonyms, classes)], [*map(_synonyms, labels)]
     others = [index for index, words in enumerate(data) if words.isdisjoint(model[index])]
     if moved := [classes[n] for n in others if any(data[n] & words for words in model)]:
         raise UserError(
@@ -120,21 +118,25 @@ def _how_to_name(classes: Sequence[str], num_classes: int) -> str:
     return f"{advice}, or with #class_order=data if their order is {abridged(classes, 3)}."
 
 
-def _spellings(labels: Sequence[str]) -> list[dict[str, list[int]]]:
-    """The outputs that a name may mean: by whole name or WordNet id, and else by synonym."""
+def _synonyms(label: str) -> set[str]:
+    return {fold(word) for word in label.split(",")}
+
+
+def _outputs_by_name(labels: Sequence[str]) -> dict[str, list[int]]:
+    """Maps names to the outputs that they may mean. A whole label or WordNet id beats a synonym."""
     whole, synonyms = collections.defaultdict(list), collections.defaultdict(list)
     for index, label in enumerate(labels):
         whole[fold(label)].append(index)
-        words = {fold(word) for word in label.split(",")}
+        words = _synonyms(label)
         for spelling in words | {word.replace(" ", "_") for word in words}:
             synonyms[spelling].append(index)
     if _is_imagenet(labels):
         whole |= {wordnet_id: [index] for index, wordnet_id in enumerate(imagenet())}
-    return [whole, synonyms]
+    return {**synonyms, **whole}
 
 
 def _is_imagenet(labels: Sequence[str]) -> bool:
-    """Published lists differ in a few spellings, so nearly all of the first words must agree."""
+    """Returns whether these are ImageNet's names. Published lists differ in a few spellings."""
     pairs = zip(labels, imagenet().values(), strict=False)
     agreeing = sum(fold(a.split(",")[0]) == fold(b.split(",")[0]) for a, b in pairs)
     return len(labels) == 1000 and agreeing >= 990

@@ -1,4 +1,4 @@
-"""Reading weights, with the changes that `vit_jax.load` is asked for."""
+"""Does the work of `vit_jax.load`: reads weights, and then adapts them as the arguments ask."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ def read_as_asked(
     image_size: int | tuple[int, int] | None,
     changes: Mapping[str, Any],
 ) -> Weights:
-    """`vit_jax.load` describes the arguments."""
+    """Returns the weights with the given classes and size. `changes` are `load`'s keywords."""
     overrides = dict(changes)
     labels, preprocessing = overrides.pop("labels", None), overrides.pop("preprocessing", None)
     problem = overrides.pop("problem", None)
@@ -27,7 +27,8 @@ def read_as_asked(
     seen = weights.seen  # A new head or size makes new weights, which have seen the same images.
     if head:
         keep = num_classes in (None, weights.module.num_classes)
-        fields |= {} if num_classes is None else {"num_classes": num_classes}
+        if num_classes is not None:
+            fields["num_classes"] = num_classes
         weights = dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=keep)
     if preprocessing is not None:
         weights = dataclasses.replace(weights, preprocessing=preprocessing)

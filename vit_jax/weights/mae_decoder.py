@@ -1,9 +1,9 @@
-"""MAE's decoder: reading a published one, and putting one on a ViT's weights or taking it off."""
+"""Reads a published MAE decoder, adds a decoder to a ViT's weights, or removes it."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from vit_jax import models
 from vit_jax.errors import UserError
@@ -11,53 +11,45 @@ from vit_jax.models.methods.mae import DECODER, MaskedAutoencoder, autoencoder_o
 from vit_jax.models.params.tree import drawn_params, param_shapes
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout
-from vit_jax.weights.formats.transformers.array_names import canonical
-from vit_jax.weights.reader import Opened
+from vit_jax.weights.formats.transformers.array_names import canonical_names
+from vit_jax.weights.formats.transformers.vit import VIT_BLOCK
+from vit_jax.weights.reader import Fields, Opened
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
-_SHARED = {
+_NAMES = {
     "embedding": "decoder_embed",
     "mask_token": "mask_token",
     "pos_embedding": "decoder_pos_embed",
     "norm": "decoder_norm",
     "pixels": "decoder_pred",
 }
-_QKV = ("query", "key", "value")
-_BLOCKS = {  # By a layer that only that spelling has.
-    "decoder_layers.0.intermediate.dense.weight": torch_layout.block_names(
-        "block_{block}",
-        "decoder_layers.{block}",
-        norms=("layernorm_before", "layernorm_after"),
-        attention={x: f"attention.attention.{x}" for x in _QKV} | {"out": "attention.output.dense"},
-        mlp={"Dense_0": "intermediate.dense", "Dense_1": "output.dense"},
-    ),
-    "decoder_blocks.0.mlp.fc1.weight": torch_layout.block_names(
-        "block_{block}",
-        "decoder_blocks.{block}",
-        norms=("norm1", "norm2"),
-        attention={x: f"attn.qkv[{n}/3]" for n, x in enumerate(_QKV)} | {"out": "attn.proj"},
-        mlp={"Dense_0": "mlp.fc1", "Dense_1": "mlp.fc2"},
-    ),
-}
+_TRANSFORMERS_BLOCK = torch_layout.block_names(
+    "block_{block}", "decoder_layers.{block}", **VIT_BLOCK
+)
+_AUTHORS_BLOCK = torch_layout.block_names("block_{block}", "decoder_blocks.{block}")
+_TRANSFORMERS_MLP = "decoder_layers.0.intermediate.dense.weight"
+_AUTHORS_MLP = "decoder_blocks.0.mlp.fc1.weight"
 _SIZES = ("decoder_width", "decoder_layers")
 
 
-def with_published(weights: Weights, opened: Opened) -> Weights:
-    """The encoder that was read from a file of transformers' or of the authors', and its decoder.
+def with_stored_decoder(weights: Weights, opened: Opened) -> Weights:
+    """Adds to an encoder's weights the decoder in the same file, transformers' or the authors'.
 
     The authors' decoders all have 16 heads. Their targets are normalised unless the run's flags
     say otherwise.
     """
     config, args = opened.config or {}, opened.notes.get("args")
     recorded = config or (args if isinstance(args, Mapping) else {})
-    arrays = canonical(opened.arrays, str(config.get("model_type")))
+    arrays = canonical_names(opened.arrays, str(config.get("model_type")))
     arrays = {name.removeprefix("decoder."): x for name, x in arrays.items()}
     arrays = {x: y for x, y in arrays.items() if x.startswith(("decoder_", "mask_token"))}
     if not any(name.startswith("decoder_") for name in arrays):
         return weights
-    mlp = next((name for name in _BLOCKS if name in arrays), min(_BLOCKS))
+    is_transformers = _TRANSFORMERS_MLP in arrays
+    names = _NAMES | (_TRANSFORMERS_BLOCK if is_transformers else _AUTHORS_BLOCK)
+    mlp = _TRANSFORMERS_MLP if is_transformers else _AUTHORS_MLP
     hidden, width = strict.shape_of(arrays, mlp, 2)
     module = autoencoder_of(
         weights.module,
@@ -69,13 +61,12 @@ def with_published(weights: Weights, opened: Opened) -> Weights:
     )
     shapes = param_shapes(module, weights.preprocessing.size).items()
     own = {x.partition("/")[2]: shape for x, shape in shapes if x.startswith(f"{DECODER}/")}
-    names = _SHARED | _BLOCKS[mlp]
-    decoder = strict.take_shapes(arrays, own, lambda x, y: torch_layout.stored_as(x, y, names))
+    decoder = strict.take_params(arrays, own, functools.partial(torch_layout.locate, names=names))
     return dataclasses.replace(weights, module=module, params=weights.params | {DECODER: decoder})
 
 
-def with_decoder(weights: Weights, fields: Mapping[str, Any], seed: int) -> Weights:
-    """The weights with the decoder that they have, or else with a fresh one."""
+def with_decoder(weights: Weights, fields: Fields, seed: int) -> Weights:
+    """Returns an autoencoder's weights, with a fresh decoder unless they have one already."""
     if isinstance(module := weights.module, MaskedAutoencoder):
         if wrong := [x for x in _SIZES if x in fields and fields[x] != getattr(module, x)]:
             raise UserError(
@@ -91,7 +82,7 @@ def with_decoder(weights: Weights, fields: Mapping[str, Any], seed: int) -> Weig
 
 
 def without_decoder(weights: Weights) -> Weights:
-    """The ViT in an autoencoder. Any other weights are as they were."""
+    """Returns an autoencoder's encoder. Any other weights are returned as they are."""
     if not isinstance(weights.module, MaskedAutoencoder):
         return weights
     params = {name: x for name, x in weights.params.items() if name != DECODER}

@@ -11,6 +11,8 @@ from vit_jax.io.storage import Location
 TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
 SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
 INDEX_SUFFIX = ".index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 # The names that timm and transformers save under, in the order that transformers tries them.
 _STANDARD = (
@@ -46,17 +48,16 @@ def main_file(names: Collection[str]) -> str | None:
     return found[0] if found else None
 
 
-def model_files(names: Collection[str], locate: Callable[[str], Location]) -> list[str]:
-    """Returns the names of the files that hold one copy of the model's arrays.
+def weight_files(names: Collection[str], locate: Callable[[str], Location]) -> list[str]:
+    """Returns the `names` of the files to download: one copy of the model and of any adapter.
 
-    Args:
-      names: the names of all the files in the folder.
-      locate: gives the path of one of those files. It is called only for an index.
+    `locate` gives a file's path from its name. It is called only for an index of shards.
     """
+    adapter = [name for name in ADAPTER_FILES if name in names][:1]
     name = main_file(names)
     if name and name.endswith(INDEX_SUFFIX):
-        return [*read_index(locate(name), names)]
-    return [name] if name else []
+        return [*adapter, *read_index(locate(name), names)]
+    return [*adapter, name] if name else adapter
 
 
 def read_index(index: Location, names: Collection[str]) -> dict[str, list[str]]:

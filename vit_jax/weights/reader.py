@@ -1,4 +1,4 @@
-"""The reader seam: a file or a folder, as each reader of weights is shown it."""
+"""What a new format of weights needs: the `Reader` protocol, and the `Opened` source it reads."""
 
 import functools
 from collections.abc import Mapping
@@ -14,17 +14,22 @@ from vit_jax.io.files import read_json
 from vit_jax.weights import model_files
 from vit_jax.weights.formats import pth
 from vit_jax.weights.formats.unwrap import unwrap
-from vit_jax.weights.model_files import SUFFIXES, TORCH_SUFFIXES
-from vit_jax.weights.strict import Arrays
 from vit_jax.weights.weights import Weights
+
+Arrays = Mapping[str, np.ndarray]  # A file's arrays, under the file's own names.
+Config = Mapping[str, Any]  # A parsed config, such as a config.json.
+Fields = Mapping[str, Any]  # Values for the fields of a linen module.
 
 
 class Opened:
-    """Each part is read when it is first asked for, and only once.
+    """A local file or folder of weights. Its contents are read when first needed, and only once.
 
     Attributes:
-      part: which of a checkpoint's models is wanted, as `unwrap` takes it.
-      preprocessing: the caller's own. With one, a reader need not understand the file's.
+      path: the file or folder. A source on the hub or at an address has been downloaded.
+      is_file: whether `path` is a file.
+      folder: `path` itself, or the folder that it is in.
+      part: the model to take from a checkpoint that has several, as in `checkpoint.pth#student`.
+      preprocessing: what the user gave to `load`, if any. It will replace the reader's.
     """
 
     def __init__(
@@ -36,61 +41,80 @@ class Opened:
 
     @property
     def arrays(self) -> Arrays:
-        """A state dict, out of any wrapper that training left around it."""
+        """The model's state dict in a torch or safetensors file, without prefixes like `module.`.
+
+        Raises `UserError` for any other kind of file, so check `path` first.
+        """
         return self._contents[0]
 
     @property
     def notes(self) -> Mapping[str, Any]:
-        """What a run saved of itself beside the arrays: `arch`, `args`, `meta` or class names."""
+        """The `arch`, `args`, `meta` and class names that a torch run saved beside the arrays."""
         return self._contents[1]
 
     @property
     def meta(self) -> Mapping[str, Any]:
-        """What mmcv saves beside the arrays."""
+        """The `meta` dictionary of an OpenMMLab checkpoint. It is empty for other files."""
         return self.notes["meta"] if isinstance(self.notes.get("meta"), dict) else {}
 
     @functools.cached_property
-    def config(self) -> Mapping[str, Any] | None:
-        """The config.json in the folder, or beside the file."""
+    def config(self) -> Config | None:
+        """The contents of config.json in `folder`, or None if there is no such file."""
         return self.json("config.json")
 
-    def json(self, name: str) -> Mapping[str, Any] | None:
-        """The object in a file there, if there is that file."""
+    def json(self, name: str) -> Config | None:
+        """Returns the contents of a JSON file in `folder`, or None if there is no such file."""
         return read_json(self.folder / name) if (self.folder / name).exists() else None
 
     @functools.cached_property
     def _contents(self) -> tuple[Arrays, Mapping[str, Any]]:
-        file = self.path if self.is_file else self._main_file()
-        if file.name.lower().endswith(TORCH_SUFFIXES):
+        file = self.path if self.is_file else _main_file(self.path)
+        if file.name.lower().endswith(model_files.TORCH_SUFFIXES):
             return pth.read_with_notes(file, self.part)
         is_index = file.name.endswith(model_files.INDEX_SUFFIX)
         arrays = _read_shards(file) if is_index else read_arrays(file)
         return unwrap(arrays, np.ndarray, self.part), {}
 
-    def _main_file(self) -> Path:
-        name = model_files.main_file(model_files.file_names(self.path))
-        if not name or not (self.path / "config.json").exists():
-            raise UserError(_not_weights(self.path, name))
-        return self.path / name
-
 
 @runtime_checkable
 class Reader(Protocol):
-    """One format: a module, or any object, with these two functions."""
+    """A format of weights: any object, or Python module, that has `knows` and `read`.
+
+    Once it is registered, `load`, `--model` and `--config.pretrained` all accept the format.
+
+    Example:
+      class MsgpackReader:
+          def knows(self, opened):
+              return opened.path.suffix == ".msgpack"
+
+          def read(self, opened, overrides):
+              module = vit_jax.models.get_model("ViT-S_16", **{"num_classes": 10, **overrides})
+              params = flax.serialization.msgpack_restore(opened.path.read_bytes())
+              return Weights(module, params, Preprocessing(size=(224, 224)))
+
+      vit_jax.register("msgpack", MsgpackReader())
+      model = vit_jax.load("my_vit.msgpack")
+    """
 
     def knows(self, opened: Opened) -> bool:
-        """Whether it is in this format."""
+        """Returns whether a source is in this format. It is asked before the built-in readers."""
 
-    def read(self, opened: Opened, overrides: Mapping[str, Any]) -> Weights:
-        """`overrides` are fields of the module, which a file may be unable to state."""
+    def read(self, opened: Opened, overrides: Fields) -> Weights:
+        """Returns the weights as they were saved, or raises `UserError` with the reason.
+
+        Args:
+          opened: a source for which `knows` returned True.
+          overrides: the module's fields that the user set, as in `load(source, num_heads=6)`.
+        """
 
 
 def read_arrays(path: Path) -> Arrays:
     """Returns every array of a safetensors file or a flat torch state dict, under its own name."""
-    if path.name.lower().endswith(TORCH_SUFFIXES):
+    if path.name.lower().endswith(model_files.TORCH_SUFFIXES):
         return pth.read_flat(path)
     if path.suffix.lower() != ".safetensors":
-        raise UserError(f"weights are a folder, or a file that ends in .npz {' '.join(SUFFIXES)}.")
+        suffixes = " ".join(model_files.SUFFIXES)
+        raise UserError(f"weights are a folder, or a file that ends in .npz {suffixes}.")
     try:
         return safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
@@ -113,11 +137,16 @@ def _read_shards(index: Path) -> Arrays:
     return arrays
 
 
-def _not_weights(folder: Path, file: str | None) -> str:
-    if runs := sorted(x for up in ("", "*/") for x in folder.glob(f"{up}seed*/checkpoints")):
+def _main_file(folder: Path) -> Path:
+    """Returns the file of weights, or the index of shards, in a folder that has a config.json."""
+    name = model_files.main_file(model_files.file_names(folder))
+    if name and (folder / "config.json").exists():
+        return folder / name
+    if runs := sorted([*folder.glob("seed*/checkpoints"), *folder.glob("*/seed*/checkpoints")]):
         names = abridged([str(path.parent) for path in runs], 3)
-        return f"it holds a sweep; name one of its final runs: {names}."
-    return (
+        raise UserError(f"it holds a sweep; name one of its final runs: {names}.")
+    hint = f" With no config, name the file itself, {name}." if name else ""
+    raise UserError(
         "a folder must be a workdir with a checkpoint, or hold config.json and "
-        "model.safetensors or pytorch_model.bin."
-    ) + (f" With no config, name the file itself, {file}." if file else "")
+        f"model.safetensors or pytorch_model.bin.{hint}"
+    )

@@ -50,7 +50,7 @@ class SeenImages:
         return is_exact | has_digest(images, find_copies(unchecked, self.trained).first)
 
     def has_all_scored(self, images: np.ndarray) -> bool:
-        """Whether some hashed images include every one that the run was scored on."""
+        """Returns whether some hashed images include every one that the run was scored on."""
         return bool(np.isin(self.scored, np.append(images["digest"], images["file_digest"])).all())
 
     def sample(self, most: int) -> Self:

@@ -1,13 +1,15 @@
-"""From a name, an address or a path to weights, through the reader that the format needs."""
+"""Turns a source into `Weights`: finds or downloads its files, and hands them to their reader.
+
+A source is a published name, an address or a path, with optional suffixes such as `#raw`.
+"""
 
 import ast
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,33 +23,26 @@ from vit_jax.models.backbone import is_dense
 from vit_jax.models.params.tree import Params
 from vit_jax.weights import adapt, download, hub, labels, mae_decoder, seen_files
 from vit_jax.weights.catalogue import CATALOGUE
-from vit_jax.weights.formats import (
-    npz,
-    peft_adapter,
-    pvt_authors,
-    state_dict,
-    t2t_authors,
-    tnt,
-    unwrap,
-)
-from vit_jax.weights.formats.mmlab import checkpoint
-from vit_jax.weights.formats.timm import hub_names, timm_folder
+from vit_jax.weights.formats import npz, peft_adapter, pvt_authors, state_dict, t2t_authors, tnt
+from vit_jax.weights.formats.mmlab import checkpoint as mmlab
+from vit_jax.weights.formats.timm import architectures, timm_folder
 from vit_jax.weights.formats.transformers import transformers_folder
-from vit_jax.weights.model_files import model_files
-from vit_jax.weights.reader import Opened, Reader
+from vit_jax.weights.formats.unwrap import suggest_part
+from vit_jax.weights.model_files import ADAPTER_CONFIG, weight_files
+from vit_jax.weights.reader import Fields, Opened, Reader
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
 _SUFFIX = re.compile(r"(.+)#([\w.]+)(?:=([^#/]+))?")
-_MEANING = ("labels", "class_order", "problem")
+_MEANING = ("labels", "class_order", "problem")  # The suffixes that say what the outputs mean.
 _NO_TYPE = "its config lacks the key 'model_type', and timm's 'architecture'."
 
-REGISTERED: dict[str, Reader] = {}  # These are asked first.
+REGISTERED: dict[str, Reader] = {}  # The user's readers, which are asked first.
 _READERS: tuple[Reader, ...] = (
     saved,
     npz,
-    checkpoint,
+    mmlab,
     pvt_authors,
     t2t_authors,
     tnt,
@@ -59,26 +54,27 @@ _READERS: tuple[Reader, ...] = (
 
 def read_weights(
     source: str,
-    overrides: Mapping[str, Any],
+    overrides: Fields,
     preprocessing: Preprocessing | None = None,
     *,
     with_decoder: bool = False,
 ) -> Weights:
-    """Loads weights as they were saved. `overrides` are module fields that a file can't state.
+    """Returns the weights of a source as they were saved.
 
-    A source may end in `#PART`, which `unwrap` explains, and in more fields as `#FIELD=VALUE`.
-    `#labels=`, `#class_order=` and `#problem=` say what the outputs mean.
-    Given the `preprocessing` that the caller will use, a reader does not refuse the file's own.
-    A masked autoencoder is read as its encoder alone, unless it is wanted `with_decoder`.
+    Args:
+      source: may end in `#PART`, for one of a checkpoint's models, and in any `#FIELD=VALUE`.
+      overrides: fields of the module that the file can't state, such as `num_heads`.
+      preprocessing: what the caller will use instead of the file's, which then needn't be readable.
+      with_decoder: whether a masked autoencoder keeps its decoder.
     """
-    name, part, fields = _split(source)
-    with _opened(name, preprocessing) as path, contextlib.ExitStack() as stack:
-        fields = _address(name)[1] | fields
+    name, part, suffix_fields = _split_suffixes(source)
+    with _fetch(name, preprocessing) as path, contextlib.ExitStack() as stack:
         opened = Opened(path, part, preprocessing)
         if peft_adapter.is_adapter(opened):
-            base = stack.enter_context(_opened(peft_adapter.base_of(opened), preprocessing))
-            opened = peft_adapter.Adapted(opened, base)
-        fields, is_workdir = fields | dict(overrides), saved.knows(opened)
+            base = stack.enter_context(_fetch(peft_adapter.find_base(opened), preprocessing))
+            opened = peft_adapter.AdaptedBase(opened, base)
+        fields = {**_resolve_name(name)[1], **suffix_fields, **overrides}
+        is_workdir = saved.knows(opened)
         meaning = {key: fields.pop(key) for key in _MEANING if key in fields}
         if is_workdir and not opened.part:
             weights = _read(opened, {})
@@ -87,7 +83,7 @@ def read_weights(
         else:
             weights = _read(opened, fields)
             if with_decoder and not npz.knows(opened):
-                weights = mae_decoder.with_published(weights, opened)
+                weights = mae_decoder.with_stored_decoder(weights, opened)
         seen = seen_files.read_workdir(path) if is_workdir else seen_files.read_export(path)
         weights = dataclasses.replace(_with_stated_meaning(weights, meaning), seen=seen)
     if is_dense(weights.module) or is_workdir:
@@ -95,8 +91,8 @@ def read_weights(
     return _with_usual_meaning(weights, meaning)
 
 
-def _with_stated_meaning(weights: Weights, meaning: Mapping[str, Any]) -> Weights:
-    """Applies the class names and the problem that follow a source."""
+def _with_stated_meaning(weights: Weights, meaning: dict[str, str]) -> Weights:
+    """Applies a source's `#labels=`, `#class_order=` and `#problem=`."""
     if "labels" in meaning and "class_order" in meaning:
         raise UserError("A source takes #labels= or #class_order=, and this has both.")
     if "labels" in meaning:
@@ -116,48 +112,64 @@ def _with_usual_meaning(weights: Weights, stated: Collection[str]) -> Weights:
     if weights.labels is None and weights.module.num_classes == 1000:
         _LOG.info("The weights name no classes, so their 1,000 are taken to be ImageNet's.")
         return dataclasses.replace(weights, labels=tuple(labels.imagenet().values()))
-    if (
-        weights.module.num_classes == 1
-        and weights.problem == "single_label"
-        and "problem" not in stated
-    ):
+    has_one_logit = weights.module.num_classes == 1 and weights.problem == "single_label"
+    if has_one_logit and "problem" not in stated:
         _LOG.info("The one output is taken to be a sigmoid's logit; #problem= says otherwise.")
         return dataclasses.replace(weights, problem="multi_label")
     return weights
 
 
 def place_of(source: str) -> Location:
-    """Where to look for the records of a source that may be a workdir."""
-    source = _split(source)[0]
+    """Returns the path of a source that may be a workdir, without downloading anything."""
+    source = _split_suffixes(source)[0]
     return storage.locate(source) if download.is_folder(source) else Path(source).expanduser()
 
 
 def read_npz_tree(path: str | os.PathLike[str]) -> Params:
-    """The arrays of a local or remote `.npz` file, nested under linen's names and unchecked."""
-    with _opened(os.fspath(path)) as local:
+    """Returns the arrays of a local or remote `.npz` file, unchecked, under linen's names.
+
+    Example:
+      params = vit_jax.checkpoint.load("ViT-B_16.npz")
+    """
+    with _fetch(os.fspath(path)) as local:
         return npz.read_tree(local)
 
 
-def _read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+def _read(opened: Opened, overrides: Fields) -> Weights:
+    """Reads a local source with the first reader that knows its format."""
     reader = next((x for x in (*REGISTERED.values(), *_READERS) if x.knows(opened)), None)
+    if reader is None and not opened.is_file:
+        raise UserError(_NO_TYPE)
     if reader is None:
-        raise UserError(_unknown(opened))
+        raise UserError(
+            f"its arrays, such as {next(iter(opened.arrays), 'none')}, are not those of a known "
+            "ViT, PVT or ResNet; for a transformers model, give the folder with its config.json."
+            + suggest_part(opened.arrays)
+        )
     if opened.part and reader in (saved, npz):
         raise UserError(f"#{opened.part} is for the checkpoints that torch writes; leave it out.")
-    fields = dict(overrides)
-    # The package's readers see a file's own channels in its arrays.
-    later = {"in_channels": fields.pop("in_channels", None)} if reader in _READERS else {}
-    later |= {"patch_size": fields.pop("patch_size", None)} if reader is npz else {}
+    converted = _converted_fields(reader)
     try:
-        weights = reader.read(opened, fields)
+        weights = reader.read(opened, {x: overrides[x] for x in overrides if x not in converted})
     except KeyError as error:
         raise UserError(f"its config lacks the key {error}.") from error
-    later = {name: value for name, value in later.items() if value is not None}
-    return adapt.with_overrides(weights, later) if later else weights
+    for field in converted:
+        if overrides.get(field) is not None:
+            weights = adapt.with_overrides(weights, {field: overrides[field]})
+    return weights
 
 
-def _split(source: str) -> tuple[str, str | None, dict[str, Any]]:
-    """The source itself, and the part and the fields that follow it. A path may have a # too."""
+def _converted_fields(reader: Reader) -> tuple[str, ...]:
+    """Returns the fields that a reader finds in the file, so that overrides convert its arrays."""
+    if reader not in _READERS:
+        return ()
+    if reader is tnt:  # Its files don't tell their patch size.
+        return ("in_channels",)
+    return ("in_channels", "patch_size") if reader is npz else ("patch_size", "in_channels")
+
+
+def _split_suffixes(source: str) -> tuple[str, str | None, dict[str, Any]]:
+    """Splits `NAME#PART#FIELD=VALUE` into those three. A path that exists keeps any # in it."""
     part, fields = None, {}
     while (found := _SUFFIX.fullmatch(source)) and not Path(source).expanduser().exists():
         source, key, value = found.groups()
@@ -177,78 +189,64 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _require_supported(preprocessing: Preprocessing | None, folder: Path) -> None:
-    """From its configs alone. A registered reader may know any model."""
+def _require_supported(folder: Path, preprocessing: Preprocessing | None) -> None:
+    """Refuses an unsupported model from its configs, before its weights are downloaded."""
     opened = Opened(folder, None, preprocessing)
-    if (adapter := opened.json(peft_adapter.CONFIG)) is not None:
+    if (adapter := opened.json(ADAPTER_CONFIG)) is not None:
         peft_adapter.require_supported(adapter)
-    if REGISTERED or opened.config is None:
+    if REGISTERED or opened.config is None:  # A user's reader may know any model.
         return
     if tnt.knows(opened):
         tnt.from_config(opened.config)
     elif timm_folder.knows(opened):
         timm_folder.require_supported(opened.config)
     elif transformers_folder.knows(opened):
-        transformers_folder.require_readable(opened)
+        transformers_folder.require_supported(opened)
     else:
         raise UserError(_NO_TYPE)
 
 
 @contextlib.contextmanager
-def _opened(source: str, preprocessing: Preprocessing | None = None) -> Iterator[Location]:
+def _fetch(source: str, preprocessing: Preprocessing | None = None) -> Iterator[Location]:
     """Yields a source's path, local unless it is a workdir's, and names the source in any error."""
     local = Path(source).expanduser()
-    downloads = False
+    download_path = None
     try:
-        address, _ = _address(source)
-        is_folder = download.is_folder(address)
-        downloads = address.startswith(("gs://", "https://", "http://")) and not is_folder
-        if is_folder:
+        address, _ = _resolve_name(source)
+        if download.is_folder(address):
             yield _fetch_folder(storage.locate(address))
         elif address.startswith("hf://"):
-            yield hub.fetch_repository(
-                address, functools.partial(_require_supported, preprocessing)
-            )
-        elif downloads:
-            yield download.fetch_file(address)
+            yield hub.fetch_repository(address, lambda x: _require_supported(x, preprocessing))
+        elif address.startswith(("gs://", "https://", "http://")):
+            download_path = download.cache_path(address)
+            yield download.fetch_file(address, download_path)
         elif source and local.exists():
             yield local
         else:
             raise UserError(_not_found(source))
     except UserError as error:
-        if downloads and isinstance(error, DamagedFileError):
-            download.cache_path(address).unlink()
+        if download_path and isinstance(error, DamagedFileError):
+            download_path.unlink()
         raise UserError(f"Can't load {source}: {error}") from error
 
 
 def _fetch_folder(folder: Location) -> Location:
-    """A workdir is read in place, since it changes and most of it is the optimizer's state."""
+    """Downloads a bucket's folder. A workdir is large and changes, so it is read in place."""
     if saved.knows(Opened(folder)):
         return folder
     names = [path.name for path in folder.iterdir()]
-    arrays = model_files(names, lambda name: folder / name)
-    arrays += [x for x in names if x.startswith("adapter_model.")]
+    arrays = weight_files(names, lambda name: folder / name)
     configs = [name for name in names if name.endswith(".json")]
     return download.fetch_files(str(folder), arrays + configs) if arrays else folder
 
 
-def _address(source: str) -> tuple[str, dict[str, Any]]:
-    """Where a published name's weights are, and the fields that the name sets."""
+def _resolve_name(source: str) -> tuple[str, dict[str, Any]]:
+    """Returns a published name's address and the fields it implies. Other sources are unchanged."""
     if source in CATALOGUE and not Path(source).exists():
         return CATALOGUE[source].address, {}
-    if hub_names.is_timm_name(source) and not Path(source).exists():
-        return hub_names.resolve(source)
+    if architectures.is_timm_name(source) and not Path(source).exists():
+        return architectures.hub_address(source)
     return source, {}
-
-
-def _unknown(opened: Opened) -> str:
-    if not opened.is_file:
-        return _NO_TYPE
-    return (
-        f"its arrays, such as {next(iter(opened.arrays), 'none')}, are not those of a known ViT, "
-        "PVT or ResNet; for a transformers model, give the folder with its config.json."
-        + unwrap.hint(opened.arrays)
-    )
 
 
 def _not_found(source: str) -> str:

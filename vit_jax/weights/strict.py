@@ -1,4 +1,4 @@
-"""Matching a file's arrays to a module's parameters, with nothing missing and nothing left over."""
+"""Matches a file's arrays to a module's parameters exactly, and reads sizes from their shapes."""
 
 import collections
 import dataclasses
@@ -6,18 +6,16 @@ import logging
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from vit_jax import models
 from vit_jax.errors import UserError, abridged
-from vit_jax.models.params.tree import Params, Shape, nest, param_shapes
+from vit_jax.models.params.tree import Params, Shape, nest
 from vit_jax.models.variants import BUILT_IN
+from vit_jax.weights.reader import Arrays, Fields
 
 _LOG = logging.getLogger(__name__)
-
-Arrays = Mapping[str, np.ndarray]
 
 _UNUSED = ".num_batches_tracked"  # torch counts BatchNorm's updates.
 
@@ -32,16 +30,13 @@ class Stored:
 
 
 def take_params(
-    arrays: Arrays, module: models.Network, locate: Callable[[str, Shape], Stored]
-) -> Params:
-    """Returns the module's parameters in float32. Errors use the file's own array names."""
-    return take_shapes(arrays, param_shapes(module), locate)
-
-
-def take_shapes(
     arrays: Arrays, shapes: Mapping[str, Shape], locate: Callable[[str, Shape], Stored]
 ) -> Params:
-    """`take_params`, for any parameters."""
+    """Returns the parameters that have these `shapes`, nested and in float32.
+
+    `locate` says where the file keeps each one. Any missing, extra, misshapen or non-finite array
+    is an error, which names the array as the file does.
+    """
     plan = {name: locate(name, shape) for name, shape in shapes.items()}
     expected = {stored.key: stored.shape for stored in plan.values()}
     faults = {
@@ -69,7 +64,7 @@ def _refuse(faults: Mapping[str, list[str]]) -> None:
 
 
 def shape_of(arrays: Arrays, key: str, ndim: int) -> Shape:
-    """The shape of an array that the architecture is worked out from."""
+    """Returns the shape of an array, which must be present and have `ndim` axes."""
     if key not in arrays:
         _refuse({"missing": [key]})
     if arrays[key].ndim != ndim:
@@ -78,13 +73,16 @@ def shape_of(arrays: Arrays, key: str, ndim: int) -> Shape:
 
 
 def require_shape(arrays: Arrays, key: str, shape: Shape) -> None:
-    """For an array that a reader converts before `take_params` sees it."""
+    """Checks the shape of an array that a reader converts before `take_params` sees it."""
     if shape_of(arrays, key, len(shape)) != shape:
         _refuse({"misshapen": [f"{key} (is {arrays[key].shape}, should be {shape})"]})
 
 
-def usual_size(arrays: Arrays, pattern: str, axis: int) -> int:
-    """The commonest length of an axis among arrays whose names match; a bad one is outvoted."""
+def common_size(arrays: Arrays, pattern: str, axis: int) -> int:
+    """Returns the commonest length of an axis among the arrays whose names match `pattern`.
+
+    One misshapen array is thus reported as such, and doesn't make all the others look wrong.
+    """
     matching = (array for key, array in arrays.items() if re.fullmatch(pattern, key))
     sizes = collections.Counter(x.shape[axis] for x in matching if -x.ndim <= axis < x.ndim)
     if not sizes:
@@ -93,39 +91,37 @@ def usual_size(arrays: Arrays, pattern: str, axis: int) -> int:
 
 
 def highest_index(arrays: Arrays, pattern: str, default: int = 0) -> int:
-    """The largest number that `pattern`'s group captures at the start of an array's name."""
+    """Returns the largest number that `pattern` captures at the start of an array's name."""
     return max((int(m[1]) for key in arrays if (m := re.match(pattern, key))), default=default)
 
 
-def outputs_of(arrays: Arrays, bias: str, kernel: str, axis: int) -> int:
-    """The width of an optional dense layer, or 0 if the file has neither of its arrays."""
+def output_width(arrays: Arrays, bias: str, kernel: str, axis: int) -> int:
+    """Returns the width of an optional dense layer, or 0 if the file has neither of its arrays."""
     if bias in arrays:
         return shape_of(arrays, bias, 1)[0]
     return shape_of(arrays, kernel, 2)[axis] if kernel in arrays else 0
 
 
-def inputs_of(arrays: Arrays, kernel: str, axis: int) -> int:
-    """The channels that the first convolution reads. `take_params` names one that is lost."""
+def input_channels(arrays: Arrays, kernel: str, axis: int) -> int:
+    """Returns the first kernel's input channels, or 3 if `take_params` will refuse it."""
     return arrays[kernel].shape[axis] if kernel in arrays and arrays[kernel].ndim == 4 else 3
 
 
 def square_side(key: str, patches: int) -> int:
-    """The side of the grid that a position table covers."""
+    """Returns the side of the square grid that the position table `key` covers."""
     if patches < 1 or math.isqrt(patches) ** 2 != patches:
         raise UserError(f"{key} has {patches} patch positions, which is not a square grid.")
     return math.isqrt(patches)
 
 
 def refuse_lost_last_block(
-    module: models.Classifier,
-    field: str,
-    overrides: Mapping[str, Any],
-    block_name: Callable[[int, int], str],
+    module: models.Classifier, field: str, overrides: Fields, block_name: str
 ) -> None:
     """Refuses a published architecture that is one block short, and warns of other odd depths.
 
     A file with no config shows a lost block as a gap in its numbering, unless it was the last.
-    `field` holds the depth of each stage, and `block_name` gives the file's name for a block.
+    `field` holds the depth of each stage. `block_name` is a template of the file's name for a
+    block, in which `{block}` counts from 0, and `{stage}` and `{unit}` count from 1.
     """
 
     def depths_of(module: models.Classifier) -> Shape:
@@ -140,9 +136,10 @@ def refuse_lost_last_block(
     setting = f"{field}={getattr(module, field)}"
     for stage, depth in enumerate(depths):
         if (*depths[:stage], depth + 1, *depths[stage + 1 :]) in published:
+            lost = block_name.format(stage=stage + 1, block=depth, unit=depth + 1)
             raise UserError(
-                f"{block_name(stage, depth)} is missing, and the published models of this width "
-                f"have it; if that is meant, load it with {setting}."
+                f"{lost} is missing, and the published models of this width have it; if that is "
+                f"meant, load it with {setting}."
             )
     _LOG.warning("No published model of this width has %s; has the file lost blocks?", setting)
 

@@ -1,4 +1,4 @@
-"""Parameters, together with everything that gives them their meaning."""
+"""`Weights`: a model's parameters, together with everything that is needed to use them."""
 
 import dataclasses
 import hashlib
@@ -14,11 +14,7 @@ from vit_jax.errors import UserError
 from vit_jax.models import backbone
 from vit_jax.models.fields import is_plain, size_fields
 from vit_jax.models.head import split_head
-from vit_jax.models.params.tree import (
-    Params,
-    drawn_params,
-    flatten,
-)
+from vit_jax.models.params.tree import Params, drawn_params, flatten
 from vit_jax.weights.seen import SeenImages
 
 PROBLEMS = ("single_label", "multi_label", "regression")
@@ -26,16 +22,24 @@ PROBLEMS = ("single_label", "multi_label", "regression")
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """A model's architecture and numerics (`module`), parameters, preprocessing and class names.
+    """A model as plain data. Readers return one, and training and the exports take one.
 
-    BatchNorm's running statistics, if there are any, are the branch `batch_stats` of `params`.
-    The preprocessing is fitted to the module's input channels.
-    `problem` says what a classifier's outputs are: the logits of a softmax (`single_label`), of a
-    sigmoid for each class (`multi_label`), or values in their targets' units (`regression`).
-    `seen` records the images that they were trained on, if this project trained them.
+    Attributes:
+      module: the linen module, whose fields hold the architecture and its numerics.
+      params: its nested parameters. BatchNorm's running statistics are the branch `batch_stats`.
+      preprocessing: how to resize and normalise images. It is fitted to the module's channels.
+      labels: the name of each output, if they are known.
+      problem: what a classifier's outputs are: the logits of a softmax (`single_label`), of a
+        sigmoid for each class (`multi_label`), or values in their targets' units (`regression`).
+      seen: the images that the model was trained on, if this project trained it.
+
+    Example:
+      module = vit_jax.models.get_model("ViT-S_16", num_classes=2)
+      params = module.init(jax.random.key(0), np.zeros((1, 224, 224, 3)), train=False)["params"]
+      model = vit_jax.Model(Weights(module, params, Preprocessing(), labels=("cat", "dog")))
     """
 
-    module: Any  # A linen module, as `models.backbone` describes it.
+    module: Any
     params: Params = dataclasses.field(repr=False)
     preprocessing: Preprocessing
     labels: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
@@ -54,10 +58,10 @@ class Weights:
 
     @property
     def has_trained_head(self) -> bool:
-        """False if the head is absent or zero, as in most ImageNet-21k files."""
+        """Whether the head is present and not all zeros. In most ImageNet-21k files it is not."""
         if backbone.is_dense(self.module):
             return True
-        if not self._head:  # Another's module may have no array that is shaped by its classes.
+        if not self._head:  # A user's module may have no array that is shaped by its classes.
             return bool(self.module.num_classes) and not backbone.is_ours(self.module)
         return any(np.any(x) for name, x in self._head.items() if not name.endswith("bias"))
 
@@ -66,14 +70,15 @@ class Weights:
         return flatten(split_head(self.module, self.params, self.preprocessing.size)[1])
 
     def require_classifier(self) -> None:
-        """Refuses a dense model."""
+        """Raises `UserError` if these are the weights of a segmenter or a detector."""
         if backbone.is_dense(self.module):
             raise UserError(
-                f"These weights are a {type(self.module).__name__}, and this needs a classifier's."
+                f"These weights are a {type(self.module).__name__}, and this needs a classifier's. "
+                "To train them, use a recipe for segmentation or detection."
             )
 
     def require_trained_head(self) -> None:
-        """Refuses weights that can't classify."""
+        """Raises `UserError` unless `has_trained_head` is true."""
         if not self.has_trained_head:
             fault = "a zeroed head" if self._head else "no classification head"
             raise UserError(
@@ -83,26 +88,26 @@ class Weights:
 
 
 def fresh_weights(name: str, seed: int, **fields: Any) -> Weights:
-    """A named variant, initialised as by its authors, with their preprocessing."""
+    """Returns random weights for a named variant, on the default device."""
     weights = initialised(models.get_model(name, head=fields.pop("head", None)), seed, fields)
     return dataclasses.replace(weights, params=jax.device_put(weights.params))
 
 
 def initialised(module: Any, seed: int, changes: Mapping[str, Any]) -> Weights:
-    """Fresh weights on the host, with some fields changed. Any module takes `image_size`."""
+    """Returns random weights on the host. `changes` set the module's fields and `image_size`."""
     fields = dict(changes)
     size = fields.pop("image_size", None) or backbone.size_of(module)
     module = models.with_fields(module, **fields | size_fields(module, size))
     size = (size, size) if isinstance(size, int) else size
-    authors = dataclasses.replace(backbone.default_preprocessing(module), size=size)
-    params = drawn_params(module, seed, authors.size)
+    preprocessing = dataclasses.replace(backbone.default_preprocessing(module), size=size)
+    params = drawn_params(module, seed, preprocessing.size)
     if backbone.is_dense(module):
-        authors = authors.for_whole_images(module.published_size)
-    return Weights(module, params, authors)
+        preprocessing = preprocessing.for_whole_images(module.published_size)
+    return Weights(module, params, preprocessing)
 
 
 def digest_of(weights: Weights) -> str:
-    """A SHA-256 of what decides a model's outputs. A field that is at its default adds nothing."""
+    """Returns a SHA-256 of what decides a model's outputs. Fields at their defaults don't count."""
     chosen = [
         (field.name, getattr(part, field.name))
         for part in (weights.module, weights.preprocessing)
@@ -116,7 +121,7 @@ def digest_of(weights: Weights) -> str:
 
 
 def body_digest(params: Params, *, with_head: bool = False) -> str:
-    """A SHA-256 of the parameters' names and values. By default, a layer `head` is left out."""
+    """Returns a SHA-256 of the parameters' names and values, by default without the head's."""
     digest = hashlib.sha256()
     for name, array in sorted(flatten(params).items()):
         if with_head or not name.startswith("head/"):

@@ -1,4 +1,4 @@
-"""The `.npz` files of Google's vision_transformer and big_vision repositories."""
+"""Reads the `.npz` files of Google's vision_transformer and big_vision repositories, and ours."""
 
 import dataclasses
 import logging
@@ -6,7 +6,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,11 @@ from vit_jax import models
 from vit_jax.config.preprocessing import BIG_VISION, GOOGLE_VIT
 from vit_jax.errors import DamagedFileError, UserError
 from vit_jax.io.files import json_object
-from vit_jax.models.params.tree import Params, Shape, nest
+from vit_jax.models.params.tree import Params, Shape, nest, param_shapes
 from vit_jax.weights import strict
 from vit_jax.weights.description import problem_of, rebuild, require_known_format
-from vit_jax.weights.reader import Opened
-from vit_jax.weights.strict import Arrays, Stored
+from vit_jax.weights.reader import Arrays, Config, Fields, Opened
+from vit_jax.weights.strict import Stored
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -32,8 +32,10 @@ COMMENT_PREFIX = b"vit_jax "
 _WRAPPERS = ("params/", "opt/target/")
 _TABLE = "Transformer/posembed_input/pos_embedding"
 _TABLE_KEYS = (_TABLE, "pos_embedding", "Transformer/pos_embedding")
-_SCANNED = "Transformer/encoderblock/"
+_SCANNED = "Transformer/encoderblock/"  # big_vision may stack all the blocks' arrays under this.
+_BLOCK_NAME = "Transformer/encoderblock_{block}"
 _BLOCK = r"Transformer/encoderblock(_\d+)?/"
+# Most of Google's files are older than linen, and number a block's layers differently.
 _PRE_LINEN = {
     "/MultiHeadDotProductAttention_0/": "/MultiHeadDotProductAttention_1/",
     "/LayerNorm_1/": "/LayerNorm_2/",
@@ -42,54 +44,43 @@ _PRE_LINEN = {
 
 
 def knows(opened: Opened) -> bool:
-    """By its ending."""
+    """Returns whether the source is an `.npz` file."""
     return opened.is_file and opened.path.suffix.lower() == ".npz"
 
 
-def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
-    """See `read_npz`."""
-    return read_npz(opened.path, overrides)
-
-
-def read_npz(path: Path, overrides: Mapping[str, Any]) -> Weights:
+def read(opened: Opened, overrides: Fields) -> Weights:
     """Works out the architecture from the arrays' names and shapes, and loads them strictly."""
-    arrays, wrapped = _read_arrays(path)
-    if description := _description(path):
+    arrays, is_wrapped = _read_arrays(opened.path)
+    if description := _read_description(opened.path):
         return _read_exported(arrays, description, overrides)
-    layout = _Layout.of(arrays)
-    module = models.with_fields(_architecture(arrays, layout, overrides), **overrides)
-    params = strict.take_params(
-        arrays, module, lambda name, shape: layout.locate(name, shape, module)
-    )
-    strict.refuse_lost_last_block(
-        module, "num_layers", overrides, lambda _, index: f"Transformer/encoderblock_{index}"
-    )
-    strict.refuse_lost_last_block(
-        module, "resnet_layers", overrides, lambda stage, i: f"block{stage + 1}/unit{i + 1}"
-    )
-    big_vision = not layout.pre_linen and (wrapped or layout.scanned or layout.table != _TABLE)
-    assert module.image_size is not None
+    layout = _Layout(arrays)
+    module = models.with_fields(_infer_module(arrays, layout, overrides), **overrides)
+    params = strict.take_params(arrays, param_shapes(module), partial(layout.locate, module))
+    strict.refuse_lost_last_block(module, "num_layers", overrides, _BLOCK_NAME)
+    strict.refuse_lost_last_block(module, "resnet_layers", overrides, "block{stage}/unit{unit}")
+    big_vision = not layout.pre_linen and (is_wrapped or layout.scanned or layout.table != _TABLE)
     authors = BIG_VISION if big_vision else GOOGLE_VIT
     return Weights(module, params, dataclasses.replace(authors, size=module.image_size))
 
 
 def read_tree(path: Path) -> Params:
-    """The file's arrays as they are, nested under linen's names."""
+    """Returns the file's arrays as they are, nested under linen's names."""
     arrays, _ = _read_arrays(path)
-    if _Layout.of(arrays).pre_linen:
+    if _Layout(arrays).pre_linen:
         for linen, old in _PRE_LINEN.items():
             arrays = {key.replace(old, linen): array for key, array in arrays.items()}
     return nest(arrays)
 
 
 def published_name(name: str) -> str:
-    """A parameter's name in Google's files, most of which are older than linen."""
+    """Returns a parameter's name in Google's files from before linen."""
     for linen, old in _PRE_LINEN.items():
         name = name.replace(linen, old)
     return name
 
 
-def _description(path: Path) -> dict[str, Any] | None:
+def _read_description(path: Path) -> dict[str, Any] | None:
+    """Returns what our export recorded of its model, or None for any other file."""
     with zipfile.ZipFile(path) as archive:
         comment = archive.comment
     if not comment.startswith(COMMENT_PREFIX):
@@ -102,15 +93,13 @@ def _description(path: Path) -> dict[str, Any] | None:
     return description
 
 
-def _read_exported(
-    arrays: Arrays, description: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> Weights:
+def _read_exported(arrays: Arrays, description: Config, overrides: Fields) -> Weights:
     stored, preprocessing, labels = rebuild(description)
     module = models.with_fields(stored, **overrides)
     if module.position_embedding != "learned":  # The table is there for other loaders.
         arrays = {key: array for key, array in arrays.items() if key != _TABLE}
     params = strict.take_params(
-        arrays, module, lambda name, shape: Stored(published_name(name), shape)
+        arrays, param_shapes(module), lambda name, shape: Stored(published_name(name), shape)
     )
     return Weights(module, params, preprocessing, labels, problem_of(description))
 
@@ -132,35 +121,20 @@ def _read_arrays(path: Path) -> tuple[dict[str, np.ndarray], bool]:
     return arrays, bool(wrapper)
 
 
-@dataclasses.dataclass(frozen=True)
 class _Layout:
     """Which of the published conventions a file follows."""
 
-    pre_linen: bool
-    scanned: bool
-    table: str | None
-    slots: int
+    def __init__(self, arrays: Arrays) -> None:
+        old_names = sum(name in key for key in arrays for name in _PRE_LINEN.values())
+        self.pre_linen = old_names > sum(name in key for key in arrays for name in _PRE_LINEN)
+        self.scanned = any(key.startswith(_SCANNED) for key in arrays)
+        self.table = next((key for key in _TABLE_KEYS if key in arrays), None)
+        self.slots = strict.shape_of(arrays, self.table, 3)[1] if self.table else 0
+        # Google's position tables have a slot for the class token, and big_vision's don't.
+        self.class_slot = self.slots > 1 and math.isqrt(self.slots - 1) ** 2 == self.slots - 1
 
-    @classmethod
-    def of(cls, arrays: Arrays) -> "_Layout":
-        table = next((key for key in _TABLE_KEYS if key in arrays), None)
-        votes = [
-            sum(name in key for key in arrays for name in names)
-            for names in (_PRE_LINEN.values(), _PRE_LINEN.keys())
-        ]
-        return cls(
-            pre_linen=votes[0] > votes[1],
-            scanned=any(key.startswith(_SCANNED) for key in arrays),
-            table=table,
-            slots=strict.shape_of(arrays, table, 3)[1] if table else 0,
-        )
-
-    @property
-    def class_slot(self) -> bool:
-        """Whether the table has a slot for the class token. big_vision's does not."""
-        return self.slots > 1 and math.isqrt(self.slots - 1) ** 2 == self.slots - 1
-
-    def locate(self, name: str, shape: Shape, module: Any) -> Stored:
+    def locate(self, module: Any, name: str, shape: Shape) -> Stored:
+        """Returns where the file keeps one of the module's parameters."""
         if name == _TABLE and self.table not in (None, _TABLE) and not self.class_slot:
             # big_vision adds no position to the class token, which is a slot of zeros here.
             added = int(module.classifier.startswith("token"))
@@ -179,15 +153,13 @@ class _Layout:
         return Stored(name, shape)
 
 
-def _architecture(
-    arrays: Arrays, layout: _Layout, overrides: Mapping[str, Any]
-) -> models.Classifier:
+def _infer_module(arrays: Arrays, layout: _Layout, overrides: Fields) -> Any:
     if not any(key.startswith("Transformer/") for key in arrays):
         raise UserError("it does not hold a ViT, for no array's name starts with Transformer/.")
     rows, columns, _, _ = strict.shape_of(arrays, "embedding/kernel", 4)
     has_token = "cls" in arrays or layout.class_slot
     if layout.scanned:
-        num_layers = strict.usual_size(arrays, _SCANNED + ".*", 0)
+        num_layers = strict.common_size(arrays, _SCANNED + ".*", 0)
     else:
         num_layers = strict.highest_index(arrays, r"Transformer/encoderblock_(\d+)/") + 1
 
@@ -199,19 +171,19 @@ def _architecture(
         _LOG.info("The file has no position table, so big_vision's sincos2d is assumed.")
 
     resnet = _resnet_fields(arrays)
+    first_kernel = "conv_root/kernel" if resnet else "embedding/kernel"
+    pre_logits = strict.output_width(arrays, "pre_logits/bias", "pre_logits/kernel", 1)
     module = models.VisionTransformer(
         patch_size=(rows, columns),
-        hidden_size=strict.usual_size(arrays, r"Transformer/.*[nN]orm.*", -1),
+        hidden_size=strict.common_size(arrays, r"Transformer/.*[nN]orm.*", -1),
         num_layers=num_layers,
-        mlp_dim=strict.usual_size(arrays, _BLOCK + r"MlpBlock_\d/Dense_0/.*", -1),
-        num_heads=strict.usual_size(arrays, _BLOCK + r".*/(query|key|value)/.*", -2),
-        num_classes=strict.outputs_of(arrays, "head/bias", "head/kernel", 1),
+        mlp_dim=strict.common_size(arrays, _BLOCK + r"MlpBlock_\d/Dense_0/.*", -1),
+        num_heads=strict.common_size(arrays, _BLOCK + r".*/(query|key|value)/.*", -2),
+        num_classes=strict.output_width(arrays, "head/bias", "head/kernel", 1),
         classifier="token" if has_token else "gap",
         position_embedding="sincos2d" if sincos else "learned",
-        representation_size=(
-            strict.outputs_of(arrays, "pre_logits/bias", "pre_logits/kernel", 1) or None
-        ),
-        in_channels=strict.inputs_of(arrays, f"{'conv_root' if resnet else 'embedding'}/kernel", 2),
+        representation_size=pre_logits or None,
+        in_channels=strict.input_channels(arrays, first_kernel, 2),
         **resnet,
     )
     if not layout.table:
@@ -225,9 +197,6 @@ def _resnet_fields(arrays: Arrays) -> dict[str, Any]:
     if not any(key.startswith(("conv_root/", "gn_root/")) for key in arrays):
         return {}
     stages = range(1, strict.highest_index(arrays, r"block(\d+)/") + 1)
-    return {
-        "resnet_layers": tuple(
-            strict.highest_index(arrays, rf"block{stage}/unit(\d+)/", default=1) for stage in stages
-        ),
-        "resnet_width_factor": strict.usual_size(arrays, r"(conv|gn)_root/.*", -1) / 64,
-    }
+    units = [strict.highest_index(arrays, rf"block{n}/unit(\d+)/", default=1) for n in stages]
+    width = strict.common_size(arrays, r"(conv|gn)_root/.*", -1)
+    return {"resnet_layers": tuple(units), "resnet_width_factor": width / 64}

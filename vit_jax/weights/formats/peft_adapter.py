@@ -1,26 +1,26 @@
-"""LoRA adapters that peft saved. They are merged into their base's arrays before any reader."""
+"""Merges a LoRA adapter that peft saved into its base model's arrays, for any reader to read."""
 
 import functools
 import logging
 import math
 import re
-from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from vit_jax.errors import UserError, abridged
 from vit_jax.weights.formats.transformers import array_names
-from vit_jax.weights.model_files import file_names, has_standard_model
-from vit_jax.weights.reader import Opened, read_arrays
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    file_names,
+    has_standard_model,
+)
+from vit_jax.weights.reader import Arrays, Config, Opened, read_arrays
 
 _LOG = logging.getLogger(__name__)
 
-CONFIG = "adapter_config.json"
-
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# The keys of adapter_config.json that the merge follows.
 _HONOURED = {
     *("peft_type", "base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern"),
     *("use_rslora", "use_dora", "lora_bias", "init_lora_weights"),
@@ -32,43 +32,39 @@ _HARMLESS = {
     *("auto_mapping", "peft_version", "megatron_core", "qalora_group_size", "eva_config"),
     *("fan_in_fan_out", "runtime_config"),  # peft turns the first off for a linear layer.
 }
-_NAMES = ("id2label", "label_names", "labels")
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_LABEL_KEYS = ("id2label", "label_names", "labels")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # Others change the base's weights.
+_WRAPPERS = re.compile(r"^(base_model\.model\.)|\.base_layer|\.modules_to_save(\.default)?")
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|magnitude_vector)(?:\.default)?(?:\.(weight|bias))?")
 
 
-def files(names: Collection[str]) -> list[str]:
-    """Among a folder's files, one copy of an adapter's arrays."""
-    return [name for name in _FILES if name in names][:1]
-
-
 def is_adapter(opened: Opened) -> bool:
-    """Whether it is a folder with one, or the adapter's own file."""
-    if not (opened.folder / CONFIG).exists():
+    """Returns whether the source is an adapter's folder, or its file of arrays."""
+    if not (opened.folder / ADAPTER_CONFIG).exists():
         return False
-    if opened.is_file and opened.path.name not in _FILES:
+    if opened.is_file and opened.path.name not in ADAPTER_FILES:
         _LOG.warning("The adapter beside %s is left out; name the folder for it.", opened.path.name)
         return False
     return True
 
 
-def require_supported(config: Mapping[str, Any]) -> None:
+def require_supported(config: Config) -> None:
     """Refuses whatever would make peft's outputs differ from those of the merged weights."""
     if config.get("peft_type") != "LORA":
         raise UserError(f"its adapter is {config.get('peft_type')}, and only LORA is supported.")
     unknown = {x: y for x, y in config.items() if y and x not in _HONOURED | _HARMLESS}
-    if config.get("init_lora_weights", True) not in _KEEP_THE_BASE:
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
         unknown["init_lora_weights"] = config["init_lora_weights"]
     if unknown:
         raise UserError(
-            f"its {CONFIG} asks for {unknown}, which is not supported; save the model that peft's "
-            "merge_and_unload() returns, and load that."
+            f"its {ADAPTER_CONFIG} asks for {unknown}, which is not supported; save the model "
+            "that peft's merge_and_unload() returns, and load that."
         )
 
 
-def base_of(adapter: Opened) -> str:
-    """The source of the model beside the adapter or, with none there, of the one that it names."""
-    folder, config = adapter.folder, adapter.json(CONFIG) or {}
+def find_base(adapter: Opened) -> str:
+    """Returns the source of the model beside the adapter, or else of the one its config names."""
+    folder, config = adapter.folder, adapter.json(ADAPTER_CONFIG) or {}
     require_supported(config)
     if has_standard_model(file_names(folder)):
         return str(folder)
@@ -80,21 +76,21 @@ def base_of(adapter: Opened) -> str:
             return f"hf://{name}@{config.get('revision') or ''}".removesuffix("@")
     raise UserError(
         f"its adapter's base, {name or 'which has no name'}, was not found; set "
-        f"base_model_name_or_path in {CONFIG}, or put the base's files beside it."
+        f"base_model_name_or_path in {ADAPTER_CONFIG}, or put the base's files beside it."
     )
 
 
-class Adapted(Opened):
-    """A base with an adapter merged in. A config beside the adapter replaces the base's."""
+class AdaptedBase(Opened):
+    """A base model with an adapter merged in. A config beside the adapter replaces the base's."""
 
     def __init__(self, adapter: Opened, base: Path) -> None:
         super().__init__(base, adapter.part, adapter.preprocessing)
         self._adapter = adapter
-        if (base / CONFIG).exists() and not base.samefile(adapter.folder):
+        if (base / ADAPTER_CONFIG).exists() and not base.samefile(adapter.folder):
             raise UserError(f"its base, {base}, has an adapter too; merge that one first.")
 
-    def json(self, name: str) -> Mapping[str, Any] | None:
-        """The adapter's file, or else the base's."""
+    def json(self, name: str) -> Config | None:
+        """Returns the contents of the adapter's JSON file of this name, or else of the base's."""
         is_processor = name.endswith("processor_config.json")
         has_own = is_processor and any(self._adapter.folder.glob("p*rocessor_config.json"))
         if (own := self._adapter.json(name)) is not None or has_own:
@@ -104,69 +100,71 @@ class Adapted(Opened):
 
     @functools.cached_property
     def arrays(self) -> Arrays:
-        """The base's, after the adapter's changes."""
+        """The base model's arrays, with the adapter merged in."""
+        config = self._adapter.json(ADAPTER_CONFIG) or {}
         family = (self.config or {}).get("model_type", "")
         _LOG.info("Merged the LoRA adapter into its base, %s.", self.path)
-        return _merged(super().arrays, self._changes, self._adapter.json(CONFIG) or {}, family)
+        return _merge(super().arrays, self._adapter_arrays, config, family)
 
     @functools.cached_property
-    def _changes(self) -> Arrays:
-        folder = self._adapter.folder
-        if not (found := files(file_names(folder))):
-            raise UserError(f"it has {CONFIG}, and no {_FILES[0]}.")
-        return {
-            re.sub(r"^(base_model\.model\.)|\.base_layer|\.modules_to_save(\.default)?", "", x): y
-            for x, y in read_arrays(folder / found[0]).items()
-            if ".original_module." not in x
-        }
+    def _adapter_arrays(self) -> Arrays:
+        """The adapter's arrays, without what peft's wrappers add to their names."""
+        paths = [self._adapter.folder / name for name in ADAPTER_FILES]
+        if not (path := next(filter(Path.is_file, paths), None)):
+            raise UserError(f"it has {ADAPTER_CONFIG}, and no {ADAPTER_FILES[0]}.")
+        arrays = read_arrays(path)
+        return {_WRAPPERS.sub("", x): arrays[x] for x in arrays if ".original_module." not in x}
 
-    def _for_new_head(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The base's class names and problem can't be those of a head of another size."""
-        heads = ("classifier.weight", "head.weight", "fc.weight")
-        head = next((self._changes[name] for name in heads if name in self._changes), None)
-        names = next((config[key] for key in _NAMES if config.get(key)), None)
+    def _for_new_head(self, config: Config) -> Config:
+        """Drops the base's class names and problem if the adapter has a head of another size."""
+        heads = map(self._adapter_arrays.get, ("classifier.weight", "head.weight", "fc.weight"))
+        head = next((kernel for kernel in heads if kernel is not None), None)
+        names = next((config[key] for key in _LABEL_KEYS if config.get(key)), None)
         if head is None or not names:
             return config
         if len(head) == len(names):
             _LOG.info("The adapter has its own head, which is taken to have the base's classes.")
             return config
         _LOG.info("The adapter does not name its %d classes, so they go by number.", len(head))
-        stale = (*_NAMES, "problem_type")
+        stale = (*_LABEL_KEYS, "problem_type")
         return {key: value for key, value in config.items() if key not in stale}
 
 
-def _merged(base: Arrays, adapter: Arrays, config: Mapping[str, Any], family: str) -> Arrays:
-    """W + sBA. DoRA then gives each output's row the length that it learned."""
-    steps, lengths, whole = {}, {}, {}
+def _merge(base: Arrays, adapter: Arrays, config: Config, family: str) -> Arrays:
+    """Returns the arrays with each W replaced by W + sBA. DoRA then rescales each output's row."""
+    deltas, magnitudes, replaced = {}, {}, {}
     for name, array in adapter.items():
-        layer, kind, leaf = found.groups() if (found := _FACTOR.fullmatch(name)) else (name, "", "")
+        found = _FACTOR.fullmatch(name)
+        layer, kind, leaf = found.groups() if found else (name, "", "")
         if not kind:
-            whole[name] = array
+            replaced[name] = array
         elif kind == "magnitude_vector":
-            lengths[f"{layer}.weight"] = array.reshape(-1)
+            magnitudes[f"{layer}.weight"] = array.reshape(-1)
         elif kind == "B":
-            steps[f"{layer}.{leaf}"] = _step(adapter, name, layer, config)
+            deltas[f"{layer}.{leaf}"] = _lora_delta(adapter, name, layer, config)
         elif name.replace(".lora_A", ".lora_B") not in adapter:
             raise UserError(f"its adapter has {name}, and no lora_B for it.")
 
-    arrays, whole, steps, lengths = (
-        array_names.canonical(x, family) for x in (base, whole, steps, lengths)
+    arrays, replaced, deltas, magnitudes = (
+        array_names.canonical_names(x, family) for x in (base, replaced, deltas, magnitudes)
     )
-    arrays |= whole
-    if wrong := [x for x, step in steps.items() if x not in arrays or arrays[x].size != step.size]:
+    arrays |= replaced
+    if wrong := [
+        x for x, delta in deltas.items() if x not in arrays or arrays[x].size != delta.size
+    ]:
         raise UserError(f"its adapter does not fit its base, at {abridged(wrong, 3)}.")
-    if lengths.keys() != {x for x in steps if config.get("use_dora") and x.endswith("weight")}:
+    if magnitudes.keys() != {x for x in deltas if config.get("use_dora") and x.endswith("weight")}:
         raise UserError("its adapter's magnitude vectors disagree with its use_dora.")
-    for name, step in steps.items():
-        rows = arrays[name].astype(np.float32).reshape(step.shape) + step
-        if name in lengths:
-            rows *= (lengths[name].astype(np.float32) / np.linalg.norm(rows, axis=1))[:, None]
+    for name, delta in deltas.items():
+        rows = arrays[name].astype(np.float32).reshape(delta.shape) + delta
+        if name in magnitudes:
+            rows *= (magnitudes[name].astype(np.float32) / np.linalg.norm(rows, axis=1))[:, None]
         arrays[name] = rows.reshape(arrays[name].shape)
     return arrays
 
 
-def _step(adapter: Arrays, name: str, layer: str, config: Mapping[str, Any]) -> np.ndarray:
-    """What a layer's `lora_B` array adds to its weight, with a row for each output, or its bias."""
+def _lora_delta(adapter: Arrays, name: str, layer: str, config: Config) -> np.ndarray:
+    """Returns sBA for the `lora_B` array `name`, with a row for each output, or sB for a bias."""
     up = adapter[name].astype(np.float32)
     down = adapter.get(re.sub(r"lora_B(.*)\.\w+$", r"lora_A\1.weight", name))
     if down is None or (up.ndim > 1 and up[0].size != len(down)):

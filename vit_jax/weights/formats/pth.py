@@ -1,4 +1,4 @@
-"""Reading `torch.save` files without torch, and without running any code that they name."""
+"""Reads `torch.save` files without torch, and without running any code that they name."""
 
 import collections
 import pickle
@@ -27,6 +27,7 @@ _DTYPES = {
     "ByteStorage": np.uint8,
     "BoolStorage": np.bool_,
 }
+# The keys under which training scripts describe their run.
 _NOTES = ("meta", "arch", "args", "class_to_idx", "classes", "class_names")
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _PARSE_ERRORS = (
@@ -43,6 +44,8 @@ _PARSE_ERRORS = (
 
 
 class _Tensor(NamedTuple):
+    """A tensor whose bytes have not been read: a strided view of one of the file's storages."""
+
     storage: str
     dtype: np.dtype
     offset: int
@@ -50,7 +53,7 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
     def view(self, data: bytes) -> np.ndarray:
-        """NumPy checks that the view stays within `data`."""
+        """Returns the array, given its storage's bytes. NumPy checks that it stays within them."""
         if not isinstance(self.dtype, np.dtype):
             raise pickle.UnpicklingError("a tensor has an unsupported type")
         size = self.dtype.itemsize
@@ -83,6 +86,8 @@ class _Namespace(_Inert):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Builds only tensors and plain containers. It imports nothing."""
+
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream, encoding="latin1")
         self.dtypes: dict[str, np.dtype] = {}
@@ -106,13 +111,8 @@ class _Unpickler(pickle.Unpickler):
         return key, dtype
 
 
-def read_state_dict(path: Path) -> dict[str, np.ndarray]:
-    """The model's arrays, from a bare state dict or from a training checkpoint."""
-    return read_checkpoint(path)[0]
-
-
 def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The model's arrays, and the `meta` that mmcv saves beside them."""
+    """Returns the model's arrays, and the `meta` that mmcv saves beside them."""
     arrays, notes = read_with_notes(path)
     return arrays, notes["meta"] if isinstance(notes.get("meta"), dict) else {}
 
@@ -151,6 +151,7 @@ def _read(
 
 
 def _open_zip(stream: IO[bytes]) -> tuple[Any, Callable[[str], bytes]]:
+    """Returns the saved object, and a function that gives a storage's bytes from its key."""
     archive = zipfile.ZipFile(stream)
     root = archive.namelist()[0].partition("/")[0]
     saved = _Unpickler(archive.open(f"{root}/data.pkl")).load()
@@ -158,7 +159,7 @@ def _open_zip(stream: IO[bytes]) -> tuple[Any, Callable[[str], bytes]]:
 
 
 def _open_legacy(stream: IO[bytes]) -> tuple[Any, Callable[[str], bytes]]:
-    """Before torch 1.6: five pickles, then each storage's length and bytes."""
+    """Reads the format before torch 1.6: five pickles, then each storage's length and bytes."""
     if _Unpickler(stream).load() != _LEGACY_MAGIC:
         raise pickle.UnpicklingError("torch.save did not write it")
     for _ in ("protocol version", "system information"):

@@ -1,16 +1,12 @@
-"""The `.pth` files of PVT's authors."""
+"""Reads the classifiers that PVT's authors published as `.pth` files."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from vit_jax import models
-from vit_jax.config.preprocessing import PVT_AUTHORS
-from vit_jax.errors import UserError
+from vit_jax.models.params.tree import Params
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout, training_args
-from vit_jax.weights.reader import Opened
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.reader import Arrays, Fields, Opened
 from vit_jax.weights.weights import Weights
 
 ATTENTION_NAMES = {
@@ -30,51 +26,40 @@ NAMES = {
     **torch_layout.block_names(
         "stage{stage}_block{block}",
         "block{stage}.{block}",
-        norms=("norm1", "norm2"),
         attention=ATTENTION_NAMES,
-        mlp={"Dense_0": "mlp.fc1", "depthwise": "mlp.dwconv.dwconv", "Dense_1": "mlp.fc2"},
+        mlp=torch_layout.MLP | {"depthwise": "mlp.dwconv.dwconv"},
     ),
 }
 
 
 def knows(opened: Opened) -> bool:
-    """By its arrays' names."""
+    """Returns whether the source is a file with the authors' array names."""
     return opened.is_file and is_authors_layout(opened.arrays)
 
 
-def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
-    """See `read_pvt`."""
-    return training_args.with_recorded(read_pvt(opened.arrays, overrides), opened)
+def read(opened: Opened, overrides: Fields) -> Weights:
+    """Returns the classifier, with the authors' preprocessing unless its run recorded another."""
+    return training_args.to_weights(opened, *read_model(opened.arrays, overrides))
 
 
 def is_authors_layout(arrays: Arrays) -> bool:
-    """Whether a state dict uses the names of the authors' classifiers."""
+    """Returns whether a state dict uses the names of the authors' classifiers."""
     return any(key.startswith(("patch_embed1.", "block1.")) for key in arrays)
 
 
-def read_pvt(arrays: Arrays, overrides: Mapping[str, Any]) -> Weights:
-    """Works out the architecture from a state dict. Heads and ratios are the published ones."""
-    if not is_authors_layout(arrays):
-        raise UserError(
-            f"its arrays, such as {next(iter(arrays), 'none')}, are not those of the authors' PVT "
-            "classifier; for a timm or transformers model, give the folder with its config.json."
-        )
-    module = models.with_fields(
-        models.VARIANTS["pvt_tiny"], **(architecture(arrays) | dict(overrides))
-    )
+def read_model(arrays: Arrays, overrides: Fields) -> tuple[Any, Params]:
+    """Returns the module and its parameters. Heads and reduction ratios are the published ones."""
+    module = models.get_model("pvt_tiny", **{**infer_fields(arrays), **overrides})
     params = torch_layout.take_params(arrays, module, NAMES)
-    strict.refuse_lost_last_block(
-        module, "depths", overrides, lambda stage, index: f"block{stage + 1}.{index}"
-    )
-    assert module.image_size is not None
-    return Weights(module, params, dataclasses.replace(PVT_AUTHORS, size=module.image_size))
+    strict.refuse_lost_last_block(module, "depths", overrides, "block{stage}.{block}")
+    return module, params
 
 
-def architecture(arrays: Arrays) -> dict[str, Any]:
-    """The fields that the arrays' shapes reveal."""
+def infer_fields(arrays: Arrays) -> dict[str, Any]:
+    """Returns the fields of a PVT that its arrays' shapes tell."""
     blocks = [rf"block{stage}\." for stage in range(1, 5)]
-    widths = [strict.usual_size(arrays, block + r"\d+\.norm.*", 0) for block in blocks]
-    hidden = [strict.usual_size(arrays, block + r"\d+\.mlp\.fc1.*", 0) for block in blocks]
+    widths = [strict.common_size(arrays, block + r"\d+\.norm.*", 0) for block in blocks]
+    hidden = [strict.common_size(arrays, block + r"\d+\.mlp\.fc1.*", 0) for block in blocks]
     version = 2 if any(".dwconv." in key for key in arrays) else 1
     fields = {
         "version": version,
@@ -82,9 +67,9 @@ def architecture(arrays: Arrays) -> dict[str, Any]:
         "widths": widths,
         "mlp_ratios": [size / width for size, width in zip(hidden, widths, strict=True)],
         "linear_attention": version == 2 and "block4.0.attn.sr.weight" in arrays,
-        "num_classes": strict.outputs_of(arrays, "head.bias", "head.weight", 0),
+        "num_classes": strict.output_width(arrays, "head.bias", "head.weight", 0),
         "drop_path_rate": 0.0,
-        "in_channels": strict.inputs_of(arrays, "patch_embed1.proj.weight", 1),
+        "in_channels": strict.input_channels(arrays, "patch_embed1.proj.weight", 1),
     }
     if version == 1:
         patches = strict.shape_of(arrays, "pos_embed1", 3)[1]

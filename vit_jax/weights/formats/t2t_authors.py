@@ -1,7 +1,5 @@
-"""The `.pth.tar` files of T2T-ViT's authors."""
+"""Reads the `.pth.tar` files of T2T-ViT's authors."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from vit_jax import models
@@ -9,20 +7,18 @@ from vit_jax.errors import UserError
 from vit_jax.models.baselines.t2t_tokens import SOFT_SPLITS
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout, training_args
-from vit_jax.weights.reader import Opened
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.reader import Arrays, Fields, Opened
 from vit_jax.weights.weights import Weights
 
 _HEAD_SIZE = 64
-_FIRST = "tokens_to_token.attention1"
+_FIRST_NORM = "tokens_to_token.attention1.norm1.weight"
 
+# The names inside each of the two kinds of token block.
 _TRANSFORMER = {
     "LayerNorm_0": "norm1",
-    **{name: f"attn.qkv[{n}/3]" for n, name in enumerate(("query", "key", "value"))},
-    "out": "attn.proj",
+    **torch_layout.ATTENTION,
     "LayerNorm_1": "norm2",
-    "MlpBlock_0/Dense_0": "mlp.fc1",
-    "MlpBlock_0/Dense_1": "mlp.fc2",
+    **{f"MlpBlock_0/{ours}": theirs for ours, theirs in torch_layout.MLP.items()},
 }
 _PERFORMER = _TRANSFORMER | {
     **{name: f"kqv[{n}/3]" for n, name in enumerate(("key", "query", "value"))},
@@ -30,30 +26,24 @@ _PERFORMER = _TRANSFORMER | {
     "MlpBlock_0/Dense_0": "mlp.0",
     "MlpBlock_0/Dense_1": "mlp.2",
 }
-_BODY = {
+_NAMES = {
     "embedding/projection": "tokens_to_token.project",
     "cls": "cls_token",
     "batch_stats/positions": "pos_embed",
     "Transformer/encoder_norm": "norm",
-    **torch_layout.block_names(
-        "Transformer/encoderblock_{block}",
-        "blocks.{block}",
-        norms=("norm1", "norm2"),
-        attention={x: _TRANSFORMER[x] for x in ("query", "key", "value", "out")},
-        mlp={"Dense_0": "mlp.fc1", "Dense_1": "mlp.fc2"},
-    ),
+    **torch_layout.block_names("Transformer/encoderblock_{block}", "blocks.{block}"),
 }
 
 
 def knows(opened: Opened) -> bool:
-    """By its arrays' names."""
+    """Returns whether the source is a file with the authors' array names."""
     return opened.is_file and any(key.startswith("tokens_to_token.") for key in opened.arrays)
 
 
-def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+def read(opened: Opened, overrides: Fields) -> Weights:
     """Works out the architecture from a state dict. Heads are 64 wide, as published."""
     arrays = opened.arrays
-    fields = _architecture(arrays) | dict(overrides)
+    fields = _infer_fields(arrays) | dict(overrides)
     if "num_heads" not in fields:
         fields["num_heads"], rest = divmod(fields["hidden_size"], _HEAD_SIZE)
         if rest:
@@ -62,15 +52,14 @@ def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
                 f"no multiple of the published {_HEAD_SIZE}; load it with num_heads=."
             )
     module = models.get_model("t2t_vit_14", **fields)
-    params = torch_layout.take_params(arrays, module, names(module.token_block))
-    strict.refuse_lost_last_block(module, "num_layers", overrides, lambda _, n: f"blocks.{n}")
-    preprocessing = dataclasses.replace(module.default_preprocessing, size=module.image_size)
-    return training_args.with_recorded(Weights(module, params, preprocessing), opened)
+    params = torch_layout.take_params(arrays, module, layer_names(module.token_block))
+    strict.refuse_lost_last_block(module, "num_layers", overrides, "blocks.{block}")
+    return training_args.to_weights(opened, module, params)
 
 
-def names(token_block: str) -> torch_layout.Names:
-    """The authors' name for each of our layers."""
-    found = dict(_BODY)
+def layer_names(token_block: str) -> torch_layout.Names:
+    """Returns the authors' name for each of our layers, given the kind of token block."""
+    found = dict(_NAMES)
     for step in (1, 2):
         ours, theirs = f"embedding/step{step}", f"tokens_to_token.attention{step}"
         inner = _PERFORMER if token_block == "performer" else _TRANSFORMER
@@ -79,18 +68,18 @@ def names(token_block: str) -> torch_layout.Names:
     return found
 
 
-def _architecture(arrays: Arrays) -> dict[str, Any]:
+def _infer_fields(arrays: Arrays) -> dict[str, Any]:
     patches = strict.shape_of(arrays, "pos_embed", 3)[1] - 1
     first_window = SOFT_SPLITS[0][0] ** 2
     return {
-        "hidden_size": strict.usual_size(arrays, r"blocks\.\d+\.norm.*", 0),
+        "hidden_size": strict.common_size(arrays, r"blocks\.\d+\.norm.*", 0),
         "num_layers": strict.highest_index(arrays, r"blocks\.(\d+)") + 1,
-        "mlp_dim": strict.usual_size(arrays, r"blocks\.\d+\.mlp\.fc1.*", 0),
+        "mlp_dim": strict.common_size(arrays, r"blocks\.\d+\.mlp\.fc1.*", 0),
         "token_block": "performer" if any(".kqv." in key for key in arrays) else "transformer",
-        "token_size": strict.usual_size(arrays, r"tokens_to_token\.attention\d\.norm2.*", 0),
-        "num_classes": strict.outputs_of(arrays, "head.bias", "head.weight", 0),
+        "token_size": strict.common_size(arrays, r"tokens_to_token\.attention\d\.norm2.*", 0),
+        "num_classes": strict.output_width(arrays, "head.bias", "head.weight", 0),
         "image_size": models.TokensToTokenViT.strides[0] * strict.square_side("pos_embed", patches),
-        "in_channels": strict.shape_of(arrays, f"{_FIRST}.norm1.weight", 1)[0] // first_window,
+        "in_channels": strict.shape_of(arrays, _FIRST_NORM, 1)[0] // first_window,
         "performer_dropout_rate": 0.0,
         "drop_path_rate": 0.0,
     }

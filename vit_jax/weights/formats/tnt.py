@@ -1,9 +1,7 @@
-"""TNT: timm's folders, and state dicts under timm's names or the authors'."""
+"""Reads TNT from timm's folders, and from state dicts with timm's names or the authors'."""
 
-import dataclasses
 import logging
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,20 +14,19 @@ from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout, training_args
 from vit_jax.weights.formats.timm import timm_folder
 from vit_jax.weights.formats.timm.vit_arguments import ratio
-from vit_jax.weights.formats.transformers.config_json import problem_of
-from vit_jax.weights.reader import Opened
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.reader import Arrays, Config, Fields, Opened
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
+# For each of timm's architectures, our variant and the fields that differ from it.
 ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "tnt_s_patch16_224": ("tnt_s", {}),
     "tnt_s_legacy_patch16_224": ("tnt_s", {"legacy": True}),
     "tnt_b_patch16_224": ("tnt_b", {}),
 }
 # From timm's `model_args` to our fields.
-ARGS = {
+_ARGS = {
     "img_size": "image_size",
     "patch_size": "patch_size",
     "embed_dim": "hidden_size",
@@ -41,7 +38,7 @@ ARGS = {
     "qkv_bias": "qkv_bias",
     "legacy": "legacy",
 }
-POOLING = {"token": "token", "avg": "gap"}
+_POOLING = {"token": "token", "avg": "gap"}
 
 _ATTENTION = {"query": "qk[0/2]", "key": "qk[1/2]", "value": "v", "out": "proj"}
 _JOINING = {"norm_in": "norm1_proj", "projection": "proj", "norm_out": "norm2_proj"}
@@ -87,109 +84,91 @@ AUTHORS_NAMES = {
     ours: ".".join(_AUTHORS.get(part, part) for part in theirs.split("."))
     for ours, theirs in NAMES.items()
 }
-# Arguments that leave a trained model's output alone, or that the arrays' shapes reveal.
-_HARMLESS_ARGS = r"num_classes|in_chans|.*drop.*rate"
 
 
 def knows(opened: Opened) -> bool:
-    """By its config, or else by its arrays' names."""
-    return _is_named(opened) or (
-        opened.is_file and any(key in opened.arrays for key in ("pixel_pos", "inner_pos"))
-    )
+    """Returns whether the source's config names a TNT, or it is a file with TNT's array names."""
+    if _has_timm_config(opened):
+        return True
+    return opened.is_file and ("pixel_pos" in opened.arrays or "inner_pos" in opened.arrays)
 
 
-def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
-    """Loads the arrays strictly."""
-    if _is_named(opened):
+def read(opened: Opened, overrides: Fields) -> Weights:
+    """Loads the architecture that the config names, or else the one that the shapes tell."""
+    if _has_timm_config(opened):
         return read_timm(opened.arrays, opened.config or {}, overrides)
-    module = _from_shapes(opened.arrays, overrides)
-    params = _params(opened.arrays, module)
-    strict.refuse_lost_last_block(module, "num_layers", overrides, lambda _, n: f"blocks.{n}")
-    preprocessing = dataclasses.replace(module.default_preprocessing, size=module.image_size)
-    return training_args.with_recorded(Weights(module, params, preprocessing), opened)
+    module = _infer_module(opened.arrays, overrides)
+    params = _take_params(opened.arrays, module)
+    strict.refuse_lost_last_block(module, "num_layers", overrides, "blocks.{block}")
+    return training_args.to_weights(opened, module, params)
 
 
-def read_timm(arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Weights:
-    """Builds the architecture that timm's config.json names."""
-    module = models.with_fields(from_config(config), **_ends(arrays) | dict(overrides))
-    preprocessing = timm_folder.preprocessing_of(config, module.image_size)
-    labels = timm_folder.labels_of(config) if module.num_classes else None
-    problem = (config.get("vit_jax") or {}).get("problem", problem_of(config))
-    return Weights(module, _params(arrays, module), preprocessing, labels, problem)
+def read_timm(arrays: Arrays, config: Config, overrides: Fields) -> Weights:
+    """Returns the weights that timm's arrays and config.json describe."""
+    module = models.with_fields(from_config(config), **_base_fields(arrays) | dict(overrides))
+    return timm_folder.to_weights(config, module, _take_params(arrays, module), module.image_size)
 
 
-def from_config(config: Mapping[str, Any]) -> TransformerInTransformer:
-    """Refuses any argument that it can't honour."""
+def from_config(config: Config) -> TransformerInTransformer:
+    """Returns the module that timm's config.json describes, or refuses an unknown argument."""
     variant, fields = ARCHITECTURES[config["architecture"]]
-    pretrained, given = config.get("pretrained_cfg", config), config.get("model_args") or {}
-    if not (isinstance(pretrained, Mapping) and isinstance(given, Mapping)):
-        raise UserError("in its config.json, pretrained_cfg and model_args must be objects.")
-    args = {x: pretrained[x] for x in ("global_pool", "label_offset") if pretrained.get(x)}
-    if pretrained.get("fixed_input_size", True) and pretrained.get("input_size"):
-        args["img_size"] = pretrained["input_size"][1:]
-    args |= {"global_pool": config["global_pool"]} if "global_pool" in config else {}
-    args |= {name: x for name, x in given.items() if not re.fullmatch(_HARMLESS_ARGS, name)}
-
-    fields = fields | {ours: args.pop(theirs) for theirs, ours in ARGS.items() if theirs in args}
-    if args.get("global_pool") in tuple(POOLING):
-        fields["classifier"] = POOLING[args.pop("global_pool")]
-    times = args.pop("mlp_ratio") if isinstance(args.get("mlp_ratio"), int | float) else 4
+    args = timm_folder.pretrained_arguments(config) | timm_folder.model_arguments(config)
+    fields = fields | {ours: args.pop(theirs) for theirs, ours in _ARGS.items() if theirs in args}
+    if args.get("global_pool") in tuple(_POOLING):
+        fields["classifier"] = _POOLING[args.pop("global_pool")]
+    mlp_ratio = args.pop("mlp_ratio") if isinstance(args.get("mlp_ratio"), int | float) else 4
     if args:
         raise UserError(f"its config.json asks for {args}, which this TNT can't reproduce.")
     module = models.get_model(variant, **fields)
-    return models.with_fields(module, mlp_dim=int(module.hidden_size * times))
+    return models.with_fields(module, mlp_dim=int(module.hidden_size * mlp_ratio))
 
 
 def timm_architecture(module: TransformerInTransformer) -> tuple[str, dict[str, Any]]:
-    """The inverse of `from_config`: timm's name, and the arguments that adjust it."""
-    args = {theirs: getattr(module, ours) for theirs, ours in ARGS.items()}
+    """Returns timm's name for a module's architecture, and the `model_args` that adjust it."""
+    args = {theirs: getattr(module, ours) for theirs, ours in _ARGS.items()}
     args["mlp_ratio"] = ratio(module.mlp_dim, module.hidden_size)
-    args["global_pool"] = next(x for x, ours in POOLING.items() if ours == module.classifier)
+    args["global_pool"] = next(x for x, ours in _POOLING.items() if ours == module.classifier)
     size = "b" if module.widths == models.get_model("tnt_b").widths else "s"
     return f"tnt_{size}_patch16_224", args
 
 
 def state_dict(params: Params, module: TransformerInTransformer) -> dict[str, np.ndarray]:
-    """timm's arrays. It keeps the words' table as an image."""
+    """Returns timm's arrays for an export. timm shapes the words' position table as an image."""
     arrays = torch_layout.state_dict(params, NAMES)
     table = arrays["pixel_pos"].swapaxes(1, 2).reshape(1, -1, *module.word_grid)
     return arrays | {"pixel_pos": np.ascontiguousarray(table)}
 
 
-def _is_named(opened: Opened) -> bool:
+def _has_timm_config(opened: Opened) -> bool:
     return str((opened.config or {}).get("architecture")) in ARCHITECTURES
 
 
-def _params(arrays: Arrays, module: TransformerInTransformer) -> Params:
+def _take_params(arrays: Arrays, module: TransformerInTransformer) -> Params:
     if "inner_pos" in arrays:  # The authors store `outer_tokens`, and never read them.
         used = {key: array for key, array in arrays.items() if key != "outer_tokens"}
         return torch_layout.take_params(used, module, AUTHORS_NAMES)
-    shape = (1, module.inner_size, *module.word_grid)
-
-    def locate(name: str, ours: tuple[int, ...]) -> strict.Stored:
-        if NAMES.get(name) == "pixel_pos":
-            return strict.Stored("pixel_pos", shape, lambda x: x.transpose(0, 2, 3, 1))
-        return torch_layout.locate(name, ours, lambda layer: torch_layout.renamed(layer, NAMES))
-
-    return strict.take_params(arrays, module, locate)
+    strict.require_shape(arrays, "pixel_pos", (1, module.inner_size, *module.word_grid))
+    table = arrays["pixel_pos"].reshape(1, module.inner_size, -1).swapaxes(1, 2)
+    return torch_layout.take_params({**arrays, "pixel_pos": table}, module, NAMES)
 
 
-def _ends(arrays: Arrays) -> dict[str, Any]:
+def _base_fields(arrays: Arrays) -> dict[str, Any]:
+    """Returns the fields that are set in the same way with and without a config."""
     first = "patch_embed" if "inner_pos" in arrays else "pixel_embed"
     return {
-        "in_channels": strict.inputs_of(arrays, f"{first}.proj.weight", 1),
-        "num_classes": strict.outputs_of(arrays, "head.bias", "head.weight", 0),
+        "in_channels": strict.input_channels(arrays, f"{first}.proj.weight", 1),
+        "num_classes": strict.output_width(arrays, "head.bias", "head.weight", 0),
         "drop_path_rate": 0.0,
     }
 
 
-def _from_shapes(arrays: Arrays, overrides: Mapping[str, Any]) -> TransformerInTransformer:
-    """Shapes tell neither the heads nor the patches' size."""
+def _infer_module(arrays: Arrays, overrides: Fields) -> TransformerInTransformer:
+    """Returns the module that the shapes tell. Its heads and patch size are the published ones."""
     block = r"blocks\.\d+\."
-    fields = _ends(arrays) | {
-        "hidden_size": strict.usual_size(arrays, block + r"(norm_out|outer_norm1)\..*", 0),
-        "inner_size": strict.usual_size(arrays, block + r"(norm_in|inner_norm1)\..*", 0),
-        "mlp_dim": strict.usual_size(arrays, block + r"(outer_)?mlp\.fc1\..*", 0),
+    fields = _base_fields(arrays) | {
+        "hidden_size": strict.common_size(arrays, block + r"(norm_out|outer_norm1)\..*", 0),
+        "inner_size": strict.common_size(arrays, block + r"(norm_in|inner_norm1)\..*", 0),
+        "mlp_dim": strict.common_size(arrays, block + r"(outer_)?mlp\.fc1\..*", 0),
         "num_layers": strict.highest_index(arrays, r"blocks\.(\d+)") + 1,
         "qkv_bias": any(key.endswith(".qk.bias") for key in arrays),
         "legacy": any(re.fullmatch(block + r"proj\.bias", key) for key in arrays),

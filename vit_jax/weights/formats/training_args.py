@@ -9,10 +9,12 @@ from typing import Any
 from vit_jax import models
 from vit_jax.config.preprocessing import GOOGLE_VIT, Preprocessing
 from vit_jax.errors import UserError
+from vit_jax.models.backbone import default_preprocessing
 from vit_jax.models.fields import size_fields
-from vit_jax.weights.formats.mmlab.config_text import Config, lookup, parse_config
+from vit_jax.models.params.tree import Params
+from vit_jax.weights.formats.mmlab.config_text import lookup, parse_config
 from vit_jax.weights.formats.mmlab.pipeline_config import read_pipeline
-from vit_jax.weights.reader import Opened
+from vit_jax.weights.reader import Config, Opened
 from vit_jax.weights.weights import Weights
 
 # From the flags of the scripts of timm and DeiT to the fields of a `Preprocessing`.
@@ -23,10 +25,15 @@ _FLAGS = {
 _SUPPORTED = {"crop_mode": ("center", "squash"), "input_img_mode": ("RGB", "L")}
 
 
-def with_recorded(weights: Weights, opened: Opened) -> Weights:
-    """Returns the weights of a file that has no config, with whatever its run recorded."""
-    if names := _class_names(opened.notes, weights.module.num_classes):
-        weights = dataclasses.replace(weights, labels=names)
+def to_weights(
+    opened: Opened, module: Any, params: Params, default: Preprocessing | None = None
+) -> Weights:
+    """Returns the weights of a file that has no config, with whatever its run recorded.
+
+    `default` is the preprocessing where the run recorded none. Without it, the module's is used.
+    """
+    default = default or dataclasses.replace(default_preprocessing(module), size=module.image_size)
+    weights = Weights(module, params, default, _class_names(opened.notes, module.num_classes))
     if any(str(key).startswith("mm") for key in opened.meta):  # Such as `mmcv_version`.
         weights = _with_openmmlab_pixels(weights, parse_config(opened.meta))
     args = opened.notes.get("args")
@@ -39,15 +46,14 @@ def with_recorded(weights: Weights, opened: Opened) -> Weights:
             f"the preprocessing in its args can't be reproduced ({error}); give vit_jax.load a "
             "preprocessing=."
         ) from error
-    module, size = weights.module, image_size(args)
-    # A position table tells its own size.
+    size = image_size(args)  # Only a ResNet or a PVTv2 needs it. A position table tells its own.
     if size and (isinstance(module, models.ResNet) or getattr(module, "version", None) == 2):
         module = models.with_fields(module, **size_fields(module, size))
         preprocessing = dataclasses.replace(preprocessing, size=size)
     return dataclasses.replace(weights, module=module, preprocessing=preprocessing)
 
 
-def image_size(args: Mapping[str, Any]) -> tuple[int, int] | None:
+def image_size(args: Config) -> tuple[int, int] | None:
     """Returns the height and width that a run's flags give for evaluation, if they give any."""
     for flag in ("input_size", "img_size", "val_crop_size"):
         match args.get(flag):
@@ -65,6 +71,7 @@ def timm_defaults(name: str) -> Preprocessing | None:
 
 @functools.cache
 def _timm_table() -> dict[str, Preprocessing]:
+    """Parses timm_preprocessing.txt, in which each paragraph has settings and then model names."""
     table: dict[str, Preprocessing] = {}
     text = Path(__file__).with_name("timm_preprocessing.txt").read_text("utf-8")
     for paragraph in text.split("\n\n")[1:]:
@@ -89,7 +96,7 @@ def _with_openmmlab_pixels(weights: Weights, config: Config) -> Weights:
     return dataclasses.replace(weights, preprocessing=preprocessing)
 
 
-def _preprocessing_fields(args: Mapping[str, Any]) -> dict[str, Any]:
+def _preprocessing_fields(args: Config) -> dict[str, Any]:
     for flag, supported in _SUPPORTED.items():
         if args.get(flag) and args[flag] not in supported:
             raise UserError(f"{flag} is {args[flag]}")
@@ -103,14 +110,14 @@ def _preprocessing_fields(args: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _class_names(notes: Mapping[str, Any], count: int) -> tuple[str, ...] | None:
+def _class_names(notes: Config, count: int) -> tuple[str, ...] | None:
     """Returns torchvision's `class_to_idx` or a list of names, if it has one for each output."""
     indices = notes.get("class_to_idx")
-    if isinstance(indices, Mapping) and len(indices) == count:
+    if count and isinstance(indices, Mapping) and len(indices) == count:
         by_index = {index: str(name) for name, index in indices.items()}
         if by_index.keys() == set(range(count)):
             return tuple(by_index[index] for index in range(count))
     for key in ("classes", "class_names"):
-        if isinstance(names := notes.get(key), list | tuple) and len(names) == count:
+        if isinstance(names := notes.get(key), list | tuple) and 0 < len(names) == count:
             return tuple(map(str, names)) if all(isinstance(x, str | int) for x in names) else None
     return None

@@ -1,16 +1,15 @@
-"""What the shapes of a ViT's arrays say of it, as the arguments of timm's `VisionTransformer`."""
+"""Infers the arguments of timm's `VisionTransformer` from the shapes in a bare state dict."""
 
 import logging
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from vit_jax.errors import UserError, abridged
 from vit_jax.weights import strict
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.reader import Arrays, Fields
 
 _LOG = logging.getLogger(__name__)
 
@@ -36,18 +35,18 @@ _CONFIG = "put the config.json that timm writes beside it"
 
 
 def is_torchvision(arrays: Arrays) -> bool:
-    """Whether it is a ViT with torchvision's names."""
+    """Returns whether the arrays are a ViT with torchvision's names."""
     return "conv_proj.weight" in arrays
 
 
 def is_vit(arrays: Arrays) -> bool:
-    """Whether it is one with those names or timm's, which DeiT, DINO and MAE have too."""
+    """Returns whether they are a ViT of torchvision or timm. DeiT, DINO and MAE follow timm."""
     has_block = any(f"blocks.{x}.attn.qkv.weight" in arrays for x in ("0", "0.0"))
     return is_torchvision(arrays) or (_PATCHES in arrays and has_block)
 
 
-def in_timms_names(arrays: Arrays) -> dict[str, np.ndarray]:
-    """Without what served only pretraining."""
+def to_timm_names(arrays: Arrays) -> dict[str, np.ndarray]:
+    """Returns a ViT's arrays as timm names them, without those that only pretraining needs."""
     if unused := [name for name in arrays if name.startswith(_PRETRAINING)]:
         _LOG.info("Left out %s, which only pretraining needs.", abridged(unused, 2))
     result = {_CHUNK.sub("blocks.", name): x for name, x in arrays.items() if name not in unused}
@@ -64,32 +63,23 @@ def in_timms_names(arrays: Arrays) -> dict[str, np.ndarray]:
     return result
 
 
-def arguments(arrays: Arrays, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """What the shapes can't tell, and has no usual value, must be among the `overrides`."""
+def infer_arguments(arrays: Arrays, overrides: Fields) -> dict[str, Any]:
+    """Returns timm's arguments. `overrides` must give the heads, and for some models the GELU."""
     width, _, *patch = strict.shape_of(arrays, _PATCHES, 4)
-    hidden = strict.usual_size(arrays, r"blocks\.\d+\.mlp\.fc2\.weight", 1)
-    if strict.usual_size(arrays, r"blocks\.\d+\.mlp\.fc1.*", 0) != hidden:
+    hidden = strict.common_size(arrays, r"blocks\.\d+\.mlp\.fc2\.weight", 1)
+    if strict.common_size(arrays, r"blocks\.\d+\.mlp\.fc1.*", 0) != hidden:
         raise UserError(f"its MLP is gated, and shapes can't tell its activation; {_CONFIG}.")
     if "num_heads" not in overrides:
         usual = f" (most models of its width have {width // 64})" if width % 64 == 0 else ""
-        raise UserError(_asking("its number of heads" + usual, "num_heads=N"))
+        raise _ask_for("num_heads=N", f"its number of heads{usual}")
     if ("norm_pre.weight" in arrays or "attn_pool.latent" in arrays) and "gelu" not in overrides:
-        raise UserError(_asking("which GELU it has, and its like differ in that", "gelu=NAME"))
-    if not (size := side_of(arrays)):
+        raise _ask_for("gelu=NAME", "whether its GELU is exact, tanh or quick")
+    if not (size := image_size(arrays)):
         raise UserError(f"it has no pos_embed for a square grid; {_CONFIG}.")
 
     slots = strict.shape_of(arrays, "pos_embed", 3)[1]
     pooling = "token" if "cls_token" in arrays and "fc_norm.weight" not in arrays else "avg"
-    optional = {
-        "class_token": ("cls_token" not in arrays, False),
-        "reg_tokens": ("reg_token" in arrays, _count(arrays, "reg_token")),
-        "no_embed_class": (_prefix(arrays) and slots == (size[0] // patch[0]) ** 2, True),
-        "init_values": ("blocks.0.ls1.gamma" in arrays, 1.0),
-        "qk_norm": ("blocks.0.attn.q_norm.weight" in arrays, True),
-        "qkv_bias": ("blocks.0.attn.qkv.bias" not in arrays, False),
-        "pre_norm": ("norm_pre.weight" in arrays, True),
-        "fc_norm": (pooling == "avg", "fc_norm.weight" in arrays),
-    }
+    has_prefix_slots = slots != (size[0] // patch[0]) ** 2
     return {
         "img_size": size,
         "patch_size": patch[0] if patch[0] == patch[1] else patch,
@@ -98,31 +88,35 @@ def arguments(arrays: Arrays, overrides: Mapping[str, Any]) -> dict[str, Any]:
         "num_heads": overrides["num_heads"],
         "mlp_ratio": (hidden + 0.5) / width,  # timm rounds the product down.
         "global_pool": "map" if "attn_pool.latent" in arrays else pooling,
-        **{name: value for name, (applies, value) in optional.items() if applies},
+        "class_token": "cls_token" in arrays,
+        "reg_tokens": _count(arrays, "reg_token"),
+        "no_embed_class": _count(arrays, *_PREFIX_TOKENS) > 0 and not has_prefix_slots,
+        "init_values": 1.0 if "blocks.0.ls1.gamma" in arrays else None,
+        "qk_norm": "blocks.0.attn.q_norm.weight" in arrays,
+        "qkv_bias": "blocks.0.attn.qkv.bias" in arrays,
+        "pre_norm": "norm_pre.weight" in arrays,
+        "fc_norm": "fc_norm.weight" in arrays,
     }
 
 
-def side_of(arrays: Arrays) -> tuple[int, int] | None:
-    """The size of the images, if the position table fits a square grid."""
+def image_size(arrays: Arrays) -> tuple[int, int] | None:
+    """Returns the image size that the position table fits, or None if it fits no square grid."""
     if _PATCHES not in arrays or "pos_embed" not in arrays:
         return None
     slots, patch = strict.shape_of(arrays, "pos_embed", 3)[1], arrays[_PATCHES].shape[2:]
-    for patches in (slots - _prefix(arrays), slots):
+    for patches in (slots - _count(arrays, *_PREFIX_TOKENS), slots):
         if patches > 0 and (side := math.isqrt(patches)) ** 2 == patches:
             return side * patch[0], side * patch[1]
     return None
 
 
-def _count(arrays: Arrays, token: str) -> int:
-    return strict.shape_of(arrays, token, 3)[1] if token in arrays else 0
+def _count(arrays: Arrays, *tokens: str) -> int:
+    """Returns how many tokens the arrays of these names hold between them."""
+    return sum(strict.shape_of(arrays, name, 3)[1] for name in tokens if name in arrays)
 
 
-def _prefix(arrays: Arrays) -> int:
-    return sum(_count(arrays, token) for token in _PREFIX_TOKENS)
-
-
-def _asking(what: str, setting: str) -> str:
-    return (
+def _ask_for(setting: str, what: str) -> UserError:
+    return UserError(
         f"its arrays can't tell {what}; give vit_jax.load {setting}, or end the source with "
         f"#{setting}."
     )

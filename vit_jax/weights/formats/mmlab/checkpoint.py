@@ -1,22 +1,21 @@
-"""Checkpoints of mmdetection and mmsegmentation: the PVT authors', and OpenMMLab's RetinaNets."""
+"""Reads mmdetection's and mmsegmentation's checkpoints of dense models on a PVT backbone."""
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from vit_jax import models
 from vit_jax.errors import UserError
-from vit_jax.models.params.tree import Shape
+from vit_jax.models.params.tree import Shape, param_shapes
 from vit_jax.weights import strict
 from vit_jax.weights.formats import pvt_authors, torch_layout
 from vit_jax.weights.formats.mmlab import model_config, pvt_port
-from vit_jax.weights.formats.mmlab.config_text import Config, lookup, parse_config
+from vit_jax.weights.formats.mmlab.config_text import lookup, parse_config
 from vit_jax.weights.formats.mmlab.pipeline_config import read_pipeline
-from vit_jax.weights.reader import Opened
-from vit_jax.weights.strict import Arrays, Stored
+from vit_jax.weights.reader import Arrays, Config, Fields, Opened
+from vit_jax.weights.strict import Stored
 from vit_jax.weights.weights import Weights
 
 _BACKBONE = "backbone."
@@ -65,22 +64,18 @@ _NAMES: dict[str, Any] = {
 
 
 def knows(opened: Opened) -> bool:
-    """By its arrays' names."""
-    return is_dense(opened.arrays) and opened.is_file
+    """Returns whether the source is a file that holds a backbone and one of OpenMMLab's heads."""
+    parts = {key.partition(".")[0] for key in opened.arrays}
+    has_head = not parts.isdisjoint(("neck", "bbox_head", "roi_head", "decode_head"))
+    return opened.is_file and "backbone" in parts and has_head
 
 
-def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
-    """See `read_dense`."""
+def read(opened: Opened, overrides: Fields) -> Weights:
+    """Returns the dense model in a checkpoint."""
     return read_dense(opened.arrays, opened.meta, overrides)
 
 
-def is_dense(arrays: Arrays) -> bool:
-    """Whether a state dict holds a backbone and a head of theirs."""
-    tops = {key.partition(".")[0] for key in arrays}
-    return "backbone" in tops and bool(tops & {"neck", "bbox_head", "roi_head", "decode_head"})
-
-
-def read_dense(arrays: Arrays, meta: Mapping[str, Any], overrides: Mapping[str, Any]) -> Weights:
+def read_dense(arrays: Arrays, meta: Config, overrides: Fields) -> Weights:
     """Works out the architecture from the arrays, and the rest from the config in `meta`.
 
     A setting that can't be reproduced is refused, unless the override `ignore` names it.
@@ -89,21 +84,19 @@ def read_dense(arrays: Arrays, meta: Mapping[str, Any], overrides: Mapping[str, 
     ignored = str(overrides.pop("ignore", "")).split(",")
     config = {} if "config" in ignored else parse_config(meta)
     labels = _class_names(meta)
-    arrays = {_respelled(key): array for key, array in arrays.items()}
+    arrays = {_canonical_name(key): array for key, array in arrays.items()}
     if np.shape(arrays.get(f"{_PIXEL_CLASSIFIER}.bias", ())) == (1,):
         arrays |= _two_class_layer(arrays, config)
         labels = ("background", *labels) if labels and len(labels) == 1 else labels
-    body = {
-        key.removeprefix(_BACKBONE): x for key, x in arrays.items() if key.startswith(_BACKBONE)
-    }
-    head, fields = _head(arrays)
-    if is_port := pvt_port.is_port(body):
-        body = pvt_port.as_authors(body)
+    backbone = {x.removeprefix(_BACKBONE): arrays[x] for x in arrays if x.startswith(_BACKBONE)}
+    head, fields = _infer_head(arrays)
+    if is_port := pvt_port.is_port(backbone):
+        backbone = pvt_port.to_authors_names(backbone)
         fields |= pvt_port.FIELDS
         arrays = {key: x for key, x in arrays.items() if not key.startswith(_BACKBONE)}
-        arrays |= {_BACKBONE + key: array for key, array in body.items()}
-    if not pvt_authors.is_authors_layout(body):
-        raise UserError(f"its backbone, with {next(iter(body))}, is not a PVT.")
+        arrays |= {_BACKBONE + key: array for key, array in backbone.items()}
+    if not pvt_authors.is_authors_layout(backbone):
+        raise UserError(f"its backbone, with {next(iter(backbone))}, is not a PVT.")
     if head == "retinanet" and (is_port or _ranks_pairs(meta)):
         fields["candidate_rule"] = "pairs"
 
@@ -123,16 +116,16 @@ def read_dense(arrays: Arrays, meta: Mapping[str, Any], overrides: Mapping[str, 
         strict.shape_of(arrays, _FIRST_KERNEL, 4)
         arrays[_FIRST_KERNEL] = arrays[_FIRST_KERNEL][:, ::-1]
 
-    fields = pvt_authors.architecture(body) | fields | stated | overrides
+    fields = pvt_authors.infer_fields(backbone) | fields | stated | overrides
     module = models.get_model("pvt_tiny", head=head, **fields)
-    params = strict.take_params(arrays, module, _locate)
-    strict.refuse_lost_last_block(
-        module.backbone, "depths", overrides, lambda stage, n: f"{_BACKBONE}block{stage + 1}.{n}"
-    )
+    params = strict.take_params(arrays, param_shapes(module), _locate)
+    block_name = "backbone.block{stage}.{block}"
+    strict.refuse_lost_last_block(module.backbone, "depths", overrides, block_name)
     return Weights(module, params, pipeline.preprocessing, labels)
 
 
-def _refuse(unsupported: Mapping[str, Any], ignored: list[str]) -> None:
+def _refuse(unsupported: Config, ignored: list[str]) -> None:
+    """Raises for the unsupported settings whose last key is not among the `ignored`."""
     names = {path: path.rpartition(".")[2] for path in unsupported}
     if left := [path for path, name in names.items() if name not in ignored]:
         settings = "; ".join(f"{path}={unsupported[path]}" for path in left)
@@ -143,7 +136,7 @@ def _refuse(unsupported: Mapping[str, Any], ignored: list[str]) -> None:
         )
 
 
-def _class_names(meta: Mapping[str, Any]) -> tuple[str, ...] | None:
+def _class_names(meta: Config) -> tuple[str, ...] | None:
     """Returns the names that mmengine keeps in `dataset_meta`, or mmcv in `CLASSES`."""
     places = ("dataset_meta.classes", "dataset_meta.CLASSES", "CLASSES")
     names = next(filter(None, (lookup(meta, place) for place in places)), None)
@@ -151,7 +144,7 @@ def _class_names(meta: Mapping[str, Any]) -> tuple[str, ...] | None:
     return tuple(map(str, names)) if isinstance(names, list | tuple) else None
 
 
-def _ranks_pairs(meta: Mapping[str, Any]) -> bool:
+def _ranks_pairs(meta: Config) -> bool:
     """Returns whether mmdetection 2.18 or later wrote the file, which changed the candidates."""
     version = re.findall(r"\d+", str(meta.get("mmdet_version")))
     return "cfg" in meta or [*map(int, version[:2])] >= [2, 18]
@@ -171,9 +164,11 @@ def _two_class_layer(arrays: Arrays, config: Config) -> dict[str, np.ndarray]:
     }
 
 
-def _head(arrays: Arrays) -> tuple[str, dict[str, Any]]:
+def _infer_head(arrays: Arrays) -> tuple[str, dict[str, Any]]:
+    """Returns our name for the head, and the fields that its arrays' shapes tell."""
+
     def outputs(layer: str) -> int:
-        return strict.usual_size(arrays, rf"{layer}\.(weight|bias)", 0)
+        return strict.common_size(arrays, rf"{layer}\.(weight|bias)", 0)
 
     def has(start: str) -> bool:
         return any(key.startswith(start) for key in arrays)
@@ -185,10 +180,8 @@ def _head(arrays: Arrays) -> tuple[str, dict[str, Any]]:
             "width": outputs("bbox_head.input_proj"),
             "ffn_width": outputs(r"bbox_head.*ffns.0.layers.0.0"),
             "num_queries": outputs("bbox_head.query_embedding"),
-            **{
-                f"{part}_layers": strict.highest_index(arrays, layers.format(part)) + 1
-                for part in ("encoder", "decoder")
-            },
+            "encoder_layers": strict.highest_index(arrays, layers.format("encoder")) + 1,
+            "decoder_layers": strict.highest_index(arrays, layers.format("decoder")) + 1,
         }
     neck = {"fpn_channels": outputs("neck.*")}
     if has("decode_head.scale_heads."):
@@ -198,7 +191,7 @@ def _head(arrays: Arrays) -> tuple[str, dict[str, Any]]:
         }
     if has("bbox_head.retina_"):
         return "retinanet", neck | {
-            "num_classes": outputs("bbox_head.retina_cls") // 9,
+            "num_classes": outputs("bbox_head.retina_cls") // 9,  # Each place has nine anchors.
             "head_channels": outputs("bbox_head.cls_convs.*"),
         }
     if has("roi_head.mask_head."):
@@ -211,8 +204,8 @@ def _head(arrays: Arrays) -> tuple[str, dict[str, Any]]:
     raise UserError("its head is not a Semantic FPN, a RetinaNet, a Mask R-CNN or a DETR.")
 
 
-def _respelled(key: str) -> str:
-    """With torch's fused attention as an ordinary layer, and without mmdetection 2.8's names."""
+def _canonical_name(key: str) -> str:
+    """Updates mmdetection 2.8's array names, and names torch's fused attention as a layer."""
     key = key.replace(".in_proj_", ".in_proj.")
     if key.startswith("bbox_head.transformer."):
         key = re.sub(r"\.self_attn\.(attn\.)?", ".attentions.0.attn.", key)
@@ -221,21 +214,12 @@ def _respelled(key: str) -> str:
     return key
 
 
-def _rename(layer: str) -> str:
-    if layer.startswith("backbone/"):
-        return _BACKBONE + torch_layout.renamed(layer.removeprefix("backbone/"), pvt_authors.NAMES)
-    pattern = next(pattern for pattern in _NAMES if re.fullmatch(pattern, layer))
-    return re.sub(pattern, _NAMES[pattern], layer)
-
-
 def _locate(name: str, shape: Shape) -> Stored:
-    stored = torch_layout.locate(name, shape, _rename)
+    stored = torch_layout.locate_dense(name, shape, pvt_authors.NAMES, _NAMES)
     match name:
         case "box_head/dense0/kernel":  # torch flattens a crop with its channels first.
             flat = (shape[-1], int(np.prod(shape[:-1])))
             return Stored(stored.key, flat, lambda x: stored.convert(x.reshape(stored.shape)))
         case "mask_head/upsample/kernel":  # A transposed convolution has its inputs first.
             return Stored(stored.key, (*shape[2:], 2, 2), lambda x: x.transpose(2, 3, 0, 1))
-        case "projection/kernel":
-            return Stored(stored.key, (*stored.shape, 1, 1), lambda x: x[..., 0, 0].T)
     return stored

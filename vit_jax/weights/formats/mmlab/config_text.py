@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vit_jax.errors import UserError
+from vit_jax.weights.reader import Config
 
-Config = Mapping[str, Any]
 
-
-def parse_config(meta: Mapping[str, Any]) -> Config:
+def parse_config(meta: Config) -> Config:
     """Returns the variables that the stored config assigns, or nothing if there is no config.
 
     mmcv stores Python source under `config`, and mmengine under `cfg`. A value that is not made of
@@ -58,6 +57,7 @@ def lookup(config: Any, path: str) -> Any:
 
 
 def _evaluate(node: ast.expr, variables: Config) -> Any:
+    """Returns an expression's value if it is plain data, and otherwise its source text."""
     match node:
         case ast.Name(name) if name in variables:
             return variables[name]

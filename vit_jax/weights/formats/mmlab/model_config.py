@@ -8,7 +8,8 @@ mmsegmentation 0.13 to 1.2. Each pattern matches the end of a setting's dotted p
 import re
 from typing import Any
 
-from vit_jax.weights.formats.mmlab.config_text import Config, lookup, settings_in
+from vit_jax.weights.formats.mmlab.config_text import lookup, settings_in
+from vit_jax.weights.reader import Config
 
 # The fields of our module that a setting gives.
 _FIELDS = {

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vit_jax.config.preprocessing import PVT_AUTHORS, Preprocessing
-from vit_jax.weights.formats.mmlab.config_text import Config, lookup, settings_in
+from vit_jax.weights.formats.mmlab.config_text import lookup, settings_in
+from vit_jax.weights.reader import Config
 
 Step = Mapping[str, Any]
 
@@ -19,9 +20,7 @@ _HARMLESS_STEPS = (
     *("LoadImageFromFile", "LoadAnnotations", "RandomFlip", "Pad", "ResizeToMultiple"),
     *("ImageToTensor", "DefaultFormatBundle", "Collect", "PackDetInputs", "PackSegInputs"),
 )
-_PREPROCESSORS = (
-    *("DetDataPreprocessor", "SegDataPreProcessor", "ClsDataPreprocessor", "ImgDataPreprocessor"),
-)
+_PREPROCESSORS = ("SegDataPreProcessor", *(f"{x}DataPreprocessor" for x in ("Det", "Cls", "Img")))
 # The values that we reproduce, in any step. None stands for the library's default.
 _FIXED: dict[str, list[Any]] = {
     "color_type": ["color", "color_ignore_orientation"],

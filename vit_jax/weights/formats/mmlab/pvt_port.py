@@ -1,11 +1,10 @@
-"""OpenMMLab's own port of the PVT backbone, rewritten in the layout of the authors' files."""
+"""Renames the arrays of OpenMMLab's own port of the PVT backbone as the authors name them."""
 
-import math
 import re
 
 import numpy as np
 
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.reader import Arrays
 
 # Every LayerNorm of the port has one epsilon.
 FIELDS = {"patch_norm_eps": 1e-6, "reduction_norm_eps": 1e-6}
@@ -20,33 +19,35 @@ _IN_BLOCK = {
 
 
 def is_port(arrays: Arrays) -> bool:
-    """Whether a backbone's arrays have the port's names."""
+    """Returns whether a backbone's arrays have the port's names."""
     return "layers.0.0.projection.weight" in arrays
 
 
-def as_authors(arrays: Arrays) -> dict[str, np.ndarray]:
-    """An array that has no counterpart keeps its name, and is then reported as extra."""
-    tables = any(key.endswith("pos_embed") for key in arrays)  # They take each stage's first slot.
+def to_authors_names(arrays: Arrays) -> dict[str, np.ndarray]:
+    """Returns the arrays in the authors' layout. One that has no counterpart keeps its name."""
+    # Version 1 keeps each stage's position table before its blocks, which shifts their numbers.
+    first_block = int(any(key.endswith("pos_embed") for key in arrays))
     result = {}
-    for key, x in arrays.items():
+    for key, array in arrays.items():
         match = re.fullmatch(r"layers\.(\d)\.([012])\.(.*)", key)
         stage, part, rest = (int(match[1]) + 1, match[2], match[3]) if match else (0, "", "")
         if part == "0":
-            result[f"patch_embed{stage}.{rest.replace('projection', 'proj')}"] = x
+            result[f"patch_embed{stage}.{rest.replace('projection', 'proj')}"] = array
         elif part == "2":
-            result[f"norm{stage}.{rest}"] = x
-        elif rest == "0.pos_embed" and x.ndim == 3:  # The authors keep an unused class slot.
-            result[f"pos_embed{stage}"] = np.pad(x, ((0, 0), (int(stage == 4), 0), (0, 0)))
+            result[f"norm{stage}.{rest}"] = array
+        elif rest == "0.pos_embed" and array.ndim == 3:  # The authors keep an unused class slot.
+            result[f"pos_embed{stage}"] = np.pad(array, ((0, 0), (int(stage == 4), 0), (0, 0)))
         elif inner := re.fullmatch(r"(\d+)\.(.*)\.(weight|bias)", rest):
-            block = f"block{stage}.{int(inner[1]) - tables}"
-            result |= {f"{block}.{x}.{inner[3]}": y for x, y in _layers(inner[2], x).items()}
+            for layer, converted in _convert_layer(inner[2], array).items():
+                result[f"block{stage}.{int(inner[1]) - first_block}.{layer}.{inner[3]}"] = converted
         else:
-            result[key] = x
+            result[key] = array
     return result
 
 
-def _layers(name: str, x: np.ndarray) -> dict[str, np.ndarray]:
+def _convert_layer(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+    """Splits the fused attention layer, and turns the MLP's 1x1 convolutions into dense layers."""
     if name == "attn.attn.in_proj":
-        return {"attn.q": x[: len(x) // 3], "attn.kv": x[len(x) // 3 :]}
-    is_pointwise = name.startswith("ffn") and x.ndim == 4 and math.prod(x.shape[2:]) == 1
-    return {_IN_BLOCK.get(name, name): x[..., 0, 0] if is_pointwise else x}
+        return {"attn.q": array[: len(array) // 3], "attn.kv": array[len(array) // 3 :]}
+    is_pointwise = name.startswith("ffn") and array.shape[2:] == (1, 1)
+    return {_IN_BLOCK.get(name, name): array[..., 0, 0] if is_pointwise else array}

@@ -1,6 +1,6 @@
-"""timm's names for ViTs, and the arguments that each stands for.
+"""timm's model names: the arguments that each ViT's name stands for, and its place on the hub.
 
-timm_models.txt lists the names. A name gives its size, and `_RULES` add the rest.
+timm_models.txt lists the names. A word of the name gives the size, and `_RULES` add the rest.
 """
 
 import functools
@@ -8,7 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-Arguments = dict[str, Any]
+from vit_jax.errors import UserError
+
+Arguments = dict[str, Any]  # Keywords of timm's model classes.
 
 # Width, depth, heads and the MLP's ratio, by a word of the name.
 _SIZES = {
@@ -43,9 +45,9 @@ _SIZES = {
 }
 _MEAN = {"class_token": False, "global_pool": "avg"}
 _RMS = ("rmsnorm", 1e-5)
-# Each rule whose pattern is in the name applies, in turn. Classes go by their names, and a norm
-# with an epsilon of its own is a pair. `stem`, `resize` and `eva` are no arguments of timm's, and
-# stand for what its functions fix.
+# Each rule whose pattern occurs in the name applies, in order. A class is given by its name, and a
+# norm with its own epsilon as a pair. `stem`, `resize` and `eva` are not arguments in timm: they
+# stand for the hybrid's stem, the filter for position tables, and the class `Eva`.
 _RULES: dict[str, Arguments] = {
     "deit3": {"no_embed_class": True, "init_values": 1e-6},
     "distilled": {"distilled": True},
@@ -107,29 +109,42 @@ _RULES: dict[str, Arguments] = {
     "huge_plus": {"num_heads": 20},
     "7b": {"swiglu_mlp": True, "swiglu_align_to": 64},
 }
-# These need no published weights.
-PLAIN = r"(?:vit|deit)_(?:tiny|small|base|large|huge)_patch\d+_\d+"
+# Architectures that load even though timm has no weights for them.
+_PLAIN = r"(?:vit|deit)_(?:tiny|small|base|large|huge)_patch\d+_\d+"
+_OTHER_FAMILIES = r"resnet(18|50|101)|resnext101_(32|64)x4d|tnt_[sb]_\w+"
+_FILE_ENDINGS = (
+    "npz",
+    "pth",
+    "bin",
+    "ckpt",
+    "safetensors",
+    "onnx",
+    "json",
+    "tar",
+)  # `pt` is a tag.
+_OTHER_OWNERS = {
+    "vit_base_mci_224.apple_mclip": "apple/mobileclip_b_timm",
+    "vit_base_mci_224.apple_mclip_lt": "apple/mobileclip_b_lt_timm",
+}
 
 
 @functools.cache
 def default_tags() -> dict[str, str]:
-    """From each architecture to the weights that its name alone means."""
+    """Returns each architecture's default tag, which names the weights that timm would load."""
     lines = Path(__file__).with_name("timm_models.txt").read_text("utf-8").splitlines()
     return dict(line.split(".") for line in lines if not line.startswith("#"))
 
 
 def is_vit(architecture: str) -> bool:
-    """Whether `arguments_of` knows it."""
+    """Returns whether an architecture of timm's is a ViT that we can build."""
     listed = architecture in default_tags() and not architecture.startswith("pvt")
-    return listed or bool(re.fullmatch(PLAIN, architecture))
+    return listed or bool(re.fullmatch(_PLAIN, architecture))
 
 
 def arguments_of(architecture: str) -> Arguments:
-    """Those that timm's function of this name hands to its class."""
-    size = _SIZES[architecture.split("_")[1]]
-    arguments: Arguments = dict(
-        zip(("embed_dim", "depth", "num_heads", "mlp_ratio"), size, strict=True)
-    )
+    """Returns the arguments that timm's function of this name gives to the model's class."""
+    width, depth, heads, mlp_ratio = _SIZES[architecture.split("_")[1]]
+    arguments = {"embed_dim": width, "depth": depth, "num_heads": heads, "mlp_ratio": mlp_ratio}
     for name, pattern in (("patch_size", r"patch(\d+)"), ("reg_tokens", r"reg(\d+)")):
         if found := re.search(pattern, architecture):
             arguments[name] = int(found[1])
@@ -137,3 +152,22 @@ def arguments_of(architecture: str) -> Arguments:
         if re.search(pattern, architecture):
             arguments |= more
     return arguments
+
+
+def is_timm_name(name: str) -> bool:
+    """Returns whether a source is `ARCHITECTURE[.TAG]` for a model that we can load."""
+    architecture, dot, tag = name.partition(".")
+    if not dot:
+        return architecture in default_tags()
+    is_known = architecture in default_tags() or re.fullmatch(_OTHER_FAMILIES, architecture)
+    return bool(is_known and re.fullmatch(r"[\w-]+", tag) and tag.lower() not in _FILE_ENDINGS)
+
+
+def hub_address(name: str) -> tuple[str, dict[str, Any]]:
+    """Returns a timm name's address, and the fields that the name sets over the config there."""
+    name = name if "." in name else f"{name}.{default_tags()[name]}"
+    if name.endswith("_ijepa"):
+        raise UserError("timm takes these weights from their authors' site, and not from the hub.")
+    if "_quickgelu" in name:  # It shares a repository with the exact GELU's name.
+        return f"hf://timm/{name.replace('_quickgelu', '')}", {"gelu": "quick"}
+    return f"hf://{_OTHER_OWNERS.get(name, f'timm/{name}')}", {}

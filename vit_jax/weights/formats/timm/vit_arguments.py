@@ -1,13 +1,15 @@
-"""Between the arguments of timm's ViT, or of the `Eva` class that holds DINOv3, and our fields."""
+"""Converts between our ViT's fields and the arguments of timm's ViT, or of its DINOv3 (`Eva`)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from vit_jax import models
 from vit_jax.errors import UserError
 from vit_jax.weights.formats.timm.architectures import Arguments
+from vit_jax.weights.reader import Config
 
+# From timm's arguments to the fields that take them unchanged.
 SIZES = {
     "img_size": "image_size",
     "patch_size": "patch_size",
@@ -43,7 +45,7 @@ _EVA: Arguments = _SHARED | {
     **{"global_pool": "avg", "num_reg_tokens": 0, "use_fc_norm": None, "rope_temperature": 100},
     **{"swiglu_mlp": False, "swiglu_align_to": 0},
 }
-# Arguments that are known at one value only.
+# Arguments that we reproduce at one value only.
 _FIXED: Arguments = {"dynamic_img_pad": False, "use_naflex": False}
 _FIXED_IN_EVA = _FIXED | {
     **{"rope_type": "dinov3", "rope_grid_offset": 0, "rope_grid_indexing": "ij"},
@@ -59,35 +61,40 @@ _BLOCKS = {
     "ParallelScalingBlock": "parallel",
     "DiffParallelScalingBlock": "parallel",
 }
+# MobileCLIP-B's convolutional stem.
 _MCI = {"stem_widths": (192, 192), "stem_strides": (4, 2), "patch_size": 2, "patch_bias": True}
 
 
 def defaults_of(base: Arguments) -> Arguments:
-    """An architecture's arguments, with the class's defaults for the rest."""
+    """Returns an architecture's arguments, with the class's defaults for the rest."""
     return (_EVA if base.get("eva") else _VIT) | base
 
 
-def with_arguments(base: Arguments, given: Mapping[str, Any]) -> Arguments:
-    """An architecture's arguments, and a config's. It refuses any that would be dropped."""
+def with_arguments(base: Arguments, given: Config) -> Arguments:
+    """Returns an architecture's arguments with a config's over them, or refuses an unknown one."""
     honoured, fixed = (_EVA, _FIXED_IN_EVA) if base.get("eva") else (_VIT, _FIXED)
-    if others := {
-        x: y for x, y in given.items() if x not in honoured and (x, y) not in [*fixed.items()]
-    }:
-        raise unsupported(others)
+    refuse_others(given, honoured, fixed)
     return defaults_of(base) | {name: x for name, x in given.items() if name in honoured}
 
 
-def unsupported(arguments: Mapping[str, Any]) -> UserError:
-    """Names them."""
+def refuse_others(given: Config, honoured: Collection[str], fixed: Arguments) -> None:
+    """Raises unless each given argument is `honoured`, or has its value in `fixed`."""
+    others = [x for x in given if x not in honoured and (x not in fixed or given[x] != fixed[x])]
+    if others:
+        raise unsupported({name: given[name] for name in others})
+
+
+def unsupported(arguments: Config) -> UserError:
+    """Returns the error for arguments that our models can't reproduce."""
     return UserError(f"its config asks for {dict(arguments)}, which these models can't reproduce.")
 
 
 def module_of(arguments: Arguments) -> models.VisionTransformer:
-    """The model that timm builds from what `with_arguments` gave."""
+    """Returns our equivalent of the ViT that timm builds from a full set of arguments."""
     args = _from_eva(arguments) if arguments.get("eva") else arguments
     fields = {ours: args[theirs] for theirs, ours in SIZES.items()}
     fields |= {ours: bool(args[theirs]) for theirs, ours in _SWITCHES.items()}
-    fields |= _block(args) | _tokens(args) | _readout(args) | _stem(args)
+    fields |= _block_fields(args) | _token_fields(args) | _pooling_fields(args) | _stem_fields(args)
     if arguments.get("eva"):  # Its keys never have a bias.
         fields |= {"position_embedding": "rotary", "rotary_base": float(args["rope_temperature"])}
         fields["key_bias"] = not args["qkv_bias"]
@@ -97,7 +104,7 @@ def module_of(arguments: Arguments) -> models.VisionTransformer:
 
 
 def arguments_for(module: models.VisionTransformer, base: Arguments) -> Arguments:
-    """What a config can set to bring an architecture nearest to a module. It may not reach it."""
+    """Returns the `model_args` that bring the architecture `base` as near to a module as can be."""
     halves = 2 if base.get("mlp_layer") == "SwiGLUPacked" else 1
     args = {theirs: getattr(module, ours) for theirs, ours in (SIZES | _SWITCHES).items()}
     pools = {ours: theirs for theirs, ours in _POOLS.items()}
@@ -129,12 +136,13 @@ def arguments_for(module: models.VisionTransformer, base: Arguments) -> Argument
 
 
 def ratio(hidden: int, width: int) -> float:
-    """timm rounds `ratio * width` down."""
+    """Returns an `mlp_ratio` from which timm, rounding down, gets exactly `hidden` units."""
     exact = hidden / width
     return exact if int(exact * width) == hidden else math.nextafter(exact, math.inf)
 
 
 def _from_eva(args: Arguments) -> Arguments:
+    """Returns the arguments of timm's ViT that correspond to those of its `Eva`."""
     _require(args, args["global_pool"] != "map", "global_pool")
     args = _VIT | args | {"reg_tokens": args["num_reg_tokens"], "fc_norm": args["use_fc_norm"]}
     if args["swiglu_mlp"]:
@@ -145,7 +153,7 @@ def _from_eva(args: Arguments) -> Arguments:
     return args
 
 
-def _block(args: Arguments) -> dict[str, Any]:
+def _block_fields(args: Arguments) -> dict[str, Any]:
     block, (norm, eps) = _choice(args, "block_fn", _BLOCKS), _norm(args, "norm_layer")
     halves = _choice(args, "mlp_layer", {"Mlp": 1, "SwiGLU": 1, "SwiGLUPacked": 2})
     swiglu = args["mlp_layer"] != "Mlp"
@@ -170,7 +178,7 @@ def _block(args: Arguments) -> dict[str, Any]:
     }
 
 
-def _tokens(args: Arguments) -> dict[str, Any]:
+def _token_fields(args: Arguments) -> dict[str, Any]:
     if args["embed_norm_layer"]:
         same = _norm(args, "embed_norm_layer") == _norm(args, "norm_layer")
         _require(args, same, "embed_norm_layer", "norm_layer")
@@ -188,18 +196,18 @@ def _tokens(args: Arguments) -> dict[str, Any]:
     }
 
 
-def _readout(args: Arguments) -> dict[str, Any]:
+def _pooling_fields(args: Arguments) -> dict[str, Any]:
     classifier = _choice(args, "global_pool", _POOLS)
     if classifier == "map":
         _require(args, args["mlp_layer"] == "Mlp", "global_pool", "mlp_layer")
     if classifier == "unpooled" and args["class_token"]:
         classifier = "token_unpooled"
-    after = classifier == "gap" if args["fc_norm"] is None else args["fc_norm"]
-    place = "pooled" if after else "tokens"
+    is_after_pooling = classifier == "gap" if args["fc_norm"] is None else args["fc_norm"]
+    place = "pooled" if is_after_pooling else "tokens"
     return {"classifier": classifier, "final_norm": place if args["final_norm"] else "none"}
 
 
-def _stem(args: Arguments) -> dict[str, Any]:
+def _stem_fields(args: Arguments) -> dict[str, Any]:
     if args.get("stem") == "mci":  # Its last convolution is our patch embedding.
         _require(args, args["patch_size"] in (1, [1, 1], (1, 1)), "patch_size")
         return _MCI
@@ -207,6 +215,7 @@ def _stem(args: Arguments) -> dict[str, Any]:
 
 
 def _norm(args: Arguments, name: str) -> tuple[str, float]:
+    """Returns our name for the kind of norm in the argument `name`, and its epsilon."""
     kind, eps = args[name] if isinstance(args[name], tuple) else (args[name] or "layernorm", 1e-6)
     kind = str(kind).replace("_", "").lower()
     _require(args, kind in _NORMS, name)
@@ -219,5 +228,6 @@ def _choice(args: Arguments, name: str, choices: Mapping[Any, Any]) -> Any:
 
 
 def _require(args: Arguments, condition: Any, *names: str) -> None:
+    """Unless the condition holds, raises an error that shows the arguments `names`."""
     if not condition:
         raise unsupported({name: args[name] for name in names})

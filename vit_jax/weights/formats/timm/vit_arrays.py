@@ -1,4 +1,4 @@
-"""How timm names and fuses the arrays of a ViT."""
+"""timm's names for a ViT's arrays, and the conversion of the layers that it fuses."""
 
 from typing import Any
 
@@ -8,26 +8,17 @@ from vit_jax import models
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout
 from vit_jax.weights.formats.timm.architectures import Arguments
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.reader import Arrays
 
 _BLOCK = "Transformer/encoderblock_{block}", "blocks.{block}"
-_ATTENTION = {
-    "query": "attn.qkv[0/3]",
-    "key": "attn.qkv[1/3]",
-    "value": "attn.qkv[2/3]",
-    "out": "attn.proj",
-    "query_norm": "attn.q_norm",
-    "key_norm": "attn.k_norm",
-    "norm": "attn.norm",
-}
+_INNER_NORMS = {"query_norm": "attn.q_norm", "key_norm": "attn.k_norm", "norm": "attn.norm"}
 _DIFFERENTIAL = {"head_norm": "sub_norm"}
 _DIFFERENTIAL |= {f"lambda_{x}": f"lambda_{x}" for x in ("q1", "k1", "q2", "k2")}
-_MLP = {"Dense_0": "mlp.fc1", "Dense_1": "mlp.fc2", "norm": "mlp.norm"}
 _GATES = {
     "SwiGLU": {"Dense_gate": "mlp.fc1_g", "Dense_0": "mlp.fc1_x"},
     "SwiGLUPacked": {"Dense_gate": "mlp.fc1[0/2]", "Dense_0": "mlp.fc1[1/2]"},
 }
-VIT_NAMES = {
+_NAMES = {
     "embedding": "patch_embed.proj",
     "embedding_norm": "patch_embed.norm",
     "cls": "cls_token",
@@ -35,13 +26,6 @@ VIT_NAMES = {
     "registers": "reg_token",
     "Transformer/posembed_input/pos_embedding": "pos_embed",
     "Transformer/pre_norm": "norm_pre",
-    **torch_layout.block_names(
-        *_BLOCK,
-        norms=("norm1", "norm2"),
-        attention=_ATTENTION | {ours: f"attn.{x}" for ours, x in _DIFFERENTIAL.items()},
-        mlp=_MLP,
-        scales=("ls1.gamma", "ls2.gamma"),
-    ),
     "Transformer/encoder_norm": "norm",
     "pooling/probe": "attn_pool.latent",
     "pooling/attention/query": "attn_pool.q",
@@ -55,31 +39,36 @@ VIT_NAMES = {
 }
 
 
-def names_of(module: models.VisionTransformer, args: Arguments) -> dict[str, str]:
-    """timm's names, with those that `unfused` makes."""
+def layer_names(module: models.VisionTransformer, args: Arguments) -> dict[str, str]:
+    """Returns timm's name for each of a ViT's layers, after `unfuse_arrays`."""
     norms, scales = ("norm1", "norm2"), ("ls1.gamma", "ls2.gamma")
-    attention, mlp = {}, _GATES.get(args.get("mlp_layer", "SwiGLU"), {}) if module.swiglu else {}
+    attention = torch_layout.ATTENTION | _INNER_NORMS
+    attention |= {ours: f"attn.{theirs}" for ours, theirs in _DIFFERENTIAL.items()}
+    mlp = torch_layout.MLP | {"norm": "mlp.norm"}
+    if module.swiglu:
+        mlp |= _GATES[args.get("mlp_layer", "SwiGLU")]
     if args.get("eva"):
-        attention = {"query/bias": "attn.q_bias", "value/bias": "attn.v_bias"}
+        attention |= {"query/bias": "attn.q_bias", "value/bias": "attn.v_bias"}
         scales = ("gamma_1", "gamma_2")
     if module.block == "parallel":
         norms, scales = ("in_norm", ""), ("ls.gamma", "")
-        attention = {"out": "attn_out_proj", "query_norm": "q_norm", "key_norm": "k_norm"}
-        attention, mlp = attention | _DIFFERENTIAL, {"Dense_1": "mlp_out_proj"}
+        attention |= {"out": "attn_out_proj", "query_norm": "q_norm", "key_norm": "k_norm"}
+        attention |= _DIFFERENTIAL
+        mlp["Dense_1"] = "mlp_out_proj"
     block = torch_layout.block_names(
         *_BLOCK, norms=norms, attention=attention, mlp=mlp, scales=scales
     )
-    return VIT_NAMES | block | _stem_names(module)
+    return _NAMES | block | _stem_names(module)
 
 
 def first_convolution(names: torch_layout.Names) -> str:
-    """timm's name for the layer that reads the pixels, in any of the families."""
+    """Returns timm's name for the layer that reads the pixels, in any of the families."""
     layers = ("stem_conv", "conv_root", "stem/conv0", "embedding", "stage1_embedding")
     return next(names[layer] for layer in layers if layer in names)
 
 
-def unfused(arrays: Arrays, module: models.VisionTransformer) -> Arrays:
-    """Parts the layers that a parallel block fuses, and joins DeiT's heads, whose mean it gives."""
+def unfuse_arrays(arrays: Arrays, module: models.VisionTransformer) -> Arrays:
+    """Splits a parallel block's fused layers, and joins DeiT's two heads to give their mean."""
     state, width, hidden = dict(arrays), module.hidden_size, module.mlp_dim
 
     def take(key: str, *shape: int) -> np.ndarray:
@@ -89,9 +78,8 @@ def unfused(arrays: Arrays, module: models.VisionTransformer) -> Arrays:
     for block in _parallel_blocks(module):
         for leaf, rest in (("weight", (width,)), ("bias", ())):
             both = take(f"{block}.in_proj.{leaf}", hidden + 3 * width, *rest)
-            state[f"{block}.mlp.fc1.{leaf}"], state[f"{block}.attn.qkv.{leaf}"] = np.split(
-                both, [hidden]
-            )
+            state[f"{block}.mlp.fc1.{leaf}"] = both[:hidden]
+            state[f"{block}.attn.qkv.{leaf}"] = both[hidden:]
         if module.differential:
             both = take(f"{block}.out_proj.weight", width, width + hidden)
             state[f"{block}.attn_out_proj.weight"] = both[:, :width]
@@ -106,7 +94,7 @@ def unfused(arrays: Arrays, module: models.VisionTransformer) -> Arrays:
 
 
 def fused(arrays: Arrays, module: models.VisionTransformer) -> dict[str, np.ndarray]:
-    """The inverse of `unfused`, up to how two biases share their sum."""
+    """Returns the arrays as timm stores them, for an export. It undoes `unfuse_arrays`."""
     state: dict[str, Any] = dict(arrays)
     for block in _parallel_blocks(module):
         for leaf in ("weight", "bias"):
@@ -114,9 +102,8 @@ def fused(arrays: Arrays, module: models.VisionTransformer) -> dict[str, np.ndar
             state[f"{block}.in_proj.{leaf}"] = np.concatenate(parts)
             if module.differential:
                 parts = [state.pop(f"{block}.{x}_out_proj.{leaf}") for x in ("attn", "mlp")]
-                state[f"{block}.out_proj.{leaf}"] = (
-                    sum(parts) if leaf == "bias" else np.hstack(parts)
-                )
+                join: Any = sum if leaf == "bias" else np.hstack
+                state[f"{block}.out_proj.{leaf}"] = join(parts)
     if module.distillation_token and module.num_classes:
         halves = map(np.ascontiguousarray, np.hsplit(2 * state["head.weight"], 2))
         state["head.weight"], state["head_dist.weight"] = halves
@@ -129,6 +116,7 @@ def _parallel_blocks(module: models.VisionTransformer) -> list[str]:
 
 
 def _stem_names(module: models.VisionTransformer) -> dict[str, str]:
+    """Returns timm's names for the layers of a hybrid's convolutional stem or ResNet."""
     names: dict[str, str] = {}
     layers = module.resnet_layers
     for index, _ in enumerate(module.stem_strides):

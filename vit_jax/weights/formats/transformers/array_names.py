@@ -1,4 +1,4 @@
-"""One spelling for the arrays of a transformers model, whichever class or version saved them.
+"""Gives a transformers model's arrays the same names, whichever class or version saved them.
 
 Version 5 renames layers as it loads them, so a `state_dict()` or an adapter has other names than
 `save_pretrained` writes. A model with a head also keeps the rest under its family's name.
@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.reader import Arrays
 
 _ATTENTION = {
     r"attention\.q_proj": "attention.attention.query",
@@ -51,8 +51,8 @@ _RENAMINGS = {
 }
 
 
-def canonical(arrays: Arrays, family: str) -> dict[str, np.ndarray]:
-    """`family` is the config's `model_type`. The arrays of any other model keep their names."""
+def canonical_names(arrays: Arrays, family: str) -> dict[str, np.ndarray]:
+    """Returns the arrays under the names that our readers expect for a `model_type`, `family`."""
     result = {}
     for key, array in arrays.items():
         name = key

@@ -1,9 +1,7 @@
-"""What the readers of transformers' models all ask of a config.json."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Reads the keys of config.json that all of transformers' models share."""
 
 from vit_jax.errors import UserError
+from vit_jax.weights.reader import Config
 
 _GELUS = {
     **dict.fromkeys(("gelu", "gelu_python"), "exact"),
@@ -17,22 +15,22 @@ _PROBLEMS = {
 }
 
 
-def gelu_of(activation: str) -> str:
-    """Our name for a `hidden_act`."""
+def read_gelu(activation: str) -> str:
+    """Returns our name for the form of GELU in a config's `hidden_act`."""
     if activation not in _GELUS:
         raise UserError(f"its activation, {activation!r}, is not a form of GELU.")
     return _GELUS[activation]
 
 
-def problem_of(config: Mapping[str, Any]) -> str:
-    """Our name for its `problem_type`."""
+def read_problem(config: Config) -> str:
+    """Returns our name for a config's `problem_type`."""
     name = str(config.get("problem_type") or "single_label_classification")
     if name not in _PROBLEMS:
         raise UserError(f"its problem_type, {name!r}, is not {' or '.join(_PROBLEMS)}.")
     return _PROBLEMS[name]
 
 
-def require_values(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
-    """Each of these keys must be unset, or have the one value that our model reproduces."""
+def require_values(config: Config, fixed: Config) -> None:
+    """Raises unless each key of `fixed` is unset in the config, or has the same value there."""
     if odd := {x: config[x] for x, y in fixed.items() if config.get(x) not in (None, y)}:
         raise UserError(f"its config.json asks for {odd}, which these models can't reproduce.")

@@ -1,17 +1,17 @@
-"""transformers' `DetrForObjectDetection`, on timm's ResNet or on the library's own."""
+"""Reads transformers' `DetrForObjectDetection`, on timm's ResNet or on the library's own."""
 
+import functools
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from vit_jax import models
 from vit_jax.errors import UserError
-from vit_jax.models.params.tree import Params, Shape
+from vit_jax.models.params.tree import Params, param_shapes
 from vit_jax.weights import strict
-from vit_jax.weights.formats import resnet_shapes, torch_layout
-from vit_jax.weights.formats.timm import timm_folder
+from vit_jax.weights.formats import torch_layout
+from vit_jax.weights.formats.timm.timm_folder import PLAIN_RESNET, RESNET_NAMES, infer_resnet_fields
 from vit_jax.weights.formats.transformers.config_json import require_values
-from vit_jax.weights.strict import Arrays, Stored
+from vit_jax.weights.reader import Arrays, Config, Fields
 
 _DEFAULTS: dict[str, Any] = {
     **{"d_model": 256, "num_queries": 100, "encoder_layers": 6, "decoder_layers": 6},
@@ -48,7 +48,7 @@ _NAMES = {
 }
 
 
-def require_supported(config: Mapping[str, Any]) -> None:
+def require_supported(config: Config) -> None:
     """Refuses the options that this DETR lacks."""
     config = _DEFAULTS | dict(config)
     backbone = (config.get("backbone_kwargs") or {}) | (config.get("backbone_config") or {})
@@ -60,19 +60,17 @@ def require_supported(config: Mapping[str, Any]) -> None:
     kind = backbone.get("model_type", "timm_backbone")
     if kind == "timm_backbone":
         kind = backbone.get("backbone") or config.get("backbone") or "resnet50"
-    if kind != "resnet" and not re.fullmatch(resnet_shapes.PLAIN, kind):
+    if kind != "resnet" and not re.fullmatch(PLAIN_RESNET, kind):
         raise UserError(f"its backbone, {kind}, is not a plain ResNet or ResNeXt.")
     classes = config.get("architectures") or []
     if classes and classes[0] in ("DetrModel", "DetrForSegmentation"):
         raise UserError(f"it holds a {classes[0]}, and only DetrForObjectDetection is supported.")
 
 
-def read(
-    arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> tuple[Any, Params]:
-    """The module and its parameters, from arrays with canonical names."""
+def read_model(arrays: Arrays, config: Config, overrides: Fields) -> tuple[Any, Params]:
+    """Returns the module and its parameters, from arrays with canonical names."""
     config = _DEFAULTS | dict(config)
-    body = {key.removeprefix("backbone."): array for key, array in arrays.items()}
+    backbone = {key.removeprefix("backbone."): array for key, array in arrays.items()}
     fields = {
         "num_classes": strict.shape_of(arrays, "class_labels_classifier.weight", 2)[0] - 1,
         "width": config["d_model"],
@@ -81,23 +79,7 @@ def read(
         "max_detections": config["num_queries"],
         **{name: config[name] for name in ("encoder_layers", "decoder_layers", "num_queries")},
     }
-    module = models.with_head(
-        models.get_model("resnet50", **resnet_shapes.architecture(body)), "detr"
-    )
-    module = models.with_fields(module, **fields | dict(overrides))
-    return module, strict.take_params(arrays, module, _locate)
-
-
-def _rename(layer: str) -> str:
-    if layer.startswith("backbone/"):
-        inner = layer.removeprefix("backbone/")
-        return "backbone." + torch_layout.renamed(inner, timm_folder.RESNET_NAMES)
-    pattern = next(pattern for pattern in _NAMES if re.fullmatch(pattern, layer))
-    return re.sub(pattern, _NAMES[pattern], layer)
-
-
-def _locate(name: str, shape: Shape) -> Stored:
-    stored = torch_layout.locate(name, shape, _rename)
-    if name == "projection/kernel":  # A 1x1 convolution there.
-        return Stored(stored.key, (*stored.shape, 1, 1), lambda x: x[..., 0, 0].T)
-    return stored
+    resnet = models.get_model("resnet50", **infer_resnet_fields(backbone))
+    module = models.with_fields(models.with_head(resnet, "detr"), **{**fields, **overrides})
+    locate = functools.partial(torch_layout.locate_dense, backbone=RESNET_NAMES, head=_NAMES)
+    return module, strict.take_params(arrays, param_shapes(module), locate)

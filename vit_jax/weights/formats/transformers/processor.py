@@ -1,21 +1,17 @@
-"""What one of transformers' image processors does, as a `Preprocessing`."""
+"""Turns the settings of a transformers image processor into a `Preprocessing`."""
 
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from vit_jax.config.preprocessing import PVT_AUTHORS, Preprocessing
 from vit_jax.errors import UserError
-from vit_jax.weights.reader import Opened
+from vit_jax.weights.reader import Config, Opened
 
 _LOG = logging.getLogger(__name__)
 
 Size = tuple[int, int]
-
-CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 _SHARED = {
     **{"do_resize": True, "size": [224, 224], "default_to_square": True, "resample": 3},
@@ -25,7 +21,9 @@ _SHARED = {
 _IMAGENET = {"image_mean": PVT_AUTHORS.mean, "image_std": PVT_AUTHORS.std}
 _CLIP = {
     **{"size": 224, "default_to_square": False, "do_center_crop": True, "crop_size": 224},
-    **{"image_mean": CLIP_MEAN, "image_std": CLIP_STD, "do_convert_rgb": True},
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+    "do_convert_rgb": True,
 }
 # Each class's defaults, where they differ from the shared ones.
 _CLASSES: dict[str, dict[str, Any]] = {
@@ -56,12 +54,12 @@ _LARGEST_CROPPED = 383  # Above it, ConvNeXt's processor squashes.
 
 
 class _IrreproducibleError(UserError):
-    """The processor is sound, and no `Preprocessing` does what it does."""
+    """The processor's settings are valid, but no `Preprocessing` reproduces them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _ForArraysOnly(Preprocessing):
-    """Has a processor's normalisation, and refuses images. What is stored is a `Preprocessing`."""
+    """Stands in for an irreproducible processor: it has its normalisation, and refuses images."""
 
     reason: dataclasses.InitVar[str] = ""
 
@@ -70,46 +68,38 @@ class _ForArraysOnly(Preprocessing):
         object.__setattr__(self, "reason", reason)  # `dataclasses.replace` hands it on.
 
     def require_rgb_or_grey(self) -> None:
-        """Whatever reads images asks this first."""
+        """Raises with the reason. Everything that reads images calls this first."""
         if reason := vars(self)["reason"]:
             raise UserError(f"This model can't read images: {reason}")
         super().require_rgb_or_grey()
 
 
-def processor_of(opened: Opened) -> Mapping[str, Any] | None:
-    """The settings, from the file that transformers would take them from."""
+def find_processor(opened: Opened) -> Config | None:
+    """Returns the image processor's settings, from the file that transformers would read."""
     nested = (opened.json("processor_config.json") or {}).get("image_processor")
     return nested if isinstance(nested, dict) else opened.json("preprocessor_config.json")
 
 
-def preprocessing_of(
-    processor: Mapping[str, Any] | None, family: str, size: Size | None
-) -> Preprocessing:
-    """`family` is the model's type. With no processor, its images have the model's own `size`.
+def to_preprocessing(processor: Config | None, family: str, size: Size | None) -> Preprocessing:
+    """Returns what a processor does, for a model whose `model_type` is `family`.
 
-    A classifier whose processor can't be reproduced still runs on arrays of that size.
+    `size` is a classifier's own image size. It is used if there is no processor, or if the
+    processor can't be reproduced, in which case the model runs only on arrays.
     """
     try:
-        return _reproduced(processor, family, size)
+        return _reproduce(processor, family, size)
     except _IrreproducibleError as error:
         if size is None or processor is None:
             raise
         numbers = {x: y for x, y in processor.items() if re.search("rescale|normalize|mean|std", x)}
-        plain = _reproduced(numbers, family, size)
-        _LOG.warning(
-            "The model runs on arrays and refuses images and exports: %s",
-            error,
-        )
-        return _ForArraysOnly(
-            size, True, 1.0, plain.filter, plain.mean, plain.std, reason=str(error)
-        )
+        pp = _reproduce(numbers, family, size)
+        _LOG.warning("The model runs on arrays and refuses images and exports: %s", error)
+        return _ForArraysOnly(size, True, 1.0, pp.filter, pp.mean, pp.std, reason=str(error))
 
 
-def _reproduced(
-    processor: Mapping[str, Any] | None, family: str, size: Size | None
-) -> Preprocessing:
+def _reproduce(processor: Config | None, family: str, size: Size | None) -> Preprocessing:
     usual, published = _FAMILIES[family]
-    kind = _class_of(processor or {}, usual)
+    kind = _class_name(processor or {}, usual)
     settings = _SHARED | _CLASSES[kind] | dict(published if processor is None else processor)
     if not settings["do_resize"]:
         raise _refusal("do_resize=false")
@@ -136,7 +126,8 @@ def _reproduced(
     return result
 
 
-def _class_of(processor: Mapping[str, Any], usual: str) -> str:
+def _class_name(processor: Config, usual: str) -> str:
+    """Returns the key in `_CLASSES` of the processor's class, which is `usual` if it names none."""
     name = processor.get("image_processor_type") or processor.get("feature_extractor_type")
     kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(name or usual))
     if kind not in _CLASSES or (kind == "Detr") != (usual == "Detr"):
@@ -144,11 +135,10 @@ def _class_of(processor: Mapping[str, Any], usual: str) -> str:
     return kind
 
 
-def _crop(settings: Mapping[str, Any], kind: str) -> tuple[Size, bool, float]:
-    """The `size`, `squash` and `crop_fraction`."""
-    size = (
-        224 if (square := kind == "CLIP" and settings.get("use_square_size")) else settings["size"]
-    )
+def _crop(settings: Config, kind: str) -> tuple[Size, bool, float]:
+    """Returns a classifier's `size`, `squash` and `crop_fraction`."""
+    square = kind == "CLIP" and settings.get("use_square_size")
+    size = 224 if square else settings["size"]
     resized, squash = _sides(size, "size", square=square or settings["default_to_square"])
     cropped = resized if squash else None
     if kind == "ConvNext":
@@ -166,35 +156,35 @@ def _crop(settings: Mapping[str, Any], kind: str) -> tuple[Size, bool, float]:
     return cropped, squash, cropped[0] / resized[0]
 
 
-def _limits(settings: Mapping[str, Any]) -> tuple[Size, bool, float]:
-    """A detector's: the most that the short side and the long side become."""
+def _limits(settings: Config) -> tuple[Size, bool, float]:
+    """Returns the same for a detector, whose `size` limits the short side and the long side."""
     size = settings["size"]
     if isinstance(size, int):
         size = {"shortest_edge": size, "longest_edge": settings.get("max_size", 1333)}
-    if not isinstance(size, dict) or _given(size) != {"shortest_edge", "longest_edge"}:
+    if not isinstance(size, dict) or _keys_set(size) != {"shortest_edge", "longest_edge"}:
         raise _refusal(f"size={size}")
     return (size["shortest_edge"], size["longest_edge"]), False, 1.0
 
 
 def _sides(size: Any, key: str, *, square: bool) -> tuple[Size, bool]:
-    """The height and width, and whether both are met and not only the shorter."""
+    """Returns a size's height and width, and whether images are squashed to meet both."""
     if isinstance(size, int):
         return (size, size), square
     if isinstance(size, list):
         return (size[0], size[1]), True
-    if isinstance(size, dict) and _given(size) == {"height", "width"}:
+    if isinstance(size, dict) and _keys_set(size) == {"height", "width"}:
         return (size["height"], size["width"]), True
-    if isinstance(size, dict) and _given(size) == {"shortest_edge"}:
+    if isinstance(size, dict) and _keys_set(size) == {"shortest_edge"}:
         return (size["shortest_edge"], size["shortest_edge"]), False
     raise _refusal(f"{key}={size}")
 
 
-def _given(size: Mapping[str, Any]) -> set[str]:
+def _keys_set(size: Config) -> set[str]:
     return {key for key, value in size.items() if value is not None}
 
 
-def _in_our_units(settings: Mapping[str, Any], key: str, neutral: float) -> tuple[float, ...]:
-    """A mean or a deviation, for pixels from 0 to 1."""
+def _in_our_units(settings: Config, key: str, neutral: float) -> tuple[float, ...]:
+    """Returns the mean or the standard deviation, for pixels from 0 to 1."""
     value = settings[key] if settings["do_normalize"] else neutral
     scale = 255 * (settings["rescale_factor"] if settings["do_rescale"] else 1)
     return tuple(x / scale for x in (value if isinstance(value, list | tuple) else [value]))

@@ -1,11 +1,11 @@
-"""transformers' ViT, DeiT, MAE and DINOv2, and the vision towers of its CLIP and SigLIP.
+"""Reads transformers' ViT, DeiT, MAE and DINOv2, and the vision towers of its CLIP and SigLIP.
 
 The model's output is that of the class which saved it: `logits`, or else the pooled token.
 """
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from vit_jax.errors import abridged
 from vit_jax.models.params.tree import Params
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout
-from vit_jax.weights.formats.transformers.config_json import gelu_of, require_values
-from vit_jax.weights.strict import Arrays
+from vit_jax.weights.formats.transformers.config_json import read_gelu, require_values
+from vit_jax.weights.reader import Arrays, Config, Fields
 
 _LOG = logging.getLogger(__name__)
 
-Fields = dict[str, Any]
 State = dict[str, np.ndarray]
+# The fields that are particular to one `model_type`, and its names for our layers.
+Variant = tuple[dict[str, Any], torch_layout.Names]
 
 _DEFAULTS = {
     **{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12},
@@ -35,7 +36,6 @@ _UNUSED = (
 _BLOCK, _TABLE = "Transformer/encoderblock_{block}", "embeddings.position_embeddings"
 _ATTENTION = {x: f"attention.attention.{x}" for x in ("query", "key", "value")}
 _ATTENTION["out"] = "attention.output.dense"
-_MLP = {"Dense_0": "mlp.fc1", "Dense_1": "mlp.fc2"}
 _SHARED = {
     "embedding": "embeddings.patch_embeddings.projection",
     "cls": "embeddings.cls_token",
@@ -45,14 +45,14 @@ _SHARED = {
     "pre_logits": "pooler.dense",
     "head": "classifier",
 }
-_VIT = _SHARED | torch_layout.block_names(
-    _BLOCK,
-    "encoder.layer.{block}",
-    norms=("layernorm_before", "layernorm_after"),
-    attention=_ATTENTION,
-    mlp={"Dense_0": "intermediate.dense", "Dense_1": "output.dense"},
-)
+VIT_BLOCK: dict[str, Any] = {
+    "norms": ("layernorm_before", "layernorm_after"),
+    "attention": _ATTENTION,
+    "mlp": {"Dense_0": "intermediate.dense", "Dense_1": "output.dense"},
+}
+_VIT = _SHARED | torch_layout.block_names(_BLOCK, "encoder.layer.{block}", **VIT_BLOCK)
 _GATED = {"Dense_gate": "mlp.gate_proj", "Dense_0": "mlp.up_proj", "Dense_1": "mlp.down_proj"}
+# The names in the vision towers of CLIP and SigLIP.
 _TOWER = _SHARED | {
     "embedding": "embeddings.patch_embedding",
     "cls": "embeddings.class_embedding",
@@ -67,29 +67,28 @@ _TOWER = _SHARED | {
     },
     "pooling/attention/out": "head.attention.out_proj",
     "pooling/norm": "head.layernorm",
-    **{f"pooling/mlp/{ours}": f"head.{theirs}" for ours, theirs in _MLP.items()},
+    **{f"pooling/mlp/{ours}": f"head.{theirs}" for ours, theirs in torch_layout.MLP.items()},
     **torch_layout.block_names(
         _BLOCK,
         "encoder.layers.{block}",
         norms=("layer_norm1", "layer_norm2"),
         attention={x: f"self_attn.{x[0]}_proj" for x in ("query", "key", "value")}
         | {"out": "self_attn.out_proj"},
-        mlp=_MLP,
     ),
 }
 
 
-def _vit(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_layout.Names]:
+def _vit(arrays: State, config: Config) -> Variant:
     if "classifier.weight" in arrays:  # An adapter may add one to a base that has a pooler.
         _drop(arrays, "pooler.")
-    pooler = strict.outputs_of(arrays, "pooler.dense.bias", "pooler.dense.weight", 0)
+    pooler = strict.output_width(arrays, "pooler.dense.bias", "pooler.dense.weight", 0)
     if pooler:
         require_values(config, {"pooler_act": "tanh"})
     return {"representation_size": pooler or None}, _VIT
 
 
-def _deit(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_layout.Names]:
-    """Where no head reads the distillation token, it is what later papers call a register."""
+def _deit(arrays: State, config: Config) -> Variant:
+    """Joins DeiT's two heads into one. Without them, the distillation token is a register."""
     heads = [f"{x}_classifier.{y}" for y in ("weight", "bias") for x in ("cls", "distillation")]
     if not arrays.keys() >= {*heads}:
         fields, names = _vit(arrays, config)
@@ -100,7 +99,7 @@ def _deit(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_layou
     return {"distillation_token": True}, _VIT
 
 
-def _dinov2(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_layout.Names]:
+def _dinov2(arrays: State, config: Config) -> Variant:
     hidden, gated = int(config["hidden_size"] * config["mlp_ratio"]), config["use_swiglu_ffn"]
     fields = {
         "mlp_dim": (int(hidden * 2 / 3) + 7) // 8 * 8 if gated else hidden,
@@ -122,26 +121,25 @@ def _dinov2(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_lay
     block = torch_layout.block_names(
         _BLOCK,
         "encoder.layer.{block}",
-        norms=("norm1", "norm2"),
         attention=_ATTENTION,
-        mlp=_GATED if gated else _MLP,
+        mlp=_GATED if gated else torch_layout.MLP,
         scales=("layer_scale1.lambda1", "layer_scale2.lambda1"),
     )
     return fields, _SHARED | block | {"registers": "embeddings.register_tokens"}
 
 
-def _clip(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_layout.Names]:
-    _with_batch_axes(arrays)
+def _clip(arrays: State, config: Config) -> Variant:
+    _add_batch_axes(arrays)
     fields = {"pre_norm": True, "patch_bias": False}
     if "classifier.weight" in arrays:
         _drop(arrays, "post_layernorm.", "visual_projection.")
         return fields | {"classifier": "gap", "class_token": True, "final_norm": "none"}, _TOWER
-    projection = strict.outputs_of(arrays, "", "visual_projection.weight", 0)
+    projection = strict.output_width(arrays, "", "visual_projection.weight", 0)
     return fields | {"final_norm": "pooled", "projection_size": projection or None}, _TOWER
 
 
-def _siglip(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_layout.Names]:
-    _with_batch_axes(arrays)
+def _siglip(arrays: State, config: Config) -> Variant:
+    _add_batch_axes(arrays)
     if "classifier.weight" in arrays or not config.get("vision_use_head", True):
         _drop(arrays, "head.")
         return {"classifier": "gap"}, _TOWER
@@ -150,55 +148,46 @@ def _siglip(arrays: State, config: Mapping[str, Any]) -> tuple[Fields, torch_lay
     return {"classifier": "map"}, _TOWER
 
 
-class _Type(NamedTuple):
-    """Where its config's defaults differ from ViT's, and what gives its own fields and names.
-
-    That function also rewrites any of the arrays that we keep in another form.
-    """
-
-    defaults: Fields
-    particulars: Callable[[State, Mapping[str, Any]], tuple[Fields, torch_layout.Names]]
-
-
+# For each `model_type`: where its config's defaults differ from ViT's, and the function that gives
+# its `Variant`. That function also rewrites, in place, the arrays that we keep in another form.
 _DINOV2 = {"layer_norm_eps": 1e-6, "mlp_ratio": 4, "use_swiglu_ffn": False}
-_CLIP = _Type({"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}, _clip)
-_SIGLIP = _Type({"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}, _siglip)
-TYPES = {
-    "vit": _Type({}, _vit),
-    "deit": _Type({}, _deit),
-    "vit_mae": _Type({}, _vit),
-    "dinov2": _Type(_DINOV2 | {"patch_size": 14}, _dinov2),
-    "dinov2_with_registers": _Type(_DINOV2, _dinov2),
+_CLIP = ({"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}, _clip)
+_SIGLIP = ({"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}, _siglip)
+TYPES: dict[str, tuple[dict[str, Any], Callable[[State, Config], Variant]]] = {
+    "vit": ({}, _vit),
+    "deit": ({}, _deit),
+    "vit_mae": ({}, _vit),
+    "dinov2": (_DINOV2 | {"patch_size": 14}, _dinov2),
+    "dinov2_with_registers": (_DINOV2, _dinov2),
     **{"clip": _CLIP, "clip_vision_model": _CLIP},
     **{"siglip": _SIGLIP, "siglip_vision_model": _SIGLIP},
 }
 
 
-def require_supported(config: Mapping[str, Any]) -> None:
+def require_supported(config: Config) -> None:
     """Refuses the options that our ViT lacks."""
     config = _settings(config)
-    gelu_of(config["hidden_act"])
+    read_gelu(config["hidden_act"])
     if config.get("head_dim"):
         require_values(config, {"head_dim": config["hidden_size"] // config["num_attention_heads"]})
 
 
-def read(
-    arrays: Arrays, config: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> tuple[Any, Params]:
-    """The module and its parameters, from arrays with canonical names."""
+def read_model(arrays: Arrays, config: Config, overrides: Fields) -> tuple[Any, Params]:
+    """Returns the module and its parameters, from arrays with canonical names."""
     config, state = _settings(config), dict(arrays)
     _drop(state, *_UNUSED)
-    own, names = TYPES[config["model_type"]].particulars(state, config)
+    _, read_variant = TYPES[config["model_type"]]
+    own, names = read_variant(state, config)
     fields = {
         "patch_size": config["patch_size"],
         "hidden_size": config["hidden_size"],
         "num_layers": config["num_hidden_layers"],
         "mlp_dim": config["intermediate_size"],
         "num_heads": config["num_attention_heads"],
-        "num_classes": strict.outputs_of(state, "classifier.bias", "classifier.weight", 0),
+        "num_classes": strict.output_width(state, "classifier.bias", "classifier.weight", 0),
         "image_size": config["image_size"],
         "in_channels": config["num_channels"],
-        "gelu": gelu_of(config["hidden_act"]),
+        "gelu": read_gelu(config["hidden_act"]),
         "norm_eps": config["layer_norm_eps"],
         "qkv_bias": config["qkv_bias"],
         "position_resize": "bicubic_aliased",
@@ -207,15 +196,15 @@ def read(
     return module, torch_layout.take_params(state, module, names)
 
 
-def _settings(config: Mapping[str, Any]) -> Fields:
-    """The image model's, with the defaults that a config.json leaves out."""
+def _settings(config: Config) -> Config:
+    """Returns the image model's settings, with the defaults that a config.json leaves out."""
     name = config["model_type"]
     if name in ("clip", "siglip"):
         config = config.get("vision_config_dict") or config.get("vision_config") or {}
-    return _DEFAULTS | TYPES[name].defaults | dict(config) | {"model_type": name}
+    return _DEFAULTS | TYPES[name][0] | dict(config) | {"model_type": name}
 
 
-def _with_batch_axes(arrays: State) -> None:
+def _add_batch_axes(arrays: State) -> None:
     for name in (_TOWER["cls"], _TOWER["Transformer/posembed_input/pos_embedding"]):
         if name in arrays:
             arrays[name] = np.array(arrays[name], ndmin=3)

@@ -1,89 +1,94 @@
-"""Noticing that a user has edited the code of a model, a task or an optimizer."""
+"""Hashes the source of a user's model, task or optimizer, so that a workdir can notice an edit.
 
-import dis
+The hash covers the object's class or function, and the user's other classes, functions and
+constants that it names. The rest of the file is left out, so a script may gain more experiments.
+"""
+
+import ast
 import functools
 import hashlib
 import inspect
+import linecache
 import sys
-import types
 from collections.abc import Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from vit_jax.identity import text_of
 
-_LIBRARIES = ("flax", "jax", "jaxlib", "numpy", "optax", "vit_jax")
+_LIBRARIES = {"flax", "jax", "jaxlib", "numpy", "optax", "vit_jax", *sys.stdlib_module_names}
+# Says how digests were made. Those of earlier releases, of bytecode, have the cache tag alone.
+_METHOD = {"python": f"{sys.implementation.cache_tag} source"}
 
 
-def code_of(**things: Any) -> dict[str, str]:
-    """A digest of the user's own code behind each thing, to which comments are nothing.
-
-    It follows bytecode, so `changed_code` compares only those that one version of Python made.
-    """
-    found = {name: x for name, x in things.items() if x is not None}
-    texts = {name: repr([*_code_facts(x, set())]) for name, x in found.items()}
-    digests = {name: hashlib.sha256(x.encode()).hexdigest()[:16] for name, x in texts.items()}
-    return digests | {"python": sys.implementation.cache_tag} if digests else {}
+def code_of(**objects: Any) -> dict[str, str]:
+    """Returns a digest of the user's code behind each object that is not None, by its keyword."""
+    texts = {name: "\n".join(_sources(x, set())) for name, x in objects.items() if x is not None}
+    digests = {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
+    return digests | _METHOD if digests else {}
 
 
 def changed_code(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The things whose digests differ."""
+    """Returns the names whose digests differ, or none if the two were made in different ways."""
     is_comparable = before.get("python") == now.get("python")
-    return [name for name in now if is_comparable and before.get(name, now[name]) != now[name]]
+    return [name for name in now if is_comparable and name in before and before[name] != now[name]]
 
 
-def _code_facts(value: Any, seen: set[int]) -> Iterator[Any]:
-    if isinstance(value, bool | int | float | str | bytes | None):
-        yield value
-    elif not (isinstance(value, type) or inspect.ismodule(value)) and hasattr(value, "__array__"):
-        yield text_of(value)
-    elif isinstance(value, tuple | list | Mapping | frozenset):
-        items = value.items() if isinstance(value, Mapping) else value
-        for item in sorted(items, key=repr) if isinstance(value, frozenset) else items:
-            yield from _code_facts(item, seen)
+def _sources(value: Any, seen: set[int]) -> Iterator[str]:
+    """Yields the source of the user's code behind a value. Other values yield a description."""
+    if isinstance(value, tuple | list | Mapping):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _sources(item, seen)
+    elif isinstance(value, functools.partial):
+        yield from _sources((value.func, value.args, value.keywords), seen)
+    elif not _is_users(value):
+        yield text_of(value, depth=1)
     elif id(value) not in seen:
         seen.add(id(value))
-        yield from _code_facts(_parts(value), seen)
+        if inspect.isfunction(function := inspect.unwrap(getattr(value, "__func__", value))):
+            source, names = _read_definition(function)
+            scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+            # A list or a dict may be one that the run fills, such as a history of losses.
+            used = [scope[x] for x in names if x in scope and not isinstance(scope[x], list | dict)]
+            yield source
+            yield from _sources(used, seen)
+        elif isinstance(value, type):
+            # `inspect` can't find a class's source in a notebook, but its methods lead to it.
+            fields = getattr(value, "__dataclass_fields__", ())  # A workdir compares these itself.
+            for base in filter(_is_users, value.__mro__):
+                for name, member in vars(base).items():
+                    if inspect.isfunction(member) or not (name[0] == "_" or name in fields):
+                        yield from _sources(member, seen)
+        else:
+            attributes = getattr(value, "__dict__", {})
+            public = {x: attributes[x] for x in attributes if x[0] != "_" and x != "parent"}
+            yield from _sources((type(value), public), seen)
 
 
-def _parts(value: Any) -> Any:
-    """What decides how a function, a class or an object behaves. A library's is only its name."""
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_names, value.co_consts
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, property | staticmethod | classmethod | types.MethodType):
-        return getattr(value, "fget", None), getattr(value, "__func__", None)
-    if _is_library(value if callable(value) and hasattr(value, "__name__") else type(value)):
-        return getattr(value, "__name__", None)
-    if isinstance(value, type):
-        skipped = {*getattr(value, "__dataclass_fields__", ()), "scope"}
-        members = (x for kind in value.__mro__ if not _is_library(kind) for x in vars(kind).items())
-        return [(name, x) for name, x in members if name not in skipped and _is_written(name, x)]
-    if not inspect.isfunction(function := inspect.unwrap(value)):
-        attributes = getattr(value, "__dict__", {}).items()
-        return type(value), [x for x in attributes if x[0][0] != "_" and x[0] != "parent"]
-    code, held = function.__code__, inspect.getclosurevars(function).nonlocals
-    constants = [x for x in code.co_consts if x is not None and x is not function.__doc__]
-    scope = function.__globals__
-    used = (*held.items(), *((x, scope[x]) for x in _names(code) if x in scope))
-    fixed = sorted((x for x in used if not isinstance(x[1], list | dict)), key=lambda x: x[0])
-    defaults = function.__defaults__, function.__kwdefaults__
-    return code.co_code, code.co_names, constants, defaults, fixed
+@functools.cache  # The file may be edited while the run goes on.
+def _read_definition(function: FunctionType) -> tuple[str, list[str]]:
+    """Returns the top-level statement that defines a function, and the outer names that it uses.
+
+    Comments and docstrings are dropped. Both are empty if there is no source, as in a REPL.
+    """
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    try:
+        file = ast.parse("".join(linecache.getlines(code.co_filename)))
+        statement = next(x for x in file.body if (x.end_lineno or 0) >= code.co_firstlineno)
+    except (SyntaxError, StopIteration):
+        return "", []
+    nodes = list(ast.walk(statement))
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
+            del node.body[0]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    local = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return ast.dump(statement), sorted({name.id for name in names} - local | {*code.co_freevars})
 
 
-def _names(code: types.CodeType) -> set[str]:
-    """The globals that it reads, with those of its inner functions and comprehensions."""
-    inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
-    return {x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"}.union(*inner)
-
-
-def _is_library(value: Any) -> bool:
-    package = (getattr(value, "__module__", None) or "builtins").partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
-
-
-def _is_written(name: str, member: Any) -> bool:
-    """Not one of the members that Python, dataclasses and flax add to a class."""
-    if name.startswith("__"):
-        return name in ("__call__", "__post_init__")
-    return not name.startswith("_") or inspect.isfunction(member)
+def _is_users(value: Any) -> bool:
+    """Returns whether a class, a function or an object's class is from none of the libraries."""
+    owner = value if callable(value) and hasattr(value, "__name__") else type(value)
+    return (getattr(owner, "__module__", None) or "builtins").partition(".")[0] not in _LIBRARIES

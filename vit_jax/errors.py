@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can put right."""
+"""Errors that a user can put right, and helpers for wording their messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ NOT_IMPORTED = "One of your own is known once its file is imported, with --impor
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause; the command line prints it with no traceback."""
+    """Input that the user can correct. The command line prints the message with no traceback."""
 
     def __str__(self) -> str:
         """Returns the message, safe to show whatever names and addresses were put into it."""
@@ -18,7 +18,7 @@ class UserError(ValueError):
 
 
 class DamagedFileError(UserError):
-    """A weights file that can't be parsed."""
+    """A file of weights can't be parsed."""
 
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
@@ -27,7 +27,7 @@ class DamagedFileError(UserError):
 
 
 class DivergedError(UserError):
-    """A run whose loss is no longer finite."""
+    """A run's loss is no longer finite."""
 
 
 class NotFiniteOutputError(UserError):
@@ -56,6 +56,6 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
 
 
 def abridged(items: Sequence[str], limit: int = 6) -> str:
-    """Joins the first few items, and counts the rest."""
+    """Joins the first `limit` items with commas, and says how many more there are."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(map(one_line, items[:limit])) + rest

@@ -1,4 +1,4 @@
-"""`train`: what the command line does, from Python."""
+"""Defines `vit_jax.train`, which does from Python what the command line does."""
 
 import contextlib
 import logging
@@ -31,40 +31,47 @@ def train(
     task: Task | str | None = None,
     data: Any = None,
 ) -> dict[str, Any]:
-    """Runs or resumes a run, a sweep or VTAB, and returns what its results.json holds.
+    """Runs or resumes a training run, a sweep or VTAB, and returns what its results.json holds.
 
     The log goes to standard error, unless the program has set up `logging` itself.
 
     Args:
-      config: what `--config` takes, such as `"small_data:my_net"`, or a config.
-      workdir: the folder for the run's files.
-      overrides: other values for some keys, such as `{"pp.crop": 32}`.
-      model: the weights to start from, in place of the config's. It is left as it is.
-      task: an `Objective` or another `Task`, in place of the usual one.
-      data: in place of `dataset`, a sequence of `(image, label)` under each split's name, or a
-        `Dataset`. An image is an array, a Pillow image, bytes or a path.
+      config: what `--config` takes, such as `"small_data:my_net"`, or a `ConfigDict`.
+      workdir: the folder for the run's checkpoints, logs and results.
+      overrides: other values for some config keys.
+      model: the weights to start from, in place of the config's. The object is not changed.
+      task: an `Objective` or another `Task`, or its registered name, in place of the usual one.
+      data: in place of the key `dataset`, a `Dataset` or a dict from each split's name to a
+        sequence of `(image, label)`. An image is an array, a Pillow image, bytes or a path.
+
+    Example:
+      >>> results = vit_jax.train("demo", "runs/demo", {"batch": 64})
+      >>> results["top1"]
     """
     has_handlers = logging.getLogger("vit_jax").hasHandlers()
     with contextlib.nullcontext() if has_handlers else logging_to_console():
-        given = flatten(overrides or {}) | ({"task": task} if isinstance(task, str) else {})
-        own = _checked(model, None if isinstance(task, str) else task, data, given)
-        is_file = isinstance(config, str | os.PathLike)
-        recipe_name = files.shipped_name(str(config)) if is_file else None
-        recipe = _values(files.read_recipe(str(config)) if is_file else config)
+        given = flatten(overrides or {})
+        if isinstance(task, str):
+            given["task"], task = task, None
+        own = _check_arguments(model, task, data, given)
+        is_name = isinstance(config, str | os.PathLike)
+        recipe_name = files.shipped_name(str(config)) if is_name else None
+        recipe = _as_nested_dict(files.read_recipe(str(config)) if is_name else config)
         if own.weights:
             recipe |= {"pretrained_dir": None, "model_or_filename": None}
-            recipe["model"] = _for_module(recipe.get("model", {}), own.weights.module)
+            recipe["model"] = _keep_fields_of(recipe.get("model", {}), own.weights.module)
             given["pretrained"] = GIVEN_MODEL
         if data is not None:
             given["dataset"] = GIVEN_DATA
-        recipe |= {"task": None} if own.task else {}
+        if own.task:
+            recipe["task"] = None
         settings = changes.settings_for(recipe, given, recipe_name, workdir)
         if data is not None and settings.tasks:
             raise UserError("VTAB reads each task's own images, so it takes no data.")
         return run.train(settings, os.fspath(workdir), own)
 
 
-def _values(config: Any) -> dict[str, Any]:
+def _as_nested_dict(config: Any) -> dict[str, Any]:
     if isinstance(config, Settings):
         return as_dict(config)
     if isinstance(config, ConfigDict):
@@ -76,15 +83,16 @@ def _values(config: Any) -> dict[str, Any]:
     return with_values({}, flatten(config))
 
 
-def _for_module(keys: Mapping[str, Any], module: Any) -> dict[str, Any]:
-    """A recipe's `model` keys, without its own model's name and the fields that this one lacks."""
-    known = {x for name in fields_of(body_of(module)) for x in (name, MODEL_ALIASES.get(name))}
+def _keep_fields_of(keys: Mapping[str, Any], module: Any) -> dict[str, Any]:
+    """Returns those of a recipe's `model` keys that are fields of this module's backbone."""
+    fields = fields_of(body_of(module))
+    known = {*fields, *map(MODEL_ALIASES.get, fields)}
     kept = {f"model.{key}": value for key, value in flatten(keys).items() if key in known}
     return dict(with_values({}, kept).get("model", {}))
 
 
-def _checked(model: Any, task: Any, data: Any, given: dict[str, Any]) -> Own:
-    """Each takes the place of a key. One that is given empty leaves `given`."""
+def _check_arguments(model: Any, task: Any, data: Any, given: dict[str, Any]) -> Own:
+    """Checks `train`'s objects, and removes from `given` the empty keys that they replace."""
     if not isinstance(model, Model | None):
         raise UserError(
             f"model must be a Model, not a {type(model).__name__}; register a linen module, and "

@@ -1,4 +1,4 @@
-"""What `vit-jax` and `python -m vit_jax.main` run."""
+"""The entry point of `vit-jax` and of `python -m vit_jax.main`."""
 
 import sys
 
@@ -6,16 +6,11 @@ from vit_jax import cli
 from vit_jax.io import console
 
 
-def main() -> None:
+def launch() -> None:
     """Runs the command line, and exits with its status."""
     console.hide_echoes_of_failed_saves()
     sys.exit(cli.run(sys.argv[1:]))
 
 
-def launch() -> None:
-    """`main`, under the name that installed scripts call."""
-    main()
-
-
 if __name__ == "__main__":
-    main()
+    launch()

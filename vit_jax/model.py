@@ -1,4 +1,4 @@
-"""A model that is ready to use: `load` published weights, or `create` fresh ones."""
+"""Defines `Model`, and the two ways to get one: `load` trained weights, or `create` fresh ones."""
 
 import dataclasses
 import os
@@ -47,8 +47,14 @@ class Model:
       variables: its variables, as in `module.apply(variables, images, train=False)`.
       preprocessing: how its images are resized and normalised.
       labels: each output's name, or None if the weights have none.
-      problem: a classifier's: `single_label`, `multi_label` or `regression`.
-      source: what it was loaded from, if it was.
+      problem: for a classifier, `single_label`, `multi_label` or `regression`.
+      source: the name, address or path that it was loaded from, or None.
+
+    Example:
+      >>> model = vit_jax.load("hf://google/vit-base-patch16-224")
+      >>> model.predict("cat.jpg")[0]["predictions"][0]["label"]
+      >>> images = model.preprocess("photos/")
+      >>> logits, vectors, maps = model(images), model.embed(images), model.features(images)
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -65,28 +71,31 @@ class Model:
         return f"<Model: {architecture(self.module, params, self.preprocessing.size)}>"
 
     def to_weights(self) -> Weights:
-        """The model as it is now, on the host."""
+        """Returns the module, its current variables and their description, copied to the host."""
         params = jax.device_get(from_variables(self.variables))
         return Weights(
             self.module, params, self.preprocessing, self.labels, self.problem, self._seen
         )
 
     def __call__(self, images: Images) -> Any:
-        """Logits for normalised images of any size, or a segmenter's for each of their pixels.
+        """Returns logits for normalised images of any size, such as those from `preprocess`.
 
-        With no head, it returns what a head would read. A detector returns its raw outputs.
+        A segmenter returns logits for each pixel, and a detector its raw outputs. A model with no
+        head returns what a head would read.
         """
         return infer(self.module, "__call__", self.variables, images)
 
     def features(self, images: Images) -> list[Float[Array, "batch rows columns width"]]:
-        """Feature maps, from fine to coarse. `module.strides` has their strides."""
+        """Returns feature maps of normalised images, fine to coarse, at `module.strides`."""
         backbone.require_maps(self.module)
         return infer(self.module, "features", self.variables, images)
 
     def preprocess(self, files: AnyImages) -> np.ndarray:
-        """What `predict` takes, as a classifier reads it: resized, cropped and normalised.
+        """Returns one batch of images, resized, cropped and normalised for `model(images)`.
 
-        For a dense model, whose `predict` keeps an image's shape, they are at its backbone's size.
+        Args:
+          files: images, in any form that `predict` takes. For a dense model they are resized to
+            the backbone's size, whereas `predict` keeps their shapes.
         """
         pp = self.preprocessing
         if backbone.is_dense(self.module):
@@ -96,7 +105,10 @@ class Model:
         return np.asarray(to_model_input(jnp.asarray(pixels), None, pp))
 
     def attention(self, images: Images) -> list[Float[np.ndarray, "batch heads queries keys"]]:
-        """Each block's attention weights. Patches go row by row, after any class token."""
+        """Returns each block's attention weights for normalised images.
+
+        The patches are in row-major order, after any class token.
+        """
         # Summed in float32, ViT-B/16's move by over 1e-4 with the order that a CPU adds in.
         with wide_sums(backbone.precision_of(self.module)):
             return list(jax.device_get(_attention_weights(self.module, self.variables, images)))
@@ -104,7 +116,15 @@ class Model:
     def attention_maps(
         self, images: Images, block: int = -1
     ) -> dict[str, Float[np.ndarray, "batch height width"]]:
-        """What `predict --attention` draws: `rollout` and `block`'s heads, or PVT's stages."""
+        """Returns the maps that `vit-jax predict --attention` draws, by name.
+
+        Args:
+          images: normalised images.
+          block: the ViT block whose heads get a map each. A PVT has maps for each stage instead.
+
+        Example:
+          >>> model.attention_maps(model.preprocess("cat.jpg"))["rollout"]
+        """
         return dict(jax.device_get(_attention_maps(self.module, self.variables, images, block)))
 
     def export(self, path: PathLike, format: str, *, overwrite: bool = False) -> list[str]:
@@ -117,6 +137,9 @@ class Model:
 
         Returns:
           What the other program has to be told, such as to apply a sigmoid. It is logged too.
+
+        Example:
+          >>> model.export("model.onnx", "onnx")
         """
         from vit_jax.export import export
 
@@ -124,11 +147,16 @@ class Model:
         return export(weights, format, locate(path), overwrite=overwrite, source=self.source)
 
     def detect(self, images: Images, sizes: ArrayLike | None = None) -> list[dict[str, np.ndarray]]:
-        """Finds objects in normalised images. `sizes` has each one's height and width, if padded.
+        """Finds objects in normalised images. For files, use `predict`.
+
+        Args:
+          images: normalised images, padded at the bottom and the right to one size.
+          sizes: each image's height and width before padding, if there is any.
 
         Returns:
-          For each image, best first: `boxes` (x1, y1, x2, y2), `scores` and `labels`. Mask R-CNN
-          adds boolean `masks` of the size of `images`, and the `mask_probabilities` over each box.
+          A dict for each image, with `boxes` (x1, y1, x2, y2), `scores` and `labels`, best first.
+          Mask R-CNN adds boolean `masks` of the size of `images`, and each box's
+          `mask_probabilities`.
         """
         if backbone.predicts(self.module) != "objects":
             raise UserError(f"A {type(self.module).__name__} is not a detector.")
@@ -148,14 +176,22 @@ class Model:
     def predict(
         self, files: AnyImages, top_k: int = 5, min_score: float = MIN_SCORE
     ) -> list[dict[str, Any]]:
-        """Runs on files, the images under folders, Pillow images, arrays of pixels and bytes.
+        """Reads and preprocesses images, and returns their classes, objects or label maps.
+
+        Args:
+          files: one or several of: files, folders, Pillow images, arrays of pixels and bytes.
+          top_k: how many classes a classifier reports for each image.
+          min_score: the least score of an object that a detector reports.
 
         Returns:
-          For each image, its `file` or None and, from a classifier, `predictions`: the `top_k`
-          likeliest classes, best first, each with its `index`, `label` and `probability`. In a
-          regression they are all the targets, each with its `value`. A detector gives the
-          `detections` that reach `min_score`, and a segmenter a `label_map` and its `classes`;
-          docs/dense.md describes them.
+          A dict for each image, with its `file` or None. A classifier adds `predictions`, best
+          first, each with its `index`, `label` and `probability`. A regression has a `value` for
+          every target instead. A detector adds `detections`, and a segmenter a `label_map` and
+          its `classes`.
+
+        Example:
+          >>> for result in model.predict("photos/", top_k=1):
+          ...     print(result["file"], result["predictions"][0]["label"])
         """
         return list(self.predict_each(image_files.listed(files), top_k, min_score=min_score))
 
@@ -166,23 +202,27 @@ class Model:
         on_unreadable: OnUnreadable | None = None,
         min_score: float = MIN_SCORE,
     ) -> Iterator[dict[str, Any]]:
-        """As `predict`, but as results come. With `on_unreadable`, bad images are passed over."""
+        """Yields the results of `predict` one by one, for a list of images with no folders.
+
+        With `on_unreadable`, an unreadable image is skipped, and that function gets its error.
+        """
         if backbone.is_dense(self.module):
             for file, pixels in image_files.whole(self.preprocessing, paths, on_unreadable):
-                yield {"file": file, **self._dense_result(pixels, min_score)}
+                yield {"file": file, **self._predict_dense(pixels, min_score)}
             return
         weights = Weights(self.module, self.variables["params"], self.preprocessing)
         weights.require_trained_head()
         if top_k < 1:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
-        names = self._names
-        for file, outputs in self._rows(self, paths, on_unreadable):
+        names = self._class_names
+        for file, outputs in self._run_in_batches(self, paths, on_unreadable):
             yield {"file": file, "predictions": predictions(outputs, self.problem, names, top_k)}
 
     def embed(self, images: Images | AnyImages) -> Float[Array | np.ndarray, "batch width"]:
-        """The vector that the head reads, or would read.
+        """Returns the vector that the head reads for each image. The model need not have a head.
 
-        A batch of floats is normalised, as for `model(images)`. All else is as for `predict`.
+        Args:
+          images: a batch of floats, which must be normalised, or whatever else `predict` takes.
         """
         self._require_embedding()
         if image_files.is_float(images) and np.ndim(images) == 4:  # type: ignore[arg-type]
@@ -198,12 +238,12 @@ class Model:
     def embed_each(
         self, paths: Sequence[AnyImage], on_unreadable: OnUnreadable | None = None
     ) -> Iterator[tuple[str | None, Float[np.ndarray, " width"]]]:
-        """Each image's file and vector, as they come. `on_unreadable` is as for `predict_each`."""
+        """Yields each image's file and vector. The arguments are as for `predict_each`."""
         self._require_embedding()
-        return self._rows(self.embed, paths, on_unreadable)
+        return self._run_in_batches(self.embed, paths, on_unreadable)
 
     @property
-    def _names(self) -> Sequence[str]:
+    def _class_names(self) -> Sequence[str]:
         return self.labels or [*map(str, range(self.module.num_classes))]
 
     def _require_embedding(self) -> None:
@@ -213,19 +253,22 @@ class Model:
                 "classifier's weights, or pool the maps of model.features(images)."
             )
 
-    def _rows(
+    def _run_in_batches(
         self,
         run: Callable[[Images], Any],
         images: Sequence[AnyImage],
         on_unreadable: OnUnreadable | None,
     ) -> Iterator[tuple[str | None, np.ndarray]]:
+        """Preprocesses images in batches, and yields each one's file and its row from `run`."""
         for files, pixels in image_files.batches(self.preprocessing, images, on_unreadable):
-            rows = run(to_model_input(jnp.asarray(pixels), None, self.preprocessing))
-            if not np.isfinite(rows := np.asarray(rows, np.float32)[: len(files)]).all():
+            batch = to_model_input(jnp.asarray(pixels), None, self.preprocessing)
+            rows = np.asarray(run(batch), np.float32)[: len(files)]  # The rest is padding.
+            if not np.isfinite(rows).all():
                 raise NotFiniteOutputError
             yield from zip(files, rows, strict=True)
 
-    def _dense_result(self, pixels: Pixels, min_score: float) -> dict[str, Any]:
+    def _predict_dense(self, pixels: Pixels, min_score: float) -> dict[str, Any]:
+        """Runs a detector or a segmenter on one image, and scales the result back to its size."""
         from vit_jax.data.dense import results  # It needs pycocotools, and `create` does not.
 
         detects, original = backbone.predicts(self.module) == "objects", pixels.shape[:2]
@@ -236,11 +279,10 @@ class Model:
         outputs = infer(self.module, "predict", self.variables, images, sizes)
         outputs = {name: np.asarray(x)[0] for name, x in outputs.items()}
         if detects:
-            return {
-                "detections": results.of_detector(outputs, size, original, self._names, min_score)
-            }
+            found = results.of_detector(outputs, size, original, self._class_names, min_score)
+            return {"detections": found}
         labels = restore.label_map(outputs["logits"], size, original)
-        return {"classes": results.of_label_map(labels, self._names), "label_map": labels}
+        return {"classes": results.of_label_map(labels, self._class_names), "label_map": labels}
 
 
 def load(
@@ -255,19 +297,22 @@ def load(
     Args:
       source: a name from `vit-jax models`, `hf://OWNER/NAME`, a `gs://` or `https://` address, a
         local file or folder, or a workdir.
-      num_classes: if it differs from the weights', the head is replaced by a zero one. A dense
+      num_classes: if it differs from the weights', the head is replaced by one of zeros. A dense
         model gets fresh layers for the classes.
-      image_size: the size to preprocess to; position tables are resized for it. For a dense model
-        it is the short side, or that and the longest side.
+      image_size: the size to preprocess to; position embeddings are resized for it. For a dense
+        model it is the short side, or a pair of that and the limit on the long side.
       precision: `float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it.
       **overrides: what the file can't say: fields of the linen module (such as `num_heads`),
         `labels`, `preprocessing` or `problem`. `head`, such as `retinanet`, puts a fresh dense
         head on the weights' backbone. `merge_tokens` trades a ViT's accuracy for speed.
+
+    Example:
+      >>> model = vit_jax.load("pvt_v2_b2", num_classes=10, image_size=384)
     """
     # The readers bring in Orbax and the hub's client, which `create` does without.
     from vit_jax.weights.loading import read_as_asked
 
-    hardware.resolve_precision(precision)
+    hardware.resolve_precision(precision)  # A mistake is refused before any download.
     weights = read_as_asked(os.fspath(source), num_classes, image_size, overrides)
     model = Model(in_precision(weights, precision))
     model.source = os.fspath(Path(source).resolve() if Path(source).exists() else source)
@@ -281,13 +326,22 @@ def create(
     precision: str = "float32",
     **fields: Any,
 ) -> Model:
-    """Builds a named or registered model with fresh weights. `fields` change its linen module's.
+    """Builds a model with fresh weights.
 
-    With `head`, such as `retinanet`, it is that dense model's backbone. The classes are by default
-    as many as in the published models: 1,000, or 80 for detectors and 150 for segmentation.
+    Args:
+      name: a built-in architecture, such as `ViT-B_16` or `pvt_small`, or a registered one.
+      num_classes: by default 1,000 for a classifier, 80 for a detector and 150 for a segmenter.
+      seed: the seed of the random weights.
+      precision: `float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it.
+      **fields: other values for the linen module's fields. `head`, such as `retinanet`, makes the
+        module the backbone of that dense model.
+
+    Example:
+      >>> model = vit_jax.create("ViT-S_16", num_classes=10, position_embedding="sincos2d")
     """
     hardware.resolve_precision(precision)
-    fields |= {} if num_classes is None else {"num_classes": num_classes}
+    if num_classes is not None:
+        fields["num_classes"] = num_classes
     short_side = fields.pop("image_size", None) if fields.get("head") else None
     weights = fresh_weights(name, seed, **fields)
     if short_side is not None:
@@ -296,5 +350,5 @@ def create(
 
 
 def in_precision(weights: Weights, precision: str) -> Weights:
-    """The same weights, on a module that computes in `precision`."""
+    """Returns the same weights on a module that computes in `precision`."""
     return dataclasses.replace(weights, module=with_execution(weights.module, precision))

@@ -1,4 +1,4 @@
-"""Comparing and showing the names, paths and addresses that people typed."""
+"""Compares names that people typed, and makes names, paths and addresses safe to show."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _QUERY = re.compile(r"((?:://|url: /)[^\s?]*\?)[^\s#]+")
 
 
 def fold(name: str) -> str:
-    """The same text for names that differ only in case, outer spaces or how accents are encoded."""
+    """Returns a key for comparing names, which ignores case, outer spaces and Unicode forms."""
     return unicodedata.normalize("NFC", name.strip().casefold())
 
 
@@ -46,7 +46,8 @@ def safe_message(text: str) -> str:
 
 def quoted(argument: object) -> str:
     """Returns a path or a name as it must be typed in a shell, for commands that we print."""
-    if one_line(text := str(argument)) == text:
+    text = str(argument)
+    if one_line(text) == text:
         return shlex.quote(text)
     # Bash and zsh read escapes between $' and ', so even this name can be shown and pasted.
     plain = set(range(32, 127)) - set(b"\\'")

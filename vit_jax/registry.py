@@ -1,4 +1,4 @@
-"""`register`: giving a name to a model, a task, an optimizer, some data or a reader of weights."""
+"""Defines `vit_jax.register`, which gives a name to a user's own model, task, data and so on."""
 
 import inspect
 import re
@@ -25,44 +25,47 @@ _BUILT_IN_HEADS = frozenset(models.HEADS)
 
 
 def register(name: str, thing: Any) -> None:
-    """Makes something of your own known by a name, to Python and to the command line.
+    """Gives a name to something of your own, so that configs and the command line can use it.
 
-    A name of your own may be registered again, as when a notebook's cell is run twice.
+    You may register one of your own names again, as when a notebook's cell is run twice.
 
     Args:
       name: letters, digits and any of `_+.-`.
-      thing: one of these, each for the key after it.
-        A linen module with the field `num_classes`, called as `module(images, train=...)`:
-          `model.model_name`, and `create`. `vit_jax.models.backbone` lists what it may add.
-        An `Objective` or another `Task`: `task`.
-        A function from a learning rate to an optax optimizer, such as `optax.lion`: `optimizer`.
-        An `Augmentation`: `aug.custom`.
-        A `Metric`: `metrics`.
-        What `train` takes as `data`: `dataset`.
-        A subclass of `DenseModel`: `head.name`.
-        A `Reader` of weights, which is then asked about every source.
+      thing: what the name stands for. Its type decides which config key accepts the name.
+        `model.model_name`: a linen module with the field `num_classes`, which is called as
+          `module(images, train=...)`. `vit_jax.models.backbone` lists what else it may offer.
+        `task`: an `Objective` or another `Task`.
+        `optimizer`: a function from a learning rate to an Optax optimizer.
+        `aug.custom`: an `Augmentation`.
+        `metrics`: a `Metric`.
+        `dataset`: what `train` takes as `data`.
+        `head.name`: a subclass of `DenseModel`.
+        A `Reader` of a format of weights needs no key; it is asked about every source.
+
+    Example:
+      >>> vit_jax.register("lion", optax.lion)
+      >>> vit_jax.train("demo", "runs/lion", {"optimizer": "lion"})
     """
     if not (isinstance(name, str) and re.fullmatch(r"[\w+.-]+", name)):
         raise UserError(f"A name to register has letters, digits and any of _+.-, unlike {name!r}.")
     taken: Collection[str]
     if isinstance(thing, nn.Module):
-        table, taken, thing = models.VARIANTS, BUILT_IN, _checked_module(thing)
+        table, taken, thing = models.VARIANTS, BUILT_IN, _check_module(thing)
     else:
-        table, taken = _table_for(thing)
+        table, taken = _find_table(thing)
     if name in taken:
         raise UserError(f"{name} is one of vit_jax's own names; choose another.")
     table[name] = thing
 
 
 def is_data(thing: Any) -> bool:
-    """Whether it is sequences under the names of splits, or a data set."""
-    return isinstance(thing, Mapping) or all(
-        hasattr(thing, x) for x in ("split", "evaluation_split")
-    )
+    """Returns whether an object is a data set, or a mapping from names of splits to sequences."""
+    is_dataset = hasattr(thing, "split") and hasattr(thing, "evaluation_split")
+    return is_dataset or isinstance(thing, Mapping)
 
 
-def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
-    """Where it belongs, and the names that are taken there."""
+def _find_table(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
+    """Returns the table that an object is registered in, and the built-in names there."""
     from vit_jax.tasks import base, table  # They take a second to import, and a model needs none.
     from vit_jax.tasks.classification.task import PROBLEMS
 
@@ -83,8 +86,8 @@ def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
         return sources.REGISTERED, ()
     if isinstance(thing, optax.GradientTransformation):
         raise UserError(
-            "That optimizer has its rate already, so base_lr and the schedule would have no "
-            "effect; register a function of the rate, such as optax.lion or "
+            "That optimizer has its learning rate already, so base_lr and the schedule would have "
+            "no effect; register a function of the rate, such as optax.lion or "
             "lambda lr: optax.sgd(lr, 0.8)."
         )
     if callable(thing) and _makes_optimizer(thing):
@@ -97,17 +100,19 @@ def _table_for(thing: Any) -> tuple[dict[str, Any], Collection[str]]:
 
 
 def _makes_optimizer(function: Any) -> bool:
-    """`optax.scale_by_adam` would take the rate for a decay, and climb the gradient."""
+    """Returns whether a function makes an Optax optimizer from a learning rate."""
     try:
         first = next(iter(inspect.signature(function).bind(1.0).arguments))
     except (TypeError, ValueError):
         return False
+    # `optax.scale_by_adam` would take the learning rate for its decay, and climb the gradient.
     if getattr(function, "__module__", "").startswith("optax") and first != "learning_rate":
         return False
     return isinstance(function(1.0), optax.GradientTransformation)
 
 
-def _checked_module(module: nn.Module) -> nn.Module:
+def _check_module(module: nn.Module) -> nn.Module:
+    """Returns the module with tuples for its lists, or raises if a run could not use it."""
     kind = type(module).__name__
     if is_dense(module):
         raise UserError(f"Register a {kind}'s backbone, and name its head with head.name.")
@@ -117,7 +122,7 @@ def _checked_module(module: nn.Module) -> nn.Module:
         inspect.signature(module).bind("images", train=True)
     except TypeError as error:
         raise UserError(f"{kind} must be called as module(images, train=...): {error}.") from error
-    module = with_fields(module, **fields)  # Lists become tuples.
+    module = with_fields(module, **fields)
     for name, value in fields_of(module).items():
         try:
             hash(value)

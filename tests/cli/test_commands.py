@@ -9,7 +9,8 @@ import pytest
 
 import vit_jax
 from tests.paths import ROOT
-from tests.samples import TINY_RUN, colour_folders, google_arrays, save_npz, tiny_vit
+from tests.samples import TINY_RUN, colour_folders, google_arrays, read_results, save_npz, tiny_vit
+from tests.scenes import label_folder, tiny_run
 
 
 def test_predict(command, trained, colours):
@@ -56,6 +57,20 @@ def test_eval_leaves_out_the_images_that_a_model_was_trained_on(command, tmp_pat
     shutil.copytree(copy / "red", data / "red" / "more")
     assert command(*evaluate, f"--dataset={data}").json()["examples"] == 6
     assert command(*evaluate, f"--dataset={data}", "--split=all").json()["examples"] == 40
+
+
+def test_eval_reads_label_maps_with_the_runs_class_table(command, tmp_path):
+    data, run = label_folder(tmp_path / "data"), tmp_path / "run"
+    # The data's own table names the classes in another order.
+    (table := tmp_path / "mine.csv").write_text("Pixel Value,Class\n0,a\n1,b\n2,c\n3,d\n")
+    (data / "classes.txt").write_text("d\nc\nb\na\n")
+    flags = [*tiny_run("semantic_fpn", data), f"--config.class_table={table}"]
+    assert command(*flags, "--config.total_steps=1", f"--workdir={run}").status == 0
+    copy = shutil.copytree(data, tmp_path / "copy")
+    evaluate = ["eval", f"--model={run}", f"--dataset={copy}", "--precision=float32", "--json"]
+    assert command(*evaluate).json()["miou"] == pytest.approx(read_results(run)["miou"])
+    table.unlink()
+    assert "Name it with --class_table" in command(*evaluate).refusal()
 
 
 def test_an_empty_image_fails_unless_it_is_to_be_skipped(command, trained, colours, tmp_path):

@@ -125,9 +125,17 @@ def test_a_dense_model_takes_them_too_and_has_no_embedding(command, files, monke
 def test_a_detectors_table_keeps_an_image_with_no_objects():
     found = {"index": 0, "label": "nut", "score": 0.5, "box": [1.0, 2.0, 3.0, 4.5]}
     result = {"file": "a", "detections": [found, found]}
-    assert printing.heading(result, "objects") == ["file", "label", "score", "x1", "y1", "x2", "y2"]
-    assert printing.rows(result, "objects") == [["a", "nut", 0.5, 1, 2, 3, 4.5]] * 2
-    assert printing.rows({"file": "b", "detections": []}, "objects") == [["b", *[""] * 6]]
+    assert printing.format_heading(result, "objects") == [
+        "file",
+        "label",
+        "score",
+        "x1",
+        "y1",
+        "x2",
+        "y2",
+    ]
+    assert printing.format_rows(result, "objects") == [["a", "nut", 0.5, 1, 2, 3, 4.5]] * 2
+    assert printing.format_rows({"file": "b", "detections": []}, "objects") == [["b", *[""] * 6]]
 
 
 @pytest.mark.parametrize(

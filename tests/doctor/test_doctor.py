@@ -109,7 +109,7 @@ def test_a_failure_on_one_host_keeps_the_hosts_in_step(monkeypatch):
 
     def examine(host):
         own.host, batches = host, (1 / n for n in range(2 if host else 10**6, -1, -1))
-        return check.outcome("loader", lambda: str(check.seconds_for(batches.__next__)))
+        return check.run_check("loader", lambda: str(check.seconds_for(batches.__next__)))
 
     monkeypatch.setattr(check.hosts, "gather", gather)
     with ThreadPoolExecutor(2) as pool:

@@ -197,7 +197,9 @@ def test_a_sweep_runs_in_a_bucket_and_its_model_is_fine_tuned(bucket, train, com
     flags = (f"--workdir={bucket}/sweep", "--config.sweep=weight_decay=0.01,0.02")
     assert train(*flags).status == 0
     assert train(*flags).err.count("That run has ended already") == 3
-    assert [x for x in bucket.files() if "/commit_success" in x and "seed0/checkpoints/12" not in x] == []
+    assert [
+        x for x in bucket.files() if "/commit_success" in x and "seed0/checkpoints/12" not in x
+    ] == []
     assert f"{bucket}/sweep/seed0" in train(f"--config.pretrained={bucket}/sweep").refusal()
     tuned = train(f"--config.pretrained={bucket}/sweep/seed0", f"--workdir={bucket}/tuned")
     assert tuned.status == 0, tuned.err

@@ -12,11 +12,10 @@ from vit_jax.devices import parallel
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import flatten
-from vit_jax.optim.optimizer import make_optimizer
+from vit_jax.optim.optimizer import Rates, make_optimizer
 from vit_jax.optim.schedule import make_schedule
 from vit_jax.tasks.classification.losses import Classification
 from vit_jax.training.step import TOTAL, State, StepConstants, make_update
-from vit_jax.optim.optimizer import Rates
 from vit_jax.weights.sources import read_weights
 
 pytestmark = pytest.mark.optimised

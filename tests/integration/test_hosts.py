@@ -8,6 +8,7 @@ import socket
 import numpy as np
 import pytest
 
+from tests.checkpoints.files import opened_by_orbax, stored_arrays
 from tests.samples import (
     AUGMENTED,
     TINY_RUN,
@@ -18,10 +19,9 @@ from tests.samples import (
     read_results,
     wait_until,
 )
-from tests.checkpoints.files import opened_by_orbax, stored_arrays
 from vit_jax import cli
-from vit_jax.models.params.tree import flatten
 from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.models.params.tree import flatten
 
 STEPS = 100
 # A host that only joins the others, and then does what follows.

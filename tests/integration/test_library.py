@@ -1,5 +1,7 @@
 """`train`, `register` and `--import`, with a researcher's own task, optimizer, data and format."""
 
+import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,7 +15,7 @@ import pytest
 from PIL import Image
 
 import vit_jax
-from tests.registry import IMPORT, KEYS
+from tests.registry import IMPORT, KEYS, OWN
 from tests.samples import (
     params_of,
     random_params,
@@ -185,9 +187,10 @@ def test_an_optimizer_that_would_run_wrongly_is_refused(own, arrays, tmp_path, m
         ("# A remark.", "\n\n# Another.", False),
         ("'Its docstring.'", "'Other words.'", False),
         ("unused = 1", "unused = 2", False),
+        ("unused = 1", "def experiment(): pass", False),
     ],
 )
-def test_edits_to_code_are_noticed(old, new, is_change):
+def test_edits_to_code_are_noticed(tmp_path, old, new, is_change):
     source = """
 import flax.linen as nn, optax, vit_jax
 SCALE = 2
@@ -207,11 +210,28 @@ things = dict(model=Net, task=Mine(), optimizer=lambda lr: optax.adam(lr, b1=0.5
 """
 
     def digests(source):
-        exec(source, names := {"__name__": "mine"})
-        return code_of(**names["things"])
+        (tmp_path / "mine.py").write_text(source)
+        os.utime(tmp_path / "mine.py", (0, len(made)))  # Two writes may fall in one tick.
+        made.append(runpy.run_path(str(tmp_path / "mine.py"), run_name="mine")["things"])
+        return code_of(**made[-1])
 
+    made = []
     assert old in source
-    assert len(changed_code(digests(source), digests(source.replace(old, new)))) == is_change
+    before, after = digests(source), digests(source.replace(old, new))
+    assert len(changed_code(before, after)) == is_change
+    assert code_of(**made[0]) == before  # An edit of the file doesn't change what is running.
+
+
+def test_a_digest_of_bytecode_from_a_release_is_no_edit(own):
+    released = {"model": "0123456789abcdef", "python": sys.implementation.cache_tag}
+    assert not changed_code(released, code_of(model=own.Net))
+
+
+def test_code_with_no_source_trains(arrays, tmp_path):
+    exec(OWN.read_text(), {"__name__": "__main__"})
+    keys = KEYS | {"task": "focal", "total_steps": 1}
+    results = vit_jax.train("small_data_plain:net", tmp_path, keys, data=arrays)
+    assert vit_jax.train("small_data_plain:net", tmp_path, keys, data=arrays) == results
 
 
 @pytest.mark.parametrize(

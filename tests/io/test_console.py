@@ -14,7 +14,7 @@ from vit_jax.errors import UserError, abridged
 from vit_jax.io import console
 from vit_jax.io.spreadsheets import write_rows
 from vit_jax.names import quoted, without_secrets
-from vit_jax.visualize import mistakes, overlays, sheets, text
+from vit_jax.visualize import mistakes, overlays, sheets
 
 NAME = "a\x1b[2J\x9b\r\x07\u202eb"
 SHOWN = r"a\x1b[2J\x9b\r\x07\u202eb"
@@ -78,7 +78,7 @@ def test_different_names_look_different_on_pictures():
     drawn = [sheets.contact_sheet([(x, pixels)], 1) for x in names]
     drawn += [overlays.draw_detections(pixels, [found | {"label": x}]) for x in names]
     assert len({picture.tobytes() for picture in drawn}) == 2 * len(names)
-    assert text.drawable("e\u0301ж猫\x1b") == r"éж\u732b\x1b"
+    assert sheets.drawable("e\u0301ж猫\x1b") == r"éж\u732b\x1b"
 
 
 def test_a_figure_with_missing_characters_raises_no_warning(tmp_path):

@@ -31,9 +31,9 @@ def folder(request, tmp_path, bucket, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", flock)
     if request.param == "flock on one machine":  # Each lease is then on a machine of its own.
-        machines, here = itertools.count(), lease._machine()
-        monkeypatch.setattr(lease, "_kernel", lambda: next(machines))
-        monkeypatch.setattr(lease, "_machine", lambda: here)
+        machines, here = itertools.count(), lease._pid_namespace()
+        monkeypatch.setattr(lease, "_boot_id", lambda: next(machines))
+        monkeypatch.setattr(lease, "_pid_namespace", lambda: here)
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.1)
     return storage.locate(f"{bucket}/run" if request.param == "bucket" else tmp_path)
 
@@ -70,7 +70,7 @@ def test_of_several_that_start_together_no_two_have_it(folder):
 
 def test_that_of_a_process_that_died_here_is_free_at_once(folder, caplog):
     with subprocess.Popen(["true"]) as dead:
-        owner = {"machine": lease._machine(), "pid": dead.pid, "flock": None}
+        owner = {"machine": lease._pid_namespace(), "pid": dead.pid, "flock": None}
     storage.write_whole(folder / ".lock-1", json.dumps(owner).encode())
     with locked(folder, "taken"):
         assert len(leases(folder)) == 1

@@ -47,7 +47,7 @@ def test_another_process_uses_the_emulator_and_its_files_are_seen_at_once(bucket
     (folder / "first").write_bytes(b"1")
     assert len(list(folder.iterdir())) == 1
     program = (
-        "import socket; from vit_jax import storage;"
+        "import socket; from vit_jax.io import storage;"
         "assert socket.getaddrinfo.__module__ == 'sitecustomize';"
         f"storage.write_whole(storage.locate('{folder}/second'), b'2')"
     )

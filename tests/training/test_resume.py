@@ -9,11 +9,12 @@ import threading
 import time
 
 import numpy as np
-import orbax.checkpoint as ocp
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import vit_jax
+from tests.checkpoints.files import flip_a_value, stored_arrays
 from tests.samples import (
     AUGMENTED,
     TINY_RUN,
@@ -26,7 +27,6 @@ from tests.samples import (
     tiny_vit,
     wait_until,
 )
-from tests.checkpoints.files import flip_a_value, stored_arrays
 from vit_jax.checkpoints import checkpoint
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.data.datasets import open_dataset

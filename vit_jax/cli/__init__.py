@@ -1,4 +1,4 @@
-"""The command line: one module for each command, with its `run` and its usage as its docstring."""
+"""The command line. Each command is a module with a `run`, and its docstring is its usage."""
 
 import importlib
 import os
@@ -11,6 +11,7 @@ from vit_jax.errors import StoppedError, UserError, suggestion
 from vit_jax.io.console import STDERR, logging_to_console
 from vit_jax.names import safe_message
 
+# The module of each command.
 _COMMANDS = {
     "train": "train",
     "eval": "evaluate",
@@ -42,13 +43,17 @@ Vision Transformers in JAX.
 SOURCE is a name from `vit-jax models`, hf://OWNER/NAME, a gs:// or https:// address, a file or
 folder of weights, or a workdir. DATA is class folders, a table, lists, tar shards or a TFDS name;
 for dense models it is COCO, YOLO or VOC annotations, or label maps.
-Every command takes --import=FILE_OR_MODULE, for what that registers: your own model, task or data.
+Every command takes --import=FILE_OR_MODULE, to use the models, tasks or data that it registers.
 A command replaces only its own earlier outputs, unless it is given --overwrite.
 `vit-jax COMMAND --help` lists a command's flags."""
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Runs one command, and returns the exit status."""
+    """Runs one command in this process, and returns its exit status.
+
+    Args:
+      arguments: what would follow `vit-jax` in a shell, such as `["models", "pvt"]`.
+    """
     if not arguments or arguments[0] in ("-h", "--help", "--helpfull", "help"):
         print(_USAGE)
         return 0

@@ -1,16 +1,50 @@
-"""Parsing one command's absl flags."""
+"""Defines the flags that commands share, and parses a command's arguments."""
 
+import importlib
+import itertools
+import runpy
+import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
 
-from vit_jax.cli import imports
 from vit_jax.errors import UserError, suggestion
 
 
 class HelpRequestedError(Exception):
-    """Ends a command early. The message is its help."""
+    """Ends a command early. The message is the command's help."""
+
+
+def shared_flags(*names: str) -> flags.FlagValues:
+    """Returns a new set of flags for a command, with the named ones of those that several take."""
+    every = flags.FlagValues()
+    for name, meaning in {
+        "model": "a model's name, an address, a file or folder of weights, or a workdir.",
+        "dataset": "the data set's folder or file, or its name in TFDS.",
+        "split": "the split or slice to score; by default the labelled evaluation split.",
+        "tfds_data_dir": "where TFDS keeps its data sets.",
+        "tfds_manual_dir": "where TFDS finds files that were downloaded by hand.",
+    }.items():
+        flags.DEFINE_string(name, None, meaning, flag_values=every)
+    for name, meaning in {
+        "json": "print JSON.",
+        "skip_unreadable": "leave out images that can't be read.",
+        "overwrite": "replace files even if they are not this command's own earlier output.",
+    }.items():
+        flags.DEFINE_bool(name, False, meaning, flag_values=every)
+    flags.DEFINE_integer("batch", 64, "the batch size.", lower_bound=1, flag_values=every)
+    meaning = "how many tokens each of a ViT's blocks merges: faster, and less accurate."
+    flags.DEFINE_integer("merge_tokens", None, meaning, lower_bound=0, flag_values=every)
+    meaning = "the type of matmul operands; auto is bfloat16 where the hardware has it."
+    precisions = ["auto", "float32", "bfloat16"]
+    flags.DEFINE_enum("precision", "auto", precisions, meaning, flag_values=every)
+
+    values = flags.FlagValues()
+    for name in names:
+        values[name] = every[name]
+    return values
 
 
 def parse(
@@ -21,8 +55,9 @@ def parse(
     required: Sequence[str] = (),
     positional: bool = False,
 ) -> list[str]:
-    """Fills in `values`, and returns the positional arguments."""
-    flags.DEFINE_multi_string("import", [], imports.HELP, flag_values=values)
+    """Runs each `--import`, sets the flags in `values`, and returns the positional arguments."""
+    meaning = "a Python file or module that calls vit_jax.register; it may be given several times."
+    flags.DEFINE_multi_string("import", [], meaning, flag_values=values)
     if {"-h", "--help", "--helpfull"} & set(arguments):
         described = (f"  --{name}: {values[name].help}" for name in values if "." not in name)
         raise HelpRequestedError("\n".join([usage or "", *described]))
@@ -30,10 +65,12 @@ def parse(
         import jax
 
         jax.config.config_with_absl()
-    imports.run_all(
-        arguments
-    )  # A recipe, which is read with the flags, may name what they register.
-    values.append_flag_values(flags.FLAGS)  # Those of absl and JAX.
+    # Imports come first, because parsing reads the recipe, which may name what they register.
+    for previous, argument in itertools.pairwise(["", *arguments]):
+        if previous == "--import" or argument.startswith("--import="):
+            _run_import(argument.removeprefix("--import="))
+
+    values.append_flag_values(flags.FLAGS)  # These are the flags of absl and JAX.
     try:
         rest = values(["vit-jax", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
@@ -45,20 +82,26 @@ def parse(
         while "Traceback" in str(cause) and cause.__context__:
             cause = cause.__context__
         raise UserError(str(cause).partition("\n")[0]) from error
-    flags.FLAGS.mark_as_parsed()  # Libraries read their own flags.
-    _apply_jax_flags(values)
+    flags.FLAGS.mark_as_parsed()  # Libraries read their own flags from there.
+    for name in values:
+        if name.startswith("jax_") and values[name].present:
+            import jax
+
+            jax.config.update(name, values[name].value)
 
     if rest and not positional:
         raise UserError(f"{rest[0]!r} was not expected; flags are written --name=value.")
     for name in required:
         if not values[name].value:
             raise UserError(f"--{name} is required: {values[name].help}")
-    _check_tfds_flags(values)
+    _refuse_unused_flags(values)
     return rest
 
 
-def _check_tfds_flags(values: flags.FlagValues) -> None:
-    """TFDS's folders are searched only for a data set that is given by its name."""
+def _refuse_unused_flags(values: flags.FlagValues) -> None:
+    """Raises an error for a shared flag that would have no effect."""
+    if "out" in values and values.overwrite and not values.out:
+        raise UserError("--overwrite has no effect without --out. Add --out=DIR, or leave it out.")
     for name in ("tfds_data_dir", "tfds_manual_dir"):
         if name in values and values[name].value and Path(values.dataset).expanduser().exists():
             raise UserError(
@@ -67,60 +110,25 @@ def _check_tfds_flags(values: flags.FlagValues) -> None:
             )
 
 
-def _apply_jax_flags(values: flags.FlagValues) -> None:
-    for name in values:
-        if name.startswith("jax_") and values[name].present:
-            import jax
-
-            jax.config.update(name, values[name].value)
-
-
-def define_data_flags(values: flags.FlagValues) -> None:
-    """The flags of the commands that score a model on a split."""
-    for name, meaning in {
-        "dataset": "a folder, a TFDS name, or a JSON file of COCO's.",
-        "split": "a split or a slice; by default the labelled evaluation split.",
-        "tfds_data_dir": "where TFDS keeps its data.",
-        "tfds_manual_dir": "where TFDS finds files that were downloaded by hand.",
-    }.items():
-        flags.DEFINE_string(name, None, meaning, flag_values=values)
-    flags.DEFINE_integer("batch", 64, "images at a time.", lower_bound=1, flag_values=values)
-
-
-def define_source_flag(values: flags.FlagValues) -> None:
-    """`--model`."""
-    flags.DEFINE_string("model", None, "a name, address, path or workdir.", flag_values=values)
-
-
-def define_merging_flag(values: flags.FlagValues) -> None:
-    """`--merge_tokens`."""
-    meaning = "how many tokens each of a ViT's blocks merges: faster, and less accurate."
-    flags.DEFINE_integer("merge_tokens", None, meaning, lower_bound=0, flag_values=values)
-
-
-def define_overwrite_flag(values: flags.FlagValues) -> None:
-    """Adds `--overwrite` to a command that writes outputs."""
-    meaning = "replace files even if they are not this command's own earlier output."
-    flags.DEFINE_bool("overwrite", False, meaning, flag_values=values)
-
-
-def require_out(values: flags.FlagValues) -> None:
-    """Refuses `--overwrite` where an optional `--out` is not given."""
-    if values.overwrite and not values.out:
-        raise UserError("--overwrite has no effect without --out. Add --out=DIR, or leave it out.")
-
-
-def define_model_flags(values: flags.FlagValues) -> None:
-    """The flags of the commands that run a trained model."""
-    define_source_flag(values)
-    flags.DEFINE_enum(
-        "precision",
-        "auto",
-        ["auto", "float32", "bfloat16"],
-        "the type of matmul operands; auto is bfloat16 where the hardware has it.",
-        flag_values=values,
-    )
-    flags.DEFINE_bool("json", False, "print JSON.", flag_values=values)
-    flags.DEFINE_bool(
-        "skip_unreadable", False, "leave out images that can't be read.", flag_values=values
-    )
+def _run_import(name: str) -> None:
+    """Runs a user's Python file or imports their module, so that it registers what it defines."""
+    path = Path(name).expanduser()
+    is_module = all(part.isidentifier() for part in name.split(".")) and path.suffix != ".py"
+    if not (path.is_file() or is_module):
+        raise UserError(f"There is no file {name!r} to --import.")
+    folder = str((path.parent if path.is_file() else Path()).resolve())
+    sys.path.insert(0, folder)  # Like a script, it can import the modules beside it.
+    try:
+        if path.is_file():
+            runpy.run_path(str(path), run_name=path.stem)
+        else:
+            importlib.import_module(name)
+    except UserError:
+        raise
+    except Exception as error:  # A user's program may fail in any way.
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"--import={name}, line {lines[-1]}," if lines else f"--import={name}"
+        raise UserError(f"{place} failed: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)

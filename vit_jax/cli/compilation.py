@@ -1,4 +1,4 @@
-"""Keeping compiled programs from one command to the next."""
+"""Keeps compiled programs on disk, so that the next command need not compile them again."""
 
 import logging
 import tempfile
@@ -14,16 +14,17 @@ def use_cache() -> None:
     """Turns on JAX's persistent cache, unless the user has set one up or turned it off."""
     import jax
 
-    given, folder = jax.config.values, cache_folder() / "compiled"
-    if given["jax_compilation_cache_dir"] is not None or not given["jax_enable_compilation_cache"]:
+    config, folder = jax.config.values, cache_folder() / "compiled"
+    has_own_cache = config["jax_compilation_cache_dir"] is not None
+    if has_own_cache or not config["jax_enable_compilation_cache"]:
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        tempfile.TemporaryFile(dir=folder).close()  # Raises if the folder is read-only.
     except OSError as error:
         _LOG.warning("Compiled programs can't be kept in %s: %s.", folder, error.strerror)
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if given["jax_compilation_cache_max_size"] < 0:
+    if config["jax_compilation_cache_max_size"] < 0:
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -1,6 +1,7 @@
 """vit-jax curves --out=FILE WORKDIR...
 
-Draws the losses, scores and learning rates of several runs on the same axes.
+Draws the losses, scores and learning rates of several runs on the same axes. A folder of runs, such
+as a sweep's, stands for all of them.
 """
 
 import logging
@@ -10,7 +11,7 @@ from pathlib import PurePath
 
 from absl import flags
 
-from vit_jax.cli.arguments import define_overwrite_flag, parse
+from vit_jax.cli.arguments import parse, shared_flags
 from vit_jax.errors import UserError
 from vit_jax.io.outputs import writing_file
 from vit_jax.io.storage import Location, locate
@@ -23,10 +24,9 @@ _ENDINGS = (".png", ".svg", ".pdf")
 
 
 def run(arguments: Sequence[str]) -> None:
-    """A folder of runs, such as a sweep's, stands for all of them."""
-    values = flags.FlagValues()
+    """Draws the curves of the runs that the arguments name."""
+    values = shared_flags("overwrite")
     flags.DEFINE_string("out", None, "a .png, .svg or .pdf file.", flag_values=values)
-    define_overwrite_flag(values)
     folders = parse(values, arguments, __doc__, required=["out"], positional=True)
     out = locate(values.out)
     if not folders:
@@ -34,7 +34,13 @@ def run(arguments: Sequence[str]) -> None:
     if out.suffix.lower() not in _ENDINGS:
         raise UserError(f"--out must end in {' or '.join(_ENDINGS)}, and is {out}.")
 
-    files = [file.resolve() for folder in folders for file in _metrics_under(locate(folder))]
+    files: list[Location] = []
+    for folder in map(locate, folders):
+        found: list[Location] = sorted(folder.rglob(METRICS_FILE), key=lambda file: file.parts)
+        if not found:
+            raise UserError(f"There is no run in {folder}, because it holds no {METRICS_FILE}.")
+        files += [file.resolve() for file in found]
+    # A run is named by its path from the folder that all of them share.
     places = {file: PurePath(*file.parent.parts) for file in files}  # gs://a is then /gs/a.
     top = os.path.commonpath([place.parent for place in places.values()])
     runs = {str(places[file].relative_to(top)): thinned(read_metrics(file)) for file in files}
@@ -43,10 +49,3 @@ def run(arguments: Sequence[str]) -> None:
     with writing_file(out, "curves", overwrite=values.overwrite) as scratch:
         draw_runs(runs, scratch)
     _LOG.info("Wrote %s.", out)
-
-
-def _metrics_under(folder: Location) -> list[Location]:
-    files: list[Location] = sorted(folder.rglob(METRICS_FILE), key=lambda file: file.parts)
-    if not files:
-        raise UserError(f"There is no run in {folder}, for it holds no {METRICS_FILE}.")
-    return files

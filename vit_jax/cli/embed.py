@@ -12,12 +12,7 @@ import numpy as np
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import (
-    define_merging_flag,
-    define_model_flags,
-    define_overwrite_flag,
-    parse,
-)
+from vit_jax.cli.arguments import parse, shared_flags
 from vit_jax.cli.compilation import use_cache
 from vit_jax.errors import UserError
 from vit_jax.io.console import progress_bar
@@ -28,15 +23,11 @@ _LOG = logging.getLogger(__name__)
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Writes the whole file, or leaves what was there."""
-    values = flags.FlagValues()
-    define_model_flags(values)
-    define_merging_flag(values)
-    delattr(values, "json")
+    """Embeds the images, and writes the file whole or not at all."""
+    values = shared_flags("model", "precision", "skip_unreadable", "merge_tokens", "overwrite")
     # Vectors are kept, and compared with those of other machines and libraries.
     values.set_default("precision", "float32")
     flags.DEFINE_string("out", None, "the .npz file to write.", flag_values=values)
-    define_overwrite_flag(values)
     inputs = parse(values, arguments, __doc__, required=["model", "out"], positional=True)
     if not inputs:
         raise UserError("No images are named; give files or folders after the flags.")
@@ -52,7 +43,7 @@ def run(arguments: Sequence[str]) -> None:
             values.model, precision=values.precision, merge_tokens=values.merge_tokens
         )
         _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
-        files, vectors = _embedded(model, paths, values.skip_unreadable)
+        files, vectors = _embed_files(model, paths, values.skip_unreadable)
         with scratch.open("wb") as stream:
             np.savez(stream, allow_pickle=False, files=np.array(files), embeddings=vectors)
     _LOG.info("Wrote %s, with embeddings of shape %s.", out, vectors.shape)
@@ -66,18 +57,20 @@ def _check_out(out: Location, source: Location) -> None:
         raise UserError(f"{out} holds the model itself; choose another --out.")
 
 
-def _embedded(
-    model: "vit_jax.Model", paths: Sequence[Path], skip: bool
+def _embed_files(
+    model: "vit_jax.Model", paths: Sequence[Path], skip_unreadable: bool
 ) -> tuple[list[str], np.ndarray]:
+    """Returns the names of the readable files, and an array with a row for each."""
+
     def on_unreadable(error: UserError) -> None:
-        if not skip:
+        if not skip_unreadable:
             raise UserError(f"{error} Remove it, or pass --skip_unreadable.") from error
         _LOG.warning("%s It is left out.", error)
 
     files: list[str] = []
     with progress_bar("Embedding", len(paths)) as advance:
         for file, vector in model.embed_each(paths, on_unreadable):
-            if not files:
+            if not files:  # Filling one array takes half the memory of stacking a list.
                 vectors = np.empty((len(paths), *vector.shape), np.float32)
             vectors[len(files)] = vector
             files.append(str(file))

@@ -14,12 +14,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import (
-    define_merging_flag,
-    define_overwrite_flag,
-    define_source_flag,
-    parse,
-)
+from vit_jax.cli.arguments import parse, shared_flags
 from vit_jax.errors import UserError
 from vit_jax.io.storage import Location, locate
 
@@ -27,28 +22,18 @@ _LOG = logging.getLogger(__name__)
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Writes the whole export, or nothing."""
-    values = flags.FlagValues()
-    define_source_flag(values)
-    define_merging_flag(values)
-    flags.DEFINE_string("format", None, "npz, timm or onnx.", flag_values=values)
-    flags.DEFINE_string("out", None, "a file, or a folder for timm.", flag_values=values)
-    define_overwrite_flag(values)
-    flags.DEFINE_string(
-        "image_size",
-        None,
-        "SIDE or HEIGHTxWIDTH, in place of the weights' own. For a dense model, SIDE is the short "
-        "one, and HEIGHTxWIDTH is the canvas.",
-        flag_values=values,
-    )
-    flags.DEFINE_string("int8", None, "the data to calibrate and score on.", flag_values=values)
-    flags.DEFINE_string("split", None, "the split that --int8 scores.", flag_values=values)
-    flags.DEFINE_string(
-        "calibration_split", "train", "the one that it calibrates on.", flag_values=values
-    )
-    flags.DEFINE_float(
-        "max_score_drop", 0.01, "how much --int8 may lower the main score.", 0, flag_values=values
-    )
+    """Exports the model, whole or not at all."""
+    values = shared_flags("model", "merge_tokens", "overwrite", "split")
+    for name, default, meaning in (
+        ("format", None, "npz, timm or onnx."),
+        ("out", None, "a file, or a folder for timm."),
+        ("image_size", None, "SIDE or HEIGHTxWIDTH: for a dense model, the short side or canvas."),
+        ("int8", None, "the data set to calibrate and score an int8 model on."),
+        ("calibration_split", "train", "the split that --int8 calibrates on."),
+    ):
+        flags.DEFINE_string(name, default, meaning, flag_values=values)
+    meaning = "how much --int8 may lower the main score."
+    flags.DEFINE_float("max_score_drop", 0.01, meaning, lower_bound=0, flag_values=values)
     parse(values, arguments, __doc__, required=["model", "format", "out"])
 
     from vit_jax.export import check_destination
@@ -56,23 +41,23 @@ def run(arguments: Sequence[str]) -> None:
     format, out = values.format.lower(), locate(values.out)
     check_destination(format, out, values.model, overwrite=values.overwrite)
     if values.int8 is not None and (format != "onnx" or not values.int8):
-        raise UserError("--int8 takes the name of some data, and needs --format=onnx.")
+        raise UserError("--int8 takes the name of a data set, and needs --format=onnx.")
     for name in ("split", "calibration_split", "max_score_drop"):
         if values[name].present and not values.int8:
-            raise UserError(f"Nothing would read --{name}; it needs --int8.")
-    size = None if values.image_size is None else _size(values.image_size)
+            raise UserError(f"--{name} has no effect; it needs --int8.")
+    size = None if values.image_size is None else _parse_size(values.image_size)
     model = vit_jax.load(values.model, image_size=size, merge_tokens=values.merge_tokens)
     if isinstance(size, tuple):  # Loading puts a dense model's short side first.
         model.preprocessing = dataclasses.replace(model.preprocessing, size=size)
-    # As an exception, SIGTERM lets the unfinished file be removed.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGTERM is turned into an exception, so that the unfinished file is removed.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if values.int8:
             _export_int8(values, model, out)
         else:
             model.export(out, format, overwrite=values.overwrite)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
     _LOG.info("Wrote %s.", out)
 
 
@@ -94,7 +79,7 @@ def _export_int8(values: flags.FlagValues, model: "vit_jax.Model", out: Location
         print(f"{precision}: {describe(metrics)}")
 
 
-def _size(text: str) -> int | tuple[int, int]:
+def _parse_size(text: str) -> int | tuple[int, int]:
     if not (sides := re.fullmatch(r"\s*([1-9]\d{0,4})(?:[x,]([1-9]\d{0,4}))?\s*", text.lower())):
         raise UserError(f"--image_size is a positive SIDE or HEIGHTxWIDTH, not {text!r}.")
     return (int(sides[1]), int(sides[2])) if sides[2] else int(sides[1])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from vit_jax.cli.arguments import define_data_flags, define_model_flags, parse
+from vit_jax.cli.arguments import parse, shared_flags
 from vit_jax.cli.compilation import use_cache
 from vit_jax.config.settings import FewshotSettings, ImageSettings, Settings
 from vit_jax.errors import UserError
@@ -20,13 +20,15 @@ _LOG = logging.getLogger(__name__)
 
 def run(arguments: Sequence[str]) -> None:
     """Prints the accuracy for each number of shots."""
-    values, default = flags.FlagValues(), FewshotSettings()
-    define_model_flags(values)
-    define_data_flags(values)
+    values = shared_flags(
+        *("model", "precision", "batch", "json", "skip_unreadable"),
+        *("dataset", "split", "tfds_data_dir", "tfds_manual_dir"),
+    )
+    default = FewshotSettings()
     for name, value, meaning in (
         ("train_split", "train", "the split or slice that the shots are drawn from."),
-        ("shots", default.shots, "the numbers of images for a class."),
-        ("seeds", default.seeds, "a draw of images for each."),
+        ("shots", default.shots, "the numbers of training images for each class."),
+        ("seeds", default.seeds, "the random seeds; each draws other shots."),
     ):
         flags.DEFINE_string(name, value, meaning, flag_values=values)
     flags.DEFINE_float("l2", default.l2, "the ridge penalty.", flag_values=values)
@@ -60,6 +62,7 @@ def run(arguments: Sequence[str]) -> None:
     results = probe(extract, extract.layout.place(weights.params))
 
     rows = [("Shots", f"Top-1 of {results['examples']:,} images", "By seed")]
-    for shots, x in results["shots"].items():
-        rows.append((shots, f"{x['top1']:.4f}", " ".join(f"{y:.4f}" for y in x["top1_by_seed"])))
+    for shots, scores in results["shots"].items():
+        by_seed = " ".join(f"{top1:.4f}" for top1 in scores["top1_by_seed"])
+        rows.append((shots, f"{scores['top1']:.4f}", by_seed))
     print(json.dumps(results) if values.json else columns(rows))

@@ -5,13 +5,14 @@ on the images that are named, attention_distance.png.
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import define_overwrite_flag, define_source_flag, parse
+from vit_jax.cli.arguments import parse, shared_flags
 from vit_jax.cli.compilation import use_cache
 from vit_jax.io.outputs import writing_folder
 from vit_jax.io.storage import locate
@@ -23,10 +24,8 @@ _MOST_IMAGES = 128  # As in the ViT paper.
 
 def run(arguments: Sequence[str]) -> None:
     """Draws each figure that the model has, and says why it lacks the others."""
-    values = flags.FlagValues()
-    define_source_flag(values)
+    values = shared_flags("model", "overwrite")
     flags.DEFINE_string("out", None, "a folder for the figures.", flag_values=values)
-    define_overwrite_flag(values)
     inputs = parse(values, arguments, __doc__, required=["model", "out"], positional=True)
 
     from vit_jax.data.layouts.listing import expand
@@ -34,19 +33,17 @@ def run(arguments: Sequence[str]) -> None:
 
     use_cache()
     paths, out = expand(inputs), locate(values.out)
-    spread = paths[:: -(-len(paths) // _MOST_IMAGES) or 1]
+    sample = paths[:: math.ceil(len(paths) / _MOST_IMAGES) or 1]
     drawings = {
         "attention_distance.png": lambda model: figures.attention_distance(
-            model, (model.preprocess(path)[0] for path in spread)
+            model, (model.preprocess(path)[0] for path in sample)
         ),
         "filters.png": figures.filters,
         "positions.png": figures.position_similarity,
         "compute.png": figures.compute,
     }
-    drawn = []
-    with writing_folder(
-        out, "figures", overwrite=values.overwrite, inputs=[*map(Path, inputs)]
-    ) as folder:
+    drawn, input_paths = [], [Path(name) for name in inputs]
+    with writing_folder(out, "figures", overwrite=values.overwrite, inputs=input_paths) as folder:
         folder.claim(name for name in drawings if paths or name != "attention_distance.png")
         model = vit_jax.load(values.model)
         for name, draw in drawings.items():

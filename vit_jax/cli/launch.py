@@ -1,4 +1,4 @@
-"""The flags that join several processes into one run."""
+"""Defines the flags that join several processes into one run, and joins them."""
 
 import logging
 import re
@@ -11,39 +11,35 @@ from vit_jax.errors import UserError
 
 _LOG = logging.getLogger(__name__)
 
-_EXPLICIT = ("coordinator", "num_processes", "process_id")
-_JOINING_SECONDS = 300
-_SILENT_SECONDS = 100
-_GOODBYE_SECONDS = 30  # How long a host that has failed waits for the others to end too.
+_MANUAL_FLAGS = ("coordinator", "num_processes", "process_id")
+# The timeouts are in seconds.
+_JOIN_TIMEOUT = 300
+_HOST_TIMEOUT = 100
+_SHUTDOWN_TIMEOUT = 30  # How long a host that has failed waits for the others to end too.
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    """Adds them to a command's."""
+    """Adds the flags for several processes to a command's flags."""
     flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0.", flag_values=values)
-    flags.DEFINE_integer("num_processes", None, "how many take part.", 1, flag_values=values)
-    flags.DEFINE_integer("process_id", None, "this one's number, from 0.", 0, flag_values=values)
-    flags.DEFINE_bool(
-        "detect_cluster",
-        False,
-        "in place of those three, let JAX ask Slurm, MPI or the cloud's metadata service.",
-        flag_values=values,
-    )
+    meaning = "let JAX find the other processes from Slurm, MPI or the cloud's metadata service."
+    flags.DEFINE_bool("detect_cluster", False, meaning, flag_values=values)
     for name, least, meaning in (
-        ("expect_devices", 1, "stop unless all the hosts together have so many devices."),
-        (
-            "host_timeout",
-            2,
-            f"seconds until a silent host ends the rest; {_SILENT_SECONDS} if unset.",
-        ),
+        ("num_processes", 1, "how many processes take part."),
+        ("process_id", 0, "this process's number, from 0."),
+        ("expect_devices", 1, "stop unless all the hosts together have this many devices."),
+        ("host_timeout", 2, f"seconds until a silent host ends the run; {_HOST_TIMEOUT} if unset."),
     ):
-        flags.DEFINE_integer(name, None, meaning, least, flag_values=values)
+        flags.DEFINE_integer(name, None, meaning, lower_bound=least, flag_values=values)
 
 
 def connect(values: flags.FlagValues) -> None:
     """Waits for the other processes, if the flags name any. JAX must not have run anything yet."""
-    given = [name for name in _EXPLICIT if values[name].value is not None]
-    if given or values.detect_cluster:
-        _check(values, given)
+    import jax
+
+    given = [name for name in _MANUAL_FLAGS if values[name].value is not None]
+    has_others = bool(given or values.detect_cluster)
+    if has_others:
+        _check_flags(values, given)
     elif values.host_timeout:
         raise UserError("--host_timeout goes with --coordinator or --detect_cluster.")
     tasks, ours = schedulers.task_count(), values.num_processes or 1
@@ -51,10 +47,13 @@ def connect(values: flags.FlagValues) -> None:
         _LOG.warning(
             "%d tasks were started, and this run has %d; --detect_cluster joins all.", tasks, ours
         )
-    if given or values.detect_cluster:
+    if has_others:
         _join(values)
-    if values.expect_devices:
-        _require_devices(values.expect_devices)
+    if values.expect_devices and values.expect_devices != jax.device_count():
+        raise UserError(
+            f"--expect_devices is {values.expect_devices}, but the run has {jax.device_count()} x "
+            f"{jax.devices()[0].device_kind} in {jax.process_count()} process(es)."
+        )
 
 
 def _join(values: flags.FlagValues) -> None:
@@ -62,23 +61,34 @@ def _join(values: flags.FlagValues) -> None:
 
     from vit_jax.devices import hosts
 
-    how = {"local_device_ids": schedulers.own_gpus()} if values.detect_cluster else _named(values)
+    options: dict[str, Any]
+    if values.detect_cluster:
+        options = {"local_device_ids": schedulers.own_gpus()}
+    else:
+        on_loopback = values.coordinator.startswith(("127.", "localhost:"))
+        options = {
+            "coordinator_address": values.coordinator,
+            "num_processes": values.num_processes,
+            "process_id": values.process_id,
+            "cluster_detection_method": "deactivate",
+            "coordinator_bind_address": values.coordinator if on_loopback else None,
+        }
     if not values.process_id:
-        _LOG.info("Waiting up to %d s for the other processes.", _JOINING_SECONDS)
+        _LOG.info("Waiting up to %d s for the other processes.", _JOIN_TIMEOUT)
     try:
         jax.distributed.initialize(
-            initialization_timeout=_JOINING_SECONDS,
-            heartbeat_timeout_seconds=values.host_timeout or _SILENT_SECONDS,
-            shutdown_timeout_seconds=_GOODBYE_SECONDS,
-            **how,
+            initialization_timeout=_JOIN_TIMEOUT,
+            heartbeat_timeout_seconds=values.host_timeout or _HOST_TIMEOUT,
+            shutdown_timeout_seconds=_SHUTDOWN_TIMEOUT,
+            **options,
         )
         platform = jax.default_backend()  # The hosts tell each other their devices.
     except (RuntimeError, ValueError) as error:
         raise UserError(f"Can't join the other processes: {error}") from error
     if values.num_processes not in (None, jax.process_count()):
         raise UserError(
-            f"--num_processes is {values.num_processes}, but the {platform} devices that this one "
-            f"can reach belong to {jax.process_count()}."
+            f"--num_processes is {values.num_processes}, but the {platform} devices within reach "
+            f"belong to {jax.process_count()} process(es)."
         )
     hosts.require_joined()
     # On CPU, a host that loads a program can deadlock with one that compiles it. Elsewhere a cache
@@ -89,31 +99,10 @@ def _join(values: flags.FlagValues) -> None:
         logging.getLogger("vit_jax").setLevel(logging.WARNING)
 
 
-def _named(values: flags.FlagValues) -> dict[str, Any]:
-    on_loopback = values.coordinator.startswith(("127.", "localhost:"))
-    return {
-        "coordinator_address": values.coordinator,
-        "num_processes": values.num_processes,
-        "process_id": values.process_id,
-        "cluster_detection_method": "deactivate",
-        "coordinator_bind_address": values.coordinator if on_loopback else None,
-    }
-
-
-def _require_devices(expected: int) -> None:
-    import jax
-
-    if jax.device_count() != expected:
-        raise UserError(
-            f"--expect_devices is {expected}, but the run has {jax.device_count()} x "
-            f"{jax.devices()[0].device_kind} in {jax.process_count()} process(es)."
-        )
-
-
-def _check(values: flags.FlagValues, given: list[str]) -> None:
+def _check_flags(values: flags.FlagValues, given: list[str]) -> None:
     if "dry_run" in values and values.dry_run:
         raise UserError("--dry_run plans for the devices of one process, so run it on its own.")
-    if len(given) != (0 if values.detect_cluster else len(_EXPLICIT)):
+    if len(given) != (0 if values.detect_cluster else len(_MANUAL_FLAGS)):
         raise UserError(
             "Give --coordinator, --num_processes and --process_id, or --detect_cluster alone."
         )

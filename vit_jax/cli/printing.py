@@ -1,6 +1,6 @@
-"""One result of `predict` as text, or as rows of a table.
+"""Formats one result of `predict` as text, or as rows of a table.
 
-A model's `kind` is a classifier's problem, or else `objects` or `pixels`.
+A model's `kind` is `single_label`, `multi_label`, `regression`, `objects` or `pixels`.
 """
 
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ Result = Mapping[str, Any]
 _CORNERS = ("x1", "y1", "x2", "y2")
 
 
-def as_text(result: Result) -> str:
-    """The file, and a line for each thing that was found in it."""
+def format_text(result: Result) -> str:
+    """Returns the file's name, and a line for each class or object that was found in it."""
     lines = [result["file"]]
     for key, share in (
         ("predictions", "probability"),
@@ -30,8 +30,8 @@ def as_text(result: Result) -> str:
     return "\n".join(map(one_line, lines))
 
 
-def heading(result: Result, kind: str) -> list[str]:
-    """The names of the columns, from any one result."""
+def format_heading(result: Result, kind: str) -> list[str]:
+    """Returns the names of the table's columns, given any one result."""
     if kind == "objects":
         return ["file", "label", "score", *_CORNERS]
     if kind == "pixels":
@@ -39,29 +39,30 @@ def heading(result: Result, kind: str) -> list[str]:
     if kind == "single_label":
         ranks = ["", *(f"_{n}" for n in range(2, len(result["predictions"]) + 1))]
         return ["file", *(name + rank for rank in ranks for name in ("label", "probability"))]
-    return ["file", *(found["label"] for found in _by_index(result))]
+    return ["file", *(found["label"] for found in _in_class_order(result))]
 
 
-def rows(result: Result, kind: str) -> list[list[object]]:
-    """A classifier has one for an image, and a dense model one for each object or class."""
+def format_rows(result: Result, kind: str) -> list[list[object]]:
+    """Returns an image's rows: one from a classifier, or one for each object or class of pixels."""
     cells: list[list[object]]
     if kind == "objects":
-        cells = [[x["label"], *map(_short, (x["score"], *x["box"]))] for x in result["detections"]]
+        cells = [[x["label"], *map(_round, (x["score"], *x["box"]))] for x in result["detections"]]
         cells = cells or [[""] * (2 + len(_CORNERS))]
     elif kind == "pixels":
-        cells = [[x["label"], _short(x["fraction"])] for x in result["classes"]]
+        cells = [[x["label"], _round(x["fraction"])] for x in result["classes"]]
     elif kind == "single_label":
-        cells = [[y for x in result["predictions"] for y in (x["label"], _short(x["probability"]))]]
+        pairs = [(found["label"], _round(found["probability"])) for found in result["predictions"]]
+        cells = [[cell for pair in pairs for cell in pair]]
     else:
         key = "value" if kind == "regression" else "probability"
-        cells = [[_short(found[key]) for found in _by_index(result)]]
+        cells = [[_round(found[key]) for found in _in_class_order(result)]]
     return [[result["file"], *row] for row in cells]
 
 
-def _by_index(result: Result) -> list[Result]:
+def _in_class_order(result: Result) -> list[Result]:
     return sorted(result["predictions"], key=lambda found: found["index"])
 
 
-def _short(number: float) -> float:
-    """With no more digits than a model's float32 has."""
+def _round(number: float) -> float:
+    """Returns a number with no more digits than a float32 has."""
     return float(str(np.float32(number)))

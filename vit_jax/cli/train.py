@@ -12,7 +12,7 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from vit_jax.cli import launch
-from vit_jax.cli.arguments import HelpRequestedError, define_overwrite_flag, parse
+from vit_jax.cli.arguments import HelpRequestedError, parse, shared_flags
 from vit_jax.cli.compilation import use_cache
 from vit_jax.config.schema import flatten, is_module_field, kind_of, parse_field_value
 from vit_jax.config.settings import Settings
@@ -23,9 +23,9 @@ from vit_jax.recipes import changes, files
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Reads the config, and trains or plans."""
+    """Reads the config and trains, or with `--dry_run` prints the plan."""
     values, given = _parse(arguments)
-    settings = _settings(values, given)
+    settings = _build_settings(values, given)
     launch.connect(values)
     use_cache()
 
@@ -46,17 +46,17 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
-    """The recipe's config with the flags' changes, and the workdir."""
+    """Returns the recipe's config with the flags' changes, and the workdir."""
     values, given = _parse(arguments)
     return ConfigDict(changes.changed(values.config.to_dict(), given)), values.workdir
 
 
 def read_settings(arguments: Sequence[str]) -> Settings:
-    """What a run with these `--config` flags would have."""
-    return _settings(*_parse([*arguments, "--dry_run"]))
+    """Returns the settings that a run with these `--config` flags would have."""
+    return _build_settings(*_parse([*arguments, "--dry_run"]))
 
 
-def _settings(values: flags.FlagValues, given: dict[str, Any]) -> Settings:
+def _build_settings(values: flags.FlagValues, given: dict[str, Any]) -> Settings:
     file = str(config_flags.get_config_filename(values["config"]))
     name = files.shipped_name(file)
     as_written = None if name or not given else files.read_recipe(file).to_dict()
@@ -64,8 +64,8 @@ def _settings(values: flags.FlagValues, given: dict[str, Any]) -> Settings:
 
 
 def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
-    """Returns the parsed flags, and the config keys that they give."""
-    arguments, fields = _without_model_fields(arguments)
+    """Returns the parsed flags, and the config keys that they set, with their values."""
+    arguments, fields = _split_off_model_fields(arguments)
     keys = set()
     for index, argument in enumerate(arguments):
         if argument.startswith("--config="):
@@ -73,9 +73,9 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
         elif index and arguments[index - 1] == "--config":
             arguments[index] = files.locate(argument)
         elif key := re.match(r"--(?:no)?config\.([^=]*)", argument):
-            kind_of(key[1])
+            kind_of(key[1])  # Raises if there is no such key.
             keys.add(key[1])
-    values = flags.FlagValues()
+    values = shared_flags("overwrite")
     config_flags.DEFINE_config_file(
         "config",
         help_string=f"a config file, or one of the recipes {', '.join(files.shipped())}.",
@@ -83,11 +83,8 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
         sys_argv=["vit-jax", *arguments],
     )
     flags.DEFINE_string("workdir", None, "the folder for the run's files.", flag_values=values)
-    flags.DEFINE_bool(
-        "dry_run", False, "check and size the run, and make no workdir.", flag_values=values
-    )
+    flags.DEFINE_bool("dry_run", False, "only check and size the run.", flag_values=values)
     flags.DEFINE_string("sheet", None, "a PNG file for the dry run's examples.", flag_values=values)
-    define_overwrite_flag(values)
     launch.define_flags(values)
     try:
         parse(values, arguments, __doc__, required=["config"])
@@ -105,18 +102,20 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
     return values, {key: config[key] for key in sorted(keys)} | fields
 
 
-def _without_model_fields(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """ml_collections takes flags only for the keys that a config has, so these are read here."""
+def _split_off_model_fields(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """Returns the other arguments, and the values of flags such as `--config.model.sr_ratios`.
+
+    ml_collections takes flags only for the keys that a config has, and a module may have any field.
+    """
     rest, fields, queue = [], {}, list(arguments)
     while queue:
-        flag = re.fullmatch(
-            r"--(no)?config\.([^=]*)(?:=(.*))?", argument := queue.pop(0), re.DOTALL
-        )
+        argument = queue.pop(0)
+        flag = re.fullmatch(r"--(no)?config\.([^=]*)(?:=(.*))?", argument, re.DOTALL)
         if not (flag and is_module_field(flag[2])):
             rest.append(argument)
-        elif flag[3] is not None:
-            fields[flag[2]] = parse_field_value(flag[3])
-        else:
-            has_value = queue and not flag[1] and not queue[0].startswith("--")
-            fields[flag[2]] = parse_field_value(queue.pop(0)) if has_value else not flag[1]
+            continue
+        negated, key, value = flag.groups()
+        if value is None and not negated and queue and not queue[0].startswith("--"):
+            value = queue.pop(0)
+        fields[key] = not negated if value is None else parse_field_value(value)
     return rest, fields

@@ -1,1 +1,1 @@
-"""Trying a machine before a run is trusted to it. docs/doctor.md lists the checks."""
+"""The checks of `vit-jax doctor`, which tries a machine before a run is trusted to it."""

@@ -1,4 +1,7 @@
-"""One check: a function that says what it found, or raises. Every host runs each."""
+"""Runs and times a check on all the hosts together.
+
+A check is a function that returns a description of what it found, or raises an error.
+"""
 
 import functools
 import time
@@ -13,11 +16,12 @@ from vit_jax.names import safe_message
 
 T = TypeVar("T")
 
-_SECONDS, _MOST_CALLS = 3.0, 2048
+# A timing doubles its calls until it reaches one of these.
+_SECONDS, _MAX_CALLS = 3.0, 2048
 
 
 class Check(NamedTuple):
-    """What came of it."""
+    """The result of one check."""
 
     name: str
     passed: bool
@@ -25,40 +29,40 @@ class Check(NamedTuple):
 
 
 class FailedError(Exception):
-    """The message says what is wrong."""
+    """A check has failed. The message says what is wrong."""
 
 
-def outcome(name: str, check: Callable[[], str]) -> Check:
-    """It passes if it does on all the hosts. The detail is that of the first to fail."""
+def run_check(name: str, check: Callable[[], str]) -> Check:
+    """Runs a check on every host. It passes if all do, and otherwise reports the first failure."""
     try:
         own = Check(name, True, check())
     except (FailedError, UserError) as error:
         own = Check(name, False, str(error))
     except Exception as error:  # Whatever a driver raises belongs in the report.
         own = Check(name, False, f"{type(error).__name__}: {error}")
-    each = [Check(*x) for x in hosts.gather(own._replace(detail=safe_message(own.detail)))]
-    failed = [host for host, x in enumerate(each) if not x.passed]
-    if failed and len(failed) < len(each):
+    by_host = [Check(*x) for x in hosts.gather(own._replace(detail=safe_message(own.detail)))]
+    failed = [host for host, x in enumerate(by_host) if not x.passed]
+    if failed and len(failed) < len(by_host):
         places = ", ".join(map(str, failed))
-        return Check(name, False, f"In process {places}: {each[failed[0]].detail}")
-    return each[0]
+        return Check(name, False, f"In process {places}: {by_host[failed[0]].detail}")
+    return by_host[0]
 
 
 def on_all(action: Callable[[], T]) -> T:
-    """Fails on every host if it does on one, so that none goes on alone to their next exchange."""
+    """Returns `action()`, but raises on every host if it fails on one, so that none hangs."""
     results: list[T] = []
 
     def run() -> str:
         results.append(action())
         return ""
 
-    if not (check := outcome("", run)).passed:
+    if not (check := run_check("", run)).passed:
         raise FailedError(check.detail)
     return results[0]
 
 
 def seconds_for(work: Callable[[], object]) -> float:
-    """One call's time on the slowest host, once it has compiled and any buffer has run dry."""
+    """Returns the seconds that one call takes on the slowest host, after a call to warm up."""
 
     def timed(calls: int) -> float:
         started, result = time.perf_counter(), None
@@ -68,9 +72,10 @@ def seconds_for(work: Callable[[], object]) -> float:
         jax.block_until_ready(result)
         return time.perf_counter() - started
 
-    on_all(functools.partial(timed, calls := 1))
+    calls = 1
+    on_all(functools.partial(timed, calls))
     while True:
         seconds: float = max(hosts.gather(on_all(functools.partial(timed, calls))))
-        if seconds >= _SECONDS or calls == _MOST_CALLS:
+        if seconds >= _SECONDS or calls == _MAX_CALLS:
             return seconds / calls
         calls *= 2

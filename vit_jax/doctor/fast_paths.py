@@ -1,4 +1,4 @@
-"""Each fast path beside a plain one, forward and backward. Each check takes a precision."""
+"""Compares each optimised operation with a plain form of it, in its outputs and its gradients."""
 
 import functools
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from vit_jax.ops.attention import Shape, kernel_name
 from vit_jax.ops.comparison import attention_errors, errors, fault
 from vit_jax.ops.detection import roi_align
 
-# Queries, keys, and the size of a head.
+# The numbers of queries and keys, and the size of a head, in each case.
 ATTENTION = {
     "ViT/16 at 224 px": (197, 197, 64),
     "its last block": (1, 197, 64),
@@ -38,14 +38,14 @@ _TOKENS = (2, 197, 768)
 
 
 def check_attention(precision: str) -> str:
-    """The kernel that a run would take."""
+    """Checks the attention kernel that a run would use, at the shipped models' shapes."""
     shapes = {name: Shape(2, *sizes[:2], 2, sizes[2]) for name, sizes in ATTENTION.items()}
     cases = {f"{name} ({x})": attention_errors(x, precision) for name, x in shapes.items()}
-    return f"{kernel_name(64, precision)}, {_verdict(cases, precision)}"
+    return f"{kernel_name(64, precision)}, {_report(cases, precision)}"
 
 
 def check_matmul(precision: str) -> str:
-    """In float32 too, which a head always uses, and which must not be TF32."""
+    """Checks a dense layer. Heads always use float32, so that is checked too, not to be TF32."""
 
     def plain(x: Array, kernel: Array, bias: Array) -> Array:
         return jnp.matmul(x, kernel, precision="highest") + bias
@@ -53,13 +53,13 @@ def check_matmul(precision: str) -> str:
     def verdict(precision: str) -> str:
         fast = functools.partial(matmul.affine, precision=precision)
         shapes = {"input": _TOKENS, "kernel": (768, 3072), "offset": (3072,)}
-        return _verdict({"ViT-B's MLP": errors(fast, plain, shapes, precision)}, precision)
+        return _report({"ViT-B's MLP": errors(fast, plain, shapes, precision)}, precision)
 
     return "; ".join(map(verdict, sorted({precision, "float32"})))
 
 
-def check_layer_norm(_: str) -> str:
-    """It is always float32."""
+def check_layer_norm() -> str:
+    """Checks layer normalisation, which is always in float32."""
 
     def plain(x: Array, scale: Array, bias: Array) -> Array:
         deviation = jnp.sqrt(x.var(axis=-1, keepdims=True) + 1e-6)
@@ -67,11 +67,11 @@ def check_layer_norm(_: str) -> str:
 
     fast = functools.partial(norm.layer_norm, eps=1e-6)
     shapes = {"input": _TOKENS, "gain": (768,), "offset": (768,)}
-    return _verdict({"ViT-B's norm": errors(fast, plain, shapes, "float32")}, "float32")
+    return _report({"ViT-B's norm": errors(fast, plain, shapes, "float32")}, "float32")
 
 
 def check_gelu(precision: str) -> str:
-    """In each form."""
+    """Checks each form of GELU."""
     forms: dict[str, Any] = {
         "exact": functools.partial(jax.nn.gelu, approximate=False),
         "tanh": jax.nn.gelu,
@@ -81,13 +81,13 @@ def check_gelu(precision: str) -> str:
     for form, plain in forms.items():
         fast = functools.partial(activations.gelu, form=form, precision=precision)
         cases[f"the {form} form"] = errors(fast, plain, {"input": _TOKENS}, precision)
-    return _verdict(cases, precision)
+    return _report(cases, precision)
 
 
 def check_convolution(precision: str) -> str:
-    """Each way of computing one. The maps are small, since the plain way is slow on CPU."""
+    """Checks each kind of convolution, on small maps since the plain form is slow on CPU."""
 
-    def compared(
+    def compare(
         fast: Any, image: tuple[int, int], kernel: tuple[int, int, int], stride: int, margin: int
     ) -> dict[str, float]:
         (side, channels), (window, inputs, outputs) = image, kernel
@@ -106,17 +106,17 @@ def check_convolution(precision: str) -> str:
     overlapping = functools.partial(convolution.convolve, stride=(4, 4), padding=3)
     padded = functools.partial(convolution.convolve_padded, stride=1)
     cases = {
-        "ViT's patches": compared(patches, (32, 3), (16, 3, 64), 16, 0),
-        "PVTv2's patches": compared(overlapping, (56, 3), (7, 3, 64), 4, 3),
-        "PVTv2's depthwise 3x3": compared(convolution.depthwise_3x3, (14, 64), (3, 1, 64), 1, 1),
-        "ResNet's 3x3": compared(padded, (24, 64), (3, 64, 64), 1, 1),
-        "ResNeXt's grouped 3x3": compared(padded, (14, 128), (3, 4, 128), 1, 1),
+        "ViT's patches": compare(patches, (32, 3), (16, 3, 64), 16, 0),
+        "PVTv2's patches": compare(overlapping, (56, 3), (7, 3, 64), 4, 3),
+        "PVTv2's depthwise 3x3": compare(convolution.depthwise_3x3, (14, 64), (3, 1, 64), 1, 1),
+        "ResNet's 3x3": compare(padded, (24, 64), (3, 64, 64), 1, 1),
+        "ResNeXt's grouped 3x3": compare(padded, (14, 128), (3, 4, 128), 1, 1),
     }
-    return _verdict(cases, precision)
+    return _report(cases, precision)
 
 
-def check_roi_align(_: str) -> str:
-    """On boxes of 8 to 14 cells, whose seven bins each have two samples along an axis."""
+def check_roi_align() -> str:
+    """Checks RoIAlign on boxes of 8 to 14 cells, with 7 x 7 bins of 2 x 2 samples."""
     rng = np.random.default_rng(0)
     corners, sides = rng.uniform(1, 24, (64, 2)), rng.uniform(8, 14, (64, 2))
     boxes = jnp.asarray(4 * np.concatenate([corners, corners + sides], axis=1))[None]
@@ -130,13 +130,12 @@ def check_roi_align(_: str) -> str:
     def fast(maps: Array) -> Array:
         return roi_align.roi_align([maps], [4], boxes, 7)
 
-    return _verdict(
-        {"64 boxes": errors(fast, plain, {"map": (1, 40, 40, 32)}, "float32")}, "float32"
-    )
+    found = errors(fast, plain, {"map": (1, 40, 40, 32)}, "float32")
+    return _report({"64 boxes": found}, "float32")
 
 
-def check_randaugment(_: str) -> str:
-    """Beside every operation on every image. Rounding may move a few pixels."""
+def check_randaugment() -> str:
+    """Checks batched RandAugment against the per-image form. Rounding may move a few pixels."""
     rng, form = np.random.default_rng(0), ("big_vision", Preprocessing())
     images = rng.integers(20, 220, (64, 32, 32, 3)).astype(np.float32)
     drawn = randaugment.draw(AugmentSettings("big_vision", magnitude=7), 64, rng).values()
@@ -151,7 +150,8 @@ def check_randaugment(_: str) -> str:
     return found
 
 
-def _verdict(cases: Mapping[str, Mapping[str, float]], precision: str) -> str:
+def _report(cases: Mapping[str, Mapping[str, float]], precision: str) -> str:
+    """Returns a summary of each case's errors, or raises if any is too large."""
     faults = {name: fault(found, precision) for name, found in cases.items()}
     if any(faults.values()):
         raise FailedError("\n".join(f"In {name}, {x}." for name, x in faults.items() if x))

@@ -1,4 +1,4 @@
-"""Data for a trial that names none."""
+"""Made-up photographs, on which `vit-jax doctor` trains if it is given no recipe."""
 
 from pathlib import Path
 

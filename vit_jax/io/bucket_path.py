@@ -1,7 +1,8 @@
 """An `etils.epath` path in Google Cloud Storage that several processes can share.
 
-epath's own client keeps each listing for good, so one host would never see another's files, and
-epath changes to TensorFlow's client wherever that is installed. This one always asks the bucket.
+This class replaces epath's own access to buckets, for two reasons. epath's client caches each
+listing for good, so one host would never see another's files. And epath switches to TensorFlow's
+client wherever that is installed. Here every call asks the bucket, through gcsfs.
 """
 
 import concurrent.futures
@@ -38,10 +39,10 @@ class BucketError(OSError):
 
 
 class BucketPath(gpath.PosixGPath):
-    """Every failure is an `OSError` that names the address. It can't append or rename."""
+    """A `gs://` path, which can't append or rename. Every failure is an `OSError` naming it."""
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[Any]:
+    def _request(self) -> Iterator[Any]:
         client = _client()
         try:
             yield client
@@ -52,123 +53,116 @@ class BucketPath(gpath.PosixGPath):
             raise BucketError(f"The request for {self} failed ({cause}).") from error
 
     def facts(self) -> dict[str, Any]:
-        """What the bucket says of the object, such as its `size`, `mtime` and `crc32c`."""
-        with self._asking() as client:
+        """Returns the object's metadata, such as its `size`, `mtime` and `crc32c`."""
+        with self._request() as client:
             return client.info(str(self))
 
     def stat(self) -> stat_utils.StatResult:
-        """A folder is any name that objects are under."""
+        """Returns the size and the time. Any name that has objects under it is a folder."""
         facts = self.facts()
         written = int(facts["mtime"].timestamp()) if "mtime" in facts else 0
         return stat_utils.StatResult(facts["type"] == "directory", facts["size"], written)
 
-    def _is_folder(self) -> bool | None:
+    def _is_folder_or_none(self) -> bool | None:
         try:
             return self.stat().is_directory
         except FileNotFoundError:
             return None
 
     def exists(self) -> bool:
-        """A refusal is an error, and never taken for absence."""
-        return self._is_folder() is not None
+        """Returns whether anything has this name. A refused request is an error, not absence."""
+        return self._is_folder_or_none() is not None
 
     def is_dir(self) -> bool:
-        """Whether any object is under this name."""
-        return self._is_folder() is True
+        """Returns whether any object is under this name."""
+        return self._is_folder_or_none() is True
 
     def is_file(self) -> bool:
-        """Whether an object has this name."""
-        return self._is_folder() is False
+        """Returns whether an object has this name."""
+        return self._is_folder_or_none() is False
 
     def iterdir(self) -> Iterator[Self]:
-        """The files and folders in this one. There are no empty folders, so none is missing."""
+        """Yields the files and folders in this folder, or nothing if it doesn't exist."""
         names: list[str] = []
-        with contextlib.suppress(FileNotFoundError), self._asking() as client:
+        with contextlib.suppress(FileNotFoundError), self._request() as client:
             names = client.ls(str(self), detail=False)
         paths = (type(self)(f"gs://{name}") for name in names)
         return (path for path in paths if path != self)
 
     def glob(self, pattern: str) -> Iterator[Self]:
-        """Only `pattern` is a pattern, whatever characters this path has."""
+        """Yields the matching paths. A `*` or `[` in this path's own name is not a pattern."""
         first, _, rest = pattern.partition("/")
         for path in self.iterdir():
             if fnmatch.fnmatchcase(path.name, first):
                 yield from path.glob(rest) if rest else [path]
 
     def rglob(self, pattern: str) -> Iterator[Self]:
-        """The files at any depth whose own names match."""
+        """Yields the files at any depth whose own names match."""
         paths = (self / name for name in self.objects())
         return (path for path in paths if fnmatch.fnmatchcase(path.name, pattern))
 
     def objects(self) -> dict[str, dict[str, Any]]:
-        """What the bucket says of each object under this folder, by its name from here."""
+        """Returns the metadata of each object under this folder, by its relative name."""
         found: dict[str, dict[str, Any]] = {}
-        with contextlib.suppress(FileNotFoundError), self._asking() as client:
+        with contextlib.suppress(FileNotFoundError), self._request() as client:
             found = client.find(str(self), detail=True)
         start = str(self).removeprefix("gs://") + "/"
         inside = (name for name in sorted(found) if name.startswith(start) and name[-1] != "/")
         return {name.removeprefix(start): found[name] for name in inside}
 
-    def open(self, mode: str = "r", **options: Any) -> IO[Any]:
-        """A file that is written appears once it is closed."""
+    def open(self, mode: str = "r", encoding: str | None = None, **options: Any) -> IO[Any]:
+        """Opens the object. One that is being written appears when it is closed."""
         if mode not in ("r", "rb", "w", "wb"):
             raise io.UnsupportedOperation(f"{self} can't be opened with mode {mode!r}.")
-        with self._asking() as client:
+        with self._request() as client:
             stream = client.open(str(self), mode[0] + "b")
-        return stream if "b" in mode else io.TextIOWrapper(stream, **options)
+        encoding = encoding or "utf-8"
+        return stream if "b" in mode else io.TextIOWrapper(stream, encoding, **options)
 
     def read_bytes(self) -> bytes:
-        """All of one version of the object."""
-        with self._asking() as client:
+        """Returns the contents, all from one version of the object."""
+        with self._request() as client:
             return client.cat_file(str(self))
 
-    def read_text(self, encoding: str | None = None) -> str:
-        """UTF-8, by default."""
-        return self.read_bytes().decode(encoding or "utf-8")
-
     def read_range(self, start: int, length: int) -> bytes:
-        """Part of the object."""
-        with self._asking() as client:
+        """Returns `length` bytes from `start`, in one request."""
+        with self._request() as client:
             return client.cat_file(str(self), start, start + length)
 
     def chunks(self) -> Iterator[bytes]:
-        """All of the object, a part at a time."""
+        """Yields the contents in parts, so that a large object need not fit in memory."""
         for start in range(0, self.stat().length, _CHUNK_BYTES):
             yield self.read_range(start, _CHUNK_BYTES)
 
     def write_bytes(self, data: bytes) -> int:
-        """The object appears whole or not at all."""
-        with self._asking() as client:
+        """Writes the object, whole or not at all."""
+        with self._request() as client:
             client.pipe_file(str(self), data)
         return len(data)
 
-    def write_text(self, data: str, encoding: str | None = None, errors: str | None = None) -> int:
-        """UTF-8, by default."""
-        self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
-        return len(data)
-
     def upload(self, file: Path) -> None:
-        """A local file of any size. The object appears whole or not at all."""
-        with self._asking() as client:
+        """Writes the object from a local file of any size, whole or not at all."""
+        with self._request() as client:
             client.put_file(str(file), str(self))
 
     def copy_from(self, source: "BucketPath") -> None:
-        """The bucket makes the copy itself. The object appears whole or not at all."""
-        with self._asking() as client:
+        """Copies another object to this one without a download, whole or not at all."""
+        with self._request() as client:
             client.cp_file(str(source), str(self))
 
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
-        """A folder comes with its first file."""
+        """Does nothing, because a folder appears with its first file."""
 
     def unlink(self, missing_ok: bool = False) -> None:
-        """Deletes the object. gcsfs would delete a bucket that was named alone."""
-        with contextlib.suppress(*[FileNotFoundError] * missing_ok), self._asking() as client:
-            if "/" not in str(self).removeprefix("gs://"):
+        """Deletes the object."""
+        ignored = [FileNotFoundError] if missing_ok else []
+        with contextlib.suppress(*ignored), self._request() as client:
+            if "/" not in str(self).removeprefix("gs://"):  # gcsfs would delete the whole bucket.
                 raise FileNotFoundError
             client.rm_file(str(self))
 
     def rmtree(self, missing_ok: bool = False) -> None:
-        """Deletes the object, or those under it."""
+        """Deletes the object, or all those under this name."""
         paths = [self / name for name in self.objects()]
         with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             list(pool.map(lambda path: path.unlink(missing_ok=True), paths))
@@ -176,11 +170,11 @@ class BucketPath(gpath.PosixGPath):
             self.unlink(missing_ok)
 
     def resolve(self, strict: bool = False) -> Self:
-        """An address is already absolute. epath would put the working directory before it."""
+        """Returns the path as it is, where epath would put the working directory before it."""
         return self
 
     def rename(self, target: Any) -> NoReturn:
-        """It would be a copy and a deletion, which a kill can part."""
+        """Raises an error, because a kill could come between the copy and the deletion."""
         raise io.UnsupportedOperation(f"{self} can't be renamed.")
 
     replace = rename

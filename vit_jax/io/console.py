@@ -1,4 +1,4 @@
-"""Standard error, shared by the log and the progress bars so that neither overwrites the other."""
+"""Prints the log and the progress bars on standard error, so that neither overwrites the other."""
 
 import contextlib
 import logging
@@ -29,19 +29,18 @@ def _make_safe_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
 logging.setLogRecordFactory(_make_safe_record)
 
 
-class ConsoleHandler(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     """Prints log records as plain text, above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Prints one record."""
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         STDERR.out(prefix + record.getMessage(), highlight=False)
 
 
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[None]:
-    """Shows the package's log for a while."""
-    logger, handler = logging.getLogger("vit_jax"), ConsoleHandler()
+    """Shows the package's log on standard error while the block runs."""
+    logger, handler = logging.getLogger("vit_jax"), _ConsoleHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -55,16 +54,16 @@ def logging_to_console() -> Iterator[None]:
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
-    """A table as plain text."""
+    """Returns a table as plain text, with aligned columns."""
     rows = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def hide_echoes_of_failed_saves() -> None:
-    """Orbax's threads each print a traceback for an error that is also raised, even at exit.
+    """Hides the tracebacks that Orbax's threads print for an error that is also raised.
 
-    This changes the whole process, so only the command's own `main` calls it.
+    This changes the whole process, so only the command line calls it.
     """
     logging.getLogger("absl").addFilter(lambda record: "_SignalingThread" not in str(record.msg))
     # When one write fails, those beside it fail too, and nothing waits for them.

@@ -1,4 +1,4 @@
-"""The cache's place, having a folder to oneself, and writing all of a file or none of it."""
+"""Locks folders, writes files and folders whole or not at all, and reads and writes JSON."""
 
 import contextlib
 import fcntl
@@ -16,19 +16,20 @@ from vit_jax.io.bucket_path import BucketPath
 from vit_jax.io.lease import Lease
 from vit_jax.io.storage import Location, write_whole
 
-_DEEPEST_JSON = 64
+_MAX_JSON_DEPTH = 64
 
 
 def cache_folder() -> Path:
-    """Where downloads and compiled programs are kept."""
+    """Returns the folder for downloads and compiled programs."""
     return Path(os.environ.get("VIT_JAX_CACHE") or "~/.cache/vit_jax").expanduser()
 
 
 @contextlib.contextmanager
 def locked(folder: Location, refusal: str) -> Iterator[Lease]:
-    """Holds a folder's lock, which is freed however the process ends.
+    """Holds a folder's lock, or raises `refusal` as a `UserError` if another process has it.
 
-    `flock` answers at once, but Lustre may lack it, and a mounted bucket's stays on one machine.
+    `flock` answers at once, but Lustre may lack it, and on a mounted bucket it holds only within
+    one machine. So a `Lease` is always taken too. Both are freed however the process ends.
     """
     with contextlib.ExitStack() as stack:
         flocked = None
@@ -47,12 +48,12 @@ def locked(folder: Location, refusal: str) -> Iterator[Lease]:
 def replacing(path: Location, scratch_name: str | None = None) -> Iterator[Path]:
     """Yields a local scratch path, which takes the place of `path` unless the block fails.
 
-    It may become a folder, if `path` is local, and absent or an empty folder.
     Under a lock, a fixed `scratch_name` lets the next writer reuse what a killed one left.
     """
     if isinstance(path, BucketPath):
         with tempfile.TemporaryDirectory(prefix="vit_jax-") as staging:
-            yield (scratch := Path(staging, f"new{path.suffix}"))
+            scratch = Path(staging, f"new{path.suffix}")
+            yield scratch
             path.upload(scratch)
         return
     scratch = path.with_name(scratch_name or f".{uuid.uuid4().hex}{path.suffix}")
@@ -60,16 +61,14 @@ def replacing(path: Location, scratch_name: str | None = None) -> Iterator[Path]
         yield scratch
         scratch.replace(path)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def filling(folder: Location) -> Iterator[Path]:
-    """Yields a path for a scratch folder, whose files all move into `folder`, or none.
+    """Yields a path for a scratch folder. Afterwards all its files move into `folder`, or none do.
 
-    No folder is renamed: it may be a mount point, a shell's place, or in a mounted bucket.
+    `folder` itself is not renamed, since it may be a mount point or a shell's working directory.
     """
     if isinstance(folder, BucketPath):
         with tempfile.TemporaryDirectory(prefix="vit_jax-") as staging:
@@ -88,7 +87,7 @@ def filling(folder: Location) -> Iterator[Path]:
                 if os.path.lexists(source / name):
                     (source / name).replace(target / name)
     except BaseException:
-        for name in names:
+        for name in names:  # Undo the moves.
             if not (new / name).exists():
                 (folder / name).unlink()
             if os.path.lexists(old / name):
@@ -102,7 +101,7 @@ def filling(folder: Location) -> Iterator[Path]:
 
 
 def _fill_bucket(folder: BucketPath, files: Sequence[Path]) -> None:
-    """All the old files or all the new ones are always there, and never under mixed names."""
+    """Moves files into a bucket, which always holds all the old ones or all the new ones."""
     staged = folder / f".{uuid.uuid4().hex}"
     try:
         for file in files:
@@ -122,12 +121,12 @@ def _fill_bucket(folder: BucketPath, files: Sequence[Path]) -> None:
 
 
 def write_json(path: Location, contents: Mapping[str, Any]) -> None:
-    """Writes an object, whole or not at all."""
+    """Writes a dict as JSON, whole or not at all."""
     write_whole(path, f"{json.dumps(contents, indent=2)}\n".encode())
 
 
 def read_json(path: Location) -> dict[str, Any]:
-    """The object in a file."""
+    """Returns the dict in a JSON file, or raises a `UserError`."""
     try:
         return json_object(path.read_bytes())
     except ValueError as error:
@@ -135,8 +134,8 @@ def read_json(path: Location) -> dict[str, Any]:
 
 
 def json_object(text: bytes) -> dict[str, Any]:
-    """Parses an object that is shallow enough for recursive code, or raises a `ValueError`."""
-    too_deep = ValueError(f"it is nested more than {_DEEPEST_JSON} deep")
+    """Parses a JSON dict that is shallow enough for recursive code, or raises a `ValueError`."""
+    too_deep = ValueError(f"it is nested more than {_MAX_JSON_DEPTH} deep")
     try:
         whole = json.loads(text)
     except RecursionError:
@@ -144,7 +143,7 @@ def json_object(text: bytes) -> dict[str, Any]:
     if not isinstance(whole, dict):
         raise ValueError(f"it is a {type(whole).__name__}")
     level: list[Any] = [whole]
-    for _ in range(_DEEPEST_JSON):
+    for _ in range(_MAX_JSON_DEPTH):
         members = (x for part in level for x in (part.values() if isinstance(part, dict) else part))
         if not (level := [x for x in members if isinstance(x, dict | list)]):
             return whole

@@ -1,8 +1,11 @@
-"""Having a folder to oneself where `flock` is missing, as in a bucket, or ends at one machine.
+"""A lock on a folder that needs no `flock`, so that it works in buckets and between machines.
 
-A process writes a file of its own, and only then looks for others', so of two that start together
-at least one sees the other. It keeps rewriting the file. One that has stopped changing is marked as
-broken by whoever comes next, which also tells its owner, should that only have been paused.
+It is our own because lock libraries such as filelock need a local path, with `flock` or an
+exclusive create. This needs only to write, list and delete files, as a `gs://` address can.
+
+A process writes a file of its own and only then looks for others', so of two that start together
+at least one sees the other. It keeps rewriting its file. The next process marks a file that has
+stopped changing as broken, which also tells an owner that was only paused that it has lost.
 """
 
 import contextlib
@@ -30,14 +33,14 @@ _PREFIX, _BROKEN = ".lock-", ".broken"
 
 
 class Lease:
-    """Entering it raises a `UserError` with the `refusal` if a living process has the folder.
+    """A context manager that holds a folder, or raises `refusal` if a living process has it.
 
-    `flocked` is a file whose `flock` this process holds for as long as the lease.
+    `flocked` identifies a file whose `flock` this process holds for as long as the lease.
     """
 
     def __init__(self, folder: Location, refusal: str, flocked: os.stat_result | None) -> None:
         self._folder, self._refusal = folder, refusal
-        self._flock = flocked and f"{_kernel()} {flocked.st_dev} {flocked.st_ino}"
+        self._flock = flocked and f"{_boot_id()} {flocked.st_dev} {flocked.st_ino}"
         self._path = folder / f"{_PREFIX}{uuid.uuid4().hex}"
         self._count, self._is_broken = itertools.count(), False
         self._has_ended = threading.Event()
@@ -51,7 +54,7 @@ class Lease:
             for other in (path for path in found if path != self._path):
                 if not other.suffix and other.with_suffix(_BROKEN) not in found:
                     with contextlib.suppress(FileNotFoundError):  # Its owner has left.
-                        self._outlast(other)
+                        self._wait_and_break(other)
         except BaseException:
             self.__exit__()
             raise
@@ -64,7 +67,7 @@ class Lease:
             self._path.unlink()
 
     def require(self, *, ask: bool = True) -> None:
-        """Raises if another process has taken over. Without `ask`, as of the last renewal."""
+        """Raises if another process has taken over. Without `ask`, it trusts the last renewal."""
         self._is_broken = self._is_broken or (ask and self._path.with_suffix(_BROKEN).exists())
         if self._is_broken:
             raise UserError(
@@ -73,7 +76,7 @@ class Lease:
             )
 
     def _renew(self) -> None:
-        owner = {"machine": _machine(), "pid": os.getpid(), "flock": self._flock}
+        owner = {"machine": _pid_namespace(), "pid": os.getpid(), "flock": self._flock}
         storage.write_whole(self._path, json.dumps(owner | {"renewal": next(self._count)}).encode())
 
     def _keep_renewing(self) -> None:
@@ -82,10 +85,11 @@ class Lease:
                 self.require()
                 self._renew()
 
-    def _outlast(self, other: Location) -> None:
-        """Both times are the store's, so the machines' clocks need not agree."""
+    def _wait_and_break(self, other: Location) -> None:
+        """Removes another lease once it has expired, or raises if its owner renews it."""
         seen = other.read_bytes()
         if not _has_died_here(seen, self._flock):
+            # Both times are the storage's, so the machines' clocks need not agree.
             left = EXPIRY_SECONDS - max(storage.modified(self._path) - storage.modified(other), 0)
             if left > 0:
                 _LOG.warning(
@@ -100,28 +104,28 @@ class Lease:
         other.unlink()
 
 
-def _kernel() -> str:
-    """It is the same in all of a machine's containers, and so is a file's `flock`."""
+def _boot_id() -> str:
+    """Returns an ID that all of a machine's containers share, as they do a file's `flock`."""
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
 
 
-def _machine() -> str:
-    """Process numbers mean the same wherever this does. Containers may share a host's name."""
+def _pid_namespace() -> str:
+    """Returns an ID that is the same wherever process IDs mean the same."""
     with contextlib.suppress(OSError):
-        return f"{socket.gethostname()} {_kernel()} {Path('/proc/self/ns/pid').readlink()}"
+        return f"{socket.gethostname()} {_boot_id()} {Path('/proc/self/ns/pid').readlink()}"
     return socket.gethostname()
 
 
 def _has_died_here(lease: bytes, own_flock: str | None) -> bool:
-    """A `flock` that has passed to this process is proof, even if the number is in use again."""
+    """Returns whether a lease's owner ran on this machine and has ended."""
     try:
         owner = json.loads(lease)
-        if own_flock and owner["flock"] == own_flock:
+        if own_flock and owner["flock"] == own_flock:  # Its `flock` has passed to this process.
             return True
-        if owner["machine"] == _machine():
-            os.kill(owner["pid"], 0)  # It sends nothing.
+        if owner["machine"] == _pid_namespace():
+            os.kill(owner["pid"], 0)  # Signal 0 only asks whether the process exists.
     except ProcessLookupError:
         return True
     except (PermissionError, ValueError, LookupError, TypeError):  # Another user's, or damaged.

@@ -1,4 +1,4 @@
-"""The one way to write a command's outputs, which never costs users a file of their own.
+"""Writes a command's outputs without ever replacing a file of the user's own.
 
 Outputs are written to a scratch folder and then published. A hidden record beside them holds each
 file's checksum and the command that wrote it. A file is replaced or removed only if the record
@@ -48,9 +48,8 @@ class OutputFolder:
     ) -> None:
         self.scratch, self._folder, self._writer = scratch, folder, writer
         self._overwrite, self._hide_from_data = overwrite, hide_from_data
-        self._input_folders = {form for x in inputs if x.is_dir() for form in _forms(x)}
-        parents = {x.parent for x in inputs if x.is_file()}
-        self._beside_inputs = {form for x in parents for form in _forms(x)}
+        self._input_folders = _spellings(path for path in inputs if path.is_dir())
+        self._beside_inputs = _spellings({path.parent for path in inputs if path.is_file()})
         self._unwritten: set[str] = set()
 
     def claim(self, names: Iterable[str]) -> None:
@@ -58,7 +57,8 @@ class OutputFolder:
 
         If a claimed file is not written after all, this command's earlier one is removed as stale.
         """
-        self._unwritten.update(names := [*names])
+        names = list(names)
+        self._unwritten.update(names)
         self._check(_by_folder(names))
 
     def publish(self, *, together: bool = False) -> None:
@@ -67,7 +67,8 @@ class OutputFolder:
         With `together`, a folder never holds a mix of old and new files, even after a failure.
         """
         names = [*storage.files_under(self.scratch)]
-        self._check(groups := _by_folder(names))
+        groups = _by_folder(names)
+        self._check(groups)
         if names:
             groups.setdefault("", [])  # The top folder gets its marker even if it has no files.
         for subfolder, files in groups.items():
@@ -89,9 +90,9 @@ class OutputFolder:
             record = _read_record(folder)
             for name in names:
                 self._check_file(folder / name, record)
-            forms = _forms(folder)
-            is_among_inputs = forms & self._beside_inputs or any(
-                self._input_folders & {form, *form.parents} for form in forms
+            spellings = _spellings([folder])
+            is_among_inputs = spellings & self._beside_inputs or any(
+                self._input_folders & {path, *path.parents} for path in spellings
             )
             if is_among_inputs and not _can_mark(folder, record):
                 raise UserError(
@@ -124,13 +125,14 @@ class OutputFolder:
         return entry.get("writer") == self._writer and _checksum(path) in entry.get("md5", ())
 
     def _move(self, files: Sequence[Path], folder: Location, together: bool) -> None:
-        """The record is written first and knows both versions, so a killed command can repeat."""
+        """Records some scratch files as outputs, and moves them into one folder."""
         before = _read_record(folder)
         is_marked = (folder / MARKER).exists() or (
             self._hide_from_data and _can_mark(folder, before)
         )
         if not (files or is_marked):
             return
+        # The record is written first and lists both versions, so a killed command can be repeated.
         record = dict(before)
         for file in files:
             earlier = before.get(file.name, {}).get("md5", [])[:1]
@@ -222,7 +224,7 @@ def visible_names(folder: Location) -> set[str]:
 
 
 def _read_record(folder: Location) -> dict[str, Any]:
-    """A damaged record counts as an empty one, so that nothing is replaced on its word."""
+    """Returns a folder's record. A damaged one counts as empty, so it lets nothing be replaced."""
     record: dict[str, Any] = {}
     for path in (folder / RECORD, folder / MARKER):
         with contextlib.suppress(UserError):
@@ -231,20 +233,18 @@ def _read_record(folder: Location) -> dict[str, Any]:
 
 
 def _can_mark(folder: Location, record: Mapping[str, Any]) -> bool:
-    """Whether the folder has the marker already, is new, or holds only outputs."""
+    """Returns whether the folder has the marker already, is new, or holds only outputs."""
     if (folder / MARKER).exists():
         return True
     return all((folder / name / MARKER).exists() for name in visible_names(folder) - record.keys())
 
 
 def _checksum(path: Location) -> str | None:
-    """MD5 in base 64, because a bucket reports that without a download."""
+    """Returns a file's MD5 in base 64, which a bucket reports without a download."""
     if isinstance(path, BucketPath):
         return path.facts().get("md5Hash")
-    digest = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
+    with Path(path).open("rb") as stream:
+        digest = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False))
     return base64.b64encode(digest.digest()).decode()
 
 
@@ -256,8 +256,10 @@ def _by_folder(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-def _forms(path: Location) -> set[Location]:
-    """The absolute path with its links kept and followed, since data is read through links."""
-    if isinstance(path, BucketPath):
-        return {path}
-    return {Path(os.path.abspath(path)), path.resolve()}  # noqa: PTH100
+def _spellings(paths: Iterable[Location]) -> set[Location]:
+    """Returns each path made absolute, both with its links kept and with them followed."""
+    found: set[Location] = set()
+    for path in paths:
+        absolute = path if isinstance(path, BucketPath) else Path(os.path.abspath(path))  # noqa: PTH100
+        found |= {absolute, path.resolve()}
+    return found

@@ -1,4 +1,4 @@
-"""From a user's address to a path, and what can be done to a folder and a bucket alike.
+"""Turns a user's address into a path, and reads and writes on a disk and in a bucket alike.
 
 A `Location` has `/`, `name`, `parent`, `exists`, `is_dir`, `is_file`, `iterdir`, `glob`, `mkdir`,
 `open`, `read_bytes`, `read_text`, `resolve` and `unlink`. Write it with `write_whole`. Never pass
@@ -24,15 +24,15 @@ _BUCKET = re.compile(r"gs://[a-z0-9][-\w.]*(/.*)?")
 
 
 def is_bucket(address: str | os.PathLike[str]) -> bool:
-    """Whether an address or a path is in Google Cloud Storage."""
+    """Returns whether an address or a path is in Google Cloud Storage."""
     return os.fspath(address).startswith("gs://")
 
 
 def locate(address: str | os.PathLike[str]) -> Location:
-    """An `etils.epath` path for a gs:// address, and otherwise a `pathlib` one. It reads nothing.
+    """Returns a `BucketPath` for a gs:// address, and a `pathlib.Path` for a local one.
 
-    epath's own local paths would take the folders /gs and /hf for remote stores, and can't `stat`
-    a file whose owner has no name, as in many containers.
+    Local paths are not epath's, which would take the folders /gs and /hf for remote stores, and
+    can't `stat` a file whose owner has no name, as in many containers.
     """
     text = os.fspath(address)
     if _BUCKET.fullmatch(text) and ".." not in text.split("/"):
@@ -43,12 +43,12 @@ def locate(address: str | os.PathLike[str]) -> Location:
 
 
 def as_path(name: str) -> Location:
-    """The same for a name that may be no path at all, such as a model's or a data set's."""
+    """Returns a path as `locate` does, but for any name, such as a model's or a data set's."""
     return locate(name) if is_bucket(name) else Path(name).expanduser()
 
 
 def write_whole(path: Location, contents: bytes) -> None:
-    """A reader finds the old file or all of the new one, even if this process is killed.
+    """Writes a file, so that even after a kill a reader finds the old one or all of the new one.
 
     The folder must exist. A bucket takes one write a second to each name, and delays the rest.
     """
@@ -64,7 +64,7 @@ def write_whole(path: Location, contents: bytes) -> None:
 
 
 def read_range(path: Location, start: int, length: int) -> bytes:
-    """Part of a file, in one request. It is shorter if the file ends first."""
+    """Returns `length` bytes from `start`, or fewer if the file ends first."""
     if isinstance(path, BucketPath):
         return path.read_range(start, length)
     with path.open("rb") as stream:
@@ -74,7 +74,7 @@ def read_range(path: Location, start: int, length: int) -> bytes:
 
 @contextlib.contextmanager
 def fetched(path: Location) -> Iterator[Path]:
-    """For a library that reads only local files: the file itself, or a temporary copy."""
+    """Yields a local path with a file's contents: the file itself, or a temporary copy."""
     if not isinstance(path, BucketPath):
         yield path
         return
@@ -85,19 +85,19 @@ def fetched(path: Location) -> Iterator[Path]:
 
 
 def size(path: Location) -> int:
-    """A file's length in bytes."""
+    """Returns a file's length in bytes."""
     return path.stat().length if isinstance(path, BucketPath) else path.stat().st_size
 
 
 def modified(path: Location) -> float:
-    """When a file was last written, in seconds on the clock of whatever stores it."""
+    """Returns when a file was last written, in seconds on the clock of whatever stores it."""
     if isinstance(path, BucketPath):
         return float(path.facts()["mtime"].timestamp())
     return path.stat().st_mtime
 
 
 def files_under(folder: Location) -> dict[str, int]:
-    """The size of each file at any depth, by its name from `folder`. A bucket is listed once."""
+    """Returns the size of each file at any depth, by its name relative to `folder`."""
     if isinstance(folder, BucketPath):
         return {name: facts["size"] for name, facts in folder.objects().items()}
     files = sorted(path for path in folder.rglob("*") if path.is_file())

@@ -1,4 +1,4 @@
-"""An int8 export, calibrated on a user's images, with what that costs on others of them."""
+"""Exports an int8 ONNX classifier, and measures how much of its score the rounding costs."""
 
 import contextlib
 import dataclasses
@@ -31,11 +31,12 @@ from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
-_CALIBRATION_IMAGES, _BATCH = 128, 8
+_CALIBRATION_IMAGES = 128
+_BATCH_SIZE = 8
 
 
-class _Runtime(nn.Module):
-    """A model that runs elsewhere, so that it is scored by the code that scores any other."""
+class _OnnxModule(nn.Module):
+    """Wraps an ONNX graph as a linen module, so that the usual evaluation can score it."""
 
     run: Callable[[np.ndarray], np.ndarray]
     num_classes: int
@@ -53,14 +54,14 @@ def export_int8(
     *,
     split: str | None,
     calibration: str,
-    max_score_drop: float = 0.01,
-    overwrite: bool = False,
+    max_score_drop: float,
+    overwrite: bool,
 ) -> dict[str, dict[str, float]]:
-    """Writes the `weights` that came from `source`. Returns the scores in `float32` and `int8`.
+    """Writes the `weights` from `source` in int8, and returns their `float32` and `int8` scores.
 
-    The ranges come from the data's `calibration` split, and the scores from `split`, which is by
-    default the one that `eval` scores. Nothing is written if int8 lowers the main score by more
-    than `max_score_drop`.
+    Activations' ranges come from the data's `calibration` split, and the scores from `split`, which
+    is by default the one that `eval` scores. Nothing is written if int8 lowers the main score by
+    more than `max_score_drop`.
     """
     if is_dense(weights.module):
         raise UserError("int8 is for classifiers; export this model without --int8.")
@@ -69,34 +70,29 @@ def export_int8(
 
     weights.require_trained_head()
     task, weights = USUAL["classes"], export.plain(weights)
-    dataset = scoring.open_data(source, weights, task, Address(data), {})
+    dataset = scoring.open_data(source, weights, task, Address(data))
     chosen = choose_scored(dataset, split, weights.seen)
-    scored, images = (
-        chosen.split.name,
-        _calibration_images(dataset.split(calibration), chosen.split),
-    )
+    scored = chosen.split.name
+    images = _calibration_images(dataset.split(calibration), chosen.split)
 
-    def scores(graph: Any) -> dict[str, float]:
-        run = graphs.runner(graph)
-        module = _Runtime(lambda x: run(images=np.asarray(x))["logits"], weights.module.num_classes)
-        job = scoring.evaluation_of(
-            dataclasses.replace(weights, module=module), task, dataset, chosen
+    def score(graph: Any) -> dict[str, float]:
+        run, num_classes = graphs.runner(graph), weights.module.num_classes
+        module = _OnnxModule(lambda batch: run(images=np.asarray(batch))["logits"], num_classes)
+        wrapped = dataclasses.replace(weights, module=module)
+        job = scoring.build_evaluation(wrapped, task, dataset, chosen)
+        evaluate = Evaluator(
+            job.task, job.feed, _BATCH_SIZE, skip_unreadable=True, scorer=lambda: job.scorer
         )
-        return (
-            Evaluator(job.task, job.feed, _BATCH, skip_unreadable=True, scorer=lambda: job.scorer)(
-                {}
-            )
-            | chosen.marks()
-        )
+        return evaluate({}) | chosen.marks()
 
     with export.destination("onnx", path, source, overwrite=overwrite) as scratch:
-        # The quantiser would round a convolution's output too.
+        # Dense layers stay matmuls, because the quantiser would round a convolution's output too.
         exact, differences = writer.model_of(weights, keep_dense=True)
         _LOG.info(
             "Calibrating on %d images of %s, and scoring %s.", images.size, calibration, scored
         )
-        graph = int8.quantised(exact, _normalised(images, weights))
-        results = {"float32": scores(exact), "int8": scores(graph)}
+        graph = int8.quantised(exact, _read_normalised(images, weights))
+        results = {"float32": score(exact), "int8": score(graph)}
         name = PROBLEMS[weights.problem].score_names[0]
         before, after = results["float32"][name], results["int8"][name]
         if not round(before - after, 9) <= max_score_drop:
@@ -113,7 +109,7 @@ def export_int8(
 
 
 def _calibration_images(whole: Split, scored: Split) -> Split:
-    """Returns random images of `whole`. Any that are also scored would flatter int8."""
+    """Returns random images of `whole`, apart from scored ones, which would flatter int8."""
     drawn = at_random(np.arange(whole.size), _CALIBRATION_IMAGES + scored.size)
     hashes = hash_images(whole, drawn)
     copies = find_copies(hash_images(scored), hashes)
@@ -126,8 +122,10 @@ def _calibration_images(whole: Split, scored: Split) -> Split:
     return whole.subset(whole.name, at_random(unscored, _CALIBRATION_IMAGES))
 
 
-def _normalised(split: Split, weights: Weights) -> Iterator[np.ndarray]:
-    with contextlib.closing(Loader(split, weights.preprocessing).evaluation(_BATCH)) as batches:
+def _read_normalised(split: Split, weights: Weights) -> Iterator[np.ndarray]:
+    with contextlib.closing(
+        Loader(split, weights.preprocessing).evaluation(_BATCH_SIZE)
+    ) as batches:
         for arrays, unreadable in batches:
             for message in unreadable:
                 _LOG.warning("%s It is skipped.", message)

@@ -1,10 +1,10 @@
-"""Evaluating a saved or published model, apart from any run."""
+"""Scores a saved or published model on a data set, as `vit-jax eval` does."""
 
 import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
+# The files that `--out` gets from a segmenter and from a detector.
 _DENSE_FILES = {
     "pixels": ("confusion.csv", "confusion.png"),
     "objects": ("coco_boxes.json", "coco_masks.json"),
@@ -40,66 +41,116 @@ _DENSE_FILES = {
 
 def score(
     source: str,
-    data: str,
+    data: Address,
     *,
     split: str | None,
     batch: int | None,
     precision: str,
     skip_unreadable: bool,
-    tfds_data_dir: str | None,
-    tfds_manual_dir: str | None,
-    image_folder: str | None = None,
-    ignore_label: int | None = None,
-    out: str | None = None,
-    overwrite: bool = False,
-    keys: Mapping[str, str | None] | None = None,
-    merge_tokens: int | None = None,
-    metrics: str | None = None,
+    out: str | None,
+    overwrite: bool,
+    merge_tokens: int | None,
+    metrics: str | None,
 ) -> dict[str, float]:
-    """Returns the metrics of the weights at `source`, on a split of the set called `data`.
-
-    `out` gets a detector's results, a confusion matrix, and a classifier's worst mistakes. Only
-    with `overwrite` do they replace files that an earlier `eval` did not write.
-    `ignore_label` takes the place of a segmenter's. `keys` are other fields of an `Address`.
-    `metrics` names registered metrics to add.
-    """
-    own_task = _task_of(source)
+    """Returns the metrics of the weights at `source`. The keywords are `vit-jax eval`'s flags."""
+    own_task = _find_registered_task(source)
     weights = in_precision((own_task or USUAL["classes"]).weights_to_score(source), precision)
     weights = with_merging(weights, merge_tokens)
     target = predicts(weights.module)
-    if image_folder and target == "pixels":
-        raise UserError(f"--image_folder is for detectors and tables, and {source} segments.")
-    keys = {name: value for name, value in (keys or {}).items() if value}
-    if idle := [x for x in keys if target != ("pixels" if x == "class_table" else "classes")]:
-        raise UserError(f"Nothing would read --{idle[0]}, since {source} predicts {target}.")
-    if ignore_label is not None and target != "pixels":
-        raise UserError(f"--ignore_label is for segmentation, and {source} does not segment.")
+    _refuse_unused_flags(data, source, target)
     task = own_task or USUAL[target]
-    address = Address(data, tfds_data_dir, tfds_manual_dir, image_folder, None, ignore_label)
-    dataset = open_data(source, weights, task, address, keys)
+    dataset = open_data(source, weights, task, data)
+
     with contextlib.ExitStack() as stack:
         folder = None
         if out:
-            inputs = [path for x in (data, image_folder) if x and (path := as_path(x)).is_dir()]
+            places = [as_path(name) for name in (data.name, data.image_folder) if name]
+            inputs = [place for place in places if place.is_dir()]
             output = stack.enter_context(
                 writing_folder(locate(out), "eval", overwrite=overwrite, inputs=inputs)
             )
             folder = output.scratch
         scored = choose_scored(dataset, split, weights.seen, is_dense=target != "classes")
-        job = evaluation_of(weights, task, dataset, scored, folder)
+        job = build_evaluation(weights, task, dataset, scored, folder)
         if metrics:
-            job = _with_metrics(job, metrics)
+            job = _add_metrics(job, metrics)
         if out:
-            output.claim(_files_of(job, target))
+            output.claim(_list_output_files(job, target))
         _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
-        _LOG.info("Data: %s, with %d images in %s.", data, job.feed.split.size, job.feed.split.name)
-        results = _metrics(source, weights, job, batch, precision, skip_unreadable)
+        images = job.feed.split
+        _LOG.info("Data: %s, with %d images in %s.", data.name, images.size, images.name)
+
+        # A model that was trained in shards may not fit on one device.
+        layout = LAYOUTS[_read_run_config(source).get("sharding", "pmap")]
+        evaluate = Evaluator(
+            job.task,
+            job.feed,
+            batch or job.batch,
+            skip_unreadable=skip_unreadable,
+            precision=precision,
+            layout=layout,
+            scorer=lambda: job.scorer,
+        )
+        results = evaluate(layout.place(weights.params))
+        if not all(map(math.isfinite, results.values())):
+            raise UserError(f"The outputs of {source} are not finite, so it has no score.")
         job.write()
         write_classes(getattr(job.scorer, "table", []), folder)
     return results | scored.marks()
 
 
-def _with_metrics(job: Evaluation, names: str) -> Evaluation:
+def open_data(source: str, weights: Weights, task: Task, data: Address) -> Any:
+    """Opens a data set as the run at `source` read it, except where `data` says otherwise."""
+    target, config, problem = predicts(weights.module), _read_run_config(source), weights.problem
+    address = data._replace(problem=problem, model_classes=weights.labels)
+    if task is not USUAL[target] and problem == "single_label":
+        # A user's task may have outputs of another kind than the data's labels.
+        address = address._replace(problem=config.get("problem"))
+    dataset = task.open_for(weights, _inherit_data_keys(address, config))
+    if target == "classes":
+        require_heeded(address, dataset)
+    return dataset
+
+
+def build_evaluation(
+    weights: Weights, task: Task, dataset: Any, scored: Scored, folder: Any = None
+) -> Evaluation:
+    """Returns the task's evaluation of some weights on the images that `choose_scored` chose."""
+    return task.evaluation(weights, WithSplit(dataset, scored.split), scored.split.name, folder)
+
+
+def _inherit_data_keys(data: Address, config: dict[str, Any]) -> Address:
+    """Fills in the fields of `data` that are unset, from the config of the model's run."""
+    run_data, path = Path(config.get("dataset") or ""), data.path.resolve()
+    for key in TABLE_KEYS:
+        # A table that has moved keeps its columns, but perhaps not its folder of images.
+        applies = run_data.name == path.name if key.endswith("_column") else run_data == path
+        if applies and config.get(key) and not getattr(data, key):
+            data = data._replace(**{key: config[key]})
+    if config.get("class_table") and not data.class_table:
+        table = Path(config["class_table"])
+        if table.is_relative_to(run_data) and (path / table.relative_to(run_data)).is_file():
+            table = path / table.relative_to(run_data)  # It was moved or copied with the data.
+        if not table.is_file():
+            raise UserError(f"The run's class_table, {table}, is gone. Name it with --class_table.")
+        _LOG.info("Reading the label maps with the run's class_table, %s.", table)
+        data = data._replace(class_table=str(table))
+    return data
+
+
+def _refuse_unused_flags(data: Address, source: str, target: str) -> None:
+    """Raises an error for a flag about the data that this kind of model would not read."""
+    if data.image_folder and target == "pixels":
+        raise UserError(f"--image_folder is for detectors and tables, and {source} segments.")
+    if data.ignore_label is not None and target != "pixels":
+        raise UserError(f"--ignore_label is for segmentation, and {source} does not segment.")
+    needs = {key: "classes" for key in TABLE_KEYS if key.endswith("_column")}
+    for key, needed in (needs | {"class_table": "pixels"}).items():
+        if getattr(data, key) and target != needed:
+            raise UserError(f"--{key} has no effect, since {source} predicts {target}. Omit it.")
+
+
+def _add_metrics(job: Evaluation, names: str) -> Evaluation:
     task: Any = job.task
     if not hasattr(task, "with_logits"):
         raise UserError("--metrics only applies to classifiers; leave it out.")
@@ -107,78 +158,24 @@ def _with_metrics(job: Evaluation, names: str) -> Evaluation:
     return job._replace(task=task, scorer=with_metrics(job.scorer, names))
 
 
-def _files_of(job: Evaluation, target: str) -> Sequence[str]:
+def _list_output_files(job: Evaluation, target: str) -> Sequence[str]:
     """Returns the names of the files that may be written. Any others are checked afterwards."""
     if isinstance(job.scorer, Sketches):
         return ("reconstructions.png",)
     return getattr(job.scorer, "files", _DENSE_FILES.get(target, ()))
 
 
-def _metrics(
-    source: str,
-    weights: Weights,
-    job: Evaluation,
-    batch: int | None,
-    precision: str,
-    skip_unreadable: bool,
-) -> dict[str, float]:
-    layout = LAYOUTS[_config_of(source).get("sharding", "pmap")]  # The model may need it, to fit.
-    evaluate = Evaluator(
-        job.task,
-        job.feed,
-        batch or job.batch,
-        skip_unreadable=skip_unreadable,
-        precision=precision,
-        layout=layout,
-        scorer=lambda: job.scorer,
-    )
-    metrics = evaluate(layout.place(weights.params))
-    if not all(map(math.isfinite, metrics.values())):
-        raise UserError(f"The outputs of {source} are not finite, so it has no score.")
-    return metrics
-
-
-def open_data(
-    source: str, weights: Weights, task: Task, address: Address, keys: Mapping[str, str | None]
-) -> Any:
-    """The set at an address, read as the run of `source` read it, unless `keys` say otherwise."""
-    target = predicts(weights.module)
-    said: dict[str, Any] = {"problem": weights.problem, "model_classes": weights.labels, **keys}
-    if task is not USUAL[target] and weights.problem == "single_label":
-        said["problem"] = _config_of(source).get("problem")  # Its outputs may not be the data's.
-    said |= {"image_folder": address.image_folder} if address.image_folder else {}
-    dataset = task.open_for(
-        weights, address._replace(**_as_in_training(source, address.name) | said)
-    )
-    if target == "classes":
-        require_heeded(address._replace(**said), dataset)
-    return dataset
-
-
-def evaluation_of(
-    weights: Weights, task: Task, dataset: Any, scored: Scored, folder: Any = None
-) -> Evaluation:
-    """Returns the task's evaluation of some weights on the images that `choose_scored` chose."""
-    return task.evaluation(weights, WithSplit(dataset, scored.split), scored.split.name, folder)
-
-
-def _config_of(source: str) -> dict[str, Any]:
+def _read_run_config(source: str) -> dict[str, Any]:
+    """Returns the config of the run at `source`, which is empty unless that is a workdir."""
     return stored_config(workdir_of(place_of(source))) or {}
 
 
-def _as_in_training(source: str, data: str) -> dict[str, Any]:
-    """The keys that said how to read the data, if it has the name of the run's own."""
-    config = _config_of(source)
-    before, now = Path(config.get("dataset") or ""), Path(data).expanduser().resolve()
-    keys = [x for x in (*TABLE_KEYS, "class_table") if before == now or x.endswith("_column")]
-    return {key: config[key] for key in keys if before.name == now.name and config.get(key)}
-
-
-def _task_of(source: str) -> Task | None:
-    """The one that a workdir was trained for, if it has a name."""
-    if trained_for := _config_of(source).get("definitions", {}).get("task"):
-        if found := [task for task in TASKS.values() if text_of(task) == trained_for]:
-            return found[0]
+def _find_registered_task(source: str) -> Task | None:
+    """Returns the registered task that a workdir was trained for, if there is one."""
+    if trained_for := _read_run_config(source).get("definitions", {}).get("task"):
+        for task in TASKS.values():
+            if text_of(task) == trained_for:
+                return task
         _LOG.warning(
             "The model was trained for %s, which is not registered, so these are the usual "
             "scores. %s",

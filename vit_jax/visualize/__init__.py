@@ -1,1 +1,1 @@
-"""Pictures."""
+"""Draws attention maps, predictions, training curves and the papers' figures."""

@@ -1,4 +1,4 @@
-"""Attention maps, drawn over the image that the model was given."""
+"""Draws attention maps over the image that the model was given."""
 
 import matplotlib
 import numpy as np
@@ -12,7 +12,13 @@ _OPACITY = 0.65
 
 
 def draw_attention(model: Model, file: AnyImage, block: int = -1) -> Image.Image:
-    """The input, and a tile for each map. A tile's colours span its own range of values."""
+    """Returns a sheet with the image and each of `model.attention_maps`, on its own colour scale.
+
+    Args:
+      model: a ViT or a PVT.
+      file: one image, in any form that `model.predict` takes.
+      block: the ViT block whose heads are drawn.
+    """
     images, pp = model.preprocess(file), model.preprocessing
     maps = {name: values[0] for name, values in model.attention_maps(images, block).items()}
     pixels = np.round((images[0] * pp.std + pp.mean) * 255).astype(np.uint8)

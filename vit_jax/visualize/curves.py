@@ -1,11 +1,11 @@
-"""The scalars of one run or of several, against their steps."""
+"""Draws the losses, scores and learning rates of runs against their steps."""
 
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vit_jax.visualize.text import drawable
+from vit_jax.visualize.sheets import drawable
 
 _POINTS = 1000
 _DASHES = ("-", "--", ":", "-.")
@@ -20,15 +20,16 @@ _PANELS = {
 
 
 def thinned(rows: list[dict[str, float]]) -> list[dict[str, float]]:
-    """Once there are more lines than a picture can show, an even spread of each kind of line."""
+    """Returns rows of metrics, thinned out evenly if there are more than a picture can show."""
     if len(rows) < 8 * _POINTS:
         return rows
+    # One row of each kind, such as training or evaluation, is kept in each interval of steps.
     spread = {(frozenset(row), row["step"] * _POINTS // rows[-1]["step"]): row for row in rows}
     return sorted(spread.values(), key=lambda row: row["step"])
 
 
 def draw_curves(rows: Sequence[Mapping[str, float]], path: Path) -> None:
-    """Draws the lines of a `metrics.jsonl` file."""
+    """Draws the rows of one run's `metrics.jsonl`, with related metrics in one panel."""
     from matplotlib.figure import Figure  # Slow to import, and not needed before the first step.
 
     figure = Figure(figsize=(4 * len(_PANELS), 3.2))
@@ -44,20 +45,20 @@ def draw_curves(rows: Sequence[Mapping[str, float]], path: Path) -> None:
 
 
 def draw_runs(runs: Mapping[str, Sequence[Mapping[str, float]]], path: Path) -> None:
-    """Draws a panel for each scalar, with a line in it for each run that has that scalar."""
+    """Draws a panel for each metric, with a line in it for each run."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
     reported = {name for rows in runs.values() for row in rows for name in row}
     names = [name for panel in _PANELS.values() for name in panel if name in reported]
-    lines = math.ceil(len(names) / 3)
-    figure = Figure(figsize=(12, 3.2 * lines + 0.4 + 0.08 * len(runs)), layout="constrained")
+    panel_rows = math.ceil(len(names) / 3)
+    figure = Figure(figsize=(12, 3.2 * panel_rows + 0.4 + 0.08 * len(runs)), layout="constrained")
     styles: dict[str, Any] = {
         run: {"color": f"C{n % 10}", "linestyle": _DASHES[n // 10 % len(_DASHES)], "marker": "."}
         for n, run in enumerate(runs)
     }
     for index, name in enumerate(names, 1):
-        axes = figure.add_subplot(lines, 3, index, title=name, xlabel="step")
+        axes = figure.add_subplot(panel_rows, 3, index, title=name, xlabel="step")
         axes.grid(alpha=0.3)
         for run, rows in runs.items():
             axes.plot(*_series(rows, name), markersize=4, **styles[run])

@@ -1,4 +1,4 @@
-"""A sheet of training images as the model will see them, with their targets."""
+"""Draws training images as the model will see them, with their targets."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,10 +24,10 @@ def draw_examples(
     aug: AugmentSettings,
     preprocessing: Preprocessing,
 ) -> Image.Image:
-    """The first rows of a training batch, after every augmentation."""
+    """Returns a sheet of the first images of a training batch, after every augmentation."""
     batch = {name: x[:SHOWN] for name, x in batch.items()}
     rows = range(len(batch["image"]))
-    if "size" in batch:
+    if "size" in batch:  # Only the batches of dense tasks have sizes.
         tiles = [_scene({name: x[row] for name, x in batch.items()}, classes) for row in rows]
     else:
         inputs, _ = batch_augment.apply(batch, np.zeros((len(rows), 1)), aug, preprocessing)  # type: ignore[arg-type]
@@ -47,7 +47,7 @@ def _caption(label: np.ndarray, classes: Sequence[str], problem: str) -> str:
 
 
 def _scene(example: Mapping[str, np.ndarray], classes: Sequence[str]) -> tuple[str, Pixels]:
-    """With its boxes and masks, or its label map, in a colour for each class."""
+    """Returns a dense example's caption, and its image with its boxes, masks or label map."""
     pixels, labels = example["image"].copy(), example["labels"]
     colours = np.random.default_rng(0).integers(64, 256, (len(classes), 3))
     if "boxes" in example:

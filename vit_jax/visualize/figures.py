@@ -1,4 +1,8 @@
-"""The figures of the ViT and PVT papers, for any weights. A dense model shows its backbone."""
+"""Draws the figures of the ViT and PVT papers, for any `Model` or a dense model's backbone.
+
+Example:
+  >>> figures.position_similarity(vit_jax.load("runs/demo")).savefig("positions.png")
+"""
 
 import math
 from collections.abc import Iterable
@@ -16,8 +20,8 @@ from vit_jax.models import inspection
 from vit_jax.models.backbone import body_of
 from vit_jax.models.cost import cost_by_area
 
-_COMPONENTS = (4, 7)
-_MOST_TILES = 14
+_FILTER_GRID = (4, 7)
+_MAX_TILES = 14
 _BASELINES = ("ViT-S_16", "ViT-S_32", "pvt_small", "resnet50")
 _LONGEST_SIDE = 1280
 
@@ -27,25 +31,25 @@ class NoSuchFigureError(UserError):
 
 
 def filters(model: Model) -> Figure:
-    """The first principal components of the filters that read the pixels (ViT's Figure 7)."""
+    """Draws the principal components of the first layer's filters (ViT's Figure 7)."""
     kernel = inspection.first_filters(model.module, model.variables["params"])
     if kernel is None:
         raise NoSuchFigureError("No single convolution of this model reads the pixels.")
     rows = kernel.reshape(-1, kernel.shape[-1]).T
     components = np.linalg.svd(rows - rows.mean(axis=0), full_matrices=False)[2]
-    components = components[: math.prod(_COMPONENTS)].reshape(-1, *kernel.shape[:3])
+    components = components[: math.prod(_FILTER_GRID)].reshape(-1, *kernel.shape[:3])
 
     figure = Figure(figsize=(7, 4.4), layout="constrained")
     figure.suptitle(f"Embedding filters: the first {len(components)} principal components")
     for index, component in enumerate(components, 1):
-        axes = figure.add_subplot(*_COMPONENTS, index, xticks=[], yticks=[])
+        axes = figure.add_subplot(*_FILTER_GRID, index, xticks=[], yticks=[])
         shades = 0.5 + 0.5 * component / np.abs(component).max()
         axes.imshow(shades if shades.shape[2] == 3 else shades.mean(axis=2), "gray", vmin=0, vmax=1)
     return figure
 
 
 def position_similarity(model: Model) -> Figure:
-    """For a spread of patches, the cosine between its position and all others (ViT's Figure 7)."""
+    """Draws the cosine between patches' position embeddings and all others (ViT's Figure 7)."""
     tables = inspection.position_tables(model.module, model.variables["params"])
     if not tables:
         raise NoSuchFigureError("This model has no position embedding to draw.")
@@ -56,7 +60,7 @@ def position_similarity(model: Model) -> Figure:
     for index, ((rows, columns), table) in enumerate(tables.items(), 1):
         vectors = np.asarray(table)[0, -rows * columns :].reshape(rows, columns, -1)
         vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
-        step = math.ceil(max(rows, columns) / (_MOST_TILES / side))
+        step = math.ceil(max(rows, columns) / (_MAX_TILES / side))
         chosen = vectors[step // 2 :: step, step // 2 :: step]
         tiles = np.einsum("ijd,yxd->iyjx", chosen, vectors, optimize=True)
         tiles = np.pad(tiles, ((0, 0), (0, 1), (0, 0), (0, 1)), constant_values=np.nan)
@@ -72,20 +76,20 @@ def position_similarity(model: Model) -> Figure:
 def attention_distance(
     model: Model, images: Iterable[Float[np.ndarray, "height width channels"]]
 ) -> Figure:
-    """How far each head of each block looks, over some normalised images (ViT's Figure 7)."""
+    """Draws how far each head looks, averaged over some normalised images (ViT's Figure 7)."""
     try:
         inspection.transformer_of(model.module)
     except UserError as error:
         raise NoSuchFigureError(str(error)) from error
     measure = jax.jit(inspection.attention_distances, static_argnums=0)
-    each = [jax.device_get(measure(model.module, model.variables, x[None])) for x in images]
-    if not each:
+    by_image = [jax.device_get(measure(model.module, model.variables, x[None])) for x in images]
+    if not by_image:
         raise NoSuchFigureError("Attention distance is measured on images, and none are named.")
 
     figure = Figure(figsize=(6, 4), layout="constrained")
-    title = f"Attention distance of each head, over {len(each)} image{'s' * (len(each) > 1)}"
+    title = f"Attention distance of each head, over {len(by_image)} image(s)"
     axes = figure.add_subplot(title=title, xlabel="block", ylabel="mean distance, pixels")
-    for block, distances in enumerate(zip(*each, strict=True)):
+    for block, distances in enumerate(zip(*by_image, strict=True)):
         heads = np.concatenate(distances).mean(axis=0)
         axes.scatter([block] * len(heads), heads, color="C0", alpha=0.6)
     axes.set_ylim(bottom=0)
@@ -95,7 +99,7 @@ def attention_distance(
 
 
 def compute(model: Model | None = None) -> Figure:
-    """Multiply-accumulates against input size, beside ViT, PVT and ResNet (PVT's Figure 5)."""
+    """Draws multiply-accumulates against input size, beside baselines (PVT's Figure 5)."""
     modules = {name: models.get_model(name, image_size=224) for name in _BASELINES}
     if model is not None:
         modules["this model"] = body_of(model.module)

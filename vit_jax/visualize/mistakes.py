@@ -1,4 +1,4 @@
-"""What `eval --out` writes of a model's errors: a confusion matrix, and the worst mistakes."""
+"""Writes what `eval --out` shows of a model's errors: a confusion matrix and the worst mistakes."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,17 +13,18 @@ from scipy import sparse
 from vit_jax.data.decode import Pixels
 from vit_jax.io.files import replacing
 from vit_jax.io.spreadsheets import write_table
-from vit_jax.visualize.sheets import contact_sheet
-from vit_jax.visualize.text import drawable
+from vit_jax.visualize.sheets import contact_sheet, drawable
 
-PICTURED = 30
+PICTURED = 30  # How many of the worst mistakes are drawn.
 
-_MOST_NAMED, _MOST_NUMBERED, _NAME_LENGTH = 50, 20, 24
-_MOST_CELLS = 1000 * 1000  # ImageNet's matrix is still written whole.
+# With more classes than these, the picture leaves out their names, and its cells' counts.
+_MAX_NAMED, _MAX_NUMBERED = 50, 20
+_NAME_LENGTH = 24
+_MAX_CELLS = 1000 * 1000  # ImageNet's matrix is still written whole.
 
 
 class Mistake(NamedTuple):
-    """An image that was given the class `predicted`. A probability is the model's for a class."""
+    """A misclassified image, with the model's probabilities for its true and predicted classes."""
 
     image: str
     label: str
@@ -37,14 +38,14 @@ def write_confusion(
     names: Sequence[str],
     folder: Path,
 ) -> None:
-    """Writes confusion.csv and confusion.png. `names` are the columns', and the rows' come first.
+    """Writes confusion.csv and confusion.png. The rows are the first of the columns' `names`.
 
-    Of a very large matrix, the table lists the cells that are not zero, and the picture shows the
+    For a very large matrix, the table lists the cells that are not zero, and the picture shows the
     classes that take part in the most mistakes.
     """
     matrix = sparse.csr_array(counts)
     sizes = matrix.sum(axis=1)
-    if math.prod(matrix.shape) <= _MOST_CELLS:
+    if math.prod(matrix.shape) <= _MAX_CELLS:
         whole = matrix.toarray()
         rows = ([name, *row.tolist()] for name, row in zip(names, whole, strict=False))
         write_table(folder / "confusion.csv", ["label \\ predicted", *names], rows)
@@ -57,10 +58,9 @@ def write_confusion(
     write_table(folder / "confusion.csv", ["label", "predicted", "count"], listed)
     wrong = cells.data * (cells.row != cells.col)
     errors = np.bincount(cells.row, wrong, len(names)) + np.bincount(cells.col, wrong, len(names))
-    columns = np.sort(np.argsort(-errors, kind="stable")[:_MOST_NAMED])
-    columns = np.union1d(columns, [errors[: len(sizes)].argmax()])[
-        :_MOST_NAMED
-    ]  # At least one row.
+    columns = np.sort(np.argsort(-errors, kind="stable")[:_MAX_NAMED])
+    worst_row = errors[: len(sizes)].argmax()  # The picture needs at least one row.
+    columns = np.union1d(columns, [worst_row])[:_MAX_NAMED]
     labels = columns[columns < len(sizes)]
     title = f"The {len(columns)} most confused of {len(names):,} classes"
     part = matrix[labels][:, columns].toarray()
@@ -75,11 +75,11 @@ def _draw_confusion(
     shares = (counts / sizes[:, None].clip(1)).astype(np.float32)
     drawn = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     figure.colorbar(drawn, label="share of the label", shrink=0.8)
-    if len(names) <= _MOST_NAMED:
+    if len(names) <= _MAX_NAMED:
         short = [drawable(name)[:_NAME_LENGTH] for name in names]
         axes.set_xticks(range(len(short)), short, rotation=90, parse_math=False)
         axes.set_yticks(range(len(counts)), short[: len(counts)], parse_math=False)
-    if len(names) <= _MOST_NUMBERED:
+    if len(names) <= _MAX_NUMBERED:
         for (row, column), count in np.ndenumerate(counts):
             share = shares[row, column]
             text = str(count) if counts.max() < 10_000 else f"{share:.0%}"
@@ -90,16 +90,12 @@ def _draw_confusion(
 
 
 def write_mistakes(mistakes: Sequence[Mistake], images: Iterable[Pixels], folder: Path) -> None:
-    """mistakes.csv has them all, and mistakes.png those that `images` has the pixels of."""
+    """Writes all the mistakes to mistakes.csv, and those that `images` covers to mistakes.png."""
     write_table(folder / "mistakes.csv", Mistake._fields, mistakes)
-    tiles = [
-        (
-            f"label: {drawable(x.label)}\n{x.predicted_probability:.0%}: {drawable(x.predicted)}",
-            pixels,
-        )
-        for x, pixels in zip(mistakes, images, strict=False)
-    ]
-    if not tiles:
-        return
-    with replacing(folder / "mistakes.png") as scratch:
-        contact_sheet(tiles, columns=6).save(scratch)
+    tiles = []
+    for mistake, pixels in zip(mistakes, images, strict=False):
+        guess = f"{mistake.predicted_probability:.0%}: {drawable(mistake.predicted)}"
+        tiles.append((f"label: {drawable(mistake.label)}\n{guess}", pixels))
+    if tiles:
+        with replacing(folder / "mistakes.png") as scratch:
+            contact_sheet(tiles, columns=6).save(scratch)

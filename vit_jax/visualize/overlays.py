@@ -1,4 +1,4 @@
-"""A dense model's predictions, drawn over their image."""
+"""Draws a dense model's predictions over their image."""
 
 import colorsys
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from vit_jax.data.dense import masks
 from vit_jax.data.image_files import AnyImage
 from vit_jax.data.images import pixels_of
 from vit_jax.errors import UserError
-from vit_jax.visualize.text import drawable, font
+from vit_jax.visualize.sheets import drawable, font
 
 _OPACITY = 0.5
 _LEGEND_ROWS = 12
@@ -25,9 +25,10 @@ def draw_result(
     tones: Tones | None = None,
     image: AnyImage | None = None,
 ) -> dict[str, Image.Image]:
-    """The pictures of one result of `Model.predict`, under the endings of their files' names.
+    """Returns the pictures of one result of `Model.predict`, by the endings of their file names.
 
-    `tones` are the model's `preprocessing.tones`. A result that has no file needs its `image`.
+    `first_label` is the value of the first class in a label map, and `tones` are the model's
+    `preprocessing.tones`. A result that has no file needs its `image`.
     """
     if image is None and result["file"] is None:
         raise UserError("This result is not of a file; pass its image as image=.")
@@ -36,24 +37,23 @@ def draw_result(
         return {".png": draw_detections(pixels, result["detections"])}
     return {
         ".png": draw_label_map(pixels, result["label_map"], result["classes"]),
-        ".labels.png": _indexed(result["label_map"], first_label),
+        ".labels.png": _as_label_image(result["label_map"], first_label),
     }
 
 
 def draw_detections(pixels: Pixels, detections: Sequence[Mapping[str, Any]]) -> Image.Image:
-    """Masks, boxes and captions, with the best on top."""
+    """Draws each object's mask, box and caption, with the highest scores on top."""
     pixels = pixels.copy()
     for found in reversed(detections):
         if "mask" in found:
             inside = masks.decoded(found["mask"]) > 0
-            pixels[inside] = _tinted(pixels[inside], np.array(_colour(found["index"])))
+            pixels[inside] = _blend(pixels[inside], np.array(_colour(found["index"])))
     picture = Image.fromarray(pixels)
     for found in reversed(detections):
         line = max(max(picture.size) // 300, 1)
         ImageDraw.Draw(picture).rectangle(found["box"], outline=_colour(found["index"]), width=line)
-        _caption(
-            picture, found["box"][:2], f"{found['label']} {found['score']:.2f}", found["index"]
-        )
+        caption = f"{found['label']} {found['score']:.2f}"
+        _draw_caption(picture, found["box"][:2], caption, found["index"])
     return picture
 
 
@@ -62,14 +62,14 @@ def draw_label_map(
 ) -> Image.Image:
     """Tints each pixel by its class, and lists the largest classes."""
     colours = np.array([_colour(index) for index in range(labels.max() + 1)], np.uint8)
-    picture, top = Image.fromarray(_tinted(pixels, colours[labels])), 0.0
+    picture, top = Image.fromarray(_blend(pixels, colours[labels])), 0.0
     for found in classes[:_LEGEND_ROWS]:
-        top = _caption(picture, (0, top), found["label"], found["index"])
+        top = _draw_caption(picture, (0, top), found["label"], found["index"])
     return picture
 
 
-def _indexed(labels: np.ndarray, first: int) -> Image.Image:
-    """In the numbering of the maps that the model trained on. A palette holds up to 256."""
+def _as_label_image(labels: np.ndarray, first: int) -> Image.Image:
+    """Returns a label map numbered from `first`, with a palette if its values fit in a byte."""
     if labels.max() + first > 255:
         return Image.fromarray((labels + first).astype(np.uint16))
     picture = Image.fromarray((labels + first).astype(np.uint8))
@@ -77,8 +77,8 @@ def _indexed(labels: np.ndarray, first: int) -> Image.Image:
     return picture
 
 
-def _caption(picture: Image.Image, corner: Sequence[float], text: str, index: int) -> float:
-    """Returns where it ends, downwards."""
+def _draw_caption(picture: Image.Image, corner: Sequence[float], text: str, index: int) -> float:
+    """Draws text on the colour of the class `index`, and returns the y just below it."""
     draw, face = ImageDraw.Draw(picture), font(max(max(picture.size) // 55, 10))
     _, _, right, bottom = draw.textbbox((corner[0] + 2, corner[1]), text := drawable(text), face)
     draw.rectangle((corner[0], corner[1], right + 2, bottom + 2), fill=_colour(index))
@@ -86,11 +86,11 @@ def _caption(picture: Image.Image, corner: Sequence[float], text: str, index: in
     return bottom + 3
 
 
-def _tinted(pixels: np.ndarray, colours: np.ndarray) -> np.ndarray:
+def _blend(pixels: np.ndarray, colours: np.ndarray) -> np.ndarray:
     return (pixels * np.float32(1 - _OPACITY) + colours * np.float32(_OPACITY)).astype(np.uint8)
 
 
 def _colour(index: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep neighbouring classes apart."""
+    """Returns a class's colour. Steps of the golden ratio keep neighbouring hues apart."""
     levels = colorsys.hsv_to_rgb(index * 0.618 % 1, (0.9, 0.5)[index // 5 % 2], 1)
     return tuple(round(255 * level) for level in levels)

@@ -1,4 +1,4 @@
-"""What a masked autoencoder makes of some images."""
+"""Draws a masked autoencoder's reconstructions of some images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ _CAPTIONS = ("original", "masked", "reconstructed")
 
 
 def draw(pictures: Sequence[np.ndarray], folder: Path) -> None:
-    """Writes reconstructions.png, from each image's three forms. They are RGB or grey."""
+    """Writes reconstructions.png, given each image as original, masked and reconstructed."""
     tiles = [
         (caption, np.broadcast_to(pixels, (*pixels.shape[:2], 3)).copy())
         for forms in pictures

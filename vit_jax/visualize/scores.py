@@ -1,14 +1,14 @@
-"""A bar for each task's accuracy."""
+"""Draws a bar chart of the accuracy on each of VTAB's tasks."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-# A name, its group, the accuracy as a fraction, and its spread if that is known.
+# A task's name, its group, the accuracy as a fraction, and its spread if that is known.
 Bar = tuple[str, str, float, float | None]
 
 
 def draw_scores(bars: Sequence[Bar], groups: Sequence[str], title: str, path: Path) -> None:
-    """Each group has a colour."""
+    """Draws the bars into a file, with a colour for each group of tasks."""
     from matplotlib.figure import Figure  # Slow to import.
 
     figure = Figure(figsize=(7.5, 1.6 + 0.28 * len(bars)), layout="constrained")

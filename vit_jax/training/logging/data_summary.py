@@ -1,4 +1,4 @@
-"""Showing a user what was read, so that a misreading is seen before it is trained on."""
+"""Logs what was read from a data set, so that a user sees a misreading before it is trained on."""
 
 import collections
 import logging
@@ -15,11 +15,11 @@ from vit_jax.tasks.start import Data
 
 _LOG = logging.getLogger(__name__)
 
-_MOST_LISTED = 100
+_MAX_ROWS = 100
 
 
 def log_data(name: str | None, data: Data, *, every_class: bool = False) -> None:
-    """The layout, each split's size, and the count for each class."""
+    """Logs the layout, each split's size, and each class's count or each target's range."""
     classes, train, test = data.classes, data.train, data.test
     is_regression = problem_of(data.dataset) == "regression"
     targets = f"{len(classes)} {'targets' if is_regression else 'classes'} ({abridged(classes, 4)})"
@@ -35,24 +35,21 @@ def log_data(name: str | None, data: Data, *, every_class: bool = False) -> None
         return
     if is_regression:
         values = np.array(train.labels(), float)
-        facts = zip(classes, values.min(0), values.mean(0), values.max(0), strict=True)
-        rows = [(x, *(f"{y:g}" for y in rest)) for x, *rest in facts]
-        _LOG.info("%s", columns([("Target", "Least", "Mean", "Most"), *rows[:_MOST_LISTED]]))
+        ranges = zip(classes, values.min(0), values.mean(0), values.max(0), strict=True)
+        rows = [(target, *(f"{x:g}" for x in numbers)) for target, *numbers in ranges]
+        _LOG.info("%s", columns([("Target", "Least", "Mean", "Most"), *rows[:_MAX_ROWS]]))
         return
-    counts = [(x.name, sizes) for x in _splits(data) if (sizes := _class_sizes(x, classes))]
+    splits = [split for split in (train, data.validation, test) if split]
+    counts = [(split.name, sizes) for split in splits if (sizes := _class_sizes(split, classes))]
     if not counts:
         return
     names, sizes = zip(*counts, strict=True)
-    table = [(x, *y) for x, y in zip(classes, zip(*sizes, strict=True), strict=True)]
-    if len(table) > _MOST_LISTED and not every_class:
+    table = list(zip(classes, *sizes, strict=True))
+    if len(table) > _MAX_ROWS and not every_class:
         _LOG.info("These are the rarest and the commonest classes; --dry_run lists them all.")
         table.sort(key=lambda row: row[1])
         table = table[:5] + table[-5:]
     _LOG.info("%s", columns([("Class", *names), *([*map(str, row)] for row in table)]))
-
-
-def _splits(data: Data) -> list[Any]:
-    return [x for x in (data.train, data.validation, data.test) if x]
 
 
 def _class_sizes(split: Any, classes: Sequence[str]) -> Sequence[int] | None:

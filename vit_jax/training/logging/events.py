@@ -1,11 +1,11 @@
-"""TensorBoard's event files."""
+"""Opens TensorBoard's event file."""
 
 from pathlib import Path
 from typing import Any
 
 
 def open_events(folder: Path, step: int) -> Any:
-    """A `SummaryWriter` that hides any earlier events from after `step`."""
+    """Returns a `SummaryWriter` that hides any earlier events from after `step`."""
     import tensorboardX  # It imports torch if that is installed, which takes seconds.
 
     # An absolute path, because tensorboardX takes a name such as "s3:x" for a bucket.

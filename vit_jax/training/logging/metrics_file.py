@@ -1,4 +1,4 @@
-"""Reading a run's metrics.jsonl."""
+"""Reads a run's metrics.jsonl."""
 
 from vit_jax.errors import UserError
 from vit_jax.io.files import json_object
@@ -8,7 +8,7 @@ METRICS_FILE = "metrics.jsonl"
 
 
 def read_metrics(path: Location) -> list[dict[str, float]]:
-    """Each whole line. What follows the last line end is nothing, or was cut short by a kill."""
+    """Returns a dict for each line, apart from a last one that a kill has cut short."""
     rows = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:

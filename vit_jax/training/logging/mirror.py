@@ -1,4 +1,7 @@
-"""A place for files that grow, such as a log. A bucket can't append, so it gets copies of them."""
+"""Keeps growing files, such as a log, in a local folder, and copies them to a bucket.
+
+A bucket can't append to a file, so it gets the whole of each file that has changed.
+"""
 
 import contextlib
 import logging
@@ -18,7 +21,7 @@ PERIOD_SECONDS = 15.0
 
 
 class Mirror(NamedTuple):
-    """Whatever is in the folder `local` has reached its real place once `flush` returns."""
+    """A folder to write in, and a function that brings its files to their real place."""
 
     local: Path
     flush: Callable[[], None]
@@ -28,9 +31,10 @@ class Mirror(NamedTuple):
 def mirrored(
     folder: Location, continued: Sequence[str] = (), check: Callable[[], None] = lambda: None
 ) -> Iterator[Mirror]:
-    """A local folder is its own mirror. A bucket's is flushed in the background, and at the end.
+    """Yields a `Mirror` that is flushed in the background and at the end.
 
-    It starts with the files that match a pattern in `continued`. `check` may forbid an upload.
+    A local `folder` is its own mirror. A bucket's starts with the files that match a pattern in
+    `continued`. `check` is called before each upload, and may raise an error to prevent it.
     """
     if not storage.is_bucket(folder):
         yield Mirror(folder, lambda: None)
@@ -38,29 +42,29 @@ def mirrored(
     with tempfile.TemporaryDirectory(prefix="vit_jax-") as scratch:
         for path in {path for pattern in continued for path in folder.glob(pattern)}:
             Path(scratch, path.name).write_bytes(path.read_bytes())
-        uploads, has_ended = _Uploads(Path(scratch), folder, check), threading.Event()
+        uploader, has_ended = _Uploader(Path(scratch), folder, check), threading.Event()
 
         def keep_flushing() -> None:
             while not has_ended.wait(PERIOD_SECONDS):
-                uploads.try_to_flush()
+                uploader.try_to_flush()
 
         thread = threading.Thread(target=keep_flushing, name="mirror", daemon=True)
         thread.start()
         try:
-            yield Mirror(Path(scratch), uploads.flush)
+            yield Mirror(Path(scratch), uploader.flush)
         finally:
             has_ended.set()
             thread.join()
-            uploads.try_to_flush()
+            uploader.try_to_flush()
 
 
-class _Uploads:
+class _Uploader:
     def __init__(self, local: Path, folder: Location, check: Callable[[], None]) -> None:
         self._local, self._folder, self._check = local, folder, check
         self._sent, self._lock = self._versions(), threading.Lock()
 
     def _versions(self) -> dict[Path, tuple[int, ...]]:
-        """A hidden file is one that is about to be renamed."""
+        """Returns each file's inode, size and time. Hidden files are unfinished, and left out."""
         stats = {path: path.stat() for path in self._local.rglob("[!.]*") if path.is_file()}
         return {path: (x.st_ino, x.st_size, x.st_mtime_ns) for path, x in stats.items()}
 

@@ -1,4 +1,4 @@
-"""Recording a trace of a few steps."""
+"""Records a trace of a few training steps with JAX's profiler."""
 
 import contextlib
 import logging
@@ -12,14 +12,14 @@ _LOG = logging.getLogger(__name__)
 
 
 class Profiler:
-    """Traces the `steps` steps after a process's first, which compiles."""
+    """Traces `steps` steps, starting after a process's first step, which compiles."""
 
     def __init__(self, workdir: Location, steps: int) -> None:
         self._workdir, self._steps, self._tracing = workdir, steps, False
         self._stack = contextlib.ExitStack()
 
     def switches_after(self, steps_taken: int) -> bool:
-        """Whether the trace starts or stops once this process has taken so many steps."""
+        """Returns whether the trace starts or stops once this process has taken so many steps."""
         return self._steps > 0 and steps_taken in (1, 1 + self._steps)
 
     def switch(self) -> None:

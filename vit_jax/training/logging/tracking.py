@@ -1,4 +1,4 @@
-"""Keeping a tracker level with a workdir. The workdir is the record, so a tracker may fail."""
+"""Copies a workdir's metrics and results to a tracker, whose failures never stop the run."""
 
 import contextlib
 import importlib.util
@@ -20,13 +20,13 @@ Row = Mapping[str, float]
 
 
 def require_installed(name: str | None) -> None:
-    """A folder of that name, such as the one that wandb leaves, is not the package."""
+    """Raises if a tracker's package is missing. A folder of that name is not taken for it."""
     if name and not getattr(importlib.util.find_spec(name), "origin", None):
         raise MissingExtraError(f"tracker={name}", name)
 
 
 def record_name(name: str) -> str:
-    """The workdir's file on a tracker's run."""
+    """Returns the name of the workdir's file that says what a tracker has been sent."""
     return f"{name}_run.json"
 
 
@@ -38,37 +38,38 @@ def tracked(
     results: Location,
     local: Path | None = None,
 ) -> Iterator[Callable[[Row], None]]:
-    """Yields a function for each new line of the metrics. How the block ends, the run does.
+    """Yields a function that sends one row of metrics to the tracker `name`, if there is one.
 
-    `local` is where the metrics and the tracker's record are written, if not in `folder` itself.
+    The tracker's run ends with the block, and then gets the file `results`. `local` is where the
+    metrics and the tracker's record are written, if that is not `folder` itself.
     """
     if name is None:
         yield lambda _: None
         return
-    copy = _Copy(name, folder, results, local or folder)
-    copy.open(_public(config))
+    sender = _Sender(name, folder, results, local or folder)
+    sender.open(_hide_secrets(config))
     ending: Ending = "failed"
     try:
-        yield copy.add
+        yield sender.add
         ending = "finished"
     except (StoppedError, KeyboardInterrupt):
         ending = "stopped"
         raise
     finally:
-        copy.close(ending)
+        sender.close(ending)
 
 
-def _public(value: Any) -> Any:
+def _hide_secrets(value: Any) -> Any:
     """Returns a config or results without the passwords and tokens of any address in them."""
     if isinstance(value, Mapping):
-        return {_public(key): _public(x) for key, x in value.items()}
+        return {_hide_secrets(key): _hide_secrets(x) for key, x in value.items()}
     if isinstance(value, list | tuple):
-        return [_public(x) for x in value]
+        return [_hide_secrets(x) for x in value]
     return without_secrets(value) if isinstance(value, str) else value
 
 
-class _Copy:
-    """Its record in the workdir has the tracker's run, and how much of the workdir that has."""
+class _Sender:
+    """Sends rows to a tracker, and records in the workdir its run's ID and how much that has."""
 
     def __init__(self, name: str, folder: Location, results: Location, local: Path) -> None:
         self._name, self._folder, self._results = name, folder, results
@@ -79,52 +80,54 @@ class _Copy:
 
     def open(self, config: Mapping[str, Any]) -> None:
         """Starts the tracker's run or goes on with it, unless it is complete."""
-        with self._at_worst_a_warning():
+        with self._warn_on_failure():
             if self._path.exists():
                 self._record |= read_json(self._path)
             if self._record["has_results"] and self._results.exists():
                 return
             self._run = TRACKERS[self._name](self._folder, config, self._record["id"])
             if self._run.id != self._record["id"]:
-                self._note(id=self._run.id, step=0, has_results=False)
+                self._update_record(id=self._run.id, step=0, has_results=False)
             self._catch_up(self._run)
 
     def add(self, row: Row) -> None:
-        """After a failure nothing is tried until the end, since each try may take minutes."""
+        """Sends a row. After a failure it waits for `close`, since each try may take minutes."""
         if self._run and not self._is_behind:
-            with self._at_worst_a_warning():
+            with self._warn_on_failure():
                 self._send(self._run, row)
 
     def close(self, ending: Ending) -> None:
         """Sends the results, and whatever a failure held back."""
         if not self._run:
             return
-        with self._at_worst_a_warning():
+        with self._warn_on_failure():
             try:
                 if self._is_behind:
                     self._catch_up(self._run)
                 if ending == "finished":
-                    self._run.conclude(self._record["step"], _public(read_json(self._results)))
+                    self._run.conclude(
+                        self._record["step"], _hide_secrets(read_json(self._results))
+                    )
             finally:
                 self._run.close(ending)
-            self._note(has_results=ending == "finished")
+            self._update_record(has_results=ending == "finished")
 
     def _catch_up(self, run: Tracker) -> None:
         for row in read_metrics(self._metrics):
             self._send(run, row)
 
     def _send(self, run: Tracker, row: Row) -> None:
-        """A run that resumes from an earlier checkpoint reports some steps again."""
+        """Sends a row unless the tracker has its step, as after a resume from a checkpoint."""
         if (step := int(row["step"])) > self._record["step"]:
             run.log(step, {name: x for name, x in row.items() if name != "step"})
-            self._note(step=step)
+            self._update_record(step=step)
 
-    def _note(self, **facts: Any) -> None:
-        self._record |= facts
+    def _update_record(self, **changes: Any) -> None:
+        self._record |= changes
         write_json(self._path, self._record)
 
     @contextlib.contextmanager
-    def _at_worst_a_warning(self) -> Iterator[None]:
+    def _warn_on_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Another's client and server may fail in any way.

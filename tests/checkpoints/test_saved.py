@@ -227,7 +227,8 @@ def test_a_damaged_checkpoint_of_an_older_format_is_passed_over(tmp_path, versio
     workdir = shutil.copytree(FIXTURES / f"workdir_format_{version}", tmp_path / "run")
     (workdir / "checkpoints/8" / damaged).write_text("[" * 100_000)
     (workdir / "checkpoints/12.orbax-checkpoint-tmp").mkdir()
-    assert resume(saved := SavedRun(workdir)).step == 4
+    saved = SavedRun(workdir)
+    assert resume(saved).step == 4
     saved.tidy()
     assert "8 is damaged" in caplog.text
     assert [path.name for path in saved.folder.iterdir()] == ["4"]

@@ -25,7 +25,7 @@ def run_on_copy(command, colours, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("number", [errno.ESTALE, errno.ENOENT], ids=errno.errorcode.get)
+@pytest.mark.parametrize("number", [errno.ESTALE, errno.ENOENT, None], ids=errno.errorcode.get)
 @pytest.mark.parametrize("step", [2, 12], ids=["in_training", "in_scoring"])
 def test_an_outage_stops_the_run_and_it_then_ends_as_an_unbroken_one(
     run_on_copy, trained, monkeypatch, number, step
@@ -38,14 +38,18 @@ def test_an_outage_stops_the_run_and_it_then_ends_as_an_unbroken_one(
 
     def failing(path):
         if reported[-1] >= step and path.is_relative_to(prefix):
-            raise OSError(number, os.strerror(number))
+            if number:
+                raise OSError(number, os.strerror(number))
+            if path == min(prefix.rglob("*.png")) or path == max(prefix.rglob("*.png")):
+                return b"<html>503 Service Unavailable</html>"  # Few enough to pass for damage.
         return read_bytes(path)
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "read_bytes", failing)
         patch.setattr(Workdir, "report", lambda *x: (reported.append(x[1]), report(*x))[1])
         message = run_on_copy("--config.checkpoint_every=1", "--config.workers=1").refusal()
-    assert os.strerror(number) in message and "repeat the command" in message
+    cause = os.strerror(number) if number else "was sound when the run began"
+    assert cause in message and "repeat the command" in message
     assert not (run_on_copy.workdir / "results.json").exists()
 
     assert "Resuming after step" in run_on_copy().err

@@ -20,6 +20,7 @@ from vit_jax.data.layouts.sequences import SequenceDataset
 from vit_jax.errors import UserError
 from vit_jax.ops.image_hashes import perceptual_hash
 from vit_jax.splits import owner as owner_module
+from vit_jax.splits.hashing import hash_images
 from vit_jax.splits.owner import SplitOwner
 from vit_jax.splits.screen import Screen
 from vit_jax.weights.seen import SeenImages
@@ -90,7 +91,8 @@ def test_the_perceptual_hash_never_changes():
     """Workdirs and exports store it."""
     pixels = (np.arange(32 * 32 * 3).reshape(32, 32, 3) ** 2 // 977 % 256).astype(np.uint8)
     stored = "6dd4a5b54fe2027a7f593ae8973afb28d6279abeb9420cac865cf5153daa52f8"
-    assert perceptual_hash(pixels).tobytes().hex() == stored
+    assert perceptual_hash(pixels)[0].tobytes().hex() == stored
+    np.testing.assert_allclose(perceptual_hash(pixels)[1][:3], [-27.64, 119.75, 45.94], atol=0.02)
 
 
 @pytest.mark.parametrize("copy", ["png", "jpg"])
@@ -180,7 +182,8 @@ def test_training_on_holds_out_only_what_the_weights_have_not_seen(
 def test_a_workdir_with_no_record_is_still_kept_from_its_training_images(
     memorised, command, tmp_path
 ):
-    (run := shutil.copytree(memorised / "run", tmp_path / "run")).joinpath("seen.npz").unlink()
+    without_record = shutil.ignore_patterns("seen.npz")
+    run = shutil.copytree(memorised / "run", tmp_path / "run", ignore=without_record)
     assert evaluate(command, run, memorised / "data").json()["examples"] == 16
     renamed = write(tmp_path / "renamed", range(160), name="other{number}")
     assert "trained on 144 of the 160" in evaluate(command, run, renamed).refusal()
@@ -272,6 +275,57 @@ def test_images_from_a_fixed_camera_are_not_taken_for_copies():
         owner = SplitOwner(dataset := SequenceDataset(splits))
         train, test = owner.separate(dataset.split("train"), dataset.split("test"))
         assert (train.size, test.size) == (36, 4)
+
+
+def frame(number, form="png"):
+    """One scene from a fixed camera, in which a small square has another place and colour."""
+    rng, file = np.random.default_rng(number), io.BytesIO()
+    pixels, (y, x) = np.array(picture(0).resize((96, 96))), rng.integers(80, size=2)
+    pixels[y : y + 16, x : x + 16] = rng.integers(256, size=3)
+    side = 80 if form == "jpeg" else 96
+    Image.fromarray(pixels).resize((side, side)).save(file, form, quality=85)
+    return file.getvalue(), number % 4
+
+
+def test_resized_copies_from_a_fixed_camera_are_found():
+    frames, copies = [*map(frame, range(120))], [frame(n, "jpeg") for n in range(120)]
+    new = [frame(n, "jpeg") for n in range(200, 240)]
+
+    owner = SplitOwner(dataset := SequenceDataset({"train": frames + copies}))
+    number_of = {file: n % 120 for n, (file, _) in enumerate(frames + copies)}
+    train, test = (
+        {number_of[split.read_stored(n)[0]] for n in range(split.size)}
+        for split in owner.separate(dataset.split("train"), dataset.split("test"))
+    )
+    assert len(test) >= 8 and not train & test
+
+    owner = SplitOwner(dataset := SequenceDataset({"train": frames, "test": copies[:40] + new}))
+    train, test = owner.separate(dataset.split("train"), dataset.split("test"))
+    assert owner.left_out == 40
+    screen, whole = Screen(test, owner.hashes(test)), dataset.split("train")
+    assert [bool(screen(whole.read(n)[0])) for n in range(80)] == [True] * 40 + [False] * 40
+
+    record = SeenImages.from_bytes(SeenImages(owner.hashes(whole)).to_bytes(), "here")
+    assert record.trained_on(owner.hashes(test)).tolist() == [True] * 40 + [False] * 40
+
+
+def test_a_sampled_ancestor_does_not_keep_new_images_out_of_the_hold_out():
+    def hashes(numbers):
+        return hash_images(SequenceDataset({"train": pairs(numbers)}).split("all"))
+
+    ancestor = SeenImages(hashes(range(500, 520)), is_complete=False)
+    parent = SeenImages.union([SeenImages(hashes(range(40))), ancestor])
+    parent = SeenImages.from_bytes(parent.to_bytes(), "here")
+    assert parent.may_omit_some_of(hashes(range(510, 530)))
+    owner = SplitOwner(dataset := SequenceDataset({"train": pairs(range(80))}), parent)
+    _, test = owner.separate(dataset.split("train"), dataset.split("test"))
+    assert test.size == 8 and not parent.trained_on(owner.hashes(test)).any()
+
+
+def test_a_checkpoint_that_is_copied_elsewhere_keeps_its_record(memorised, command, tmp_path):
+    shutil.copytree(memorised / "run/checkpoints/300", tmp_path / "copy/checkpoints/300")
+    resized = write(tmp_path / "resized", range(40), ["jpg"])
+    assert "would flatter the score" in evaluate(command, tmp_path / "copy", resized).refusal()
 
 
 def test_a_record_survives_its_file_and_names_damage():

@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 
 import vit_jax
 from tests.samples import flags_of, params_of, read_results
-from vit_jax.data.pixel_range import UnreadableImageError
+from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.source import Split
 from vit_jax.ops.ridge import ridge
 from vit_jax.tasks.classification.ridge_head_init import probe, support

@@ -36,9 +36,11 @@ from vit_jax.weights.weights import Weights
 _LOG = logging.getLogger(__name__)
 
 DESCRIPTION = "description/metadata"
+SEEN_FILE = "seen.npz"  # The record of the training images, in a workdir and in each checkpoint.
 _COMMIT_FILE = "commit_success.txt"  # Orbax writes it last.
 _OUR_FILES = re.compile(
-    rf"params|optimizer|description|_CHECKPOINT_METADATA|\..*|{older_formats.FORMAT_4_FILES}"
+    rf"params|optimizer|description|_CHECKPOINT_METADATA|{SEEN_FILE}|\..*|"
+    + older_formats.FORMAT_4_FILES
 )
 
 # Returns the sharding to restore an array of some shape into, or None to read it into NumPy.

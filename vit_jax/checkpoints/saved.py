@@ -87,6 +87,8 @@ class SavedRun:
                 wait()
             self.damaged.discard(step)
             if jax.process_index() == 0:
+                with self._saving(step):
+                    _copy_record(folder)
                 checkpoint.flush_to_disk(folder)
                 self._delete_old(keep)
 
@@ -191,6 +193,12 @@ def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
     if _is_checkpoint(workdir):
         raise UserError(f"it is one checkpoint of a run; put it at FOLDER/{FOLDER}/STEP.")
     return SavedRun(workdir, step).weights(overrides)
+
+
+def _copy_record(folder: Location) -> None:
+    """Gives a checkpoint its workdir's record of seen images, so that any copy of it has one."""
+    if (record := workdir_of(folder) / checkpoint.SEEN_FILE).exists():
+        storage.write_whole(folder / checkpoint.SEEN_FILE, record.read_bytes())
 
 
 def _is_checkpoint(folder: Location) -> bool:

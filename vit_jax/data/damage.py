@@ -1,7 +1,7 @@
 """Tells a damaged image, which may be skipped, from data that can't be reached, which may not."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from vit_jax.data import open_file_limit
 from vit_jax.errors import UserError
@@ -14,6 +14,24 @@ class UnreadableImageError(UserError):
 
     def __init__(self, name: str, cause: str) -> None:
         super().__init__(f"Can't read the image {name}: {cause}.")
+        self.image, self.cause = name, cause
+
+    def require_no_outage(self, known_damaged: Collection[str] | None) -> None:
+        """Stops the run if the image was sound at its start, since storage may be at fault.
+
+        A failing server or mount can hand over an empty file, or an error page, with no error.
+        `known_damaged` names the images that were damaged then. None means that nobody looked.
+        """
+        if known_damaged is not None and self.image not in known_damaged:
+            cause = f"it was sound when the run began, but now {self.cause}"
+            raise UnreachableError(self.image, cause) from self
+
+
+class UnsuitableImageError(UnreadableImageError):
+    """An image's file is sound, but the model's levels or background don't suit its values."""
+
+    def require_no_outage(self, known_damaged: Collection[str] | None) -> None:
+        """Does nothing, since the file was read whole."""
 
 
 class UnreachableError(UserError):

@@ -17,7 +17,7 @@ from jaxtyping import Num, UInt8
 from PIL import Image
 
 from vit_jax.config.preprocessing import Tones
-from vit_jax.data.damage import UnreadableImageError
+from vit_jax.data.damage import UnsuitableImageError
 
 _LOG = logging.getLogger(__name__)
 
@@ -130,12 +130,12 @@ def warn(message: str) -> None:
 def _check_levels(values: np.ndarray, name: str, levels: tuple[float, float] | None) -> None:
     """Refuses a deep image whose values don't suit the levels."""
     if np.isnan(values).all():
-        raise UnreadableImageError(name, "all its values are NaN")
+        raise UnsuitableImageError(name, "all its values are NaN")
     low, high = levels or _default_levels(values)
     margin = (high - low) / 16  # A little overshoot, as from resampling, loses nothing.
     clipped = np.count_nonzero((values < low - margin) | (values > high + margin))
     if clipped > max(_MAX_CLIPPED * values.size, 3):  # Any image may have one stray RGB pixel.
-        raise UnreadableImageError(
+        raise UnsuitableImageError(
             name,
             f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}, and the model "
             f"takes {low:g} to {high:g}, which pp.levels sets in training",
@@ -143,7 +143,7 @@ def _check_levels(values: np.ndarray, name: str, levels: tuple[float, float] | N
     if not loses_contrast(sample_pixels(values), levels):
         return
     if not levels:
-        raise UnreadableImageError(
+        raise UnsuitableImageError(
             name,
             "it has over 8 bits, of which these weights would see only a few grey levels; scale it "
             "to 8 bits, or set the range with pp.levels in training",
@@ -157,7 +157,7 @@ def _check_background(pixels: Pixels, alpha: np.ndarray, name: str, background: 
     hidden = hidden_share(pixels, alpha, background)
     if hidden > (MAX_HIDDEN if background is None else _NEARLY_ALL):
         action = "drop its transparency" if background is None else "lay it on their background"
-        raise UnreadableImageError(
+        raise UnsuitableImageError(
             name,
             f"{hidden:.0%} of what it shows is lost when these weights {action}; save it on a "
             "background, or choose one with pp.background in training",

@@ -121,6 +121,7 @@ class Split:
       stored_at: returns a row for each image, with the number of its shard and its position there.
       screens: a loader shows each of these an image's pixels, and masks the image out if one
         returns a message. They keep copies of held-out images out of a large training split.
+      known_damaged: the names of the images that were damaged when the run began, if all were read.
     """
 
     name: str
@@ -137,6 +138,7 @@ class Split:
     within: tuple["Split", Sequence[int]] | None = dataclasses.field(default=None, compare=False)
     stored_at: Callable[[], np.ndarray] | None = None
     screens: tuple[Screen, ...] = dataclasses.field(default=(), compare=False)
+    known_damaged: frozenset[str] | None = None
 
     @classmethod
     def of_encoded(
@@ -206,6 +208,7 @@ class Split:
             groups=None if self.groups is None else self.groups[list(indices)],
             within=(self, indices),
             screens=self.screens,
+            known_damaged=self.known_damaged,
         )
 
     def in_tones(self, options: Tones) -> Self:

@@ -15,7 +15,8 @@ from vit_jax.devices import hosts
 from vit_jax.errors import UserError
 from vit_jax.io.console import progress_bar
 from vit_jax.names import printable
-from vit_jax.ops.image_hashes import IMAGE_HASH, digest, mark_look_alikes, perceptual_hash
+from vit_jax.ops.image_copies import mark_look_alikes
+from vit_jax.ops.image_hashes import IMAGE_HASH, digest, perceptual_hash
 
 _CHUNK = 64
 _QUICK_SIDE = 64  # At this size, a hash is within a few bits of the whole image's.
@@ -83,17 +84,17 @@ def _hash_image(split: Any, index: int, quickly: bool) -> tuple[Any, ...]:
     try:
         (colour, alpha), file = _read(split, index, quickly)
     except UnreadableImageError:
-        return 0, 0, 0, 0, True
+        return 0, 0, 0, 0, True, 0
     parts = [np.ascontiguousarray(colour).data]
     if alpha is not None and alpha.min() < 255:
         parts.append(np.ascontiguousarray(alpha).data)
         colour = (colour - np.float32(128)) * (alpha[..., None] / np.float32(255))  # On grey.
     height, width = colour.shape[:2]
     size = 0 if _may_be_lossy(file) else (height * 65_521 + width) % 2**32
-    perceptual = perceptual_hash(colour)
+    perceptual, sketch = perceptual_hash(colour)
     of_file = digest(file) if file else 0
     of_pixels = of_file if quickly and file.startswith(_JPEG) else digest(*parts)
-    return of_pixels, of_file, perceptual, size, not perceptual.any()
+    return of_pixels, of_file, perceptual, size, not perceptual.any(), sketch
 
 
 def _read(split: Any, index: int, quickly: bool) -> tuple[Layers, bytes]:

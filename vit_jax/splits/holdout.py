@@ -3,7 +3,8 @@
 import numpy as np
 from jaxtyping import Bool, Int
 
-from vit_jax.ops.image_hashes import UNREADABLE, Copies
+from vit_jax.ops.image_copies import Copies
+from vit_jax.ops.image_hashes import UNREADABLE
 
 Mask = Bool[np.ndarray, " images"]
 PerImage = Int[np.ndarray, " images"]

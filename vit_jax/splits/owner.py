@@ -17,7 +17,8 @@ from vit_jax.data.decode import UnreadableImageError
 from vit_jax.data.source import overlap
 from vit_jax.errors import UserError
 from vit_jax.names import quoted
-from vit_jax.ops.image_hashes import UNREADABLE, find_copies, has_digest
+from vit_jax.ops.image_copies import find_copies, has_digest
+from vit_jax.ops.image_hashes import UNREADABLE
 from vit_jax.splits import groups, holdout
 from vit_jax.splits.hashing import classes_of, hash_images, name_of
 from vit_jax.splits.holdout import Mask
@@ -41,10 +42,13 @@ class SplitOwner:
       dataset: the data set that the splits come from, or None if a task doesn't say.
       inherited: what the starting weights and any teacher have already seen.
       leaks: what becomes of training images that are also scored: `drop`, `refuse` or `allow`.
-        None drops them, unless the user has named the same images for both.
+        None is like `drop`, except that it lets a user name the same images for both roles.
       checked_at_start: the size up to which a training split is read whole before training.
-      keeps_hold_outs: for a run that began before hold-outs were drawn by content. They then stay
-        as the data set names them.
+      keeps_hold_outs: is true for a resumed run whose workdir has no `seen.npz`. Its hold-outs were
+        not drawn by content, so they stay as the data set names them.
+
+    Each split is read and hashed once. The owner knows a split by the object's identity, so a
+    changed copy of one must go through `subset` or `same_images`.
     """
 
     def __init__(
@@ -73,7 +77,7 @@ class SplitOwner:
         """
         self._is_large, self._test = train.size > self._limit, test
         # A quick hash has no digest of the pixels, and some records match by nothing else.
-        needs_pixels = self.inherited and self.inherited.trained["exact_only"].any()
+        needs_pixels = self.inherited and self.inherited.trained["looks_alike"].any()
         self._is_quick = self._is_large and not needs_pixels
         if self._leaks in (None, "allow"):
             self.named_twice = _count_named_twice(self._dataset, train, test)
@@ -194,10 +198,20 @@ class SplitOwner:
         """Returns the hashes of a split's images. It reads them once, and refuses many damaged."""
         if id(split) not in self._hashes:
             hashes = hash_images(split, quickly=self._is_quick)
-            damaged = np.flatnonzero(hashes["digest"] == UNREADABLE).tolist()
-            damage.require_few_damaged(_failures(split, damaged), split.size, split.name)
+            messages = [str(error) for error in _failures(split, hashes)]
+            damage.require_few_damaged(messages, split.size, split.name)
             self._hashes[id(split)] = split, hashes
         return self._hashes[id(split)][1]
+
+    def watched(self, split: Any, checked: Any) -> Any:
+        """Returns a split whose loader stops at an image that was sound when the run began.
+
+        `checked` is the split that has those images. Nothing is known if it was too large to read.
+        """
+        if id(checked) not in self._hashes or not hasattr(split, "known_damaged"):
+            return split
+        names = frozenset(error.image for error in _failures(checked, self.hashes(checked)))
+        return self.same_images(checked, dataclasses.replace(split, known_damaged=names))
 
     def subset(self, split: Any, name: str, mask: Mask) -> Any:
         """Returns some of a split's images, whose hashes need not be computed again."""
@@ -289,7 +303,7 @@ class SplitOwner:
     def _barred(self, hashes: np.ndarray) -> Mask:
         """Returns the images that can't be held out, because the weights may have seen them."""
         seen = self._seen_by_weights(hashes)
-        if self.inherited and seen.any() and not self.inherited.is_complete:
+        if self.inherited and seen.any() and self.inherited.may_omit_some_of(hashes):
             return ~has_digest(hashes, self.inherited.scored) | seen
         return seen
 
@@ -371,11 +385,14 @@ def _class_sizes(split: Any, mask: Mask) -> tuple[int, ...]:
     return tuple(map(int, split.class_sizes - counts if counts_the_rest else counts))
 
 
-def _failures(split: Any, damaged: list[int]) -> list[str]:
-    """Returns a message for each damaged image. Only the last is shown, so it serves for all."""
-    try:
-        if damaged:
-            split.read(damaged[0])
-    except UnreadableImageError as error:
-        return [str(error)] * len(damaged)
-    return []
+def _failures(split: Any, hashes: np.ndarray) -> list[UnreadableImageError]:
+    """Returns the error of each image that could not be hashed."""
+    errors = []
+    for index in np.flatnonzero(hashes["digest"] == UNREADABLE).tolist():
+        try:
+            split.read(index)
+        except UnreadableImageError as error:
+            errors.append(error.with_traceback(None))
+        else:
+            raise damage.UnreachableError(name_of(split, index), "it changed while it was read")
+    return errors

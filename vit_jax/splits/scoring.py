@@ -10,7 +10,8 @@ import numpy as np
 from vit_jax.data.dense.source import evaluation_split
 from vit_jax.errors import UserError
 from vit_jax.names import quoted
-from vit_jax.ops.image_hashes import UNREADABLE, has_digest
+from vit_jax.ops.image_copies import has_digest
+from vit_jax.ops.image_hashes import UNREADABLE
 from vit_jax.splits import older_runs
 from vit_jax.splits.hashing import hash_images, name_of
 from vit_jax.weights.seen import SeenImages

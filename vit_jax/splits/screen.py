@@ -6,7 +6,8 @@ import numpy as np
 
 from vit_jax.data.decode import Pixels
 from vit_jax.data.pipeline.batch import LEFT_OUT
-from vit_jax.ops.image_hashes import UNREADABLE, near_copies, perceptual_hash, stand_alone
+from vit_jax.ops.image_copies import Sketches, near_copies, near_sketches, stand_alone
+from vit_jax.ops.image_hashes import UNREADABLE, perceptual_hash
 from vit_jax.splits.hashing import name_of
 
 _BANDS = np.arange(8, dtype=np.uint64) << np.uint64(32)
@@ -26,10 +27,15 @@ class Screen:
         self._hashes = hashes[self._indices]
         self._bits = np.ascontiguousarray(self._hashes["perceptual"])
         self._bands = np.unique(np.append(self._bits.view(np.uint32) + _BANDS, ~np.uint64(0)))
+        self._sketches = Sketches(self._hashes) if self._hashes["looks_alike"].any() else None
 
     def __call__(self, pixels: Pixels) -> str | None:
         """Returns a message if the image is a copy of a held-out one, and otherwise None."""
-        bits = perceptual_hash(pixels)
+        bits, sketch = perceptual_hash(pixels)
+        if self._sketches and sketch.any():
+            for row in near_sketches(self._sketches.distances(sketch)).tolist():
+                if self._hashes["looks_alike"][row] and self._is_copy(pixels, row, is_near=True):
+                    return self._message(row)
         bands = bits.view(np.uint32) + _BANDS
         if not (self._bands[self._bands.searchsorted(bands)] == bands).any():
             return None
@@ -38,15 +44,23 @@ class Screen:
         near = near_copies(distances)
         is_certain = stand_alone(near, distances)
         for row in distances.argsort(kind="stable")[:_MOST_COMPARED].tolist():
-            if self._is_copy(pixels, row, is_near=row in near, is_certain=is_certain):
-                return f"{LEFT_OUT} {name_of(self._split, self._indices[row])}."
+            is_near = row in near and not self._hashes["looks_alike"][row]
+            if self._is_copy(pixels, row, is_near=is_near, is_certain=is_certain):
+                return self._message(row)
         return None
 
-    def _is_copy(self, pixels: Pixels, row: int, *, is_near: bool, is_certain: bool) -> bool:
+    def _message(self, row: int) -> str:
+        return f"{LEFT_OUT} {name_of(self._split, self._indices[row])}."
+
+    def _is_copy(
+        self, pixels: Pixels, row: int, *, is_near: bool, is_certain: bool = False
+    ) -> bool:
+        """Compares an image with a held-out one, whose hash `is_near` to its own or is not.
+
+        Two lossless images of one size must be equal, unless the likeness `is_certain`.
+        """
         index, image = int(self._indices[row]), self._hashes[row]
         reduced = getattr(self._split, "read_reduced", None)
         other = (reduced(index, min(pixels.shape[:2])) if reduced else self._split.read(index))[0]
         is_resampled = is_certain or not image["lossless_size"] or other.shape != pixels.shape
-        return (is_near and is_resampled and not image["exact_only"]) or np.array_equal(
-            pixels, other
-        )
+        return (is_near and is_resampled) or np.array_equal(pixels, other)

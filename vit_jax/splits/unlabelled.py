@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.errors import UserError
-from vit_jax.ops.image_hashes import find_copies, has_digest
+from vit_jax.ops.image_copies import find_copies, has_digest
 from vit_jax.splits.hashing import hash_images, name_of
 
 _LOG = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from vit_jax.errors import UserError
 from vit_jax.export.onnx import writer
 from vit_jax.io.storage import Location
 from vit_jax.models.backbone import is_dense
-from vit_jax.ops.image_hashes import find_copies, has_digest
+from vit_jax.ops.image_copies import find_copies, has_digest
 from vit_jax.splits.hashing import hash_images
 from vit_jax.splits.scoring import choose_scored
 from vit_jax.tasks.classification.calibration import at_random

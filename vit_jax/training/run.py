@@ -100,6 +100,7 @@ def make_job(
     total_steps = _count_steps(settings, data)
     _require_same_data_on_hosts(data)
     seen, notes = run_splits.record_seen(data, labelled, workdir)
+    data = run_splits.watched(data, labelled)
     if settings.leaks != "allow":
         run_splits.require_probes_unseen(seen, getattr(make_probe, "scored", ()))
 

@@ -90,6 +90,19 @@ def record_seen(
     return record, notes
 
 
+def watched(data: Data, labelled: Data) -> Data:
+    """Returns the data, whose loaders now take an image that goes bad for an outage.
+
+    `labelled` is the data before its task joined any unlabelled images to it.
+    """
+    watch, validation = labelled.owner.watched, data.validation
+    return data.replace(
+        train=watch(data.train, labelled.train) if data.unlabelled is None else data.train,
+        test=watch(data.test, data.test),
+        validation=validation and watch(validation, validation),
+    )
+
+
 def store_record(workdir: Workdir, record: SeenImages, owner: SplitOwner) -> None:
     """Has a workdir write the record with its config. An older run goes on without one."""
     if not owner.keeps_hold_outs:

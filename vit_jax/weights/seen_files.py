@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from vit_jax.checkpoints import saved
+from vit_jax.checkpoints import checkpoint, saved
 from vit_jax.errors import UserError
 from vit_jax.io.storage import Location
 from vit_jax.ops.image_hashes import IMAGE_HASH
 from vit_jax.weights.seen import SeenImages
 
-SEEN_FILE = "seen.npz"
+SEEN_FILE = checkpoint.SEEN_FILE
 INHERITED_FILE = "seen_before.npz"  # What the starting weights and the teacher had seen.
 
 _KEY = "vit_jax_seen_images"
@@ -61,12 +61,17 @@ def add_to_npz(archive: zipfile.ZipFile, seen: SeenImages) -> None:
 
 
 def _from_checkpoint(path: Location) -> SeenImages | None:
-    """Builds the record of a workdir that has none, or of a checkpoint that was copied out of one.
+    """Returns the record of a workdir that has none, or of a checkpoint that was copied out of one.
 
-    A checkpoint has digests of a sample of the training files. An older run that trained without
-    labels also has the digests of all those images.
+    Formats 1 to 4 have no record. At most they have digests of a sample of the training files, and
+    of all the images that were trained on without labels.
     """
-    checkpoints = saved.SavedRun(*saved.locate(path))
+    workdir, step = saved.locate(path)
+    checkpoints = saved.SavedRun(workdir, step)
+    if record := read_file(
+        checkpoints.folder / str(step or max(checkpoints.steps(), default=0)) / SEEN_FILE
+    ):
+        return record
     run = checkpoints.description()["run"] if checkpoints.steps() else {}
     if "fingerprint" not in run:
         return None
@@ -78,5 +83,5 @@ def _from_checkpoint(path: Location) -> SeenImages | None:
         except (ValueError, EOFError) as error:
             raise UserError(f"{unlabelled} is damaged ({error}).") from error
     trained = np.zeros(len(digests), IMAGE_HASH)
-    trained["digest"], trained["exact_only"] = np.array(digests, np.uint64), True
+    trained["digest"], trained["looks_alike"] = np.array(digests, np.uint64), True
     return SeenImages(trained, is_complete=is_complete, older_run=run)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.data.layouts.test_tables import FOUR, table
 from tests.tabular import contents, hugging_face, opened, png, shard, write
-from vit_jax.data.pixel_range import UnreadableImageError
+from vit_jax.data.damage import UnreadableImageError
 from vit_jax.errors import UserError
 
 TWO = {"0.png": 0, "0.cls": "0", "1.png": 1, "1.cls": "1"}

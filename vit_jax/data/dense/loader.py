@@ -110,6 +110,7 @@ class DenseLoader:
         try:
             pixels, failure = scene.pixels(self.split.tones), ""
         except UnreadableImageError as error:
+            error.require_no_outage(self.split.known_damaged)
             pixels, failure = np.full((*scene.size, 3), 128, np.uint8), str(error)
         for screen in self.split.screens:
             failure = failure or screen(pixels) or ""

@@ -91,6 +91,7 @@ class Scenes:
       placeholder: the name of Roboflow's category 0, which is listed but is not a class.
       tones: how to decode images that are transparent, or have more than 8 bits.
       screens: checks that mask out copies of held-out images, as in `data.source.Split`.
+      known_damaged: the names of the images that were damaged when the run began, if all were read.
     """
 
     name: str
@@ -102,6 +103,7 @@ class Scenes:
     placeholder: str | None = None
     tones: Tones | None = None
     screens: tuple[Screen, ...] = dataclasses.field(default=(), compare=False)
+    known_damaged: frozenset[str] | None = None
 
     def __post_init__(self) -> None:
         if not self.scenes:

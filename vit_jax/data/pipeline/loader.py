@@ -209,6 +209,7 @@ class Loader:
         try:
             pixels, label = read(index)
         except UnreadableImageError as error:
+            error.require_no_outage(self.split.known_damaged)
             return str(error)
         for screen in self.split.screens:
             if message := screen(pixels):

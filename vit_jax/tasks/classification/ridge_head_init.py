@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from vit_jax.config.settings import FewshotSettings
-from vit_jax.data.pixel_range import UnreadableImageError
+from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError

@@ -21,12 +21,12 @@ def our_step(case: Case) -> Callable[[], object]:
     from vit_jax.devices import parallel
     from vit_jax.models.methods.mae import autoencoder_of
     from vit_jax.tasks.mae import Reconstruction
-    from vit_jax.training.compiled_steps import Programs
+    from vit_jax.training.compiled_steps import CompiledSteps
     from vit_jax.training.learner import Learner
-    from vit_jax.weights.weights import initialised
+    from vit_jax.weights.weights import initialise_weights
 
     fields = {"num_classes": 0, "position_embedding": "sincos2d", "precision": case.precision}
-    weights = initialised(autoencoder_of(models.get_model(case.model, **fields)), 0, {})
+    weights = initialise_weights(autoencoder_of(models.get_model(case.model, **fields)), 0, {})
     settings = Settings(
         precision=weights.module.precision,
         optimizer="adamw",
@@ -36,7 +36,7 @@ def our_step(case: Case) -> Callable[[], object]:
         grad_norm_clip=0.0,
     )
     task = Reconstruction(weights.module, weights.preprocessing)
-    programs = Programs(task, settings)
+    programs = CompiledSteps(task, settings)
     learner = Learner(settings, programs, weights.params, 1000)
     batch = parallel.replicate({"image": case.data()[0], "mask": np.ones(case.batch, np.bool_)})
     return lambda: learner.update(500, batch).block_until_ready()

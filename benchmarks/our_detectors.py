@@ -11,7 +11,7 @@ from vit_jax.config.settings import Settings
 from vit_jax.devices import parallel
 from vit_jax.models.params.tree import from_variables
 from vit_jax.tasks.dense.task import DensePrediction
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.learner import Learner
 
 
@@ -32,7 +32,7 @@ def make_step(case: DetectorCase) -> Callable[[], object]:
         base_lr=1e-7,
         grad_norm_clip=0,
     )
-    programs = Programs(DensePrediction(model.module, model.preprocessing), settings)
+    programs = CompiledSteps(DensePrediction(model.module, model.preprocessing), settings)
     learner = Learner(settings, programs, from_variables(model.variables), 1000)
     arrays = {"image": images, "boxes": boxes, "labels": labels, "masks": np.packbits(masks, -1)}
     arrays |= {"size": np.int32([case.size] * case.batch), "mask": np.ones(case.batch, np.bool_)}  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from vit_jax.models.params.tree import from_variables, nest, param_shapes
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.learner import Learner
 
 
@@ -46,7 +46,7 @@ def make_step(case: Case) -> Callable[[], object]:
         weight_decay=WEIGHT_DECAY,
     )
     task = Classification(model.module, model.preprocessing, range(CLASSES))
-    programs = Programs(task, settings)
+    programs = CompiledSteps(task, settings)
     learner = Learner(settings, programs, from_variables(model.variables), 1000)
     mask = np.ones(case.batch, np.bool_)
     batch = parallel.replicate({"image": images, "label": labels, "mask": mask})

@@ -26,7 +26,7 @@ from vit_jax.config.settings import Settings
 from vit_jax.devices import parallel
 from vit_jax.io import storage
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.learner import Learner
 from vit_jax.training.saver import Saver
 
@@ -65,7 +65,7 @@ def main(_: list[str]) -> None:
     keys: dict[str, Any] = {"sharding": _SHARDING.value, "precision": model.module.precision}
     settings = Settings(optimizer="adamw", optim_dtype="float32", **keys)
     task = Classification(model.module, model.preprocessing, range(_CLASSES))
-    programs, weights = Programs(task, settings), model.to_weights()
+    programs, weights = CompiledSteps(task, settings), model.to_weights()
     learner = Learner(settings, programs, weights.params, 1000)
     image = np.random.default_rng(0).integers(0, 256, (1, _SIZE.value, _SIZE.value, 3), np.uint8)
     label, mask = np.zeros(1, np.int32), np.ones(1, np.bool_)

@@ -19,14 +19,14 @@ from vit_jax.devices import parallel
 from vit_jax.models.params.tree import abstract_params
 from vit_jax.ops import hardware
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.learner import first_state
 
 
 def footprint(module: Any, settings: Settings, images: int = 1) -> dict[str, float]:
     """In bytes, for a classifier with so many images on each device."""
     task = Classification(module, Preprocessing(module.image_size), range(module.num_classes))
-    programs = Programs(task, settings)
+    programs = CompiledSteps(task, settings)
     state, constants = first_state(settings, programs, abstract_params(module))
     batch = {
         "image": np.zeros((images, *module.image_size, 3), np.uint8),

@@ -20,7 +20,7 @@ from vit_jax.config.preprocessing import PVT_AUTHORS
 from vit_jax.config.schema import read_config
 from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import flatten, nest, param_shapes
-from vit_jax.optim.optimizer import Rates, make_optimizer
+from vit_jax.optim.optimizer import Hyperparameters, make_optimizer
 from vit_jax.weights.weights import Weights
 
 COLOURS = {"blue": (20, 20, 220), "green": (20, 220, 20), "red": (220, 20, 20)}
@@ -145,7 +145,7 @@ def flip(path, bit):
 
 def scheduled_optimizer(settings, schedule, roles=roles_of):
     """The run's optimizer, with its learning rate taken from a schedule."""
-    optimizer, peak = make_optimizer(settings, roles), Rates.of(settings)
+    optimizer, peak = make_optimizer(settings, roles), Hyperparameters.of(settings)
 
     def update(gradient, state, params=None):
         rates = peak._replace(lr=schedule(state["rate"].count))

@@ -13,13 +13,13 @@ from vit_jax.config.settings import MODEL_ALIASES, Settings
 from vit_jax.errors import UserError
 from vit_jax.io.console import logging_to_console
 from vit_jax.model import Model
-from vit_jax.models.backbone import body_of
+from vit_jax.models.backbone import backbone_of
 from vit_jax.models.fields import fields_of
 from vit_jax.recipes import changes, files
 from vit_jax.registry import is_data
 from vit_jax.tasks.base import Task
 from vit_jax.tasks.start import GIVEN_DATA, GIVEN_MODEL
-from vit_jax.training.reuse import Own
+from vit_jax.training.run_cache import UserObjects
 from vit_jax.transfer import run
 
 
@@ -85,13 +85,13 @@ def _as_nested_dict(config: Any) -> dict[str, Any]:
 
 def _keep_fields_of(keys: Mapping[str, Any], module: Any) -> dict[str, Any]:
     """Returns those of a recipe's `model` keys that are fields of this module's backbone."""
-    fields = fields_of(body_of(module))
+    fields = fields_of(backbone_of(module))
     known = {*fields, *map(MODEL_ALIASES.get, fields)}
     kept = {f"model.{key}": value for key, value in flatten(keys).items() if key in known}
     return dict(with_values({}, kept).get("model", {}))
 
 
-def _check_arguments(model: Any, task: Any, data: Any, given: dict[str, Any]) -> Own:
+def _check_arguments(model: Any, task: Any, data: Any, given: dict[str, Any]) -> UserObjects:
     """Checks `train`'s objects, and removes from `given` the empty keys that they replace."""
     if not isinstance(model, Model | None):
         raise UserError(
@@ -111,4 +111,4 @@ def _check_arguments(model: Any, task: Any, data: Any, given: dict[str, Any]) ->
     for key, argument in replaced.items():
         if argument is not None and given.pop(key, None):
             raise UserError(f"{key} would have no effect, because an argument takes its place.")
-    return Own(model.to_weights() if model else None, task, data)
+    return UserObjects(model.to_weights() if model else None, task, data)

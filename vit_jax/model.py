@@ -100,7 +100,7 @@ class Model:
         pp = self.preprocessing
         if backbone.is_dense(self.module):
             pp = dataclasses.replace(pp, size=backbone.size_of(self.module))
-        batches = image_files.batches(pp, image_files.listed(files, at_least_one=True), None)
+        batches = image_files.batches(pp, image_files.list_images(files, at_least_one=True), None)
         pixels = np.concatenate([batch[: len(names)] for names, batch in batches])
         return np.asarray(to_model_input(jnp.asarray(pixels), None, pp))
 
@@ -193,7 +193,7 @@ class Model:
           >>> for result in model.predict("photos/", top_k=1):
           ...     print(result["file"], result["predictions"][0]["label"])
         """
-        return list(self.predict_each(image_files.listed(files), top_k, min_score=min_score))
+        return list(self.predict_each(image_files.list_images(files), top_k, min_score=min_score))
 
     def predict_each(
         self,
@@ -207,7 +207,9 @@ class Model:
         With `on_unreadable`, an unreadable image is skipped, and that function gets its error.
         """
         if backbone.is_dense(self.module):
-            for file, pixels in image_files.whole(self.preprocessing, paths, on_unreadable):
+            for file, pixels in image_files.read_whole_images(
+                self.preprocessing, paths, on_unreadable
+            ):
                 yield {"file": file, **self._predict_dense(pixels, min_score)}
             return
         weights = Weights(self.module, self.variables["params"], self.preprocessing)
@@ -227,7 +229,7 @@ class Model:
         self._require_embedding()
         if image_files.is_float(images) and np.ndim(images) == 4:  # type: ignore[arg-type]
             return embeddings(self.module, self.variables, images)
-        given = image_files.listed(images, at_least_one=True)
+        given = image_files.list_images(images, at_least_one=True)
         if any(map(image_files.is_float, given)):
             raise UserError(
                 "Floats may be normalised or not, so embed takes them only normalised and in one "

@@ -101,7 +101,7 @@ def test_each_path_applies_the_weights_tones(tmp_path):
     for function in (model.preprocess, model.embed, lambda x: draw_attention(model, x)):
         np.testing.assert_array_equal(function(deep), function(plain))
     result = {"file": str(deep), "detections": []}
-    drawn = overlays.draw_result(result, tones=model.preprocessing.tones)[".png"]
+    drawn = overlays.draw_result(result, pixel_options=model.preprocessing.pixel_options)[".png"]
     np.testing.assert_array_equal(np.asarray(drawn)[..., 0], plain)
 
 

@@ -70,8 +70,8 @@ def test_a_recipes_own_keys_may_be_switched_off_but_a_users_recipe_is_checked(tr
     [
         ("net", {"layer_decay": 0.5}, "gives none for BatchNorm_0/bias"),
         ("gated", {"layer_decay": 0.5}, "gives none for gate;"),
-        ("net", {"remat": True}, "Nothing would read remat"),
-        ("net", {"precision": "bfloat16"}, "Nothing would read precision"),
+        ("net", {"remat": True}, "remat would have no effect"),
+        ("net", {"precision": "bfloat16"}, "precision would have no effect"),
         ("net", {"method": "lora"}, "this model has none"),
         ("net", {"optimizer": "lion", "optim_dtype": "float32"}, "keeps its own state"),
         ("testing", {"model.resnet_width_factor": 2.0}, "not a hybrid"),

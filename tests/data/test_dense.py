@@ -143,13 +143,13 @@ def test_no_detections_score_zero(coco):
 def test_the_three_forms_of_a_mask_agree(coco):
     scene = CocoFiles(coco).split("train").scenes[0]
     (annotation,) = scene.objects
-    bitmap = masks.decoded(masks.rle_of(annotation, scene))
+    bitmap = masks.decode_mask(masks.rle_of(annotation, scene))
     assert bitmap.sum() == annotation["area"]
     edges = np.flatnonzero(np.diff(bitmap.ravel("F"), prepend=0, append=2))
     runs = {"size": list(scene.size), "counts": np.diff(edges, prepend=0).tolist()}
-    for shape in (runs, masks.encoded(bitmap), [[1, 1, 9, 9], *annotation["segmentation"]]):
+    for shape in (runs, masks.encode_mask(bitmap), [[1, 1, 9, 9], *annotation["segmentation"]]):
         rle = masks.rle_of(annotation | {"segmentation": shape}, scene)
-        np.testing.assert_array_equal(masks.decoded(rle), bitmap)
+        np.testing.assert_array_equal(masks.decode_mask(rle), bitmap)
     with pytest.raises(UserError, match=r"annotation 0, in .*0\.png.*its size"):
         masks.rle_of(annotation | {"segmentation": runs | {"size": [3, 3]}}, scene)
 
@@ -176,7 +176,9 @@ def test_a_malformed_mask_is_refused_at_the_start(coco, shape, message):
 def test_any_run_lengths_that_pycocotools_writes_are_accepted(seed, share):
     bitmap = np.random.default_rng(seed).random((45, 60)) < share**4
     scene = Scene("x", bitmap.shape, bytes)
-    assert masks.rle_of({"segmentation": masks.encoded(bitmap)}, scene) == masks.encoded(bitmap)
+    assert masks.rle_of({"segmentation": masks.encode_mask(bitmap)}, scene) == masks.encode_mask(
+        bitmap
+    )
 
 
 def test_crowds_and_empty_images_are_left_out_of_training_and_many_objects_are_refused(coco):

@@ -72,7 +72,7 @@ def test_run_lengths_as_numbers_and_as_text_are_one_mask():
         found = {"category_id": 1, "bbox": [0, 0, 1, 2], "iscrowd": 0, "segmentation": shape}
         return Scene("x", (2, 2), bytes, objects=[found | fields]).label_digest()
 
-    as_text = masks.encoded(np.array([[0, 1], [0, 1]]))
+    as_text = masks.encode_mask(np.array([[0, 1], [0, 1]]))
     assert digest(as_text) == digest({"size": [2, 2], "counts": [2, 2]})
     assert digest(as_text) != digest({"size": [2, 2], "counts": [1, 3]})
     assert digest(as_text) != digest(as_text, difficult=True)

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, TiffImagePlugin
 import vit_jax
 from tests.data.test_decode import PICTURE, encoded
 from tests.samples import TINY_RUN, colour_folders, model_of, read_results, tiny_vit
-from vit_jax.config.preprocessing import Preprocessing, Tones
+from vit_jax.config.preprocessing import PixelOptions, Preprocessing
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data import pixel_range, pixel_range_survey
 from vit_jax.data.damage import UnreadableImageError
@@ -49,13 +49,13 @@ def stored(values, ending=".tif"):
 
 def chosen(*images, start=None, **keys):
     split = Split("x", len(images), None, "", read_stored=lambda n: (images[n], f"image {n}", 0))
-    return pixel_range_survey.with_tones(
+    return pixel_range_survey.with_pixel_range(
         start or Preprocessing(), ImageSettings(**keys), [split]
-    ).tones
+    ).pixel_options
 
 
 def seen(image, choice):
-    return pixels_of(image, "that image", tones=choice).astype(int)
+    return pixels_of(image, "that image", pixel_options=choice).astype(int)
 
 
 @pytest.mark.parametrize(("kind", "mode"), DRAWN)
@@ -68,7 +68,7 @@ def test_ink_shows_on_white_or_the_key_is_asked_for(caplog, kind, mode, inks, ke
         with pytest.raises(UserError, match=r"wouldn't show on white.*pp\.background"):
             chosen(*files)
     choice = chosen(*files, encoded(Image.fromarray(PICTURE), "JPEG"), background=key)
-    assert choice == Tones(ground, None)
+    assert choice == PixelOptions(ground, None)
     for ink, data in zip(inks, files, strict=True):
         image = Image.open(io.BytesIO(data))
         for form in (data, image, np.asarray(image.convert("RGBA") if mode == "P" else image)):
@@ -96,7 +96,7 @@ def test_transparency_is_turned_with_its_image(kind, mode):
     exif = Image.Exif()
     exif[274] = 6
     data = drawing(0, kind, mode, np.rot90(STROKE[:20]), exif=exif)
-    np.testing.assert_array_equal(seen(data, Tones(255))[..., 0], ~STROKE[:20] * 255)
+    np.testing.assert_array_equal(seen(data, PixelOptions(255))[..., 0], ~STROKE[:20] * 255)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
@@ -178,15 +178,15 @@ def test_floats_that_would_lose_their_contrast_need_the_key(values):
 def test_real_files_need_no_key(real_data):
     folder = real_data("users") / "data"
     for name, expected in {
-        "transparent-drawings": Tones(255, None),
-        "twelve-bit-images": Tones(None, (0, 4095)),
-        "float-tiff": Tones(None, (0, 1)),
+        "transparent-drawings": PixelOptions(255, None),
+        "twelve-bit-images": PixelOptions(None, (0, 4095)),
+        "float-tiff": PixelOptions(None, (0, 1)),
     }.items():
         assert chosen(*(folder / name).rglob("*.*")) == expected
     files = sorted(real_data("image_formats").glob("*/*.*"))
-    assert chosen(*files) == Tones(255, (0, 65535))
+    assert chosen(*files) == PixelOptions(255, (0, 65535))
     for file in files:
-        seen(file, Tones(255, (0, 65535)))
+        seen(file, PixelOptions(255, (0, 65535)))
 
 
 def test_missing_values_are_black():
@@ -202,25 +202,32 @@ def test_missing_values_are_black():
 
 def test_the_keys_decide_and_plain_data_keeps_the_weights_choice():
     deep, plain = stored((RAMP * 4095).astype(np.uint16)), encoded(Image.fromarray(PICTURE), "PNG")
-    assert chosen(deep, drawing(0), levels="5,9000", background="grey") == Tones(128, (5, 9000))
-    assert chosen(drawing(0), background="none") == chosen(plain, PICTURE / 255) == Tones()
-    assert chosen(plain, start=Preprocessing(background=0, levels=(1, 2))) == Tones(0, (1, 2))
+    assert chosen(deep, drawing(0), levels="5,9000", background="grey") == PixelOptions(
+        128, (5, 9000)
+    )
+    assert chosen(drawing(0), background="none") == chosen(plain, PICTURE / 255) == PixelOptions()
+    assert chosen(plain, start=Preprocessing(background=0, levels=(1, 2))) == PixelOptions(
+        0, (1, 2)
+    )
 
 
 @pytest.mark.parametrize(
     ("image", "choice"),
     [
-        (drawing(0), Tones()),
-        (drawing(255, "GIF", "P"), Tones(255)),
-        (np.dstack([np.where(RAMP > 0.48, 200, 0) * STROKE, STROKE * 255]).astype("u1"), Tones()),
-        (np.dstack([RAMP * 255, RAMP * 0]).astype(np.uint8), Tones(255)),
-        (stored((RAMP * 4095).astype(np.uint16)), Tones()),
-        ((RAMP * 4095).astype(np.uint16), Tones()),
-        (stored((RAMP * 200 + 30_000).astype(np.uint16), ".png"), Tones()),
-        (stored((RAMP * 60_000 - 30_000).astype(np.int16)), Tones()),
-        (stored((RAMP / 100).astype(np.float32)), Tones()),
+        (drawing(0), PixelOptions()),
+        (drawing(255, "GIF", "P"), PixelOptions(255)),
+        (
+            np.dstack([np.where(RAMP > 0.48, 200, 0) * STROKE, STROKE * 255]).astype("u1"),
+            PixelOptions(),
+        ),
+        (np.dstack([RAMP * 255, RAMP * 0]).astype(np.uint8), PixelOptions(255)),
+        (stored((RAMP * 4095).astype(np.uint16)), PixelOptions()),
+        ((RAMP * 4095).astype(np.uint16), PixelOptions()),
+        (stored((RAMP * 200 + 30_000).astype(np.uint16), ".png"), PixelOptions()),
+        (stored((RAMP * 60_000 - 30_000).astype(np.int16)), PixelOptions()),
+        (stored((RAMP / 100).astype(np.float32)), PixelOptions()),
     ],
-    ids=lambda x: str(x) if isinstance(x, Tones) else "",
+    ids=lambda x: str(x) if isinstance(x, PixelOptions) else "",
 )
 def test_an_image_that_the_choice_spoils_is_refused(image, choice):
     with pytest.raises(UnreadableImageError, match=r"that image: .*pp\."):
@@ -230,8 +237,8 @@ def test_an_image_that_the_choice_spoils_is_refused(image, choice):
 @pytest.mark.parametrize(
     ("image", "choice"),
     [
-        (stored((RAMP * 4095).astype(np.uint16), ".png"), Tones(None, (0, 65535))),
-        (stored(RAMP.astype(np.float32)), Tones(None, (0, 4095))),
+        (stored((RAMP * 4095).astype(np.uint16), ".png"), PixelOptions(None, (0, 65535))),
+        (stored(RAMP.astype(np.float32)), PixelOptions(None, (0, 4095))),
     ],
     ids=["integers", "floats"],
 )
@@ -245,15 +252,15 @@ def test_an_image_that_is_dark_in_the_weights_own_range_is_named_once(caplog, im
 def test_pillows_narrowed_colour_is_refused():
     data = stored(np.dstack([RAMP * 4095] * 3).astype(np.uint16), ".png")
     with pytest.raises(UserError, match="give the file"):
-        seen(Image.open(io.BytesIO(data)), Tones(None, (0, 4095)))
+        seen(Image.open(io.BytesIO(data)), PixelOptions(None, (0, 4095)))
 
 
 def test_a_stack_of_bands_is_refused_and_a_preview_is_ignored():
     page = Image.fromarray(PICTURE)
     with pytest.raises(UnreadableImageError, match="several pages, such as the bands"):
-        seen(encoded(page, "TIFF", save_all=True, append_images=[page.copy()]), Tones())
+        seen(encoded(page, "TIFF", save_all=True, append_images=[page.copy()]), PixelOptions())
     with_preview = encoded(page, "TIFF", save_all=True, append_images=[page.resize((2, 2))])
-    np.testing.assert_array_equal(seen(with_preview, Tones()), PICTURE)
+    np.testing.assert_array_equal(seen(with_preview, PixelOptions()), PICTURE)
 
 
 @pytest.mark.parametrize(
@@ -272,20 +279,20 @@ def test_a_stack_of_bands_is_refused_and_a_preview_is_ignored():
 )
 def test_an_image_outside_the_levels_is_refused(image, levels, message):
     with pytest.raises(UserError, match=f"that image.* {message}"):
-        seen(image, Tones(None, levels))
+        seen(image, PixelOptions(None, levels))
 
 
 def test_odd_tiffs_are_right_or_refused():
     values = (RAMP * 65535).astype(np.uint16)
     white_is_zero = encoded(Image.fromarray(values), "TIFF", tiffinfo={262: 0})
     expected = cv2.imdecode(np.frombuffer(white_is_zero, np.uint8), cv2.IMREAD_COLOR_RGB)
-    assert abs(seen(white_is_zero, Tones(None, (0, 65535))) - expected).max() <= 1
+    assert abs(seen(white_is_zero, PixelOptions(None, (0, 65535))) - expected).max() <= 1
 
     tags = TiffImagePlugin.ImageFileDirectory_v2()
     tags.update({256: 32, 257: 32, 258: (16,) * 3, 259: 1, 262: 2, 277: 3, 278: 32, 284: 2})
     tags.update({273: (0, 2048, 4096), 279: (2048,) * 3})
     planes = b"II*\0\x08\0\0\0" + tags.tobytes(8) + values.tobytes() * 3
-    for choice in (Tones(), Tones(None, (0, 65535))):
+    for choice in (PixelOptions(), PixelOptions(None, (0, 65535))):
         with pytest.raises(UnreadableImageError, match="interleaved"):
             seen(planes, choice)
 
@@ -297,14 +304,14 @@ def test_weights_without_levels_see_the_high_byte(ending):
     for values in (noise, noise[..., :3], noise[..., 0], high):
         data = cv2.imencode(ending, values)[1].tobytes()
         expected = high[..., [2, 1, 0] if values.ndim == 3 else [0, 0, 0]]
-        for choice in (None, Tones()):
-            np.testing.assert_array_equal(decode_image(data, "x", tones=choice), expected)
+        for choice in (None, PixelOptions()):
+            np.testing.assert_array_equal(decode_image(data, "x", pixel_options=choice), expected)
 
 
 def test_a_damaged_pillow_image_is_named():
     data = encoded(Image.fromarray((RAMP * 255).astype(np.uint8)), "BMP")
     with pytest.raises(UnreadableImageError, match="that image: it is damaged"):
-        seen(Image.open(io.BytesIO(data[:-200])), Tones())
+        seen(Image.open(io.BytesIO(data[:-200])), PixelOptions())
 
 
 def test_heic_is_upright_or_names_its_extra(monkeypatch):
@@ -313,10 +320,10 @@ def test_heic_is_upright_or_names_its_extra(monkeypatch):
     exif[274] = 6
     turned = pillow_heif.from_pillow(Image.fromarray(np.rot90(PICTURE)))
     turned.save(stream, quality=95, chroma=444, exif=exif.tobytes())
-    assert abs(seen(stream.getvalue(), Tones()) - PICTURE).mean() < 4
+    assert abs(seen(stream.getvalue(), PixelOptions()) - PICTURE).mean() < 4
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(UnreadableImageError, match=r"that image: HEIC needs .*vit_jax\[heic]"):
-        seen(stream.getvalue(), Tones())
+        seen(stream.getvalue(), PixelOptions())
 
 
 def test_a_very_long_png_is_predicted():
@@ -349,7 +356,7 @@ def test_the_choice_stays_with_the_weights(command, tmp_path):
     flags = [f"--config.dataset={data}", f"--workdir={run}", "--config.total_steps=40"]
     assert command(*TINY_RUN, *flags).status == 0
     model, source = vit_jax.load(run), [f"--model={run}", "--precision=float32", "--json"]
-    assert model.preprocessing.tones == Tones(255, (0, 4089))
+    assert model.preprocessing.pixel_options == PixelOptions(255, (0, 4089))
     scores = command("eval", *source, f"--dataset={data}").json()
     assert (scores["top1"], scores["loss"]) == (1, pytest.approx(read_results(run)["loss"], 1e-4))
     results = map(json.loads, command("predict", *source, data).out.splitlines())

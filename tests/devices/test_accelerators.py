@@ -18,7 +18,7 @@ from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.models.params.roles import roles_of
 from vit_jax.ops import attention, hardware
 from vit_jax.ops.detection.roi_align import crop_bitmaps
-from vit_jax.optim.optimizer import Rates, make_optimizer
+from vit_jax.optim.optimizer import Hyperparameters, make_optimizer
 from vit_jax.tasks.classification.losses import Classification
 from vit_jax.training.step import State, StepConstants, make_update
 
@@ -40,7 +40,9 @@ def lowered(task, batch, platform, sharding="pmap"):
     update = make_update(task, optimizer, 1, layout)
     params = random_params(task.module)
     state = State(np.int32(0), params, jax.eval_shape(optimizer.init, params))
-    given = StepConstants({}, Rates(*map(np.float32, Rates.of(settings))), np.int32(0))
+    given = StepConstants(
+        {}, Hyperparameters(*map(np.float32, Hyperparameters.of(settings))), np.int32(0)
+    )
     inputs = layout.abstract(state), layout.fed(parallel.replicate(batch)), layout.abstract(given)
     return jax.jit(update).trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
 

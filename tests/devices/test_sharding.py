@@ -29,7 +29,7 @@ from vit_jax.models.params import tree as trees
 from vit_jax.ops import devices
 from vit_jax.tasks.classification.losses import Classification
 from vit_jax.tasks.dense.task import DensePrediction
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.learner import Learner
 
 
@@ -61,12 +61,12 @@ def classifier(module):
 def after_two_steps(task, batch, **keys):
     """The losses, the parameters and the scores."""
     settings = Settings(precision="float32", optim_dtype="float32", warmup_steps=0, **keys)
-    programs = Programs(task, settings)
+    programs = CompiledSteps(task, settings)
     learner = Learner(settings, programs, random_params(task.module), 2)
     batch = {name: x.reshape(4, -1, *x.shape[1:]) for name, x in batch.items()}
     losses = [np.ravel(learner.update(step, batch))[0] for step in range(2)]
     scores = programs.scores(learner.model(), programs.layout.fed(batch))
-    return losses, programs.layout.fetch(learner.model()), jax.tree.map(parallel.own_rows, scores)
+    return losses, programs.layout.fetch(learner.model()), jax.tree.map(parallel.local_rows, scores)
 
 
 def as_on_two_hosts():
@@ -141,7 +141,7 @@ def test_fresh_weights_are_drawn_in_lots_and_left_on_the_host(monkeypatch):
     fetched, device_get = [], jax.device_get
     monkeypatch.setattr(trees, "_VALUES_IN_A_LOT", 20)
     monkeypatch.setattr(jax, "device_get", lambda x: fetched.append(len(x)) or device_get(x))
-    drawn = trees.flatten(trees.drawn_params(module, 3, (4, 4)))
+    drawn = trees.flatten(trees.init_params(module, 3, (4, 4)))
     assert fetched == [2, 2] and {type(x) for x in drawn.values()} == {np.ndarray}
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), drawn, expected)
 

@@ -83,8 +83,8 @@ def test_int8_is_calibrated_on_images_that_are_not_scored(tmp_path):
 
 def test_int8_that_lowers_the_score_is_refused(command, trained, colours, tmp_path, monkeypatch):
     scores = iter([{"top1": 0.9}, {"top1": 0.85}])
-    monkeypatch.setattr(quantising.onnx, "model_of", lambda *_, **__: (None, []))
-    monkeypatch.setattr("vit_jax.export.onnx.int8.quantised", lambda *_: None)
+    monkeypatch.setattr(quantising.writer, "model_of", lambda *_, **__: (None, []))
+    monkeypatch.setattr("vit_jax.export.onnx.int8.quantise", lambda *_: None)
     monkeypatch.setattr("vit_jax.export.onnx.graphs.runner", lambda _: None)
     monkeypatch.setattr(quantising.Evaluator, "__call__", lambda *_: next(scores))
     flags = [f"--model={trained}", "--format=onnx", f"--out={tmp_path}/a.onnx", f"--int8={colours}"]

@@ -12,7 +12,7 @@ from vit_jax.devices import parallel
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import flatten
-from vit_jax.optim.optimizer import Rates, make_optimizer
+from vit_jax.optim.optimizer import Hyperparameters, make_optimizer
 from vit_jax.optim.schedule import make_schedule
 from vit_jax.tasks.classification.losses import Classification
 from vit_jax.training.step import TOTAL, State, StepConstants, make_update
@@ -60,7 +60,9 @@ def test_five_updates(reference):
             "label": io["batch_labels"][step].argmax(-1),
             "mask": np.ones(8, bool),
         }
-        rates = Rates(*map(np.float32, Rates.of(settings)._replace(lr=schedule(step))))
+        rates = Hyperparameters(
+            *map(np.float32, Hyperparameters.of(settings)._replace(lr=schedule(step)))
+        )
         given = parallel.replicate(StepConstants({}, rates, np.int32(0)))
         state, losses = update(state, parallel.replicate(batch), given)
         assert parallel.unreplicate(losses[TOTAL]) == pytest.approx(io["losses"][step], abs=1e-4)

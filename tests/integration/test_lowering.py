@@ -17,8 +17,8 @@ from vit_jax import models
 from vit_jax.models.params.tree import abstract_params
 from vit_jax.recipes.files import shipped
 from vit_jax.training.dry_run import first_step
-from vit_jax.training.reuse import Reuse
-from vit_jax.training.run import check_settings, make_job
+from vit_jax.training.run import check_settings, set_up_run
+from vit_jax.training.run_cache import RunCache
 from vit_jax.weights import weights
 
 pytestmark = pytest.mark.slow
@@ -81,7 +81,7 @@ def test_a_recipes_step_lowers(platform, recipe, inputs, monkeypatch):
     # A single block drops no paths, so this key would be reported as unused.
     inherited = settings.inherited_keys | {"model.drop_path_rate"}
     settings = dataclasses.replace(settings, inherited_keys=inherited)
-    update, arguments, _ = first_step(make_job(settings, None, None, Reuse(is_dry=True)))
+    update, arguments, _ = first_step(set_up_run(settings, None, None, RunCache(is_dry=True)))
     program = jax.jit(update).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
     calls = set(re.findall(r'custom_call @"?(__cudnn[\w$]+)', program))

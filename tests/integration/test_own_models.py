@@ -33,8 +33,8 @@ from vit_jax.errors import UserError
 from vit_jax.models.params.tree import flatten, param_shapes, parameter_count
 from vit_jax.tasks.forward import Forward
 from vit_jax.training.loop import Trainer
-from vit_jax.training.run import make_job
-from vit_jax.weights.adapt import in_variant
+from vit_jax.training.run import set_up_run
+from vit_jax.weights.adapt import load_into_variant
 
 TYPES = {"gated": "GatedViT", "net": "Net"}
 IMAGES = random_images(2, 16, 16)
@@ -291,7 +291,7 @@ def test_stock_weights_go_into_a_subclass(own, backbone, colours, tmp_path):
 )
 def test_every_recipe_fits_a_plain_module(own, colours, name):
     keys = flags_of(dataset=colours, pp__crop=16)
-    assert type(make_job(settings_of(f"--config={name}:net", *keys), None)[1].module) is own.Net
+    assert type(set_up_run(settings_of(f"--config={name}:net", *keys), None)[1].module) is own.Net
 
 
 def test_vtab_sweeps_its_fields(own, tmp_path):
@@ -365,10 +365,10 @@ def test_classes_with_one_name_are_told_apart_and_an_edit_is_noticed(colours, tm
 def test_a_variants_fields_win_over_the_weights_and_over_a_recipes(own):
     vit_jax.register("stronger", models.get_model("gated", gain=3.0))
     weights = vit_jax.create("gated", image_size=16).to_weights()
-    assert in_variant(weights, "stronger", {}, seed=0).module.gain == 3
+    assert load_into_variant(weights, "stronger", {}, seed=0).module.gain == 3
     vit_jax.register("wider", models.get_model("gated", mlp_dim=4))
     with pytest.raises(UserError, match="do not fit"):
-        in_variant(weights, "wider", {}, seed=0)
+        load_into_variant(weights, "wider", {}, seed=0)
 
     class Unrelated(own.Net):
         classifier: str = "mlp"

@@ -28,7 +28,7 @@ from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import abstract_params, as_variables, flatten, param_shapes
 from vit_jax.weights import adapt
 from vit_jax.weights.catalogue import CATALOGUE
-from vit_jax.weights.description import described, rebuilt
+from vit_jax.weights.description import module_from_json, module_to_json
 
 BODY = {"hidden_size": 32, "num_layers": 2, "mlp_dim": 64, "num_heads": 2}
 TINY = {
@@ -82,7 +82,7 @@ def test_a_dense_head_on_an_image_that_no_stride_divides(name, head):
 
 @each_kind
 def test_a_description_rebuilds_the_module(name):
-    assert rebuilt(described(tiny(name, in_channels=1))) == tiny(name, in_channels=1)
+    assert module_from_json(module_to_json(tiny(name, in_channels=1))) == tiny(name, in_channels=1)
 
 
 @each_kind

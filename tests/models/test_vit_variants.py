@@ -20,7 +20,7 @@ from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import as_variables, flatten, nest, param_shapes
 from vit_jax.ops.activations import gelu
 from vit_jax.weights import adapt
-from vit_jax.weights.description import described, rebuilt
+from vit_jax.weights.description import module_from_json, module_to_json
 from vit_jax.weights.weights import Weights
 
 SIZE = (16, 16)
@@ -76,7 +76,7 @@ def run(weights, images, **fields):
 def test_heads_scans_and_adapters(kind):
     weights, images = tiny(**KINDS[kind]), random_images(2, *SIZE)
     module, params = weights.module, weights.params
-    assert rebuilt(described(module)) == module
+    assert module_from_json(module_to_json(module)) == module
     logits = run(weights, images)
     np.testing.assert_allclose(run(weights, images, scan_layers=True, remat=True), logits, 0, 1e-5)
 
@@ -89,7 +89,7 @@ def test_heads_scans_and_adapters(kind):
     adapted = flatten(lora.with_adapters(params, settings, 0, module))
     adapted |= {name: x + 0.1 for name, x in adapted.items() if name.endswith("up/kernel")}
     apart = run(dataclasses.replace(weights, params=nest(adapted)), images)
-    merged = run(dataclasses.replace(weights, params=lora.merged(nest(adapted))), images)
+    merged = run(dataclasses.replace(weights, params=lora.merge_adapters(nest(adapted))), images)
     np.testing.assert_allclose(merged, apart, 0, 1e-4)
     assert abs(apart - logits).max() > 1e-3
 

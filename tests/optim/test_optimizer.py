@@ -44,9 +44,9 @@ def test_the_average_weights_each_update_by_its_age():
         changes, state = optimizer.update({"a": {"bias": np.float32([gradient])}}, state, params)
         params = optax.apply_updates(params, changes)
         seen.append(params["a"]["bias"][0])
-    average, rest = averaging.swapped(params, state)
+    average, rest = averaging.swap_ema(params, state)
     assert average["a"]["bias"] == pytest.approx(np.average(seen, weights=[1, 2, 4]))
-    assert averaging.swapped(average, rest)[0] is params
+    assert averaging.swap_ema(average, rest)[0] is params
 
 
 def test_the_average_is_what_is_scored_and_loaded(train, trained, colours, command):

@@ -28,7 +28,7 @@ from vit_jax.data.augment import batch_augment
 from vit_jax.data.augment.on_device import normalise
 from vit_jax.export import export
 from vit_jax.models.params.tree import flatten
-from vit_jax.tasks.distillation import Distillation, advice, distillation_losses
+from vit_jax.tasks.distillation import Distillation, distillation_losses, targets_from_teacher
 from vit_jax.tasks.forward import Forward
 
 
@@ -41,7 +41,9 @@ def test_the_losses_and_gradients_are_torchs(targets):
     labels = np.eye(5, dtype="f")[:4] * labelled[:, None]
 
     def ours(student):
-        return sum(distillation_losses(*student, labels, advice(teacher, how), how).values()).mean()
+        return sum(
+            distillation_losses(*student, labels, targets_from_teacher(teacher, how), how).values()
+        ).mean()
 
     def taught(z, t=torch.tensor(teacher)):  # noqa: B008
         if targets == "hard":

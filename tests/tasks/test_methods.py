@@ -31,9 +31,9 @@ from vit_jax.models.params.depths import layers_below_head
 from vit_jax.models.params.tree import flatten, nest, param_shapes
 from vit_jax.tasks.classification.features import FeatureFeed
 from vit_jax.tasks.classification.losses import Classification
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.learner import first_state
-from vit_jax.training.reuse import Reuse
+from vit_jax.training.run_cache import RunCache
 from vit_jax.weights.sources import read_weights
 
 EVERY_LAYER = LoraSettings(rank=2, alpha=3.0, targets="query,key,value,out,mlp")
@@ -52,7 +52,7 @@ def test_merged_and_unmerged_logits_agree(module):
     assert len(ups) == 6 * sum(name.endswith("query/kernel") for name in flat)
     assert not any(flat[name].any() for name in ups)
     adapted = nest(flat | {x: rng.normal(size=flat[x].shape).astype(np.float32) for x in ups})
-    merged = jax.jit(lora.merged)(adapted)
+    merged = jax.jit(lora.merge_adapters)(adapted)
     assert jax.tree.map(np.shape, merged) == jax.tree.map(np.shape, params)
 
     images = random_images(2, *module.image_size)
@@ -68,13 +68,13 @@ def test_an_adapter_is_scaled_by_alpha_over_rank():
         "down": {"kernel": np.ones((1, 2))},
         "up": {"kernel": np.ones((2, 1))},
     }
-    assert lora.merged(params)["out"]["kernel"] == 3
+    assert lora.merge_adapters(params)["out"]["kernel"] == 3
 
 
 @pytest.mark.parametrize(("method", "adapters"), [("lora", 3 * 2 * 2 * 16 * 8), ("linear", 0)])
 def test_only_adapters_and_the_head_have_gradients_and_optimizer_state(method, adapters):
     module, settings = tiny_vit(), Settings(method=method, optimizer="adamw")
-    programs = Programs(Classification(module, Preprocessing((16, 16)), range(3)), settings)
+    programs = CompiledSteps(Classification(module, Preprocessing((16, 16)), range(3)), settings)
     state, _ = first_state(settings, programs, random_params(module))
     trained = adapters + 17 * 3
     assert sum(x.size for x in jax.tree.leaves(state.params)) == trained
@@ -121,7 +121,7 @@ def test_features_are_the_heads_inputs_and_skip_unreadable_images(colours, backb
     split, paths = dataset.split("test"), dataset.paths("test")
     paths(17).write_bytes(b"broken")
     weights = read_weights(str(backbone), {})
-    features = Reuse().features(weights, Settings(batch=8))(split)
+    features = RunCache().features(weights, Settings(batch=8))(split)
     assert [index for index, failure in enumerate(features.failures) if failure] == [17]
     assert str(paths(17)) in features.failures[17]
 

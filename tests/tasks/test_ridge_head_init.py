@@ -10,7 +10,7 @@ from tests.samples import flags_of, params_of, read_results
 from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.source import Split
 from vit_jax.ops.ridge import ridge
-from vit_jax.tasks.classification.ridge_head_init import probe, support
+from vit_jax.tasks.classification.ridge_head_init import choose_examples, probe
 
 
 def clusters(points, width, classes=3):
@@ -41,9 +41,9 @@ def test_a_probe_is_as_sure_in_any_units_and_bears_a_unit_that_was_silent():
 def test_each_class_gives_its_shots_unless_the_run_is_shorter():
     labels = np.array([0] * 20 + [2] * 3 + [3] * 9)
     split = Split("train", len(labels), None, "", read_label=labels.__getitem__)
-    counts = [np.bincount(labels[support(split, 4, 5, n, 0)]).tolist() for n in (100, 9, 1)]
+    counts = [np.bincount(labels[choose_examples(split, 4, 5, n, 0)]).tolist() for n in (100, 9, 1)]
     assert counts == [[5, 0, 3, 5], [2, 0, 2, 2], [1, 0, 1, 1]]
-    assert support(split, 4, 5, 100, 0) != support(split, 4, 5, 100, 1)
+    assert choose_examples(split, 4, 5, 100, 0) != choose_examples(split, 4, 5, 100, 1)
 
 
 def test_few_images_are_read_for_their_labels_and_a_damaged_one_is_passed_over():
@@ -55,7 +55,7 @@ def test_few_images_are_read_for_their_labels_and_a_damaged_one_is_passed_over()
             raise UnreadableImageError("a.png", "it is damaged")
         return None, index % 2
 
-    chosen = support(Split("train", 10**6, image, ""), 3, 2, 100, 0)
+    chosen = choose_examples(Split("train", 10**6, image, ""), 3, 2, 100, 0)
     assert sorted(x % 2 for x in chosen) == [0, 0, 1, 1]
     assert read[0] not in chosen and len(read) == 60
 

@@ -26,18 +26,18 @@ from vit_jax.config.preprocessing import GOOGLE_VIT
 from vit_jax.config.settings import AugmentSettings, ImageSettings
 from vit_jax.data.datasets import open_source
 from vit_jax.data.pipeline.loader import Loader
-from vit_jax.data.pipeline.resolution_schedule import Growing, Stage
+from vit_jax.data.pipeline.resolution_schedule import ResolutionScheduleFeed, Stage
 from vit_jax.data.source import Address
 from vit_jax.errors import UserError
 from vit_jax.models.methods.patch_dropout import random_patches
 from vit_jax.models.params.roles import roles_of
 from vit_jax.models.params.tree import abstract_params, flatten
 from vit_jax.ops.resize import resize
-from vit_jax.optim.trained import divided
+from vit_jax.optim.trained import split_frozen
 
 
 def frozen_names(module, share):
-    frozen, _ = divided("full", abstract_params(module), lambda x: roles_of(x, module), share)
+    frozen, _ = split_frozen("full", abstract_params(module), lambda x: roles_of(x, module), share)
     return {name.removeprefix("Transformer/").partition("/")[0] for name in flatten(frozen)}
 
 
@@ -88,7 +88,7 @@ def test_a_stage_changes_only_the_size_of_a_steps_images(colours, pp):
         Loader(split, dataclasses.replace(GOOGLE_VIT, size=(n, n)), resize_on_host=True)
         for n in (8, 16)
     )
-    growing = Growing([Stage(0, 0.5, small), Stage(2, 0.5, small)], full)
+    growing = ResolutionScheduleFeed([Stage(0, 0.5, small), Stage(2, 0.5, small)], full)
     for steps, sides in ((range(4), [8, 8, 16, 16]), (range(1, 2), [8]), (range(3, 4), [16])):
         ours, plain = (
             [batch.arrays for batch in feed.training(4, pp, 0, steps, AugmentSettings())]

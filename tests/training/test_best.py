@@ -139,7 +139,7 @@ def test_two_swapped_classes_of_many_are_seen_when_a_part_is_set_aside(tmp_path)
     train, validation = owner.set_aside(train, 10)
     for split in (train, validation):
         assert split.class_sizes == tuple(np.bincount(split.labels(), minlength=6))
-    marks = sample_hashes.marks_of(train)
+    marks = sample_hashes.hash_sample(train)
     assert not sample_hashes.has_changed(train, marks)
     swap(tmp_path / "a", tmp_path / "b")
     assert sample_hashes.has_changed(train, marks)

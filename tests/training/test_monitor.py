@@ -6,7 +6,7 @@ import pytest
 from vit_jax.data.pipeline.batch import Batch
 from vit_jax.devices import parallel
 from vit_jax.training import monitor
-from vit_jax.visualize.curves import thinned
+from vit_jax.visualize.curves import thin_rows
 
 
 @pytest.mark.parametrize(("devices_idle", "fraction"), [(True, 3 / 12), (False, 1 / 12)])
@@ -41,7 +41,7 @@ def test_a_long_runs_curves_keep_a_bounded_spread_of_lines():
     rows = [{"step": step, "train_loss": 1.0} for step in range(1, 20_001)]
     for row in rows[4999::5000]:
         row["test_loss"] = 2.0
-    kept = thinned(rows)
+    kept = thin_rows(rows)
     assert 1000 <= len(kept) < 1010
     assert [row["step"] for row in kept if "test_loss" in row] == [5000, 10_000, 15_000, 20_000]
-    assert thinned(rows[:100]) == rows[:100]
+    assert thin_rows(rows[:100]) == rows[:100]

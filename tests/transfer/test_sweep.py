@@ -151,7 +151,7 @@ def test_a_sweep_never_validates_on_test_images(colours, tmp_path):
     def validation(data, *flags):
         settings = settings_of(*SWEEP, f"--config.dataset={data}", *flags)
         named = named_data(settings)
-        apart = run_splits.separated(named, Sweep(settings).make_owner(named))
+        apart = run_splits.separate_splits(named, Sweep(settings).make_owner(named))
         return sweep_splits(apart, settings).validation
 
     assert np.bincount(validation(colours).labels()).tolist() == [3, 3, 3]

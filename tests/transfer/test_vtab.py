@@ -192,5 +192,9 @@ def test_all_19_tasks_run_from_tfds(backbone, command, tmp_path, monkeypatch):
         expected = [task.label_of(examples[index][task.feature]) for index in range(split.size)]
         assert split.labels() == expected
         assert len(set(expected)) > 1
-    pixels = ours_and_tfdss("dsprites_loc")[0].in_tones(Preprocessing().tones).read(0)[0]
+    pixels = (
+        ours_and_tfdss("dsprites_loc")[0]
+        .with_pixel_options(Preprocessing().pixel_options)
+        .read(0)[0]
+    )
     assert (pixels.shape, np.unique(pixels).tolist()) == ((64, 64, 3), [0, 255])

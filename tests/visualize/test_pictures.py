@@ -20,10 +20,10 @@ from tests.samples import (
     tiny_vit,
 )
 from vit_jax.errors import UserError
-from vit_jax.metrics.classification import Review
+from vit_jax.metrics.classification import SingleLabelScorer
 from vit_jax.models import inspection
 from vit_jax.models.cost import multiply_accumulates
-from vit_jax.tasks.classification.multi_label import Rankings
+from vit_jax.tasks.classification.multi_label import MultiLabelScorer
 from vit_jax.visualize import figures
 
 
@@ -171,7 +171,7 @@ def test_names_stay_text(command, tmp_path):
 def test_very_many_classes_give_a_list_of_the_confused_pairs(tmp_path):
     names, truth = [f"n{x}" for x in range(21_000)], np.arange(21_000)
     predicted, ones = np.where(truth == 20_000, 7, truth), np.ones(21_000)
-    review = Review(names)
+    review = SingleLabelScorer(names)
     scores = dict.fromkeys(("probability", "loss", "top1", "top5"), ones)
     tracemalloc.start()
     review.add({"label": truth}, scores | {"truth": truth, "predicted": predicted}, truth)
@@ -185,7 +185,7 @@ def test_very_many_classes_give_a_list_of_the_confused_pairs(tmp_path):
 
 
 def test_very_many_tags_give_each_images_labels_and_likeliest_classes(tmp_path):
-    rankings, labels = Rankings([f"n{x}" for x in range(2000)]), np.eye(1, 2000, 5)
+    rankings, labels = MultiLabelScorer([f"n{x}" for x in range(2000)]), np.eye(1, 2000, 5)
     rankings.add({"label": labels}, {"logits": np.arange(2000.0)[None] - 1999}, [0])
     rankings.write(types.SimpleNamespace(name_of=str), (), (), tmp_path)
     heading, *rows = csv.reader((tmp_path / "predictions.csv").read_text().splitlines())

@@ -11,7 +11,7 @@ import pytest
 import vit_jax
 from tests.twins import peer, saved
 from vit_jax.errors import UserError
-from vit_jax.weights.reader import Opened
+from vit_jax.weights.reader import OpenedSource
 
 NAMES = ("cls_token", "blocks.0.norm1.weight")
 RAW, AVERAGE, OTHER = 1.0, 2.0, 3.0
@@ -26,7 +26,7 @@ def state(value, prefix=""):
 
 
 def found(path, part=None):
-    arrays = Opened(path, part).arrays
+    arrays = OpenedSource(path, part).arrays
     assert arrays.keys() == {*NAMES}
     return arrays["cls_token"][0]
 
@@ -80,7 +80,7 @@ def test_a_prefix(tmp_path, suffix, prefix):
 
 def test_an_unknown_models_names_are_left_alone(tmp_path):
     path = saved(tmp_path / "w.safetensors", {"net.0.weight": ONE, "net.1.weight": ONE})
-    assert Opened(path).arrays.keys() == {"net.0.weight", "net.1.weight"}
+    assert OpenedSource(path).arrays.keys() == {"net.0.weight", "net.1.weight"}
 
 
 def test_other_objects_are_passed_over(tmp_path):

@@ -21,15 +21,15 @@ from vit_jax.errors import UserError, abridged
 from vit_jax.io import storage
 from vit_jax.io.files import json_object
 from vit_jax.io.storage import Location
-from vit_jax.models.fields import is_stock
+from vit_jax.models.fields import is_built_in
 from vit_jax.models.head import Scaling
 from vit_jax.models.params.tree import abstract_params, nest, param_shapes, shapes_of
 from vit_jax.weights.description import (
-    describe,
-    own_code,
     problem_of,
-    rebuild,
     require_known_format,
+    user_code,
+    weights_from_json,
+    weights_to_json,
 )
 from vit_jax.weights.weights import Weights
 
@@ -57,11 +57,11 @@ def start_write(
     from vit_jax.checkpoints import orbax_io
 
     items = {"params": _by_name(weights.params), "optimizer": _by_name(optimizer)}
-    description = describe(weights) | dict(record)
+    description = weights_to_json(weights) | dict(record)
     description["arrays"] = {item: digests.list_arrays(arrays) for item, arrays in items.items()}
-    if not is_stock(weights.module):  # A user's class may be edited before this is loaded.
+    if not is_built_in(weights.module):  # A user's class may be edited before this is loaded.
         description["shapes"] = shapes_of(weights.params)
-        description["code"] = code_of(model=own_code(weights.module))
+        description["code"] = code_of(model=user_code(weights.module))
     description["checksum"] = digests.json_checksum(description)
     trees = {item: tree for item, arrays in items.items() if (tree := _orbax_tree(arrays))}
     return orbax_io.start_write(folder.parent, int(folder.name), trees, description)
@@ -104,7 +104,7 @@ class Checkpoint:
 
     def weights(self, arrays: Mapping[str, Any]) -> Weights:
         """Returns the model with the arrays of the item `params`, before any `head_scaling`."""
-        module, preprocessing, labels = rebuild(self.description)
+        module, preprocessing, labels = weights_from_json(self.description)
         shapes = param_shapes(module, preprocessing.size)
         stored = {name: tuple(x) for name, x in self.description.get("shapes", shapes).items()}
         if wrong := _differing(stored, shapes):
@@ -113,7 +113,7 @@ class Checkpoint:
                 f"the parameters {abridged(wrong, 3)}; undo that, or train it in a new workdir."
             )
         params = self.as_tree("params", arrays, abstract_params(module, preprocessing.size))
-        if changed_code(self.description.get("code", {}), code_of(model=own_code(module))):
+        if changed_code(self.description.get("code", {}), code_of(model=user_code(module))):
             _LOG.warning("The model's code has changed since %s was saved.", self.folder)
         return Weights(module, params, preprocessing, labels, problem_of(self.description))
 

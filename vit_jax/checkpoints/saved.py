@@ -16,7 +16,7 @@ from vit_jax.io import storage
 from vit_jax.io.storage import Location
 from vit_jax.models.head import Scaling
 from vit_jax.weights.adapt import with_overrides, with_scaled_head
-from vit_jax.weights.reader import Opened
+from vit_jax.weights.reader import OpenedSource
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -182,12 +182,12 @@ def workdir_of(folder: Location) -> Location:
     return found.parent if found.name == BEST and not (found / "config.json").exists() else found
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether a source of weights is a workdir, or one of its checkpoints."""
     return (locate(opened.path)[0] / FOLDER).is_dir() or _is_checkpoint(opened.path)
 
 
-def read(opened: Opened, overrides: Mapping[str, Any]) -> Weights:
+def read(opened: OpenedSource, overrides: Mapping[str, Any]) -> Weights:
     """Reads the model in a checkpoint, or in a workdir's newest one."""
     workdir, step = locate(opened.path)
     if _is_checkpoint(workdir):

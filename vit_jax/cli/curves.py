@@ -16,7 +16,7 @@ from vit_jax.errors import UserError
 from vit_jax.io.outputs import writing_file
 from vit_jax.io.storage import Location, locate
 from vit_jax.training.logging.metrics_file import METRICS_FILE, read_metrics
-from vit_jax.visualize.curves import draw_runs, thinned
+from vit_jax.visualize.curves import draw_runs, thin_rows
 
 _LOG = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> None:
     # A run is named by its path from the folder that all of them share.
     places = {file: PurePath(*file.parent.parts) for file in files}  # gs://a is then /gs/a.
     top = os.path.commonpath([place.parent for place in places.values()])
-    runs = {str(places[file].relative_to(top)): thinned(read_metrics(file)) for file in files}
+    runs = {str(places[file].relative_to(top)): thin_rows(read_metrics(file)) for file in files}
     if empty := [name for name, rows in runs.items() if not rows]:
         _LOG.warning("No step has been reported yet by %s.", ", ".join(empty))
     with writing_file(out, "curves", overwrite=values.overwrite) as scratch:

@@ -39,7 +39,7 @@ def run(arguments: Sequence[str]) -> None:
     parse(values, arguments, __doc__, required=["model", "dataset"])
 
     from vit_jax.data.source import Address
-    from vit_jax.training.evaluation import describe
+    from vit_jax.training.evaluation import format_metrics
     from vit_jax.training.scoring import score
 
     use_cache()
@@ -56,7 +56,7 @@ def run(arguments: Sequence[str]) -> None:
         merge_tokens=values.merge_tokens,
         metrics=values.metrics,
     )
-    print(json.dumps(metrics) if values.json else describe(metrics))
+    print(json.dumps(metrics) if values.json else format_metrics(metrics))
     iou_names = [name for name in metrics if name.startswith("iou/")]
     if iou_names and not values.json:
         rows = [(name.removeprefix("iou/"), f"{metrics[name]:.4f}") for name in iou_names]

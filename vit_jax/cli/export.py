@@ -62,7 +62,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _export_int8(values: flags.FlagValues, model: "vit_jax.Model", out: Location) -> None:
-    from vit_jax.training.evaluation import describe
+    from vit_jax.training.evaluation import format_metrics
     from vit_jax.training.quantising import export_int8
 
     scores = export_int8(
@@ -76,7 +76,7 @@ def _export_int8(values: flags.FlagValues, model: "vit_jax.Model", out: Location
         overwrite=values.overwrite,
     )
     for precision, metrics in scores.items():
-        print(f"{precision}: {describe(metrics)}")
+        print(f"{precision}: {format_metrics(metrics)}")
 
 
 def _parse_size(text: str) -> int | tuple[int, int]:

@@ -112,7 +112,7 @@ def _choose_drawing(
         first = first_label(getattr(model.module, "ignore_label", None))
         segments = backbone.predicts(model.module) == "pixels"
         endings = [".png", ".labels.png"] if segments else [".png"]
-        return lambda x: overlays.draw_result(x, first, model.preprocessing.tones), endings
+        return lambda x: overlays.draw_result(x, first, model.preprocessing.pixel_options), endings
     if not values.attention:
         raise UserError("For a classifier, --out holds pictures of attention; add --attention.")
     inspection.transformer_of(model.module)  # Raises if the model has no attention.

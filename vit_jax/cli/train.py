@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> None:
 def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
     """Returns the recipe's config with the flags' changes, and the workdir."""
     values, given = _parse(arguments)
-    return ConfigDict(changes.changed(values.config.to_dict(), given)), values.workdir
+    return ConfigDict(changes.apply_changes(values.config.to_dict(), given)), values.workdir
 
 
 def read_settings(arguments: Sequence[str]) -> Settings:

@@ -10,7 +10,7 @@ FILTERS = ("bilinear", "bicubic", "bilinear_aliased", "area")
 BACKGROUNDS = {"white": 255, "grey": 128, "black": 0, "none": None}
 
 
-class Tones(NamedTuple):
+class PixelOptions(NamedTuple):
     """The two fields of `Preprocessing` that apply as an image is decoded."""
 
     background: int | None = None
@@ -71,9 +71,9 @@ class Preprocessing:
             raise UserError(f"The background must be from 0 to 255, not {self.background!r}.")
 
     @property
-    def tones(self) -> Tones:
+    def pixel_options(self) -> PixelOptions:
         """The background and the levels, which decoding applies."""
-        return Tones(self.background, self.levels)
+        return PixelOptions(self.background, self.levels)
 
     @property
     def channels(self) -> int:

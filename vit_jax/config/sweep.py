@@ -49,13 +49,13 @@ def swept_keys(sweep: str | None) -> Collection[str]:
     return _axes(sweep or "").keys()
 
 
-def pinned(sweep: str, values: Mapping[str, Any]) -> str:
+def pin_values(sweep: str, values: Mapping[str, Any]) -> str:
     """Returns the sweep, with one value in place of those that it had for some keys."""
     axes = _axes(sweep) | {key: [value] for key, value in values.items()}
     return "; ".join(f"{key}={','.join(map(repr, axis))}" for key, axis in axes.items())
 
 
-def describe(point: Mapping[str, Any]) -> str:
+def describe_point(point: Mapping[str, Any]) -> str:
     """Returns one point of the grid as a line of text."""
     return "; ".join(f"{key}={value}" for key, value in point.items())
 

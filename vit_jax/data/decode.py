@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from vit_jax.config.preprocessing import Tones
+from vit_jax.config.preprocessing import PixelOptions
 from vit_jax.data import open_file_limit
 from vit_jax.data.damage import UnreachableError, UnreadableImageError
 from vit_jax.data.pixel_range import Layers, Pixels, to_rgb
@@ -41,10 +41,13 @@ def read_file(path: Path) -> bytes:
 
 
 def decode_image(
-    data: bytes, name: str, needed_side: int | None = None, tones: Tones | None = None
+    data: bytes,
+    name: str,
+    needed_side: int | None = None,
+    pixel_options: PixelOptions | None = None,
 ) -> Pixels:
     """Returns an image file's upright, 8-bit RGB pixels, by `decode_layers` and then `to_rgb`."""
-    return to_rgb(decode_layers(data, name, needed_side), name, tones)
+    return to_rgb(decode_layers(data, name, needed_side), name, pixel_options)
 
 
 def decode_layers(data: bytes, name: str, needed_side: int | None = None) -> Layers:

@@ -28,7 +28,7 @@ OnUnreadable = Callable[[UnreadableImageError], None]
 _MAX_BATCH_SIZE = 32
 
 
-def listed(images: Any, *, at_least_one: bool = False) -> list[AnyImage]:
+def list_images(images: Any, *, at_least_one: bool = False) -> list[AnyImage]:
     """Returns one image, several, or a batch in one array, as a list. Folders are expanded."""
     is_one = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "read")
     if hasattr(images, "ndim") and not is_one:
@@ -57,14 +57,14 @@ def batches(
     # Batches of one size need only one compilation, and this size needs the least padding.
     num_batches = math.ceil(len(images) / _MAX_BATCH_SIZE)
     batch_size = math.ceil(len(images) / max(num_batches, 1))
-    readable = whole(preprocessing, images, on_unreadable, crop=True)
+    readable = read_whole_images(preprocessing, images, on_unreadable, crop=True)
     while group := list(itertools.islice(readable, batch_size)):
         batch = np.zeros((batch_size, *preprocessing.size, 3), np.uint8)
         batch[: len(group)] = [pixels for _, pixels in group]
         yield [file for file, _ in group], batch
 
 
-def whole(
+def read_whole_images(
     preprocessing: Preprocessing,
     images: Sequence[AnyImage],
     on_unreadable: OnUnreadable | None,
@@ -76,7 +76,7 @@ def whole(
 
     def read(index: int) -> tuple[str | None, Pixels]:
         image = images[index]
-        pixels = pixels_of(image, f"inputs[{index}]", tones=preprocessing.tones)
+        pixels = pixels_of(image, f"inputs[{index}]", pixel_options=preprocessing.pixel_options)
         if crop:
             pixels = crops.render(crops.evaluation_view(pixels, preprocessing), preprocessing)
         return os.fspath(image) if isinstance(image, str | os.PathLike) else None, pixels

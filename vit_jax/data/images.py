@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vit_jax.config.preprocessing import Tones
+from vit_jax.config.preprocessing import PixelOptions
 from vit_jax.data.decode import decode_image, decode_layers, from_pillow, read_file
 from vit_jax.data.pixel_range import Layers, Pixels, to_rgb
 from vit_jax.errors import UserError
@@ -20,12 +20,16 @@ _pillow_lock = threading.Lock()  # Pillow loads a file lazily, and two threads m
 
 
 def pixels_of(
-    image: Any, name: str, needed_side: int | None = None, tones: Tones | None = None
+    image: Any, name: str, needed_side: int | None = None, pixel_options: PixelOptions | None = None
 ) -> Pixels:
     """Returns an image's upright, 8-bit RGB pixels, as `decode_image` does for a file's bytes."""
     if encoded := encoded_of(image, name):
-        return decode_image(*encoded, needed_side, tones)
-    return to_rgb(_load_from_memory(image, name, tones.levels if tones else None), name, tones)
+        return decode_image(*encoded, needed_side, pixel_options)
+    return to_rgb(
+        _load_from_memory(image, name, pixel_options.levels if pixel_options else None),
+        name,
+        pixel_options,
+    )
 
 
 def layers_of(image: Any, name: str) -> Layers:

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Num, UInt8
 from PIL import Image
 
-from vit_jax.config.preprocessing import Tones
+from vit_jax.config.preprocessing import PixelOptions
 from vit_jax.data.damage import UnsuitableImageError
 
 _LOG = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Layers(NamedTuple):
         return repr(self.colour.shape).encode() + self.colour.tobytes() + alpha
 
 
-def to_rgb(image: Layers, name: str, options: Tones | None) -> Pixels:
+def to_rgb(image: Layers, name: str, options: PixelOptions | None) -> Pixels:
     """Returns an image as 8-bit RGB, or refuses it if a model's `options` would spoil it.
 
     Without `options`, it scales the type's whole range, drops any alpha, and checks nothing.

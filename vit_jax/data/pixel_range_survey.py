@@ -38,7 +38,7 @@ class _Sample(NamedTuple):
     extremes: tuple[float, float] | None
 
 
-def with_tones(
+def with_pixel_range(
     preprocessing: Preprocessing, pp: ImageSettings, splits: Sequence[Any]
 ) -> Preprocessing:
     """Returns the starting weights' `preprocessing`, with the levels and background for a run."""

@@ -19,7 +19,7 @@ _MANY_SHARDS = 64
 SampleHash = tuple[int, int | None, str]
 
 
-def marks_of(split: Any) -> list[SampleHash]:
+def hash_sample(split: Any) -> list[SampleHash]:
     """Hashes images from all through a split, and a few of each class, if it has `read_stored`."""
     if not getattr(split, "read_stored", None):
         return []

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from vit_jax.config.preprocessing import Tones
+from vit_jax.config.preprocessing import PixelOptions
 from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.images import pixels_of
 from vit_jax.data.pixel_range import Pixels
@@ -211,7 +211,7 @@ class Split:
             known_damaged=self.known_damaged,
         )
 
-    def in_tones(self, options: Tones) -> Self:
+    def with_pixel_options(self, options: PixelOptions) -> Self:
         """Returns the same split, decoded with a model's levels and background."""
         if not self.read_stored:
             return self
@@ -258,7 +258,7 @@ class Dataset(Protocol):
 
 
 def decoding_reader(
-    read_stored: Callable[[int], tuple[Any, str, Label]], options: Tones | None = None
+    read_stored: Callable[[int], tuple[Any, str, Label]], options: PixelOptions | None = None
 ) -> Callable[..., tuple[Pixels, Label]]:
     """Returns a function that serves as a split's `read` and its `read_reduced`."""
 

@@ -29,6 +29,6 @@ def is_sound(shape: Shape) -> bool:
 
 def _fault(shape: Shape) -> str | None:
     try:
-        return comparison.fault(comparison.attention_errors(shape, "bfloat16"), "bfloat16")
+        return comparison.describe_fault(comparison.attention_errors(shape, "bfloat16"), "bfloat16")
     except (RuntimeError, ValueError) as error:  # cuDNN is too old, or has no kernel for it.
         return str(error).strip().partition("\n")[0] or type(error).__name__

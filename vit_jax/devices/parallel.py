@@ -37,7 +37,7 @@ def evaluation_batch(batch: int, images: int) -> int:
     return math.ceil(min(batch, images) / jax.device_count()) * jax.device_count()
 
 
-def compiled(pmapped: Any, precision: str, title: str) -> Callable[..., Any]:
+def compile_on_devices(pmapped: Any, precision: str, title: str) -> Callable[..., Any]:
     """Wraps a step, which takes a state and a batch, to run with the hardware's compiler options.
 
     Each new shape of batch is compiled first, and the compiler's memory is returned before it runs.
@@ -79,15 +79,15 @@ def unreplicate(tree: Any) -> Any:
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)).reshape(x.shape[1:]), tree)
 
 
-def own_rows(x: jax.Array) -> np.ndarray:
+def local_rows(x: jax.Array) -> np.ndarray:
     """Returns the rows of an array that this host's devices hold."""
     shards = sorted(x.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     return np.concatenate([np.reshape(shard.data, (-1, *x.shape[1:])) for shard in shards])
 
 
-def own_examples(x: jax.Array) -> np.ndarray:
+def local_examples(x: jax.Array) -> np.ndarray:
     """Returns this host's part of a batch, without the axis of devices."""
-    return own_rows(x).reshape(-1, *x.shape[2:])
+    return local_rows(x).reshape(-1, *x.shape[2:])
 
 
 def on_devices(batches: Iterable[Batch], prefetch: int) -> Iterator[Batch]:

@@ -16,7 +16,7 @@ from vit_jax.data.augment import randaugment
 from vit_jax.doctor.check import FailedError
 from vit_jax.ops import activations, convolution, matmul, norm
 from vit_jax.ops.attention import Shape, kernel_name
-from vit_jax.ops.comparison import attention_errors, errors, fault
+from vit_jax.ops.comparison import attention_errors, describe_fault, relative_errors
 from vit_jax.ops.detection import roi_align
 
 # The numbers of queries and keys, and the size of a head, in each case.
@@ -53,7 +53,7 @@ def check_matmul(precision: str) -> str:
     def verdict(precision: str) -> str:
         fast = functools.partial(matmul.affine, precision=precision)
         shapes = {"input": _TOKENS, "kernel": (768, 3072), "offset": (3072,)}
-        return _report({"ViT-B's MLP": errors(fast, plain, shapes, precision)}, precision)
+        return _report({"ViT-B's MLP": relative_errors(fast, plain, shapes, precision)}, precision)
 
     return "; ".join(map(verdict, sorted({precision, "float32"})))
 
@@ -67,7 +67,7 @@ def check_layer_norm() -> str:
 
     fast = functools.partial(norm.layer_norm, eps=1e-6)
     shapes = {"input": _TOKENS, "gain": (768,), "offset": (768,)}
-    return _report({"ViT-B's norm": errors(fast, plain, shapes, "float32")}, "float32")
+    return _report({"ViT-B's norm": relative_errors(fast, plain, shapes, "float32")}, "float32")
 
 
 def check_gelu(precision: str) -> str:
@@ -80,7 +80,7 @@ def check_gelu(precision: str) -> str:
     cases = {}
     for form, plain in forms.items():
         fast = functools.partial(activations.gelu, form=form, precision=precision)
-        cases[f"the {form} form"] = errors(fast, plain, {"input": _TOKENS}, precision)
+        cases[f"the {form} form"] = relative_errors(fast, plain, {"input": _TOKENS}, precision)
     return _report(cases, precision)
 
 
@@ -100,7 +100,9 @@ def check_convolution(precision: str) -> str:
             precision="highest",
         )
         shapes = {"input": (2, side, side, channels), "kernel": (window, window, inputs, outputs)}
-        return errors(functools.partial(fast, precision=precision), plain, shapes, precision)
+        return relative_errors(
+            functools.partial(fast, precision=precision), plain, shapes, precision
+        )
 
     patches = functools.partial(convolution.convolve, stride=(16, 16), padding=0)
     overlapping = functools.partial(convolution.convolve, stride=(4, 4), padding=3)
@@ -130,7 +132,7 @@ def check_roi_align() -> str:
     def fast(maps: Array) -> Array:
         return roi_align.roi_align([maps], [4], boxes, 7)
 
-    found = errors(fast, plain, {"map": (1, 40, 40, 32)}, "float32")
+    found = relative_errors(fast, plain, {"map": (1, 40, 40, 32)}, "float32")
     return _report({"64 boxes": found}, "float32")
 
 
@@ -152,7 +154,7 @@ def check_randaugment() -> str:
 
 def _report(cases: Mapping[str, Mapping[str, float]], precision: str) -> str:
     """Returns a summary of each case's errors, or raises if any is too large."""
-    faults = {name: fault(found, precision) for name, found in cases.items()}
+    faults = {name: describe_fault(found, precision) for name, found in cases.items()}
     if any(faults.values()):
         raise FailedError("\n".join(f"In {name}, {x}." for name, x in faults.items() if x))
     worst = max(error for found in cases.values() for error in found.values())

@@ -64,7 +64,7 @@ def check_collective() -> str:
     total = jax.pmap(lambda x: jax.lax.psum(x, AXIS), AXIS)
     seconds = seconds_for(lambda: total(parts).block_until_ready())
     expected = count * pattern + (np.arange(count) % 5).sum()
-    if wrong := int((parallel.own_rows(total(parts)) != expected).any(axis=1).sum()):
+    if wrong := int((parallel.local_rows(total(parts)) != expected).any(axis=1).sum()):
         raise FailedError(f"The sum over all devices is wrong on {wrong} of this host's {own}.")
     return f"{pattern.nbytes / 1e6:.0f} MB summed over {count} device(s) in {seconds * 1e3:.1f} ms"
 

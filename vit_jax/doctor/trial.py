@@ -26,8 +26,8 @@ from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 from vit_jax.training.learner import Learner
 from vit_jax.training.loop import RunSetup
-from vit_jax.training.reuse import Reuse
-from vit_jax.training.run import make_job, named_data
+from vit_jax.training.run import named_data, set_up_run
+from vit_jax.training.run_cache import RunCache
 from vit_jax.training.saver import Saver
 
 _ENOUGH_STEPS = range(5000)  # More than `seconds_for` takes.
@@ -111,7 +111,7 @@ class Trial:
         settings = self._settings
         parallel.check_batch(settings.batch, settings.accum_steps, in_pairs=settings.aug.mixes)
         data = on_all(functools.partial(named_data, settings))
-        return make_job(settings, None, data, Reuse(is_dry=True))
+        return set_up_run(settings, None, data, RunCache(is_dry=True))
 
     @functools.cached_property
     def _learner(self) -> Learner:

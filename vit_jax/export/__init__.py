@@ -17,7 +17,7 @@ from vit_jax.export.onnx import writer as onnx
 from vit_jax.io import outputs
 from vit_jax.io.storage import Location
 from vit_jax.models.backbone import is_dense
-from vit_jax.models.fields import plainly_run, with_execution
+from vit_jax.models.fields import with_execution, without_scan_or_remat
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -45,15 +45,15 @@ def export(
     if weights.preprocessing.channels in (1, 3):  # No format can hold an unknown preprocessing.
         weights.preprocessing.require_rgb_or_grey()
     with destination(format, path, source or weights, overwrite=overwrite) as scratch:
-        warnings = FORMATS[format](plain(weights), scratch)
+        warnings = FORMATS[format](plain_weights(weights), scratch)
     for warning in warnings:
         _LOG.warning("%s", warning)
     return warnings
 
 
-def plain(weights: Weights) -> Weights:
+def plain_weights(weights: Weights) -> Weights:
     """Returns the weights with a module that computes in float32, without `scan` or `remat`."""
-    module = with_execution(plainly_run(weights.module), "float32")
+    module = with_execution(without_scan_or_remat(weights.module), "float32")
     return dataclasses.replace(weights, module=module)
 
 

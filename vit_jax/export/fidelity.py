@@ -10,9 +10,9 @@ from vit_jax import models
 from vit_jax.data.dense.canvas import Size
 from vit_jax.errors import NotFiniteOutputError, UserError
 from vit_jax.models import advice
-from vit_jax.models.fields import is_stock
+from vit_jax.models.fields import is_built_in
 from vit_jax.models.inference import embeddings, infer
-from vit_jax.models.params.tree import as_variables, overlaid
+from vit_jax.models.params.tree import as_variables, merge_params
 from vit_jax.ops.positions import sincos_table
 from vit_jax.ops.resize import resize
 from vit_jax.weights.description import describe_type
@@ -33,7 +33,7 @@ ALWAYS_EXPORTABLE = {
 
 def require_builtin_model(weights: Weights, format: str) -> None:
     """Refuses a model with a user's own code, for a format that holds only arrays."""
-    if not is_stock(weights.module):
+    if not is_built_in(weights.module):
         raise UserError(
             f"The {format} format can't hold the code of a {describe_type(weights.module)}; "
             "use onnx."
@@ -57,7 +57,9 @@ def with_position_table(weights: Weights) -> tuple[Weights, list[str]]:
         )
     slots = sum(module.prefix_tokens.values()) if module.prefix_positions else 0
     table = np.pad(table, ((0, 0), (slots, 0), (0, 0)))
-    params = overlaid(weights.params, {"Transformer": {"posembed_input": {"pos_embedding": table}}})
+    params = merge_params(
+        weights.params, {"Transformer": {"posembed_input": {"pos_embedding": table}}}
+    )
     return dataclasses.replace(weights, module=module, params=params), warnings
 
 

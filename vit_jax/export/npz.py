@@ -12,7 +12,7 @@ from vit_jax.config.preprocessing import GOOGLE_VIT
 from vit_jax.errors import UserError
 from vit_jax.export import fidelity
 from vit_jax.weights import seen_files
-from vit_jax.weights.description import describe
+from vit_jax.weights.description import weights_to_json
 from vit_jax.weights.formats.npz import COMMENT_PREFIX, published_name
 from vit_jax.weights.weights import Weights, flatten
 
@@ -48,7 +48,7 @@ def write(weights: Weights, path: Path) -> list[str]:
     fidelity.require_close_numerics(weights, models.VARIANTS["ViT-B_16"], reader, remedy)
     warnings += _input_warnings(weights) + fidelity.usage_warnings(weights)
 
-    comment = COMMENT_PREFIX + json.dumps(describe(weights)).encode()
+    comment = COMMENT_PREFIX + json.dumps(weights_to_json(weights)).encode()
     if len(comment) > _MAX_COMMENT_BYTES:
         raise UserError(
             "The class names take more than the 64 KB that an npz file has for them. Use "

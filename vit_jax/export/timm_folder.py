@@ -30,7 +30,7 @@ def write(weights: Weights, path: Path) -> list[str]:
     arrays, pp = state_dict(stored.params, names), weights.preprocessing
     head = names.get("head", "head")
     if is_vit := isinstance(stored.module, models.VisionTransformer):
-        arrays = vit_arrays.fused(arrays, stored.module)
+        arrays = vit_arrays.fuse_arrays(arrays, stored.module)
     if is_tnt := isinstance(stored.module, models.TransformerInTransformer):
         arrays = tnt.state_dict(stored.params, stored.module)
     if len(pp.mean) != 3:
@@ -52,7 +52,7 @@ def write(weights: Weights, path: Path) -> list[str]:
         "num_classes": stored.module.num_classes,
         "model_args": args,
         "pretrained_cfg": pretrained,
-        "vit_jax": {"problem": weights.problem, **pp.tones._asdict()},  # timm ignores it.
+        "vit_jax": {"problem": weights.problem, **pp.pixel_options._asdict()},  # timm ignores it.
         **({"label_names": weights.labels} if weights.labels else {}),
     }
     in_timm = (tnt if is_tnt else layout).read_timm(arrays, config, {})

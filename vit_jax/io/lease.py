@@ -90,7 +90,9 @@ class Lease:
         seen = other.read_bytes()
         if not _has_died_here(seen, self._flock):
             # Both times are the storage's, so the machines' clocks need not agree.
-            left = EXPIRY_SECONDS - max(storage.modified(self._path) - storage.modified(other), 0)
+            left = EXPIRY_SECONDS - max(
+                storage.modification_time(self._path) - storage.modification_time(other), 0
+            )
             if left > 0:
                 _LOG.warning(
                     "%s is locked; waiting up to %.0f s for that to expire.", other.parent, left

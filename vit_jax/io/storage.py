@@ -73,7 +73,7 @@ def read_range(path: Location, start: int, length: int) -> bytes:
 
 
 @contextlib.contextmanager
-def fetched(path: Location) -> Iterator[Path]:
+def fetch_local_copy(path: Location) -> Iterator[Path]:
     """Yields a local path with a file's contents: the file itself, or a temporary copy."""
     if not isinstance(path, BucketPath):
         yield path
@@ -89,7 +89,7 @@ def size(path: Location) -> int:
     return path.stat().length if isinstance(path, BucketPath) else path.stat().st_size
 
 
-def modified(path: Location) -> float:
+def modification_time(path: Location) -> float:
     """Returns when a file was last written, in seconds on the clock of whatever stores it."""
     if isinstance(path, BucketPath):
         return float(path.facts()["mtime"].timestamp())

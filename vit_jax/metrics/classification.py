@@ -10,12 +10,12 @@ import numpy as np
 from vit_jax.data.source import Split
 from vit_jax.io.spreadsheets import write_table
 from vit_jax.metrics.calibration import calibration_gaps
-from vit_jax.metrics.scorer import Means, Rows
+from vit_jax.metrics.scorer import MeanScorer, Rows
 
 _MEANS = ("top1", "top5", "loss")
 
 
-class Review(Means):
+class SingleLabelScorer(MeanScorer):
     """The `Scorer` of a `SingleLabel` task. It is given the batches in order.
 
     Attributes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vit_jax.config import lists
 from vit_jax.errors import NOT_IMPORTED, NotFiniteOutputError, UserError, suggestion
-from vit_jax.metrics.scorer import Combined, Rows, Scorer
+from vit_jax.metrics.scorer import CombinedScorer, Rows, Scorer
 
 
 class Metric(abc.ABC):
@@ -82,4 +82,4 @@ class MetricScorer:
 
 def with_metrics(scorer: Scorer, names: str | None) -> Any:
     """Returns a scorer that reports the named metrics after its own."""
-    return Combined(scorer, MetricScorer(named(names))) if named(names) else scorer
+    return CombinedScorer(scorer, MetricScorer(named(names))) if named(names) else scorer

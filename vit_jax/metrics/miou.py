@@ -11,7 +11,7 @@ from vit_jax.errors import UserError
 from vit_jax.metrics.scorer import Rows
 
 
-class Confusion:
+class MeanIouScorer:
     """A `Scorer` that counts the pixels of each true and predicted class, at the images' size."""
 
     def __init__(self, split: Scenes) -> None:

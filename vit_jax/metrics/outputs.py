@@ -12,7 +12,7 @@ from vit_jax.io.spreadsheets import write_table
 from vit_jax.metrics.scorer import Rows, Scorer
 
 
-class Outputs(Scorer):
+class WholeSplitScorer(Scorer):
     """A `Scorer` that keeps every image's outputs and labels, for metrics that need them all.
 
     Attributes:

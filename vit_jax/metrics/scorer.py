@@ -22,7 +22,7 @@ class Scorer(Protocol):
         """Returns the metrics, given every host's `totals` and the number of examples."""
 
 
-class Means:
+class MeanScorer:
     """The default `Scorer`: each metric is the mean of the examples' values."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Means:
         return {name: sum(host[name] for host in totals) / examples for name in self._sums}
 
 
-class Combined:
+class CombinedScorer:
     """A `Scorer` that reports the metrics of two others. Its other members are the first one's."""
 
     def __init__(self, first: Scorer, second: Scorer) -> None:

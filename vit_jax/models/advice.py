@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vit_jax.models import checks
-from vit_jax.models.backbone import body_of
+from vit_jax.models.backbone import backbone_of
 from vit_jax.models.baselines.t2t import TokensToTokenViT
 from vit_jax.models.baselines.tnt import TransformerInTransformer
 from vit_jax.models.methods.token_merging import supports_merging
@@ -21,9 +21,9 @@ _LOG = logging.getLogger(__name__)
 
 def unused_fields(module: Any) -> dict[str, str]:
     """Returns the backbone's fields that have no effect, each with the reason."""
-    model = body_of(module)
+    model = backbone_of(module)
     if isinstance(model, PyramidVisionTransformer):
-        return model.idle_fields
+        return model.unused_fields
     unused = _unused_vit_fields(model) if isinstance(model, VisionTransformer) else {}
     if isinstance(model, TokensToTokenViT) and model.token_block != "performer":
         unused["performer_dropout_rate"] = "there is no performer"
@@ -38,7 +38,7 @@ def max_fine_tuning_lr(module: Any) -> float | None:
 
     At the usual learning rate DINOv2, which has LayerScale, loses much of what it knows.
     """
-    model = body_of(module)
+    model = backbone_of(module)
     return 1e-5 if isinstance(model, VisionTransformer) and model.layer_scale is not None else None
 
 
@@ -85,7 +85,7 @@ def _unused_vit_fields(vit: VisionTransformer) -> dict[str, str]:
     pools = vit.classifier in ("gap", "token_gap", "map")
     stem_has_gelu = vit.stem_widths and not vit.stem_strides
     has_gelu = not vit.swiglu or vit.classifier == "map" or stem_has_gelu
-    return checks.idle(
+    return checks.reasons_for_unused(
         resnet_width_factor=(vit.resnet_layers is None, "the model is not a hybrid"),
         resnet_numerics=(vit.resnet_layers is None, "the model is not a hybrid"),
         position_resize=(no_table, "no table is learned"),

@@ -37,29 +37,29 @@ def is_dense(module: Any) -> bool:
     return predicts(module) != "classes"
 
 
-def body_of(module: Any) -> Any:
+def backbone_of(module: Any) -> Any:
     """Returns a dense model's backbone, or else the module itself."""
     return module.backbone if is_dense(module) else module
 
 
-def is_ours(module: nn.Module) -> bool:
+def has_built_in_class(module: nn.Module) -> bool:
     """Returns whether the backbone's class is one of this package's, and not a user's subclass."""
-    return type(body_of(module)).__module__.startswith("vit_jax.models.")
+    return type(backbone_of(module)).__module__.startswith("vit_jax.models.")
 
 
 def has_precision(module: nn.Module) -> bool:
     """Returns whether `precision` is "float32" or "bfloat16", and not flax's `lax.Precision`."""
-    return getattr(body_of(module), "precision", None) in ("float32", "bfloat16")
+    return getattr(backbone_of(module), "precision", None) in ("float32", "bfloat16")
 
 
 def precision_of(module: nn.Module) -> str:
     """Returns the type of the model's matmul operands: "float32" or "bfloat16"."""
-    return body_of(module).precision if has_precision(module) else "float32"
+    return backbone_of(module).precision if has_precision(module) else "float32"
 
 
 def is_resizable(module: nn.Module) -> bool:
     """Returns whether the model says how to adapt its weights to another `image_size`."""
-    return hasattr(body_of(module), "position_grids")
+    return hasattr(backbone_of(module), "position_grids")
 
 
 def size_of(module: nn.Module, input_size: Size | None = None) -> Size:
@@ -67,7 +67,7 @@ def size_of(module: nn.Module, input_size: Size | None = None) -> Size:
 
     A classifier that can't be resized is taken to fit `input_size`, the size of its actual images.
     """
-    declared = getattr(body_of(module), "image_size", None)
+    declared = getattr(backbone_of(module), "image_size", None)
     if isinstance(declared, int):
         declared = (declared, declared)
     if is_resizable(module) or is_dense(module):
@@ -77,12 +77,12 @@ def size_of(module: nn.Module, input_size: Size | None = None) -> Size:
 
 def channels_of(module: nn.Module) -> int:
     """Returns the number of channels in the model's input images."""
-    return getattr(body_of(module), "in_channels", None) or 3
+    return getattr(backbone_of(module), "in_channels", None) or 3
 
 
 def default_preprocessing(module: nn.Module) -> Preprocessing:
     """Returns the model's own preprocessing, or else the whole image with pixels in [-1, 1]."""
-    return getattr(body_of(module), "default_preprocessing", GOOGLE_VIT)
+    return getattr(backbone_of(module), "default_preprocessing", GOOGLE_VIT)
 
 
 def require_maps(module: nn.Module) -> None:

@@ -31,7 +31,7 @@ def check_counts(module: nn.Module, *fields: str, least: int = 1) -> None:
             raise UserError(f"{field} must be at least {least}, and is {value}.")
 
 
-def idle(**fields: tuple[bool, str]) -> dict[str, str]:
+def reasons_for_unused(**fields: tuple[bool, str]) -> dict[str, str]:
     """Takes `field=(is_unused, reason)` pairs, and returns the reason for each unused field."""
     return {name: reason for name, (is_unused, reason) in fields.items() if is_unused}
 

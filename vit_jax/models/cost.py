@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax.models.backbone import channels_of, is_dense, is_ours, is_resizable, size_of
-from vit_jax.models.fields import plainly_run
+from vit_jax.models.backbone import channels_of, has_built_in_class, is_dense, is_resizable, size_of
+from vit_jax.models.fields import without_scan_or_remat
 from vit_jax.models.layers import Upsample
 from vit_jax.models.params.tree import abstract_params, as_variables
 from vit_jax.models.transformer import Attention
@@ -26,7 +26,7 @@ def multiply_accumulates(
     """
     method, counts = "__call__", []
     merges = getattr(module, "merge_tokens", 0)
-    if is_ours(module) and not (is_dense(module) or "pooling" in params or merges):
+    if has_built_in_class(module) and not (is_dense(module) or "pooling" in params or merges):
         # `__call__` may skip most of the last block, which papers count. So trace `features`, and
         # add the layers that follow it.
         method, readout = "features", ("projection", "pre_logits", "head")
@@ -47,7 +47,9 @@ def multiply_accumulates(
 
     def run(params: dict[str, Any]) -> Any:
         images = jnp.zeros((1, *(size or size_of(module)), channels_of(module)))
-        return plainly_run(module).apply(as_variables(params), images, train=False, method=method)
+        return without_scan_or_remat(module).apply(
+            as_variables(params), images, train=False, method=method
+        )
 
     with nn.intercept_methods(count):
         jax.eval_shape(run, params)

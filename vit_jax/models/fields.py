@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 import flax.linen as nn
 
 from vit_jax.errors import UserError, suggestion
-from vit_jax.models.backbone import body_of, has_precision, is_dense, is_ours
+from vit_jax.models.backbone import backbone_of, has_built_in_class, has_precision, is_dense
 from vit_jax.ops import hardware
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -32,7 +32,7 @@ def with_fields(module: ModuleT, /, **fields: Any) -> ModuleT:
       **fields: the new values. For `image_size` and `patch_size`, one number means a square.
     """
     values, class_name = fields_of(module), type(module).__name__
-    inherited = fields_of(body_of(module)) if is_dense(module) else {}
+    inherited = fields_of(backbone_of(module)) if is_dense(module) else {}
     for_backbone = [name for name in fields if name in inherited and name not in values]
     if for_backbone:
         changes = {name: fields.pop(name) for name in for_backbone}
@@ -43,7 +43,7 @@ def with_fields(module: ModuleT, /, **fields: Any) -> ModuleT:
         if name not in values:
             hint = suggestion(name, values | inherited)
             raise UserError(f"{class_name} has no setting {name!r}.{hint}")
-        kind, value = _field_type(annotations[name], values[name]), frozen(value)
+        kind, value = _field_type(annotations[name], values[name]), make_hashable(value)
         if name in ("image_size", "patch_size") and not _has_type(value, kind):
             value = (value, value) if isinstance(value, int) else value
         if value != values[name] and not _has_type(value, kind):
@@ -63,7 +63,7 @@ def with_fields(module: ModuleT, /, **fields: Any) -> ModuleT:
 
 def with_execution(module: ModuleT, precision: str, **switches: bool) -> ModuleT:
     """Sets `precision` and switches such as `remat`, or raises an error if the model lacks one."""
-    known, resolved = fields_of(body_of(module)), hardware.resolve_precision(precision)
+    known, resolved = fields_of(backbone_of(module)), hardware.resolve_precision(precision)
     fields: dict[str, Any] = {name: on for name, on in switches.items() if name in known}
     lacking = [name for name, on in switches.items() if on and name not in known]
     if has_precision(module) and "precision" in known:
@@ -72,24 +72,24 @@ def with_execution(module: ModuleT, precision: str, **switches: bool) -> ModuleT
         lacking.append("precision")
     if lacking:
         raise UserError(
-            f"Nothing would read {lacking[0]}: {type(body_of(module)).__name__} has no field of "
-            "that name to take it."
+            f"{lacking[0]} would have no effect, because {type(backbone_of(module)).__name__} has "
+            "no field of that name. Leave it out, or add the field."
         )
     return with_fields(module, **fields)
 
 
 def size_fields(module: nn.Module, size: Any) -> dict[str, Any]:
     """Returns the field that sets a module's image size, in the module's form, or {} if none."""
-    fields = fields_of(body_of(module))
+    fields = fields_of(backbone_of(module))
     if "image_size" not in fields:
         return {}
     is_one_side = isinstance(fields["image_size"], int) and not isinstance(size, int)
     return {"image_size": size[0] if is_one_side and size[0] == size[1] else size}
 
 
-def plainly_run(module: ModuleT) -> ModuleT:
+def without_scan_or_remat(module: ModuleT) -> ModuleT:
     """Turns off `remat` and `scan_layers`, which would hide layers from `nn.intercept_methods`."""
-    switches = {"remat", "scan_layers"}.intersection(fields_of(body_of(module)))
+    switches = {"remat", "scan_layers"}.intersection(fields_of(backbone_of(module)))
     return with_fields(module, **dict.fromkeys(switches, False))
 
 
@@ -103,13 +103,13 @@ def objects_of(module: nn.Module) -> dict[str, Any]:
     return {
         name: value
         for name, value in fields_of(module).items()
-        if not is_plain(frozen(value)) and value is not built_in.get(name)
+        if not is_plain(make_hashable(value)) and value is not built_in.get(name)
     }
 
 
-def is_stock(module: nn.Module) -> bool:
+def is_built_in(module: nn.Module) -> bool:
     """Returns whether a backbone runs only this package's code: no user's class or layer."""
-    return is_ours(module) and not objects_of(body_of(module))
+    return has_built_in_class(module) and not objects_of(backbone_of(module))
 
 
 def is_plain(value: Any) -> bool:
@@ -119,10 +119,10 @@ def is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def frozen(value: Any) -> Any:
+def make_hashable(value: Any) -> Any:
     """Turns lists into tuples, so that `jit` can hash them, and NumPy's numbers into Python's."""
     if type(value) in (list, tuple):
-        return tuple(map(frozen, value))
+        return tuple(map(make_hashable, value))
     return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
-from vit_jax.models.backbone import Size, channels_of, is_dense, is_ours, size_of
+from vit_jax.models.backbone import Size, channels_of, has_built_in_class, is_dense, size_of
 from vit_jax.models.fields import with_fields
 from vit_jax.models.layers import Dense
 from vit_jax.models.params.tree import (
@@ -52,7 +52,7 @@ class Scaling(NamedTuple):
 
 def head_layers(module: Any, size: Size | None = None) -> tuple[str, ...]:
     """Returns the `/`-joined names of the head's layers. A top-level parameter counts as one."""
-    if is_ours(module) or is_dense(module):
+    if has_built_in_class(module) or is_dense(module):
         return ("head",)
     count = module.num_classes or 1
     before = param_shapes(with_fields(module, num_classes=count), size)
@@ -95,7 +95,9 @@ def can_scale_head(module: nn.Module, size: Size) -> bool:
         require_linear_head(module, size)
     except UserError:
         return False
-    return is_ours(module) or f"{head_layers(module, size)[0]}/bias" in param_shapes(module, size)
+    return has_built_in_class(module) or f"{head_layers(module, size)[0]}/bias" in param_shapes(
+        module, size
+    )
 
 
 def scaled_head(module: nn.Module, params: Params, size: Size, scaling: Scaling) -> Params:
@@ -117,13 +119,13 @@ def require_linear_head(module: nn.Module, size: Size) -> None:
                 f"{type(module).__name__} ends in more than that; use method=full."
             )
 
-    if not is_ours(module):
+    if not has_built_in_class(module):
         jax.eval_shape(check, abstract_params(module, size), _one_image(module, size))
 
 
 def require_logits(module: Any, size: Size) -> None:
     """Raises an error unless the model returns one row of logits for each image."""
-    if is_ours(module):
+    if has_built_in_class(module):
         if "unpooled" in getattr(module, "classifier", ""):
             raise UserError("An unpooled model can't classify; set --config.model.classifier.")
         return
@@ -160,7 +162,7 @@ def _run_up_to_head(module: Any, params: Params, images: Images) -> tuple[Array,
 
     with nn.intercept_methods(skip_head):
         output = run()
-    if len(calls) != 1 or not (calls[0][0].ndim == 2 or is_ours(module)):
+    if len(calls) != 1 or not (calls[0][0].ndim == 2 or has_built_in_class(module)):
         raise UserError(
             f"Features are the vector that a head reads, and {type(module).__name__} has no single "
             "layer that takes one to num_classes outputs."

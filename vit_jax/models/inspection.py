@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
-from vit_jax.models.backbone import body_of, channels_of, is_dense, is_resizable, size_of
-from vit_jax.models.fields import plainly_run
+from vit_jax.models.backbone import backbone_of, channels_of, is_dense, is_resizable, size_of
+from vit_jax.models.fields import without_scan_or_remat
 from vit_jax.models.params.tree import Params, flatten, input_kernels
 from vit_jax.models.pooling import AttentionPooling
 from vit_jax.models.pvt import POOLED_GRID, PyramidVisionTransformer
@@ -70,7 +70,7 @@ class BlockLayout(NamedTuple):
 
 def transformer_of(module: Network) -> Transformer:
     """Returns the module's ViT or PVT, or raises an error if its attention can't be drawn."""
-    body = body_of(module)
+    body = backbone_of(module)
     if not isinstance(body, Transformer):
         raise UserError(
             f"A {type(body).__name__} has no attention that can be drawn; ViT and PVT have."
@@ -112,7 +112,7 @@ def _record_weights(
         return output
 
     with nn.intercept_methods(record):
-        plain = plainly_run(module)
+        plain = without_scan_or_remat(module)
         plain.apply(variables, images, train=False, method=None if body is module else "features")
     return blocks, pooling
 
@@ -199,14 +199,14 @@ def first_filters(module: Network, params: Params) -> Float[np.ndarray, "kh kw c
     if channels_of(module) == 3:
         found = [x for key, x in arrays.items() if key.endswith("kernel") and x.shape[2:-1] == (3,)]
     else:  # A depthwise kernel has the shape of a grey one.
-        found = [arrays[name] for name in input_kernels(body_of(module))]
+        found = [arrays[name] for name in input_kernels(backbone_of(module))]
     found = [x for x in found if x.ndim == 4]
     return np.asarray(found[0]) if len(found) == 1 else None
 
 
 def position_tables(module: Network, params: Params) -> dict[Grid, Float[Array, "1 slots width"]]:
     """Returns each position table, learned or sin-cos, keyed by its grid."""
-    body, size = body_of(module), size_of(module)
+    body, size = backbone_of(module), size_of(module)
     if isinstance(body, VisionTransformer) and body.position_embedding == "sincos2d":
         return {body.grid(size): sincos_table(body.grid(size), body.hidden_size)}
     grids = body.position_grids(size) if is_resizable(body) else {}

@@ -272,10 +272,10 @@ class PyramidVisionTransformer(nn.Module):
         return known_depths(names)
 
     @property
-    def idle_fields(self) -> dict[str, str]:
+    def unused_fields(self) -> dict[str, str]:
         """Those that the others leave with no effect."""
         reduces = self.linear_attention or max(self.sr_ratios) > 1
-        return checks.idle(
+        return checks.reasons_for_unused(
             sr_ratios=(self.linear_attention, "linear attention pools to 7x7 instead"),
             reduction_norm_eps=(not reduces, "no stage is reduced"),
             position_resize=(self.version == 2, "PVTv2 has no position tables"),

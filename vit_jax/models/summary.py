@@ -26,14 +26,14 @@ def architecture(module: Any, params: Params | None, size: backbone.Size | None 
     count = parameter_count(shapes_of(params) if params else param_shapes(module))
     name, counts = type(module).__name__, f"{count:,} parameters, {module.num_classes} classes"
     if backbone.is_dense(module):
-        return f"{name} on {type(backbone.body_of(module)).__name__}, {counts}"
+        return f"{name} on {type(backbone.backbone_of(module)).__name__}, {counts}"
     size = backbone.size_of(module) if backbone.is_resizable(module) else size
     return f"{name}, {counts}, {size[0]}x{size[1]} px" if size else f"{name}, {counts}"
 
 
 def _attention_kernels(module: Any, train: bool) -> list[str]:
     """Returns the names of the kernels that the model's attention is known to run on."""
-    body, precision = backbone.body_of(module), backbone.precision_of(module)
+    body, precision = backbone.backbone_of(module), backbone.precision_of(module)
     has_dropout = train and getattr(body, "attention_dropout_rate", 0) > 0
     head_sizes = getattr(body, "head_sizes", ())
     kernels = {kernel_name(size, precision, drops_weights=has_dropout) for size in head_sizes}

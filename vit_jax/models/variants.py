@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import flax.linen as nn
 
 from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
-from vit_jax.models.backbone import DEFAULT_IMAGE_SIZE, is_ours, is_resizable
+from vit_jax.models.backbone import DEFAULT_IMAGE_SIZE, has_built_in_class, is_resizable
 from vit_jax.models.baselines.resnet import ResNet
 from vit_jax.models.baselines.t2t import TokensToTokenViT as T2T
 from vit_jax.models.baselines.tnt import TransformerInTransformer as TNT
@@ -108,7 +108,7 @@ def with_head(backbone: nn.Module, head: str) -> DenseModel:
     if is_resizable(backbone):
         backbone = with_fields(backbone, image_size=backbone.image_size or DEFAULT_IMAGE_SIZE)
     # The classifier's own head is never built, but a user's module may not accept 0 classes.
-    return HEADS[head](with_fields(backbone, num_classes=0 if is_ours(backbone) else 1))
+    return HEADS[head](with_fields(backbone, num_classes=0 if has_built_in_class(backbone) else 1))
 
 
 def require_head(head: str) -> None:

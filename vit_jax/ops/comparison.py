@@ -18,7 +18,7 @@ _LEAST_SCALE = 0.01  # Some gradients are zero but for rounding, such as a lone 
 _PERIOD = 1_000_003  # A prime, so that a large array's rows do not repeat.
 
 
-def errors(
+def relative_errors(
     fast: Function, plain: Function, shapes: Mapping[str, Sequence[int]], precision: str
 ) -> dict[str, float]:
     """Returns the relative error of `fast` in the output, and in each input's gradient.
@@ -42,7 +42,7 @@ def errors(
     return dict(zip(names, map(_error, actual, expected), strict=True))
 
 
-def fault(errors: Mapping[str, float], precision: str) -> str | None:
+def describe_fault(errors: Mapping[str, float], precision: str) -> str | None:
     """Describes the first error that is too large to be rounding, or returns None if none is."""
     for name, error in errors.items():
         if not np.isfinite(error):
@@ -74,7 +74,7 @@ def attention_errors(shape: attention.Shape, precision: str) -> dict[str, float]
     fast = shifted(lambda query, key, value: attention.attention(query, key, value, precision))
     lengths = {"query": queries, "key": keys, "value": keys}
     shapes = {name: (batch, length, heads, size) for name, length in lengths.items()}
-    return errors(fast, shifted(plain), shapes, precision)
+    return relative_errors(fast, shifted(plain), shapes, precision)
 
 
 def _plain_attention(query: Array, key: Array, value: Array) -> Array:

@@ -40,7 +40,7 @@ def track_average(decay: float) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def swapped(params: Params, optimizer: Any) -> tuple[Params, Any]:
+def swap_ema(params: Params, optimizer: Any) -> tuple[Params, Any]:
     """Exchanges the weights with their average, if there is one.
 
     Checkpoints are stored so, and evaluation reads the same: the model is the average.

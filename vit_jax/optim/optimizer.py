@@ -25,7 +25,7 @@ _DECAYED = {
 }
 
 
-class Rates(NamedTuple):
+class Hyperparameters(NamedTuple):
     """The optimizer's settings that can change without recompiling the step."""
 
     lr: Any
@@ -54,7 +54,7 @@ def make_optimizer(settings: Settings, roles: Roles) -> optax.GradientTransforma
     def update(gradient: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         return _stages(settings, roles, extra["rates"]).update(gradient, state, params)
 
-    init = _stages(settings, roles, Rates(0.0, 0.0, 1.0, 1.0)).init
+    init = _stages(settings, roles, Hyperparameters(0.0, 0.0, 1.0, 1.0)).init
     return optax.GradientTransformationExtraArgs(init, update)
 
 
@@ -87,7 +87,7 @@ def require_usable(name: str, params: Any) -> None:
         raise UserError(f"The optimizer {name} is to be scored on other weights than it trains.")
 
 
-def require_effect(rates: Rates, decay_on: str, roles: Mapping[str, Role]) -> None:
+def require_effect(rates: Hyperparameters, decay_on: str, roles: Mapping[str, Role]) -> None:
     """Refuses a rate that would reach none of the parameters, or not know where they lie."""
     if rates.layer_decay != 1 and (lost := [x for x in roles if roles[x].depth is None]):
         raise UserError(
@@ -106,7 +106,7 @@ def require_effect(rates: Rates, decay_on: str, roles: Mapping[str, Role]) -> No
         )
 
 
-def _stages(settings: Settings, roles: Roles, rates: Rates) -> Any:
+def _stages(settings: Settings, roles: Roles, rates: Hyperparameters) -> Any:
     """Returns the optimizer as a chain. Checkpoints store each stage's state under its name."""
     clip, decay, rate = settings.grad_norm_clip, rates.weight_decay, -rates.lr
     if settings.optimizer in REGISTERED:  # It applies the rate itself, wherever it chooses to.
@@ -149,7 +149,7 @@ def _moments(settings: Settings, roles: Roles) -> optax.GradientTransformation:
     return optax.partition({"muon": muon, "adam": adam}, labels)
 
 
-def _scale_by_layer(rates: Rates, roles: Roles) -> optax.GradientTransformation:
+def _scale_by_layer(rates: Hyperparameters, roles: Roles) -> optax.GradientTransformation:
     """Returns a stage that scales the updates of the head, and of each layer by its depth."""
 
     def update(changes: Any, state: Any, params: Any = None) -> tuple[Any, Any]:

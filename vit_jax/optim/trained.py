@@ -11,7 +11,7 @@ from vit_jax.models.params.tree import Params, flatten, nest
 _PARTS = {"lora": ("head", "statistics"), "linear": ("head",)}
 
 
-def divided(
+def split_frozen(
     method: str, params: Params, roles: Roles, frozen_share: float = 0.0
 ) -> tuple[Params, Params]:
     """Splits the parameters into the frozen and the trained, for `method` and `frozen_share`."""

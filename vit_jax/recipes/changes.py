@@ -43,7 +43,7 @@ def settings_for(
         recipe = values_to_resume(stored, recipe, recipe_name)
     elif recipe_name and given.get("problem") == "regression":
         recipe = _for_regression(recipe, recipe_name)
-    settings = read_values(changed(recipe, given) | {"recipe": recipe_name})
+    settings = read_values(apply_changes(recipe, given) | {"recipe": recipe_name})
 
     # A run that has begun can't drop a key, since that would make it another run.
     began_with = flatten(stored_values(stored)) if stored else {}
@@ -85,7 +85,7 @@ def _report_ignored_model_keys(
             unused_keys.report_unused(settings, key, "None keeps the variant's value for this key")
 
 
-def changed(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def apply_changes(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a recipe's values with the given ones in their place.
 
     A given key also replaces its other spelling, and its values in a sweep. A learning rate that
@@ -118,7 +118,7 @@ def _pinned(values: Mapping[str, Any], given: Collection[str]) -> Any:
         return text
     if "sweep" in given:
         raise UserError(f"{both[0]} is both set and swept; leave it out of one of the two flags.")
-    return sweep.pinned(text, {key: flatten(values)[key] for key in both})
+    return sweep.pin_values(text, {key: flatten(values)[key] for key in both})
 
 
 def _is_built_in(settings: Settings) -> bool:

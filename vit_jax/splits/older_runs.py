@@ -18,7 +18,7 @@ from vit_jax.splits.owner import PARTS, SplitOwner
 from vit_jax.weights.seen import SeenImages
 
 
-def completed(seen: SeenImages, dataset: Any) -> SeenImages:
+def complete_record(seen: SeenImages, dataset: Any) -> SeenImages:
     """Returns a full record if `seen` is an older run's on this data, and otherwise `seen`."""
     if not (run := seen.older_run) or not (splits := _splits_of_run(dataset, run)):
         return seen

@@ -62,7 +62,7 @@ def choose_scored(
       seen: the model's record, if it has one.
       is_dense: whether the data is a dense model's, which may lack an evaluation split.
     """
-    seen = seen and older_runs.completed(seen, dataset)
+    seen = seen and older_runs.complete_record(seen, dataset)
     holds_out = getattr(dataset, "holds_out", False)
     own = None
     if not (spec or holds_out):

@@ -44,7 +44,7 @@ Rows = Float[Array, "batch classes"]
 _TEACHER = "@teacher"  # Its branch among the job's constants. No layer can have that name.
 
 
-def advice(logits: Rows, how: DistillationSettings) -> Rows:
+def targets_from_teacher(logits: Rows, how: DistillationSettings) -> Rows:
     """Converts a teacher's logits to the soft or hard targets of its student."""
     if how.targets == "hard":
         return jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
@@ -97,17 +97,19 @@ class Distillation(SingleLabel):
         params, order = dict(params), np.array(self.order)
         targets = self._targets(batch, len(order)) * (batch["label"] != NO_LABEL)[:, None]
         if self.how.once:  # They are mixed as labels are.
-            targets = jnp.hstack([targets, advice(batch["outputs"][:, order], self.how)])
+            targets = jnp.hstack([targets, targets_from_teacher(batch["outputs"][:, order], self.how)])
         views, targets = batch_augment.apply(batch, targets, self.aug, self.view)
         if self.how.once:
             targets, teacher_targets = jnp.hsplit(targets, 2)
         else:
             teacher = Forward(self.teacher, params.pop(_TEACHER))
-            logits = teacher(on_device.converted(views, self.view, self.teacher_preprocessing))
-            teacher_targets = advice(logits.astype(jnp.float32)[:, order], self.how)
+            logits = teacher(
+                on_device.convert_preprocessing(views, self.view, self.teacher_preprocessing)
+            )
+            teacher_targets = targets_from_teacher(logits.astype(jnp.float32)[:, order], self.how)
 
         student = Forward(self.module, params, key)
-        images = on_device.converted(views, self.view, self.preprocessing)
+        images = on_device.convert_preprocessing(views, self.view, self.preprocessing)
         has_token = getattr(self.module, "distillation_token", False)
         both = student(images, method="token_logits") if has_token else [student(images)] * 2
         for_labels, for_teacher = (x.astype(jnp.float32) for x in both)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from vit_jax.data.pipeline.loader import Feed
 from vit_jax.errors import UserError
-from vit_jax.metrics.scorer import Means, Scorer
+from vit_jax.metrics.scorer import MeanScorer, Scorer
 from vit_jax.models.head import Scaling
 from vit_jax.models.params.tree import Params
 
@@ -102,7 +102,7 @@ class Job:
     chance_loss: float | None = None
     probe: Callable[[Params], dict[str, float]] | None = None
     saves_last: bool = True
-    scorer: Callable[[], Scorer] = Means
+    scorer: Callable[[], Scorer] = MeanScorer
     score_names: tuple[str, ...] = ()
     scaling: Scaling | None = None
     calibration: Calibration | None = None

@@ -21,7 +21,7 @@ from vit_jax.data.source import Address, checked_splits
 from vit_jax.data.unlabelled import open_images, without_labels
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
-from vit_jax.metrics.scorer import Means, Rows, Scorer
+from vit_jax.metrics.scorer import MeanScorer, Rows, Scorer
 from vit_jax.models.backbone import size_of
 from vit_jax.models.methods.mae import images_of, patches_of
 from vit_jax.models.params.tree import Params
@@ -106,7 +106,7 @@ class Reconstruction:
         return levels.round().astype(jnp.uint8)
 
 
-class Sketches(Means):
+class ReconstructionScorer(MeanScorer):
     """MAE's `Scorer`, which averages the loss and draws a few reconstructions in any `folder`."""
 
     def __init__(self, folder: Path | None) -> None:
@@ -134,7 +134,7 @@ class Mae(Task):
         """Opens a folder of images, or a classifier's data set."""
         address = start.address_of(settings)
         dataset = open_images(address, given)
-        start.require_heeded(address, dataset)
+        start.require_data_keys_used(address, dataset)
         splits = checked_splits(dataset, settings.pp.train, settings.pp.test)
         return start.Data.of(dataset, (), *splits)
 
@@ -180,7 +180,7 @@ class Mae(Task):
             loader_for(without_labels(split), weights.preprocessing, settings, cache_mb)
             for split, cache_mb in ((data.train, settings.cache_mb), (data.test, 0))
         )
-        scorer: Callable[[], Scorer] = partial(Sketches, context.folder)
+        scorer: Callable[[], Scorer] = partial(ReconstructionScorer, context.folder)
         return Job(task, train, test, context.total_steps, scorer=scorer, score_names=("loss",))
 
     def weights_to_score(self, source: str) -> Weights:
@@ -197,4 +197,4 @@ class Mae(Task):
         """Returns an evaluation that draws some reconstructions in `out`."""
         feed: Feed = Loader(without_labels(dataset.split(split)), weights.preprocessing)
         task = Reconstruction(weights.module, weights.preprocessing)
-        return Evaluation(task, feed, 64, Sketches(out))
+        return Evaluation(task, feed, 64, ReconstructionScorer(out))

@@ -18,7 +18,7 @@ from vit_jax.data.pipeline.loader import Feed, Loader
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
 from vit_jax.metrics.custom import with_metrics
-from vit_jax.metrics.scorer import Combined, Means, Rows, Scorer
+from vit_jax.metrics.scorer import CombinedScorer, MeanScorer, Rows, Scorer
 from vit_jax.models.params.tree import Params
 from vit_jax.tasks.base import Context, Evaluation
 from vit_jax.tasks.classification.losses import Classification
@@ -193,7 +193,9 @@ class _BoundObjective(Classification):
         return scores | ({"logits": self._logits(params, batch)} if self.with_logits else {})
 
     def scorer(self, classes: Sequence[str]) -> Any:
-        return Combined(self.usual.scorer(classes), _OwnMeans()) if self.usual else _OwnMeans()
+        return (
+            CombinedScorer(self.usual.scorer(classes), _OwnMeans()) if self.usual else _OwnMeans()
+        )
 
     def _own_scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
         images = to_model_input(batch["image"], batch.get("box"), self.preprocessing)
@@ -211,7 +213,7 @@ class _BoundObjective(Classification):
         return {name: jnp.asarray(values, jnp.float32) for name, values in scores.items()}
 
 
-class _OwnMeans(Means):
+class _OwnMeans(MeanScorer):
     """Averages the objective's own scores, and leaves out the usual ones."""
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:

@@ -21,7 +21,7 @@ from vit_jax.models.variants import BUILT_IN
 from vit_jax.weights import adapt
 from vit_jax.weights.augreg import augreg_filename
 from vit_jax.weights.sources import read_weights
-from vit_jax.weights.weights import Weights, initialised
+from vit_jax.weights.weights import Weights, initialise_weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -113,12 +113,12 @@ class Origin(NamedTuple):
         """Loads or initialises the weights. `given` is the model that was passed to `train`."""
         fields = dict(self.fields)
         if self.seed is not None:
-            return initialised(models.get_model(self.name), self.seed, fields)
+            return initialise_weights(models.get_model(self.name), self.seed, fields)
         if self.name == GIVEN_MODEL and given:
             return adapt.with_overrides(given, fields)
         if self.into:
             name, seed = self.into
-            return adapt.in_variant(read_weights(self.name, {}), name, fields, seed)
+            return adapt.load_into_variant(read_weights(self.name, {}), name, fields, seed)
         return read_weights(self.name, fields, with_decoder=self.with_decoder)
 
     def with_fields(self, **fields: Any) -> Self:
@@ -140,7 +140,7 @@ def open_data(settings: Settings, given: Any = None) -> Dataset:
     """Opens the classifier's data set that the settings name, or the `given` one."""
     address = address_of(settings)
     dataset: Dataset = open_source(address, "classes", given)
-    require_heeded(address, dataset)
+    require_data_keys_used(address, dataset)
     if settings.problem not in (None, problem_of(dataset)):
         raise UserError(
             f"problem={settings.problem} needs a table of labels, and {settings.dataset} is "
@@ -149,7 +149,7 @@ def open_data(settings: Settings, given: Any = None) -> Dataset:
     return dataset
 
 
-def require_heeded(address: Address, dataset: Any) -> None:
+def require_data_keys_used(address: Address, dataset: Any) -> None:
     """Refuses a key for tables, if a classifier's data is none."""
     given = [key for key in TABLE_KEYS if getattr(address, key)]
     if given and not getattr(dataset, "reads_columns", False):

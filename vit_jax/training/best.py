@@ -15,7 +15,7 @@ from vit_jax.metrics import custom
 from vit_jax.models.params.tree import Params
 from vit_jax.recipes.stored import stored_config
 from vit_jax.tasks.job import Choice, Job
-from vit_jax.training.evaluation import describe
+from vit_jax.training.evaluation import format_metrics
 from vit_jax.training.evaluator import RunEvaluator
 from vit_jax.training.resume import restore_newest
 from vit_jax.training.saver import Saver
@@ -79,7 +79,7 @@ class BestStep:
         self._images: dict[str, Any] = {
             "chosen_with": [job.train.split.fingerprint, split.fingerprint],
             "validation_labels": getattr(split, "label_fingerprint", None),
-            "validation_marks": earlier.get("validation_marks") or sample_hashes.marks_of(split),
+            "validation_marks": earlier.get("validation_marks") or sample_hashes.hash_sample(split),
         }
         if earlier and (
             earlier["chosen_with"] != self._images["chosen_with"]
@@ -104,7 +104,7 @@ class BestStep:
         require_score(metric, scores)
         is_best = self._sign * scores[metric] > self._sign * self._score and step > self._step
         verdict = "; the best" if is_best else ""
-        _LOG.info("Step %d, in validation: %s%s", step, describe(scores), verdict)
+        _LOG.info("Step %d, in validation: %s%s", step, format_metrics(scores), verdict)
         if is_best:
             self._step, self._score = step, scores[metric]
             scaling = self._evaluator.calibrate(step, params)
@@ -123,7 +123,7 @@ class BestStep:
             params = self._layout.place(self._saved.weights({}).params)
             feed, scorer = self._job.test, self._job.scorer()
             last = self._evaluator.score(self._step, params, None, feed, scorer)
-        _LOG.info("The best is step %d, with %s.", self._step, describe(dict(last)))
+        _LOG.info("The best is step %d, with %s.", self._step, format_metrics(dict(last)))
         scores = {f"best/{name}": score for name, score in last.items() if name not in _COUNTS}
         return {
             "best_step": self._step,

@@ -20,7 +20,7 @@ STEP_KEYS = (
 )
 
 
-class Programs:
+class CompiledSteps:
     """The training and evaluation steps of a task. Each compiles when it is first called.
 
     Runs can share these if they have an equal task and the same values of `STEP_KEYS`.
@@ -33,12 +33,14 @@ class Programs:
         self.roles: Roles = functools.partial(roles_of, module=self.module, size=self.size)
         self.optimizer = make_optimizer(settings, self.roles)
         self.traceable_update: Any = make_update(task, self.optimizer, settings.accum_steps, layout)
-        self.update = parallel.compiled(self.traceable_update, settings.precision, "training")
+        self.update = parallel.compile_on_devices(
+            self.traceable_update, settings.precision, "training"
+        )
         self.scores = compiled_scores(task, layout, settings.precision)
         self.first_optimizer_state = layout.on_state(self.optimizer.init)
-        self.merged = layout.on_state(lora.merged)
+        self.merged = layout.on_state(lora.merge_adapters)
 
 
 def compiled_scores(task: BoundTask, layout: Layout, precision: str) -> Callable[..., Any]:
     """Returns the evaluation step, which runs `task.scores` on all the devices."""
-    return parallel.compiled(layout.on_shares(task.scores), precision, "evaluation")
+    return parallel.compile_on_devices(layout.on_shares(task.scores), precision, "evaluation")

@@ -25,8 +25,8 @@ from vit_jax.tasks.classification.features import FeatureFeed
 from vit_jax.tasks.start import Data
 from vit_jax.training.learner import first_state
 from vit_jax.training.loop import RunSetup
-from vit_jax.training.reuse import Reuse
-from vit_jax.training.run import check_settings, make_job, open_data, open_workdir
+from vit_jax.training.run import check_settings, open_data, open_workdir, set_up_run
+from vit_jax.training.run_cache import RunCache
 from vit_jax.visualize.examples import SHOWN, draw_examples
 from vit_jax.weights.weights import Weights
 
@@ -49,9 +49,9 @@ def plan(
     inputs = [place for place in places if place.is_dir()]
     path = sheet or cache_folder() / "examples.png"
     with writing_file(path, "sheet", overwrite=overwrite or not sheet, inputs=inputs) as scratch:
-        cache = Reuse(is_dry=True)
+        cache = RunCache(is_dry=True)
         data = open_data(settings, cache, workdir)
-        setup = make_job(settings, workdir, data, cache)
+        setup = set_up_run(settings, workdir, data, cache)
         lines = _describe(setup, data)
         if _draw(settings, setup.job.train, data, setup.weights, scratch):
             lines.append(f"Examples, as the model will see them: {path}")

@@ -18,7 +18,7 @@ from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.errors import UserError
 from vit_jax.io.console import columns, progress_bar
 from vit_jax.io.spreadsheets import write_table
-from vit_jax.metrics.scorer import Means, Scorer
+from vit_jax.metrics.scorer import MeanScorer, Scorer
 from vit_jax.models.params.tree import Params
 from vit_jax.names import one_line
 from vit_jax.splits.scoring import SEEN_IN_TRAINING
@@ -49,7 +49,7 @@ class Evaluator:
         precision: str = "auto",
         layout: Layout = LAYOUTS["pmap"],
         scores: Callable[..., Any] | None = None,
-        scorer: Callable[[], Scorer] = Means,
+        scorer: Callable[[], Scorer] = MeanScorer,
     ) -> None:
         self._batch = parallel.evaluation_batch(batch, loader.split.size)
         self._scores = scores or compiled_scores(task, layout, precision)
@@ -58,7 +58,7 @@ class Evaluator:
 
     def __call__(self, params: Params) -> dict[str, float]:
         """Returns `examples`, each metric, and `skipped`, for parameters on the devices."""
-        scorer, examples, own = self._scorer(), 0, parallel.own_examples
+        scorer, examples, own = self._scorer(), 0, parallel.local_examples
         split, damaged = self._loader.split, []
         with (
             contextlib.closing(self._loader.evaluation(self._batch)) as batches,
@@ -95,7 +95,7 @@ def write_classes(table: Sequence[Sequence[Any]], folder: Path | None) -> None:
         _LOG.info("%s", columns(cells))
 
 
-def describe(metrics: dict[str, float]) -> str:
+def format_metrics(metrics: dict[str, float]) -> str:
     """Returns an evaluation's metrics, or a run's results, as one line of text."""
     means = [f"{name} {x:.4f}" for name, x in metrics.items() if not _NOT_SUMMARISED.match(name)]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""

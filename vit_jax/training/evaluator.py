@@ -11,9 +11,9 @@ from vit_jax.data.pipeline.loader import Feed
 from vit_jax.errors import NotFiniteOutputError
 from vit_jax.metrics.scorer import Scorer
 from vit_jax.models.head import Scaling, scaled_head, split_head
-from vit_jax.models.params.tree import Params, overlaid
+from vit_jax.models.params.tree import Params, merge_params
 from vit_jax.tasks.job import Job
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.evaluation import Evaluator
 from vit_jax.training.monitor import NotFiniteError
 from vit_jax.weights.weights import Weights
@@ -28,7 +28,7 @@ class RunEvaluator:
       table: the last evaluation's scores for each class, if its scorer makes such a table.
     """
 
-    def __init__(self, job: Job, weights: Weights, programs: Programs, batch: int) -> None:
+    def __init__(self, job: Job, weights: Weights, programs: CompiledSteps, batch: int) -> None:
         self._job, self._programs, self._batch = job, programs, batch
         self._weights = dataclasses.replace(weights, params={})  # Only the devices keep them.
         self.table: list[Any] = []
@@ -45,7 +45,7 @@ class RunEvaluator:
         if scaling:
             module, size = self._weights.module, self._weights.preprocessing.size
             head = layout.fetch(split_head(module, params, size)[1])
-            params = overlaid(params, layout.place(scaled_head(module, head, size, scaling)))
+            params = merge_params(params, layout.place(scaled_head(module, head, size, scaling)))
         evaluate = Evaluator(
             self._job.task,
             feed,

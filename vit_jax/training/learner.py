@@ -8,13 +8,13 @@ from jaxtyping import Array
 
 from vit_jax.config.settings import Settings
 from vit_jax.models.methods import lora
-from vit_jax.models.params.tree import Params, flatten, overlaid
+from vit_jax.models.params.tree import Params, flatten, merge_params
 from vit_jax.optim import averaging
-from vit_jax.optim.optimizer import Rates, require_effect, require_usable
+from vit_jax.optim.optimizer import Hyperparameters, require_effect, require_usable
 from vit_jax.optim.schedule import make_schedule
-from vit_jax.optim.trained import divided
+from vit_jax.optim.trained import split_frozen
 from vit_jax.tasks.job import Arrays
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.resume import Restored
 from vit_jax.training.step import TOTAL, State, StepConstants
 
@@ -38,7 +38,7 @@ class Learner:
     def __init__(
         self,
         settings: Settings,
-        programs: Programs,
+        programs: CompiledSteps,
         params: Params,
         total_steps: int,
         restored: Restored | None = None,
@@ -71,14 +71,16 @@ class Learner:
 
     def model(self) -> Params:
         """Returns the parameters to evaluate: the moving average if any, with any LoRA merged."""
-        trained, _ = averaging.swapped(self._state.params, self._state.optimizer)
-        params = overlaid(self._fixed.frozen, trained)
+        trained, _ = averaging.swap_ema(self._state.params, self._state.optimizer)
+        params = merge_params(self._fixed.frozen, trained)
         return self._programs.merged(params) if self._uses_lora else params
 
     def to_save(self) -> tuple[Params, Any]:
         """Returns a checkpoint's `params` and `optimizer`, which last until the next update."""
-        trained, optimizer = averaging.swapped(self._state.params, self._state.optimizer)
-        return self.model(), self._optimizer_item(overlaid(self._fixed.frozen, trained), optimizer)
+        trained, optimizer = averaging.swap_ema(self._state.params, self._state.optimizer)
+        return self.model(), self._optimizer_item(
+            merge_params(self._fixed.frozen, trained), optimizer
+        )
 
     def _optimizer_item(self, params: Params, optimizer: Any) -> Any:
         """Returns all that a resume needs beside `model()`."""
@@ -90,27 +92,27 @@ class Learner:
         self, settings: Settings, restored: Restored, state: State, fixed: StepConstants
     ) -> tuple[State, StepConstants]:
         """Undoes `to_save`, given the `first_state` of the checkpoint's parameters."""
-        params = overlaid(fixed.frozen, state.params)
+        params = merge_params(fixed.frozen, state.params)
         like = self._optimizer_item(params, state.optimizer)
         optimizer = restored.checkpoint.as_tree("optimizer", restored.arrays["optimizer"], like)
         if self._uses_lora:
-            params, optimizer = overlaid(params, optimizer["adapted"]), optimizer["state"]
+            params, optimizer = merge_params(params, optimizer["adapted"]), optimizer["state"]
         roles = self._programs.roles
-        frozen, trained = divided(settings.method, params, roles, settings.frozen_share)
-        trained, optimizer = averaging.swapped(trained, optimizer)
+        frozen, trained = split_frozen(settings.method, params, roles, settings.frozen_share)
+        trained, optimizer = averaging.swap_ema(trained, optimizer)
         return State(np.int32(restored.step), trained, optimizer), fixed._replace(frozen=frozen)
 
 
 def first_state(
-    settings: Settings, programs: Programs, params: Params
+    settings: Settings, programs: CompiledSteps, params: Params
 ) -> tuple[State, StepConstants]:
     """Returns the step's arguments for a new run, with only the shapes of the optimizer's state."""
     if settings.method == "lora":
         params = lora.with_adapters(
             params, settings.lora, settings.seed, programs.module, programs.size
         )
-    frozen, trained = divided(settings.method, params, programs.roles, settings.frozen_share)
-    rates = Rates(*map(np.float32, Rates.of(settings)))
+    frozen, trained = split_frozen(settings.method, params, programs.roles, settings.frozen_share)
+    rates = Hyperparameters(*map(np.float32, Hyperparameters.of(settings)))
     require_usable(programs.settings.optimizer, trained)
     require_effect(rates, programs.settings.weight_decay_on, programs.roles(flatten(trained)))
     state = State(np.int32(0), trained, jax.eval_shape(programs.optimizer.init, trained))

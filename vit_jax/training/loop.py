@@ -22,7 +22,7 @@ from vit_jax.tasks.job import Job
 from vit_jax.training import evaluation, run_splits
 from vit_jax.training.best import BestStep
 from vit_jax.training.collapse import CollapseWatch
-from vit_jax.training.compiled_steps import Programs
+from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.evaluator import RunEvaluator
 from vit_jax.training.learner import Learner
 from vit_jax.training.logging.profiler import Profiler
@@ -41,7 +41,7 @@ class RunSetup(NamedTuple):
     job: Job
     weights: Weights
     settings: Settings
-    programs: Programs
+    programs: CompiledSteps
     restored: Restored | None
 
 
@@ -193,7 +193,7 @@ class Trainer:
         params = self._learner.model()
         metrics = self._evaluator.score(step, params, self._scaling, job.test, job.scorer())
         speed = metrics["examples"] / (time.perf_counter() - started) / jax.device_count()
-        text = evaluation.describe({**metrics, **job.notes})
+        text = evaluation.format_metrics({**metrics, **job.notes})
         _LOG.info("Step %d/%d: %s", step, self.total_steps, text)
         return metrics, job.task.scalars(metrics) | {"img_sec_core_test": speed}
 

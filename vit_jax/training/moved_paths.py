@@ -16,7 +16,7 @@ _DATA = ("dataset", "class_table", "unlabelled", *_SPLITS)
 KEYS = ("dataset", "class_table", "unlabelled", "pretrained", "pretrained_dir")
 
 
-def resolved(path: str) -> Location:
+def resolve_path(path: str) -> Location:
     """Returns the absolute form of a path or a bucket's address."""
     return as_path(path).resolve()
 
@@ -35,7 +35,7 @@ def unchanged_keys(
     other data, since a fingerprint knows files by their names.
     """
     both = [x for x in (*KEYS, *_SPLITS) if before[x] and now[x] and isinstance(before[x], str)]
-    paths = {key: (resolved(before[key]), resolved(now[key])) for key in both}
+    paths = {key: (resolve_path(before[key]), resolve_path(now[key])) for key in both}
     same = {key for key, (old, new) in paths.items() if old == new}
     local = {}
     for key, (old, new) in paths.items():

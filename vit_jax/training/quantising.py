@@ -69,7 +69,7 @@ def export_int8(
     from vit_jax.export.onnx import graphs, int8
 
     weights.require_trained_head()
-    task, weights = USUAL["classes"], export.plain(weights)
+    task, weights = USUAL["classes"], export.plain_weights(weights)
     dataset = scoring.open_data(source, weights, task, Address(data))
     chosen = choose_scored(dataset, split, weights.seen)
     scored = chosen.split.name
@@ -91,7 +91,7 @@ def export_int8(
         _LOG.info(
             "Calibrating on %d images of %s, and scoring %s.", images.size, calibration, scored
         )
-        graph = int8.quantised(exact, _read_normalised(images, weights))
+        graph = int8.quantise(exact, _read_normalised(images, weights))
         results = {"float32": score(exact), "int8": score(graph)}
         name = PROBLEMS[weights.problem].score_names[0]
         before, after = results["float32"][name], results["int8"][name]

@@ -1,4 +1,4 @@
-"""Sets a run up and starts it. Read `train`, then `make_job`, and then `loop.Trainer`."""
+"""Sets a run up and starts it. Read `train`, then `set_up_run`, and then `loop.Trainer`."""
 
 import contextlib
 import dataclasses
@@ -15,14 +15,14 @@ from vit_jax.config import unused_keys
 from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import Settings
 from vit_jax.data.augment import custom
-from vit_jax.data.pixel_range_survey import with_tones
+from vit_jax.data.pixel_range_survey import with_pixel_range
 from vit_jax.devices import hosts, parallel
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import UserError
 from vit_jax.identity import text_of
 from vit_jax.metrics import custom as custom_metrics
 from vit_jax.models import advice
-from vit_jax.models.backbone import body_of
+from vit_jax.models.backbone import backbone_of
 from vit_jax.models.fields import with_execution
 from vit_jax.models.summary import summary
 from vit_jax.names import quoted
@@ -37,14 +37,14 @@ from vit_jax.tasks.start import Data
 from vit_jax.tasks.table import chosen_task
 from vit_jax.training import run_splits
 from vit_jax.training.best import require_score
-from vit_jax.training.evaluation import describe
+from vit_jax.training.evaluation import format_metrics
 from vit_jax.training.logging import data_summary
 from vit_jax.training.loop import RunSetup, Trainer
 from vit_jax.training.resume import Restored, restore_newest
-from vit_jax.training.reuse import NOTHING, Own, Reuse
+from vit_jax.training.run_cache import NO_OBJECTS, RunCache, UserObjects
 from vit_jax.training.workdir import Workdir
-from vit_jax.weights.description import described, own_code
-from vit_jax.weights.weights import Params, Weights, body_digest
+from vit_jax.weights.description import module_to_json, user_code
+from vit_jax.weights.weights import Params, Weights, backbone_digest
 
 _LOG = logging.getLogger(__name__)
 
@@ -53,7 +53,10 @@ MakeProbe = Callable[[Weights], Callable[[Params], dict[str, float]]]
 
 
 def train(
-    settings: Settings, folder: str | Path, make_probe: MakeProbe | None = None, own: Own = NOTHING
+    settings: Settings,
+    folder: str | Path,
+    make_probe: MakeProbe | None = None,
+    own: UserObjects = NO_OBJECTS,
 ) -> dict[str, Any]:
     """Runs or resumes training in a folder, and returns the contents of its results.json.
 
@@ -66,19 +69,19 @@ def train(
     log = workdir.logging() if hosts.is_first() else contextlib.nullcontext()
     with log, fused_attention(settings.fused_attention):
         # The set-up is not kept in a variable, so that the host's copy of the weights is freed.
-        trainer = Trainer(make_job(settings, workdir, None, Reuse(own), make_probe), workdir)
+        trainer = Trainer(set_up_run(settings, workdir, None, RunCache(own), make_probe), workdir)
         trainer.run()
         results = hosts.on_first(workdir.results)
-        _LOG.info("The run has ended, with %s.", describe(results))
+        _LOG.info("The run has ended, with %s.", format_metrics(results))
         _LOG.info("Use it with --model=%s", quoted(workdir.path))
     return results
 
 
-def make_job(
+def set_up_run(
     settings: Settings,
     workdir: Workdir | None,
     data: Data | None = None,
-    cache: Reuse | None = None,
+    cache: RunCache | None = None,
     make_probe: MakeProbe | None = None,
 ) -> RunSetup:
     """Sets a run up, to start or to resume. It writes nothing.
@@ -90,7 +93,7 @@ def make_job(
       cache: the caller's own objects, and what earlier runs have read and compiled.
       make_probe: makes the few-shot probe that follows the run, if there is one.
     """
-    cache = cache or Reuse()
+    cache = cache or RunCache()
     task = task_of(settings, cache.own)
 
     # The data, and the record of the images that the model will have seen.
@@ -100,7 +103,7 @@ def make_job(
     total_steps = _count_steps(settings, data)
     _require_same_data_on_hosts(data)
     seen, notes = run_splits.record_seen(data, labelled, workdir)
-    data = run_splits.watched(data, labelled)
+    data = run_splits.watch_for_outages(data, labelled)
     if settings.leaks != "allow":
         run_splits.require_probes_unseen(seen, getattr(make_probe, "scored", ()))
 
@@ -133,31 +136,32 @@ def make_job(
     return RunSetup(job, weights, settings, programs, restored)
 
 
-def assemble(
-    settings: Settings, workdir: Workdir, cache: Reuse, data: Data, *, saves_last: bool
+def make_trial_trainer(
+    settings: Settings, workdir: Workdir, cache: RunCache, data: Data, *, saves_last: bool
 ) -> Trainer:
     """Returns the trainer for one run of a sweep, which may not want its last weights saved."""
-    setup = make_job(settings, workdir, data, cache)
+    setup = set_up_run(settings, workdir, data, cache)
     job = dataclasses.replace(setup.job, saves_last=saves_last)
     return Trainer(setup._replace(job=job), workdir)
 
 
-def open_workdir(folder: str | Path, settings: Settings, own: Own = NOTHING) -> Workdir:
+def open_workdir(folder: str | Path, settings: Settings, own: UserObjects = NO_OBJECTS) -> Workdir:
     """Opens a folder, unless its run had other settings, or other objects behind their names."""
     variant, task = start.variant_of(settings), task_of(settings, own)
-    module = body_of(own.weights.module) if own.weights else variant
+    module = backbone_of(own.weights.module) if own.weights else variant
     own_task = task if own.task or settings.task else None
     own_optimizer = optimizer.REGISTERED.get(settings.optimizer)
     augmentations = {
         f"augmentation {name}": x for name, x in custom.named(settings.aug.custom).items()
     }
     definitions = {
-        "model": None if module is None else described(module),
-        "start": own.weights and f"weights {body_digest(own.weights.params, with_head=True)[:16]}",
+        "model": None if module is None else module_to_json(module),
+        "start": own.weights
+        and f"weights {backbone_digest(own.weights.params, with_head=True)[:16]}",
         "task": own_task and text_of(own_task),
         "optimizer": own_optimizer and text_of(own_optimizer),
         "code": code_of(
-            model=module and own_code(module),
+            model=module and user_code(module),
             task=own_task,
             optimizer=own_optimizer,
             **augmentations,
@@ -182,25 +186,25 @@ def check_settings(settings: Settings) -> None:
     start.check_model(settings)
 
 
-def task_of(settings: Settings, own: Own = NOTHING) -> Task:
+def task_of(settings: Settings, own: UserObjects = NO_OBJECTS) -> Task:
     """Returns the caller's own task, or else the one that the settings choose."""
     return chosen_task(settings, own.task)
 
 
-def named_data(settings: Settings, own: Own = NOTHING) -> Data:
+def named_data(settings: Settings, own: UserObjects = NO_OBJECTS) -> Data:
     """Returns the splits as the data set names them, before their contents are looked at."""
     return task_of(settings, own).data(settings, own.data)
 
 
 def open_data(
-    settings: Settings, cache: Reuse, workdir: Workdir | None, data: Data | None = None
+    settings: Settings, cache: RunCache, workdir: Workdir | None, data: Data | None = None
 ) -> Data:
     """Returns a run's splits, kept apart by content, with a validation split if it needs one."""
     data = data or named_data(settings, cache.own)
     if data.owner is None:
         has_begun = bool(workdir and workdir.saved.steps())
         owner = run_splits.make_owner([settings], data, cache, workdir, has_begun)
-        data = run_splits.separated(data, owner)
+        data = run_splits.separate_splits(data, owner)
     calibrates = settings.calibrate and task_of(settings, cache.own).can_calibrate()
     return run_splits.with_validation(settings, data, calibrates=calibrates)
 
@@ -247,10 +251,10 @@ def _resumed_weights(
     return weights
 
 
-def _first_weights(settings: Settings, task: Task, data: Data, cache: Reuse) -> Weights:
+def _first_weights(settings: Settings, task: Task, data: Data, cache: RunCache) -> Weights:
     """Returns the weights that a new run starts from, with the data's pixel range."""
     weights = task.first_weights(settings, data, cache.weights)
-    preprocessing = with_tones(weights.preprocessing, settings.pp, (data.train, data.test))
+    preprocessing = with_pixel_range(weights.preprocessing, settings.pp, (data.train, data.test))
     return dataclasses.replace(weights, preprocessing=preprocessing)
 
 
@@ -263,7 +267,7 @@ def _configure_module(settings: Settings, weights: Weights) -> Weights:
     module = with_execution(
         weights.module, settings.precision, remat=settings.remat, scan_layers=settings.scan_layers
     )
-    described(module)  # A module that can't be saved is refused now.
+    module_to_json(module)  # A module that can't be saved is refused now.
     _LOG.info("%s", summary(module, train=True, params=weights.params))
     return dataclasses.replace(weights, module=module)
 

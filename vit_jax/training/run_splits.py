@@ -15,7 +15,7 @@ from vit_jax.splits.scoring import Scored
 from vit_jax.tasks import start
 from vit_jax.tasks.classification import calibration
 from vit_jax.tasks.start import Data
-from vit_jax.training.reuse import Reuse
+from vit_jax.training.run_cache import RunCache
 from vit_jax.training.workdir import Workdir
 from vit_jax.weights import seen_files
 from vit_jax.weights.seen import SeenImages
@@ -25,7 +25,7 @@ _LOG = logging.getLogger(__name__)
 
 
 def make_owner(
-    runs: Sequence[Settings], data: Data, cache: Reuse, workdir: Workdir | None, has_begun: bool
+    runs: Sequence[Settings], data: Data, cache: RunCache, workdir: Workdir | None, has_begun: bool
 ) -> SplitOwner:
     """Returns the owner of the splits for one run, or for all the runs of a sweep.
 
@@ -46,7 +46,7 @@ def make_owner(
     return SplitOwner(data.dataset, inherited, leaks, checked_at_start, keeps_hold_outs=is_older)
 
 
-def separated(data: Data, owner: SplitOwner) -> Data:
+def separate_splits(data: Data, owner: SplitOwner) -> Data:
     """Returns the data with no scored image, copy or group among its training images."""
     train, test = owner.separate(data.train, data.test)
     return data.replace(train=train, test=test, owner=owner)
@@ -90,7 +90,7 @@ def record_seen(
     return record, notes
 
 
-def watched(data: Data, labelled: Data) -> Data:
+def watch_for_outages(data: Data, labelled: Data) -> Data:
     """Returns the data, whose loaders now take an image that goes bad for an outage.
 
     `labelled` is the data before its task joined any unlabelled images to it.
@@ -131,7 +131,7 @@ def splits_to_json(train: Any, test: Any, earlier: Mapping[str, Any]) -> dict[st
         "test_fingerprint": test.fingerprint,
         "label_fingerprints": _label_fingerprints(train, test),
         "train_size": train.size,
-        "marks": earlier.get("marks") or sample_hashes.marks_of(train),
+        "marks": earlier.get("marks") or sample_hashes.hash_sample(train),
     }
 
 
@@ -181,7 +181,7 @@ def _label_fingerprints(train: Any, test: Any) -> dict[str, str | None]:
     return {role: getattr(split, "label_fingerprint", None) for role, split in splits.items()}
 
 
-def _seen_by_sources(runs: Sequence[Settings], data: Data, cache: Reuse) -> SeenImages | None:
+def _seen_by_sources(runs: Sequence[Settings], data: Data, cache: RunCache) -> SeenImages | None:
     """Returns what the runs' starting weights and teachers have seen between them."""
     origins = {
         origin.name: origin for run in runs if (origin := start.Origin.of(run, 0)).seed is None
@@ -189,4 +189,4 @@ def _seen_by_sources(runs: Sequence[Settings], data: Data, cache: Reuse) -> Seen
     records = [cache.seen_by(origin) for origin in origins.values()]
     teachers = dict.fromkeys(run.teacher for run in runs if run.teacher)
     records += [read_weights(teacher, {}).seen for teacher in teachers]
-    return SeenImages.union(older_runs.completed(x, data.dataset) for x in records if x)
+    return SeenImages.union(older_runs.complete_record(x, data.dataset) for x in records if x)

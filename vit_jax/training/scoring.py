@@ -22,12 +22,12 @@ from vit_jax.models.summary import summary
 from vit_jax.recipes.stored import stored_config
 from vit_jax.splits.scoring import Scored, WithSplit, choose_scored
 from vit_jax.tasks.base import Evaluation, Task
-from vit_jax.tasks.mae import Sketches
-from vit_jax.tasks.start import TABLE_KEYS, require_heeded
+from vit_jax.tasks.mae import ReconstructionScorer
+from vit_jax.tasks.start import TABLE_KEYS, require_data_keys_used
 from vit_jax.tasks.table import TASKS, USUAL
 from vit_jax.training.evaluation import Evaluator, write_classes
 from vit_jax.weights.adapt import with_merging
-from vit_jax.weights.sources import place_of
+from vit_jax.weights.sources import locate_source
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def open_data(source: str, weights: Weights, task: Task, data: Address) -> Any:
         address = address._replace(problem=config.get("problem"))
     dataset = task.open_for(weights, _inherit_data_keys(address, config))
     if target == "classes":
-        require_heeded(address, dataset)
+        require_data_keys_used(address, dataset)
     return dataset
 
 
@@ -160,14 +160,14 @@ def _add_metrics(job: Evaluation, names: str) -> Evaluation:
 
 def _list_output_files(job: Evaluation, target: str) -> Sequence[str]:
     """Returns the names of the files that may be written. Any others are checked afterwards."""
-    if isinstance(job.scorer, Sketches):
+    if isinstance(job.scorer, ReconstructionScorer):
         return ("reconstructions.png",)
     return getattr(job.scorer, "files", _DENSE_FILES.get(target, ()))
 
 
 def _read_run_config(source: str) -> dict[str, Any]:
     """Returns the config of the run at `source`, which is empty unless that is a workdir."""
-    return stored_config(workdir_of(place_of(source))) or {}
+    return stored_config(workdir_of(locate_source(source))) or {}
 
 
 def _find_registered_task(source: str) -> Task | None:

@@ -10,9 +10,9 @@ import optax
 from jaxtyping import Array
 
 from vit_jax.devices.sharding import Layout, Whole
-from vit_jax.models.params.tree import STATISTICS, Params, overlaid
+from vit_jax.models.params.tree import STATISTICS, Params, merge_params
 from vit_jax.ops.devices import AXIS
-from vit_jax.optim.optimizer import Rates
+from vit_jax.optim.optimizer import Hyperparameters
 from vit_jax.tasks.job import Arrays, BoundTask, NamedLosses
 
 TOTAL = ""  # The key of the whole loss, beside those of its terms.
@@ -30,7 +30,7 @@ class StepConstants(NamedTuple):
     """What an update reads but doesn't change. New values of these need no recompilation."""
 
     frozen: Params
-    rates: Rates
+    rates: Hyperparameters
     seed: Any
 
 
@@ -59,7 +59,7 @@ def make_update(
 
         @functools.partial(jax.value_and_grad, has_aux=True)
         def share_of_loss(params: Params, part: Arrays, key: Array) -> tuple[Array, Any]:
-            result = task.losses(overlaid(frozen, whole(params)), part, key)
+            result = task.losses(merge_params(frozen, whole(params)), part, key)
             total, statistics, terms = NamedLosses(
                 *(result if isinstance(result, tuple) else (result, {}))
             )

@@ -25,7 +25,7 @@ from vit_jax.training.logging import tracking
 from vit_jax.training.logging.events import open_events
 from vit_jax.training.logging.metrics_file import METRICS_FILE, read_metrics
 from vit_jax.training.logging.mirror import Mirror, mirrored
-from vit_jax.visualize.curves import draw_curves, thinned
+from vit_jax.visualize.curves import draw_curves, thin_rows
 from vit_jax.weights import seen_files
 from vit_jax.weights.description import differences
 
@@ -63,7 +63,7 @@ class Workdir:
         self._attached: dict[str, bytes | None] = {}
         self._tracker = settings.tracker
         tracking.require_installed(self._tracker)
-        if settings.dataset and moved_paths.resolved(settings.dataset) == self.path.resolve():
+        if settings.dataset and moved_paths.resolve_path(settings.dataset) == self.path.resolve():
             raise UserError(f"The workdir and the data can't both be {path}.")
         self._refuse_another_run()
 
@@ -205,7 +205,7 @@ class Workdir:
         with (self._local / METRICS_FILE).open("a") as stream:
             stream.write(json.dumps(self._rows[-1]) + "\n")
         self._track(self._rows[-1])
-        self._rows = thinned(self._rows)
+        self._rows = thin_rows(self._rows)
         for name, value in scalars.items():
             self._events().add_scalar(name, value, step)
 

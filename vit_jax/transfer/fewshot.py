@@ -76,7 +76,7 @@ class Probe:
                 f"The few-shot probe needs one label for each of {settings.dataset}'s images."
             )
         # A split that the user has named is scored whatever the model has seen, and is marked.
-        seen, is_named = seen and older_runs.completed(seen, dataset), bool(settings.pp.test)
+        seen, is_named = seen and older_runs.complete_record(seen, dataset), bool(settings.pp.test)
         owner = SplitOwner(dataset, None if is_named else seen)
         train, self.test = owner.separate(*start.choose_splits(dataset, settings))
         flattered = check_unseen(self.test, seen, is_named=True).seen if is_named else 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.settings import Settings
-from vit_jax.config.sweep import describe
+from vit_jax.config.sweep import describe_point
 from vit_jax.errors import UserError
 from vit_jax.io.console import columns
 from vit_jax.io.storage import Location
@@ -19,16 +19,16 @@ from vit_jax.tasks.keys import require_keys_read
 from vit_jax.training import dry_run as one_plan
 from vit_jax.training import run as one_run
 from vit_jax.training import run_splits
-from vit_jax.training.reuse import NOTHING, Own
+from vit_jax.training.run_cache import NO_OBJECTS, UserObjects
 from vit_jax.training.workdir import Workdir
 from vit_jax.transfer import vtab
 from vit_jax.transfer.fewshot import probes_for_training
-from vit_jax.transfer.sweep import Splits, Sweep, main_score, opened, sweep_splits
+from vit_jax.transfer.sweep import Splits, Sweep, main_score, open_sweep_workdir, sweep_splits
 
 _LOG = logging.getLogger(__name__)
 
 
-def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[str, Any]:
+def train(settings: Settings, folder: str | Path, own: UserObjects = NO_OBJECTS) -> dict[str, Any]:
     """Runs or resumes the work in a folder, and returns the contents of its results.json."""
     require_keys_read(settings, own.task)
     with fused_attention(settings.fused_attention):
@@ -39,12 +39,12 @@ def train(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[st
         return _run_sweep(settings, folder, own)
 
 
-def _run_sweep(settings: Settings, folder: str | Path, own: Own) -> dict[str, Any]:
+def _run_sweep(settings: Settings, folder: str | Path, own: UserObjects) -> dict[str, Any]:
     workdir, sweep = one_run.open_workdir(folder, settings, own), Sweep(settings, own)
     with workdir.logging():
         data, splits = _open(settings, own, sweep, workdir)
         run_splits.store_record(workdir, data.owner.record(splits.whole, splits.test), data.owner)
-        with opened(workdir, sweep) as heading:
+        with open_sweep_workdir(workdir, sweep) as heading:
             workdir.finish(sweep.run(data, splits, workdir.path) | heading)
             results = workdir.results()
             model = workdir.path / f"seed{results['tests'][0]['seed']}"
@@ -54,7 +54,7 @@ def _run_sweep(settings: Settings, folder: str | Path, own: Own) -> dict[str, An
 
 
 def _open(
-    settings: Settings, own: Own, sweep: Sweep, workdir: Workdir | None = None
+    settings: Settings, own: UserObjects, sweep: Sweep, workdir: Workdir | None = None
 ) -> tuple[start.Data, Splits]:
     """Returns a sweep's data and splits.
 
@@ -64,7 +64,7 @@ def _open(
     if data.dataset is None:
         dataset = start.open_data(settings, own.data)
         data = start.Data.of(dataset, dataset.classes, *start.choose_splits(dataset, settings))
-    data = run_splits.separated(data, sweep.make_owner(data, workdir))
+    data = run_splits.separate_splits(data, sweep.make_owner(data, workdir))
     return data, sweep_splits(data, settings)
 
 
@@ -76,7 +76,7 @@ def table(results: dict[str, Any]) -> str:
     for trial in results["trials"]:
         score = "diverged" if trial["diverged"] else f"{trial[f'validation_{name}']:.4f}"
         mark = "selected" if trial["setting"] == results["selected"] else ""
-        rows.append((describe(trial["setting"]), score, mark))
+        rows.append((describe_point(trial["setting"]), score, mark))
     by_seed = ", ".join(f"{x[name]:.4f} with seed {x['seed']}" for x in results["tests"])
     test = f"Test {title} {results[name]:.4f} on {results['examples']} images: {by_seed}."
     if seen := results.get(SEEN_IN_TRAINING):
@@ -106,14 +106,14 @@ def _plan_sweep(
     if folder:
         one_run.open_workdir(folder, settings)
     sweep = Sweep(settings)
-    lines = [f"Setting {n}: {describe(x)}" for n, x in enumerate(sweep.points, 1) if x]
+    lines = [f"Setting {n}: {describe_point(x)}" for n, x in enumerate(sweep.points, 1) if x]
     lines.append(f"Seeds: {', '.join(map(str, sweep.seeds))}")
     if settings.tasks:
         if sheet:
             raise UserError("--sheet draws one data set, and VTAB has many; leave it out.")
-        sources, failed = vtab.take_stock(dataclasses.replace(settings, download=False))
+        sources, failed = vtab.find_ready_tasks(dataclasses.replace(settings, download=False))
         sweep.heading()
         return "\n".join([*lines, f"Tasks: {len(sources)} ready, and {len(failed)} not"])
-    _open(settings, NOTHING, sweep)
+    _open(settings, NO_OBJECTS, sweep)
     first = one_plan.plan(sweep.settings_of(sweep.points[0]), sheet=sheet, overwrite=overwrite)
     return "\n".join([*lines, first])

@@ -16,7 +16,7 @@ from vit_jax.checkpoints import saved
 from vit_jax.config import lists
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings
-from vit_jax.config.sweep import describe, grid, with_point
+from vit_jax.config.sweep import describe_point, grid, with_point
 from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
@@ -29,10 +29,10 @@ from vit_jax.tasks import start
 from vit_jax.tasks.classification.task import PROBLEMS
 from vit_jax.training import run_splits
 from vit_jax.training.best import is_better_lower
-from vit_jax.training.reuse import NOTHING, Own, Reuse
-from vit_jax.training.run import assemble, check_settings, open_workdir, task_of
+from vit_jax.training.run import check_settings, make_trial_trainer, open_workdir, task_of
+from vit_jax.training.run_cache import NO_OBJECTS, RunCache, UserObjects
 from vit_jax.training.workdir import Workdir
-from vit_jax.weights.weights import body_digest
+from vit_jax.weights.weights import backbone_digest
 
 _LOG = logging.getLogger(__name__)
 
@@ -82,11 +82,11 @@ class Sweep:
     It checks them all at once, and can then run on many data sets.
     """
 
-    def __init__(self, settings: Settings, own: Own = NOTHING) -> None:
+    def __init__(self, settings: Settings, own: UserObjects = NO_OBJECTS) -> None:
         if jax.process_count() > 1:
             raise UserError("Sweeps, seeds and VTAB run on one host, with all of its devices.")
         self.points, self.seeds = grid(settings), lists.seeds(settings)
-        self._keeps_models, self._reuse = settings.keep_models, Reuse(own)
+        self._keeps_models, self._reuse = settings.keep_models, RunCache(own)
         self._base = dataclasses.replace(
             settings, sweep=None, seeds=None, tasks=None, seed=self.seeds[0]
         )
@@ -107,7 +107,7 @@ class Sweep:
         """Returns what all the results share. It reads the weights, so bad ones fail early."""
         origins = dict.fromkeys(_origin(self.settings_of(x), 0) for x in self.points)
         published = (origin for origin in origins if origin.seed is None)
-        digests = {x.name: body_digest(self._reuse.weights(x).params) for x in published}
+        digests = {x.name: backbone_digest(self._reuse.weights(x).params) for x in published}
         swept = self.points[0].keys()
         return {
             "method": None if "method" in swept else self._base.method,
@@ -149,7 +149,9 @@ class Sweep:
         tests, data = [], whole
         for seed in [chosen.seed] if "seed" in selected else self.seeds:
             _LOG.info(
-                "Training on %s, with %s.", data.train.name, describe({**selected, "seed": seed})
+                "Training on %s, with %s.",
+                data.train.name,
+                describe_point({**selected, "seed": seed}),
             )
             settings = dataclasses.replace(chosen, seed=seed)
             results = self._fit(settings, data, folder / f"seed{seed}", keep=self._keeps_models)
@@ -182,7 +184,7 @@ class Sweep:
         """Returns each setting's validation scores. A single setting needs no trial."""
         trials = []
         for number, point in enumerate(self.points if len(self.points) > 1 else [], 1):
-            title = f"Trial {number} of {len(self.points)} ({describe(point)})"
+            title = f"Trial {number} of {len(self.points)} ({describe_point(point)})"
             workdir = folder / "trials" / str(number)
             scores = {f"validation_{name}": None, "validation_loss": None}
             if not (workdir / _DIVERGED).exists():
@@ -213,7 +215,7 @@ class Sweep:
         with workdir.logging(), hosts.catching_sigterm() as should_stop:
             if should_stop(0):
                 raise StoppedError("The same command goes on with the next run.")
-            trainer = assemble(settings, workdir, self._reuse, data, saves_last=keep)
+            trainer = make_trial_trainer(settings, workdir, self._reuse, data, saves_last=keep)
             trainer.run()
             for step in set(workdir.saved.steps()) - {trainer.total_steps}:
                 workdir.saved.delete(step)
@@ -221,7 +223,7 @@ class Sweep:
 
 
 @contextlib.contextmanager
-def opened(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any]]:
+def open_sweep_workdir(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any]]:
     """Holds a sweep's workdir, and yields its `heading`."""
     heading = sweep.heading()
     with workdir.hold(), hosts.catching_sigterm():
@@ -272,7 +274,10 @@ def _best(trials: list[dict[str, Any]], name: str) -> Point:
     best = min(finished, key=lambda x: (sign * x[f"validation_{name}"], x["validation_loss"]))
     setting: Point = best["setting"]
     _LOG.info(
-        "Chose %s, with validation %s %.4f.", describe(setting), name, best[f"validation_{name}"]
+        "Chose %s, with validation %s %.4f.",
+        describe_point(setting),
+        name,
+        best[f"validation_{name}"],
     )
     return setting
 

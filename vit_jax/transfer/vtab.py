@@ -12,10 +12,10 @@ from vit_jax.io.files import read_json, write_json
 from vit_jax.recipes.stored import stored_config
 from vit_jax.tasks.start import Data
 from vit_jax.training import run_splits
-from vit_jax.training.reuse import NOTHING, Own
 from vit_jax.training.run import open_workdir
+from vit_jax.training.run_cache import NO_OBJECTS, UserObjects
 from vit_jax.transfer import vtab_report
-from vit_jax.transfer.sweep import SPLITS_RECORD, Splits, Sweep, opened
+from vit_jax.transfer.sweep import SPLITS_RECORD, Splits, Sweep, open_sweep_workdir
 from vit_jax.transfer.vtab_sources import MissingTaskError, Source, check_root, open_task
 from vit_jax.transfer.vtab_survey import survey
 from vit_jax.transfer.vtab_tasks import TASKS, VtabTask, chosen_tasks
@@ -25,15 +25,17 @@ _LOG = logging.getLogger(__name__)
 _RESULTS = "results.json"
 
 
-def run_vtab(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict[str, Any]:
+def run_vtab(
+    settings: Settings, folder: str | Path, own: UserObjects = NO_OBJECTS
+) -> dict[str, Any]:
     """Runs or resumes the tasks that are ready, and returns the contents of results.json.
 
     Its `failed` has the reason for each task that was asked for and has no score.
     """
     workdir, sweep = open_workdir(folder, settings, own), Sweep(settings, own)
     with workdir.logging():
-        sources, failed = take_stock(settings)
-        with opened(workdir, sweep) as heading:
+        sources, failed = find_ready_tasks(settings)
+        with open_sweep_workdir(workdir, sweep) as heading:
             report = functools.partial(_report, workdir.path, heading, failed)
             for name, source in sources.items():
                 _LOG.info("Task %s.", name)
@@ -49,7 +51,7 @@ def run_vtab(settings: Settings, folder: str | Path, own: Own = NOTHING) -> dict
     return results
 
 
-def take_stock(settings: Settings) -> tuple[dict[str, Source], dict[str, str]]:
+def find_ready_tasks(settings: Settings) -> tuple[dict[str, Source], dict[str, str]]:
     """Logs each task's state. Returns the tasks that are ready, and what the others need."""
     tasks = chosen_tasks(settings.tasks or "")
     check_root(settings)
@@ -82,7 +84,7 @@ def _run_task(task: VtabTask, source: Source, sweep: Sweep, folder: Path) -> Non
         raise UserError(f"{folder} holds other work; move it, or choose another --workdir.")
     splits, source = survey(task, source, decode=not (folder / _RESULTS).exists())
     data = Data(source.classes, splits.whole, splits.test)
-    data = run_splits.separated(data, owner := sweep.make_owner(data))
+    data = run_splits.separate_splits(data, owner := sweep.make_owner(data))
     splits, doubts = _kept_apart(splits, data), [*source.doubts]
     if owner.left_out:  # An official set may repeat an image.
         doubts.append(f"{owner.left_out} training image(s) are left out, as copies of test images")

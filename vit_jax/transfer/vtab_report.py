@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vit_jax.config.sweep import describe
+from vit_jax.config.sweep import describe_point
 from vit_jax.io.console import columns
 from vit_jax.io.files import replacing, write_json
 from vit_jax.transfer.vtab_tasks import GROUPS, TASKS
@@ -59,7 +59,7 @@ def table(results: Results) -> str:
         spread = "" if task["top1_std"] is None else f" +- {100 * task['top1_std']:.1f}"
         score, images = f"{100 * task['top1']:.1f}{spread}", f"{task['examples']:,}"
         mark = " *" if task["departures"] else ""
-        rows.append((name + mark, task["group"], score, images, describe(task["selected"])))
+        rows.append((name + mark, task["group"], score, images, describe_point(task["selected"])))
     rows += [(name, TASKS[name].group, "none", "", "") for name in results["failed"]]
     rows += [(name, "", f"{100 * mean:.1f}", "", "") for name, mean in _named_means(results)]
     lines = [columns(rows)]
@@ -90,6 +90,6 @@ def _csv_rows(results: Results) -> Iterable[tuple[Any, ...]]:
     yield "name", "group", "top1", "top1_std", "examples", "official_splits", "selected"
     for name, task in results["tasks"].items():
         scores = (task[key] for key in ("group", "top1", "top1_std", "examples"))
-        yield name, *scores, not task["departures"], describe(task["selected"])
+        yield name, *scores, not task["departures"], describe_point(task["selected"])
     for name, mean in _named_means(results):
         yield name, "", mean, "", "", "", ""

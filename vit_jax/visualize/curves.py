@@ -19,7 +19,7 @@ _PANELS = {
 }
 
 
-def thinned(rows: list[dict[str, float]]) -> list[dict[str, float]]:
+def thin_rows(rows: list[dict[str, float]]) -> list[dict[str, float]]:
     """Returns rows of metrics, thinned out evenly if there are more than a picture can show."""
     if len(rows) < 8 * _POINTS:
         return rows

@@ -17,7 +17,7 @@ from vit_jax import models
 from vit_jax.errors import UserError
 from vit_jax.model import Model
 from vit_jax.models import inspection
-from vit_jax.models.backbone import body_of
+from vit_jax.models.backbone import backbone_of
 from vit_jax.models.cost import cost_by_area
 
 _FILTER_GRID = (4, 7)
@@ -102,7 +102,7 @@ def compute(model: Model | None = None) -> Figure:
     """Draws multiply-accumulates against input size, beside baselines (PVT's Figure 5)."""
     modules = {name: models.get_model(name, image_size=224) for name in _BASELINES}
     if model is not None:
-        modules["this model"] = body_of(model.module)
+        modules["this model"] = backbone_of(model.module)
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(title="Compute against input size", xlabel="image side, pixels")
     sides = np.linspace(_LONGEST_SIDE / 8, _LONGEST_SIDE, 36)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from vit_jax.config.preprocessing import Tones
+from vit_jax.config.preprocessing import PixelOptions
 from vit_jax.data.decode import Pixels
 from vit_jax.data.dense import masks
 from vit_jax.data.image_files import AnyImage
@@ -22,17 +22,19 @@ _LEGEND_ROWS = 12
 def draw_result(
     result: Mapping[str, Any],
     first_label: int = 0,
-    tones: Tones | None = None,
+    pixel_options: PixelOptions | None = None,
     image: AnyImage | None = None,
 ) -> dict[str, Image.Image]:
     """Returns the pictures of one result of `Model.predict`, by the endings of their file names.
 
-    `first_label` is the value of the first class in a label map, and `tones` are the model's
-    `preprocessing.tones`. A result that has no file needs its `image`.
+    `first_label` is the value of the first class in a label map, and `pixel_options` come from the
+    model's preprocessing. A result that has no file needs its `image`.
     """
     if image is None and result["file"] is None:
         raise UserError("This result is not of a file; pass its image as image=.")
-    pixels = pixels_of(result["file"] if image is None else image, "the result", tones=tones)
+    pixels = pixels_of(
+        result["file"] if image is None else image, "the result", pixel_options=pixel_options
+    )
     if "detections" in result:
         return {".png": draw_detections(pixels, result["detections"])}
     return {
@@ -46,7 +48,7 @@ def draw_detections(pixels: Pixels, detections: Sequence[Mapping[str, Any]]) -> 
     pixels = pixels.copy()
     for found in reversed(detections):
         if "mask" in found:
-            inside = masks.decoded(found["mask"]) > 0
+            inside = masks.decode_mask(found["mask"]) > 0
             pixels[inside] = _blend(pixels[inside], np.array(_colour(found["index"])))
     picture = Image.fromarray(pixels)
     for found in reversed(detections):

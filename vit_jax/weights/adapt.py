@@ -10,8 +10,15 @@ import numpy as np
 
 from vit_jax import models
 from vit_jax.errors import UserError, abridged
-from vit_jax.models.backbone import body_of, channels_of, is_dense, is_ours, is_resizable, size_of
-from vit_jax.models.fields import is_stock, size_fields
+from vit_jax.models.backbone import (
+    backbone_of,
+    channels_of,
+    has_built_in_class,
+    is_dense,
+    is_resizable,
+    size_of,
+)
+from vit_jax.models.fields import is_built_in, size_fields
 from vit_jax.models.head import Scaling, scaled_head, split_head
 from vit_jax.models.params import tree
 from vit_jax.models.params.tree import flatten, nest
@@ -44,7 +51,7 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
     params = _resize_tables(flatten(weights.params), old, new)
     weights = Weights(new, nest(params), preprocessing, weights.labels, weights.problem)
-    return weights if is_stock(new) else _check_shapes(weights, {"image_size": new.image_size})
+    return weights if is_built_in(new) else _check_shapes(weights, {"image_size": new.image_size})
 
 
 def with_overrides(weights: Weights, fields: Mapping[str, Any]) -> Weights:
@@ -55,7 +62,9 @@ def with_overrides(weights: Weights, fields: Mapping[str, Any]) -> Weights:
     return _check_shapes(dataclasses.replace(weights, module=module), fields) if fields else weights
 
 
-def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: int) -> Weights:
+def load_into_variant(
+    weights: Weights, name: str, overrides: Mapping[str, Any], seed: int
+) -> Weights:
     """Moves weights into the registered model `name`, whose extra layers start from `seed`.
 
     A field that the registered model leaves at its default keeps the weights' value.
@@ -70,13 +79,13 @@ def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: 
     weights = _with_channels(weights, chosen.get("in_channels"))
     weights = _with_patch_size(weights, overrides.get("patch_size"))
     old = weights.module
-    if not (is_stock(old) and isinstance(variant, type(old))):
-        if describe_type(body_of(old)) != describe_type(variant):
+    if not (is_built_in(old) and isinstance(variant, type(old))):
+        if describe_type(backbone_of(old)) != describe_type(variant):
             raise UserError(
-                f"The weights are a {describe_type(body_of(old))}, and {name} is a "
+                f"The weights are a {describe_type(backbone_of(old))}, and {name} is a "
                 f"{describe_type(variant)}; name one of the two."
             )
-        backbone = models.with_fields(body_of(old), **chosen)
+        backbone = models.with_fields(backbone_of(old), **chosen)
         module = models.with_fields(old, backbone=backbone) if is_dense(old) else backbone
         return _check_shapes(dataclasses.replace(weights, module=module), chosen)
     module = models.with_fields(variant, **models.fields_of(old) | chosen)
@@ -87,7 +96,7 @@ def in_variant(weights: Weights, name: str, overrides: Mapping[str, Any], seed: 
         _LOG.warning("%s has no place for the weights' %s.", name, abridged(unused, 3))
     if new := [x for x in shapes if x not in stored]:
         _LOG.info("Made %s's %s, which the weights lack.", name, abridged(new, 3))
-        stored = flatten(tree.drawn_params(module, seed, weights.preprocessing.size)) | stored
+        stored = flatten(tree.init_params(module, seed, weights.preprocessing.size)) | stored
     return dataclasses.replace(weights, module=module, params=nest({x: stored[x] for x in shapes}))
 
 
@@ -111,8 +120,8 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
         _LOG.info("Dropped pre_logits.")
         module = models.with_fields(module, representation_size=None)
     module = models.with_fields(module, num_classes=num_classes)
-    if not is_ours(module):
-        params = tree.overlaid(tree.drawn_params(module, 0, size), params)
+    if not has_built_in_class(module):
+        params = tree.merge_params(tree.init_params(module, 0, size), params)
     elif num_classes:
         params["head"] = {
             "kernel": np.zeros((module.head_inputs, num_classes), np.float32),
@@ -121,7 +130,11 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
     if num_classes:
         _LOG.info("Made a new head for %d classes.", num_classes)
     weights = Weights(module, params, weights.preprocessing)
-    return weights if is_ours(module) else _check_shapes(weights, {"num_classes": num_classes})
+    return (
+        weights
+        if has_built_in_class(module)
+        else _check_shapes(weights, {"num_classes": num_classes})
+    )
 
 
 def with_merging(weights: Weights, count: int | None) -> Weights:
@@ -141,7 +154,7 @@ def with_merging(weights: Weights, count: int | None) -> Weights:
 def with_scaled_head(weights: Weights, scaling: Scaling) -> Weights:
     """Folds a scaling of the outputs, such as a calibration's temperature, into the head."""
     head = scaled_head(weights.module, weights.params, weights.preprocessing.size, scaling)
-    return dataclasses.replace(weights, params=tree.overlaid(weights.params, head))
+    return dataclasses.replace(weights, params=tree.merge_params(weights.params, head))
 
 
 def _resize_tables(params: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
@@ -174,7 +187,7 @@ def _with_channels(weights: Weights, channels: int | None) -> Weights:
 def _with_patch_size(weights: Weights, size: Any) -> Weights:
     """Resizes a ViT's patch kernel, as FlexiViT and timm do. The image size stays the same."""
     old, params = weights.module, flatten(weights.params)
-    if size is None or not (isinstance(old, models.VisionTransformer) and is_stock(old)):
+    if size is None or not (isinstance(old, models.VisionTransformer) and is_built_in(old)):
         return weights
     new = models.with_fields(old, patch_size=size)
     if new.patch_size == old.patch_size:

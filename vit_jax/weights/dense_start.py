@@ -50,7 +50,7 @@ def with_dense_head(
         _LOG.info("Left out %s.", _layers(sorted(unused), 2))
     if new:
         _LOG.info("Made %s new ones, in %s.", f"{tree.parameter_count(new):,}", _layers(new, 2))
-        kept = tree.flatten(tree.drawn_params(module, seed)) | kept
+        kept = tree.flatten(tree.init_params(module, seed)) | kept
     labels = weights.labels if keep_classes and type(old) is type(module) else None
     return Weights(module, tree.nest(kept), preprocessing, labels)
 

@@ -9,8 +9,8 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
 from vit_jax.io.storage import Location
-from vit_jax.models.backbone import body_of, has_precision, is_dense
-from vit_jax.models.fields import frozen, is_plain, is_stock, objects_of
+from vit_jax.models.backbone import backbone_of, has_precision, is_dense
+from vit_jax.models.fields import is_built_in, is_plain, make_hashable, objects_of
 from vit_jax.models.methods.mae import MaskedAutoencoder, autoencoder_of, encoder_of
 from vit_jax.weights.weights import Weights
 
@@ -27,21 +27,23 @@ _REGISTERED, _MAE = "registered", "mae"
 _OF_THE_RUN = ("remat", "scan_layers")  # These fields don't change a model, and are not stored.
 
 
-def describe(weights: Weights) -> dict[str, Any]:
+def weights_to_json(weights: Weights) -> dict[str, Any]:
     """Returns the architecture, its numerics, the preprocessing and the class names as JSON."""
     return {
         "format_version": FORMAT_VERSION,
-        **described(weights.module),
+        **module_to_json(weights.module),
         "preprocessing": dataclasses.asdict(weights.preprocessing),
         "labels": weights.labels,
         "problem": weights.problem,
     }
 
 
-def rebuild(description: Mapping[str, Any]) -> tuple[Any, Preprocessing, tuple[str, ...] | None]:
+def weights_from_json(
+    description: Mapping[str, Any],
+) -> tuple[Any, Preprocessing, tuple[str, ...] | None]:
     """Returns the module, the preprocessing and the class names in a description."""
     preprocessing, labels = Preprocessing(**description["preprocessing"]), description["labels"]
-    return rebuilt(description), preprocessing, labels and tuple(labels)
+    return module_from_json(description), preprocessing, labels and tuple(labels)
 
 
 def problem_of(description: Mapping[str, Any]) -> str:
@@ -58,26 +60,26 @@ def require_known_format(description: Mapping[str, Any], path: Location) -> None
         )
 
 
-def described(module: Any) -> dict[str, Any]:
+def module_to_json(module: Any) -> dict[str, Any]:
     """Returns a module's exact type and fields as JSON.
 
     What JSON can't hold, which is a user's class and any `objects` in its fields, is known by the
     `names` that it is registered under.
     """
     kind = type(module)
-    every = {name: frozen(value) for name, value in models.fields_of(module).items()}
+    every = {name: make_hashable(value) for name, value in models.fields_of(module).items()}
     fields = {name: x for name, x in every.items() if is_plain(x) and name not in _OF_THE_RUN}
     if "precision" in fields and has_precision(module):
         fields["precision"] = "float32"
     if kind is MaskedAutoencoder:
         own = {x: fields[x] for x in fields if x not in models.fields_of(encoder_of(module))}
-        return {"family": _MAE, "module": {"backbone": described(encoder_of(module)), **own}}
+        return {"family": _MAE, "module": {"backbone": module_to_json(encoder_of(module)), **own}}
     if is_dense(module):
         family = next((name for name, head in models.HEADS.items() if head is kind), None)
         if family is None or objects_of(module).keys() - {"backbone"}:
             raise UserError(f"To be saved, {kind.__name__} must be registered, with plain fields.")
-        return {"family": family, "module": {"backbone": described(module.backbone), **fields}}
-    if is_stock(module):
+        return {"family": family, "module": {"backbone": module_to_json(module.backbone), **fields}}
+    if is_built_in(module):
         return {"family": next(x for x in _FAMILIES if _FAMILIES[x] is kind), "module": fields}
     identity = _identity(module)
     alike = {name: x for name, x in models.VARIANTS.items() if _matches(x, identity)}
@@ -92,16 +94,16 @@ def described(module: Any) -> dict[str, Any]:
     return {"family": _REGISTERED, **identity, "names": names, "module": fields}
 
 
-def rebuilt(description: Mapping[str, Any]) -> Any:
+def module_from_json(description: Mapping[str, Any]) -> Any:
     """Builds a module from its JSON, and imports nothing. A newer field gets its default."""
     family = description["family"]
-    fields = {name: frozen(value) for name, value in description["module"].items()}
+    fields = {name: make_hashable(value) for name, value in description["module"].items()}
     if family in _FAMILIES:
         return _FAMILIES[family](**fields)
     if family == _MAE:
-        return autoencoder_of(rebuilt(fields.pop("backbone")), **fields)
+        return autoencoder_of(module_from_json(fields.pop("backbone")), **fields)
     if family in models.HEADS:
-        return models.HEADS[family](**fields | {"backbone": rebuilt(fields["backbone"])})
+        return models.HEADS[family](**fields | {"backbone": module_from_json(fields["backbone"])})
     if family != _REGISTERED:
         raise UserError(f"its head, {family}, is not registered. {NOT_IMPORTED}")
     found = [models.VARIANTS[name] for name in description["names"] if name in models.VARIANTS]
@@ -120,9 +122,13 @@ def rebuilt(description: Mapping[str, Any]) -> Any:
         raise UserError(f"its {description['type']} had other fields ({error}).") from error
 
 
-def own_code(module: Any) -> Any:
+def user_code(module: Any) -> Any:
     """Returns a user's own class and objects in a backbone, or None if it has none."""
-    return None if is_stock(module) else (type(body_of(module)), objects_of(body_of(module)))
+    return (
+        None
+        if is_built_in(module)
+        else (type(backbone_of(module)), objects_of(backbone_of(module)))
+    )
 
 
 def describe_type(module: Any) -> str:
@@ -140,12 +146,13 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [
         f"the model's {name} was {old.get(name, 'unset')!r} and is now {new.get(name, 'unset')!r}"
         for name in old | new
-        if name not in ("num_classes", "image_size") and frozen(old.get(name)) != new.get(name)
+        if name not in ("num_classes", "image_size")
+        and make_hashable(old.get(name)) != new.get(name)
     ]
 
 
 def _defaults(description: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    fields = (x for x in dataclasses.fields(rebuilt(description)) if x.name in names)
+    fields = (x for x in dataclasses.fields(module_from_json(description)) if x.name in names)
     return {x.name: x.default if is_plain(x.default) else text_of(x.default) for x in fields}
 
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from vit_jax import models
 from vit_jax.errors import UserError
 from vit_jax.models.methods.mae import DECODER, MaskedAutoencoder, autoencoder_of, encoder_of
-from vit_jax.models.params.tree import drawn_params, param_shapes
+from vit_jax.models.params.tree import init_params, param_shapes
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout
 from vit_jax.weights.formats.transformers.array_names import canonical_names
 from vit_jax.weights.formats.transformers.vit import VIT_BLOCK
-from vit_jax.weights.reader import Fields, Opened
+from vit_jax.weights.reader import Fields, OpenedSource
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _AUTHORS_MLP = "decoder_blocks.0.mlp.fc1.weight"
 _SIZES = ("decoder_width", "decoder_layers")
 
 
-def with_stored_decoder(weights: Weights, opened: Opened) -> Weights:
+def with_stored_decoder(weights: Weights, opened: OpenedSource) -> Weights:
     """Adds to an encoder's weights the decoder in the same file, transformers' or the authors'.
 
     The authors' decoders all have 16 heads. Their targets are normalised unless the run's flags
@@ -77,7 +77,7 @@ def with_decoder(weights: Weights, fields: Fields, seed: int) -> Weights:
         return dataclasses.replace(weights, module=models.with_fields(module, **fields))
     module = autoencoder_of(module, **fields)
     _LOG.info("Made a decoder: %d blocks of width %d.", module.decoder_layers, module.decoder_width)
-    fresh = drawn_params(module, seed, weights.preprocessing.size)
+    fresh = init_params(module, seed, weights.preprocessing.size)
     return dataclasses.replace(weights, module=module, params=fresh | weights.params)
 
 

@@ -1,4 +1,4 @@
-"""What a new format of weights needs: the `Reader` protocol, and the `Opened` source it reads."""
+"""The `Reader` protocol, which each format of weights implements, and the source that it reads."""
 
 import functools
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ Config = Mapping[str, Any]  # A parsed config, such as a config.json.
 Fields = Mapping[str, Any]  # Values for the fields of a linen module.
 
 
-class Opened:
+class OpenedSource:
     """A local file or folder of weights. Its contents are read when first needed, and only once.
 
     Attributes:
@@ -96,10 +96,10 @@ class Reader(Protocol):
       model = vit_jax.load("my_vit.msgpack")
     """
 
-    def knows(self, opened: Opened) -> bool:
+    def knows(self, opened: OpenedSource) -> bool:
         """Returns whether a source is in this format. It is asked before the built-in readers."""
 
-    def read(self, opened: Opened, overrides: Fields) -> Weights:
+    def read(self, opened: OpenedSource, overrides: Fields) -> Weights:
         """Returns the weights as they were saved, or raises `UserError` with the reason.
 
         Args:

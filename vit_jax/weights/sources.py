@@ -29,7 +29,7 @@ from vit_jax.weights.formats.timm import architectures, timm_folder
 from vit_jax.weights.formats.transformers import transformers_folder
 from vit_jax.weights.formats.unwrap import suggest_part
 from vit_jax.weights.model_files import ADAPTER_CONFIG, weight_files
-from vit_jax.weights.reader import Fields, Opened, Reader
+from vit_jax.weights.reader import Fields, OpenedSource, Reader
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def read_weights(
     """
     name, part, suffix_fields = _split_suffixes(source)
     with _fetch(name, preprocessing) as path, contextlib.ExitStack() as stack:
-        opened = Opened(path, part, preprocessing)
+        opened = OpenedSource(path, part, preprocessing)
         if peft_adapter.is_adapter(opened):
             base = stack.enter_context(_fetch(peft_adapter.find_base(opened), preprocessing))
             opened = peft_adapter.AdaptedBase(opened, base)
@@ -119,7 +119,7 @@ def _with_usual_meaning(weights: Weights, stated: Collection[str]) -> Weights:
     return weights
 
 
-def place_of(source: str) -> Location:
+def locate_source(source: str) -> Location:
     """Returns the path of a source that may be a workdir, without downloading anything."""
     source = _split_suffixes(source)[0]
     return storage.locate(source) if download.is_folder(source) else Path(source).expanduser()
@@ -135,7 +135,7 @@ def read_npz_tree(path: str | os.PathLike[str]) -> Params:
         return npz.read_tree(local)
 
 
-def _read(opened: Opened, overrides: Fields) -> Weights:
+def _read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Reads a local source with the first reader that knows its format."""
     reader = next((x for x in (*REGISTERED.values(), *_READERS) if x.knows(opened)), None)
     if reader is None and not opened.is_file:
@@ -191,7 +191,7 @@ def _literal(text: str) -> Any:
 
 def _require_supported(folder: Path, preprocessing: Preprocessing | None) -> None:
     """Refuses an unsupported model from its configs, before its weights are downloaded."""
-    opened = Opened(folder, None, preprocessing)
+    opened = OpenedSource(folder, None, preprocessing)
     if (adapter := opened.json(ADAPTER_CONFIG)) is not None:
         peft_adapter.require_supported(adapter)
     if REGISTERED or opened.config is None:  # A user's reader may know any model.
@@ -232,7 +232,7 @@ def _fetch(source: str, preprocessing: Preprocessing | None = None) -> Iterator[
 
 def _fetch_folder(folder: Location) -> Location:
     """Downloads a bucket's folder. A workdir is large and changes, so it is read in place."""
-    if saved.knows(Opened(folder)):
+    if saved.knows(OpenedSource(folder)):
         return folder
     names = [path.name for path in folder.iterdir()]
     arrays = weight_files(names, lambda name: folder / name)

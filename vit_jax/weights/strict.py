@@ -21,7 +21,7 @@ _UNUSED = ".num_batches_tracked"  # torch counts BatchNorm's updates.
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class StoredArray:
     """Where a file keeps one parameter: the array's name and shape, and how to convert it."""
 
     key: str
@@ -30,7 +30,7 @@ class Stored:
 
 
 def take_params(
-    arrays: Arrays, shapes: Mapping[str, Shape], locate: Callable[[str, Shape], Stored]
+    arrays: Arrays, shapes: Mapping[str, Shape], locate: Callable[[str, Shape], StoredArray]
 ) -> Params:
     """Returns the parameters that have these `shapes`, nested and in float32.
 

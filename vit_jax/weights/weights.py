@@ -14,7 +14,7 @@ from vit_jax.errors import UserError
 from vit_jax.models import backbone
 from vit_jax.models.fields import is_plain, size_fields
 from vit_jax.models.head import split_head
-from vit_jax.models.params.tree import Params, drawn_params, flatten
+from vit_jax.models.params.tree import Params, flatten, init_params
 from vit_jax.weights.seen import SeenImages
 
 PROBLEMS = ("single_label", "multi_label", "regression")
@@ -62,7 +62,7 @@ class Weights:
         if backbone.is_dense(self.module):
             return True
         if not self._head:  # A user's module may have no array that is shaped by its classes.
-            return bool(self.module.num_classes) and not backbone.is_ours(self.module)
+            return bool(self.module.num_classes) and not backbone.has_built_in_class(self.module)
         return any(np.any(x) for name, x in self._head.items() if not name.endswith("bias"))
 
     @property
@@ -89,18 +89,20 @@ class Weights:
 
 def fresh_weights(name: str, seed: int, **fields: Any) -> Weights:
     """Returns random weights for a named variant, on the default device."""
-    weights = initialised(models.get_model(name, head=fields.pop("head", None)), seed, fields)
+    weights = initialise_weights(
+        models.get_model(name, head=fields.pop("head", None)), seed, fields
+    )
     return dataclasses.replace(weights, params=jax.device_put(weights.params))
 
 
-def initialised(module: Any, seed: int, changes: Mapping[str, Any]) -> Weights:
+def initialise_weights(module: Any, seed: int, changes: Mapping[str, Any]) -> Weights:
     """Returns random weights on the host. `changes` set the module's fields and `image_size`."""
     fields = dict(changes)
     size = fields.pop("image_size", None) or backbone.size_of(module)
     module = models.with_fields(module, **fields | size_fields(module, size))
     size = (size, size) if isinstance(size, int) else size
     preprocessing = dataclasses.replace(backbone.default_preprocessing(module), size=size)
-    params = drawn_params(module, seed, preprocessing.size)
+    params = init_params(module, seed, preprocessing.size)
     if backbone.is_dense(module):
         preprocessing = preprocessing.for_whole_images(module.published_size)
     return Weights(module, params, preprocessing)
@@ -116,11 +118,11 @@ def digest_of(weights: Weights) -> str:
         and is_plain(getattr(part, field.name))
         and getattr(part, field.name) != field.default
     ]
-    facts = body_digest(weights.params, with_head=True), sorted(chosen), weights.labels
+    facts = backbone_digest(weights.params, with_head=True), sorted(chosen), weights.labels
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def body_digest(params: Params, *, with_head: bool = False) -> str:
+def backbone_digest(params: Params, *, with_head: bool = False) -> str:
     """Returns a SHA-256 of the parameters' names and values, by default without the head's."""
     digest = hashlib.sha256()
     for name, array in sorted(flatten(params).items()):

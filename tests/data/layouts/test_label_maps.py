@@ -14,7 +14,7 @@ from vit_jax.data.dense.examples import Crops
 from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.layouts.label_maps.label_maps import LabelMaps
 from vit_jax.errors import UserError
-from vit_jax.metrics.miou import Confusion
+from vit_jax.metrics.miou import MeanIouScorer
 from vit_jax.weights.labels import require_same_order
 
 
@@ -123,7 +123,7 @@ def test_miou_pools_the_pixels_of_all_images(maps):
     from sklearn.metrics import jaccard_score
 
     split, rng, pairs = LabelMaps(maps, 5, 255).split("val"), np.random.default_rng(0), []
-    scorers = [Confusion(split), Confusion(split)]
+    scorers = [MeanIouScorer(split), MeanIouScorer(split)]
     for index, scene in enumerate(split.scenes):
         logits = rng.normal(size=(16, 24, 5)).astype("f") - [0, 0, 0, 0, 99]
         scorers[index % 2].add({"index": [index], "size": [(64, 64)]}, {"logits": [logits]}, [0])

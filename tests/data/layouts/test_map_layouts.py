@@ -11,7 +11,7 @@ from vit_jax.data.datasets import open_source
 from vit_jax.data.dense.examples import Crops
 from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.layouts.voc import voc_maps
-from vit_jax.data.pixel_range_survey import with_tones
+from vit_jax.data.pixel_range_survey import with_pixel_range
 from vit_jax.data.source import Address
 from vit_jax.errors import UserError
 
@@ -318,7 +318,9 @@ def test_dense_images_are_read_in_the_models_tones(tmp_path, kind):
     for path in (tmp_path / "images/val").iterdir():
         Image.fromarray(stored).save(path)
     split, pp = opened(tmp_path, num_classes=3).split("val"), ImageSettings(flip=False)
-    split = split.in_tones(with_tones(Preprocessing((32, 64)), pp, [split]).tones)
+    split = split.with_pixel_options(
+        with_pixel_range(Preprocessing((32, 64)), pp, [split]).pixel_options
+    )
     np.testing.assert_array_equal(split.read(0)[0][..., 0], marks * 255)
     loader = DenseLoader(split, (32, 64), stretch=True, examples=Crops((32, 64)))
     for batches in (loader.training(2, pp, 0, range(1)), loader.evaluation(11)):

@@ -312,7 +312,7 @@ def as_brush(annotation, image):
     x, y, w, h = annotation["bbox"]
     bitmap = np.zeros((image["height"], image["width"]), bool)
     bitmap[y : y + h, x : x + w] = True
-    annotation.update(iscrowd=1, segmentation=masks.encoded(bitmap))
+    annotation.update(iscrowd=1, segmentation=masks.encode_mask(bitmap))
 
 
 def test_cvats_masks_are_objects_and_cocos_crowds_are_crowds(coco):

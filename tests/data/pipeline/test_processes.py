@@ -24,7 +24,7 @@ from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.layouts.coco.coco import CocoFiles
 from vit_jax.data.pipeline import batching
 from vit_jax.data.pipeline.batch import Batch
-from vit_jax.data.pipeline.batching import Reading
+from vit_jax.data.pipeline.batching import BatchReader
 from vit_jax.data.pipeline.loader import Loader
 from vit_jax.data.pipeline.shared_memory import Memory, TooLargeError
 from vit_jax.data.source import Split
@@ -43,7 +43,7 @@ def workers_of(pid=None):
 
 def numbers(example_at, loader="processes", workers=2, steps=50):
     """Batches of 8 numbers. Their workers import neither JAX nor Grain, and so start at once."""
-    reading = Reading(0, 1, workers, group=2, loader=loader)
+    reading = BatchReader(0, 1, workers, group=2, loader=loader)
     starts = range(0, 8 * steps + 1, 8)
     return reading.batches(starts, example_at, lambda rows: Batch({"x": np.array(rows)}, []))
 

@@ -172,7 +172,7 @@ def test_tfrecords_stream_from_a_bucket(tmp_path, bucket):
 def test_a_run_knows_many_shards_by_their_first_records(tmp_path):
     split = open_dataset(str(swatches(tmp_path / "set", "tfrecord", 256))).split("train")
     firsts = [index for shard in streaming.shards_of(split) for index in shard[:2]]
-    assert [index for index, *_ in sample_hashes.marks_of(split)] == firsts
+    assert [index for index, *_ in sample_hashes.hash_sample(split)] == firsts
 
 
 def test_a_damaged_record_stops_a_stream(tmp_path):

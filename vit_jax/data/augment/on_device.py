@@ -41,7 +41,7 @@ def enlarge(
     return crop_and_resize(images, boxes, preprocessing.size, preprocessing.filter)
 
 
-def converted(images: Array, given: Preprocessing, wanted: Preprocessing) -> Array:
+def convert_preprocessing(images: Array, given: Preprocessing, wanted: Preprocessing) -> Array:
     """Converts RGB images that are prepared for one model to the size and scale of another."""
     if (given.size, given.mean, given.std) == (wanted.size, wanted.mean, wanted.std):
         return images

@@ -20,7 +20,7 @@ from vit_jax.data.dense import canvas
 from vit_jax.data.dense.examples import Example, Examples
 from vit_jax.data.dense.source import Scene, Scenes
 from vit_jax.data.pipeline.batch import Batch
-from vit_jax.data.pipeline.batching import Batches, Reading, starts_of
+from vit_jax.data.pipeline.batching import Batches, BatchReader, batch_starts
 
 _Row = tuple[Example, str]  # An example, and the reason if it is masked out.
 
@@ -69,7 +69,7 @@ class DenseLoader:
             scene, rng = self.split.scenes[index], np.random.default_rng([seed, step, position])
             return self._read(scene, lambda x: examples.draw(scene, x, shapes[group], pp, rng))
 
-        return self._batches(starts_of(steps, size), read_row)
+        return self._batches(batch_starts(steps, size), read_row)
 
     def evaluation(self, size: int) -> Batches:
         """Returns every image once, canvas by canvas. `index` has each row's place in the split."""
@@ -108,7 +108,7 @@ class DenseLoader:
 
     def _read(self, scene: Scene, prepare: Callable[[Pixels], Example]) -> _Row:
         try:
-            pixels, failure = scene.pixels(self.split.tones), ""
+            pixels, failure = scene.pixels(self.split.pixel_options), ""
         except UnreadableImageError as error:
             error.require_no_outage(self.split.known_damaged)
             pixels, failure = np.full((*scene.size, 3), 128, np.uint8), str(error)
@@ -117,7 +117,7 @@ class DenseLoader:
         return prepare(pixels) | {"mask": np.array(not failure)}, failure
 
     def _batches(self, starts: Sequence[int], read_row: Callable[[int], _Row]) -> Batches:
-        reading = Reading(self.host, self.hosts, self.workers, group=1, loader=self.loader)
+        reading = BatchReader(self.host, self.hosts, self.workers, group=1, loader=self.loader)
         return reading.batches(starts, read_row, _stack)
 
 

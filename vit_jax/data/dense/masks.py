@@ -20,18 +20,18 @@ def rle_of(annotation: Annotation, scene: Scene) -> Rle:
         # pycocotools would take a polygon of two points for a box.
         if polygons := [part for part in shape if len(part) >= 6]:
             return dict(coco_mask.merge(coco_mask.frPyObjects(polygons, *scene.size)))
-        return encoded(np.zeros(scene.size, np.bool_))
+        return encode_mask(np.zeros(scene.size, np.bool_))
     is_text = isinstance(shape["counts"], str)
     return dict(shape if is_text else coco_mask.frPyObjects(shape, *scene.size))
 
 
-def encoded(mask: np.ndarray) -> Rle:
+def encode_mask(mask: np.ndarray) -> Rle:
     """Returns the run lengths of a bitmap."""
     rle = coco_mask.encode(np.asfortranarray(mask, np.uint8))
     return {"size": rle["size"], "counts": rle["counts"].decode()}
 
 
-def decoded(rle: Rle) -> np.ndarray:
+def decode_mask(rle: Rle) -> np.ndarray:
     """Returns the bitmap of zeros and ones that run lengths describe."""
     return np.ascontiguousarray(coco_mask.decode(rle))
 

@@ -90,6 +90,8 @@ class Objects:
         if self.with_masks:
             example["masks"] = np.zeros((self.slots, shape[0], shape[1] // 8), np.uint8)
             for slot, annotation in enumerate(objects):
-                mask = resize_and_flip(masks.decoded(masks.rle_of(annotation, scene)), nearest=True)
+                mask = resize_and_flip(
+                    masks.decode_mask(masks.rle_of(annotation, scene)), nearest=True
+                )
                 example["masks"][slot] = np.packbits(canvas.pad(mask, shape), axis=-1)
         return example

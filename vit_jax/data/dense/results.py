@@ -27,7 +27,7 @@ def of_detector(
         objects.append({"index": index, "label": names[index], "score": score, "box": box.tolist()})
         if "mask_probabilities" in found:
             bitmap = restore.paste_mask(found["mask_probabilities"][row], box, original)
-            objects[-1]["mask"] = masks.encoded(bitmap)
+            objects[-1]["mask"] = masks.encode_mask(bitmap)
     return objects
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from vit_jax.config.preprocessing import Tones
+from vit_jax.config.preprocessing import PixelOptions
 from vit_jax.data.decode import Pixels, decode_image, read_file
 from vit_jax.data.dense import digests, headers
 from vit_jax.data.dense.canvas import Size
@@ -53,9 +53,9 @@ class Scene:
         read = functools.partial(read_file, path)
         return cls(str(path), size, read, path=None if is_measured else path, **fields)
 
-    def pixels(self, tones: Tones | None = None) -> Pixels:
+    def pixels(self, pixel_options: PixelOptions | None = None) -> Pixels:
         """Decodes the image. A damaged file raises `UnreadableImageError`."""
-        pixels = decode_image(self.read_bytes(), self.name, tones=tones)
+        pixels = decode_image(self.read_bytes(), self.name, pixel_options=pixel_options)
         if pixels.shape[:2] != self.size:
             raise UserError(self.mismatch(pixels.shape[:2]))
         return pixels
@@ -89,7 +89,7 @@ class Scenes:
       category_ids: for detection, the annotations' `category_id` for each of `classes`.
       ignore_label: for segmentation, the value in the stored label maps that marks no class.
       placeholder: the name of Roboflow's category 0, which is listed but is not a class.
-      tones: how to decode images that are transparent, or have more than 8 bits.
+      pixel_options: how to decode images that are transparent, or have more than 8 bits.
       screens: checks that mask out copies of held-out images, as in `data.source.Split`.
       known_damaged: the names of the images that were damaged when the run began, if all were read.
     """
@@ -101,7 +101,7 @@ class Scenes:
     category_ids: tuple[int, ...] = ()
     ignore_label: int | None = None
     placeholder: str | None = None
-    tones: Tones | None = None
+    pixel_options: PixelOptions | None = None
     screens: tuple[Screen, ...] = dataclasses.field(default=(), compare=False)
     known_damaged: frozenset[str] | None = None
 
@@ -134,7 +134,7 @@ class Scenes:
 
     def read(self, index: int) -> tuple[Pixels, Scene]:
         """Returns an image and its annotations."""
-        return self.scenes[index].pixels(self.tones), self.scenes[index]
+        return self.scenes[index].pixels(self.pixel_options), self.scenes[index]
 
     def read_stored(self, index: int) -> tuple[bytes, str, Scene]:
         """Returns an image that is not yet decoded, its name, and its annotations."""
@@ -147,9 +147,9 @@ class Scenes:
         fingerprint = digests.digest([self.fingerprint, *indices])
         return dataclasses.replace(self, name=name, scenes=scenes, fingerprint=fingerprint)
 
-    def in_tones(self, tones: Tones) -> Self:
+    def with_pixel_options(self, pixel_options: PixelOptions) -> Self:
         """Returns the split, decoded with a model's choices for transparency and bit depth."""
-        return dataclasses.replace(self, tones=tones)
+        return dataclasses.replace(self, pixel_options=pixel_options)
 
     def known_as(self, labels: Sequence[str] | None) -> Self:
         """Makes the placeholder a class if a model's class names, `labels`, start with it."""

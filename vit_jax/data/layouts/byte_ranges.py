@@ -53,7 +53,7 @@ def is_in_order() -> bool:
 
 
 @contextlib.contextmanager
-def opened(path: Location) -> Iterator[ReadRange]:
+def open_file(path: Location) -> Iterator[ReadRange]:
     """Yields a reader of a file's bytes. Outside `in_order`, each read is a request of its own."""
     if ahead := _ahead.get():
         yield functools.partial(ahead.read, path)

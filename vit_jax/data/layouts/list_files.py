@@ -33,7 +33,7 @@ class _Line(NamedTuple):
 def find_lists(folder: Path) -> dict[str, Path]:
     """Returns the list file of each of VTAB's splits that a folder has, in any letter case."""
     found: dict[str, Path] = {}
-    names = (entry.name for entry in listing.visible(folder)) if folder.is_dir() else ()
+    names = (entry.name for entry in listing.visible_entries(folder)) if folder.is_dir() else ()
     for path in sorted(folder / x for x in names if x.lower().endswith(".txt")):
         name = fold(path.stem)
         if name in SPLITS and (twin := found.setdefault(name, path)) != path:

@@ -83,7 +83,7 @@ def expand(files_and_folders: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 def subfolders(folder: Path) -> list[Path]:
     """Returns the subfolders, sorted, without hidden ones and those that this program wrote."""
-    found = (folder / entry.name for entry in visible(folder) if is_folder(entry))
+    found = (folder / entry.name for entry in visible_entries(folder) if is_folder(entry))
     return sorted(path for path in found if not holds_outputs(path))
 
 
@@ -104,7 +104,7 @@ def _require_only_outputs(folder: Path) -> None:
         )
 
 
-def visible(folder: Path) -> Iterator[os.DirEntry[str]]:
+def visible_entries(folder: Path) -> Iterator[os.DirEntry[str]]:
     """Yields what a folder holds that is not hidden, in any order."""
     return (entry for entry in _listed(folder) if not entry.name.startswith(_HIDDEN))
 

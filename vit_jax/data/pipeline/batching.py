@@ -35,7 +35,7 @@ _MOST_COPIED = 256e6  # With `auto`, data that pickles to more bytes than this s
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class BatchReader:
     """Reads batches with a pool of workers, as number `host` of some `hosts`.
 
     Attributes:
@@ -139,7 +139,7 @@ class Reading:
                 collator.shutdown(cancel_futures=True)
 
 
-def starts_of(steps: range, size: int) -> range:
+def batch_starts(steps: range, size: int) -> range:
     """Returns the position at which each step's batch of `size` starts, and the last one's end."""
     return range(steps.start * size, steps.stop * size + 1, size)
 

@@ -20,7 +20,7 @@ from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.images import pixels_of
 from vit_jax.data.pipeline import streaming
 from vit_jax.data.pipeline.batch import Batch
-from vit_jax.data.pipeline.batching import Batches, Reading, process_count, starts_of
+from vit_jax.data.pipeline.batching import Batches, BatchReader, batch_starts, process_count
 from vit_jax.data.pipeline.image_cache import CachedReader, Read
 from vit_jax.data.pixel_range import Pixels
 from vit_jax.data.source import Label, Source, Split
@@ -76,10 +76,10 @@ class Loader:
         loader: str = "auto",
         stream_window: int = 0,
     ) -> None:
-        self.split = split.in_tones(preprocessing.tones)
+        self.split = split.with_pixel_options(preprocessing.pixel_options)
         self._preprocessing, self._cache_mb = preprocessing, cache_mb
         self._host, self._hosts, self._chances = host, hosts, chances
-        self._reading = Reading(host, hosts, workers, _GROUP_SIZE, loader)
+        self._reading = BatchReader(host, hosts, workers, _GROUP_SIZE, loader)
         if stream_window and chances is not None:
             raise UserError(
                 "class_balance=sampling draws images from anywhere, and stream_window reads them "
@@ -127,7 +127,7 @@ class Loader:
             )
 
         steps = range(math.ceil(self.split.size / size))
-        return self._reading.batches(starts_of(steps, size), example, self._collate)
+        return self._reading.batches(batch_starts(steps, size), example, self._collate)
 
     def largest_batch(self, size: int, pp: ImageSettings) -> Self:
         """Returns this loader, since all its batches have one shape."""
@@ -141,7 +141,7 @@ class Loader:
         read: Read = (lambda index: reduced(index, side)) if side and reduced else self.split.read
         read = CachedReader(read, self._cache_mb * 10**6, process_count(self._reading.workers))
         examples = self._random_crops(self._shuffled_order(size, repeats, seed), read, pp)
-        return self._reading.batches(starts_of(steps, size), examples, self._collate)
+        return self._reading.batches(batch_starts(steps, size), examples, self._collate)
 
     def _streamed(
         self, size: int, pp: ImageSettings, seed: int, steps: range, repeats: int
@@ -156,12 +156,12 @@ class Loader:
         def read(position: int) -> tuple[Pixels, Label]:
             copy = position % size // stream.rows
             image, name, label = windows.take(_without_repeats(position, size, stream.rows), copy)
-            return pixels_of(image, name, side, self._preprocessing.tones), label
+            return pixels_of(image, name, side, self._preprocessing.pixel_options), label
 
         examples = self._random_crops(grain.MapDataset.range(sys.maxsize).seed(seed), read, pp)
         reading = dataclasses.replace(self._reading, lane_rows=stream.lane_rows)
         with contextlib.closing(windows):
-            yield from reading.batches(starts_of(steps, size), examples, self._collate)
+            yield from reading.batches(batch_starts(steps, size), examples, self._collate)
 
     def _random_crops(
         self, keys: Any, read: Read, pp: ImageSettings

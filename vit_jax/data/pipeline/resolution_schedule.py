@@ -18,7 +18,7 @@ class Stage(NamedTuple):
     loader: Loader
 
 
-class Growing:
+class ResolutionScheduleFeed:
     """A loader that gives each step the images that `last` would, at its stage's size."""
 
     def __init__(self, stages: Sequence[Stage], last: Loader) -> None:

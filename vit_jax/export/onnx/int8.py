@@ -21,7 +21,7 @@ class _Reader(quantization.CalibrationDataReader):
         return next(({"images": images} for images in self._batches), None)
 
 
-def quantised(model: Any, batches: Iterable[np.ndarray]) -> Any:
+def quantise(model: Any, batches: Iterable[np.ndarray]) -> Any:
     """Returns the model with int8 dense layers, calibrated on `batches` of normalised images.
 
     The first layer, the head and attention's own products stay in float32. Weights use 7 bits,

@@ -161,7 +161,7 @@ def box_errors(predicted: Array, ideal: ArrayLike, labels: Array) -> Float[Array
     return jnp.where(real, abs(predicted - jnp.where(real, ideal, 0)), 0).sum(axis=(1, 2))
 
 
-def spoiled_by(scores: Float[Array, "batch found"], *outputs: Array) -> Array:
+def propagate_nan(scores: Float[Array, "batch found"], *outputs: Array) -> Array:
     """Makes an image's scores NaN if any of its outputs is, which a threshold would hide."""
     sums = sum(x.reshape(len(x), -1).sum(axis=1, keepdims=True) for x in outputs)
     return jnp.where(jnp.isfinite(sums), scores, jnp.nan)

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from vit_jax.errors import UserError
-from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_errors, spoiled_by
+from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_errors, propagate_nan
 from vit_jax.models.layers import Dense, LayerNorm, parameter, to_tokens
 from vit_jax.models.shapes import Images, Tokens
 from vit_jax.models.transformer import Attention, BlockOptions
@@ -158,7 +158,7 @@ class DETR(Detector):
         found = jnp.clip(boxes.from_centres(fractions) * extent, 0, extent)
         return {
             "boxes": jnp.take_along_axis(found, best[..., None], axis=1),
-            "scores": spoiled_by(scores, logits, fractions),
+            "scores": propagate_nan(scores, logits, fractions),
             "labels": jnp.take_along_axis(chances.argmax(axis=-1), best, axis=1),
         }
 

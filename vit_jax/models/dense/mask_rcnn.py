@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from vit_jax.models.dense import rpn
-from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_errors, spoiled_by
+from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_errors, propagate_nan
 from vit_jax.models.dense.necks import FPN, STRIDES
 from vit_jax.models.layers import Dense, PaddedConv, Upsample
 from vit_jax.models.shapes import Images, Map
@@ -157,7 +157,7 @@ class MaskRCNN(Detector):
         )
         crops = roi_align(pyramid[:4], STRIDES, found, _MASK_CROP, labels >= 0)
         masks = nn.sigmoid(_for_objects(self._mask_logits(), labels, crops))
-        scores = spoiled_by(scores, *maps, *delta_maps, logits, deltas, masks)
+        scores = propagate_nan(scores, *maps, *delta_maps, logits, deltas, masks)
         return {"boxes": found, "scores": scores, "labels": labels, "mask_probabilities": masks}
 
     @property

@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from vit_jax.models import checks
-from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_errors, spoiled_by
+from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_errors, propagate_nan
 from vit_jax.models.dense.necks import FPN
 from vit_jax.models.layers import PaddedConv
 from vit_jax.models.shapes import Images, Map
@@ -115,7 +115,11 @@ class RetinaNet(Detector):
             return nms(found[None], scores.T, self.nms_iou, self.max_detections)
 
         found, scores, labels = hardware.map_examples(of_image, sizes, maps, delta_maps)
-        return {"boxes": found, "scores": spoiled_by(scores, *maps, *delta_maps), "labels": labels}
+        return {
+            "boxes": found,
+            "scores": propagate_nan(scores, *maps, *delta_maps),
+            "labels": labels,
+        }
 
     @nn.nowrap
     def _candidates(

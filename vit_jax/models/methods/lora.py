@@ -15,7 +15,7 @@ from vit_jax.config import lists
 from vit_jax.config.settings import LoraSettings
 from vit_jax.errors import UserError
 from vit_jax.models.backbone import Size, channels_of, size_of
-from vit_jax.models.fields import is_stock, plainly_run
+from vit_jax.models.fields import is_built_in, without_scan_or_remat
 from vit_jax.models.layers import Dense
 from vit_jax.models.params.tree import Params, as_variables, flatten, nest
 from vit_jax.ops.matmul import matmul
@@ -38,7 +38,7 @@ def with_adapters(
     wanted = {layer for target in targets for layer in _LAYERS[target]}
     kernels = [name for name in sorted(flat) if name.endswith("/kernel")]
     layers = [name.removesuffix("/kernel") for name in kernels if name.split("/")[-2] in wanted]
-    if module is not None and not is_stock(module):
+    if module is not None and not is_built_in(module):
         adaptable = _adaptable_layers(module, params, size)
         layers = [layer for layer in layers if layer in adaptable]
     if not layers:
@@ -47,7 +47,7 @@ def with_adapters(
     for target in targets:
         if module is not None and found.isdisjoint(_LAYERS[target]):
             raise UserError(
-                f"Nothing would read lora.targets={target}: the model has no such layer."
+                f"lora.targets={target} has no effect, because the model has no such layer."
             )
     rng = np.random.default_rng(seed)
     for layer in layers:
@@ -65,7 +65,7 @@ def is_trained(name: str) -> bool:
     return name.endswith((_DOWN, _UP))
 
 
-def merged(params: Params) -> Params:
+def merge_adapters(params: Params) -> Params:
     """Adds each adapter into its kernel, which gives an ordinary model with the same outputs."""
     flat = flatten(params)
     for layer in _layers_with_adapters(flat):
@@ -108,6 +108,6 @@ def _adaptable_layers(module: Any, params: Params, size: Size | None) -> set[str
 
     images = jax.ShapeDtypeStruct((1, *size_of(module, size), channels_of(module)), np.float32)
     with nn.intercept_methods(record):
-        run = plainly_run(module).apply
+        run = without_scan_or_remat(module).apply
         jax.eval_shape(lambda *given: run(*given, train=False), as_variables(params), images)
     return found

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
-from vit_jax.models.backbone import Size, body_of, is_dense
+from vit_jax.models.backbone import Size, backbone_of, is_dense
 from vit_jax.models.head import head_layers, is_within
 from vit_jax.models.params.depths import layers_below_head
 from vit_jax.models.params.tree import STATISTICS, Shape
@@ -61,7 +61,7 @@ def roles_of(
         for name in names
         if name.startswith(prefix) and not is_within(name, (STATISTICS,))
     ]
-    find_depths: Any = getattr(body_of(module), "layer_depths", lambda _: {})
+    find_depths: Any = getattr(backbone_of(module), "layer_depths", lambda _: {})
     depths = layers_below_head(inner) if module is None else find_depths(inner)
 
     def role(name: str) -> Role:

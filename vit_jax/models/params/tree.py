@@ -19,7 +19,7 @@ from flax import traverse_util
 
 from vit_jax.errors import UserError
 from vit_jax.models.backbone import Size, channels_of, size_of
-from vit_jax.models.fields import is_stock, with_fields
+from vit_jax.models.fields import is_built_in, with_fields
 
 Params = dict[str, Any]
 Shape = tuple[int, ...]
@@ -47,7 +47,7 @@ def from_variables(variables: Mapping[str, Any]) -> Params:
     return params | {STATISTICS: state} if state else params
 
 
-def drawn_params(module: nn.Module, seed: int, size: Size | None = None) -> Params:
+def init_params(module: nn.Module, seed: int, size: Size | None = None) -> Params:
     """Initialises a module's parameters for images of `size`, and returns them on the host.
 
     They are computed a lot at a time, since one device may not hold them all.
@@ -106,7 +106,7 @@ def nest(flat: Mapping[str, Any]) -> Params:
     return traverse_util.unflatten_dict(dict(flat), sep="/")
 
 
-def overlaid(params: Params, others: Params) -> Params:
+def merge_params(params: Params, others: Params) -> Params:
     """Returns the parameters of both trees. Where they share a name, `others` wins."""
     return nest(flatten(params) | flatten(others)) if params else others
 
@@ -126,7 +126,7 @@ def _init(module: nn.Module, size: Size, key: jax.Array) -> Params:
     """Initialises a module, and refuses variables that training would ignore or can't hold."""
     name, images = type(module).__name__, jnp.zeros((1, *size, channels_of(module)))
     # A user's module may have layers that only training runs, such as an auxiliary head.
-    variables = dict(nn.meta.unbox(module.init(key, images, train=not is_stock(module))))
+    variables = dict(nn.meta.unbox(module.init(key, images, train=not is_built_in(module))))
     for collection in sorted(variables.keys() - {"params", LOSSES}):
         if "loss" in collection.lower():
             raise UserError(f"{name} sows into {collection!r}, and training reads only {LOSSES!r}.")

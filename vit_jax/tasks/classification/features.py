@@ -27,7 +27,7 @@ from vit_jax.models.fields import with_fields
 from vit_jax.models.head import embed, split_head
 from vit_jax.models.params.tree import Params
 from vit_jax.tasks.job import Arrays
-from vit_jax.weights.weights import Weights, body_digest
+from vit_jax.weights.weights import Weights, backbone_digest
 
 _LOG = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Extractor:
 
         self.layout = LAYOUTS[settings.sharding]
         on_shares = self.layout.on_shares(features)
-        self._run = parallel.compiled(on_shares, precision_of(module), "feature")
+        self._run = parallel.compile_on_devices(on_shares, precision_of(module), "feature")
         self._preprocessing, self._settings = preprocessing, settings
 
     def __call__(self, params: Params, split: Split) -> Features:
@@ -97,7 +97,7 @@ class FeatureCache:
         module, preprocessing = weights.module, weights.preprocessing
         body, _ = split_head(module, weights.params, preprocessing.size)
         module = with_fields(module, num_classes=2)  # The head never runs, so all sets share this.
-        model = (module, preprocessing, body_digest(body, with_head=True))
+        model = (module, preprocessing, backbone_digest(body, with_head=True))
         pp = ImageSettings(resize_on_host=settings.pp.resize_on_host)
         batch = settings.batch_eval or settings.batch
         reading = Settings(
@@ -210,5 +210,5 @@ class FeatureFeed:
 
 
 def _of_all_hosts(x: jax.Array) -> np.ndarray:
-    rows = parallel.own_examples(x)
+    rows = parallel.local_examples(x)
     return rows if jax.process_count() == 1 else multihost_utils.process_allgather(rows, tiled=True)

@@ -15,7 +15,7 @@ from vit_jax.data.source import Split
 from vit_jax.errors import UserError, abridged
 from vit_jax.io.spreadsheets import write_table
 from vit_jax.metrics.calibration import calibration_gaps
-from vit_jax.metrics.outputs import Outputs
+from vit_jax.metrics.outputs import WholeSplitScorer
 from vit_jax.models.head import Scaling
 from vit_jax.tasks.classification.problem import Problem
 from vit_jax.tasks.job import Arrays
@@ -47,9 +47,9 @@ class MultiLabel(Problem):
         chances = (labels / positives.clip(1)).max(axis=1)
         return weights, np.where(chances, chances, 1 / max(np.sum(chances == 0), positives.max()))
 
-    def scorer(self, names: Sequence[str]) -> "Rankings":
+    def scorer(self, names: Sequence[str]) -> "MultiLabelScorer":
         """Returns a new scorer. `names` are those of the model's outputs."""
-        return Rankings([names[x] for x in self.outputs])
+        return MultiLabelScorer([names[x] for x in self.outputs])
 
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
         """Fits Platt scaling, with one slope for all classes and another for their mean logits."""
@@ -77,7 +77,7 @@ class MultiLabel(Problem):
         return -(positive + (1 - targets) * jax.nn.log_sigmoid(-logits)).sum(axis=-1)
 
 
-class Rankings(Outputs):
+class MultiLabelScorer(WholeSplitScorer):
     """The multi-label `Scorer`. It averages over the classes with both positives and negatives."""
 
     def predictions_of(self, outputs: np.ndarray) -> np.ndarray:

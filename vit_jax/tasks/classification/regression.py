@@ -12,7 +12,7 @@ from jaxtyping import Array
 from vit_jax.config import unused_keys
 from vit_jax.data.source import Split
 from vit_jax.errors import UserError, abridged
-from vit_jax.metrics.outputs import Outputs
+from vit_jax.metrics.outputs import WholeSplitScorer
 from vit_jax.models.head import Scaling
 from vit_jax.tasks.classification.problem import Problem
 from vit_jax.tasks.job import Arrays
@@ -46,9 +46,9 @@ class Regression(Problem):
         """Refuses `class_balance`, since a regression has no classes."""
         raise unused_keys.unused_key_error("class_balance", "a regression has no classes")
 
-    def scorer(self, names: Sequence[str]) -> "Residuals":
+    def scorer(self, names: Sequence[str]) -> "RegressionScorer":
         """Returns a new scorer. `names` are those of the model's outputs."""
-        return Residuals([names[x] for x in self.outputs])
+        return RegressionScorer([names[x] for x in self.outputs])
 
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
         """Fits a least-squares line to each target. Its slope is kept positive."""
@@ -70,7 +70,7 @@ class Regression(Problem):
         return jnp.square(logits - targets).mean(axis=-1)
 
 
-class Residuals(Outputs):
+class RegressionScorer(WholeSplitScorer):
     """The `Scorer` of a regression. Each metric is a mean over the targets."""
 
     def compute(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:

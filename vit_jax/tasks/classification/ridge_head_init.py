@@ -27,7 +27,7 @@ _L2, _MARGIN = FewshotSettings().l2, 2.0
 _TRIES = 10  # For each image that is wanted.
 
 
-def obstacle(weights: Weights, classes: tuple[str, ...]) -> str | None:
+def why_unavailable(weights: Weights, classes: tuple[str, ...]) -> str | None:
     """Returns why a probe can't be the head of these weights, or None if it can."""
     if weights.problem != "single_label" or weights.labels != classes:
         return "the outputs are not the data's classes, one to an image"
@@ -36,7 +36,7 @@ def obstacle(weights: Weights, classes: tuple[str, ...]) -> str | None:
     return None
 
 
-def support(train: Split, classes: int, shots: int, draws: int, seed: int) -> list[int]:
+def choose_examples(train: Split, classes: int, shots: int, draws: int, seed: int) -> list[int]:
     """Returns the indices of `shots` images of each class, but no more than the run `draws`.
 
     Where a label can't be read without its image, rare classes may be missed.

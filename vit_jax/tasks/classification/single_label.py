@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from vit_jax.data.source import Split
-from vit_jax.metrics.classification import Review
+from vit_jax.metrics.classification import SingleLabelScorer
 from vit_jax.models.head import Scaling
 from vit_jax.models.params.tree import Params
 from vit_jax.tasks.classification.losses import top_scores
@@ -41,9 +41,9 @@ class SingleLabel(Problem):
         """Returns the training loss of a model that only knows how large the classes are."""
         return self.chance_loss(None if is_balanced else train.class_sizes)
 
-    def scorer(self, names: Sequence[str]) -> Review:
+    def scorer(self, names: Sequence[str]) -> SingleLabelScorer:
         """Returns a new scorer. `names` are those of the model's outputs."""
-        return Review(names)
+        return SingleLabelScorer(names)
 
     def calibrated(self, outputs: np.ndarray, labels: np.ndarray, doubt: float) -> Scaling:
         """Fits a temperature (Guo et al., 2017), which changes no ranking."""

@@ -11,7 +11,7 @@ from vit_jax.config import lists, unused_keys
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings
 from vit_jax.data.pipeline.loader import Loader
-from vit_jax.data.pipeline.resolution_schedule import Growing, Stage
+from vit_jax.data.pipeline.resolution_schedule import ResolutionScheduleFeed, Stage
 from vit_jax.errors import UserError
 from vit_jax.models import advice
 from vit_jax.models.fields import with_fields
@@ -46,13 +46,13 @@ def with_merged_share(weights: Weights, settings: Settings) -> Weights:
     return dataclasses.replace(weights, module=with_fields(module, **fields))
 
 
-def growing(
+def with_resolution_schedule(
     loader_for: Callable[[Preprocessing, Any], Loader],
     settings: Any,
     weights: Weights,
     schedule: Sequence[tuple[int, float]],
     total_steps: int,
-) -> Growing:
+) -> ResolutionScheduleFeed:
     """Returns a feed whose images grow in stages to the run's size.
 
     `schedule` has each stage's height, and the fraction of the steps at which it ends.
@@ -70,7 +70,7 @@ def growing(
         loader = loader_for(small, dataclasses.replace(settings, pp=pp))
         stages.append(Stage(int(share * total_steps), scale, loader))
         _LOG.info("Training images are %dx%d until step %d.", *small.size, stages[-1].end)
-    return Growing(stages, loader_for(full, settings))
+    return ResolutionScheduleFeed(stages, loader_for(full, settings))
 
 
 def _require_usable(weights: Weights, small: Preprocessing) -> None:

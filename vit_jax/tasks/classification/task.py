@@ -16,7 +16,7 @@ from vit_jax.data.pipeline.loader import Feed, Loader
 from vit_jax.data.source import Split, problem_of
 from vit_jax.errors import UserError
 from vit_jax.metrics.custom import with_metrics
-from vit_jax.metrics.outputs import Outputs
+from vit_jax.metrics.outputs import WholeSplitScorer
 from vit_jax.metrics.scorer import Scorer
 from vit_jax.models.head import Scaling, can_scale_head
 from vit_jax.tasks import start
@@ -79,7 +79,7 @@ class Classify(Task):
         """Replaces a zero head by a ridge probe, if `head_shots` is set."""
         if not settings.head_shots:
             return weights
-        obstacle = ridge_head_init.obstacle(weights, data.classes)
+        obstacle = ridge_head_init.why_unavailable(weights, data.classes)
         if obstacle or weights.has_trained_head:
             unused_keys.report_unused(settings, "head_shots", obstacle or "the head is not zero")
             return weights
@@ -102,7 +102,9 @@ class Classify(Task):
         cache_mb = settings.cache_mb if trains else 0
         loader = partial(loader_for, split, cache_mb=cache_mb, chances=chances)
         if trains and (schedule := resolutions(settings.resolution_schedule)):
-            return speedups.growing(loader, settings, weights, schedule, context.total_steps)
+            return speedups.with_resolution_schedule(
+                loader, settings, weights, schedule, context.total_steps
+            )
         return loader(weights.preprocessing, settings)
 
     def job(self, settings: Settings, data: start.Data, weights: Weights, context: Context) -> Job:
@@ -132,11 +134,13 @@ class Classify(Task):
         split = calibration_split(validation)
         _LOG.info("The outputs will be calibrated on %d images of %s.", split.size, validation.name)
 
-        def fit(seen: Outputs) -> Scaling:
+        def fit(seen: WholeSplitScorer) -> Scaling:
             doubt = 1 / (split.size + 2)  # Platt's smoothing keeps a perfect fit from being sure.
             return task.calibrated(seen.outputs, seen.labels, doubt)
 
-        calibration = Calibration(self.feed(settings, split, weights, context), Outputs, fit)
+        calibration = Calibration(
+            self.feed(settings, split, weights, context), WholeSplitScorer, fit
+        )
         task = dataclasses.replace(task, with_logits=True)
         return dataclasses.replace(job, task=task, calibration=calibration)
 
@@ -203,7 +207,9 @@ def _shots(settings: Settings, data: start.Data, context: Context) -> list[int]:
     shots, draws = settings.head_shots, context.total_steps * settings.batch
     if not shots:
         return []
-    return ridge_head_init.support(data.train, len(data.classes), shots, draws, settings.seed)
+    return ridge_head_init.choose_examples(
+        data.train, len(data.classes), shots, draws, settings.seed
+    )
 
 
 def balanced(task: Problem, train: Split, how: str) -> tuple[Problem, np.ndarray | None]:

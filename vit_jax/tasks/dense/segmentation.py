@@ -11,7 +11,7 @@ from vit_jax.config.settings import Settings
 from vit_jax.data.dense.examples import Crops, Examples
 from vit_jax.data.dense.source import Scenes
 from vit_jax.data.source import Address
-from vit_jax.metrics.miou import Confusion
+from vit_jax.metrics.miou import MeanIouScorer
 from vit_jax.metrics.scorer import Scorer
 from vit_jax.tasks.base import Evaluation
 from vit_jax.tasks.dense.task import DenseTask
@@ -43,7 +43,7 @@ class Segment(DenseTask):
     def scorer(self, split: Scenes, weights: Weights, folder: Path | None) -> Callable[[], Scorer]:
         """Returns what makes an IoU scorer. The classes must be in the model's order."""
         require_same_order(split.classes, weights.labels)
-        return functools.partial(Confusion, split)
+        return functools.partial(MeanIouScorer, split)
 
     def open_for(self, weights: Weights, address: Address) -> Any:
         """Opens label maps with the model's classes and, by default, its ignored label."""

@@ -20,7 +20,7 @@ from vit_jax.data.dense.loader import DenseLoader
 from vit_jax.data.dense.source import Scenes
 from vit_jax.data.source import Address, checked_splits
 from vit_jax.metrics.scorer import Scorer
-from vit_jax.models.backbone import body_of, predicts
+from vit_jax.models.backbone import backbone_of, predicts
 from vit_jax.models.dense import Targets
 from vit_jax.models.params.tree import Params, as_variables
 from vit_jax.tasks.base import Context, Evaluation, Task
@@ -28,7 +28,7 @@ from vit_jax.tasks.forward import Forward
 from vit_jax.tasks.job import Arrays, Job, Losses
 from vit_jax.tasks.start import Data, Origin, ReadWeights, variant_of
 from vit_jax.weights.dense_start import with_dense_head, with_limits
-from vit_jax.weights.weights import Weights, initialised
+from vit_jax.weights.weights import Weights, initialise_weights
 
 _LOG = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class DenseTask(Task):
         if origin.seed is None:
             _LOG.info("Starting from %s.", origin.name)
             weights = read(origin)
-            can_freeze = "frozen_statistics" in models.fields_of(body_of(weights.module))
+            can_freeze = "frozen_statistics" in models.fields_of(backbone_of(weights.module))
             if can_freeze and settings.model.frozen_statistics is None:
                 fields["frozen_statistics"] = self.freezes_statistics
             keep = weights.labels == data.classes and not settings.reset_head
@@ -115,7 +115,7 @@ class DenseTask(Task):
         else:
             _LOG.info("Starting %s on %s from scratch.", head, origin.name)
             module = models.with_head(variant_of(settings), head)
-            weights = initialised(module, settings.seed, fields)
+            weights = initialise_weights(module, settings.seed, fields)
         weights = with_limits(weights, settings.pp.crop, settings.pp.max_aspect)
         return dataclasses.replace(weights, labels=data.classes)
 
@@ -157,7 +157,7 @@ def loader_for(
 ) -> DenseLoader:
     """Returns the loader of this host's part of each batch."""
     return DenseLoader(
-        split.in_tones(weights.preprocessing.tones),
+        split.with_pixel_options(weights.preprocessing.pixel_options),
         weights.preprocessing.size,
         stretch=predicts(weights.module) == "pixels",
         examples=examples,

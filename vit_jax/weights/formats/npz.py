@@ -19,9 +19,9 @@ from vit_jax.errors import DamagedFileError, UserError
 from vit_jax.io.files import json_object
 from vit_jax.models.params.tree import Params, Shape, nest, param_shapes
 from vit_jax.weights import strict
-from vit_jax.weights.description import problem_of, rebuild, require_known_format
-from vit_jax.weights.reader import Arrays, Config, Fields, Opened
-from vit_jax.weights.strict import Stored
+from vit_jax.weights.description import problem_of, require_known_format, weights_from_json
+from vit_jax.weights.reader import Arrays, Config, Fields, OpenedSource
+from vit_jax.weights.strict import StoredArray
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -43,12 +43,12 @@ _PRE_LINEN = {
 }
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether the source is an `.npz` file."""
     return opened.is_file and opened.path.suffix.lower() == ".npz"
 
 
-def read(opened: Opened, overrides: Fields) -> Weights:
+def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Works out the architecture from the arrays' names and shapes, and loads them strictly."""
     arrays, is_wrapped = _read_arrays(opened.path)
     if description := _read_description(opened.path):
@@ -94,12 +94,12 @@ def _read_description(path: Path) -> dict[str, Any] | None:
 
 
 def _read_exported(arrays: Arrays, description: Config, overrides: Fields) -> Weights:
-    stored, preprocessing, labels = rebuild(description)
+    stored, preprocessing, labels = weights_from_json(description)
     module = models.with_fields(stored, **overrides)
     if module.position_embedding != "learned":  # The table is there for other loaders.
         arrays = {key: array for key, array in arrays.items() if key != _TABLE}
     params = strict.take_params(
-        arrays, param_shapes(module), lambda name, shape: Stored(published_name(name), shape)
+        arrays, param_shapes(module), lambda name, shape: StoredArray(published_name(name), shape)
     )
     return Weights(module, params, preprocessing, labels, problem_of(description))
 
@@ -133,24 +133,24 @@ class _Layout:
         # Google's position tables have a slot for the class token, and big_vision's don't.
         self.class_slot = self.slots > 1 and math.isqrt(self.slots - 1) ** 2 == self.slots - 1
 
-    def locate(self, module: Any, name: str, shape: Shape) -> Stored:
+    def locate(self, module: Any, name: str, shape: Shape) -> StoredArray:
         """Returns where the file keeps one of the module's parameters."""
         if name == _TABLE and self.table not in (None, _TABLE) and not self.class_slot:
             # big_vision adds no position to the class token, which is a slot of zeros here.
             added = int(module.classifier.startswith("token"))
-            return Stored(
+            return StoredArray(
                 self.table or name,
                 (1, shape[1] - added, shape[2]),
                 lambda table: np.pad(table, ((0, 0), (added, 0), (0, 0))),
             )
         if name == _TABLE:
-            return Stored(self.table or name, shape)
+            return StoredArray(self.table or name, shape)
         if self.pre_linen:
             name = published_name(name)
         if self.scanned and (block := re.match(r"Transformer/encoderblock_(\d+)/(.*)", name)):
             index = int(block[1])
-            return Stored(_SCANNED + block[2], (module.num_layers, *shape), lambda x: x[index])
-        return Stored(name, shape)
+            return StoredArray(_SCANNED + block[2], (module.num_layers, *shape), lambda x: x[index])
+        return StoredArray(name, shape)
 
 
 def _infer_module(arrays: Arrays, layout: _Layout, overrides: Fields) -> Any:

@@ -16,7 +16,7 @@ from vit_jax.weights.model_files import (
     file_names,
     has_standard_model,
 )
-from vit_jax.weights.reader import Arrays, Config, Opened, read_arrays
+from vit_jax.weights.reader import Arrays, Config, OpenedSource, read_arrays
 
 _LOG = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _WRAPPERS = re.compile(r"^(base_model\.model\.)|\.base_layer|\.modules_to_save(\
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|magnitude_vector)(?:\.default)?(?:\.(weight|bias))?")
 
 
-def is_adapter(opened: Opened) -> bool:
+def is_adapter(opened: OpenedSource) -> bool:
     """Returns whether the source is an adapter's folder, or its file of arrays."""
     if not (opened.folder / ADAPTER_CONFIG).exists():
         return False
@@ -62,7 +62,7 @@ def require_supported(config: Config) -> None:
         )
 
 
-def find_base(adapter: Opened) -> str:
+def find_base(adapter: OpenedSource) -> str:
     """Returns the source of the model beside the adapter, or else of the one its config names."""
     folder, config = adapter.folder, adapter.json(ADAPTER_CONFIG) or {}
     require_supported(config)
@@ -80,10 +80,10 @@ def find_base(adapter: Opened) -> str:
     )
 
 
-class AdaptedBase(Opened):
+class AdaptedBase(OpenedSource):
     """A base model with an adapter merged in. A config beside the adapter replaces the base's."""
 
-    def __init__(self, adapter: Opened, base: Path) -> None:
+    def __init__(self, adapter: OpenedSource, base: Path) -> None:
         super().__init__(base, adapter.part, adapter.preprocessing)
         self._adapter = adapter
         if (base / ADAPTER_CONFIG).exists() and not base.samefile(adapter.folder):

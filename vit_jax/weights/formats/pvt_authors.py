@@ -6,7 +6,7 @@ from vit_jax import models
 from vit_jax.models.params.tree import Params
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout, training_args
-from vit_jax.weights.reader import Arrays, Fields, Opened
+from vit_jax.weights.reader import Arrays, Fields, OpenedSource
 from vit_jax.weights.weights import Weights
 
 ATTENTION_NAMES = {
@@ -32,12 +32,12 @@ NAMES = {
 }
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether the source is a file with the authors' array names."""
     return opened.is_file and is_authors_layout(opened.arrays)
 
 
-def read(opened: Opened, overrides: Fields) -> Weights:
+def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Returns the classifier, with the authors' preprocessing unless its run recorded another."""
     return training_args.to_weights(opened, *read_model(opened.arrays, overrides))
 

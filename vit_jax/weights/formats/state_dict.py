@@ -11,7 +11,7 @@ from vit_jax.models.params.tree import Params
 from vit_jax.weights import strict
 from vit_jax.weights.formats import pvt_authors, torch_layout, training_args, vit_shapes
 from vit_jax.weights.formats.timm import timm_folder
-from vit_jax.weights.reader import Arrays, Config, Fields, Opened
+from vit_jax.weights.reader import Arrays, Config, Fields, OpenedSource
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _PVT_KEY = "stages.0.blocks.0.attn.kv.weight"
 _RESNET_KEY = "layer1.0.conv1.weight"
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether the file has one of those models' array names, or is from timm's train.py."""
     if not opened.is_file:
         return False
@@ -31,7 +31,7 @@ def knows(opened: Opened) -> bool:
     return is_pyramid or vit_shapes.is_vit(opened.arrays) or bool(_timm_flags(opened))
 
 
-def read(opened: Opened, overrides: Fields) -> Weights:
+def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Loads the architecture that the run recorded, or else the one that the shapes tell."""
     arrays, flags, preprocessing, size = opened.arrays, _timm_flags(opened), PVT_AUTHORS, None
     if flags:
@@ -63,7 +63,7 @@ def read(opened: Opened, overrides: Fields) -> Weights:
     return weights
 
 
-def _timm_flags(opened: Opened) -> Config:
+def _timm_flags(opened: OpenedSource) -> Config:
     """Returns the flags of timm's train.py, or nothing if another script wrote the file."""
     args, arch = opened.notes.get("args"), opened.notes.get("arch")
     return args if isinstance(args, dict) and isinstance(arch, str) and "model" in args else {}

@@ -7,7 +7,7 @@ from vit_jax.errors import UserError
 from vit_jax.models.baselines.t2t_tokens import SOFT_SPLITS
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout, training_args
-from vit_jax.weights.reader import Arrays, Fields, Opened
+from vit_jax.weights.reader import Arrays, Fields, OpenedSource
 from vit_jax.weights.weights import Weights
 
 _HEAD_SIZE = 64
@@ -35,12 +35,12 @@ _NAMES = {
 }
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether the source is a file with the authors' array names."""
     return opened.is_file and any(key.startswith("tokens_to_token.") for key in opened.arrays)
 
 
-def read(opened: Opened, overrides: Fields) -> Weights:
+def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Works out the architecture from a state dict. Heads are 64 wide, as published."""
     arrays = opened.arrays
     fields = _infer_fields(arrays) | dict(overrides)

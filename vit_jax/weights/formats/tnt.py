@@ -14,7 +14,7 @@ from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout, training_args
 from vit_jax.weights.formats.timm import timm_folder
 from vit_jax.weights.formats.timm.vit_arguments import ratio
-from vit_jax.weights.reader import Arrays, Config, Fields, Opened
+from vit_jax.weights.reader import Arrays, Config, Fields, OpenedSource
 from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
@@ -86,14 +86,14 @@ AUTHORS_NAMES = {
 }
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether the source's config names a TNT, or it is a file with TNT's array names."""
     if _has_timm_config(opened):
         return True
     return opened.is_file and ("pixel_pos" in opened.arrays or "inner_pos" in opened.arrays)
 
 
-def read(opened: Opened, overrides: Fields) -> Weights:
+def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Loads the architecture that the config names, or else the one that the shapes tell."""
     if _has_timm_config(opened):
         return read_timm(opened.arrays, opened.config or {}, overrides)
@@ -139,7 +139,7 @@ def state_dict(params: Params, module: TransformerInTransformer) -> dict[str, np
     return arrays | {"pixel_pos": np.ascontiguousarray(table)}
 
 
-def _has_timm_config(opened: Opened) -> bool:
+def _has_timm_config(opened: OpenedSource) -> bool:
     return str((opened.config or {}).get("architecture")) in ARCHITECTURES
 
 

@@ -13,7 +13,7 @@ from vit_jax import models
 from vit_jax.models.params.tree import STATISTICS, Params, Shape, flatten, param_shapes
 from vit_jax.weights import strict
 from vit_jax.weights.reader import Arrays
-from vit_jax.weights.strict import Stored
+from vit_jax.weights.strict import StoredArray
 
 # Maps our name for a layer, or for a single parameter, to a file's. `{block}` counts from 0,
 # `{stage}` from 1, and `{level}` is the stage counted from 0. A file's name that ends in `[i/n]`
@@ -73,12 +73,12 @@ def state_dict(params: Params, names: Names) -> dict[str, np.ndarray]:
     }
 
 
-def locate(name: str, shape: Shape, names: Names) -> Stored:
+def locate(name: str, shape: Shape, names: Names) -> StoredArray:
     """Returns where a state dict with these `names` keeps one of a classifier's parameters."""
     return _stored(_place(name, shape, lambda layer: _rename(layer, names)))
 
 
-def locate_dense(name: str, shape: Shape, backbone: Names, head: Mapping[str, Any]) -> Stored:
+def locate_dense(name: str, shape: Shape, backbone: Names, head: Mapping[str, Any]) -> StoredArray:
     """Returns where a state dict keeps one of a dense model's parameters.
 
     `head` maps patterns of our names to replacements, as for `re.sub`. The first match counts.
@@ -92,7 +92,7 @@ def locate_dense(name: str, shape: Shape, backbone: Names, head: Mapping[str, An
 
     stored = _stored(_place(name, shape, rename))
     if name == "projection/kernel":  # DETR's input projection is a 1x1 convolution in torch.
-        return Stored(stored.key, (*stored.shape, 1, 1), lambda kernel: kernel[..., 0, 0].T)
+        return StoredArray(stored.key, (*stored.shape, 1, 1), lambda kernel: kernel[..., 0, 0].T)
     return stored
 
 
@@ -106,9 +106,9 @@ class _Place(NamedTuple):
     parts: int = 1
 
 
-def _stored(place: _Place) -> Stored:
+def _stored(place: _Place) -> StoredArray:
     key, (outputs, *inputs), axes, part, parts = place
-    return Stored(
+    return StoredArray(
         key, (parts * outputs, *inputs), lambda array: np.split(array, parts)[part].transpose(axes)
     )
 

@@ -14,7 +14,7 @@ from vit_jax.models.fields import size_fields
 from vit_jax.models.params.tree import Params
 from vit_jax.weights.formats.mmlab.config_text import lookup, parse_config
 from vit_jax.weights.formats.mmlab.pipeline_config import read_pipeline
-from vit_jax.weights.reader import Config, Opened
+from vit_jax.weights.reader import Config, OpenedSource
 from vit_jax.weights.weights import Weights
 
 # From the flags of the scripts of timm and DeiT to the fields of a `Preprocessing`.
@@ -26,7 +26,7 @@ _SUPPORTED = {"crop_mode": ("center", "squash"), "input_img_mode": ("RGB", "L")}
 
 
 def to_weights(
-    opened: Opened, module: Any, params: Params, default: Preprocessing | None = None
+    opened: OpenedSource, module: Any, params: Params, default: Preprocessing | None = None
 ) -> Weights:
     """Returns the weights of a file that has no config, with whatever its run recorded.
 

@@ -77,7 +77,7 @@ class LinkGuard:
         for subfolder, names in listing.walk(folder, is_barred=is_barred):
             here = folder / subfolder
             links, unsupported = [], []
-            for entry in listing.visible(here):
+            for entry in listing.visible_entries(here):
                 if entry.is_symlink() and not listing.is_folder(entry):
                     links.append(entry)
                 if entry.name.lower().endswith(listing.UNSUPPORTED_SUFFIXES) and entry.is_file():
@@ -98,7 +98,7 @@ def drop_unlabelled_splits(splits: Mapping[str, ClassFiles]) -> dict[str, ClassF
         folder = next(iter(classes))
         if not trained or len(classes) > 1 or fold(folder.name) in trained:
             continue
-        names = sorted(entry.name for entry in listing.visible(folder.parent))
+        names = sorted(entry.name for entry in listing.visible_entries(folder.parent))
         beside = (Path(x) for x in names if x.lower().endswith(_LABEL_FILES))
         if files := [x for x in beside if _NOTES.isdisjoint(words(x.stem))]:
             raise UserError(

@@ -105,7 +105,7 @@ def open_layout(address: Address) -> FolderDataset | None:
     """Opens any folder that TFDS did not prepare, and returns None for anything else."""
     if address.is_tfds or not address.path.is_dir():
         return None
-    if any(".array_record-" in entry.name for entry in listing.visible(address.path)):
+    if any(".array_record-" in entry.name for entry in listing.visible_entries(address.path)):
         raise UserError(f"{address.name} is half prepared; run the same `vit-jax prepare` again.")
     return FolderDataset(address.path)
 

@@ -48,7 +48,7 @@ def label_files(folder: Path, depth: int = 0) -> list[Path]:
     """Returns the tables, lists and tars under a folder, apart from those in class folders."""
     may_be_class = depth > 0 and not is_packaging(folder.name)
     files, subfolders = [], []
-    for entry in listing.visible(folder):
+    for entry in listing.visible_entries(folder):
         name = entry.name.lower()
         if listing.is_folder(entry):
             subfolders.append(folder / entry.name)
@@ -113,5 +113,5 @@ def may_be_classes(folders: list[Path]) -> bool:
 
 
 def _has_image(folder: Path) -> bool:
-    has_ending = (listing.has_image_ending(entry.name) for entry in listing.visible(folder))
+    has_ending = (listing.has_image_ending(entry.name) for entry in listing.visible_entries(folder))
     return any(has_ending) or any(listing.names_under(folder))

@@ -60,7 +60,7 @@ def read(path: Path, image_ending: str | None) -> Table:
     byte_spans, names = np.array(spans, np.int64), columns[_IMAGE]
 
     def read_image(row: int) -> bytes:
-        with reading(path), byte_ranges.opened(path) as read_range:
+        with reading(path), byte_ranges.open_file(path) as read_range:
             data = read_range(*byte_spans[row].tolist())
         if len(data) < byte_spans[row, 1]:
             raise UnreachableError(path, "it has become shorter since it was opened")

@@ -185,7 +185,7 @@ def _split_line(line: str) -> tuple[str, str]:
 
 def read_class_names(*folders: Path) -> list[str] | None:
     """Reads the folders' first `classes.txt`. If its numbers start from 1, class 0 is ""."""
-    files = (x for folder in folders for x in sorted(map(Path, listing.visible(folder))))
+    files = (x for folder in folders for x in sorted(map(Path, listing.visible_entries(folder))))
     path = next((file for file in files if file.name.lower() == "classes.txt"), None)
     if path is None:
         return None

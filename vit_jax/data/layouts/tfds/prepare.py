@@ -128,12 +128,12 @@ def _usable_length(shard: Location, sources: Iterable[Path]) -> int | None:
     """Returns a shard's number of images, or None if it is missing, damaged or out of date."""
     if not shard.exists():
         return None
-    written = storage.modified(shard)
+    written = storage.modification_time(shard)
     try:
         # A file that is copied into place may keep an old mtime, but never its ctime.
         if any(source.stat().st_ctime > written for source in sources):
             return None
-        with storage.fetched(shard) as local:
+        with storage.fetch_local_copy(shard) as local:
             return len(ArrayRecordReader(str(local)).read_all()) or None
     except (OSError, RuntimeError):
         return None

@@ -91,7 +91,7 @@ class _TFRecordShard:
         if len(self._offsets) < number + 2:
             self._walk_past(number)
         start, stop = self._offsets[number : number + 2]
-        with byte_ranges.opened(self._path) as read:
+        with byte_ranges.open_file(self._path) as read:
             record = read(start, stop - start)
         data, footer = record[_HEADER.size : -_FOOTER.size], record[-_FOOTER.size :]
         if footer != _FOOTER.pack(_checksum(data)):
@@ -103,7 +103,7 @@ class _TFRecordShard:
         offsets, further = self._offsets, 0 if byte_ranges.is_in_order() else number
         # A request for each header would take far longer than the bytes between them.
         blocks = byte_ranges.in_order if storage.is_bucket(self._path) else contextlib.nullcontext
-        with self._lock, blocks(), byte_ranges.opened(self._path) as read:
+        with self._lock, blocks(), byte_ranges.open_file(self._path) as read:
             for record in range(len(offsets) - 1, min(number + further + 1, self._records)):
                 header = read(offsets[-1], _HEADER.size)
                 if header[8:] != _FOOTER.pack(_checksum(header[:8])):

@@ -14,8 +14,8 @@ from vit_jax.weights.formats import pvt_authors, torch_layout
 from vit_jax.weights.formats.mmlab import model_config, pvt_port
 from vit_jax.weights.formats.mmlab.config_text import lookup, parse_config
 from vit_jax.weights.formats.mmlab.pipeline_config import read_pipeline
-from vit_jax.weights.reader import Arrays, Config, Fields, Opened
-from vit_jax.weights.strict import Stored
+from vit_jax.weights.reader import Arrays, Config, Fields, OpenedSource
+from vit_jax.weights.strict import StoredArray
 from vit_jax.weights.weights import Weights
 
 _BACKBONE = "backbone."
@@ -63,14 +63,14 @@ _NAMES: dict[str, Any] = {
 }
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether the source is a file that holds a backbone and one of OpenMMLab's heads."""
     parts = {key.partition(".")[0] for key in opened.arrays}
     has_head = not parts.isdisjoint(("neck", "bbox_head", "roi_head", "decode_head"))
     return opened.is_file and "backbone" in parts and has_head
 
 
-def read(opened: Opened, overrides: Fields) -> Weights:
+def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Returns the dense model in a checkpoint."""
     return read_dense(opened.arrays, opened.meta, overrides)
 
@@ -214,12 +214,12 @@ def _canonical_name(key: str) -> str:
     return key
 
 
-def _locate(name: str, shape: Shape) -> Stored:
+def _locate(name: str, shape: Shape) -> StoredArray:
     stored = torch_layout.locate_dense(name, shape, pvt_authors.NAMES, _NAMES)
     match name:
         case "box_head/dense0/kernel":  # torch flattens a crop with its channels first.
             flat = (shape[-1], int(np.prod(shape[:-1])))
-            return Stored(stored.key, flat, lambda x: stored.convert(x.reshape(stored.shape)))
+            return StoredArray(stored.key, flat, lambda x: stored.convert(x.reshape(stored.shape)))
         case "mask_head/upsample/kernel":  # A transposed convolution has its inputs first.
-            return Stored(stored.key, (*shape[2:], 2, 2), lambda x: x.transpose(2, 3, 0, 1))
+            return StoredArray(stored.key, (*shape[2:], 2, 2), lambda x: x.transpose(2, 3, 0, 1))
     return stored

@@ -15,7 +15,7 @@ from vit_jax.weights.formats.timm.architectures import Arguments, arguments_of, 
 from vit_jax.weights.formats.torch_layout import Names
 from vit_jax.weights.formats.transformers.config_json import read_problem
 from vit_jax.weights.labels import names_in_order
-from vit_jax.weights.reader import Arrays, Config, Fields, Opened
+from vit_jax.weights.reader import Arrays, Config, Fields, OpenedSource
 from vit_jax.weights.weights import Weights
 
 # The models other than ViTs that we read. Each has the same name here as in timm.
@@ -65,12 +65,12 @@ _HARMLESS_ARGS = (
 )
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether the source has timm's config.json."""
     return "architecture" in (opened.config or {})
 
 
-def read(opened: Opened, overrides: Fields) -> Weights:
+def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Loads the architecture that config.json names."""
     return read_timm(opened.arrays, opened.config or {}, overrides)
 

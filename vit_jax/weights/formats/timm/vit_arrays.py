@@ -93,7 +93,7 @@ def unfuse_arrays(arrays: Arrays, module: models.VisionTransformer) -> Arrays:
     return state
 
 
-def fused(arrays: Arrays, module: models.VisionTransformer) -> dict[str, np.ndarray]:
+def fuse_arrays(arrays: Arrays, module: models.VisionTransformer) -> dict[str, np.ndarray]:
     """Returns the arrays as timm stores them, for an export. It undoes `unfuse_arrays`."""
     state: dict[str, Any] = dict(arrays)
     for block in _parallel_blocks(module):

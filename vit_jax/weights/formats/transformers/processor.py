@@ -7,7 +7,7 @@ from typing import Any
 
 from vit_jax.config.preprocessing import PVT_AUTHORS, Preprocessing
 from vit_jax.errors import UserError
-from vit_jax.weights.reader import Config, Opened
+from vit_jax.weights.reader import Config, OpenedSource
 
 _LOG = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class _ForArraysOnly(Preprocessing):
         super().require_rgb_or_grey()
 
 
-def find_processor(opened: Opened) -> Config | None:
+def find_processor(opened: OpenedSource) -> Config | None:
     """Returns the image processor's settings, from the file that transformers would read."""
     nested = (opened.json("processor_config.json") or {}).get("image_processor")
     return nested if isinstance(nested, dict) else opened.json("preprocessor_config.json")

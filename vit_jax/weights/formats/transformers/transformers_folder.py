@@ -9,7 +9,7 @@ from vit_jax.weights.formats.transformers.array_names import canonical_names
 from vit_jax.weights.formats.transformers.config_json import read_problem, require_values
 from vit_jax.weights.formats.transformers.processor import find_processor, to_preprocessing
 from vit_jax.weights.labels import names_in_order
-from vit_jax.weights.reader import Config, Fields, Opened
+from vit_jax.weights.reader import Config, Fields, OpenedSource
 from vit_jax.weights.weights import Weights
 
 # By `model_type`. Each has the functions `require_supported` and `read_model`.
@@ -21,12 +21,12 @@ _FAMILIES: dict[str, Any] = {
 }
 
 
-def knows(opened: Opened) -> bool:
+def knows(opened: OpenedSource) -> bool:
     """Returns whether the source has transformers' config.json."""
     return "model_type" in (opened.config or {})
 
 
-def read(opened: Opened, overrides: Fields) -> Weights:
+def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Loads the architecture in config.json, with the preprocessing of its image processor."""
     config, processor = opened.config or {}, find_processor(opened)
     family, name = _supported_family(config), config["model_type"]
@@ -37,7 +37,7 @@ def read(opened: Opened, overrides: Fields) -> Weights:
     return Weights(module, params, preprocessing, labels, read_problem(config))
 
 
-def require_supported(opened: Opened) -> None:
+def require_supported(opened: OpenedSource) -> None:
     """Refuses, from the configs alone, a model that `read` would refuse with any arrays."""
     config, processor = opened.config or {}, find_processor(opened)
     if _supported_family(config) is detr and processor is not None and not opened.preprocessing:

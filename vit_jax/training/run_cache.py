@@ -10,12 +10,12 @@ from vit_jax.tasks.base import Task
 from vit_jax.tasks.classification.features import FeatureCache, Features
 from vit_jax.tasks.job import BoundTask
 from vit_jax.tasks.start import GIVEN_MODEL, Origin, ReadWeights
-from vit_jax.training.compiled_steps import STEP_KEYS, Programs
+from vit_jax.training.compiled_steps import STEP_KEYS, CompiledSteps
 from vit_jax.weights.seen import SeenImages
 from vit_jax.weights.weights import Weights
 
 
-class Own(NamedTuple):
+class UserObjects(NamedTuple):
     """Objects that take the place of what `pretrained`, `task` and `dataset` would name."""
 
     weights: Weights | None = None
@@ -23,10 +23,10 @@ class Own(NamedTuple):
     data: Any = None
 
 
-NOTHING = Own()
+NO_OBJECTS = UserObjects()
 
 
-class Reuse:
+class RunCache:
     """Caches the starting weights, the compiled steps and the features from one run to the next.
 
     Attributes:
@@ -35,11 +35,11 @@ class Reuse:
       weights: reads the weights of an `Origin`, and keeps the last that it read.
     """
 
-    def __init__(self, own: Own = NOTHING, *, is_dry: bool = False) -> None:
+    def __init__(self, own: UserObjects = NO_OBJECTS, *, is_dry: bool = False) -> None:
         self.own, self.is_dry, self.feature_cache = own, is_dry, FeatureCache()
         read = functools.partial(Origin.read, given=own.weights)
         self.weights: ReadWeights = functools.lru_cache(maxsize=1)(read)
-        self._programs: Callable[..., Programs] = functools.lru_cache(maxsize=8)(Programs)
+        self._programs: Callable[..., CompiledSteps] = functools.lru_cache(maxsize=8)(CompiledSteps)
 
     def seen_by(self, origin: Origin) -> SeenImages | None:
         """Returns the record of the images that some starting weights were trained on, if any."""
@@ -47,7 +47,7 @@ class Reuse:
             return self.own.weights.seen
         return self.weights(origin._replace(into=None)).seen
 
-    def programs(self, task: BoundTask, settings: Settings) -> Programs:
+    def programs(self, task: BoundTask, settings: Settings) -> CompiledSteps:
         """Returns the compiled steps. Runs that differ only outside `STEP_KEYS` share them."""
         return self._programs(task, Settings(**{key: getattr(settings, key) for key in STEP_KEYS}))
 

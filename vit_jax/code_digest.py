@@ -67,7 +67,7 @@ def _sources(value: Any, seen: set[int]) -> Iterator[str]:
 
 @functools.cache  # The file may be edited while the run goes on.
 def _read_definition(function: FunctionType) -> tuple[str, list[str]]:
-    """Returns the top-level statement that defines a function, and the outer names that it uses.
+    """Returns the source of a function or of a method's class, and the outer names that it uses.
 
     Comments and docstrings are dropped. Both are empty if there is no source, as in a REPL.
     """
@@ -75,9 +75,12 @@ def _read_definition(function: FunctionType) -> tuple[str, list[str]]:
     linecache.checkcache(code.co_filename)
     try:
         file = ast.parse("".join(linecache.getlines(code.co_filename)))
-        statement = next(x for x in file.body if (x.end_lineno or 0) >= code.co_firstlineno)
-    except (SyntaxError, StopIteration):
+    except SyntaxError:
         return "", []
+    spanning = [x for x in ast.walk(file) if _defines_line(x, code.co_firstlineno)]
+    if not spanning:
+        return "", []
+    statement = next((x for x in spanning if isinstance(x, ast.ClassDef)), spanning[-1])
     nodes = list(ast.walk(statement))
     for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
@@ -86,6 +89,14 @@ def _read_definition(function: FunctionType) -> tuple[str, list[str]]:
     local = {name.id for name in names if isinstance(name.ctx, ast.Store)}
     local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
     return ast.dump(statement), sorted({name.id for name in names} - local | {*code.co_freevars})
+
+
+def _defines_line(node: ast.AST, line: int) -> bool:
+    """Returns whether a node is a class or a function that has this line, decorators included."""
+    if not isinstance(node, ast.ClassDef | ast.FunctionDef | ast.Lambda):
+        return False
+    first = min(x.lineno for x in (node, *getattr(node, "decorator_list", ())))
+    return first <= line <= (node.end_lineno or 0)
 
 
 def _is_users(value: Any) -> bool:

@@ -82,4 +82,4 @@ def test_images_that_go_bad_during_training_stop_it():
         Monitor(Tally(), train_size=100).note_unreadable(messages)
     batch = Batch({"image": np.zeros((1, 16, 8, 8, 3))}, messages)
     with pytest.raises(UserError, match="16 of the 16 images in the batch of step 5"):
-        Monitor(Tally(), train_size=10**6).record(5, None, batch, wait=False)
+        Monitor(Tally(), train_size=10**6).record(5, None, batch)

@@ -165,7 +165,7 @@ def test_a_detector_trained_on_one_file_is_scored_on_its_hold_out(command, tmp_p
 def test_too_many_objects_are_refused_before_training(command, tmp_path):
     flags = [*tiny_run("retinanet", coco_folder(tmp_path / "data")), f"--workdir={tmp_path}/run"]
     assert "1.png has 2" in command(*flags, "--config.pp.max_objects=1").refusal()
-    assert "would read head.width" in command(*flags, "--config.head.width=8").refusal()
+    assert "head.width would have no effect" in command(*flags, "--config.head.width=8").refusal()
     assert not (tmp_path / "run").exists()
 
 

@@ -185,7 +185,7 @@ with Saver(layout) as saver:
 def test_a_resume_of_two_hosts_reads_each_shard_once_and_never_holds_the_whole(flags, tmp_path):
     program = """
 import jax, tensorstore, tracemalloc
-from vit_jax.main import main
+from vit_jax.main import launch
 from vit_jax.training import loop, run
 
 def bytes_read():
@@ -211,7 +211,7 @@ def measure(self, run=loop.Trainer.run):
     run(self)
 
 run.restore_newest, loop.Trainer.run = traced, measure
-main()
+launch()
 """
     keys = ["model.hidden_size=768", "model.transformer.mlp_dim=4096", "sharding=fsdp"]
     keys += ["total_steps=2", "checkpoint_every=1"]
@@ -278,7 +278,7 @@ def test_fsdp_on_eight_devices_holds_under_a_sixth_of_vit_l():
     program = """
 import jax, numpy as np
 from vit_jax import models
-from vit_jax.weights.weights import nest, param_shapes
+from vit_jax.models.params.tree import nest, param_shapes
 from vit_jax.config.settings import Settings
 from vit_jax.models.params.roles import roles_of
 from vit_jax.optim.optimizer import make_optimizer

@@ -162,8 +162,8 @@ def test_a_registered_optimizer_gets_the_schedule_the_decay_and_the_scales():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda lr: optax.adam(1e-3), "does not read the rate"),
-        (lambda lr: optax.inject_hyperparams(optax.adam)(lr), "does not read the rate"),
+        (lambda lr: optax.adam(1e-3), "ignores the learning rate"),
+        (lambda lr: optax.inject_hyperparams(optax.adam)(lr), "ignores the learning rate"),
         (lambda lr: optax.noisy_sgd(lr, key=0), "random key"),
         (optax.lbfgs, "more than a gradient"),
         (optax.contrib.schedule_free_adamw, "scored on other weights"),
@@ -276,7 +276,7 @@ class NoMode(nn.Module):
         ("x", NoMode, "Register an instance"),
         ("x", NoMode(3), r"module\(images, train=...\)"),
         ("x", nn.Dense(3), "needs a field num_classes"),
-        ("x", optax.adam(1e-3), "has its rate already"),
+        ("x", optax.adam(1e-3), "has its learning rate already"),
         ("x", optax.scale_by_adam, "can't be registered"),
         ("adamw", optax.adam, "one of vit_jax's own names"),
     ],

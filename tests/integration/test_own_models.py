@@ -268,7 +268,7 @@ def test_sr_ratios_change_the_count_as_the_paper_says_and_survive_the_save(train
         ("width=wide", "Net's width is of type int"),
         ("width=1.5", "Net's width is of type int"),
         ("width={1}", "must be a finite number"),
-        ("num_classes=4", "the run's to set, from the data"),
+        ("num_classes=4", "the run takes it from the data"),
     ],
 )
 def test_mistakes_in_a_field(train, flag, message):

@@ -257,6 +257,16 @@ def test_a_lossy_copy_in_a_lossless_file_of_the_same_size_is_found(form):
     assert [bool(screen(np.asarray(picture(n)))) for n in range(16)] == [True] * 8 + [False] * 8
 
 
+def test_one_texture_in_two_colours_is_no_copy():
+    def tinted(number, colour):
+        Image.fromarray(np.asarray(picture(number)) // 4 + colour).save(file := io.BytesIO(), "png")
+        return file.getvalue(), number % 4
+
+    train, test = ([tinted(n, np.uint8(x)) for n in range(20)] for x in ([150, 0, 0], [0, 150, 0]))
+    owner = SplitOwner(dataset := SequenceDataset({"train": train, "test": test}))
+    assert owner.separate(dataset.split("train"), dataset.split("test"))[0].size == 20
+
+
 def test_a_test_split_that_copies_all_of_training_is_refused():
     dataset = SequenceDataset({"train": pairs(range(8)), "test": pairs(range(8), "bmp")})
     with pytest.raises(UserError, match="nothing is left to train on"):

@@ -182,7 +182,7 @@ def test_a_teacher_must_have_the_datas_classes(train, tmp_path, classes, problem
         ({"teacher": "x", "method": "linear", "pp__augment": "none"}, "has a loss of its own"),
         (
             {"teacher": "x", "distillation__targets": "hard", "distillation__temperature": 2},
-            "needs soft targets",
+            "the targets are hard",
         ),
     ],
 )

@@ -215,7 +215,7 @@ def test_refusals(train, keys, message):
 
 
 def test_its_keys_are_for_it_alone(train):
-    assert "needs the recipe mae" in train("--config.mae.mask_ratio=0.5", recipe=TINY_RUN).refusal()
+    assert "only applies to MAE" in train("--config.mae.mask_ratio=0.5", recipe=TINY_RUN).refusal()
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,10 @@ def test_pvts_layers_count_through_its_stages(name, expected):
         ({"lora__rank": 4}, "lora.rank would have no effect, because method is not lora"),
         ({"method": "lora", "lora__targets": "qkv"}, "some of query,key,value,out,mlp"),
         ({"method": "linear"}, "can't augment"),
-        ({"method": "linear", "pp__augment": "none", "layer_decay": 0.5}, "read layer_decay"),
+        (
+            {"method": "linear", "pp__augment": "none", "layer_decay": 0.5},
+            "layer_decay would have no effect",
+        ),
     ],
 )
 def test_keys_that_a_method_would_ignore_are_refused(train, keys, message):

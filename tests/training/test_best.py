@@ -102,7 +102,7 @@ def test_with_no_validation_split_a_part_of_training_is_set_aside(train, command
         (["keep_best=accuracy"], "one of top1"),
         (["keep_best=top1", "pp.validation=test"], "has images of test"),
         (["keep_best=top1", "pp.test=train[:50%]"], "sway the choice"),
-        (["patience=2"], "needs keep_best"),
+        (["patience=2"], "keep_best is not set"),
         (["keep_best=top1", "seeds=0,1"], "keep_best"),
         (["sweep=label_column=a,b"], "can't be swept"),
     ],

@@ -9,8 +9,9 @@ from vit_jax.training import monitor
 from vit_jax.visualize.curves import thin_rows
 
 
-@pytest.mark.parametrize(("devices_idle", "fraction"), [(True, 3 / 12), (False, 1 / 12)])
+@pytest.mark.parametrize(("devices_idle", "fraction"), [(True, 3 / 12), (False, 2 / 12)])
 def test_speed_and_wait_leave_out_compiling_and_evaluating(monkeypatch, devices_idle, fraction):
+    """Busy devices still wait for the batches that follow the compilation and the evaluation."""
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(monitor, "time", clock)
 
@@ -25,8 +26,9 @@ def test_speed_and_wait_leave_out_compiling_and_evaluating(monkeypatch, devices_
     for step, batch in enumerate(watcher.timing(batches()), 1):
         clock.now += 100 if step == 1 else 3
         watcher.record(step, loss, batch)
-        with watcher.paused():
-            clock.now += 50
+        if step == 3:
+            with watcher.paused():
+                clock.now += 50
     scalars = watcher.scalars()
     assert (scalars["images_per_second"], scalars["data_wait_fraction"]) == (2, fraction)
 

@@ -38,10 +38,10 @@ KILLS = int(os.environ.get("VIT_JAX_KILLS", "2"))
 ON_A_SLOW_DISK = """
 import time
 from orbax.checkpoint import PyTreeCheckpointHandler as Handler
-from vit_jax.main import main
+from vit_jax.main import launch
 finalize = Handler.finalize
 Handler.finalize = lambda *arguments: time.sleep(0.1) or finalize(*arguments)
-main()
+launch()
 """
 
 
@@ -155,14 +155,14 @@ def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(train, train
     program = """
 import resource
 from vit_jax.checkpoints.saved import SavedRun
-from vit_jax.main import main
+from vit_jax.main import launch
 save = SavedRun.start_save
 def short_of_room(self, step, *arguments):
     if step == 8:
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
     return save(self, step, *arguments)
 SavedRun.start_save = short_of_room
-main()
+launch()
 """
     flags = [*TINY_RUN, f"--config.dataset={colours}", f"--workdir={train.workdir}"]
     output = finish(launch(program, *flags, python=["-c"]), status=1)

@@ -22,6 +22,7 @@ from vit_jax import cli
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.sweep import grid
 from vit_jax.errors import UserError
+from vit_jax.tasks.keys import require_keys_read
 from vit_jax.training import run, run_splits
 from vit_jax.training.evaluation import Evaluator
 from vit_jax.training.run import named_data
@@ -103,7 +104,9 @@ def test_other_rates_compile_nothing_and_take_effect(train, monkeypatch):
 
 
 def points(sweep, *flags):
-    return grid(settings_of("--config=demo", f"--config.sweep={sweep}", *flags))
+    settings = settings_of("--config=demo", f"--config.sweep={sweep}", *flags)
+    require_keys_read(settings)
+    return grid(settings)
 
 
 def test_a_sweep_takes_keys_of_every_type():

@@ -189,7 +189,7 @@ def _machine_failure(error: BaseException, folder: Location) -> OSError | None:
     if code:
         return OSError(code, os.strerror(code), str(folder))
     if isinstance(error, OSError):
-        return OSError(str(error))
+        return OSError(_first_line(error))
     if _MACHINE_FAILURE.search(str(error)):
         return OSError(f"The request for {folder} failed ({_first_line(error)}).")
     earlier = error.__cause__ or error.__context__

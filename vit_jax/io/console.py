@@ -65,7 +65,9 @@ def hide_echoes_of_failed_saves() -> None:
 
     This changes the whole process, so only the command line calls it.
     """
-    logging.getLogger("absl").addFilter(lambda record: "_SignalingThread" not in str(record.msg))
+    logging.getLogger("absl").addFilter(
+        lambda record: record.levelno < logging.ERROR or "orbax" not in record.pathname
+    )
     # When one write fails, those beside it fail too, and nothing waits for them.
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in str(record.msg))
     report = sys.unraisablehook

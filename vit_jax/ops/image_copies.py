@@ -74,8 +74,9 @@ def copies_by_hash(queries: np.ndarray, references: np.ndarray, *, loose: bool =
             near = near_copies(distances, loose=loose)
             found = references[near]
             # Lossless files of one size are often rendered, and alike without being copies.
-            if query["lossless_size"] and not (loose or stand_alone(near, distances)):
-                found = found[found["lossless_size"] != query["lossless_size"]]
+            if query["lossless_size"] and not loose:
+                is_certain = same_colour(found, query["mean_colour"]) & stand_alone(near, distances)
+                found = found[is_certain | (found["lossless_size"] != query["lossless_size"])]
             pairs.append((np.full(len(found), query["digest"]), found["digest"]))
     return Copies(*map(np.concatenate, zip(*pairs, strict=True)))
 
@@ -153,6 +154,11 @@ def stand_alone(near: np.ndarray, distances: np.ndarray) -> bool:
     """Returns whether an image's near copies are very close to it, and all other images are far."""
     farthest, next_nearest = distances[near].max(initial=0), np.delete(distances, near)
     return bool(farthest <= _VERY_CLOSE and next_nearest.min(initial=HASH_BITS) >= _FAR)
+
+
+def same_colour(images: np.ndarray, colour: np.ndarray) -> Bool[np.ndarray, " images"]:
+    """Returns which hashed images have about this mean colour, as a recompressed copy would."""
+    return np.asarray(np.abs(images["mean_colour"].astype(int) - colour).max(axis=-1) <= 3)
 
 
 def mark_look_alikes(images: np.ndarray, classes: np.ndarray) -> None:

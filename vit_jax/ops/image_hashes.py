@@ -20,6 +20,7 @@ IMAGE_HASH = np.dtype(
         ("file_digest", "<u8"),  # Of the file's bytes.
         ("perceptual", "u1", HASH_BITS // 8),
         ("lossless_size", "<u4"),  # A code for the height and width, or 0 in a lossy format.
+        ("mean_colour", "u1", 3),  # Of an 8-bit image. The perceptual hash ignores it.
         ("looks_alike", "?"),  # Whether the perceptual hash can't tell this image from others.
         ("sketch", "<f2", SKETCH_LENGTH),  # It can tell such images apart. Zeros mean none.
     ]
@@ -36,6 +37,12 @@ def digest(*parts: bytes | memoryview) -> int:
     for part in parts:
         sha.update(part)
     return int.from_bytes(sha.digest()[:8])
+
+
+def mean_colour(pixels: Num[np.ndarray, "height width 3"]) -> UInt8[np.ndarray, " 3"]:
+    """Returns the mean of each channel of an 8-bit image, and zeros for any other."""
+    means = cv2.mean(pixels)[:3] if pixels.dtype == np.uint8 else (0, 0, 0)
+    return np.round(means).astype(np.uint8)
 
 
 def perceptual_hash(

@@ -16,7 +16,7 @@ from vit_jax.errors import UserError
 from vit_jax.io.console import progress_bar
 from vit_jax.names import printable
 from vit_jax.ops.image_copies import mark_look_alikes
-from vit_jax.ops.image_hashes import IMAGE_HASH, digest, perceptual_hash
+from vit_jax.ops.image_hashes import IMAGE_HASH, digest, mean_colour, perceptual_hash
 
 _CHUNK = 64
 _QUICK_SIDE = 64  # At this size, a hash is within a few bits of the whole image's.
@@ -84,7 +84,7 @@ def _hash_image(split: Any, index: int, quickly: bool) -> tuple[Any, ...]:
     try:
         (colour, alpha), file = _read(split, index, quickly)
     except UnreadableImageError:
-        return 0, 0, 0, 0, True, 0
+        return 0, 0, 0, 0, 0, True, 0
     parts = [np.ascontiguousarray(colour).data]
     if alpha is not None and alpha.min() < 255:
         parts.append(np.ascontiguousarray(alpha).data)
@@ -94,7 +94,7 @@ def _hash_image(split: Any, index: int, quickly: bool) -> tuple[Any, ...]:
     perceptual, sketch = perceptual_hash(colour)
     of_file = digest(file) if file else 0
     of_pixels = of_file if quickly and file.startswith(_JPEG) else digest(*parts)
-    return of_pixels, of_file, perceptual, size, not perceptual.any(), sketch
+    return of_pixels, of_file, perceptual, size, mean_colour(colour), not perceptual.any(), sketch
 
 
 def _read(split: Any, index: int, quickly: bool) -> tuple[Layers, bytes]:

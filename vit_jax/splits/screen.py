@@ -6,8 +6,8 @@ import numpy as np
 
 from vit_jax.data.decode import Pixels
 from vit_jax.data.pipeline.batch import LEFT_OUT
-from vit_jax.ops.image_copies import Sketches, near_copies, near_sketches, stand_alone
-from vit_jax.ops.image_hashes import UNREADABLE, perceptual_hash
+from vit_jax.ops.image_copies import Sketches, near_copies, near_sketches, same_colour, stand_alone
+from vit_jax.ops.image_hashes import UNREADABLE, mean_colour, perceptual_hash
 from vit_jax.splits.hashing import name_of
 
 _BANDS = np.arange(8, dtype=np.uint64) << np.uint64(32)
@@ -62,5 +62,6 @@ class Screen:
         index, image = int(self._indices[row]), self._hashes[row]
         reduced = getattr(self._split, "read_reduced", None)
         other = (reduced(index, min(pixels.shape[:2])) if reduced else self._split.read(index))[0]
+        is_certain = is_certain and bool(same_colour(image, mean_colour(pixels)))
         is_resampled = is_certain or not image["lossless_size"] or other.shape != pixels.shape
         return (is_near and is_resampled) or np.array_equal(pixels, other)

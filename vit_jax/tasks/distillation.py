@@ -97,7 +97,9 @@ class Distillation(SingleLabel):
         params, order = dict(params), np.array(self.order)
         targets = self._targets(batch, len(order)) * (batch["label"] != NO_LABEL)[:, None]
         if self.how.once:  # They are mixed as labels are.
-            targets = jnp.hstack([targets, targets_from_teacher(batch["outputs"][:, order], self.how)])
+            targets = jnp.hstack(
+                [targets, targets_from_teacher(batch["outputs"][:, order], self.how)]
+            )
         views, targets = batch_augment.apply(batch, targets, self.aug, self.view)
         if self.how.once:
             targets, teacher_targets = jnp.hsplit(targets, 2)

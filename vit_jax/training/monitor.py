@@ -125,10 +125,9 @@ class Monitor:
         loss: Array,
         batch: Batch,
         *,
-        wait: bool = False,
         terms: Mapping[str, Array] | None = None,
     ) -> None:
-        """Notes a step that was just dispatched. With `wait`, it is also checked at once."""
+        """Notes a step that was just dispatched."""
         shapes = tuple(x.shape for x in batch.arrays.values())
         own_images = math.prod(shapes[0][:2])
         images = jax.process_count() * own_images
@@ -144,7 +143,7 @@ class Monitor:
             self._pending = (step, loss, terms or {})
         else:
             self._empty_steps += 1
-        if wait or compiles:
+        if compiles:
             self._check_pending()
         if not compiles:
             self._count_time(images)

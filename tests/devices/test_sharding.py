@@ -65,8 +65,12 @@ def after_two_steps(task, batch, **keys):
     learner = Learner(settings, programs, random_params(task.module), 2)
     batch = {name: x.reshape(4, -1, *x.shape[1:]) for name, x in batch.items()}
     losses = [np.ravel(learner.update(step, batch))[0] for step in range(2)]
-    scores = programs.scores(learner.model(), programs.layout.fed(batch))
-    return losses, programs.layout.fetch(learner.model()), jax.tree.map(parallel.local_rows, scores)
+    scores = programs.scores(learner.evaluation_params(), programs.layout.fed(batch))
+    return (
+        losses,
+        programs.layout.fetch(learner.evaluation_params()),
+        jax.tree.map(parallel.local_rows, scores),
+    )
 
 
 def as_on_two_hosts():

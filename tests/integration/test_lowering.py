@@ -81,7 +81,7 @@ def test_a_recipes_step_lowers(platform, recipe, inputs, monkeypatch):
     # A single block drops no paths, so this key would be reported as unused.
     inherited = settings.inherited_keys | {"model.drop_path_rate"}
     settings = dataclasses.replace(settings, inherited_keys=inherited)
-    update, arguments, _ = first_step(set_up_run(settings, None, None, RunCache(is_dry=True)))
+    update, arguments, _ = first_step(set_up_run(settings, None, None, RunCache(is_dry_run=True)))
     program = jax.jit(update).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
     calls = set(re.findall(r'custom_call @"?(__cudnn[\w$]+)', program))

@@ -52,7 +52,7 @@ def run(request, colours, tmp_path_factory):
 
     def recording(self):
         take_steps(self)
-        params = jax.tree.map(lambda x: x[0], self._learner.model())
+        params = jax.tree.map(lambda x: x[0], self._learner.evaluation_params())
         state = {"batch_stats": params.pop("batch_stats")} if "batch_stats" in params else {}
         module = models.get_model(request.param, num_classes=3)
         logits.append(

@@ -111,7 +111,7 @@ class Trial:
         settings = self._settings
         parallel.check_batch(settings.batch, settings.accum_steps, in_pairs=settings.aug.mixes)
         data = on_all(functools.partial(named_data, settings))
-        return set_up_run(settings, None, data, RunCache(is_dry=True))
+        return set_up_run(settings, None, data, RunCache(is_dry_run=True))
 
     @functools.cached_property
     def _learner(self) -> Learner:

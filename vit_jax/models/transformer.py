@@ -18,7 +18,7 @@ from vit_jax.models.shapes import Tokens
 from vit_jax.ops import positions
 from vit_jax.ops.activations import gelu
 from vit_jax.ops.attention import attention
-from vit_jax.ops.cpu.chunks import apply_in_chunks
+from vit_jax.ops.cpu.chunks import infer_in_chunks
 
 # A module's class, or a function that takes the same arguments and builds one.
 Layer = Callable[..., nn.Module]
@@ -43,11 +43,11 @@ class BlockOptions:
     layer_scale: float | None = None
     swiglu: bool = False
     qk_norm: bool = False
-    attention_norm: bool = False
-    mlp_norm: bool = False
+    attention_norm: bool = False  # A norm in front of the attention's output layer.
+    mlp_norm: bool = False  # A norm in front of the MLP's output layer.
     qkv_bias: bool = True
     key_bias: bool = True
-    proj_bias: bool = True
+    proj_bias: bool = True  # For the attention's output layer, and for the whole MLP.
     rotary_base: float | None = None  # None means that positions are not rotary.
     depth: int | Array | None = None  # The block's index, which only differential attention gets.
 
@@ -131,7 +131,10 @@ class Attention(nn.Module):
 
     @nn.nowrap
     def rotate(self, x: Array, num_tokens: int, places: Array | None = None) -> Array:
-        """Applies rotary positions to the queries or keys of a sequence of `num_tokens`."""
+        """Applies rotary positions to the queries or keys of a sequence of `num_tokens`.
+
+        If tokens have been merged away, `places` has the original index of each that is left.
+        """
         assert self.options.grid and self.options.rotary_base
         return positions.rotate(x, self.options.grid, num_tokens, self.options.rotary_base, places)
 
@@ -212,7 +215,7 @@ class EncoderBlock(nn.Module):
     def mlp(self, x: Tokens, train: bool) -> Tokens:
         """Applies the MLP, and then dropout."""
         if self.mixing and not train:  # On a CPU, PVTv2's MLP is faster on a few images at a time.
-            y = apply_in_chunks(self.feed_forward, x, values_per_image=x.shape[1] * self.mlp_dim)
+            y = infer_in_chunks(self.feed_forward, x, values_per_image=x.shape[1] * self.mlp_dim)
         else:
             y = self.feed_forward(x, train=train)
         return self.dropout(y, deterministic=not train)

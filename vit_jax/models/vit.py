@@ -178,10 +178,15 @@ class VisionTransformer(ViTOptions, PaperFields):
             key = self.make_rng("dropout")
             kept = random_patches(key, len(x), x.shape[1] - num_prefix, self.patch_drop_rate)
         if self.merge_tokens:
-            # A training step that has fewer patches merges the same share of them.
-            full = math.prod(self.grid(self.image_size)) if train and self.image_size else None
+            # Patch dropout and small training images leave fewer patches than `image_size` has.
+            # The count then shrinks in proportion.
+            full_size = self.image_size if train else None
             merging = TokenMerging(
-                self.merge_tokens, num_prefix, self.proportional_attention, self.merge_blocks, full
+                count=self.merge_tokens,  # For each block that merges.
+                num_prefix=num_prefix,
+                proportional_attention=self.proportional_attention,
+                blocks=self.merge_blocks,
+                full_patches=math.prod(self.grid(full_size)) if full_size else None,
             )
         return kept, merging
 

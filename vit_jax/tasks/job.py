@@ -70,7 +70,7 @@ class Calibration(NamedTuple):
     fit: Callable[[Any], Scaling]
 
 
-class Choice(NamedTuple):
+class BestStepRule(NamedTuple):
     """How `keep_best` chooses a step. The run ends after `patience` scores that are no better."""
 
     metric: str
@@ -106,6 +106,6 @@ class Job:
     score_names: tuple[str, ...] = ()
     scaling: Scaling | None = None
     calibration: Calibration | None = None
-    choice: Choice | None = None
+    choice: BestStepRule | None = None
     constants: Params = dataclasses.field(default_factory=dict, repr=False)
     notes: Mapping[str, int] = dataclasses.field(default_factory=dict)

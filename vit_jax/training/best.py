@@ -14,7 +14,7 @@ from vit_jax.errors import UserError, abridged
 from vit_jax.metrics import custom
 from vit_jax.models.params.tree import Params
 from vit_jax.recipes.stored import stored_config
-from vit_jax.tasks.job import Choice, Job
+from vit_jax.tasks.job import BestStepRule, Job
 from vit_jax.training.evaluation import format_metrics
 from vit_jax.training.evaluator import RunEvaluator
 from vit_jax.training.resume import restore_newest
@@ -60,7 +60,7 @@ class BestStep:
     ) -> None:
         assert job.choice
         self._job, self._evaluator, self._layout, self._saver = job, evaluator, layout, saver
-        self._choice: Choice = job.choice
+        self._choice: BestStepRule = job.choice
         self._sign = -1 if is_better_lower(self._choice.metric) else 1
         epoch = math.ceil(job.train.split.size / settings.batch)
         self.period = settings.eval_every if 0 < settings.eval_every < job.total_steps else epoch

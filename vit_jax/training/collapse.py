@@ -55,7 +55,7 @@ class CollapseWatch:
         """Returns `collapsed_at_step` for the metrics and the results, if the run has collapsed."""
         return {"collapsed_at_step": self.collapsed_at} if self.collapsed_at else {}
 
-    def to_keep(self, saved_steps: Sequence[int]) -> set[int]:
+    def steps_to_keep(self, saved_steps: Sequence[int]) -> set[int]:
         """Returns the last checkpoints from before a collapse, or what may become one."""
         starts = filter(None, (self.collapsed_at, self.since))
         # A step's loss is that of the weights from the step before.

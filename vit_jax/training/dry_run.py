@@ -49,7 +49,7 @@ def plan(
     inputs = [place for place in places if place.is_dir()]
     path = sheet or cache_folder() / "examples.png"
     with writing_file(path, "sheet", overwrite=overwrite or not sheet, inputs=inputs) as scratch:
-        cache = RunCache(is_dry=True)
+        cache = RunCache(is_dry_run=True)
         data = open_data(settings, cache, workdir)
         setup = set_up_run(settings, workdir, data, cache)
         lines = _describe(setup, data)

@@ -32,7 +32,7 @@ class Learner:
 
     Attributes:
       lr: the learning rate of each update.
-      terms: the named terms of the last update's loss.
+      loss_terms: the named terms of the last update's loss.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Learner:
     ) -> None:
         self._programs, self._layout = programs, programs.layout
         self._uses_lora = settings.method == "lora"
-        self.terms: dict[str, Array] = {}
+        self.loss_terms: dict[str, Array] = {}
         schedule = make_schedule(settings, total_steps)
         self.lr = np.asarray(schedule(np.arange(total_steps)), np.float32)
 
@@ -66,10 +66,12 @@ class Learner:
             frozen=self._fixed.frozen | self._task_constants,
             rates=self._fixed.rates._replace(lr=self._layout.place(self.lr[index])),
         )
-        self._state, self.terms = self._programs.update(self._state, self._layout.fed(batch), fixed)
-        return self.terms.pop(TOTAL)
+        self._state, self.loss_terms = self._programs.update(
+            self._state, self._layout.fed(batch), fixed
+        )
+        return self.loss_terms.pop(TOTAL)
 
-    def model(self) -> Params:
+    def evaluation_params(self) -> Params:
         """Returns the parameters to evaluate: the moving average if any, with any LoRA merged."""
         trained, _ = averaging.swap_ema(self._state.params, self._state.optimizer)
         params = merge_params(self._fixed.frozen, trained)
@@ -78,7 +80,7 @@ class Learner:
     def to_save(self) -> tuple[Params, Any]:
         """Returns a checkpoint's `params` and `optimizer`, which last until the next update."""
         trained, optimizer = averaging.swap_ema(self._state.params, self._state.optimizer)
-        return self.model(), self._optimizer_item(
+        return self.evaluation_params(), self._optimizer_item(
             merge_params(self._fixed.frozen, trained), optimizer
         )
 

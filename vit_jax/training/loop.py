@@ -58,8 +58,10 @@ class Trainer:
         job, weights, settings, programs, restored = setup
         self._settings, self._job, self._workdir = settings, job, workdir
         self._start = restored.step if restored else 0
+        # What `_save` stored as JSON beside the arrays.
         self._record = record = restored.record if restored else {}
-        self._scaling = restored.checkpoint.head_scaling() if restored else job.scaling
+        # The calibration or the regression's units that are applied to the head's outputs.
+        self._head_scaling = restored.checkpoint.head_scaling() if restored else job.scaling
         self.total_steps = self._start if record.get("is_last") else job.total_steps
         every = settings.fewshot.every
         self._probe_every = settings.eval_every if every is None else every
@@ -72,9 +74,11 @@ class Trainer:
         self._best = job.choice and BestStep(
             settings, job, self._evaluator, programs.layout, self._saver, workdir
         )
+        # The job's constants are arrays that the step reads and never trains, such as a teacher's.
         self._learner = Learner(
             settings, programs, weights.params, job.total_steps, restored, job.constants
         )
+        # It notices if the loss climbs back to that of guessing.
         self._collapse = CollapseWatch(**record.get("watch", {"chance": job.chance_loss}))
         tally = Tally.restored(record.get("tally", {}))
         self._monitor = Monitor(tally, self._collapse.observe, job.train.split.size)
@@ -109,7 +113,7 @@ class Trainer:
             for step, batch in enumerate(on_devices, self._start + 1):
                 loss = self._learner.update(step - 1, batch.arrays)
                 must_stop = should_stop(step)
-                self._monitor.record(step, loss, batch, terms=self._learner.terms)
+                self._monitor.record(step, loss, batch, terms=self._learner.loss_terms)
                 advance()
                 if profiler.switches_after(step - self._start):
                     with self._monitor.paused():
@@ -121,19 +125,19 @@ class Trainer:
                     break
 
     def _save_and_report(self, step: int, must_stop: bool) -> None:
-        """Does what is due after a step. It saves before it evaluates, so a kill loses little."""
+        """Does what is due after a step. It saves before it scores the test split."""
         self._saver.check()
         scalars = self._monitor.scalars() | {"lr": float(self._learner.lr[step - 1])}
         scalars |= self._collapse.flags()
         if self._best and self._is_due(step, self._best.period):
-            scalars |= self._best.observe(step, self._learner.model(), self._splits)
+            scalars |= self._best.observe(step, self._learner.evaluation_params(), self._splits)
             if step < self.total_steps and self._best.is_out_of_patience(step):
                 _LOG.info("The validation score has stopped improving, so the run ends here.")
                 self.total_steps = step
 
         if step == self.total_steps:
-            self._monitor.require_trained(step - self._start)
-            self._scaling = self._evaluator.calibrate(step, self._learner.model())
+            self._monitor.require_some_images(step - self._start)
+            self._head_scaling = self._evaluator.calibrate(step, self._learner.evaluation_params())
             if self._job.saves_last:
                 self._save(step, scalars)
         elif must_stop:  # The resumed run reports this step, since an evaluation may take long.
@@ -165,8 +169,10 @@ class Trainer:
         }
         params, optimizer = self._learner.to_save()
         weights = self._evaluator.weights(params)
-        keep = dataclasses.replace(self._collapse).to_keep  # A copy, since the steps go on.
-        self._saver.save(self._workdir.saved, step, weights, optimizer, record, self._scaling, keep)
+        keep = dataclasses.replace(self._collapse).steps_to_keep  # A copy, since the steps go on.
+        self._saver.save(
+            self._workdir.saved, step, weights, optimizer, record, self._head_scaling, keep
+        )
 
     def _report(self, step: int, scalars: dict[str, float]) -> None:
         """Logs a step's scalars, with those of any few-shot probe or evaluation that is due."""
@@ -178,7 +184,7 @@ class Trainer:
         probed: dict[str, float] = {}
         evaluated: dict[str, float] = {}
         if self._job.probe and self._is_due(step, self._probe_every):
-            probed = self._job.probe(self._learner.model())
+            probed = self._job.probe(self._learner.evaluation_params())
         if self._is_due(step, self._settings.eval_every):
             metrics, evaluated = self._evaluate(step)
             if step == self.total_steps:
@@ -190,8 +196,8 @@ class Trainer:
     def _evaluate(self, step: int) -> tuple[dict[str, float], dict[str, float]]:
         """Scores the test split, and returns its metrics and the scalars to plot."""
         job, started = self._job, time.perf_counter()
-        params = self._learner.model()
-        metrics = self._evaluator.score(step, params, self._scaling, job.test, job.scorer())
+        params = self._learner.evaluation_params()
+        metrics = self._evaluator.score(step, params, self._head_scaling, job.test, job.scorer())
         speed = metrics["examples"] / (time.perf_counter() - started) / jax.device_count()
         text = evaluation.format_metrics({**metrics, **job.notes})
         _LOG.info("Step %d/%d: %s", step, self.total_steps, text)
@@ -208,7 +214,7 @@ class Trainer:
         tally, notes = self._monitor.tally, dict(self._job.notes)
         if tally.damaged:
             _LOG.warning("Training skipped %d unreadable image(s).", len(tally.damaged))
-        if copies := len(tally.unreadable) - len(tally.damaged):
+        if copies := tally.copies_left_out:
             _LOG.info("Training left out the copies of %d held-out image(s).", copies)
             notes["train_copies_left_out"] = notes.get("train_copies_left_out", 0) + copies
         results: dict[str, Any] = metrics | notes | self._collapse.flags()

@@ -54,6 +54,11 @@ class Tally:
         return _about_damage(self.unreadable)
 
     @property
+    def copies_left_out(self) -> int:
+        """The number of held-out images whose copies the loader has masked out."""
+        return len(self.unreadable) - len(self.damaged)
+
+    @property
     def images_per_second(self) -> float | None:
         """The speed of training, or None if every step so far included a compilation."""
         return self.timed_images / self.seconds if self.seconds else None
@@ -112,7 +117,7 @@ class Monitor:
             damage.require_few_damaged(self.tally.damaged, self._train_size, "training")
             _LOG.warning("%s It is skipped.", message)
 
-    def require_trained(self, steps: int) -> None:
+    def require_some_images(self, steps: int) -> None:
         """Refuses to end a run whose steps had no usable image, unless there was only one."""
         if self._empty_steps == steps > 1:
             raise UserError(

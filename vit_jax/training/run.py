@@ -32,7 +32,7 @@ from vit_jax.optim import optimizer
 from vit_jax.optim.schedule import drop_steps, warmup_steps
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Task
-from vit_jax.tasks.job import Choice, Job
+from vit_jax.tasks.job import BestStepRule, Job
 from vit_jax.tasks.start import Data
 from vit_jax.tasks.table import chosen_task
 from vit_jax.training import run_splits
@@ -96,14 +96,15 @@ def set_up_run(
     cache = cache or RunCache()
     task = task_of(settings, cache.own)
 
-    # The data, and the record of the images that the model will have seen.
+    # The data. Its `owner` is the `SplitOwner` that keeps any image from being in two splits.
     labelled = open_data(settings, cache, workdir, data)
-    data_summary.log_data(settings.dataset, labelled, every_class=cache.is_dry)
+    data_summary.log_data(settings.dataset, labelled, every_class=cache.is_dry_run)
+    # A task may change what is trained on. Distillation, for one, adds unlabelled images.
     data = task.training_data(settings, labelled).replace(owner=labelled.owner)
     total_steps = _count_steps(settings, data)
     _require_same_data_on_hosts(data)
-    seen, notes = run_splits.record_seen(data, labelled, workdir)
-    data = run_splits.watch_for_outages(data, labelled)
+    seen, leak_counts = run_splits.record_seen(data, labelled, workdir)
+    data = run_splits.watch_for_storage_outages(data, labelled)
     if settings.leaks != "allow":
         run_splits.require_probes_unseen(seen, getattr(make_probe, "scored", ()))
 
@@ -116,8 +117,9 @@ def set_up_run(
         weights = _first_weights(settings, task, data, cache)
     weights = _configure_module(settings, weights)
     folder = workdir.path if workdir else None
-    context = Context(total_steps, folder, cache.feature_cache, cache.is_dry)
-    if not (restored or cache.is_dry):
+    context = Context(total_steps, folder, cache.feature_cache, cache.is_dry_run)
+    if not (restored or cache.is_dry_run):
+        # A task may fit its head to the data before the first step, as `head_shots` does.
         weights = task.fitted_weights(settings, data, weights, context)
 
     # The job: the task's batches, loss and scores, and what else follows the run.
@@ -126,9 +128,9 @@ def set_up_run(
     if settings.keep_best:
         _require_known_score(settings.keep_best, job, settings.metrics)
         feed, scorer = task.scoring(settings, data, data.validation, weights, context)
-        choice = Choice(settings.keep_best, feed, scorer, settings.patience)
+        choice = BestStepRule(settings.keep_best, feed, scorer, settings.patience)
     probe = make_probe(weights) if make_probe else None
-    job = dataclasses.replace(job, notes=notes, choice=choice, probe=probe)
+    job = dataclasses.replace(job, notes=leak_counts, choice=choice, probe=probe)
 
     # The training step, which compiles when it is first called.
     programs = cache.programs(job.task, settings)
@@ -146,7 +148,7 @@ def make_trial_trainer(
 
 
 def open_workdir(folder: str | Path, settings: Settings, own: UserObjects = NO_OBJECTS) -> Workdir:
-    """Opens a folder, unless its run had other settings, or other objects behind their names."""
+    """Opens a folder, unless its run had other settings, or a user's part has since changed."""
     variant, task = start.variant_of(settings), task_of(settings, own)
     module = backbone_of(own.weights.module) if own.weights else variant
     own_task = task if own.task or settings.task else None
@@ -234,7 +236,8 @@ def _require_same_data_on_hosts(data: Data) -> None:
 
 def _restore(settings: Settings, workdir: Workdir) -> Restored | None:
     """Reads the newest sound checkpoint, straight into the run's sharding."""
-    # A linear probe hashes its frozen backbone to cache its features, so it needs whole arrays.
+    # A linear probe hashes its frozen backbone to cache its features, so it needs the whole
+    # arrays that `pmap` replicates.
     layout = LAYOUTS["pmap" if settings.method == "linear" else settings.sharding]
     return restore_newest(workdir.saved, layout.restore_sharding)
 

@@ -31,12 +31,12 @@ class RunCache:
 
     Attributes:
       own: the caller's objects.
-      is_dry: whether the run is only being planned, so that nothing costly is computed.
+      is_dry_run: whether the run is only being planned, so that nothing costly is computed.
       weights: reads the weights of an `Origin`, and keeps the last that it read.
     """
 
-    def __init__(self, own: UserObjects = NO_OBJECTS, *, is_dry: bool = False) -> None:
-        self.own, self.is_dry, self.feature_cache = own, is_dry, FeatureCache()
+    def __init__(self, own: UserObjects = NO_OBJECTS, *, is_dry_run: bool = False) -> None:
+        self.own, self.is_dry_run, self.feature_cache = own, is_dry_run, FeatureCache()
         read = functools.partial(Origin.read, given=own.weights)
         self.weights: ReadWeights = functools.lru_cache(maxsize=1)(read)
         self._programs: Callable[..., CompiledSteps] = functools.lru_cache(maxsize=8)(CompiledSteps)

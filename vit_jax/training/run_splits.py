@@ -90,7 +90,7 @@ def record_seen(
     return record, notes
 
 
-def watch_for_outages(data: Data, labelled: Data) -> Data:
+def watch_for_storage_outages(data: Data, labelled: Data) -> Data:
     """Returns the data, whose loaders now take an image that goes bad for an outage.
 
     `labelled` is the data before its task joined any unlabelled images to it.

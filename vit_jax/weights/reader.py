@@ -138,7 +138,10 @@ def _read_shards(index: Path) -> Arrays:
 
 
 def _main_file(folder: Path) -> Path:
-    """Returns the file of weights, or the index of shards, in a folder that has a config.json."""
+    """Returns the file of weights, or the index of shards, in a folder that has a config.json.
+
+    The caller has ruled out a workdir, and puts "Can't load FOLDER:" in front of any error.
+    """
     name = model_files.main_file(model_files.file_names(folder))
     if name and (folder / "config.json").exists():
         return folder / name

@@ -127,7 +127,7 @@ def _branches(
 
 
 def _matrices(strength: Array, shift: float, size: tuple[int, ...]) -> Float[Array, "5 2 3"]:
-    """Returns the matrix of each of `_WARPS`.
+    """Returns a matrix for each of `_WARPS`, from an output pixel's (x, y, 1) to the input's.
 
     A rotation is about the centre, and a shear about the top left corner.
     """

@@ -33,7 +33,7 @@ class Scene:
         An object that is `difficult` counts as a crowd, but is matched as one object.
       read_labels: returns each pixel's class, or -1 where the pixel is ignored.
       path: the image's file, if `Scenes.check` should compare its header with `size`.
-      held: the distinct values that `read_labels` returns, if they are known.
+      classes_present: the distinct values that `read_labels` returns, if they are known.
       map_digest: the digest of the label map, if it is known.
     """
 
@@ -44,7 +44,7 @@ class Scene:
     objects: Sequence[Annotation] = ()
     read_labels: Callable[[], np.ndarray] | None = None
     path: Path | None = None
-    held: tuple[int, ...] | None = None
+    classes_present: tuple[int, ...] | None = None
     map_digest: str | None = None
 
     @classmethod
@@ -121,9 +121,11 @@ class Scenes:
             objects = (x for scene in self.scenes for x in scene.objects if not x["iscrowd"])
             counts = collections.Counter(x["category_id"] for x in objects)
             return tuple(counts[number] for number in self.category_ids)
-        if any(scene.held is None for scene in self.scenes):
+        if any(scene.classes_present is None for scene in self.scenes):
             return None
-        counts = collections.Counter(label for scene in self.scenes for label in scene.held or ())
+        counts = collections.Counter(
+            label for scene in self.scenes for label in scene.classes_present or ()
+        )
         return tuple(counts[label] for label in range(len(self.classes)))
 
     @functools.cached_property

@@ -47,7 +47,10 @@ class StreamOrder:
         return int(indices[shuffle[turn]])
 
     def find(self, position: int) -> tuple[int, int, int]:
-        """Returns a position's lane, the number of that lane's window, and its turn there."""
+        """Returns a position's lane, the number of that lane's window, and its turn there.
+
+        A position is step * rows + row. A turn is an index into the window's shuffled order.
+        """
         step, row = divmod(position, self.rows)
         epoch, step = divmod(step, self._steps)
         number, step = divmod(step, self.window_steps)

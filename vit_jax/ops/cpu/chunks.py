@@ -6,7 +6,7 @@ from jaxtyping import Array
 from vit_jax.ops import hardware
 
 
-def apply_in_chunks(layer: nn.Module, x: Array, values_per_image: int) -> Array:
+def infer_in_chunks(layer: nn.Module, x: Array, values_per_image: int) -> Array:
     """Returns `layer(x, train=False)`, for a layer with that many hidden values for each image."""
     chunks = hardware.chunk_count(x.shape[0], values_per_image)
     # A layer can't create parameters, or write to any collection, from inside the loop.

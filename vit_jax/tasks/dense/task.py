@@ -123,11 +123,11 @@ class DenseTask(Task):
         """Returns the job. A detector writes its results into the workdir at each evaluation."""
         examples, steps = self.examples(settings, data.train, weights), context.total_steps
         feed = loader_for(data.train, weights, settings.workers, examples, settings.loader)
-        is_whole_epoch = steps * settings.batch >= data.train.size
-        if is_whole_epoch and (unseen := feed.never_reached(settings.pp, steps)):
+        lasts_an_epoch = steps * settings.batch >= data.train.size
+        if lasts_an_epoch and (unseen := feed.never_reached(settings.pp, steps)):
             _LOG.warning(
-                "The run ends before the turn of %d image(s) with a rare shape; a lower "
-                "pp.max_aspect puts them on a common canvas.",
+                "Each batch has images of one shape, and the run ends before it reaches %d "
+                "image(s) with a rare shape. A lower pp.max_aspect pads them to a common one.",
                 unseen,
             )
         task = DensePrediction(weights.module, weights.preprocessing)

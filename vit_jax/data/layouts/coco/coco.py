@@ -113,6 +113,7 @@ def open_layout(address: Address) -> CocoFiles | None:
 
 
 def _parse(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -> _File:
+    """Checks the JSON of a COCO file, and returns its images with their objects and categories."""
     images, annotations = contents["images"], contents["annotations"]
     categories = dict(sorted((int(x["id"]), _category_name(x)) for x in contents["categories"]))
     objects: dict[Any, list[Annotation]] = {image["id"]: [] for image in images}
@@ -129,7 +130,7 @@ def _parse(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -
         name = f"annotation {entry.get('id', number)}"
         is_listed = entry.get("image_id") in objects and entry.get("category_id") in category_ids
         if annotation_fields.is_blank(entry, name) and not is_listed:
-            continue
+            continue  # Some labelling tools write such a placeholder for an image with no object.
         parsed = annotation_fields.parse(entry, name)
         if entry["image_id"] not in objects:
             raise ValueError(f"{name} has the image_id {entry['image_id']!r}, which is not listed")
@@ -144,15 +145,16 @@ def _parse(contents: Mapping[str, Any], path: Path, image_folder: Path | None) -
     for image, file in zip(images, files, strict=True):
         size = _image_size(image, file, is_annotated=bool(objects[image["id"]]))
         scene = Scene.of_file(file, size, image_id=image["id"])
+        # CVAT may store a box's rotation. It then becomes the upright box around it.
         upright = [annotation_fields.apply_rotation(x, scene) for x in objects[image["id"]]]
-        # Stored runs' fingerprints include the empty and the repeated annotations.
+        # This is taken before any annotation is dropped, so that stored runs still resume.
         fingerprint_parts.append((image["id"], [(x["category_id"], x["bbox"]) for x in upright]))
         kept = annotation_fields.drop_empty(upright, scene)
         scenes.append(dataclasses.replace(scene, objects=kept))
     scenes = boxes.drop_repeats(scenes, len(annotations), path)
     require_xywh(scenes, path)
     if brushed := sum(map(annotation_fields.is_cvat_mask, annotations)):
-        _LOG.info("%d of CVAT's masks in %s are marked as crowds, and are objects.", brushed, path)
+        _LOG.info("CVAT marked %d masks in %s as crowds; they are read as objects.", brushed, path)
     return _File(list(zip(scenes, fingerprint_parts, strict=True)), categories)
 
 

@@ -74,15 +74,24 @@ class LabelMaps(DenseDataset):
         """Returns a split, and refuses it if one of its maps has a value that is not a class."""
         pairs = load_slices(spec, self._splits, lambda name: self._splits[name].pairs())
         maps = [self._maps.get(path) or map_files.summarise(path) for _, path in pairs]
-        if "[" not in spec and map_coding.is_black_and_white(maps):
+        is_whole_split = "[" not in spec  # A slice may well show only one class.
+        if is_whole_split and map_coding.is_black_and_white(maps):
             _require_two_classes(maps, self._coding, f"the split {spec}")
         scenes = []
         for (image, path), summary in zip(pairs, maps, strict=True):
             read = functools.partial(map_files.read_labels, path, self._coding.labels_of)
             labels = self._coding.labels_of(summary)
+            # The summary has a checksum of the region that each pixel value covers.
             of_map = digests.label_map_digest(zip(labels, summary.checksums, strict=True))
-            fields = {"read_labels": read, "held": tuple(set(labels)), "map_digest": of_map}
-            scenes.append(Scene.of_file(image, summary.size, is_measured=False, **fields))
+            scene = Scene.of_file(
+                image,
+                summary.size,
+                is_measured=False,  # This is the map's size, so the image's is yet to be checked.
+                read_labels=read,
+                classes_present=tuple(set(labels)),
+                map_digest=of_map,
+            )
+            scenes.append(scene)
         fingerprint = digests.digest(image.name for image, _ in pairs)
         return Scenes(spec, scenes, self.classes, fingerprint, ignore_label=self.ignore_label)
 

@@ -87,7 +87,7 @@ def _free_compiled_programs():
 @pytest.fixture(autouse=True)
 def _no_curves(monkeypatch):
     """Drawing them takes longer than a tiny run does. Runs that fixtures share still draw them."""
-    monkeypatch.setattr("vit_jax.training.workdir.Workdir.draw", lambda _: None)
+    monkeypatch.setattr("vit_jax.training.workdir.Workdir.draw_curves", lambda _: None)
 
 
 @pytest.fixture(autouse=True)

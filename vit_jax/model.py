@@ -116,7 +116,10 @@ class Model:
     def attention_maps(
         self, images: Images, block: int = -1
     ) -> dict[str, Float[np.ndarray, "batch height width"]]:
-        """Returns the maps that `vit-jax predict --attention` draws, by name.
+        """Returns maps, the size of the images, of the attention that each pixel receives.
+
+        For a ViT, they show what the head's token attends to: "rollout" through all the blocks, and
+        "head 0", "head 1" and so on. A PVT has "stage N" and "stage N, from the centre".
 
         Args:
           images: normalised images.

@@ -29,8 +29,8 @@ TokenFunction = Callable[[Tokens], Tokens]
 class BlockOptions:
     """The settings that a run of blocks shares. `vit_options.py` explains those with no comment."""
 
-    precision: str
-    gelu: str
+    precision: str  # The type of the matmuls' operands: "float32" or "bfloat16".
+    gelu: str  # "exact", "tanh" or "quick".
     norm_eps: float
     dropout_rate: float
     attention_dropout_rate: float

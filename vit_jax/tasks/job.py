@@ -84,15 +84,18 @@ class Job:
     """What to train on, and for how long.
 
     Attributes:
-      chance_loss: a fall back to this loss is flagged.
-      probe: more scalars, from the model's parameters on the devices, every `fewshot.every` steps.
-      saves_last: false if only the score of the last weights is wanted.
-      scorer: makes what turns the task's scores into one evaluation's metrics.
-      score_names: those metrics', if they are known beforehand.
-      scaling: from what the head learns to give to what is scored and handed over.
-      calibration: then scales the last weights' outputs again.
+      task: the losses and the scores, for one module.
+      train, test: the loaders of the training split and of the scored split.
+      chance_loss: the loss of guessing. A run whose loss climbs back to it is flagged.
+      probe: computes more scalars from the model's parameters, every `fewshot.every` steps.
+      saves_last: is false if only the score of the last weights is wanted.
+      scorer: makes the object that turns the task's scores into one evaluation's metrics.
+      score_names: the names of those metrics, if they are known before training.
+      scaling: converts what the head learns, such as standardised targets, to what it reports.
+      calibration: says how to scale the last weights' outputs again, after training.
+      best_step_rule: says how `keep_best` chooses a step.
       constants: more branches of the `params` that `losses` gets. They are not trained or saved.
-      notes: what the results say of the splits, such as that the score is on training images.
+      extra_results: entries to add to the results, such as the number of copies left out.
     """
 
     task: BoundTask
@@ -106,6 +109,6 @@ class Job:
     score_names: tuple[str, ...] = ()
     scaling: Scaling | None = None
     calibration: Calibration | None = None
-    choice: BestStepRule | None = None
+    best_step_rule: BestStepRule | None = None
     constants: Params = dataclasses.field(default_factory=dict, repr=False)
-    notes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    extra_results: Mapping[str, int] = dataclasses.field(default_factory=dict)

@@ -58,9 +58,9 @@ class BestStep:
         saver: Saver,
         workdir: Workdir,
     ) -> None:
-        assert job.choice
+        assert job.best_step_rule
         self._job, self._evaluator, self._layout, self._saver = job, evaluator, layout, saver
-        self._choice: BestStepRule = job.choice
+        self._choice: BestStepRule = job.best_step_rule
         self._sign = -1 if is_better_lower(self._choice.metric) else 1
         epoch = math.ceil(job.train.split.size / settings.batch)
         self.period = settings.eval_every if 0 < settings.eval_every < job.total_steps else epoch

@@ -36,7 +36,10 @@ _LOG = logging.getLogger(__name__)
 
 
 class RunSetup(NamedTuple):
-    """All that a run needs for its next step. `restored` is None unless the run resumes."""
+    """All that a run needs for its next step. `restored` is None unless the run resumes.
+
+    `programs` has the compiled steps, and in `layout` how the arrays are sharded over the devices.
+    """
 
     job: Job
     weights: Weights
@@ -65,13 +68,14 @@ class Trainer:
         self.total_steps = self._start if record.get("is_last") else job.total_steps
         every = settings.fewshot.every
         self._probe_every = settings.eval_every if every is None else every
+        # The fingerprints of the splits, which a resume compares.
         self._splits = run_splits.splits_to_json(job.train.split, job.test.split, record)
 
-        self._saver = Saver(programs.layout, before=workdir.flush)
+        self._saver = Saver(programs.layout, before_save=workdir.flush)
         self._evaluator = RunEvaluator(
             job, weights, programs, settings.batch_eval or settings.batch
         )
-        self._best = job.choice and BestStep(
+        self._best = job.best_step_rule and BestStep(
             settings, job, self._evaluator, programs.layout, self._saver, workdir
         )
         # The job's constants are arrays that the step reads and never trains, such as a teacher's.
@@ -80,6 +84,7 @@ class Trainer:
         )
         # It notices if the loss climbs back to that of guessing.
         self._collapse = CollapseWatch(**record.get("watch", {"chance": job.chance_loss}))
+        # The time taken and the images skipped so far, which are kept across resumes.
         tally = Tally.restored(record.get("tally", {}))
         self._monitor = Monitor(tally, self._collapse.observe, job.train.split.size)
 
@@ -136,7 +141,7 @@ class Trainer:
                 self.total_steps = step
 
         if step == self.total_steps:
-            self._monitor.require_some_images(step - self._start)
+            self._monitor.require_any_readable_image(step - self._start)
             self._head_scaling = self._evaluator.calibrate(step, self._learner.evaluation_params())
             if self._job.saves_last:
                 self._save(step, scalars)
@@ -169,7 +174,8 @@ class Trainer:
         }
         params, optimizer = self._learner.to_save()
         weights = self._evaluator.weights(params)
-        keep = dataclasses.replace(self._collapse).steps_to_keep  # A copy, since the steps go on.
+        # The last checkpoint before a collapse is kept. This is a copy, since the steps go on.
+        keep = dataclasses.replace(self._collapse).steps_to_keep
         self._saver.save(
             self._workdir.saved, step, weights, optimizer, record, self._head_scaling, keep
         )
@@ -191,7 +197,7 @@ class Trainer:
                 self._finish(metrics, probed)
         hosts.on_first(lambda: self._workdir.report(step, scalars | probed | evaluated))
         if evaluated:
-            hosts.on_first(self._workdir.draw)
+            hosts.on_first(self._workdir.draw_curves)
 
     def _evaluate(self, step: int) -> tuple[dict[str, float], dict[str, float]]:
         """Scores the test split, and returns its metrics and the scalars to plot."""
@@ -199,7 +205,7 @@ class Trainer:
         params = self._learner.evaluation_params()
         metrics = self._evaluator.score(step, params, self._head_scaling, job.test, job.scorer())
         speed = metrics["examples"] / (time.perf_counter() - started) / jax.device_count()
-        text = evaluation.format_metrics({**metrics, **job.notes})
+        text = evaluation.format_metrics({**metrics, **job.extra_results})
         _LOG.info("Step %d/%d: %s", step, self.total_steps, text)
         return metrics, job.task.scalars(metrics) | {"img_sec_core_test": speed}
 
@@ -211,7 +217,7 @@ class Trainer:
         hosts.on_first(lambda: self._workdir.finish(self._results(metrics | probed | best)))
 
     def _results(self, metrics: dict[str, float]) -> dict[str, Any]:
-        tally, notes = self._monitor.tally, dict(self._job.notes)
+        tally, notes = self._monitor.tally, dict(self._job.extra_results)
         if tally.damaged:
             _LOG.warning("Training skipped %d unreadable image(s).", len(tally.damaged))
         if copies := tally.copies_left_out:

@@ -117,7 +117,7 @@ class Monitor:
             damage.require_few_damaged(self.tally.damaged, self._train_size, "training")
             _LOG.warning("%s It is skipped.", message)
 
-    def require_some_images(self, steps: int) -> None:
+    def require_any_readable_image(self, steps: int) -> None:
         """Refuses to end a run whose steps had no usable image, unless there was only one."""
         if self._empty_steps == steps > 1:
             raise UserError(

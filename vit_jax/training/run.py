@@ -60,8 +60,10 @@ def train(
 ) -> dict[str, Any]:
     """Runs or resumes training in a folder, and returns the contents of its results.json.
 
-    The quick checks come first, then the data, and only then any download or compilation.
+    The quick checks come first, then the data, and only then any download or compilation. `own`
+    holds any weights, task or data that the caller gives as objects, in place of config keys.
     """
+    # A sweep, several seeds and VTAB's `tasks` each need several runs.
     if not settings.is_one_run or (settings.fewshot.datasets and not make_probe):
         raise UserError("sweep, seeds, tasks and fewshot.datasets need vit_jax.transfer.run.train.")
     workdir = open_workdir(folder, settings, own)
@@ -97,14 +99,15 @@ def set_up_run(
     task = task_of(settings, cache.own)
 
     # The data. Its `owner` is the `SplitOwner` that keeps any image from being in two splits.
-    labelled = open_data(settings, cache, workdir, data)
-    data_summary.log_data(settings.dataset, labelled, every_class=cache.is_dry_run)
+    original = open_data(settings, cache, workdir, data)
+    data_summary.log_data(settings.dataset, original, every_class=cache.is_dry_run)
     # A task may change what is trained on. Distillation, for one, adds unlabelled images.
-    data = task.training_data(settings, labelled).replace(owner=labelled.owner)
+    data = task.training_data(settings, original).replace(owner=original.owner)
     total_steps = _count_steps(settings, data)
     _require_same_data_on_hosts(data)
-    seen, leak_counts = run_splits.record_seen(data, labelled, workdir)
-    data = run_splits.watch_for_storage_outages(data, labelled)
+    # Hashes of the images that the model will have seen, and how many of them are also scored.
+    seen, leak_counts = run_splits.record_seen(data, original, workdir)
+    data = run_splits.watch_for_storage_outages(data, original)
     if settings.leaks != "allow":
         run_splits.require_probes_unseen(seen, getattr(make_probe, "scored", ()))
 
@@ -119,18 +122,18 @@ def set_up_run(
     folder = workdir.path if workdir else None
     context = Context(total_steps, folder, cache.feature_cache, cache.is_dry_run)
     if not (restored or cache.is_dry_run):
-        # A task may fit its head to the data before the first step, as `head_shots` does.
+        # A task may fit its head to the data before the first step, as the key `head_shots` asks.
         weights = task.fitted_weights(settings, data, weights, context)
 
     # The job: the task's batches, loss and scores, and what else follows the run.
     job = task.job(settings, data, weights, context)
-    choice = None
+    rule = None
     if settings.keep_best:
         _require_known_score(settings.keep_best, job, settings.metrics)
         feed, scorer = task.scoring(settings, data, data.validation, weights, context)
-        choice = BestStepRule(settings.keep_best, feed, scorer, settings.patience)
+        rule = BestStepRule(settings.keep_best, feed, scorer, settings.patience)
     probe = make_probe(weights) if make_probe else None
-    job = dataclasses.replace(job, notes=leak_counts, choice=choice, probe=probe)
+    job = dataclasses.replace(job, extra_results=leak_counts, best_step_rule=rule, probe=probe)
 
     # The training step, which compiles when it is first called.
     programs = cache.programs(job.task, settings)

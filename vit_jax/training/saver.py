@@ -32,11 +32,11 @@ class Saver:
 
     Args:
       layout: how the arrays lie on the devices.
-      before: runs on the first host ahead of each save, and may forbid it by raising.
+      before_save: runs on the first host ahead of each save, and may forbid it by raising.
     """
 
-    def __init__(self, layout: Layout, before: Callable[[], None] = lambda: None) -> None:
-        self._layout, self._before = layout, before
+    def __init__(self, layout: Layout, before_save: Callable[[], None] = lambda: None) -> None:
+        self._layout, self._before = layout, before_save
         self._pending: _PendingSave | None = None
         self._known_to_be_shared: set[SavedRun] = set()
 

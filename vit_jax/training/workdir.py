@@ -209,7 +209,7 @@ class Workdir:
         for name, value in scalars.items():
             self._events().add_scalar(name, value, step)
 
-    def draw(self) -> None:
+    def draw_curves(self) -> None:
         """Redraws the curves."""
         with replacing(self.path / _CURVES) as scratch:
             draw_curves(self._rows, scratch)

@@ -107,6 +107,10 @@ class DenseLoader:
         return dataclasses.replace(self, split=dataclasses.replace(self.split, scenes=scenes))
 
     def _read(self, scene: Scene, prepare: Callable[[Pixels], Example]) -> _Row:
+        """Reads an example. A damaged image, or a copy of a held-out one, is masked out.
+
+        A failure of the storage raises instead. The split's `screens` recognise the copies.
+        """
         try:
             pixels, failure = scene.pixels(self.split.pixel_options), ""
         except UnreadableImageError as error:

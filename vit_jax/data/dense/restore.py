@@ -51,6 +51,7 @@ def paste_mask(
     spans, weights = [], []
     left, top, right, bottom = box
     for start, stop, length in ((top, bottom, size[0]), (left, right, size[1])):
+        # Interpolation reaches past the box, so it gets a margin of a pixel on each side.
         spans.append(slice(max(int(start) - 1, 0), min(int(stop) + 2, length)))
         centres = np.arange(spans[-1].start, spans[-1].stop) + 0.5
         places = (centres - start) / max(stop - start, 1e-6) * side - 0.5

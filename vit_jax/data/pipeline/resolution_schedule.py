@@ -27,10 +27,11 @@ class ResolutionScheduleFeed:
     def training(
         self, size: int, pp: ImageSettings, seed: int, steps: range, aug: AugmentSettings
     ) -> Batches:
-        """Yields a batch for each of the `steps`, from the loader of that step's stage."""
+        """Yields a batch of `size` images for each of the `steps`, from its stage's loader."""
         start = steps.start
         for end, scale, loader in (*self._stages, Stage(steps.stop, 1.0, self._last)):
             if part := range(start, min(end, steps.stop)):
+                # A loader knows its crop's size. The size that precedes the crop shrinks with it.
                 scaled = dataclasses.replace(pp, resize=pp.resize and round(pp.resize * scale))
                 with contextlib.closing(loader.training(size, scaled, seed, part, aug)) as batches:
                     yield from batches

@@ -69,7 +69,7 @@ def convert_per_example(
     model = convert(function, name, shapes, [f"one_of_{key}" for key in outputs], stand_ins)
     body, count = model.graph, len(batches)
     inputs = [*map(batched, body.input, batches), *body.input[count:]]
-    del body.input[count:]
+    del body.input[count:]  # The body now reads the shared inputs from the outer graph.
     used = set(_names_read(body))
     for index in reversed(range(len(body.initializer))):
         if body.initializer[index].name not in used:  # onnxruntime would warn of it at each load.

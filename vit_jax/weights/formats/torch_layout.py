@@ -114,7 +114,10 @@ def _stored(place: _Place) -> StoredArray:
 
 
 def _place(name: str, shape: Shape, rename: Callable[[str], str]) -> _Place:
-    """Works out torch's name and shape for a parameter. `rename` gives its name for a layer."""
+    """Works out torch's name and shape for a parameter.
+
+    `rename` gives torch's name for one of ours. A name that it doesn't know keeps its slashes.
+    """
     layer, _, leaf = name.removeprefix(f"{STATISTICS}/").rpartition("/")
     if leaf not in _LEAVES:  # A class token or a position table.
         return _Place(rename(name), shape, tuple(range(len(shape))))

@@ -99,8 +99,9 @@ class TableDataset:
     def possible_groups(self, spec: str) -> dict[str, np.ndarray]:
         """Returns the columns that look like groups, such as `patient_id`, by their headings.
 
-        Each has a number for every image of the split, in its order. Numbers can be compared across
-        splits, and a blank is -1. There are none if `group_column` is set, even to `none`.
+        A group is some images that should stay in one split. Each column has a number for every
+        image of the split, in its order. Numbers can be compared across splits, and a blank is -1.
+        There are none if the config key `group_column` is set, even to `none`.
         """
         rows = self._rows(spec) if self._possible_groups else None
         return {heading: numbers[rows] for heading, numbers in self._possible_groups.items()}

@@ -21,5 +21,5 @@ def flip_a_value(folder, item):
     """Flips the lowest bit of a value of an item's largest array, wherever Orbax has stored it."""
     values = max(Checkpoint(folder).read(item).values(), key=lambda x: x.nbytes).tobytes()
     changed = bytes([values[0] ^ 1]) + values[1:]
-    for path in (folder / item).glob("**/d/*"):
+    for path in (folder / item).glob("*/0*"):
         path.write_bytes(path.read_bytes().replace(values, changed))

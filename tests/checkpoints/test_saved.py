@@ -188,7 +188,7 @@ def test_a_lost_file_is_damage_and_a_refused_request_is_not(bucket, weights):
     saved = SavedRun(storage.locate(f"{bucket}/run"))
     for step in (1, 2):
         saved.save(step, weights, STATE, {})
-    for refused in ("2/params/_METADATA", "2/params/manifest", "2/params/ocdbt.process_0/d"):
+    for refused in ("2/params/_METADATA", "2/params/head.bias/.zarray", "2/params/head.bias/0"):
         bucket.before = lambda _, url, __, refused=refused: 403 * (refused in url)
         with pytest.raises(OSError, match="2/params"):
             resume(saved)
@@ -197,7 +197,7 @@ def test_a_lost_file_is_damage_and_a_refused_request_is_not(bucket, weights):
         saved.save(3, weights, STATE, {})
     assert saved.steps() == [1, 2]
     bucket.before = lambda *_: None
-    storage.remove(saved.folder / "2/params/ocdbt.process_0")
+    storage.remove(saved.folder / "2/params/head.bias/0")
     assert resume(saved).step == 1 and saved.steps() == [1]
 
 

@@ -337,9 +337,9 @@ def test_a_very_long_png_is_predicted():
 @pytest.mark.slow
 def test_a_very_long_png_is_trained_on(command, tmp_path):
     data = colour_folders(tmp_path / "data" / "train", 4).parent
-    colour_folders(data / "test", 1)
-    for split in ("train", "test"):
-        Image.new("RGB", (2_000_000, 4), (220, 20, 20)).save(data / split / "red" / "long.png")
+    colour_folders(data / "test", 1, seed=1)
+    for split, red in (("train", 220), ("test", 210)):
+        Image.new("RGB", (2_000_000, 4), (red, 20, 20)).save(data / split / "red" / "long.png")
     outcome = command(*TINY_RUN, f"--config.dataset={data}", f"--workdir={tmp_path}/run")
     assert outcome.status == 0, outcome.err
     assert "long.png" not in outcome.err and read_results(tmp_path / "run")["examples"] == 4

@@ -74,7 +74,7 @@ def after_two_steps(task, batch, **keys):
 
 
 def as_on_two_hosts():
-    LAYOUTS["hsdp"] = dataclasses.replace(LAYOUTS["hsdp"], devices=lambda: 2)
+    LAYOUTS["hsdp"] = dataclasses.replace(LAYOUTS["hsdp"], group_size=lambda: 2)
     weights_stay_within_a_host()
     same_results()
 

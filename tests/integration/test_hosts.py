@@ -96,9 +96,8 @@ def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
     assert (tmp_path / "train.log").read_text().count("Step 1/") == 1
     assert len(list(tmp_path.glob("events.*"))) == 1
     assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["100", "50"]
-    if sharding == "fsdp":  # Each host writes its own shards, and the first also the vectors.
-        folders = sorted(tmp_path.glob("checkpoints/100/*/ocdbt.process_*"))
-        assert [x.name[-1] for x in folders] == [*"0101"]
+    if sharding == "fsdp":  # Nothing is gathered, so each of the four shards has its own file.
+        assert len([*tmp_path.glob("checkpoints/100/params/embedding.kernel/0*")]) == 4
     assert_same_run(tmp_path, alone)
 
 
@@ -241,8 +240,8 @@ with Saver(layout) as saver:
     saver.wait()
 if host == "1":
     def shards(step):
-        files = folder.glob(f"checkpoints/{step}/params/ocdbt.process_1/d/*")
-        return max(files, key=lambda path: path.stat().st_size)
+        files = folder.glob(f"checkpoints/{step}/params/embedding.kernel/[0-9]*")
+        return max(files)  # The last shard is this host's.
     flip(shards(2), 77)
     shards(3).unlink()
 hosts.gather(None)

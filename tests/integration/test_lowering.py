@@ -76,7 +76,7 @@ def test_a_recipes_step_lowers(platform, recipe, inputs, monkeypatch):
     settings = dataclasses.replace(settings, batch=2 * settings.accum_steps, workers=1)
     if name := settings.model.model_name:
         monkeypatch.setitem(models.VARIANTS, name, shallow(models.VARIANTS[name]))
-    monkeypatch.setattr(weights, "drawn_params", zeros)
+    monkeypatch.setattr(weights, "init_params", zeros)
     check_settings(settings)
     # A single block drops no paths, so this key would be reported as unused.
     inherited = settings.inherited_keys | {"model.drop_path_rate"}

@@ -194,7 +194,7 @@ def test_refusals(train, keys, message):
 def test_a_sweep_keeps_its_validation_images_out_and_computes_outputs_once(
     train, trained, colours, command, tmp_path
 ):
-    sweep = "--config.sweep=base_lr=0,0.03", f"--config.teacher={trained}"
+    sweep = "--config.sweep=weight_decay=0,0.03", f"--config.teacher={trained}"
     assert "the teacher have seen them all" in train(*sweep, recipe=TINY_RUN).refusal()
     weights = dataclasses.replace(vit_jax.load(trained).to_weights(), seen=None)
     export(weights, "npz", teacher := tmp_path / "teacher.npz")  # As if it were published.

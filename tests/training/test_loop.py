@@ -151,7 +151,7 @@ def test_divergence_keeps_the_last_good_checkpoint(train):
 def test_one_device_and_four_agree_and_count_each_image_once(train, tmp_path):
     data = colour_folders(tmp_path / "data" / "train", 9).parent
     (data / "train" / "red" / "empty.png").touch()
-    colour_folders(data / "test", 334)
+    colour_folders(data / "test", 334, seed=1)
     shutil.copy(data / "test" / "red" / "0.png", data / "test" / "blue" / "mislabelled.png")
     flags = [
         f"--config.dataset={data}",

@@ -16,18 +16,19 @@ class DamageError(Exception):
 
 def list_arrays(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Returns each array's shape, type and digest as JSON, or raises if a value is not finite."""
-    digests = jax.device_get({name: _digest(array) for name, array in arrays.items()})
+    digests = {name: _fetch_digest(array) for name, array in arrays.items()}
     if not all(is_finite for _, is_finite in digests.values()):
         raise FloatingPointError("An array is not finite.")
     return {
-        name: {"shape": array.shape, "dtype": array.dtype.name, "digest": int(digests[name][0])}
+        name: {"shape": array.shape, "dtype": array.dtype.name, "digest": digests[name][0]}
         for name, array in arrays.items()
     }
 
 
 def verify_arrays(arrays: Mapping[str, Any], listing: Mapping[str, Any]) -> None:
     """Raises `DamageError` unless the arrays have the digests that `list_arrays` gave."""
-    digests = jax.device_get({name: _digest(arrays[name])[0] for name in listing})
+    # Every host must take part in every digest, so none may raise before they are all done.
+    digests = {name: _fetch_digest(arrays[name])[0] for name in listing}
     for name, digest in digests.items():
         if digest != listing[name]["digest"]:
             raise DamageError(f"the array {name} does not match its digest")
@@ -36,6 +37,12 @@ def verify_arrays(arrays: Mapping[str, Any], listing: Mapping[str, Any]) -> None
 def json_checksum(contents: Mapping[str, Any]) -> int:
     """Returns the CRC-32 of an object's JSON."""
     return zlib.crc32(json.dumps(contents).encode())
+
+
+def _fetch_digest(array: Array) -> tuple[int, bool]:
+    """Waits for `_digest`, since CPU devices can deadlock if several sums are under way at once."""
+    digest, is_finite = jax.device_get(_digest(array))
+    return int(digest), bool(is_finite)
 
 
 @jax.jit

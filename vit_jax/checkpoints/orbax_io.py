@@ -149,7 +149,11 @@ def _tree_handler() -> ocp.PyTreeCheckpointHandler:
         (np.ndarray, handlers.NumpyHandler(**no_copy)),
         (np.number, handlers.ScalarHandler()),
     )
-    return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
+    # Each array gets a folder whose files are written once. Orbax's default, OCDBT, rewrites one
+    # manifest many times, and a bucket takes only one write a second to each name.
+    return ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False, use_compression=False, type_handler_registry=registry
+    )
 
 
 def _orbax_path(folder: Location) -> epath.Path:

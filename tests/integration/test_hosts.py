@@ -97,7 +97,7 @@ def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
     assert len(list(tmp_path.glob("events.*"))) == 1
     assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["100", "50"]
     if sharding == "fsdp":  # Nothing is gathered, so each of the four shards has its own file.
-        assert len([*tmp_path.glob("checkpoints/100/params/embedding.kernel/0*")]) == 4
+        assert len([*tmp_path.glob("checkpoints/100/params/embedding.kernel/[0-9]*")]) == 4
     assert_same_run(tmp_path, alone)
 
 

@@ -274,7 +274,8 @@ def test_two_hosts_with_no_shared_folder_are_killed_in_a_save_and_resume_bit_for
     unbroken, rows = stored_arrays(run / "checkpoints/12"), read_metrics(run)
     files = [name for name in bucket.files() if "/12/" in name]
     assert SavedRun(run).steps() == [4, 8] and not (run / "results.json").exists()
-    assert set(re.findall(r"process_(\d)", " ".join(files))) == {"0", "1"}  # Each host wrote some.
+    shards = re.findall(r"params/embedding.kernel/(\d)", " ".join(files))
+    assert sorted(shards) == ["0", "1"]  # Each host wrote its own.
 
     since = len(bucket.requests)
     log, _ = map(finish, list(two_hosts("second")))

@@ -85,4 +85,4 @@ def test_a_run_that_learns_nothing_classifies_by_its_probe(train, backbone):
     assert "ridge probe on 6 images" in log
     assert read_results(train.workdir)["top1"] == 1
     assert np.any(params_of(train.workdir)["head/kernel"])
-    assert "calibrated on 9 images of a part of train that is set aside" in log
+    assert "calibrated on 9 images of set-aside train" in log

@@ -7,6 +7,7 @@ import contextlib
 import errno
 import inspect
 import itertools
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +28,9 @@ _MACHINE_FAILURE = re.compile(
     r"\b(PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED)"
     r"|curl_code|http_response_code='(?!404|416)\d+'"
 )
+
+# After every save without OCDBT, Orbax warns that it found no OCDBT files to merge.
+logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
 
 
 class OtherHostError(OSError):

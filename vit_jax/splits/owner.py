@@ -165,7 +165,7 @@ class SplitOwner:
     def set_aside_at_random(self, train: Any, count: int) -> tuple[Any, Any]:
         """Returns a training split less about `count` images, and those, or None if none can go."""
         wanted = holdout.random_part(train.size, count, groups.of(train))
-        names = train.name, f"a part of {train.name} that is set aside"
+        names = train.name, f"set-aside {train.name}"
         return self._set_aside(train, wanted, names)
 
     def record(self, train: Any, test: Any) -> SeenImages:

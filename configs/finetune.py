@@ -1,6 +1,6 @@
 """Fine-tunes `--config.pretrained=SOURCE` on `--config.dataset=DATA`.
 
-`finetune.py:lora` and `finetune.py:linear` train less of the model, at rates that suit them.
+`finetune.py:lora` and `finetune.py:linear` train less of the model, at their own learning rates.
 `finetune.py:fast` gives up some accuracy for time: it is LoRA above the lowest blocks, from a head
 that starts as a ridge probe, in a model whose upper half merges tokens.
 docs/training.md shows how the defaults were chosen.
@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from vit_jax.config.schema import default_config
 from vit_jax.errors import UserError
 
-# The peak rate, the head's multiple of it, and the epochs.
+# The peak learning rate, the head's multiple of it, and the epochs.
 _METHODS = {"full": (1e-4, 10.0, 5.0), "lora": (3e-3, 1.0, 5.0), "linear": (3e-3, 1.0, 50.0)}
 _METHODS["fast"] = (2e-3, 0.8, 5.0)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from vit_jax.errors import UserError
 from vit_jax.export import npz, timm_folder
-from vit_jax.export.onnx import writer as onnx
+from vit_jax.export.onnx import writer as onnx_writer
 from vit_jax.io import outputs
 from vit_jax.io.storage import Location
 from vit_jax.models.backbone import is_dense
@@ -22,7 +22,7 @@ from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
-FORMATS = {"npz": npz.write, "timm": timm_folder.write, "onnx": onnx.write}
+FORMATS = {"npz": npz.write, "timm": timm_folder.write, "onnx": onnx_writer.write}
 
 
 def export(

@@ -148,6 +148,7 @@ def test_a_save_or_a_deletion_may_be_cut_off_anywhere(tmp_path, weights, monkeyp
     assert seen == [(1,)] * 3 + [(1, 2)] + [(2,)] * 2
 
 
+@pytest.mark.slow
 def test_every_flipped_bit_is_caught_or_changes_nothing(tmp_path, weights, caplog):
     saved = SavedRun(tmp_path)
     for step in (1, 2):

@@ -59,6 +59,7 @@ def test_eval_leaves_out_the_images_that_a_model_was_trained_on(command, tmp_pat
     assert command(*evaluate, f"--dataset={data}", "--split=all").json()["examples"] == 40
 
 
+@pytest.mark.slow
 def test_eval_reads_label_maps_with_the_runs_class_table(command, tmp_path):
     data, run = label_folder(tmp_path / "data"), tmp_path / "run"
     # The data's own table names the classes in another order.

@@ -25,6 +25,7 @@ def test_each_is_short_public_and_in_the_manual(path):
     assert path.name in (EXAMPLES.parent / "docs/extending.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_new_attention(tmp_path, command):
     small = {"model.depths": (1, 0, 0, 0), "model.widths": (32, 32, 40, 32), "pp.crop": 16}
     assert main_of("new_attention")(tmp_path, total_steps=100, **small)["top1"] > 0.5
@@ -34,6 +35,7 @@ def test_a_new_attention(tmp_path, command):
     assert "can't be recomputed" in command("predict", *flags).refusal()
 
 
+@pytest.mark.slow
 def test_a_new_backbone(tmp_path):
     keys = {f"head.{name}": x for name, x in TINY_HEADS["semantic_fpn"].items()}
     keys |= {"head.num_classes": 4, "head.ignore_label": 255, "pp.crop": 32, "base_lr": 0.03}
@@ -42,6 +44,7 @@ def test_a_new_backbone(tmp_path):
     assert main_of("new_backbone")(tmp_path / "run", data, **keys)["miou"] > 0.3
 
 
+@pytest.mark.slow
 def test_a_new_objective(tmp_path, command):
     keys = {"total_steps": 150, "model.num_layers": 1, "precision": "float32"}
     accuracy = main_of("new_objective")(tmp_path, **keys)["turn_accuracy"]

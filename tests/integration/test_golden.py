@@ -44,6 +44,7 @@ def test_resized_position_table(reference):
     np.testing.assert_allclose(table, np.load(folder / "io.npz")["pos_embedding_large"], 0, 1e-6)
 
 
+@pytest.mark.slow
 def test_five_updates(reference):
     folder = reference / "golden" / "finetune_steps"
     io, weights = np.load(folder / "io.npz"), read_weights(str(folder / "weights.npz"), {})

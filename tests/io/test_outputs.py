@@ -166,7 +166,7 @@ def test_prepare_keeps_a_description_that_a_user_changed(command, colours, tmp_p
 
 
 def test_a_sheet_is_refused_before_the_data_is_read(colours, tmp_path, monkeypatch):
-    monkeypatch.delattr(dry_run, "make_job")
+    monkeypatch.delattr(dry_run, "open_data")
     settings = settings_of(*TINY_RUN, f"--config.dataset={colours}")
     put(tmp_path / "mine.png", "mine")
     with pytest.raises(UserError, match="--overwrite"):

@@ -120,6 +120,7 @@ def test_noise_acts_in_training_only(rate):
     assert len(np.unique(noisy.round(4), axis=0)) > 1
 
 
+@pytest.mark.slow
 def test_chunking_changes_neither_outputs_nor_gradients(monkeypatch):
     module, images = tiny_pvt("pvt_v2_b0", depths=(1, 1, 0, 0)), random_images(4, 32, 32)
 

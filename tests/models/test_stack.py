@@ -65,6 +65,7 @@ def test_each_scanned_layer_drops_paths_at_its_own_rate_and_with_its_own_mask():
     assert counts.max() / 512 == pytest.approx(0.7**2 * 0.6**2, abs=0.05)
 
 
+@pytest.mark.slow
 def test_remat_at_least_halves_the_activations_of_vit_b16():
     def temporary_bytes(remat):
         module = models.get_model("ViT-B_16", image_size=224, precision="bfloat16", remat=remat)

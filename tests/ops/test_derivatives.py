@@ -37,6 +37,7 @@ def assert_close(actual, expected, tolerance):
     [tiny_vit(num_layers=1), tiny_pvt("pvt_v2_b0", depths=(1, 0, 0, 0))],
     ids=["vit", "pvt_v2"],
 )
+@pytest.mark.slow
 def test_jvp_and_a_hessian_vector_product_agree_with_finite_differences(module):
     params, images = random_params(module), random_images(2, *module.image_size)
     direction, step = random_params(module, seed=1), 2e-3

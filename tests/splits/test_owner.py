@@ -108,6 +108,7 @@ def test_copies_stay_on_one_side_of_the_hold_out(memorise, command, tmp_path, co
 
 @pytest.mark.parametrize("copy", ["bmp", "jpg"])
 @pytest.mark.parametrize("checked_at_start", [1000, 0], ids=["at_the_start", "as_read"])
+@pytest.mark.slow
 def test_copies_of_a_given_test_split_are_left_out_of_training(
     memorise, monkeypatch, tmp_path, copy, checked_at_start
 ):

@@ -264,6 +264,7 @@ def test_images_that_differ_only_in_alpha_or_in_depth_are_not_copies(tmp_path):
     assert len({*hash_images(open_images(Address(str(tmp_path))).split("all"))["digest"]}) == 6
 
 
+@pytest.mark.slow
 def test_every_way_to_a_score_reads_the_record(pretrained, command, colours, train, tmp_path):
     probe = command("fewshot", f"--model={pretrained}", f"--dataset={colours}", "--shots=1")
     assert "would flatter" in probe.refusal()
@@ -273,7 +274,8 @@ def test_every_way_to_a_score_reads_the_record(pretrained, command, colours, tra
         vit_jax.train("finetune", tmp_path / "a", {"dataset": colours}, vit_jax.load(pretrained))
     maps = label_folder(tmp_path / "maps")
     copy = shutil.copytree(pretrained, tmp_path / "copy")
-    (copy / "seen.npz").unlink()  # As in a workdir of format 4.
+    for record in copy.rglob("seen.npz"):
+        record.unlink()  # As in a workdir of format 4.
     hashes = hash_images(open_images(Address(str(maps))).split("val"))
     np.save(copy / "unlabelled.npy", hashes["digest"])
     flags = flags_of(pretrained=copy, dataset=maps, head__num_classes=4, head__ignore_label=255)

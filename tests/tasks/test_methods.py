@@ -108,6 +108,7 @@ def test_a_method_leaves_an_ordinary_model_and_resumes_exactly(
 
 
 @pytest.mark.parametrize("method", ["linear", "lora"])
+@pytest.mark.slow
 def test_pvt_takes_each_method(train, monkeypatch, method):
     monkeypatch.setitem(models.VARIANTS, "testing", tiny_pvt("pvt_v2_b0", depths=(1, 0, 0, 0)))
     flags = flags_of(method=method, pp__crop=32, pp__augment="none", total_steps=20)

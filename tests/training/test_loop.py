@@ -72,6 +72,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, trained, monkeypatch,
     assert read_results(train.workdir)["loss"] == read_results(trained)["loss"]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_other_speed_settings(train, trained):
     shutil.copytree(trained, train.workdir)
     shutil.rmtree(train.workdir / "checkpoints" / "12")

@@ -151,6 +151,7 @@ def test_a_resume_names_a_damaged_checkpoint_and_goes_back(train, trained, monke
     assert "is damaged" not in train().err
 
 
+@pytest.mark.slow
 def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(train, trained, colours):
     program = """
 import resource

@@ -171,7 +171,8 @@ class SavedRun:
 def locate(folder: Location) -> tuple[Location, int | None]:
     """Returns the workdir and step of a checkpoint's folder. Any other is taken as a workdir."""
     real = folder.resolve()
-    if real.parent.name == FOLDER and real.name.isdecimal() and (real / "description").is_dir():
+    has_description = (real / checkpoint.DESCRIPTION).parent.is_dir()  # Even a damaged one.
+    if real.parent.name == FOLDER and real.name.isdecimal() and has_description:
         return real.parent.parent, int(real.name)
     return folder, None
 

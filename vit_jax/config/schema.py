@@ -96,7 +96,7 @@ def parse_field_value(text: str) -> Any:
     """Returns a module field's value: a Python literal, `true` or `false`, or else the text."""
     try:
         return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 

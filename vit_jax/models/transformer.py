@@ -49,7 +49,7 @@ class BlockOptions:
     key_bias: bool = True
     proj_bias: bool = True  # For the attention's output layer, and for the whole MLP.
     rotary_base: float | None = None  # None means that positions are not rotary.
-    depth: int | Array | None = None  # The block's index, which only differential attention gets.
+    depth: int | Array | None = None  # The block's index, for methods/differential.py alone.
 
     def norm_layer(self, name: str) -> nn.Module:
         """Builds a LayerNorm or an RmsNorm, as a child of the calling module."""
@@ -214,7 +214,8 @@ class EncoderBlock(nn.Module):
 
     def mlp(self, x: Tokens, train: bool) -> Tokens:
         """Applies the MLP, and then dropout."""
-        if self.mixing and not train:  # On a CPU, PVTv2's MLP is faster on a few images at a time.
+        if self.mixing and not train:
+            # On a CPU, PVTv2's MLP is faster on a few images at a time. This passes train=False.
             y = infer_in_chunks(self.feed_forward, x, values_per_image=x.shape[1] * self.mlp_dim)
         else:
             y = self.feed_forward(x, train=train)

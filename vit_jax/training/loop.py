@@ -91,6 +91,7 @@ class Trainer:
     def run(self) -> None:
         """Trains, and leaves the results in the workdir. SIGTERM and Ctrl-C save and end it."""
         with contextlib.ExitStack() as stack:
+            # This locks the workdir, and drops any metrics that were logged after the checkpoint.
             hosts.on_first(lambda: stack.enter_context(self._workdir.claim(self._start)))
             hosts.on_first(self._tidy_workdir)
             should_stop = stack.enter_context(hosts.catching_sigterm())
@@ -99,7 +100,7 @@ class Trainer:
                 if hosts.on_first(self._stopped_before_reporting):
                     self._report(self._start, self._record["scalars"])
                 self._take_steps(should_stop)
-            except NotFiniteError as error:
+            except NotFiniteError as error:  # From the monitor, an evaluation or a save.
                 self._saver.wait()
                 raise DivergedError(hosts.on_first(partial(self._diverged, error.step))) from None
 
@@ -116,7 +117,7 @@ class Trainer:
         ):
             on_devices = self._monitor.timing(parallel.on_devices(batches, settings.prefetch))
             for step, batch in enumerate(on_devices, self._start + 1):
-                loss = self._learner.update(step - 1, batch.arrays)
+                loss = self._learner.update(step - 1, batch.arrays)  # Updates count from 0.
                 must_stop = should_stop(step)
                 self._monitor.record(step, loss, batch, terms=self._learner.loss_terms)
                 advance()

@@ -106,7 +106,8 @@ def set_up_run(
     total_steps = _count_steps(settings, data)
     _require_same_data_on_hosts(data)
     # Hashes of the images that the model will have seen, and how many of them are also scored.
-    seen, leak_counts = run_splits.record_seen(data, original, workdir)
+    seen, leak_counts = run_splits.seen_images(data, original, workdir)
+    # From here on, an image that was readable and no longer is stops the run.
     data = run_splits.watch_for_storage_outages(data, original)
     if settings.leaks != "allow":
         run_splits.require_probes_unseen(seen, getattr(make_probe, "scored", ()))
@@ -135,7 +136,8 @@ def set_up_run(
     probe = make_probe(weights) if make_probe else None
     job = dataclasses.replace(job, extra_results=leak_counts, best_step_rule=rule, probe=probe)
 
-    # The training step, which compiles when it is first called.
+    # The training step, which compiles when it is first called. It takes the learning rates and
+    # their scales as arguments, so it doesn't depend on the scale that is chosen after it.
     programs = cache.programs(job.task, settings)
     settings = dataclasses.replace(settings, backbone_lr_scale=_backbone_scale(settings, weights))
     return RunSetup(job, weights, settings, programs, restored)
@@ -280,8 +282,9 @@ def _configure_module(settings: Settings, weights: Weights) -> Weights:
 
 def _require_known_score(metric: str, job: Job, own_metrics: str | None) -> None:
     """Refuses an unknown `keep_best` before training, if the task can name its scores by then."""
-    names = [*job.score_names, *custom_metrics.named(own_metrics)]
-    require_score(metric, names if job.score_names else [metric])
+    own_names = custom_metrics.named(own_metrics)
+    if job.score_names:
+        require_score(metric, [*job.score_names, *own_names])
 
 
 def _backbone_scale(settings: Settings, weights: Weights) -> float:

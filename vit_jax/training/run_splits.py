@@ -67,7 +67,7 @@ def with_validation(settings: Settings, data: Data, *, calibrates: bool) -> Data
     return data.replace(train=train, validation=validation)
 
 
-def record_seen(
+def seen_images(
     data: Data, labelled: Data, workdir: Workdir | None
 ) -> tuple[SeenImages, dict[str, int]]:
     """Returns the images that the run will have seen, and the notes on them for its results.

@@ -159,7 +159,8 @@ def with_scaled_head(weights: Weights, scaling: Scaling) -> Weights:
 
 def _resize_tables(params: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
     """Resizes the position tables in flat `params` from module `old`'s grids to `new`'s."""
-    stored, rule = old.position_grids(old.image_size), getattr(old, "position_resize", None)
+    stored = old.position_grids(old.image_size)
+    rule = getattr(old, "position_resize", None)  # A module with no tables may lack the field.
     for name, grid in new.position_grids(new.image_size).items():
         if grid != stored[name]:
             resize = jax.jit(resize_table, static_argnums=(1, 2, 3))

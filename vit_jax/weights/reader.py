@@ -114,6 +114,7 @@ def read_arrays(path: Path) -> Arrays:
         return pth.read_flat(path)
     if path.suffix.lower() != ".safetensors":
         suffixes = " ".join(model_files.SUFFIXES)
+        # The message lists all that `load` takes. An .npz file never gets here.
         raise UserError(f"weights are a folder, or a file that ends in .npz {suffixes}.")
     try:
         return safetensors.numpy.load_file(path)

@@ -191,14 +191,15 @@ def test_arrays_are_copied_once_and_mapped_files_never(tmp_path):
 def test_workers_end_with_a_killed_script_that_has_no_guard(tmp_path):
     script = f"""
 import time, numpy, pathlib
-from vit_jax.data.pipeline.batching import Batch, Reading
+from vit_jax.data.pipeline.batch import Batch
+from vit_jax.data.pipeline.batching import BatchReader
 print("The script runs.", flush=True)
 def example(place):
     if place >= 8:
         pathlib.Path(r"{tmp_path}", str(place)).touch()
         time.sleep(1000)
     return place
-reading = Reading(0, 1, 2, 4, "processes")
+reading = BatchReader(0, 1, 2, 4, "processes")
 list(reading.batches(range(0, 80, 8), example, lambda x: Batch({{"x": numpy.array(x)}}, [])))
 """
     (tmp_path / "script.py").write_text(script)

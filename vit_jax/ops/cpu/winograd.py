@@ -120,4 +120,4 @@ def _combine(matrix: np.ndarray, parts: list[Array], axis: int) -> Array:
         jnp.expand_dims(part, axis) * np.expand_dims(column, tuple(others))
         for part, column in zip(parts, matrix.T, strict=True)
     ]
-    return hardware.materialise(sum(terms[1:], terms[0]))
+    return hardware.materialise(sum(terms[1:], terms[0]))  # So XLA computes it only once.

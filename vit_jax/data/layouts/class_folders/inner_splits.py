@@ -52,7 +52,7 @@ def _files_by_split(folder: Path, files: np.ndarray) -> dict[str | None, np.ndar
     @functools.cache
     def split_of(place: bytes) -> str | None:
         parts = [words(part) for part in os.fsdecode(place).split("/")]
-        # The class's class_words name may be repeated, as in `cat/cat_test`.
+        # The class's own name may be repeated, as in `cat/cat_test`.
         names = (
             " ".join(word for word in x if word not in class_words or len(x) == 1) for x in parts
         )
@@ -65,8 +65,9 @@ def _files_by_split(folder: Path, files: np.ndarray) -> dict[str | None, np.ndar
 def _refuse_inner_classes(folder: Path, by_split: dict[str | None, np.ndarray]) -> None:
     """Refuses `SOURCE/train/CLASS`, where the outer folders are data sets and not classes."""
     trained = _last_folders(by_split.get("train", np.array([], bytes)))
-    for split in by_split.keys() - {"train"}:
+    for split in [name for name in by_split if name != "train"]:
         shared = (trained & _last_folders(by_split[split])) - {folder.name}
+        # A name such as `images` or `batch2` is only packaging, and names no class.
         if inner := sorted(x for x in shared if not is_packaging(x)):
             raise UserError(
                 f"{folder} has a folder called {inner[0]} in both train and {split}, so it looks "

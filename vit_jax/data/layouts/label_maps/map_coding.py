@@ -53,7 +53,7 @@ class Coding:
         if getattr(value, self.by) is None:
             return f"is in colours, such as {value.colour}; {_NAME_A_TABLE}"
         known = sorted(x for x, label in self.labels.items() if label >= 0)
-        has_gaps = not known or known[-1] - known[0] > len(known)
+        has_gaps = not known or known[-1] - known[0] >= len(known)
         classes = abridged([*map(str, known)]) if has_gaps else f"{known[0]} to {known[-1]}"
         fault = f"has the label {getattr(value, self.by)}, but the classes are {classes}"
         if self.ignore_label is None:

@@ -118,7 +118,8 @@ def _open_map(path: Path) -> Iterator[Image.Image]:
                 raise ValueError(f"it is {image.mode} {image.format}, not a PNG of exact labels")
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-            if len(image.getbands()) > 1 and ";16" in str(image.tile):  # Pillow keeps the top 8.
+            # The tile names the file's raw mode. Of one like RGB;16B, Pillow keeps only 8 bits.
+            if len(image.getbands()) > 1 and ";16" in str(image.tile):
                 raise ValueError("it has several channels of 16 bits; save it with one")
             if (pages := getattr(image, "n_frames", 1)) > 1:
                 raise ValueError(f"it has {pages} pages; save one, with a value for each class")

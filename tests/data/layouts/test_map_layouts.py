@@ -1,5 +1,7 @@
 """Label maps as tools write them give the classes that were drawn."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -10,6 +12,8 @@ from vit_jax.config.settings import ImageSettings
 from vit_jax.data.datasets import open_source
 from vit_jax.data.dense.examples import Crops
 from vit_jax.data.dense.loader import DenseLoader
+from vit_jax.data.layouts.label_maps.map_coding import Coding
+from vit_jax.data.layouts.label_maps.map_files import PixelValue
 from vit_jax.data.layouts.voc import voc_maps
 from vit_jax.data.pixel_range_survey import with_pixel_range
 from vit_jax.data.source import Address
@@ -249,6 +253,13 @@ def test_cvats_table_may_have_no_colours_but_not_malformed_ones(tmp_path):
     table.write_text("ground:0;0;0::")
     with pytest.raises(UserError, match=r"Line 1 of .* is not name:R,G,B::"):
         opened(tmp_path)
+
+
+def test_classes_with_a_gap_are_listed_and_not_given_as_a_range():
+    coding = Coding(NAMES, 255, "number", {0: 0, 1: 1, 3: 2})
+    summary = mock.Mock(values=[PixelValue(2, (2, 2, 2))], path="a.png")
+    with pytest.raises(UserError, match="has the label 2, but the classes are 0, 1"):
+        coding.labels_of(summary)
 
 
 def test_a_late_wrong_value_is_refused_at_the_start(tmp_path):

@@ -177,7 +177,10 @@ with Saver(layout) as saver:
         for step in (2, 3):
             assert re.search(rf"Can't save step {step} .*\(File too large\).* 1 is whole", output)
         assert "choose a --workdir that they share" in output
-    assert [path.name for path in tmp_path.glob("a/checkpoints/*")] == ["1"]
+    saved = SavedRun(tmp_path / "a")
+    assert saved.steps() == [1] and saved.weights({}).params
+    saved.tidy()  # As a resume does, for writes that were still under way when the save failed.
+    assert [path.name for path in saved.folder.iterdir()] == ["1"]
 
 
 @pytest.mark.slow

@@ -170,7 +170,7 @@ launch()
     assert "Traceback" not in output
     assert "Can't save step 8" in output
     assert "(File too large)" in output and "Make room" in output
-    assert [path.name for path in train.workdir.glob("checkpoints/*")] == ["4"]
+    assert "checkpoints/8, which is not whole" in output and SavedRun(train.workdir).steps() == [4]
     assert not (train.workdir / "results.json").exists()
     assert "Resuming after step 4" in train().err
     assert_identical(train.workdir, trained)

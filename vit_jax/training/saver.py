@@ -96,7 +96,11 @@ class Saver:
             raise UserError(messages[0] if messages else str(error)) from error
 
     def _tidy(self, saved: SavedRun) -> None:
-        """Frees the room that a failed save took. The save's own error is the one to report."""
+        """Frees the room that a failed save took. The save's own error is the one to report.
+
+        Orbax doesn't wait for its other writes once one has failed, so a few files may arrive
+        after this. They are never read, and a resume removes them.
+        """
         with contextlib.suppress(OSError, UserError):
             self._before()
             saved.tidy()

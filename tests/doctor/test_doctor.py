@@ -22,6 +22,8 @@ from vit_jax.io import storage
 from vit_jax.ops import activations, attention, convolution, hardware, matmul, norm
 from vit_jax.ops.detection import roi_align
 
+pytestmark = pytest.mark.slow
+
 TINY = ["model.transformer.num_layers=1", "model.hidden_size=12", "model.transformer.mlp_dim=8"]
 TINY = [f"--config.{key}" for key in (*TINY, "pp.crop=32", "aug.randaugment=none")]
 FAULTS = {
@@ -50,7 +52,6 @@ def spoil(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: fault(sound(*args, **kwargs)))
 
 
-@pytest.mark.slow
 def test_every_check_passes_here_and_the_workdir_is_left_alone(doctor, tmp_path):
     (tmp_path / "mine").touch()
     status, checks, _ = doctor(f"--workdir={tmp_path}", *TINY)
@@ -128,7 +129,6 @@ def test_a_wrong_sum_over_devices_fails(doctor, monkeypatch):
     assert "is wrong on 1 of" in doctor("--only=collective")[1]["collective"]["detail"]
 
 
-@pytest.mark.slow
 def test_a_checkpoint_that_changes_or_can_not_be_written_fails(doctor, monkeypatch, tmp_path):
     spoil(monkeypatch, SavedRun, "optimizer", lambda state: jax.tree.map(lambda x: x + 1, state))
     flags = ["--only=checkpoint", *TINY]
@@ -185,7 +185,6 @@ def test_the_shapes_are_those_of_the_models(monkeypatch, case, name, size):
     assert fast_paths.ATTENTION[case] in {(x.queries, x.keys, x.head_size) for x in seen}
 
 
-@pytest.mark.slow
 def test_two_hosts_give_one_report_that_names_the_faulty_one(tmp_path):
     program = """
 import sys
@@ -206,7 +205,6 @@ sys.exit(cli.run(sys.argv[1:]))
     assert not [*tmp_path.iterdir()]
 
 
-@pytest.mark.slow
 def test_a_dense_recipe_with_split_weights_and_a_bucket(doctor, bucket, backbone, tmp_path):
     keys = {f"head.{name}": x for name, x in TINY_HEADS["semantic_fpn"].items()}
     keys |= {"head.num_classes": 4, "head.ignore_label": 255, "pp.crop": 32, "batch": 2}

@@ -36,6 +36,8 @@ from vit_jax.io import storage
 from vit_jax.training.logging import mirror, tracking
 from vit_jax.training.workdir import Workdir
 
+pytestmark = pytest.mark.slow
+
 TFRECORDS = FIXTURES / "tfds"
 
 
@@ -192,7 +194,6 @@ def test_a_workdir_that_is_copied_to_a_bucket_ends_there_as_on_a_disk(
     assert b"<svg" in bucket.files()["curves.svg"]
 
 
-@pytest.mark.slow
 def test_a_sweep_runs_in_a_bucket_and_its_model_is_fine_tuned(bucket, train, command):
     flags = (f"--workdir={bucket}/sweep", "--config.sweep=weight_decay=0.01,0.02")
     assert train(*flags).status == 0
@@ -206,7 +207,6 @@ def test_a_sweep_runs_in_a_bucket_and_its_model_is_fine_tuned(bucket, train, com
     assert bucket.files()["tuned/results.json"]
 
 
-@pytest.mark.slow
 def test_vtab_and_the_other_commands_write_to_a_bucket(bucket, command, backbone, tmp_path):
     data = list_folder(tmp_path / "data" / "cifar")
     storage.locate(weights := f"{bucket}/start.npz").upload(backbone)
@@ -233,7 +233,6 @@ def test_a_set_of_tfrecords_is_found_under_its_name(bucket):
     np.testing.assert_equal(there.split("train").read(3), here.split("train").read(3))
 
 
-@pytest.mark.slow
 def test_two_hosts_with_no_shared_folder_are_killed_in_a_save_and_resume_bit_for_bit(
     bucket, colours, command, tmp_path, monkeypatch
 ):

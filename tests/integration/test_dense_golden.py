@@ -13,6 +13,8 @@ from vit_jax.models.dense import Targets, detr, rpn
 from vit_jax.ops.detection import boxes
 from vit_jax.ops.detection.roi_align import pyramid_level, roi_align
 
+pytestmark = pytest.mark.slow
+
 COUNTS = ("candidates", "proposals", "max_detections", "rpn_samples")
 DETECTORS = [
     *("retinanet_pvt", "retinanet_openmmlab", "retinanet_openmmlab_v2"),
@@ -121,7 +123,6 @@ def test_features_and_detections(golden, name):
             np.testing.assert_array_equal(found["masks"][sure], case.io[f"masks_{n}"][sure])
 
 
-@pytest.mark.slow
 def test_semantic_fpn(golden):
     case = golden("semantic_fpn_pvt")
     labels = np.where(case.io["labels"] == 255, -1, case.io["labels"].astype(int))
@@ -144,7 +145,6 @@ def test_semantic_fpn(golden):
         case.check(f"bn_{name}_after", ours)
 
 
-@pytest.mark.slow
 def test_retinanet(golden):
     case = golden("retinanet_pvt")
     pyramid, (logits, deltas) = run(
@@ -158,7 +158,6 @@ def test_retinanet(golden):
     check_losses(case, {"classes": "loss_cls", "boxes": "loss_bbox"})
 
 
-@pytest.mark.slow
 def test_mask_rcnn(golden):
     case = golden("mask_rcnn_pvt_v2")
     io = case.io
@@ -189,7 +188,6 @@ def test_mask_rcnn(golden):
     check_losses(case, {k: f"loss_{v}" for k, v in (names | {"masks": "mask"}).items()})
 
 
-@pytest.mark.slow
 def test_detr(golden):
     case = golden("detr_pvt")
     sizes = case.io["image_sizes"]

@@ -23,6 +23,8 @@ from tests.scenes import TINY_HEADS, coco_folder, edit_json, label_folder, tiny_
 from vit_jax import cli, models
 from vit_jax.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 FILES = {"mask_rcnn": ["boxes", "masks"], "detr": ["boxes"]}
 SMALL_PATCHES = "--config.model.patches.size=(4, 4)"
 
@@ -56,7 +58,6 @@ def train_whole_and_resumed(folder, *flags):
     assert cli.run([*flags, f"--workdir={folder}/resumed"]) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("head", [x for x in TINY_HEADS if x != "retinanet"])  # It is below.
 def test_each_head_on_four_devices(command, tmp_path, head):
     if head == "semantic_fpn":
@@ -88,7 +89,6 @@ def test_each_head_on_four_devices(command, tmp_path, head):
             np.testing.assert_allclose(array, expected[name], atol=1e-4, err_msg=name)
 
 
-@pytest.mark.slow
 def test_a_detector_split_within_each_of_two_hosts_ends_as_on_one_device(command, tmp_path):
     flags = tiny_run("retinanet", sparse_objects(tmp_path / "data"))
     flags += flags_of(pp__keep_empty=True, optimizer="sgd", base_lr=0.01)
@@ -152,7 +152,6 @@ def test_a_segmenters_dry_run(segmenter, command):
     assert outcome.status == 0 and "Memory for each of 1 device" in outcome.out
 
 
-@pytest.mark.slow
 def test_a_detector_trained_on_one_file_is_scored_on_its_hold_out(command, tmp_path):
     data = coco_folder(tmp_path / "data") / "annotations/instances_train2017.json"
     flags = flags_of(pp__train="train[:4]", pp__test="train[4:]", head__max_detections=1, epochs=99)
@@ -169,7 +168,6 @@ def test_too_many_objects_are_refused_before_training(command, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_a_resnet_classifies_and_keeps_its_statistics(train, monkeypatch):
     monkeypatch.setitem(models.VARIANTS, "testing", tiny_resnet(width=8))
     assert "LoRA adapts Transformer blocks" in train("--config.method=lora").refusal()
@@ -185,7 +183,6 @@ def test_a_resnet_classifies_and_keeps_its_statistics(train, monkeypatch):
     assert abs(statistics["stem_norm"]["var"] - 1).min() > 0.1
 
 
-@pytest.mark.slow
 def test_a_segmenter_keeps_its_best_step(command, tmp_path):
     flags = [
         *tiny_run("semantic_fpn", label_folder(tmp_path / "data")),

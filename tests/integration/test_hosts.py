@@ -23,6 +23,8 @@ from vit_jax import cli
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.models.params.tree import flatten
 
+pytestmark = pytest.mark.slow
+
 STEPS = 100
 # A host that only joins the others, and then does what follows.
 JOINED = """
@@ -86,7 +88,6 @@ def assert_same_run(workdir, alone):
 
 
 @pytest.mark.parametrize("sharding", ["pmap", "fsdp"])
-@pytest.mark.slow
 def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
     first, second = map(
         finish, two_hosts(*flags, f"--workdir={tmp_path}", f"--config.sharding={sharding}")
@@ -101,7 +102,6 @@ def test_two_hosts_end_as_one_does(flags, alone, tmp_path, sharding):
     assert_same_run(tmp_path, alone)
 
 
-@pytest.mark.slow
 def test_sigterm_to_one_host_stops_both_and_any_layout_goes_on(flags, alone, tmp_path):
     arguments = [*flags, f"--workdir={tmp_path}"]
     shutil.copytree(alone, tmp_path, dirs_exist_ok=True)
@@ -117,7 +117,6 @@ def test_sigterm_to_one_host_stops_both_and_any_layout_goes_on(flags, alone, tmp
     assert_same_run(tmp_path, alone)
 
 
-@pytest.mark.slow
 def test_a_sigterm_before_the_first_step_of_a_resumed_run_is_kept():
     program = """
 if not hosts.is_first():
@@ -134,7 +133,6 @@ with hosts.catching_sigterm() as should_stop:
     assert len({re.search(r"Stopped at (\d+)", finish(host))[1] for host in hosts}) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_host_ends_the_other_in_the_stated_time(frozen):
     """Unlike one that is killed, it closes no connection."""
@@ -151,13 +149,11 @@ def test_a_frozen_host_ends_the_other_in_the_stated_time(frozen):
             host.wait()
 
 
-@pytest.mark.slow
 def test_hosts_with_unequal_devices_are_refused():
     for host in two_hosts(python=["-c", JOINED], devices=(2, 1)):
         assert "process 0 has 2, process 1 has 1" in finish(host, status=1)
 
 
-@pytest.mark.slow
 def test_one_hosts_failed_save_and_a_folder_that_is_not_shared_end_both(tmp_path):
     program = """
 import resource
@@ -183,7 +179,6 @@ with Saver(layout) as saver:
     assert [path.name for path in saved.folder.iterdir()] == ["1"]
 
 
-@pytest.mark.slow
 def test_a_resume_of_two_hosts_reads_each_shard_once_and_never_holds_the_whole(flags, tmp_path):
     program = """
 import jax, tensorstore, tracemalloc
@@ -232,7 +227,6 @@ launch()
     np.testing.assert_equal(flatten(opened_by_orbax(tmp_path)), unbroken["params"])
 
 
-@pytest.mark.slow
 def test_damage_in_one_hosts_shard_sends_both_back(tmp_path):
     program = """
 from vit_jax.devices import hosts
@@ -255,7 +249,6 @@ print("Step", restore_newest(SavedRun(folder), layout.restore_sharding).step)
         assert "2 is damaged (the array" in output
 
 
-@pytest.mark.slow
 def test_hosts_with_different_commands_are_refused(flags, tmp_path):
     for host in two_hosts(*flags, f"--workdir={tmp_path}/run", second=["--config.seed=1"]):
         assert "Error: The hosts differ in seed" in finish(host, status=1)

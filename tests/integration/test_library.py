@@ -33,6 +33,8 @@ from vit_jax.data.layouts.sequences import SequenceDataset
 from vit_jax.errors import UserError
 from vit_jax.weights.weights import Weights
 
+pytestmark = pytest.mark.slow
+
 TINY = KEYS | {"base_lr": 0.03, "total_steps": 12, "progress_every": 2, "precision": "float32"}
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 5, 3), dtype=np.uint8)
 
@@ -300,7 +302,6 @@ def test_importing_a_file_or_a_module(command, tmp_path, monkeypatch):
     assert "No module named 'absent'" in command("models", "--import=absent").err
 
 
-@pytest.mark.slow
 def test_the_library_leaves_its_host_program_as_it_was(tmp_path):
     program = f"""
 import os, signal, sys, jax

@@ -36,6 +36,8 @@ from vit_jax.training.loop import Trainer
 from vit_jax.training.run import set_up_run
 from vit_jax.weights.adapt import load_into_variant
 
+pytestmark = pytest.mark.slow
+
 TYPES = {"gated": "GatedViT", "net": "Net"}
 IMAGES = random_images(2, 16, 16)
 
@@ -144,7 +146,6 @@ def test_onnx_takes_it(run, own, tmp_path):
     np.testing.assert_allclose(session.run(None, {"images": IMAGES})[0], run[2], atol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "sharding"), [("gated", "pmap"), ("net", "fsdp")])
 def test_it_is_killed_on_two_devices_and_resumes_bit_for_bit(
     own, colours, tmp_path, name, sharding
@@ -240,7 +241,6 @@ def test_other_collections_random_streams_and_layers_for_training_alone(colours,
     assert read_metrics(tmp_path)[-1]["train_loss/sown_auxiliary"] > 0
 
 
-@pytest.mark.slow
 def test_sr_ratios_change_the_count_as_the_paper_says_and_survive_the_save(train, monkeypatch):
     stock = tiny_pvt("pvt_tiny")
     monkeypatch.setitem(models.VARIANTS, "testing", stock)
@@ -311,7 +311,6 @@ def test_vtab_sweeps_its_fields(own, tmp_path):
         vit_jax.train("vtab", tmp_path / "run", keys)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("head", TINY_HEADS)
 def test_maps_and_strides_give_it_each_dense_head(own, tmp_path, head):
     keys = {f"head.{name}": x for name, x in TINY_HEADS[head].items()}

@@ -31,6 +31,8 @@ from vit_jax.models.params.tree import flatten
 from vit_jax.tasks.distillation import Distillation, distillation_losses, targets_from_teacher
 from vit_jax.tasks.forward import Forward
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("targets", ["soft", "hard"])
 def test_the_losses_and_gradients_are_torchs(targets):
@@ -190,7 +192,6 @@ def test_refusals(train, keys, message):
     assert message in train(*flags_of(**keys)).refusal()
 
 
-@pytest.mark.slow
 def test_a_sweep_keeps_its_validation_images_out_and_computes_outputs_once(
     train, trained, colours, command, tmp_path
 ):

@@ -35,6 +35,8 @@ from vit_jax.models.params.tree import abstract_params, flatten
 from vit_jax.ops.resize import resize
 from vit_jax.optim.trained import split_frozen
 
+pytestmark = pytest.mark.slow
+
 
 def frozen_names(module, share):
     frozen, _ = split_frozen("full", abstract_params(module), lambda x: roles_of(x, module), share)
@@ -105,7 +107,6 @@ def test_a_bad_schedule_is_refused(text):
         resolutions(text)
 
 
-@pytest.mark.slow
 def test_fast_fine_tuning_with_every_saving_resumes_exactly(train, command, colours, tmp_path):
     arrays = google_arrays(tiny_vit(num_layers=2, patch_size=4))
     source = save_npz(tmp_path / "tiny.npz", arrays)

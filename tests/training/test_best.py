@@ -19,6 +19,8 @@ from vit_jax.splits.owner import SplitOwner
 from vit_jax.training import loop
 from vit_jax.visualize import examples
 
+pytestmark = pytest.mark.slow
+
 KEEP = ["--config.keep_best=loss", "--config.eval_every=2"]
 
 
@@ -112,7 +114,6 @@ def test_an_unfair_or_unknown_choice_is_refused_at_once(train, flags, cause):
     assert not train.workdir.exists()
 
 
-@pytest.mark.slow
 def test_a_run_that_begins_again_forgets_the_best_of_its_first_try(train, data):
     flags = [misleading(data), *KEEP]
     swap(data / "val/red", data / "val/blue")

@@ -19,6 +19,8 @@ from vit_jax.transfer.vtab_sources import open_task
 from vit_jax.transfer.vtab_survey import survey
 from vit_jax.transfer.vtab_tasks import TASKS
 
+pytestmark = pytest.mark.slow
+
 
 def arguments(backbone, data, out, method="linear", **keys):
     keys = {"tasks": "cifar100", "batch": 8, "total_steps": 10, "precision": "float32"} | keys
@@ -159,7 +161,6 @@ def test_the_papers_setting_and_its_limits_for_each_task(backbone, root, command
     assert vit_jax.load(tmp_path / "run/dmlab/seed0").module.num_classes == 6
 
 
-@pytest.mark.slow
 def test_all_19_tasks_run_from_tfds(backbone, command, tmp_path, monkeypatch):
     vtab_stand_ins.replace_downloads(monkeypatch, [task.tfds for task in TASKS.values()])
     monkeypatch.setattr(vtab_report, "draw_scores", lambda *given: given[-1].touch())

@@ -17,7 +17,7 @@ from vit_jax import models
 
 
 class DiceFPN(models.SemanticFPN):
-    """Each field that is added here becomes a config key, such as `head.dice_weight`."""
+    """Semantic FPN with an added Dice loss, whose weight is the config key `head.dice_weight`."""
 
     dice_weight: float = 1.0
 

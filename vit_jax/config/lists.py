@@ -2,10 +2,13 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from vit_jax.config.settings import FewshotSettings, ImageSettings, LoraSettings, Settings
-from vit_jax.errors import UserError
+from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
+
+T = TypeVar("T")
 
 LORA_TARGETS = ("query", "key", "value", "out", "mlp")
 
@@ -13,6 +16,16 @@ LORA_TARGETS = ("query", "key", "value", "out", "mlp")
 def items(text: str) -> list[str]:
     """Returns the items of a comma-separated list."""
     return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def registered(names: str | None, table: Mapping[str, T], kind: str) -> dict[str, T]:
+    """Looks a list of names up in a table of some `kind`, such as metrics, and keeps its order."""
+    wanted = items(names or "")
+    for name in wanted:
+        if name not in table:
+            hint = suggestion(name, table)
+            raise UserError(f"There is no {kind} called {name!r}.{hint} {NOT_IMPORTED}")
+    return {name: table[name] for name in wanted}
 
 
 def seeds(settings: Settings) -> list[int]:

@@ -34,7 +34,10 @@ _ENOUGH_STEPS = range(5000)  # More than `seconds_for` takes.
 
 
 class Trial:
-    """Each public method is a check, and returns its report. The run is set up for the first."""
+    """Tries a recipe on this machine for `vit-jax doctor`.
+
+    Each public method runs one check and returns its report. The first call sets the run up.
+    """
 
     def __init__(self, settings: Settings, workdir: Location) -> None:
         self._settings, self._workdir = settings, workdir

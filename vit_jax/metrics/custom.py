@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.config import lists
-from vit_jax.errors import NOT_IMPORTED, NotFiniteOutputError, UserError, suggestion
+from vit_jax.errors import NotFiniteOutputError, UserError
 from vit_jax.metrics.scorer import CombinedScorer, Rows, Scorer
 
 
@@ -43,12 +43,7 @@ REGISTERED: dict[str, Metric] = {}
 
 def named(names: str | None) -> dict[str, Metric]:
     """Returns the registered metrics that the key `metrics` names."""
-    wanted = lists.items(names or "")
-    for name in wanted:
-        if name not in REGISTERED:
-            hint = suggestion(name, REGISTERED)
-            raise UserError(f"There is no metric called {name!r}.{hint} {NOT_IMPORTED}")
-    return {name: REGISTERED[name] for name in wanted}
+    return lists.registered(names, REGISTERED, "metric")
 
 
 class MetricScorer:
@@ -82,4 +77,5 @@ class MetricScorer:
 
 def with_metrics(scorer: Scorer, names: str | None) -> Any:
     """Returns a scorer that reports the named metrics after its own."""
-    return CombinedScorer(scorer, MetricScorer(named(names))) if named(names) else scorer
+    metrics = named(names)
+    return CombinedScorer(scorer, MetricScorer(metrics)) if metrics else scorer

@@ -19,7 +19,13 @@ Arrays = Mapping[str, Array]
 
 
 class NamedLosses(NamedTuple):
-    """Each example's training loss, the model's new running statistics, and the loss's terms."""
+    """What a task's loss function returns for one training batch.
+
+    Attributes:
+      total: each example's loss, which training minimises.
+      statistics: the model's updated running statistics, such as BatchNorm's.
+      terms: the named parts of the loss, for the log.
+    """
 
     total: Float[Array, " batch"]
     statistics: Params

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
 from vit_jax.config import lists
-from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
+from vit_jax.errors import UserError
 
 Image = Float[Array, "height width 3"]
 
@@ -41,12 +41,7 @@ REGISTERED: dict[str, Augmentation] = {}
 
 def named(names: str | None) -> dict[str, Augmentation]:
     """Returns the registered augmentations that `aug.custom` names, in its order."""
-    wanted = lists.items(names or "")
-    for name in wanted:
-        if name not in REGISTERED:
-            hint = suggestion(name, REGISTERED)
-            raise UserError(f"There is no augmentation called {name!r}.{hint} {NOT_IMPORTED}")
-    return {name: REGISTERED[name] for name in wanted}
+    return lists.registered(names, REGISTERED, "augmentation")
 
 
 def apply(

@@ -1,6 +1,6 @@
 """Trains a model from scratch on a small set of small images: `small_data.py:MODEL`.
 
-docs/pretraining.md has the search that chose it, and what each ingredient is worth.
+docs/pretraining.md says how it was chosen.
 """
 
 from ml_collections import ConfigDict

@@ -23,6 +23,15 @@ def begun(workdir, flags, without=(), **changes):
     return f"--workdir={workdir}"
 
 
+@pytest.mark.parametrize("recipe", ["small_data", "small_data_plain", "distil"])
+def test_small_data_recipes_neither_mirror_nor_shift_a_regression(recipe):
+    flags = [f"--config={recipe}", "--config.dataset=digits"]
+    flags += ["--config.teacher=runs/teacher"] * (recipe == "distil")
+    assert not read_settings(flags).pp.flip
+    pp = read_settings([*flags, "--config.problem=regression"]).pp
+    assert (pp.flip, pp.augmentation) == (False, "none")
+
+
 def test_finetune_neither_mirrors_nor_crops_unless_it_is_asked_to():
     for recipe in ("finetune", "finetune:lora", "finetune:fast"):
         pp = read_settings([f"--config={recipe}", *FINETUNE[1:]]).pp

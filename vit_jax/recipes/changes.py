@@ -60,10 +60,10 @@ def settings_for(
 
 
 def _for_regression(recipe: Mapping[str, Any], recipe_name: str) -> Mapping[str, Any]:
-    """Turns off the shifts and flips of the small-data recipes, since they can change a target."""
-    if not recipe_name.startswith("small_data"):
+    """Turns off the shifts of the small-data recipes, since they can change a target."""
+    if not recipe_name.startswith(("small_data", "distil")):
         return recipe
-    return with_values(recipe, {"pp.flip": False, "pp.augment": "none"})
+    return with_values(recipe, {"pp.augment": "none"})
 
 
 def _switched_off_by_flags(settings: Settings, recipe: Mapping[str, Any]) -> set[str]:

@@ -86,11 +86,12 @@ def augreg_config(model_and_level: str, levels: Mapping[str, str]) -> ConfigDict
 
 
 def small_data_config(model: str) -> ConfigDict:
-    """Returns a config for 10 epochs at batch size 128 and 32 px, with shifts and flips."""
+    """Returns a config for 10 epochs at batch size 128 and 32 px, with small random shifts."""
     config = default_config()
     config.model.model_name = model
     config.pp.crop = 32
     config.pp.augment = "shift"
+    config.pp.flip = False  # Mirroring changes labels such as a digit or a direction.
     config.pp.squash_eval = True
     config.batch = 128
     config.epochs = 10.0

@@ -164,6 +164,23 @@ def label_folder(root, sizes=((45, 60),) * 6):
     return root
 
 
+def instance_folder(root, count, images="PNGImages", maps="PedMasks"):
+    """Each image has two objects, which its mask numbers 1 and 2."""
+    rng = np.random.default_rng(0)
+    for name in (images, maps):
+        (root / name).mkdir(parents=True)
+    for number in range(count):
+        (pixels, objects), numbers = scene(rng, (45, 60), 2), np.zeros((45, 60), np.uint8)
+        for value, (_, (x, y, w, h)) in enumerate(objects, 1):
+            numbers[y : y + h, x : x + w] = value
+        noise = rng.integers(-20, 20, pixels.shape)
+        Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)).save(
+            root / images / f"{number}.png"
+        )
+        Image.fromarray(numbers).save(root / maps / f"{number}_mask.png")
+    return root
+
+
 def tiny_run(head, data):
     keys = {"pretrained": "", "dataset": data, "batch": 4, "total_steps": 4, "warmup_steps": 0}
     keys |= {"pp__crop": 48, "checkpoint_every": 2, "progress_every": 1, "precision": "float32"}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vit_jax.data.augment.custom import Augmentation
-    from vit_jax.library import train
+    from vit_jax.library import finetune, train
     from vit_jax.metrics.custom import Metric
     from vit_jax.model import Model, create, load
     from vit_jax.registry import register
@@ -19,6 +19,7 @@ __all__ = [
     "Objective",
     "Task",
     "create",
+    "finetune",
     "load",
     "register",
     "train",
@@ -32,7 +33,7 @@ _MODULES = {
     "Objective": "tasks.objective",
     "Task": "tasks.base",
     "register": "registry",
-    "train": "library",
+    **dict.fromkeys(("finetune", "train"), "library"),
 }
 _SUBMODULES = ("checkpoint", "errors", "models")
 

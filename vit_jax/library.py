@@ -1,8 +1,9 @@
-"""Defines `vit_jax.train`, which does from Python what the command line does."""
+"""Defines `vit_jax.train` and `vit_jax.finetune`, which do from Python what the commands do."""
 
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +12,14 @@ from ml_collections import ConfigDict
 from vit_jax.config.schema import as_dict, flatten, with_values
 from vit_jax.config.settings import MODEL_ALIASES, Settings
 from vit_jax.errors import UserError
+from vit_jax.finetuning import run as finetuning
+from vit_jax.finetuning.planning import Request
 from vit_jax.io.console import logging_to_console
 from vit_jax.model import Model
 from vit_jax.models.backbone import backbone_of
 from vit_jax.models.fields import fields_of
-from vit_jax.recipes import changes, files
+from vit_jax.recipes import files
+from vit_jax.recipes.changes import plain_value, settings_for
 from vit_jax.registry import is_data
 from vit_jax.tasks.base import Task
 from vit_jax.tasks.start import GIVEN_DATA, GIVEN_MODEL
@@ -48,8 +52,7 @@ def train(
       >>> results = vit_jax.train("demo", "runs/demo", {"batch": 64})
       >>> results["top1"]
     """
-    has_handlers = logging.getLogger("vit_jax").hasHandlers()
-    with contextlib.nullcontext() if has_handlers else logging_to_console():
+    with _logging():
         given = flatten(overrides or {})
         if isinstance(task, str):
             given["task"], task = task, None
@@ -65,10 +68,63 @@ def train(
             given["dataset"] = GIVEN_DATA
         if own.task:
             recipe["task"] = None
-        settings = changes.settings_for(recipe, given, recipe_name, workdir)
+        settings = settings_for(recipe, given, recipe_name, workdir)
         if data is not None and settings.tasks:
             raise UserError("VTAB reads each task's own images, so it takes no data.")
         return run.train(settings, os.fspath(workdir), own)
+
+
+def finetune(
+    data: Any,
+    workdir: str | os.PathLike[str],
+    changes: Mapping[str, Any] | None = None,
+    *,
+    model: Model | str | os.PathLike[str] | None = None,
+    kind: str | None = None,
+    minutes: float | None = None,
+) -> dict[str, Any]:
+    """Fine-tunes with settings chosen from the data, and returns what results.json holds.
+
+    The same call resumes the run. docs/finetune.md explains the choices.
+
+    Args:
+      data: a folder, a file or a data set's name, or any object that `train` takes as its `data`.
+      workdir: the folder for the run's files. `vit_jax.load(workdir)` returns the trained model.
+      changes: values for config keys, which replace the chosen ones.
+      model: the pretrained weights, as a source or a `Model`. By default they are DINOv2's.
+      kind: `classification`, `segmentation`, `detection` or `instances`; by default, the data's.
+      minutes: how long the whole call should take.
+
+    Example:
+      >>> results = vit_jax.finetune("flowers/", "runs/flowers", minutes=5)
+      >>> results["top1"], results["intervals"]["top1"]
+    """
+    started, names = time.monotonic(), str | os.PathLike
+    own_data = None if isinstance(data, names) else data
+    own_model = None if isinstance(model, names) else model
+    with _logging():
+        own = _check_arguments(own_model, None, own_data, {})
+        source = GIVEN_MODEL if own_model else model
+        given = finetuning_keys(
+            flatten(changes or {}), data if own_data is None else GIVEN_DATA, source
+        )
+        request = Request(given, kind, minutes, started)
+        return finetuning.finetune(request, os.fspath(workdir), own)
+
+
+def finetuning_keys(keys: Mapping[str, Any], data: Any, source: Any) -> dict[str, Any]:
+    """Returns the user's config keys, with those that name the data and any weights."""
+    for key, remedy in {"dataset": "its first argument", "pretrained": "--model"}.items():
+        if key in keys:
+            raise UserError(f"finetune takes {key} as {remedy}, and not as a config key.")
+    named = {"dataset": data} | ({} if source is None else {"pretrained": source})
+    return {key: plain_value(value) for key, value in {**keys, **named}.items()}
+
+
+def _logging() -> contextlib.AbstractContextManager[None]:
+    """Shows the log on standard error, unless the program has set up `logging` itself."""
+    has_handlers = logging.getLogger("vit_jax").hasHandlers()
+    return contextlib.nullcontext() if has_handlers else logging_to_console()
 
 
 def _as_nested_dict(config: Any) -> dict[str, Any]:

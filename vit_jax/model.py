@@ -14,9 +14,8 @@ from numpy.typing import ArrayLike
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.data import image_files
-from vit_jax.data.augment.on_device import on_canvas, to_model_input
-from vit_jax.data.decode import Pixels
-from vit_jax.data.dense import canvas, restore
+from vit_jax.data.augment.on_device import to_model_input
+from vit_jax.data.dense import restore
 from vit_jax.data.image_files import AnyImage, AnyImages, OnUnreadable, PathLike
 from vit_jax.data.predictions import predictions
 from vit_jax.errors import NotFiniteOutputError, UserError
@@ -177,7 +176,11 @@ class Model:
         return [restore.on_canvas(*pair, shape) for pair in zip(rows, sizes, strict=True)]
 
     def predict(
-        self, files: AnyImages, top_k: int = 5, min_score: float = MIN_SCORE
+        self,
+        files: AnyImages,
+        top_k: int = 5,
+        min_score: float = MIN_SCORE,
+        tile: int | None = None,
     ) -> list[dict[str, Any]]:
         """Reads and preprocesses images, and returns their classes, objects or label maps.
 
@@ -185,18 +188,21 @@ class Model:
           files: one or several of: files, folders, Pillow images, arrays of pixels and bytes.
           top_k: how many classes a classifier reports for each image.
           min_score: the least score of an object that a detector reports.
+          tile: makes a dense model work in overlapping squares with this side, in the image's own
+            pixels. Give about the short side of the images that it was trained on.
 
         Returns:
           A dict for each image, with its `file` or None. A classifier adds `predictions`, best
           first, each with its `index`, `label` and `probability`. A regression has a `value` for
-          every target instead. A detector adds `detections`, and a segmenter a `label_map` and
-          its `classes`.
+          every target instead. A detector adds `detections` and, if there are none, the `closest`
+          that it came to one. A segmenter adds a `label_map` and its `classes`.
 
         Example:
           >>> for result in model.predict("photos/", top_k=1):
           ...     print(result["file"], result["predictions"][0]["label"])
         """
-        return list(self.predict_each(image_files.list_images(files), top_k, min_score=min_score))
+        images = image_files.list_images(files)
+        return list(self.predict_each(images, top_k, min_score=min_score, tile=tile))
 
     def predict_each(
         self,
@@ -204,17 +210,26 @@ class Model:
         top_k: int = 5,
         on_unreadable: OnUnreadable | None = None,
         min_score: float = MIN_SCORE,
+        tile: int | None = None,
     ) -> Iterator[dict[str, Any]]:
         """Yields the results of `predict` one by one, for a list of images with no folders.
 
         With `on_unreadable`, an unreadable image is skipped, and that function gets its error.
         """
         if backbone.is_dense(self.module):
+            # It needs pycocotools, and `create` does not.
+            from vit_jax.dense_prediction import DensePredictor
+
+            run = DensePredictor(self.module, self.variables, self.preprocessing, self._class_names)
             for file, pixels in image_files.read_whole_images(
                 self.preprocessing, paths, on_unreadable
             ):
-                yield {"file": file, **self._predict_dense(pixels, min_score)}
+                yield {"file": file, **run(pixels, min_score, tile)}
             return
+        if tile is not None:
+            raise UserError(
+                "tile is for detectors and segmenters; a classifier sees a whole image."
+            )
         weights = Weights(self.module, self.variables["params"], self.preprocessing)
         weights.require_trained_head()
         if top_k < 1:
@@ -271,23 +286,6 @@ class Model:
             if not np.isfinite(rows).all():
                 raise NotFiniteOutputError
             yield from zip(files, rows, strict=True)
-
-    def _predict_dense(self, pixels: Pixels, min_score: float) -> dict[str, Any]:
-        """Runs a detector or a segmenter on one image, and scales the result back to its size."""
-        from vit_jax.data.dense import results  # It needs pycocotools, and `create` does not.
-
-        detects, original = backbone.predicts(self.module) == "objects", pixels.shape[:2]
-        pp = self.preprocessing
-        view = canvas.for_evaluation(pixels, pp.size, stretch=not detects, like=pp)
-        size, sizes = view["size"].tolist(), jnp.asarray(view["size"][None])
-        images = on_canvas(jnp.asarray(view["image"][None]), sizes, self.preprocessing)
-        outputs = infer(self.module, "predict", self.variables, images, sizes)
-        outputs = {name: np.asarray(x)[0] for name, x in outputs.items()}
-        if detects:
-            found = results.of_detector(outputs, size, original, self._class_names, min_score)
-            return {"detections": found}
-        labels = restore.label_map(outputs["logits"], size, original)
-        return {"classes": results.of_label_map(labels, self._class_names), "label_map": labels}
 
 
 def load(

@@ -23,7 +23,13 @@ from vit_jax.visualize.attention import draw_attention
 from vit_jax.weights.description import FORMAT_VERSION
 
 CALLS = [
-    *(vit_jax.register, vit_jax.train, vit_jax.Objective.losses, vit_jax.Objective.scores),
+    *(
+        vit_jax.register,
+        vit_jax.train,
+        vit_jax.finetune,
+        vit_jax.Objective.losses,
+        vit_jax.Objective.scores,
+    ),
     *(vit_jax.load, vit_jax.create, checkpoint.load, models.get_model, cli.run, train),
     *(figures.filters, figures.position_similarity, figures.attention_distance, figures.compute),
     *(draw_attention, default_config, Preprocessing, *models.HEADS.values()),

@@ -201,9 +201,8 @@ def test_detr_decays_every_parameter_and_slows_its_backbone():
     ("arguments", "message"),
     [
         ("detr --config.aug.mixup=0.2", "aug.mixup would have no effect"),
-        ("detr --config.method=lora", "only for classifiers"),
+        ("detr --config.cache_mb=9", "caches only a frozen backbone's maps"),
         ("detr --config.head.num_classes=3", "only applies to segmentation"),
-        ("detr --config.seeds=1,2", "are for classifiers"),
         ("retinanet --config.epochs=5", "must come before the last"),
         ("semantic_fpn --config.pp.keep_empty", "only applies to detection"),
         ("finetune --config.pp.jitter", "only applies to segmentation and detection"),

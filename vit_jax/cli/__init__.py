@@ -13,6 +13,7 @@ from vit_jax.names import safe_message
 
 # The module of each command.
 _COMMANDS = {
+    "finetune": "finetune",
     "train": "train",
     "eval": "evaluate",
     "fewshot": "fewshot",
@@ -28,6 +29,7 @@ _COMMANDS = {
 _USAGE = """\
 Vision Transformers in JAX.
 
+  vit-jax finetune DATA --workdir=DIR [--model=SOURCE] [--minutes=N] [--config.KEY=VALUE ...]
   vit-jax [train] --config=RECIPE[:ARG] --workdir=DIR [--config.KEY=VALUE ...] [--dry_run]
   vit-jax eval    --model=SOURCE --dataset=DATA [--split=SPLIT] [--json] [--out=DIR]
   vit-jax fewshot --model=SOURCE --dataset=DATA [--shots=1,5,10,25] [--json]

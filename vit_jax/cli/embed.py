@@ -42,7 +42,8 @@ def run(arguments: Sequence[str]) -> None:
         model = vit_jax.load(
             values.model, precision=values.precision, merge_tokens=values.merge_tokens
         )
-        _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
+        params, size = model.variables["params"], model.preprocessing.size
+        _LOG.info("%s", summary(model.module, train=False, params=params, size=size))
         files, vectors = _embed_files(model, paths, values.skip_unreadable)
         with scratch.open("wb") as stream:
             np.savez(stream, allow_pickle=False, files=np.array(files), embeddings=vectors)

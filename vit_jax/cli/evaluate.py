@@ -32,6 +32,8 @@ def run(arguments: Sequence[str]) -> None:
     )
     flags.DEFINE_string("out", None, "a folder for tables and pictures.", flag_values=values)
     flags.DEFINE_string("metrics", None, "registered metrics to add.", flag_values=values)
+    meaning = "give each score a 95% interval, as a run with the key intervals always does."
+    flags.DEFINE_bool("intervals", False, meaning, flag_values=values)
     meaning = "the label of pixels that have no class; by default the model's."
     flags.DEFINE_integer("ignore_label", None, meaning, lower_bound=0, flag_values=values)
     for name, meaning in _DATA_FLAGS.items():
@@ -39,7 +41,7 @@ def run(arguments: Sequence[str]) -> None:
     parse(values, arguments, __doc__, required=["model", "dataset"])
 
     from vit_jax.data.source import Address
-    from vit_jax.training.evaluation import format_metrics
+    from vit_jax.training.evaluation import format_metrics, format_score
     from vit_jax.training.scoring import score
 
     use_cache()
@@ -55,9 +57,10 @@ def run(arguments: Sequence[str]) -> None:
         overwrite=values.overwrite,
         merge_tokens=values.merge_tokens,
         metrics=values.metrics,
+        intervals=values.intervals,
     )
     print(json.dumps(metrics) if values.json else format_metrics(metrics))
     iou_names = [name for name in metrics if name.startswith("iou/")]
     if iou_names and not values.json:
-        rows = [(name.removeprefix("iou/"), f"{metrics[name]:.4f}") for name in iou_names]
+        rows = [(name.removeprefix("iou/"), format_score(metrics, name)) for name in iou_names]
         print(columns([("Class", "IoU"), *rows]))

@@ -57,7 +57,8 @@ def run(arguments: Sequence[str]) -> None:
     probe = Probe(settings, skip_unreadable=values.skip_unreadable, seen=weights.seen)
     if values.image_size:
         weights = with_image_size(weights, values.image_size)
-    _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
+    size = weights.preprocessing.size
+    _LOG.info("%s", summary(weights.module, train=False, params=weights.params, size=size))
     extract = extractor_for(weights, settings)
     results = probe(extract, extract.layout.place(weights.params))
 

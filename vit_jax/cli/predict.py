@@ -39,7 +39,8 @@ def run(arguments: Sequence[str]) -> None:
     use_cache()
     paths = expand(inputs)
     model = vit_jax.load(values.model, precision=values.precision, merge_tokens=values.merge_tokens)
-    _LOG.info("%s", summary(model.module, train=False, params=model.variables["params"]))
+    params, size = model.variables["params"], model.preprocessing.size
+    _LOG.info("%s", summary(model.module, train=False, params=params, size=size))
     target = predicts(model.module)
     kind = model.problem if target == "classes" else target
     prints_every_class = kind == "regression" or (kind == "multi_label" and values.csv)
@@ -48,6 +49,10 @@ def run(arguments: Sequence[str]) -> None:
     for flag, ranked in (("top_k", "classes"), ("min_score", "objects")):
         if values[flag].present and target != ranked:
             raise UserError(f"--{flag} has no effect, as this model ranks no {ranked}. Omit it.")
+    if values.tile and target == "classes":
+        raise UserError(
+            "--tile is for detectors and segmenters, and this is a classifier. Omit it."
+        )
     top_k = max(model.module.num_classes, 1) if prints_every_class else values.top_k
 
     done = 0
@@ -57,7 +62,7 @@ def run(arguments: Sequence[str]) -> None:
             draw, endings = _choose_drawing(model, values)
             folder = writing_folder(out, "predict", overwrite=values.overwrite, inputs=input_paths)
             gallery = _Gallery(stack.enter_context(folder), paths, endings)
-        for result in model.predict_each(paths, top_k, _LOG.warning, values.min_score):
+        for result in model.predict_each(paths, top_k, _LOG.warning, values.min_score, values.tile):
             if values.out:
                 gallery.add(result["file"], draw(result))
             result.pop("label_map", None)
@@ -82,6 +87,8 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, list[str]]:
     )
     flags.DEFINE_integer("top_k", 5, "classes for each image.", lower_bound=1, flag_values=values)
     flags.DEFINE_float("min_score", 0.3, "an object's least score.", 0, 1, flag_values=values)
+    meaning = "work in overlapping squares with this side, for images much larger than in training."
+    flags.DEFINE_integer("tile", None, meaning, lower_bound=32, flag_values=values)
     flags.DEFINE_string("out", None, "a folder for pictures.", flag_values=values)
     flags.DEFINE_bool("attention", False, "draw attention into --out.", flag_values=values)
     flags.DEFINE_integer("block", -1, "the ViT block whose heads are drawn.", flag_values=values)

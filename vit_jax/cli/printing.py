@@ -27,6 +27,8 @@ def format_text(result: Result) -> str:
             box = f"  {[round(x) for x in found['box']]}" if "box" in found else ""
             number = f"{found['value']:11.6g}" if "value" in found else f"{found[share]:6.1%}"
             lines.append(f"  {number}  {found['label']}{box}")
+    if "closest" in result:
+        lines.append("  Nothing passed --min_score." + _format_closest(result["closest"]))
     return "\n".join(map(one_line, lines))
 
 
@@ -57,6 +59,13 @@ def format_rows(result: Result, kind: str) -> list[list[object]]:
         key = "value" if kind == "regression" else "probability"
         cells = [[_round(found[key]) for found in _in_class_order(result)]]
     return [[result["file"], *row] for row in cells]
+
+
+def _format_closest(found: Result | None) -> str:
+    if not found:
+        return " No object passed the model's own score_threshold either."
+    box = [round(x) for x in found["box"]]
+    return f" The closest was {found['label']}, with {found['score']:.1%}, at {box}."
 
 
 def _in_class_order(result: Result) -> list[Result]:

@@ -14,7 +14,8 @@ from ml_collections import ConfigDict, config_flags
 from vit_jax.cli import launch
 from vit_jax.cli.arguments import HelpRequestedError, parse, shared_flags
 from vit_jax.cli.compilation import use_cache
-from vit_jax.config.schema import flatten, is_module_field, kind_of, parse_field_value
+from vit_jax.cli.config_keys import split_off_keys
+from vit_jax.config.schema import flatten, is_module_field, kind_of
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError, abridged
 from vit_jax.io.storage import locate
@@ -65,7 +66,8 @@ def _build_settings(values: flags.FlagValues, given: dict[str, Any]) -> Settings
 
 def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
     """Returns the parsed flags, and the config keys that they set, with their values."""
-    arguments, fields = _split_off_model_fields(arguments)
+    # ml_collections takes flags only for the keys that a config has, and a module may have any.
+    arguments, fields = split_off_keys(arguments, is_module_field)
     keys = set()
     for index, argument in enumerate(arguments):
         if argument.startswith("--config="):
@@ -100,22 +102,3 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
         raise UserError("--overwrite is only for --sheet. A workdir is never written over.")
     config = flatten(values.config.to_dict())
     return values, {key: config[key] for key in sorted(keys)} | fields
-
-
-def _split_off_model_fields(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """Returns the other arguments, and the values of flags such as `--config.model.sr_ratios`.
-
-    ml_collections takes flags only for the keys that a config has, and a module may have any field.
-    """
-    rest, fields, queue = [], {}, list(arguments)
-    while queue:
-        argument = queue.pop(0)
-        flag = re.fullmatch(r"--(no)?config\.([^=]*)(?:=(.*))?", argument, re.DOTALL)
-        if not (flag and is_module_field(flag[2])):
-            rest.append(argument)
-            continue
-        negated, key, value = flag.groups()
-        if value is None and not negated and queue and not queue[0].startswith("--"):
-            value = queue.pop(0)
-        fields[key] = not negated if value is None else parse_field_value(value)
-    return rest, fields

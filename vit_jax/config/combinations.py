@@ -30,8 +30,8 @@ def check_combinations(settings: Settings) -> None:
         raise UserError("Merged tokens can't go with remat or scan_layers; set merged_share=0.")
     _check_pretraining_keys(settings)
     _check_transfer_keys(settings)
-    if settings.head.name and not settings.is_one_run:
-        raise UserError("sweep, seeds and tasks are for classifiers, and head.name is set.")
+    if settings.head.name and settings.tasks:
+        raise UserError("VTAB's tasks are for classifiers, and head.name is set.")
 
 
 def _check_pretraining_keys(settings: Settings) -> None:
@@ -60,12 +60,17 @@ def _check_transfer_keys(settings: Settings) -> None:
     lists.seeds(settings)
     lists.lora_parts(settings.lora)
     lists.shots_and_seeds(settings.fewshot)
-    if settings.keep_best and not settings.is_one_run:
+    if settings.keep_best and not (settings.is_one_run or settings.restore_best):
         raise UserError(
-            "sweep, seeds and tasks compare last steps, so they can't go with keep_best."
+            "sweep, seeds and tasks compare last steps, so they can't go with keep_best, unless "
+            "restore_best is set."
         )
-    if settings.method != "full" and (settings.head.name or settings.task == "mae"):
-        raise UserError(f"method={settings.method} is only for classifiers; set method=full.")
+    if settings.folds == 1:
+        raise UserError("Cross-validation needs folds to be 2 or more.")
+    if settings.folds and (not settings.is_one_run or settings.fewshot.datasets):
+        raise UserError("folds can't go with sweep, seeds, tasks or fewshot.datasets.")
+    if settings.method != "full" and settings.task == "mae":
+        raise UserError(f"method={settings.method} does not apply to MAE; set method=full.")
     if settings.seeds and settings.seed:
         raise UserError("Both seed and seeds are set; use one of them.")
     if settings.fewshot.datasets and (settings.method == "linear" or not settings.is_one_run):

@@ -168,6 +168,11 @@ class ImageSettings:
             return "resize_crop"
         return "inception" if self.min_area < 1 else "none"
 
+    @property
+    def has_few_views(self) -> bool:
+        """Whether a dense model trains on each image only as it is, or mirrored."""
+        return self.min_scale == self.max_scale == 1 and not (self.jitter or self.crop_width)
+
 
 @dataclasses.dataclass(frozen=True)
 class AugmentSettings:
@@ -327,7 +332,12 @@ class Settings:
     # Choosing and reporting.
     keep_best: str | None = None
     patience: Positive | None = None
+    restore_best: bool = False
+    best_confidence: Fraction = 0.0
+    validate_every: Count = 0
     calibrate: bool = False
+    intervals: bool = False
+    folds: Count = 0
     metrics: str | None = None
     tracker: Literal["wandb", "mlflow"] | None = None
 
@@ -352,6 +362,7 @@ class Settings:
     resolution_schedule: str | None = None
     merged_at: str | None = None
     head_shots: Count = 0
+    probe_images: Count = 0
 
     # The shipped recipe that these settings came from, as `NAME[:ARG]`. It is only a record.
     recipe: str | None = None
@@ -389,6 +400,7 @@ FREE_ON_RESUME = frozenset(
         *(f"fewshot.{field.name}" for field in dataclasses.fields(FewshotSettings)),
         "fused_attention",
         "image_folder",
+        "intervals",
         "keep_models",
         "loader",
         "metrics",

@@ -97,18 +97,34 @@ RULES = (
     Rule("end_lr", "it is above base_lr", lambda run: (run.end_lr or 0) > run.base_lr),
     # The method.
     Rule("lora.", "method is not lora", lambda run: run.method != "lora"),
+    Rule("head_shots", "probe_images is set", lambda run: run.probe_images),
     Rule("merged_at", "merged_share is 0", lambda run: not run.merged_share),
     Rule(
-        "layer_decay frozen_share backbone_lr_scale resolution_schedule remat cache_mb "
+        "layer_decay frozen_share backbone_lr_scale resolution_schedule remat "
         "stream_window model.patch_drop_rate model.drop_path_rate model.frozen_statistics "
         "model.dropout_rate model.transformer.dropout_rate model.attention_dropout_rate "
         "model.transformer.attention_dropout_rate",
         "method=linear runs the backbone only once, as in evaluation",
         lambda run: run.method == "linear",
     ),
+    Rule(
+        "cache_mb",
+        "method=linear keeps all of a classifier's features",
+        lambda run: run.method == "linear" and not run.head.name,
+    ),
+    Rule(
+        "cache_mb",
+        "a dense model caches only a frozen backbone's maps, with no augmentation but flips",
+        lambda run: run.head.name and not (run.method == "linear" and run.pp.has_few_views),
+    ),
     # Choosing and reporting.
     Rule("fewshot.", "fewshot.datasets is not set", lambda run: not run.fewshot.datasets),
-    Rule("patience", "keep_best is not set", lambda run: not run.keep_best),
+    Rule(
+        "patience restore_best validate_every",
+        "keep_best is not set",
+        lambda run: not run.keep_best,
+    ),
+    Rule("best_confidence", "restore_best is not set", lambda run: not run.restore_best),
     Rule(
         "pp.validation",
         "it needs sweep, keep_best or calibrate",

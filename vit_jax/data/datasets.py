@@ -24,7 +24,7 @@ LAYOUTS = {
         "tfds.tfds_source",
     ),
     "pixels": ("voc.voc_maps", "label_maps.label_maps"),
-    "objects": ("coco.coco", "yolo.yolo", "voc.voc", "coco.coco_tfds"),
+    "objects": ("coco.coco", "yolo.yolo", "instance_maps", "voc.voc", "coco.coco_tfds"),
 }
 
 

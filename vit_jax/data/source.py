@@ -30,11 +30,12 @@ _SLICE = re.compile(r"([\w-]+)(?:\[(-?[\d.]+%?)?:(-?[\d.]+%?)?])?")
 
 
 class Address(NamedTuple):
-    """Says where a data set is and how to read it. All fields but the last two are config keys.
+    """Says where a data set is and how to read it. All fields but the last three are config keys.
 
     Attributes:
       model_classes: the classes of a model to be scored, which may settle a choice of columns.
       needs_labels: if false, the data set may give images that have no labels.
+      wants_masks: whether the model predicts objects' masks, so that PNG maps number objects.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Address(NamedTuple):
     group_column: str | None = None
     model_classes: tuple[str, ...] | None = None
     needs_labels: bool = True
+    wants_masks: bool = False
 
     @property
     def path(self) -> Path:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from vit_jax.data.pipeline.batch import Batch
 from vit_jax.devices import kernel_check
 from vit_jax.errors import UserError
+from vit_jax.io.heartbeat import activity
 from vit_jax.ops import attention, hardware
 from vit_jax.ops.cpu import heap
 from vit_jax.ops.devices import AXIS
@@ -53,7 +54,8 @@ def compile_on_devices(pmapped: Any, precision: str, title: str) -> Callable[...
         shapes = tuple((name, x.shape) for name, x in batch.items())
         if shapes not in programs:
             started, options = time.perf_counter(), hardware.compiler_options(precision)
-            programs[shapes] = pmapped.lower(state, batch, *rest).compile(options)
+            with activity(lambda: f"Compiling the {title} step."):
+                programs[shapes] = pmapped.lower(state, batch, *rest).compile(options)
             heap.release_freed_memory()
             _LOG.info("Prepared the %s step in %.1f s.", title, time.perf_counter() - started)
             hardware.expect_program()

@@ -9,6 +9,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from vit_jax.io.heartbeat import activity
 from vit_jax.names import one_line, safe_message
 
 STDERR = Console(stderr=True)
@@ -89,4 +90,5 @@ def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[],
         disable=not STDERR.is_terminal,
     ) as bar:
         task = bar.add_task(one_line(title), total=total, completed=done)
-        yield lambda: bar.advance(task)
+        with activity(lambda: f"{title}: {bar.tasks[0].completed:.0f} of {total} batches."):
+            yield lambda: bar.advance(task)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -16,6 +17,8 @@ from vit_jax.data.dense import masks, results
 from vit_jax.data.dense.source import Scenes
 from vit_jax.errors import UserError
 from vit_jax.io.files import replacing
+from vit_jax.metrics.intervals import Resampler
+from vit_jax.metrics.resampled_precision import ResampledPrecision
 from vit_jax.metrics.scorer import Rows
 
 Entry = dict[str, Any]
@@ -58,6 +61,7 @@ class AveragePrecision:
         self._split, self._categories, self._folder = split, categories, folder
         self._kinds = ("box", "mask") if with_masks else ("box",)
         self._found: list[tuple[int, list[Entry]]] = []
+        self._evaluations: dict[str, COCOeval] = {}
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
         """Keeps the detections of some rows of a batch."""
@@ -82,6 +86,20 @@ class AveragePrecision:
             if self._folder:
                 self._write(kind, found, self._folder)
         return metrics
+
+    def resampler(self) -> Resampler:
+        """Returns what scores a resample of the images."""
+        kinds = {kind: ResampledPrecision(x) for kind, x in self._evaluations.items()}
+
+        def score(rows: np.ndarray) -> dict[str, float]:
+            return {
+                f"{kind}_{name}": value
+                for kind, precision in kinds.items()
+                for name, value in zip(_STATISTICS, precision(rows), strict=True)
+                if value is not None
+            }
+
+        return Resampler(len(self._evaluations["box"].params.imgIds), score)
 
     def _entry(self, found: Entry) -> Entry:
         x1, y1, x2, y2 = found["box"]
@@ -112,6 +130,7 @@ class AveragePrecision:
             evaluation.params.maxDets = [len(guesses) + 1 if _is_crowded(truths) else MOST_SCORED]
             evaluation.evaluate()
             evaluation.accumulate()
+        self._evaluations[kind] = evaluation
         # Its axes are the IoU threshold, the recall, the class and the range of sizes.
         precision = evaluation.eval["precision"][..., 0]
         overall = precision[..., 0]

@@ -10,7 +10,8 @@ import numpy as np
 from vit_jax.data.source import Split
 from vit_jax.io.spreadsheets import write_table
 from vit_jax.metrics.calibration import calibration_gaps
-from vit_jax.metrics.scorer import MeanScorer, Rows
+from vit_jax.metrics.intervals import Resampler
+from vit_jax.metrics.scorer import MeanScorer, Rows, of_all_hosts
 
 _MEANS = ("top1", "top5", "loss")
 
@@ -76,6 +77,17 @@ class SingleLabelScorer(MeanScorer):
             "macro_f1": float(f1.mean()),
             "calibration_error": float(np.abs(gaps).sum() / examples),
         }
+
+    def resampler(self) -> Resampler:
+        """Returns what scores a resample of the images."""
+        means, columns = super().resampler(), [*map(of_all_hosts, self._own())]
+
+        def score(rows: np.ndarray) -> dict[str, float]:
+            again = SingleLabelScorer()
+            again._parts = [[x[rows] for x in columns]]
+            return again.metrics([again.totals()], len(rows)) | dict(means.score(rows))
+
+        return Resampler(means.count, score)
 
     def write(
         self, split: Split, outputs: Sequence[int], names: Sequence[str], folder: Path

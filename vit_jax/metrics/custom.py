@@ -1,6 +1,7 @@
 """The seam for users' own metrics over a whole split, which the key `metrics` names."""
 
 import abc
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from vit_jax.config import lists
 from vit_jax.errors import NotFiniteOutputError, UserError
+from vit_jax.metrics.intervals import Resampler
 from vit_jax.metrics.scorer import CombinedScorer, Rows, Scorer
 
 
@@ -68,11 +70,24 @@ class MetricScorer:
         outputs, targets = (np.concatenate(column) for column in zip(*nonempty, strict=True))
         if not np.isfinite(outputs).all():
             raise NotFiniteOutputError
+        self._outputs, self._targets = outputs, targets
         results = {name: metric(outputs, targets) for name, metric in self._metrics.items()}
         for name, value in results.items():
             if np.ndim(value) or value is None or not math.isfinite(value):
                 raise UserError(f"The metric {name} must return one finite number, not {value!r}.")
         return {name: float(value) for name, value in results.items()}
+
+    def resampler(self) -> Resampler:
+        """Returns what scores a resample of the images, with each metric that is defined on it."""
+
+        def score(rows: np.ndarray) -> dict[str, float]:
+            values = {}
+            for name, metric in self._metrics.items():
+                with contextlib.suppress(ValueError):  # scikit-learn's error for a missing class.
+                    values[name] = float(metric(self._outputs[rows], self._targets[rows]))
+            return {name: value for name, value in values.items() if math.isfinite(value)}
+
+        return Resampler(len(self._targets), score)
 
 
 def with_metrics(scorer: Scorer, names: str | None) -> Any:

@@ -8,7 +8,8 @@ import numpy as np
 from vit_jax.data.dense import restore
 from vit_jax.data.dense.source import Scenes
 from vit_jax.errors import UserError
-from vit_jax.metrics.scorer import Rows
+from vit_jax.metrics.intervals import Resampler
+from vit_jax.metrics.scorer import Rows, of_all_hosts
 
 
 class MeanIouScorer:
@@ -17,6 +18,7 @@ class MeanIouScorer:
     def __init__(self, split: Scenes) -> None:
         self._split = split
         self._counts = np.zeros((len(split.classes),) * 2, np.int64)
+        self._images: list[np.ndarray] = []  # Each one's `_tallies`.
 
     def add(self, batch: Rows, scores: Rows, rows: Sequence[int]) -> None:
         """Adds the pixels of some rows of a batch to the confusion matrix."""
@@ -26,9 +28,9 @@ class MeanIouScorer:
             truth = scene.read_labels()
             guess = restore.label_map(scores["logits"][row], batch["size"][row], scene.size)
             cells = (truth.astype(np.int64) * len(self._counts) + guess)[truth >= 0]
-            self._counts += np.bincount(cells, minlength=self._counts.size).reshape(
-                self._counts.shape
-            )
+            counts = np.bincount(cells, minlength=self._counts.size).reshape(self._counts.shape)
+            self._counts += counts
+            self._images.append(_tallies(counts))
 
     def totals(self) -> Any:
         """Returns this host's confusion matrix."""
@@ -39,12 +41,27 @@ class MeanIouScorer:
         counts = np.sum(totals, axis=0)
         if not counts.any():
             raise UserError(f"Every pixel of {self._split.name} is ignored, so it has no score.")
-        right = counts.diagonal()
-        unions = counts.sum(axis=0) + counts.sum(axis=1) - right
+        return self._scores(_tallies(counts))
+
+    def resampler(self) -> Resampler:
+        """Returns what scores a resample of the images."""
+        images = of_all_hosts(np.array(self._images))
+        return Resampler(len(images), lambda rows: self._scores(images[rows].sum(axis=0)))
+
+    def _scores(self, tallies: np.ndarray) -> dict[str, float]:
+        right, true, predicted = tallies
+        if not true.any():
+            return {}
+        unions = true + predicted - right
         each = {
             f"iou/{name}": float(hits / union)
             for name, hits, union in zip(self._split.classes, right, unions, strict=True)
             if union
         }
-        accuracy = float(right.sum() / counts.sum())
+        accuracy = float(right.sum() / true.sum())
         return {"miou": sum(each.values()) / len(each), "pixel_accuracy": accuracy, **each}
+
+
+def _tallies(counts: np.ndarray) -> np.ndarray:
+    """Returns each class's right, true and predicted pixels, from a confusion matrix."""
+    return np.stack([counts.diagonal(), counts.sum(axis=1), counts.sum(axis=0)])

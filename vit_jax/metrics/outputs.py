@@ -1,5 +1,6 @@
 """The base of the scorers that need every image's outputs at once."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data.source import Split
-from vit_jax.errors import NotFiniteOutputError
+from vit_jax.errors import NotFiniteOutputError, UserError
 from vit_jax.io.spreadsheets import write_table
+from vit_jax.metrics.intervals import Resampler
 from vit_jax.metrics.scorer import Rows, Scorer
 
 
@@ -18,8 +20,10 @@ class WholeSplitScorer(Scorer):
     Attributes:
       table: after `metrics`, a heading and a row for each class.
       files: the names of the files that `eval --out` writes with this scorer.
+      is_resample: whether it scores a resample for an interval, and so should log nothing.
     """
 
+    is_resample = False
     files = ("classes.csv", "predictions.csv")
 
     def __init__(self, names: Sequence[str] = ()) -> None:
@@ -49,6 +53,19 @@ class WholeSplitScorer(Scorer):
     def compute(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         """Returns the metrics of a whole split's predictions. Subclasses override it."""
         return {}
+
+    def resampler(self) -> Resampler:
+        """Returns what scores a resample of the images."""
+
+        def score(rows: np.ndarray) -> dict[str, float]:
+            again = copy.copy(self)
+            again.outputs, again.is_resample = self.outputs[rows], True
+            try:
+                return again.compute(again.predictions_of(again.outputs), self.labels[rows])
+            except UserError:  # The resample may have no positives, for example.
+                return {}
+
+        return Resampler(len(self.labels), score)
 
     def predictions_of(self, outputs: np.ndarray) -> np.ndarray:
         """Converts the model's outputs to predictions. By default they are the same."""

@@ -14,6 +14,8 @@ from vit_jax.models.variants import (
     Network,
     get_model,
     head_fields,
+    head_name,
+    predicts_masks,
     with_head,
 )
 from vit_jax.models.vit import VisionTransformer
@@ -39,6 +41,8 @@ __all__ = [
     "fields_of",
     "get_model",
     "head_fields",
+    "head_name",
+    "predicts_masks",
     "to_map",
     "to_tokens",
     "with_fields",

@@ -33,15 +33,6 @@ def unused_fields(module: Any) -> dict[str, str]:
     return unused
 
 
-def max_fine_tuning_lr(module: Any) -> float | None:
-    """Returns the highest learning rate that `finetune` may give the backbone, if there is one.
-
-    At the usual learning rate DINOv2, which has LayerScale, loses much of what it knows.
-    """
-    model = backbone_of(module)
-    return 1e-5 if isinstance(model, VisionTransformer) and model.layer_scale is not None else None
-
-
 def merging_fields(
     module: Any, share: float, size: tuple[int, int], depths: Sequence[float]
 ) -> dict[str, Any]:

@@ -9,14 +9,19 @@ from vit_jax.models.params.tree import Params, param_shapes, parameter_count, sh
 from vit_jax.ops.attention import kernel_name
 
 
-def summary(module: Any, *, train: bool, params: Params | None = None) -> str:
-    """Returns the log's line on a model and how it runs. Passing `params` saves tracing it."""
+def summary(
+    module: Any, *, train: bool, params: Params | None = None, size: backbone.Size | None = None
+) -> str:
+    """Returns the log's line on a model and how it runs. Passing `params` saves tracing it.
+
+    `size` is that of its preprocessing, which is what it really runs at.
+    """
     kernels = " and ".join(_attention_kernels(module, train)) or "none"
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     if jax.process_count() > 1:
         devices += f", on {jax.process_count()} hosts"
     return (
-        f"Model: {architecture(module, params)}. Precision: {backbone.precision_of(module)}. "
+        f"Model: {architecture(module, params, size)}. Precision: {backbone.precision_of(module)}. "
         f"Attention kernel: {kernels}. Devices: {devices}."
     )
 
@@ -26,8 +31,9 @@ def architecture(module: Any, params: Params | None, size: backbone.Size | None 
     count = parameter_count(shapes_of(params) if params else param_shapes(module))
     name, counts = type(module).__name__, f"{count:,} parameters, {module.num_classes} classes"
     if backbone.is_dense(module):
-        return f"{name} on {type(backbone.backbone_of(module)).__name__}, {counts}"
-    size = backbone.size_of(module) if backbone.is_resizable(module) else size
+        within = f", images within {size[0]}x{size[1]} px" if size else ""
+        return f"{name} on {type(backbone.backbone_of(module)).__name__}, {counts}{within}"
+    size = size or (backbone.size_of(module) if backbone.is_resizable(module) else None)
     return f"{name}, {counts}, {size[0]}x{size[1]} px" if size else f"{name}, {counts}"
 
 

@@ -111,6 +111,16 @@ def with_head(backbone: nn.Module, head: str) -> DenseModel:
     return HEADS[head](with_fields(backbone, num_classes=0 if has_built_in_class(backbone) else 1))
 
 
+def head_name(module: nn.Module) -> str | None:
+    """Returns the name of a dense model's head, or None for any other module."""
+    return next((name for name, kind in HEADS.items() if type(module) is kind), None)
+
+
+def predicts_masks(head: str | None) -> bool:
+    """Returns whether the head of that name predicts a mask for each object."""
+    return getattr(HEADS.get(head or ""), "predicts_masks", False)
+
+
 def require_head(head: str) -> None:
     """Raises an error unless `head` names a dense head."""
     if head not in HEADS:

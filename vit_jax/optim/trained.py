@@ -7,9 +7,6 @@ from vit_jax.models.methods import lora
 from vit_jax.models.params.roles import Role, Roles
 from vit_jax.models.params.tree import Params, flatten, nest
 
-# Running statistics follow the layers that adapters change.
-_PARTS = {"lora": ("head", "statistics"), "linear": ("head",)}
-
 
 def split_frozen(
     method: str, params: Params, roles: Roles, frozen_share: float = 0.0
@@ -19,10 +16,13 @@ def split_frozen(
         return {}, params
     frozen = flatten(params)
     found = roles(frozen)
+    # Running statistics follow the layers that adapters change, and a dense head has its own.
+    is_dense = any(role.part == "backbone" for role in found.values())
+    parts = ("head", "statistics") if method == "lora" or is_dense else ("head",)
     names = [
         name
         for name in (_above(frozen_share, found) if frozen_share else found)
-        if method == "full" or found[name].part in _PARTS[method] or lora.is_trained(name)
+        if method == "full" or found[name].part in parts or lora.is_trained(name)
     ]
     trained = {name: frozen.pop(name) for name in names}
     return nest(frozen), nest(trained)

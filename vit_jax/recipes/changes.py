@@ -91,7 +91,7 @@ def apply_changes(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
     A given key also replaces its other spelling, and its values in a sweep. A learning rate that
     is given or swept is meant as it stands, so it is not capped for the backbone.
     """
-    given = {key: _plain(value) for key, value in given.items()}
+    given = {key: plain_value(value) for key, value in given.items()}
     values = with_values(recipe, given)
     swept = sweep.swept_keys(text) if isinstance(text := values.get("sweep"), str) else ()
     is_capped = values.get("backbone_lr_scale") is None and "backbone_lr_scale" not in given
@@ -105,7 +105,7 @@ def apply_changes(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
     return values | {"sweep": _pinned(values, given.keys())}
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """Converts a path to text, and NumPy's numbers to Python's."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -15,6 +15,7 @@ def dense_config(head: str, backbone: str) -> ConfigDict:
         config.pretrained = _published_weights(backbone)
         config.model.drop_path_rate = 0.1 if backbone.startswith("pvt") else None
     config.update(optimizer="adamw", optim_dtype="float32", grad_norm_clip=0.0)
+    config.backbone_lr_scale = None  # Weights such as DINOv2's need a lower learning rate.
     config.update(weight_decay=1e-4, weight_decay_on="all", progress_every=50)
     return config
 

@@ -20,6 +20,7 @@ from vit_jax.models.head import Scaling, can_scale_head, require_logits
 from vit_jax.models.variants import BUILT_IN
 from vit_jax.weights import adapt
 from vit_jax.weights.augreg import augreg_filename
+from vit_jax.weights.class_rows import with_matching_rows
 from vit_jax.weights.sources import read_weights
 from vit_jax.weights.weights import Weights, initialise_weights
 
@@ -227,10 +228,15 @@ def first_weights(
                 unused_keys.report_unused(settings, "model.head_bias_init", "the head is kept")
         else:
             keep = settings.model.representation_size is not None
+            published = weights
             weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)
             is_drawn = zero_head and weights.has_trained_head
             if is_drawn and can_scale_head(weights.module, weights.preprocessing.size):
                 weights = adapt.with_scaled_head(weights, Scaling.of(0, 0))
+            # Only a probe can put trained rows and new ones on one scale.
+            reads_the_same = not getattr(published.module, "representation_size", None) or keep
+            if settings.probe_images and reads_the_same and not settings.reset_head:
+                weights = with_matching_rows(weights, published, classes)
     else:
         _LOG.info("Starting %s from scratch.", origin.name)
         weights = read(origin)

@@ -27,7 +27,7 @@ def chosen_task(settings: Settings, given: Task | None = None) -> Task:
         require_head(head)
     usual = USUAL[models.HEADS[head].dense_output if head else "classes"]
     if not own:
-        return _LINEAR if method == "linear" else usual
+        return _LINEAR if method == "linear" and not head else usual
     if isinstance(own, str) and own not in TASKS:
         raise UserError(f"There is no task called {own!r}.{suggestion(own, TASKS)} {NOT_IMPORTED}")
     task = TASKS[own] if isinstance(own, str) else own

@@ -18,6 +18,7 @@ from vit_jax.devices.sharding import LAYOUTS, Layout
 from vit_jax.errors import UserError
 from vit_jax.io.console import columns, progress_bar
 from vit_jax.io.spreadsheets import write_table
+from vit_jax.metrics.intervals import INTERVALS
 from vit_jax.metrics.scorer import MeanScorer, Scorer
 from vit_jax.models.params.tree import Params
 from vit_jax.names import one_line
@@ -28,7 +29,9 @@ from vit_jax.training.compiled_steps import compiled_scores
 _LOG = logging.getLogger(__name__)
 
 # The results whose names start with one of these are left out of the one-line summary.
-_NOT_SUMMARISED = re.compile("examples|skipped|train_|collapsed_|stopped_|best[/_]|fewshot/|iou/")
+_NOT_SUMMARISED = re.compile(
+    "examples|skipped|train_|collapsed_|stopped_|best[/_]|start_|fewshot/|iou/|intervals$|cross_"
+)
 _MOST_LOGGED = 41  # A heading, and a screen of classes.
 
 
@@ -95,10 +98,17 @@ def write_classes(table: Sequence[Sequence[Any]], folder: Path | None) -> None:
         _LOG.info("%s", columns(cells))
 
 
-def format_metrics(metrics: dict[str, float]) -> str:
+def format_metrics(metrics: dict[str, Any]) -> str:
     """Returns an evaluation's metrics, or a run's results, as one line of text."""
-    means = [f"{name} {x:.4f}" for name, x in metrics.items() if not _NOT_SUMMARISED.match(name)]
+    names = [name for name in metrics if not _NOT_SUMMARISED.match(name)]
+    means = [f"{name} {format_score(metrics, name)}" for name in names]
     skipped = f" ({metrics['skipped']} unreadable ones skipped)" if metrics["skipped"] else ""
     seen = metrics.get(SEEN_IN_TRAINING)
     flattered = f"; the model was trained on {seen} of them" if seen else ""
     return f"{one_line(', '.join(means))} on {metrics['examples']} images{skipped}{flattered}"
+
+
+def format_score(metrics: dict[str, Any], name: str) -> str:
+    """Returns one score as text, with its interval in brackets if it has one."""
+    interval = metrics.get(INTERVALS, {}).get(name)
+    return f"{metrics[name]:.4f}" + (" [{:.3f}, {:.3f}]".format(*interval) if interval else "")

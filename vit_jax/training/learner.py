@@ -74,18 +74,27 @@ class Learner:
     def evaluation_params(self) -> Params:
         """Returns the parameters to evaluate: the moving average if any, with any LoRA merged."""
         trained, _ = averaging.swap_ema(self._state.params, self._state.optimizer)
-        params = merge_params(self._fixed.frozen, trained)
-        return self._programs.merged(params) if self._uses_lora else params
+        return self._whole_model(trained)
+
+    def starting_params(self) -> Params:
+        """Returns the parameters to evaluate before the first update, when there is no average."""
+        return self._whole_model(self._state.params)
 
     def to_save(self) -> tuple[Params, Any]:
         """Returns a checkpoint's `params` and `optimizer`, which last until the next update."""
+        return self.evaluation_params(), self.optimizer_to_save()
+
+    def optimizer_to_save(self) -> Any:
+        """Returns a checkpoint's `optimizer` alone."""
         trained, optimizer = averaging.swap_ema(self._state.params, self._state.optimizer)
-        return self.evaluation_params(), self._optimizer_item(
-            merge_params(self._fixed.frozen, trained), optimizer
-        )
+        return self._optimizer_item(merge_params(self._fixed.frozen, trained), optimizer)
+
+    def _whole_model(self, trained: Params) -> Params:
+        params = merge_params(self._fixed.frozen, trained)
+        return self._programs.merged(params) if self._uses_lora else params
 
     def _optimizer_item(self, params: Params, optimizer: Any) -> Any:
-        """Returns all that a resume needs beside `model()`."""
+        """Returns all that a resume needs beside `evaluation_params`."""
         if self._uses_lora:  # Subtracting the adapters again would not give the same bits.
             return {"state": optimizer, "adapted": lora.adapted_layers(params)}
         return optimizer
@@ -93,7 +102,7 @@ class Learner:
     def _resume(
         self, settings: Settings, restored: Restored, state: State, fixed: StepConstants
     ) -> tuple[State, StepConstants]:
-        """Undoes `to_save`, given the `first_state` of the checkpoint's parameters."""
+        """Undoes `optimizer_to_save`, given the `first_state` of the checkpoint's parameters."""
         params = merge_params(fixed.frozen, state.params)
         like = self._optimizer_item(params, state.optimizer)
         optimizer = restored.checkpoint.as_tree("optimizer", restored.arrays["optimizer"], like)

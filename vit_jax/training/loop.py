@@ -18,6 +18,9 @@ from vit_jax.config.settings import Settings
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import DivergedError, StoppedError
 from vit_jax.io.console import progress_bar
+from vit_jax.metrics.intervals import INTERVALS, intervals_of
+from vit_jax.metrics.scorer import Scorer
+from vit_jax.models.params.tree import Params
 from vit_jax.tasks.job import Job
 from vit_jax.training import evaluation, run_splits
 from vit_jax.training.best import BestStep
@@ -99,6 +102,8 @@ class Trainer:
             try:
                 if hosts.on_first(self._stopped_before_reporting):
                     self._report(self._start, self._record["scalars"])
+                if self._best and self._settings.restore_best and not self._start:
+                    self._best.observe(0, self._learner.starting_params(), self._splits)
                 self._take_steps(should_stop)
             except NotFiniteError as error:  # From the monitor, an evaluation or a save.
                 self._saver.wait()
@@ -143,7 +148,9 @@ class Trainer:
 
         if step == self.total_steps:
             self._monitor.require_any_readable_image(step - self._start)
-            self._head_scaling = self._evaluator.calibrate(step, self._learner.evaluation_params())
+            self._head_scaling = None
+            if not self._goes_back_to_best(step):  # That head was calibrated when it was saved.
+                self._head_scaling = self._evaluator.calibrate(step, self._model_params(step))
             if self._job.saves_last:
                 self._save(step, scalars)
         elif must_stop:  # The resumed run reports this step, since an evaluation may take long.
@@ -153,6 +160,17 @@ class Trainer:
         elif self._is_due(step, self._settings.checkpoint_every):
             self._save(step, scalars)
         self._report(step, scalars)
+
+    def _goes_back_to_best(self, step: int) -> bool:
+        """Returns whether the run ends at this step with the weights of an earlier, better one."""
+        is_last = self._settings.restore_best and step == self.total_steps
+        return bool(is_last and self._best and self._best.step != step)
+
+    def _model_params(self, step: int) -> Params:
+        """Returns the parameters to score and to save as the model of a step."""
+        if self._best and self._goes_back_to_best(step):
+            return self._best.params()
+        return self._learner.evaluation_params()
 
     def _is_due(self, step: int, period: int) -> bool:
         """Returns whether something that is done every `period` steps, and at the last, is due."""
@@ -173,8 +191,8 @@ class Trainer:
             "tally": dataclasses.asdict(tally),
             "watch": dataclasses.asdict(self._collapse),
         }
-        params, optimizer = self._learner.to_save()
-        weights = self._evaluator.weights(params)
+        weights = self._evaluator.weights(self._model_params(step))
+        optimizer = self._learner.optimizer_to_save()
         # The last checkpoint before a collapse is kept. This is a copy, since the steps go on.
         keep = dataclasses.replace(self._collapse).steps_to_keep
         self._saver.save(
@@ -193,31 +211,34 @@ class Trainer:
         if self._job.probe and self._is_due(step, self._probe_every):
             probed = self._job.probe(self._learner.evaluation_params())
         if self._is_due(step, self._settings.eval_every):
-            metrics, evaluated = self._evaluate(step)
+            scorer = self._job.scorer()
+            metrics, evaluated = self._evaluate(step, scorer)
             if step == self.total_steps:
-                self._finish(metrics, probed)
+                self._finish(metrics, scorer, probed)
         hosts.on_first(lambda: self._workdir.report(step, scalars | probed | evaluated))
         if evaluated:
             hosts.on_first(self._workdir.draw_curves)
 
-    def _evaluate(self, step: int) -> tuple[dict[str, float], dict[str, float]]:
+    def _evaluate(self, step: int, scorer: Scorer) -> tuple[dict[str, float], dict[str, float]]:
         """Scores the test split, and returns its metrics and the scalars to plot."""
         job, started = self._job, time.perf_counter()
-        params = self._learner.evaluation_params()
-        metrics = self._evaluator.score(step, params, self._head_scaling, job.test, job.scorer())
+        params = self._model_params(step)
+        metrics = self._evaluator.score(step, params, self._head_scaling, job.test, scorer)
         speed = metrics["examples"] / (time.perf_counter() - started) / jax.device_count()
         text = evaluation.format_metrics({**metrics, **job.extra_results})
         _LOG.info("Step %d/%d: %s", step, self.total_steps, text)
         return metrics, job.task.scalars(metrics) | {"img_sec_core_test": speed}
 
-    def _finish(self, metrics: dict[str, float], probed: dict[str, float]) -> None:
+    def _finish(self, metrics: dict[str, float], scorer: Scorer, probed: dict[str, float]) -> None:
         """Writes the last step's results, which mark the run as ended."""
         self._saver.wait()  # A run that has ended must have a whole model.
         hosts.on_first(lambda: evaluation.write_classes(self._evaluator.table, self._workdir.path))
         best = self._best.results(self.total_steps, metrics) if self._best else {}
-        hosts.on_first(lambda: self._workdir.finish(self._results(metrics | probed | best)))
+        intervals = {INTERVALS: intervals_of(scorer, metrics)} if self._settings.intervals else {}
+        scores = metrics | probed | best | intervals
+        hosts.on_first(lambda: self._workdir.finish(self._results(scores)))
 
-    def _results(self, metrics: dict[str, float]) -> dict[str, Any]:
+    def _results(self, metrics: dict[str, Any]) -> dict[str, Any]:
         tally, notes = self._monitor.tally, dict(self._job.extra_results)
         if tally.damaged:
             _LOG.warning("Training skipped %d unreadable image(s).", len(tally.damaged))

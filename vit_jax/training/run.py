@@ -23,6 +23,7 @@ from vit_jax.identity import text_of
 from vit_jax.metrics import custom as custom_metrics
 from vit_jax.models import advice
 from vit_jax.models.backbone import backbone_of
+from vit_jax.models.families import family_of
 from vit_jax.models.fields import with_execution
 from vit_jax.models.summary import summary
 from vit_jax.names import quoted
@@ -56,22 +57,25 @@ def train(
     settings: Settings,
     folder: str | Path,
     make_probe: MakeProbe | None = None,
-    own: UserObjects = NO_OBJECTS,
+    cache: RunCache | None = None,
+    data: Data | None = None,
 ) -> dict[str, Any]:
     """Runs or resumes training in a folder, and returns the contents of its results.json.
 
-    The quick checks come first, then the data, and only then any download or compilation. `own`
-    holds any weights, task or data that the caller gives as objects, in place of config keys.
+    The quick checks come first, then the data, and only then any download or compilation. The
+    other arguments are those of `set_up_run`.
     """
     # A sweep, several seeds and VTAB's `tasks` each need several runs.
     if not settings.is_one_run or (settings.fewshot.datasets and not make_probe):
         raise UserError("sweep, seeds, tasks and fewshot.datasets need vit_jax.transfer.run.train.")
-    workdir = open_workdir(folder, settings, own)
+    cache = cache or RunCache()
+    workdir = open_workdir(folder, settings, cache.own)
     check_settings(settings)
     log = workdir.logging() if hosts.is_first() else contextlib.nullcontext()
     with log, fused_attention(settings.fused_attention):
         # The set-up is not kept in a variable, so that the host's copy of the weights is freed.
-        trainer = Trainer(set_up_run(settings, workdir, None, RunCache(own), make_probe), workdir)
+        trainer = Trainer(set_up_run(settings, workdir, data, cache, make_probe), workdir)
+        cache.forget_weights()
         trainer.run()
         results = hosts.on_first(workdir.results)
         _LOG.info("The run has ended, with %s.", format_metrics(results))
@@ -276,7 +280,8 @@ def _configure_module(settings: Settings, weights: Weights) -> Weights:
         weights.module, settings.precision, remat=settings.remat, scan_layers=settings.scan_layers
     )
     module_to_json(module)  # A module that can't be saved is refused now.
-    _LOG.info("%s", summary(module, train=True, params=weights.params))
+    size = weights.preprocessing.size
+    _LOG.info("%s", summary(module, train=True, params=weights.params, size=size))
     return dataclasses.replace(weights, module=module)
 
 
@@ -292,7 +297,7 @@ def _backbone_scale(settings: Settings, weights: Weights) -> float:
     if settings.backbone_lr_scale is not None:
         return settings.backbone_lr_scale
     is_tuned = settings.method == "full" and (settings.pretrained or settings.pretrained_dir)
-    limit = advice.max_fine_tuning_lr(weights.module) if is_tuned else None
+    limit = family_of(weights.module).lr_limit if is_tuned else None
     if limit is None or settings.base_lr <= limit:
         return 1.0
     _LOG.info("The backbone's learning rate is held to %g; backbone_lr_scale changes that.", limit)

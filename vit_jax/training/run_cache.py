@@ -55,6 +55,10 @@ class RunCache:
         """Returns a function that gives a split's features under these weights."""
         return self.feature_cache.under(weights, settings)
 
+    def forget_weights(self) -> None:
+        """Frees the host's copy of the starting weights."""
+        self.weights.cache_clear()  # type: ignore[attr-defined]
+
     def forget_features(self) -> None:
         """Empties the cache of features. Call it between one data set and the next."""
         self.feature_cache.forget()

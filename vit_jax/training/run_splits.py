@@ -59,12 +59,27 @@ def with_validation(settings: Settings, data: Data, *, calibrates: bool) -> Data
     owner, named = data.owner, settings.pp.validation
     train, validation = owner.own_validation(named, data.train, data.test)
     if settings.keep_best and not validation:
-        train, validation = owner.set_aside(data.train, one_in=10)
-    elif not (settings.keep_best or named or owner.keeps_hold_outs):
+        return with_set_aside(settings, data)
+    if not (settings.keep_best or named or owner.keeps_hold_outs):
         count = calibration.images_to_set_aside(data.train.size)
         if count and (not validation or validation.size < min(count, calibration.ENOUGH)):
             train, validation = owner.set_aside_at_random(data.train, count)
     return data.replace(train=train, validation=validation)
+
+
+def with_set_aside(settings: Settings, data: Data) -> Data:
+    """Returns the data with some training images as the validation split of `keep_best`."""
+    train, validation = data.train, None
+    if settings.restore_best and not data.owner.named_twice:
+        train, validation = data.owner.set_aside_at_random(train, validation_size(train.size))
+    if not validation:
+        train, validation = data.owner.set_aside(data.train, one_in=10)
+    return data.replace(train=train, validation=validation)
+
+
+def validation_size(images: int) -> int:
+    """Returns how many images `restore_best` sets aside: a tenth, or up to a fifth of very few."""
+    return max(min(images // 10, 500), min(images // 5, 20), 1)
 
 
 def seen_images(

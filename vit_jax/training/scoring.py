@@ -16,6 +16,7 @@ from vit_jax.identity import text_of
 from vit_jax.io.outputs import writing_folder
 from vit_jax.io.storage import as_path, locate
 from vit_jax.metrics.custom import with_metrics
+from vit_jax.metrics.intervals import INTERVALS, intervals_of
 from vit_jax.model import in_precision
 from vit_jax.models.backbone import predicts
 from vit_jax.models.summary import summary
@@ -51,7 +52,8 @@ def score(
     overwrite: bool,
     merge_tokens: int | None,
     metrics: str | None,
-) -> dict[str, float]:
+    intervals: bool = False,
+) -> dict[str, Any]:
     """Returns the metrics of the weights at `source`. The keywords are `vit-jax eval`'s flags."""
     own_task = _find_registered_task(source)
     weights = in_precision((own_task or USUAL["classes"]).weights_to_score(source), precision)
@@ -76,7 +78,8 @@ def score(
             job = _add_metrics(job, metrics)
         if out:
             output.claim(_list_output_files(job, target))
-        _LOG.info("%s", summary(weights.module, train=False, params=weights.params))
+        size = weights.preprocessing.size
+        _LOG.info("%s", summary(weights.module, train=False, params=weights.params, size=size))
         images = job.feed.split
         _LOG.info("Data: %s, with %d images in %s.", data.name, images.size, images.name)
 
@@ -91,9 +94,11 @@ def score(
             layout=layout,
             scorer=lambda: job.scorer,
         )
-        results = evaluate(layout.place(weights.params))
+        results: dict[str, Any] = evaluate(layout.place(weights.params))
         if not all(map(math.isfinite, results.values())):
             raise UserError(f"The outputs of {source} are not finite, so it has no score.")
+        if intervals or _read_run_config(source).get("intervals"):
+            results[INTERVALS] = intervals_of(job.scorer, results)
         job.write()
         write_classes(getattr(job.scorer, "table", []), folder)
     return results | scored.marks()

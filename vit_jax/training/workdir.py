@@ -39,7 +39,7 @@ _WRITTEN_BY_A_RUN = (
     *(CONFIG_FILE, _LOG, METRICS_FILE, _CURVES, "results.*", "checkpoint*", saved.BEST),
     *(seen_files.SEEN_FILE, seen_files.INHERITED_FILE, "unlabelled.npy", tracking.record_name("*")),
     *("classes.csv", "reconstructions.png", "coco_boxes.json", "coco_masks.json"),
-    *("splits.json", "weights.json", "trials", "seed[0-9]*"),
+    *("splits.json", "weights.json", "trials", "folds", "run.json", "seed[0-9]*"),
 )
 
 

@@ -1,4 +1,4 @@
-"""Starts whatever the settings ask for: one run, a sweep, or VTAB."""
+"""Starts whatever the settings ask for: one run, a cross-validation, a sweep, or VTAB."""
 
 import dataclasses
 import logging
@@ -10,6 +10,7 @@ from vit_jax.config.settings import Settings
 from vit_jax.config.sweep import describe_point
 from vit_jax.errors import UserError
 from vit_jax.io.console import columns
+from vit_jax.io.heartbeat import breaking_silences
 from vit_jax.io.storage import Location
 from vit_jax.names import quoted
 from vit_jax.ops.attention import fused_attention
@@ -19,30 +20,45 @@ from vit_jax.tasks.keys import require_keys_read
 from vit_jax.training import dry_run as one_plan
 from vit_jax.training import run as one_run
 from vit_jax.training import run_splits
-from vit_jax.training.run_cache import NO_OBJECTS, UserObjects
+from vit_jax.training.evaluation import format_score
+from vit_jax.training.run_cache import NO_OBJECTS, RunCache, UserObjects
 from vit_jax.training.workdir import Workdir
 from vit_jax.transfer import vtab
 from vit_jax.transfer.fewshot import probes_for_training
+from vit_jax.transfer.folds import train_with_folds
 from vit_jax.transfer.sweep import Splits, Sweep, main_score, open_sweep_workdir, sweep_splits
 
 _LOG = logging.getLogger(__name__)
 
 
-def train(settings: Settings, folder: str | Path, own: UserObjects = NO_OBJECTS) -> dict[str, Any]:
-    """Runs or resumes the work in a folder, and returns the contents of its results.json."""
-    require_keys_read(settings, own.task)
-    with fused_attention(settings.fused_attention):
+def train(
+    settings: Settings,
+    folder: str | Path,
+    own: UserObjects = NO_OBJECTS,
+    cache: RunCache | None = None,
+    data: start.Data | None = None,
+) -> dict[str, Any]:
+    """Runs or resumes the work in a folder, and returns the contents of its results.json.
+
+    `own` has the caller's own objects. A caller that has already read or compiled something for
+    them passes its `cache`, and any `data` that it has opened for a single run.
+    """
+    cache = cache or RunCache(own)
+    require_keys_read(settings, cache.own.task)
+    with fused_attention(settings.fused_attention), breaking_silences():
         if settings.tasks:
-            return vtab.run_vtab(settings, folder, own)
+            return vtab.run_vtab(settings, folder, cache.own)
+        if settings.folds:
+            return train_with_folds(settings, folder, cache)
         if settings.is_one_run:
-            return one_run.train(settings, folder, probes_for_training(settings), own)
-        return _run_sweep(settings, folder, own)
+            return one_run.train(settings, folder, probes_for_training(settings), cache, data)
+        return _run_sweep(settings, folder, cache)
 
 
-def _run_sweep(settings: Settings, folder: str | Path, own: UserObjects) -> dict[str, Any]:
-    workdir, sweep = one_run.open_workdir(folder, settings, own), Sweep(settings, own)
+def _run_sweep(settings: Settings, folder: str | Path, cache: RunCache) -> dict[str, Any]:
+    workdir, sweep = one_run.open_workdir(folder, settings, cache.own), Sweep(settings, cache)
     with workdir.logging():
-        data, splits = _open(settings, own, sweep, workdir)
+        data, splits = _open(settings, cache.own, sweep, workdir)
         run_splits.store_record(workdir, data.owner.record(splits.whole, splits.test), data.owner)
         with open_sweep_workdir(workdir, sweep) as heading:
             workdir.finish(sweep.run(data, splits, workdir.path) | heading)
@@ -77,7 +93,7 @@ def table(results: dict[str, Any]) -> str:
         score = "diverged" if trial["diverged"] else f"{trial[f'validation_{name}']:.4f}"
         mark = "selected" if trial["setting"] == results["selected"] else ""
         rows.append((describe_point(trial["setting"]), score, mark))
-    by_seed = ", ".join(f"{x[name]:.4f} with seed {x['seed']}" for x in results["tests"])
+    by_seed = ", ".join(f"{format_score(x, name)} with seed {x['seed']}" for x in results["tests"])
     test = f"Test {title} {results[name]:.4f} on {results['examples']} images: {by_seed}."
     if seen := results.get(SEEN_IN_TRAINING):
         test += f" The models were trained on {seen} of those images."

@@ -14,15 +14,16 @@ import jax
 
 from vit_jax.checkpoints import saved
 from vit_jax.config import lists
-from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import Settings
 from vit_jax.config.sweep import describe_point, grid, with_point
+from vit_jax.data.dense.source import Scenes
 from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import DivergedError, StoppedError, UserError
 from vit_jax.io import storage
 from vit_jax.io.files import read_json, write_json
 from vit_jax.io.storage import Location
+from vit_jax.metrics.intervals import INTERVALS
 from vit_jax.splits.owner import SplitOwner
 from vit_jax.splits.scoring import SEEN_IN_TRAINING, Scored
 from vit_jax.tasks import start
@@ -30,7 +31,7 @@ from vit_jax.tasks.classification.task import PROBLEMS
 from vit_jax.training import run_splits
 from vit_jax.training.best import is_better_lower
 from vit_jax.training.run import check_settings, make_trial_trainer, open_workdir, task_of
-from vit_jax.training.run_cache import NO_OBJECTS, RunCache, UserObjects
+from vit_jax.training.run_cache import RunCache
 from vit_jax.training.workdir import Workdir
 from vit_jax.weights.weights import backbone_digest
 
@@ -58,7 +59,7 @@ def sweep_splits(data: start.Data, settings: Settings) -> Splits:
     is free, or else on the last fifth of the training split.
     """
     whole, test, owner = data.train, data.test, data.owner
-    if not hasattr(data.dataset, "overlap"):
+    if not (hasattr(data.dataset, "overlap") or isinstance(whole, Scenes)):
         raise UserError("A sweep needs a data source with `overlap`, to keep its splits apart.")
     if settings.sweep and owner.named_twice:
         raise UserError(f"{whole.name} has images of {test.name}, which would sway the choice.")
@@ -70,7 +71,8 @@ def sweep_splits(data: start.Data, settings: Settings) -> Splits:
     if owner.named_twice:  # There are only seeds, so no trial runs.
         return Splits(whole, test, whole, test)
     train, validation = owner.set_aside(whole, one_in=5)
-    if validation.within and validation.within[1] == [*range(train.size, whole.size)]:
+    within = getattr(validation, "within", None)
+    if within and within[1] == [*range(train.size, whole.size)]:
         # The two parts lie end to end, so their features also serve for the whole.
         whole = owner.same_images(whole, dataclasses.replace(whole, parts=(train, validation)))
     return Splits(train, validation, whole, test)
@@ -82,11 +84,11 @@ class Sweep:
     It checks them all at once, and can then run on many data sets.
     """
 
-    def __init__(self, settings: Settings, own: UserObjects = NO_OBJECTS) -> None:
+    def __init__(self, settings: Settings, cache: RunCache | None = None) -> None:
         if jax.process_count() > 1:
             raise UserError("Sweeps, seeds and VTAB run on one host, with all of its devices.")
         self.points, self.seeds = grid(settings), lists.seeds(settings)
-        self._keeps_models, self._reuse = settings.keep_models, RunCache(own)
+        self._keeps_models, self._reuse = settings.keep_models, cache or RunCache()
         self._base = dataclasses.replace(
             settings, sweep=None, seeds=None, tasks=None, seed=self.seeds[0]
         )
@@ -159,13 +161,13 @@ class Sweep:
                 "examples",
                 "skipped",
                 SEEN_IN_TRAINING,
+                INTERVALS,
                 *compared,
                 *lists.items(chosen.metrics or ""),
             )
             tests.append({"seed": seed} | {x: results[x] for x in names if x in results})
 
         scores = [test[name] for test in tests]
-        pp = self._reuse.weights(_origin(chosen, len(source.classes))).preprocessing
         return {
             "examples": tests[0]["examples"],
             **Scored(splits.test, tests[0].get(SEEN_IN_TRAINING, 0)).marks(),
@@ -174,7 +176,7 @@ class Sweep:
             "selected": selected,
             "trials": trials,
             "tests": tests,
-            "preprocessing": _preprocessing(chosen, start.fitted_preprocessing(pp, chosen.pp)),
+            "preprocessing": None if chosen.head.name else self._preprocessing(chosen, source),
             "splits": hashes,
         }
 
@@ -192,11 +194,11 @@ class Sweep:
                 try:
                     plain = dataclasses.replace(fitted(self.settings_of(point)), calibrate=False)
                     results = self._fit(plain, data, workdir, keep=False)
-                    scores = {f"validation_{x}": results[x] for x in (name, "loss")}
+                    scores = {f"validation_{x}": results.get(x) for x in (name, "loss")}
                 except DivergedError as error:
                     write_json(workdir / _DIVERGED, {"error": str(error)})
             storage.remove(workdir / saved.FOLDER)  # If it diverged.
-            if diverged := scores["validation_loss"] is None:
+            if diverged := scores[f"validation_{name}"] is None:
                 _LOG.warning("%s diverged, so it loses.", title)
             trials.append({"setting": point, **scores, "diverged": diverged})
         return trials
@@ -204,22 +206,40 @@ class Sweep:
     def _fit(
         self, settings: Settings, data: start.Data, folder: Location, *, keep: bool
     ) -> dict[str, Any]:
-        """Takes one run to its end, if it has not got there, and returns its results."""
-        pp = dataclasses.replace(settings.pp, train=data.train.name, test=data.test.name)
-        settings = dataclasses.replace(settings, pp=pp)
-        workdir = open_workdir(folder, settings, self._reuse.own)
-        name = task_of(settings, self._reuse.own).compared(data)[0]
-        if workdir.has_results():
-            _LOG.info("That run has ended already.")
-            return _compared(workdir.results(), name)
-        with workdir.logging(), hosts.catching_sigterm() as should_stop:
-            if should_stop(0):
-                raise StoppedError("The same command goes on with the next run.")
-            trainer = make_trial_trainer(settings, workdir, self._reuse, data, saves_last=keep)
-            trainer.run()
-            for step in set(workdir.saved.steps()) - {trainer.total_steps}:
-                workdir.saved.delete(step)
-        return _compared(workdir.results(), name)
+        """Returns the results of `finish_run`, which must have the score that is compared."""
+        results = finish_run(settings, data, folder, self._reuse, keeps_model=keep)
+        if (name := task_of(settings, self._reuse.own).compared(data)[0]) not in results:
+            raise UserError(f"Sweeps and seeds compare the score {name}, which the task lacks.")
+        return results
+
+    def _preprocessing(self, settings: Settings, data: start.Data) -> dict[str, Any]:
+        """Returns how a classifier's images were prepared, for the results."""
+        pp, plain = settings.pp, settings.method == "linear"
+        published = self._reuse.weights(_origin(settings, len(data.classes))).preprocessing
+        evaluation = dataclasses.asdict(start.fitted_preprocessing(published, pp))
+        training = {"augment": "none" if plain else pp.augmentation, "flip": pp.flip and not plain}
+        return evaluation | training | {"resize": pp.resize}
+
+
+def finish_run(
+    settings: Settings, data: start.Data, folder: Location, cache: RunCache, *, keeps_model: bool
+) -> dict[str, Any]:
+    """Takes one of several runs to its end, if it has not got there, and returns its results."""
+    pp = dataclasses.replace(settings.pp, train=data.train.name, test=data.test.name)
+    settings = dataclasses.replace(settings, pp=pp)
+    workdir = open_workdir(folder, settings, cache.own)
+    if workdir.has_results():
+        _LOG.info("That run has ended already.")
+        return workdir.results()
+    with workdir.logging(), hosts.catching_sigterm() as should_stop:
+        if should_stop(0):
+            raise StoppedError("The same command goes on with the next run.")
+        trainer = make_trial_trainer(settings, workdir, cache, data, saves_last=keeps_model)
+        trainer.run()
+        for step in set(workdir.saved.steps()) - {trainer.total_steps}:
+            workdir.saved.delete(step)
+        storage.remove(workdir.path / saved.BEST)  # `restore_best` has made that the last step.
+    return workdir.results()
 
 
 @contextlib.contextmanager
@@ -233,20 +253,12 @@ def open_sweep_workdir(workdir: Workdir, sweep: Sweep) -> Iterator[dict[str, Any
 
 def main_score(results: Mapping[str, Any]) -> str:
     """Returns the name of the metric by which a sweep with these results has chosen."""
-    firsts = (problem.score_names[0] for problem in PROBLEMS.values())
+    firsts = (*(problem.score_names[0] for problem in PROBLEMS.values()), "miou", "box_ap")
     return next((name for name in firsts if name in results), "loss")
 
 
 def _origin(settings: Settings, classes: int) -> start.Origin:
     return start.Origin.of(settings, classes)
-
-
-def _compared(results: dict[str, Any], name: str) -> dict[str, Any]:
-    if not results.keys() >= {name, "loss"}:
-        raise UserError(
-            f"Sweeps and seeds compare the scores {name} and loss, which the task lacks."
-        )
-    return results
 
 
 def _require_unchanged(record: Location, facts: dict[str, Any], note: str = "") -> None:
@@ -271,7 +283,7 @@ def _best(trials: list[dict[str, Any]], name: str) -> Point:
     if not finished:
         raise UserError("Every trial diverged; sweep lower learning rates in a new workdir.")
     sign = 1 if is_better_lower(name) else -1
-    best = min(finished, key=lambda x: (sign * x[f"validation_{name}"], x["validation_loss"]))
+    best = min(finished, key=lambda x: (sign * x[f"validation_{name}"], x["validation_loss"] or 0))
     setting: Point = best["setting"]
     _LOG.info(
         "Chose %s, with validation %s %.4f.",
@@ -280,9 +292,3 @@ def _best(trials: list[dict[str, Any]], name: str) -> Point:
         best[f"validation_{name}"],
     )
     return setting
-
-
-def _preprocessing(settings: Settings, evaluation: Preprocessing) -> dict[str, Any]:
-    pp, plain = settings.pp, settings.method == "linear"
-    training = {"augment": "none" if plain else pp.augmentation, "flip": pp.flip and not plain}
-    return dataclasses.asdict(evaluation) | training | {"resize": pp.resize}

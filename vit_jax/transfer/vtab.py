@@ -13,7 +13,7 @@ from vit_jax.recipes.stored import stored_config
 from vit_jax.tasks.start import Data
 from vit_jax.training import run_splits
 from vit_jax.training.run import open_workdir
-from vit_jax.training.run_cache import NO_OBJECTS, UserObjects
+from vit_jax.training.run_cache import NO_OBJECTS, RunCache, UserObjects
 from vit_jax.transfer import vtab_report
 from vit_jax.transfer.sweep import SPLITS_RECORD, Splits, Sweep, open_sweep_workdir
 from vit_jax.transfer.vtab_sources import MissingTaskError, Source, check_root, open_task
@@ -32,7 +32,7 @@ def run_vtab(
 
     Its `failed` has the reason for each task that was asked for and has no score.
     """
-    workdir, sweep = open_workdir(folder, settings, own), Sweep(settings, own)
+    workdir, sweep = open_workdir(folder, settings, own), Sweep(settings, RunCache(own))
     with workdir.logging():
         sources, failed = find_ready_tasks(settings)
         with open_sweep_workdir(workdir, sweep) as heading:

@@ -109,7 +109,7 @@ def with_new_head(weights: Weights, num_classes: int, *, keep_pre_logits: bool =
         raise UserError(f"num_classes can't be negative, and is {num_classes}.")
     module, size = weights.module, weights.preprocessing.size
     if is_dense(module):
-        head = next(name for name, kind in models.HEADS.items() if type(module) is kind)
+        head = models.head_name(module) or ""
         fields = {"num_classes": num_classes}
         return dense_start.with_dense_head(weights, head, fields, seed=0, keep_classes=False)
     params, old_head = split_head(module, weights.params, size)

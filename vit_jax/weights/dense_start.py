@@ -10,7 +10,7 @@ import numpy as np
 from vit_jax import models
 from vit_jax.errors import UserError, abridged
 from vit_jax.models.params import tree
-from vit_jax.weights.weights import Weights
+from vit_jax.weights.weights import Weights, backbone_digest
 
 _LOG = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ def with_dense_head(
     if type(old) is models.HEADS.get(head):
         module, source = models.with_fields(old, **fields), tree.flatten(weights.params)
         if not keep_classes:
+            if "background_rows" in models.fields_of(module):
+                module = models.with_fields(module, background_rows=1)
             source = {x: y for x, y in source.items() if not x.startswith(module.class_layers)}
     else:
         is_dense, variables = isinstance(old, models.DenseModel), tree.as_variables(weights.params)
@@ -62,6 +64,12 @@ def with_limits(weights: Weights, short: int | None, aspect: float | None = None
     limits = (short, round(short * (aspect or old_long / old_short)))
     preprocessing = dataclasses.replace(weights.preprocessing, size=(min(limits), max(limits)))
     return dataclasses.replace(weights, preprocessing=preprocessing)
+
+
+def dense_backbone_digest(params: tree.Params) -> str:
+    """Returns a digest of a dense model's backbone, with its running statistics."""
+    variables = tree.as_variables(params)
+    return backbone_digest({name: x.get("backbone", {}) for name, x in variables.items()})
 
 
 def _layers(names: Iterable[str], depth: int) -> str:

@@ -74,6 +74,13 @@ def match_classes(
     return [found[name][0] for name in classes]
 
 
+def known_classes(classes: Sequence[str], labels: Sequence[str] | None) -> dict[int, int]:
+    """Maps each class that a model knows by name, and not by number, to that output's index."""
+    outputs_by_name = _outputs_by_name(labels or ())
+    found = (outputs_by_name.get(fold(x), []) if not x.isdecimal() else [] for x in classes)
+    return {index: outputs[0] for index, outputs in enumerate(found) if len(outputs) == 1}
+
+
 def require_same_order(classes: Sequence[str], labels: Sequence[str] | None) -> None:
     """Refuses label maps whose class names are not the model's, number for number.
 

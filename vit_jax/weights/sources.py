@@ -35,6 +35,8 @@ from vit_jax.weights.weights import Weights
 _LOG = logging.getLogger(__name__)
 
 _SUFFIX = re.compile(r"(.+)#([\w.]+)(?:=([^#/]+))?")
+_HUB_ID = re.compile(r"([A-Za-z\d][\w-]*)/\w[\w.-]*", re.ASCII)
+_FILE_ENDINGS = (".npz", ".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar", ".onnx", ".json")
 _MEANING = ("labels", "class_order", "problem")  # The suffixes that say what the outputs mean.
 _NO_TYPE = "its config lacks the key 'model_type', and timm's 'architecture'."
 
@@ -246,7 +248,15 @@ def _resolve_name(source: str) -> tuple[str, dict[str, Any]]:
         return CATALOGUE[source].address, {}
     if architectures.is_timm_name(source) and not Path(source).exists():
         return architectures.hub_address(source)
-    return source, {}
+    return (f"hf://{source}" if _is_hub_id(source) else source), {}
+
+
+def _is_hub_id(source: str) -> bool:
+    """Returns whether a source is `OWNER/NAME`, and can't be a mistyped path or catalogue name."""
+    found = _HUB_ID.fullmatch(source)
+    if not found or Path(found[1]).exists() or source.lower().endswith(_FILE_ENDINGS):
+        return False
+    return found[1] != "runs" and not any(name.startswith(f"{found[1]}/") for name in CATALOGUE)
 
 
 def _not_found(source: str) -> str:

@@ -83,7 +83,7 @@ class Weights:
             fault = "a zeroed head" if self._head else "no classification head"
             raise UserError(
                 f"These weights have {fault}, so they can't classify; fine-tune them first, with "
-                "--config=finetune --config.pretrained=SOURCE --config.dataset=DATA."
+                "`vit-jax finetune DATA --model=SOURCE --workdir=DIR`."
             )
 
 

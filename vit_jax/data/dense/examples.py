@@ -6,6 +6,7 @@ from typing import Protocol
 import cv2
 import numpy as np
 
+from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.decode import Pixels
 from vit_jax.data.dense import canvas
@@ -58,6 +59,29 @@ class Crops:
         if pp.flip and rng.random() < 0.5:
             pixels, labels = pixels[:, ::-1], labels[:, ::-1]
         return jitter_and_pad(pixels, shape, pp, rng) | {"labels": canvas.pad(labels, shape, -1)}
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeImages:
+    """Makes segmentation's examples of whole images, which are resized as in evaluation."""
+
+    like: Preprocessing
+
+    def groups(self, split: Scenes, pp: ImageSettings) -> dict[Size, list[int]]:
+        """Returns the indices of the images on each canvas."""
+        return canvas.group_by_canvas((scene.size for scene in split.scenes), self.like.size)
+
+    def draw(
+        self, scene: Scene, pixels: Pixels, shape: Size, pp: ImageSettings, rng: np.random.Generator
+    ) -> Example:
+        """Returns the randomly flipped image, with its `labels`."""
+        assert scene.read_labels
+        labels = scene.read_labels()
+        if pp.flip and rng.random() < 0.5:
+            pixels, labels = pixels[:, ::-1].copy(), labels[:, ::-1].copy()
+        view = canvas.for_evaluation(pixels, self.like.size, stretch=True, like=self.like)
+        labels = canvas.resize(labels, tuple(view["size"].tolist()), nearest=True)
+        return view | {"labels": canvas.pad(labels, shape, -1)}
 
 
 def jitter_and_pad(

@@ -46,8 +46,8 @@ def require_masks(split: Scenes) -> None:
     for scene in split.scenes:
         if not all(annotation.get("segmentation") for annotation in scene.objects):
             raise UserError(
-                f"An object in {scene.name} has no segmentation, which Mask R-CNN needs. Use "
-                "RetinaNet or DETR for boxes alone; TFDS's COCO has no masks, nor has VOC's XML."
+                f"An object in {scene.name} has no segmentation, which a model of masks needs. Use "
+                "a detector for boxes alone; TFDS's COCO has no masks, nor has VOC's XML."
             )
         for annotation in scene.objects:
             _check(annotation, scene)

@@ -15,6 +15,8 @@ from vit_jax.errors import UserError, abridged
 
 _LOG = logging.getLogger(__name__)
 
+_LEAST_VISIBLE = 0.25  # An object is dropped if a crop leaves less than this share of its box.
+
 
 def training_objects(scene: Scene) -> list[Annotation]:
     """Returns the objects that mmdetection trains on: no crowds, and no tiny or outside boxes."""
@@ -67,31 +69,49 @@ class Objects:
     def draw(
         self, scene: Scene, pixels: Pixels, shape: Size, pp: ImageSettings, rng: np.random.Generator
     ) -> Example:
-        """Returns the image, randomly flipped and shrunk down to `pp.min_scale`, with targets."""
-        short, long = self.limits
-        sides = range(short, round(short * pp.min_scale) - 1, -canvas.STRIDE)
-        size = canvas.fit_size(scene.size, (sides[rng.integers(len(sides))], long))
+        """Returns the image, randomly flipped, scaled and cropped to its canvas, with targets."""
+        size, crop = self._size_and_crop(scene, shape, pp, rng)
         flip = pp.flip and rng.random() < 0.5
 
-        def resize_and_flip(x: np.ndarray, *, nearest: bool = False) -> np.ndarray:
-            return canvas.resize(x, size, nearest=nearest)[:, :: -1 if flip else 1]
+        def transform(x: np.ndarray, *, nearest: bool = False) -> np.ndarray:
+            return canvas.resize(x, size, nearest=nearest)[:, :: -1 if flip else 1][crop]
 
-        objects = training_objects(scene)
+        objects, pixels = training_objects(scene), transform(pixels)
         boxes = np.array([x["bbox"] for x in objects]).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
         boxes = np.clip(boxes / np.tile(scene.size[::-1], 2), 0, 1)  # Corners, as fractions.
         if flip:
             boxes[:, [0, 2]] = 1 - boxes[:, [2, 0]]
-        boxes = (boxes * np.tile(size[::-1], 2)).astype(np.float32)
+        boxes = boxes * np.tile(size[::-1], 2) - np.tile([crop[1].start, crop[0].start], 2)
+        cut = np.clip(boxes, 0, np.tile(pixels.shape[1::-1], 2))
+        kept = np.flatnonzero(_areas(cut) >= _LEAST_VISIBLE * _areas(boxes))
+        objects = [objects[index] for index in kept]
+
         labels = np.array([self.category_ids.index(x["category_id"]) for x in objects], np.int32)
-        example = jitter_and_pad(resize_and_flip(pixels), shape, pp, rng)
-        example["boxes"] = canvas.pad(boxes, (self.slots,))
+        example = jitter_and_pad(pixels, shape, pp, rng)
+        example["boxes"] = canvas.pad(cut[kept].astype(np.float32), (self.slots,))
         example["labels"] = canvas.pad(labels, (self.slots,), -1)
         if self.with_masks:
             example["masks"] = np.zeros((self.slots, shape[0], shape[1] // 8), np.uint8)
             for slot, annotation in enumerate(objects):
-                mask = resize_and_flip(
-                    masks.decode_mask(masks.rle_of(annotation, scene)), nearest=True
-                )
+                mask = transform(masks.decode_mask(masks.rle_of(annotation, scene)), nearest=True)
                 example["masks"][slot] = np.packbits(canvas.pad(mask, shape), axis=-1)
         return example
+
+    def _size_and_crop(
+        self, scene: Scene, shape: Size, pp: ImageSettings, rng: np.random.Generator
+    ) -> tuple[Size, tuple[slice, slice]]:
+        """Draws the size to resize an image to, and the rows and the columns to keep of that."""
+        short, long = self.limits
+        if pp.max_scale == 1:  # As in mmdetection, the short side shrinks in steps.
+            sides = range(short, round(short * pp.min_scale) - 1, -canvas.STRIDE)
+            size = canvas.fit_size(scene.size, (sides[rng.integers(len(sides))], long))
+            return size, np.s_[0:, 0:]
+        scale = rng.uniform(pp.min_scale, pp.max_scale)
+        size = canvas.fit_size(scene.size, (short * scale, long * scale))
+        top, left = (rng.integers(max(n - m, 0) + 1) for n, m in zip(size, shape, strict=True))
+        return size, np.s_[top : top + shape[0], left : left + shape[1]]
+
+
+def _areas(boxes: np.ndarray) -> np.ndarray:
+    return np.asarray((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))

@@ -13,7 +13,7 @@ from vit_jax.data.dense import canvas, restore
 from vit_jax.export import fidelity
 from vit_jax.export.onnx import agreement, graphs, operators
 from vit_jax.models.backbone import predicts
-from vit_jax.models.dense import MaskRCNN, RetinaNet
+from vit_jax.models.dense import LightDetector, LightMasks, MaskRCNN, RetinaNet
 from vit_jax.models.inference import infer
 from vit_jax.models.params.tree import as_variables
 from vit_jax.weights.weights import Weights
@@ -58,7 +58,7 @@ def _checked_graph(weights: Weights, shape: canvas.Size) -> Any:
     module, threshold = weights.module, _KEEP_ALL
     # A box suppresses only worse ones, so the score threshold may come last, as an input. The check
     # turns it off to have objects to compare, and then it becomes a constant.
-    if type(module) in (RetinaNet, MaskRCNN):
+    if type(module) in (RetinaNet, MaskRCNN, LightDetector, LightMasks):
         threshold = np.array(module.score_threshold, np.float32)
         module = models.with_fields(module, score_threshold=0.0)
     variables, (images, sizes) = as_variables(weights.params), _probe_batch(weights, shape)

@@ -2,6 +2,9 @@
 
 from vit_jax.models.dense.base import DenseModel, Detector, Targets
 from vit_jax.models.dense.detr import DETR
+from vit_jax.models.dense.light_detector import LightDetector
+from vit_jax.models.dense.light_masks import LightMasks
+from vit_jax.models.dense.light_segmenter import LightSegmenter
 from vit_jax.models.dense.mask_rcnn import MaskRCNN
 from vit_jax.models.dense.retinanet import RetinaNet
 from vit_jax.models.dense.semantic_fpn import SemanticFPN
@@ -11,6 +14,9 @@ HEADS: dict[str, type[DenseModel]] = {
     "retinanet": RetinaNet,
     "mask_rcnn": MaskRCNN,
     "detr": DETR,
+    "light_segmenter": LightSegmenter,
+    "light_detector": LightDetector,
+    "light_masks": LightMasks,
 }
 
 __all__ = [
@@ -18,6 +24,9 @@ __all__ = [
     "HEADS",
     "DenseModel",
     "Detector",
+    "LightDetector",
+    "LightMasks",
+    "LightSegmenter",
     "MaskRCNN",
     "RetinaNet",
     "SemanticFPN",

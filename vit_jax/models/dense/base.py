@@ -70,6 +70,8 @@ class DenseModel(nn.Module):
       head_kernels: those of the head's own attention, for the log.
       published_size: the short side and the longest side of the paper's images.
       class_layers: the layers that belong to one list of classes.
+      finest_stride: the stride of the finest of the backbone's maps that the head reads. Finer
+        ones are not cached for a frozen backbone.
     """
 
     backbone: Any
@@ -79,6 +81,7 @@ class DenseModel(nn.Module):
     head_kernels: ClassVar[tuple[str, ...]] = ()
     published_size: ClassVar[tuple[int, int]] = (800, 1333)
     class_layers: ClassVar[tuple[str, ...]] = ()
+    finest_stride: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         require_maps(self.backbone)
@@ -103,19 +106,24 @@ class DenseModel(nn.Module):
         """Returns the backbone's feature maps."""
         return self.backbone.features(inputs, train=train)
 
+    def backbone_maps(self, images: Images, *, train: bool) -> list[Map]:
+        """Returns the backbone's maps, checked. Each covers the whole of the images."""
+        checks.check_images(images)
+        strides = self.strides
+        covered = whole_patches(images, strides[0]) if len(strides) == 1 else images
+        maps = self.features(covered, train=train)
+        _check_maps(maps, strides, covered, type(self.backbone).__name__)
+        return maps
+
     @nn.compact
     def stages(self, images: Images, finest: int, *, train: bool) -> list[Map]:
         """Returns feature maps with the strides from `finest` to 32.
 
         Those that the backbone lacks, as a plain ViT lacks all, are made from its coarsest.
         """
-        checks.check_images(images)
         strides, own = STRIDES[STRIDES.index(finest) :], self.strides
-        is_single = len(own) == 1
-        covered = whole_patches(images, own[0]) if is_single else images
-        maps = self.features(covered, train=train)
-        _check_maps(maps, own, covered, type(self.backbone).__name__)
-        found = {} if is_single else dict(zip(own, maps, strict=True))
+        maps = self.backbone_maps(images, train=train)
+        found = {} if len(own) == 1 else dict(zip(own, maps, strict=True))
         if lacking := tuple(stride for stride in strides if stride not in found):
             pyramid = SimplePyramid(own[-1], lacking, self.precision, name="simple_pyramid")
             found |= zip(lacking, pyramid(maps[-1], images.shape[1:3]), strict=True)
@@ -159,6 +167,16 @@ def box_errors(predicted: Array, ideal: ArrayLike, labels: Array) -> Float[Array
     """Returns each image's L1 distance, summed over the places that have an object."""
     real = (labels >= 0)[..., None]
     return jnp.where(real, abs(predicted - jnp.where(real, ideal, 0)), 0).sum(axis=(1, 2))
+
+
+def with_one_background(logits: Array, num_classes: int) -> Array:
+    """Merges the logits that follow the classes' into one, which has their summed probability."""
+    if logits.shape[-1] == num_classes + 1:
+        return logits
+    classes, rest = logits[..., :num_classes], logits[..., num_classes:]
+    largest = jax.lax.stop_gradient(rest.max(axis=-1, keepdims=True))
+    background = largest + jnp.log(jnp.exp(rest - largest).sum(axis=-1, keepdims=True))
+    return jnp.concatenate([classes, background], axis=-1)
 
 
 def propagate_nan(scores: Float[Array, "batch found"], *outputs: Array) -> Array:

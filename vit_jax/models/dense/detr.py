@@ -11,7 +11,15 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from vit_jax.errors import UserError
-from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_errors, propagate_nan
+from vit_jax.models.dense.base import (
+    Detector,
+    Sizes,
+    Targets,
+    Terms,
+    box_errors,
+    propagate_nan,
+    with_one_background,
+)
 from vit_jax.models.layers import Dense, LayerNorm, parameter, to_tokens
 from vit_jax.models.shapes import Images, Tokens
 from vit_jax.models.transformer import Attention, BlockOptions
@@ -54,7 +62,12 @@ class PostNormLayer(nn.Module):
 
 
 class DETR(Detector):
-    """Learned queries attend to the backbone's last map, and each gives one box."""
+    """Learned queries attend to the backbone's last map, and each gives one box.
+
+    Attributes:
+      background_rows: the outputs that mean "no object". A model that was fine-tuned on some of its
+        classes keeps the others among them.
+    """
 
     width: int = 256
     ffn_width: int = 2048
@@ -63,9 +76,11 @@ class DETR(Detector):
     decoder_layers: int = 6
     num_queries: int = 100
     dropout: float = 0.1
+    background_rows: int = 1
 
     head_kernels: ClassVar[tuple[str, ...]] = ("xla",)  # cuDNN is not given the padding's mask.
     class_layers: ClassVar[tuple[str, ...]] = ("classes/",)
+    finest_stride: ClassVar[int] = 32
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,7 +114,8 @@ class DETR(Detector):
             states.append(decoder(states[-1], queries, None, (x, positions, visible), train))
         y = LayerNorm(options.norm_eps, name="decoder_norm")(jnp.stack(states[1:]))
 
-        logits = dense((self.num_classes + 1,), name="classes")(y)
+        logits = dense((self.num_classes + self.background_rows,), name="classes")(y)
+        logits = with_one_background(logits, self.num_classes)
         for index in range(2):
             y = nn.relu(dense((self.width,), name=f"box_dense{index}")(y))
         return logits, nn.sigmoid(dense((4,), name="boxes")(y))

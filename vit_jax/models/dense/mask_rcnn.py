@@ -11,7 +11,15 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from vit_jax.models.dense import rpn
-from vit_jax.models.dense.base import Detector, Sizes, Targets, Terms, box_errors, propagate_nan
+from vit_jax.models.dense.base import (
+    Detector,
+    Sizes,
+    Targets,
+    Terms,
+    box_errors,
+    propagate_nan,
+    with_one_background,
+)
 from vit_jax.models.dense.necks import FPN, STRIDES
 from vit_jax.models.layers import Dense, PaddedConv, Upsample
 from vit_jax.models.shapes import Images, Map
@@ -34,13 +42,16 @@ class BoxHead(nn.Module):
     width: int
     num_classes: int
     precision: str
+    background_rows: int = 1
 
     @nn.compact
     def __call__(self, crops: Array) -> tuple[Array, Array]:
         xavier, normal = nn.initializers.xavier_uniform(), nn.initializers.normal
         x = relu(Dense((self.width,), self.precision, xavier, input_axes=3, name="dense0")(crops))
         x = relu(Dense((self.width,), self.precision, xavier, name="dense1")(x))
-        logits = Dense((self.num_classes + 1,), "float32", normal(0.01), name="classes")(x)
+        rows = self.num_classes + self.background_rows
+        logits = Dense((rows,), "float32", normal(0.01), name="classes")(x)
+        logits = with_one_background(logits, self.num_classes)
         return logits, Dense((self.num_classes, 4), "float32", normal(0.001), name="boxes")(x)
 
 
@@ -66,6 +77,7 @@ class MaskRCNN(Detector):
     Attributes:
       rpn_samples: the anchors of an image that the proposals' losses read.
       roi_samples: the regions of an image that the box head trains on. Up to a quarter are objects.
+      background_rows: the outputs that mean "no object", as in `DETR`.
     """
 
     fpn_channels: int = 256
@@ -80,6 +92,7 @@ class MaskRCNN(Detector):
     test_proposals: int = 1000
     score_threshold: float = 0.05
     nms_iou: float = 0.5
+    background_rows: int = 1
 
     predicts_masks: ClassVar[bool] = True
     class_layers: ClassVar[tuple[str, ...]] = (
@@ -89,7 +102,9 @@ class MaskRCNN(Detector):
     def setup(self) -> None:
         self.neck = FPN(self.fpn_channels, self.precision, "subsampled")
         self.rpn_head = rpn.RpnHead(self.rpn_channels, self.precision)
-        self.box_head = BoxHead(self.box_head_width, self.num_classes, self.precision)
+        self.box_head = BoxHead(
+            self.box_head_width, self.num_classes, self.precision, self.background_rows
+        )
         self.mask_head = MaskHead(self.mask_head_channels, self.num_classes, self.precision)
 
     def __call__(self, inputs: Images, *, train: bool) -> tuple[list[Map], list[Map], list[Map]]:

@@ -65,6 +65,7 @@ class RetinaNet(Detector):
     nms_iou: float = 0.5
 
     class_layers: ClassVar[tuple[str, ...]] = ("class_tower/output/",)
+    finest_stride: ClassVar[int] = 8
 
     def setup(self) -> None:
         checks.check_choice(self, "candidate_rule", ("anchors", "pairs"))

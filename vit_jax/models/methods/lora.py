@@ -14,7 +14,7 @@ import numpy as np
 from vit_jax.config import lists
 from vit_jax.config.settings import LoraSettings
 from vit_jax.errors import UserError
-from vit_jax.models.backbone import Size, channels_of, size_of
+from vit_jax.models.backbone import Size, channels_of, is_dense, size_of
 from vit_jax.models.fields import is_built_in, without_scan_or_remat
 from vit_jax.models.layers import Dense
 from vit_jax.models.params.tree import Params, as_variables, flatten, nest
@@ -38,6 +38,8 @@ def with_adapters(
     wanted = {layer for target in targets for layer in _LAYERS[target]}
     kernels = [name for name in sorted(flat) if name.endswith("/kernel")]
     layers = [name.removesuffix("/kernel") for name in kernels if name.split("/")[-2] in wanted]
+    if is_dense(module):  # Its head is trained whole.
+        layers = [layer for layer in layers if layer.startswith("backbone/")]
     if module is not None and not is_built_in(module):
         adaptable = _adaptable_layers(module, params, size)
         layers = [layer for layer in layers if layer in adaptable]

@@ -91,6 +91,7 @@ class FeatureCache:
     def __init__(self) -> None:
         self._extractors = functools.lru_cache(maxsize=8)(Extractor)
         self._features: dict[Any, Features] = {}
+        self._shared: dict[Any, Any] = {}
 
     def under(self, weights: Weights, settings: Settings) -> Callable[[Split], Features]:
         """Returns a function that gives a split's features under these weights."""
@@ -128,6 +129,12 @@ class FeatureCache:
             return self._features[key]
 
         return features_of
+
+    def shared(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Returns another kind of cache, such as a dense task's. Only the last key's is kept."""
+        if key not in self._shared:
+            self._shared = {key: make()}
+        return self._shared[key]
 
     def forget(self) -> None:
         """Drops the stored features. Call it between one data set and the next."""

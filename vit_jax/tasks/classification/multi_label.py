@@ -122,7 +122,7 @@ class MultiLabelScorer(WholeSplitScorer):
             self.table.append((name, int(truth.sum()), *map(float, (*ranks, f1))))
         if len(self.table) == 1:
             raise UserError("No class has both positives and negatives among the scored images.")
-        if unscored:
+        if unscored and not self.is_resample:
             _LOG.warning("Not scored, as all images or none have it: %s.", abridged(unscored))
         means = np.mean([row[2:] for row in self.table[1:]], axis=0).tolist()
         losses = np.logaddexp(0, self.outputs) - labels * self.outputs

@@ -23,7 +23,7 @@ from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
-_L2, _MARGIN = FewshotSettings().l2, 2.0
+_L2, MARGIN = FewshotSettings().l2, 2.0
 _TRIES = 10  # For each image that is wanted.
 
 
@@ -78,7 +78,7 @@ def with_probe(
 def probe(
     x: Float[np.ndarray, "points width"], labels: Int[np.ndarray, " points"], classes: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """Fits a kernel and a bias, with which the true class's logit leads the mean by `_MARGIN`.
+    """Fits a kernel and a bias, with which the true class's logit leads the mean by `MARGIN`.
 
     That leaves the head unsure, so every image still gives a gradient. It is the same for features
     in any units.
@@ -92,5 +92,5 @@ def probe(
     margin = np.einsum("pw,wp->", x - mean, kernel[:, labels]) / len(x)
     if margin < 1e-9:
         return None
-    kernel *= _MARGIN / margin
+    kernel *= MARGIN / margin
     return kernel, -mean @ kernel

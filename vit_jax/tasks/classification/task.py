@@ -21,7 +21,7 @@ from vit_jax.metrics.scorer import Scorer
 from vit_jax.models.head import Scaling, can_scale_head
 from vit_jax.tasks import start
 from vit_jax.tasks.base import Context, Evaluation, Task
-from vit_jax.tasks.classification import ridge_head_init, speedups
+from vit_jax.tasks.classification import probe_head_init, ridge_head_init, speedups
 from vit_jax.tasks.classification.calibration import FEWEST, calibration_split, never_drawn
 from vit_jax.tasks.classification.features import loader_for
 from vit_jax.tasks.classification.multi_label import MultiLabel
@@ -46,7 +46,7 @@ class Classify(Task):
 
     config_keys: ClassVar[frozenset[str]] = start.CROP_KEYS | {
         *("aug.", "loss", "label_smoothing", "class_balance", "calibrate", "metrics"),
-        *("reset_head", "head_shots", "merged_share", "resolution_schedule"),
+        *("reset_head", "head_shots", "probe_images", "merged_share", "resolution_schedule"),
         "model.patch_drop_rate",
     }
 
@@ -70,13 +70,16 @@ class Classify(Task):
         outputs = tuple(self.outputs(data.classes))
         problem = problem_of(data.dataset) if outputs == data.classes else "single_label"
         probed = bool(settings.head_shots) and (problem, outputs) == ("single_label", data.classes)
+        probed = probed or bool(settings.probe_images)
         weights = start.first_weights(settings, outputs, read, problem, zero_head=probed)
         return speedups.with_merged_share(weights, settings)
 
     def fitted_weights(
         self, settings: Settings, data: start.Data, weights: Weights, context: Context
     ) -> Weights:
-        """Replaces a zero head by a ridge probe, if `head_shots` is set."""
+        """Fits the head to the data, if `probe_images` or `head_shots` is set."""
+        if settings.probe_images:
+            return self._with_probe(settings, data, weights, context)
         if not settings.head_shots:
             return weights
         obstacle = ridge_head_init.why_unavailable(weights, data.classes)
@@ -179,6 +182,23 @@ class Classify(Task):
             task, loader, 64, scorer, partial(scorer.write, loader.split, outputs, names, out)
         )
 
+    def _with_probe(
+        self, settings: Settings, data: start.Data, weights: Weights, context: Context
+    ) -> Weights:
+        is_linear = can_scale_head(weights.module, weights.preprocessing.size)
+        if not is_linear or weights.labels != data.classes:
+            reason = "the model does not end in a dense layer with the data's classes"
+            unused_keys.report_unused(settings, "probe_images", reason)
+            return weights
+        images = data.train
+        if settings.probe_images < images.size:
+            images = images.subset("the head's start", _shots(settings, data, context))
+        scaling = self._problem(settings, weights).fitted(data.train, can_scale=True).scaling
+        features_of = context.features.under(weights, settings)
+        return probe_head_init.with_probe(
+            weights, images, features_of, scaling, leaves_unsure=settings.method != "linear"
+        )
+
     def _problem(self, settings: Settings, weights: Weights) -> Problem:
         model = weights.module, weights.preprocessing, range(weights.module.num_classes)
         return PROBLEMS[weights.problem](
@@ -195,7 +215,8 @@ def _never_drawn(settings: Settings, data: start.Data, context: Context, feed: A
     steps = range(context.total_steps)
     if len(steps) * settings.batch >= data.train.size or data.owner is None:
         return None
-    shots = _shots(settings, data, context) if problem_of(data.dataset) == "single_label" else []
+    has_shots = settings.probe_images or problem_of(data.dataset) == "single_label"
+    shots = _shots(settings, data, context) if has_shots else []
     drawn = [*shots, *feed.drawn(settings.batch, settings.seed, steps, settings.aug)]
     spare = never_drawn(data.train, drawn)
     seen = data.train.subset(data.train.name, sorted({*drawn}))
@@ -203,7 +224,9 @@ def _never_drawn(settings: Settings, data: start.Data, context: Context, feed: A
 
 
 def _shots(settings: Settings, data: start.Data, context: Context) -> list[int]:
-    """Returns the indices of the training images on which `head_shots` fits the head."""
+    """Returns the indices of the training images on which the head is first fitted."""
+    if settings.probe_images:
+        return probe_head_init.choose_examples(data.train, settings.probe_images, settings.seed)
     shots, draws = settings.head_shots, context.total_steps * settings.batch
     if not shots:
         return []

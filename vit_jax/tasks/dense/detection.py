@@ -9,6 +9,7 @@ from typing import Any
 from vit_jax.config.settings import Settings
 from vit_jax.data.dense import masks, objects
 from vit_jax.data.dense.examples import Examples
+from vit_jax.data.dense.hold_out import WithHoldOut
 from vit_jax.data.dense.source import Scenes
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
@@ -34,7 +35,13 @@ class Detect(DenseTask):
         data = super().data(settings, given)
         train = objects.for_training(data.train, keep_empty=settings.pp.keep_empty)
         objects.slots_for(train, settings.pp.max_objects, "--config.pp.max_objects")
-        return Data.of(data.dataset, data.classes, train, data.test)
+        is_divided = isinstance(data.dataset, WithHoldOut)
+        dataset = data.dataset.training_on(train) if is_divided else data.dataset
+        return Data.of(dataset, data.classes, train, data.test)
+
+    def compared(self, data: Data) -> tuple[str, ...]:
+        """Returns the names of the metrics that a sweep reports, if the model has them."""
+        return score_names(with_masks=True)
 
     def has_classes(self, weights: Weights, data: Data) -> bool:
         """Returns whether the weights have the data's classes, with or without its placeholder."""

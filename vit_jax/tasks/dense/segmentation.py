@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from vit_jax.config.settings import Settings
-from vit_jax.data.dense.examples import Crops, Examples
+from vit_jax.data.dense.examples import Crops, Examples, WholeImages
 from vit_jax.data.dense.source import Scenes
 from vit_jax.data.source import Address
 from vit_jax.metrics.miou import MeanIouScorer
 from vit_jax.metrics.scorer import Scorer
 from vit_jax.tasks.base import Evaluation
 from vit_jax.tasks.dense.task import DenseTask
+from vit_jax.tasks.start import Data
 from vit_jax.visualize.mistakes import write_confusion
 from vit_jax.weights.labels import require_same_order
 from vit_jax.weights.weights import Weights
@@ -25,15 +26,21 @@ class Segment(DenseTask):
 
     target = "pixels"
     config_keys = DenseTask.config_keys | {
-        *("head.num_classes", "head.ignore_label", "class_table", "pp.crop_width", "pp.max_scale")
+        *("head.num_classes", "head.ignore_label", "class_table", "pp.crop_width")
     }
+
+    def compared(self, data: Data) -> tuple[str, ...]:
+        """Returns the names of the metrics that a sweep reports."""
+        return ("miou", "pixel_accuracy")
 
     def fields(self, split: Scenes) -> dict[str, Any]:
         """Returns the data's ignored label, which is saved with the weights."""
         return {"ignore_label": split.ignore_label}
 
     def examples(self, settings: Settings, split: Scenes, weights: Weights) -> Examples:
-        """Returns what makes random crops of the images and their label maps."""
+        """Returns what makes random crops, or whole images if their maps are to be cached."""
+        if settings.method == "linear" and settings.pp.has_few_views:
+            return WholeImages(weights.preprocessing)
         return Crops(weights.preprocessing.size)
 
     def score_names(self, weights: Weights) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """What segmentation and detection share. Their losses are the modules' own."""
 
 import abc
+import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,18 +18,22 @@ from vit_jax.config.settings import Settings
 from vit_jax.data.augment.on_device import on_canvas
 from vit_jax.data.datasets import open_source
 from vit_jax.data.dense.examples import Examples
+from vit_jax.data.dense.hold_out import WithHoldOut
 from vit_jax.data.dense.loader import DenseLoader
-from vit_jax.data.dense.source import Scenes
+from vit_jax.data.dense.source import Scenes, evaluation_split
+from vit_jax.data.pipeline.loader import Feed
 from vit_jax.data.source import Address, checked_splits
 from vit_jax.metrics.scorer import Scorer
 from vit_jax.models.backbone import backbone_of, predicts
 from vit_jax.models.dense import Targets
 from vit_jax.models.params.tree import Params, as_variables
 from vit_jax.tasks.base import Context, Evaluation, Task
+from vit_jax.tasks.dense import frozen
 from vit_jax.tasks.forward import Forward
 from vit_jax.tasks.job import Arrays, Job, Losses
 from vit_jax.tasks.start import Data, Origin, ReadWeights, variant_of
-from vit_jax.weights.dense_start import with_dense_head, with_limits
+from vit_jax.weights.class_rows import with_matching_rows
+from vit_jax.weights.dense_start import dense_backbone_digest, with_dense_head, with_limits
 from vit_jax.weights.weights import Weights, initialise_weights
 
 _LOG = logging.getLogger(__name__)
@@ -37,10 +43,14 @@ _CURVES = ("miou", "pixel_accuracy", "box_ap", "box_ap50", "mask_ap", "mask_ap50
 
 @dataclasses.dataclass(frozen=True)
 class DensePrediction:
-    """A dense model's bound task. Each `image` lies on a canvas, and `size` is its size there."""
+    """A dense model's bound task. Each `image` lies on a canvas, and `size` is its size there.
+
+    A backbone that `is_frozen` runs as in evaluation, or not at all if the batch has its maps.
+    """
 
     module: models.DenseModel
     preprocessing: Preprocessing
+    is_frozen: bool = False
 
     def losses(self, params: Params, batch: Arrays, key: Array) -> Losses:
         """Returns each image's training loss, as the module defines it."""
@@ -48,16 +58,21 @@ class DensePrediction:
         targets = Targets(batch["size"], batch["mask"], batch["labels"], **objects)
         images = on_canvas(batch["image"], batch["size"], self.preprocessing)
         model = Forward(self.module, params, key)
-        return model.with_sown(model(images, targets, method="losses"), len(images))
+        with self._backbone_for(batch):
+            return model.with_sown(model(images, targets, method="losses"), len(images))
 
     def scores(self, params: Params, batch: Arrays) -> dict[str, Array]:
         """Returns the predictions on the canvas, for a `Scorer` to compare with annotations."""
         images = on_canvas(batch["image"], batch["size"], self.preprocessing)
-        return self.module.apply(as_variables(params), images, batch["size"], method="predict")  # type: ignore[return-value]
+        with self._backbone_for(batch):
+            return self.module.apply(as_variables(params), images, batch["size"], method="predict")  # type: ignore[return-value]
 
     def scalars(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Returns the main metrics, for the run's curves."""
         return {name: metrics[name] for name in _CURVES if name in metrics}
+
+    def _backbone_for(self, batch: Arrays) -> contextlib.AbstractContextManager[None]:
+        return frozen.frozen_backbone(batch) if self.is_frozen else contextlib.nullcontext()
 
 
 class DenseTask(Task):
@@ -69,7 +84,15 @@ class DenseTask(Task):
     """
 
     config_keys: ClassVar[frozenset[str]] = frozenset(
-        {"head.", "reset_head", "pp.max_aspect", "pp.min_scale", "pp.jitter"}
+        {
+            "head.",
+            "reset_head",
+            "pp.max_aspect",
+            "pp.min_scale",
+            "pp.max_scale",
+            "pp.jitter",
+            "cache_mb",
+        }
     )
     freezes_statistics: ClassVar[bool] = False
 
@@ -95,7 +118,11 @@ class DenseTask(Task):
         head, pp = settings.head, settings.pp
         address = Address(settings.dataset or "", *folders, head.num_classes, head.ignore_label)
         address = address._replace(class_table=settings.class_table)
+        address = address._replace(wants_masks=models.predicts_masks(head.name))
         dataset = open_source(address, self.target, given)
+        if not (pp.test or evaluation_split(dataset)) and pp.train == "train":
+            _LOG.info("The data has no evaluation split, so a tenth of it is `test`.")
+            dataset = WithHoldOut.of(dataset)
         train, test = checked_splits(dataset, pp.train, pp.test)
         return Data.of(dataset, train.classes, train, test)
 
@@ -106,12 +133,14 @@ class DenseTask(Task):
         fields["num_classes"] = len(data.classes)
         if origin.seed is None:
             _LOG.info("Starting from %s.", origin.name)
-            weights = read(origin)
+            weights = published = read(origin)
             can_freeze = "frozen_statistics" in models.fields_of(backbone_of(weights.module))
             if can_freeze and settings.model.frozen_statistics is None:
                 fields["frozen_statistics"] = self.freezes_statistics
             keep = weights.labels == data.classes and not settings.reset_head
             weights = with_dense_head(weights, head, fields, seed=settings.seed, keep_classes=keep)
+            if not (keep or settings.reset_head):
+                weights = with_matching_rows(weights, published, data.classes)
         else:
             _LOG.info("Starting %s on %s from scratch.", head, origin.name)
             module = models.with_head(variant_of(settings), head)
@@ -130,10 +159,24 @@ class DenseTask(Task):
                 "image(s) with a rare shape. A lower pp.max_aspect pads them to a common one.",
                 unseen,
             )
-        task = DensePrediction(weights.module, weights.preprocessing)
-        test = loader_for(data.test, weights, settings.workers, loader=settings.loader)
+        task = DensePrediction(weights.module, weights.preprocessing, settings.method == "linear")
+        train = _with_cached_maps(feed, settings, weights, context)
+        test, _ = self.scoring(settings, data, data.test, weights, context)
         scorer, names = self.scorer(data.test, weights, context.folder), self.score_names(weights)
-        return Job(task, feed, test, steps, scorer=scorer, score_names=names)
+        return Job(task, train, test, steps, scorer=scorer, score_names=names)
+
+    def scoring(
+        self, settings: Settings, data: Data, split: Scenes, weights: Weights, context: Context
+    ) -> tuple[Feed, Callable[[], Scorer]]:
+        """Returns a split's whole images, and what makes a scorer that writes no files."""
+        feed = loader_for(split, weights, settings.workers, loader=settings.loader)
+        feed = _with_cached_maps(feed, settings, weights, context)
+        return feed, self.scorer(split, weights, None)
+
+    def open_for(self, weights: Weights, address: Address) -> Any:
+        """Opens the data set. For a model of masks, PNG maps are taken to number objects."""
+        wants_masks = getattr(weights.module, "predicts_masks", False)
+        return super().open_for(weights, address._replace(wants_masks=wants_masks))
 
     def evaluation(
         self, weights: Weights, dataset: Any, split: str, out: Path | None
@@ -146,6 +189,18 @@ class DenseTask(Task):
             self.scorer(scenes, weights, out),
         )
         return Evaluation(task, loader_for(scenes, weights), jax.device_count(), scorer())
+
+
+def _with_cached_maps(
+    loader: DenseLoader, settings: Settings, weights: Weights, context: Context
+) -> Any:
+    """Returns a feed with the maps of a frozen backbone if they can be reused, or else `loader`."""
+    if settings.method != "linear" or not settings.pp.has_few_views:
+        return loader
+    key = (models.with_fields(weights.module, num_classes=1), weights.preprocessing)
+    key += (dense_backbone_digest(weights.params), settings.cache_mb)  # type: ignore[assignment]
+    make = functools.partial(frozen.BackboneMaps, weights, settings.cache_mb)
+    return frozen.MapFeed(loader, context.features.shared(key, make))
 
 
 def loader_for(

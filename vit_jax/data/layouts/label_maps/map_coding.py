@@ -117,6 +117,11 @@ def choose_coding(
     # Class numbers.
     if not count and (coloured := [x.path for x in maps if x.kind == "colours"]):
         raise UserError(f"{coloured[0]} is in colours; {_NAME_A_TABLE}.")
+    # Once the ignored value is stated, values with no gap can only be classes. Soft edges leave
+    # gaps, or run up to white.
+    are_numbered = found == {*range(first, first + len(found))} and 1 < len(found) < 254
+    if not count and ignored is not None and are_numbered:
+        return choose_coding(maps, table, len(found), ignored)
     if not count:
         raise UserError(
             f"The label maps have the values {abridged([*map(str, sorted(found))], 12)}, and no "

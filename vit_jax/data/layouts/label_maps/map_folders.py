@@ -26,6 +26,12 @@ class SplitFiles(NamedTuple):
     table_folders: tuple[Path, ...] = ()
     fault: str | None = None
 
+    def is_mostly_paired(self) -> bool:
+        """Returns whether most of the maps are named after an image."""
+        images, maps = find_files.by_stem(self.images), find_files.by_stem(self.maps)
+        suffix = _common_suffix(images, maps)
+        return sum(stem + suffix in maps for stem in images) > len(maps) / 2
+
     def pairs(self) -> list[tuple[Path, Path]]:
         """Returns each image with its label map, and refuses a file that has no partner."""
         if self.fault:
@@ -46,12 +52,8 @@ def find_splits(folder: Path) -> dict[str, SplitFiles]:
         raise UserError(f"There is no folder {folder}.")
     subfolders = find_files.subfolders(folder)
     images, maps = find_files.first_of(subfolders, _IMAGES), _maps_folder(subfolders)
-    if images and maps and (found := find_files.subfolders(maps)):
-        beside = find_files.subfolders(images)
-        splits = {name: _from_two_folders(beside.get(name), path) for name, path in found.items()}
-        if any(map(find_files.is_split, splits)):
-            return splits
-        return find_files.single_split(_from_two_folders(images, maps)) | splits
+    if images and maps and find_files.subfolders(maps):
+        return paired_splits(images, maps)
     splits = {}
     for whole_name, path in subfolders.items():
         name = whole_name.removesuffix("_images")
@@ -67,6 +69,23 @@ def find_splits(folder: Path) -> dict[str, SplitFiles]:
             "SPLIT/masks, or X_mask.png beside each image, or VOC's SegmentationClass."
         )
     return splits
+
+
+def paired_splits(images: Path, maps: Path) -> dict[str, SplitFiles]:
+    """Returns the splits of a folder of images and one of maps, which may have a subfolder each."""
+    beside, found = find_files.subfolders(images), find_files.subfolders(maps)
+    splits = {name: _from_two_folders(beside.get(name), path) for name, path in found.items()}
+    if any(map(find_files.is_split, splits)):
+        return splits
+    return find_files.single_split(_from_two_folders(images, maps)) | splits
+
+
+def has_label_maps(folder: Path) -> bool:
+    """Returns whether a folder has a map for most of the images of some split."""
+    try:
+        return any(split.is_mostly_paired() for split in find_splits(folder).values())
+    except UserError:
+        return False
 
 
 def _common_suffix(images: dict[str, Path], maps: dict[str, Path]) -> str:

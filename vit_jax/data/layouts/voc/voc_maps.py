@@ -28,23 +28,7 @@ class VocMaps(LabelMaps):
     layout = "Pascal VOC label maps"
 
     def _find_splits(self, folder: Path) -> Mapping[str, SplitFiles]:
-        subfolders = find_files.subfolders(folder)
-        if not (image_folder := find_files.first_of(subfolders, voc_files.IMAGE_FOLDERS)):
-            raise UserError(f"{folder} has SegmentationClass, and needs the images in JPEGImages.")
-        images = find_files.by_stem(find_files.images_under(image_folder))
-        maps = find_files.by_stem(find_files.images_under(subfolders["segmentationclass"]))
-
-        def files(stems: list[str], fault: str | None = None) -> SplitFiles:
-            # The added dot stands for an ending, so that a stem with dots in it stays whole.
-            found = [{f"{x}.": paths[x] for x in stems if x in paths} for paths in (images, maps)]
-            return SplitFiles(found[0], found[1], fault=fault)
-
-        splits = {}
-        for name, path in voc_files.find_image_lists(folder, "segmentation").items():
-            stems = voc_files.read_image_list(path, maps)
-            missing = abridged([stem for stem in stems if stem not in maps], 3)
-            splits[name] = files(stems, missing and f"{path} lists images with no map: {missing}.")
-        return find_files.with_train_alias(splits) or find_files.single_split(files([*maps]))
+        return find_splits(folder, "segmentationclass")
 
     def _choose_coding(
         self, maps: Maps, table: ClassTable | None, count: int | None, ignored: int | None
@@ -69,6 +53,29 @@ class VocMaps(LabelMaps):
         stems = {find_files.stem_of(path.name) for path in self._maps} & xmls.keys()
         names = {x["label"] for stem in stems for x in voc_files.read_xml(xmls[stem]).objects}
         return names == {*_CLASSES[1:]}
+
+
+def find_splits(folder: Path, name_of_maps: str) -> Mapping[str, SplitFiles]:
+    """Pairs VOC's images with the maps in one of its subfolders, which is named in lower case."""
+    subfolders = find_files.subfolders(folder)
+    if not (image_folder := find_files.first_of(subfolders, voc_files.IMAGE_FOLDERS)):
+        raise UserError(
+            f"{folder} has {subfolders[name_of_maps].name}, and needs the images in JPEGImages."
+        )
+    images = find_files.by_stem(find_files.images_under(image_folder))
+    maps = find_files.by_stem(find_files.images_under(subfolders[name_of_maps]))
+
+    def files(stems: list[str], fault: str | None = None) -> SplitFiles:
+        # The added dot stands for an ending, so that a stem with dots in it stays whole.
+        found = [{f"{x}.": paths[x] for x in stems if x in paths} for paths in (images, maps)]
+        return SplitFiles(found[0], found[1], fault=fault)
+
+    splits = {}
+    for name, path in voc_files.find_image_lists(folder, "segmentation").items():
+        stems = voc_files.read_image_list(path, maps)
+        missing = abridged([stem for stem in stems if stem not in maps], 3)
+        splits[name] = files(stems, missing and f"{path} lists images with no map: {missing}.")
+    return find_files.with_train_alias(splits) or find_files.single_split(files([*maps]))
 
 
 def open_layout(address: Address) -> VocMaps | None:

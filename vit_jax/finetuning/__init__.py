@@ -1,0 +1,1 @@
+"""`vit-jax finetune`, which chooses a run's settings from the data, the weights and the machine."""

@@ -1,0 +1,90 @@
+"""Chooses how to fine-tune a classifier. docs/finetune.md gives the reasons."""
+
+import functools
+import statistics
+from collections.abc import Callable
+
+from vit_jax import models
+from vit_jax.data.source import problem_of
+from vit_jax.finetuning import budget, mirroring
+from vit_jax.finetuning.choices import Keys, Plan, Situation, best_step_keys, optimizer_keys
+from vit_jax.models.backbone import is_resizable
+from vit_jax.models.cost import multiply_accumulates
+from vit_jax.models.head import can_scale_head
+from vit_jax.models.params.tree import abstract_params
+from vit_jax.tasks.classification.task import PROBLEMS
+
+USUAL_MINUTES = 10
+
+_HEAD_LR = 1e-3
+_SMALL, _LARGE = 500, 10_000  # Training images.
+_EPOCHS, _FEWEST_STEPS = 10, 200  # A run needs no more than the longer of these.
+_WANTED_EPOCHS = 8  # Small images are enlarged only as far as leaves time for so many.
+_SIDES = (224, 192, 160, 128, 96)
+_LARGEST_PROBE = 1_000_000  # Images times outputs. Fitting more takes minutes.
+
+
+def plan(situation: Situation) -> Plan:
+    """Returns the plan for a classifier."""
+    given, data, weights = situation.given, situation.data, situation.weights
+    images, problem = data.train.size, problem_of(data.dataset)
+    cost = functools.cache(functools.partial(_image_cost, weights.module))
+    side = given.get("pp.crop") or _image_side(situation, cost)
+    passes = situation.work / cost(side) - data.test.size  # Forward passes of one image each.
+
+    most_probed = min(max(_LARGEST_PROBE // len(data.classes), 1000), 2 * _LARGE)
+    probed = min(images, most_probed)
+    if probed > passes:  # There is no time to see every image even once.
+        probed = int(min(probed, max(passes / 2, 5 * len(data.classes))))
+    draws = max(passes - probed, 0) / budget.TRAINING_COST
+    can_probe = can_scale_head(models.with_fields(weights.module, num_classes=2), (side, side))
+    # Less than an epoch of fine-tuning gains less than a validation split would cost the probe.
+    only_probes = can_probe and probed == images and draws < images
+    method = given.get("method", "linear" if only_probes else "full")
+
+    wanted = 16 if images < _SMALL else 32 if images < _LARGE else 64
+    batch = given.get("batch") or budget.whole_batch(wanted, situation.settings)
+    keys = optimizer_keys(situation, method, batch, _HEAD_LR)
+    keys |= {"pp.crop": side, "pp.min_area": 1.0, "probe_images": probed if can_probe else 0}
+    if not given.keys() & {"pp.resize", "pp.crop_fraction"}:
+        keys["pp.squash_eval"] = True  # A crop could cut off what the label is about.
+    if "head_shots" in given:
+        keys["probe_images"] = 0
+    asks_for_steps = given.keys() & {"total_steps", "epochs", "base_lr", "sweep", "keep_best"}
+    if method == "linear" and keys["probe_images"] == images and not asks_for_steps:
+        return Plan(keys | {"base_lr": 0.0}, 1, checks_mirror=False, takes_steps=False)
+
+    keys |= best_step_keys(situation, PROBLEMS[problem].score_names[0]) | {"calibrate": True}
+    steps = max(_EPOCHS * images // batch, _FEWEST_STEPS)
+    if method == "linear":
+        return Plan(keys, steps, checks_mirror=False, takes_steps=False)
+    if images >= _LARGE:
+        keys |= _for_large_sets(epochs=draws / images)
+    checks_mirror = mirroring.sample_size(len(data.classes), images) < passes / 8
+    return Plan(keys, max(min(steps, int(draws / batch)), 10), checks_mirror)
+
+
+def _for_large_sets(epochs: float) -> Keys:
+    """Returns weight averaging and, if images will be seen often, augmentation.
+
+    Mixup mixes the labels as it mixes the images, so unlike a crop it can't make a label wrong.
+    """
+    return {"ema_decay": 0.99} | ({"aug.mixup": 0.2} if epochs >= 5 else {})
+
+
+def _image_side(situation: Situation, cost: Callable[[int], float]) -> int:
+    """Returns the weights' own image size, or a smaller one for images that have less detail."""
+    module, own = situation.weights.module, min(situation.weights.preprocessing.size)
+    if not is_resizable(module):
+        return own
+    native = statistics.median(min(shape[:2]) for shape in situation.data.train.sample_shapes())
+    stride = module.strides[-1]
+    smaller = (round(side / stride) * stride for side in _SIDES if side >= min(2 * native, 224))
+    sides = [own, *(side for side in smaller if 0 < side < own)]
+    needed = _WANTED_EPOCHS * budget.TRAINING_COST * situation.data.train.size
+    return next((side for side in sides if needed * cost(side) <= situation.work), sides[-1])
+
+
+def _image_cost(module: models.Classifier, side: int) -> float:
+    """Returns the multiply-accumulates of one image's forward pass."""
+    return max(multiply_accumulates(module, abstract_params(module, (side, side)), (side, side)), 1)

@@ -1,0 +1,142 @@
+"""Checks whether mirroring an image keeps its label.
+
+It does if each class looks the same in a mirror. So we describe each example and its mirror image,
+and take the difference. For cats those differences point every way, since cats face both ways. For
+arrows that point left they agree with each other. One class whose differences agree is enough to
+turn mirroring off, and so is one with too few examples to tell.
+"""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from vit_jax.data.damage import UnreadableImageError
+from vit_jax.data.dense.objects import training_objects
+from vit_jax.data.dense.source import Scene, Scenes
+from vit_jax.data.source import Split
+from vit_jax.tasks.classification.features import Features
+from vit_jax.weights.weights import Weights
+
+_FEWEST, _MOST = 4, 20  # Examples of each class.
+_MOST_SCENES = 200
+_THUMBNAIL = (12, 12)
+_TRIALS, _LEVEL = 500, 0.02  # Of the test, in which each difference gets a random sign.
+
+
+class Verdict(NamedTuple):
+    """Whether to mirror, and a clause that says why."""
+
+    mirrors: bool
+    reason: str
+
+
+def sample_size(classes: int, images: int) -> int:
+    """Returns the most mirror images whose features the check of a classifier computes."""
+    return min(_MOST * max(classes, 2), images)
+
+
+def check_classes(
+    train: Split, weights: Weights, features_of: Callable[[Split], Features]
+) -> Verdict:
+    """Checks a classifier's data, by the pixels and by the pretrained model's features."""
+    groups = _examples_by_class(train, weights)
+    if rare := [name for name, members in groups.items() if len(members) < _FEWEST]:
+        return Verdict(False, f"{rare[0]} has too few images to check it on")
+    chosen = sorted({*itertools.chain(*groups.values())})
+    sample = train.subset("the mirror check", chosen)
+    readable = sample.with_pixel_options(weights.preprocessing.pixel_options)
+
+    def read_mirrored(index: int) -> tuple[np.ndarray, int]:
+        pixels, label = readable.read(index)
+        return pixels[:, ::-1].copy(), label
+
+    mirrored = Split(
+        "its mirror images", sample.size, read_mirrored, f"{sample.fingerprint} mirror"
+    )
+    plain, thumbnails = features_of(sample), np.zeros((sample.size, 3 * np.prod(_THUMBNAIL)))
+    for index in np.flatnonzero(plain.failures == "").tolist():
+        thumbnails[index] = _asymmetry(readable.read(index)[0])
+    features = (plain.values - features_of(mirrored).values) * (plain.failures == "")[:, None]
+    rows = {name: np.searchsorted(chosen, members) for name, members in groups.items()}
+    return _verdict([(name, x[rows[name]]) for name in rows for x in (features, thumbnails)])
+
+
+def check_scenes(train: Scenes) -> Verdict:
+    """Checks dense data, by the look and by the position of one region of each class an image."""
+    looks, positions = collections.defaultdict(list), collections.defaultdict(list)
+    for index in np.random.default_rng(0).permutation(train.size)[:_MOST_SCENES].tolist():
+        with contextlib.suppress(UnreadableImageError):
+            pixels, scene = train.read(index)
+            for label, (x, y, width, height) in _regions(scene, train.category_ids, index):
+                looks[label].append(_asymmetry(pixels[y : y + height, x : x + width]))
+                positions[label].append([x + width / 2 - scene.size[1] / 2])
+    names = {label: f"the class {train.classes[label]!r}" for label in looks}
+    if not looks or min(map(len, looks.values())) < 2 * _FEWEST:
+        return Verdict(False, "a class is in too few images to check it on")
+    return _verdict([(names[n], np.array(x[n])) for n in sorted(looks) for x in (looks, positions)])
+
+
+def _examples_by_class(train: Split, weights: Weights) -> dict[str, Sequence[int]]:
+    """Returns some images of each class, or of each target's high values and low ones."""
+    names, order = weights.labels or (), np.random.default_rng(0).permutation(train.size)
+    labels, indices = [], []
+    for index in order[: 10 * _MOST * len(names)].tolist():
+        with contextlib.suppress(UnreadableImageError):
+            labels.append(train.label(index))
+            indices.append(index)
+    found = np.array(labels)
+    if weights.problem == "regression":
+        ranked = np.array(indices)[found.argsort(axis=0)].T
+        count = min(_MOST, len(indices) // 2)
+        ends = {"low": ranked[:, :count], "high": ranked[:, ::-1][:, :count]}
+        return {f"a {end} {x!r}": ends[end][n] for end in ends for n, x in enumerate(names)}
+    has = found > 0.5 if found.ndim > 1 else found[:, None] == np.arange(len(names))
+    return {f"the class {x!r}": np.array(indices)[has[:, n]][:_MOST] for n, x in enumerate(names)}  # type: ignore[misc]
+
+
+def _regions(
+    scene: Scene, category_ids: Sequence[int], seed: int
+) -> Iterator[tuple[int, Iterable[int]]]:
+    """Yields each class in an image, with the box of a random object or of its largest region."""
+    if not scene.read_labels:
+        objects = training_objects(scene)
+        shuffled = (objects[n] for n in np.random.default_rng(seed).permutation(len(objects)))
+        for number, (x, y, width, height) in {
+            x["category_id"]: x["bbox"] for x in shuffled
+        }.items():
+            box = (max(int(x), 0), max(int(y), 0), int(width), int(height))
+            yield category_ids.index(number), box
+        return
+    labels = scene.read_labels()
+    for label in np.unique(labels[labels >= 0]).tolist():
+        regions = cv2.connectedComponentsWithStats((labels == label).astype(np.uint8))[2][1:]
+        yield label, regions[regions[:, cv2.CC_STAT_AREA].argmax(), :4].tolist()
+
+
+def _asymmetry(pixels: np.ndarray) -> np.ndarray:
+    """Returns a thumbnail less its mirror image."""
+    small = cv2.resize(pixels, _THUMBNAIL, interpolation=cv2.INTER_AREA).astype(float)
+    return np.ravel(small - small[:, ::-1])
+
+
+def _verdict(differences: Sequence[tuple[str, np.ndarray]]) -> Verdict:
+    """Tests whether any set of differences agrees more than it would with random signs."""
+    rng, found, by_chance = np.random.default_rng(0), [], []
+    for _, x in differences:
+        directions = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-6)
+        cosines = directions @ directions.T
+        np.fill_diagonal(cosines, 0)
+        cosines /= max(np.sqrt(2 * np.square(cosines).sum()), 1e-6)  # Chance has a deviation of 1.
+        signs = rng.choice([-1.0, 1.0], (_TRIALS, len(x)))
+        found.append(cosines.sum())
+        by_chance.append(((signs @ cosines) * signs).sum(axis=1))
+    if max(found) > np.quantile(np.max(by_chance, axis=0), 1 - _LEVEL) + 1e-6:
+        return Verdict(
+            False, f"{differences[found.index(max(found))][0]} looks different in a mirror"
+        )
+    return Verdict(True, "every class looks the same in a mirror")

@@ -80,6 +80,9 @@ def plan(situation: Situation, mirrors: bool) -> Plan:
         if method == "linear"
         else {"pp.min_scale": 0.7, "pp.max_scale": 1.4}
     )
+    if method == "linear" and head in kinds.HEADS.values() and not is_trained:
+        # With no augmentation, these keep a fresh head from learning its images by heart.
+        keys |= {"head.dropout": 0.3, "ema_decay": 0.99}
     if kind != "segmentation":
         keys |= _detector_keys(situation, module)
 

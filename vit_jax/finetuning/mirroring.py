@@ -3,7 +3,7 @@
 It does if each class looks the same in a mirror. So we describe each example and its mirror image,
 and take the difference. For cats those differences point every way, since cats face both ways. For
 arrows that point left they agree with each other. One class whose differences agree is enough to
-turn mirroring off, and so is one with too few examples to tell.
+turn mirroring off, and so are too few examples to tell.
 """
 
 import collections
@@ -23,7 +23,9 @@ from vit_jax.tasks.classification.features import Features
 from vit_jax.weights.weights import Weights
 
 _FEWEST, _MOST = 4, 20  # Examples of each class.
+_MOST_UNCHECKED = 0.05  # The share of the examples that may be in classes with fewer.
 _MOST_SCENES = 200
+_FAINT = 0.05  # So many scenes would show even uneven lighting, which changes no label.
 _THUMBNAIL = (12, 12)
 _TRIALS, _LEVEL = 500, 0.02  # Of the test, in which each difference gets a random sign.
 
@@ -45,8 +47,9 @@ def check_classes(
 ) -> Verdict:
     """Checks a classifier's data, by the pixels and by the pretrained model's features."""
     groups = _examples_by_class(train, weights)
-    if rare := [name for name, members in groups.items() if len(members) < _FEWEST]:
-        return Verdict(False, f"{rare[0]} has too few images to check it on")
+    sizes = np.array([len(members) for members in groups.values()])
+    if sizes[sizes < _FEWEST].sum() >= _MOST_UNCHECKED * sizes.sum():
+        return Verdict(False, "the classes have too few images to check it on")
     chosen = sorted({*itertools.chain(*groups.values())})
     sample = train.subset("the mirror check", chosen)
     readable = sample.with_pixel_options(weights.preprocessing.pixel_options)
@@ -62,7 +65,7 @@ def check_classes(
     for index in np.flatnonzero(plain.failures == "").tolist():
         thumbnails[index] = _asymmetry(readable.read(index)[0])
     features = (plain.values - features_of(mirrored).values) * (plain.failures == "")[:, None]
-    rows = {name: np.searchsorted(chosen, members) for name, members in groups.items()}
+    rows = {name: np.searchsorted(chosen, x) for name, x in groups.items() if len(x)}
     return _verdict([(name, x[rows[name]]) for name in rows for x in (features, thumbnails)])
 
 
@@ -78,7 +81,7 @@ def check_scenes(train: Scenes) -> Verdict:
     names = {label: f"the class {train.classes[label]!r}" for label in looks}
     if not looks or min(map(len, looks.values())) < 2 * _FEWEST:
         return Verdict(False, "a class is in too few images to check it on")
-    return _verdict([(names[n], np.array(x[n])) for n in sorted(looks) for x in (looks, positions)])
+    return _verdict([(names[n], np.array(x[n])) for n in sorted(looks) for x in (looks, positions)], _FAINT)
 
 
 def _examples_by_class(train: Split, weights: Weights) -> dict[str, Sequence[int]]:
@@ -124,16 +127,20 @@ def _asymmetry(pixels: np.ndarray) -> np.ndarray:
     return np.ravel(small - small[:, ::-1])
 
 
-def _verdict(differences: Sequence[tuple[str, np.ndarray]]) -> Verdict:
-    """Tests whether any set of differences agrees more than it would with random signs."""
+def _verdict(differences: Sequence[tuple[str, np.ndarray]], faint: float = 0.0) -> Verdict:
+    """Tests whether any set of differences agrees more than it would with random signs.
+
+    A set whose mean cosine is under `faint` passes, however sure that agreement is.
+    """
     rng, found, by_chance = np.random.default_rng(0), [], []
     for _, x in differences:
         directions = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-6)
         cosines = directions @ directions.T
         np.fill_diagonal(cosines, 0)
+        is_faint = cosines.sum() < faint * len(x) * (len(x) - 1)
         cosines /= max(np.sqrt(2 * np.square(cosines).sum()), 1e-6)  # Chance has a deviation of 1.
         signs = rng.choice([-1.0, 1.0], (_TRIALS, len(x)))
-        found.append(cosines.sum())
+        found.append(-np.inf if is_faint else cosines.sum())
         by_chance.append(((signs @ cosines) * signs).sum(axis=1))
     if max(found) > np.quantile(np.max(by_chance, axis=0), 1 - _LEVEL) + 1e-6:
         return Verdict(

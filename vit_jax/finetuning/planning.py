@@ -174,7 +174,8 @@ def _length_keys(
     is_given = request.given.keys() & {"total_steps", "epochs"}
     steps = job.total_steps if is_given else plan.steps
     # Choosing among many steps on a few images mostly chooses noise, and many images take long.
-    validations = 4 if 200 <= held <= steps * settings.batch / 10 else 2
+    enough = 50 if settings.head.name else 200  # A dense image has many objects or regions.
+    validations = 4 if enough <= held <= steps * settings.batch / 10 else 2
 
     if request.minutes and plan.takes_steps:
         with _quietly():

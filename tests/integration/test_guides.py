@@ -15,18 +15,14 @@ pytestmark = pytest.mark.slow
 SMALL = {"total_steps": 2, "warmup_steps": 0, "batch": 4}
 # What each recipe needs besides, to start from tiny weights in place of published ones.
 SMALLER = {
-    "finetune": {"pretrained": FIXTURES / "export_timm", "pp__crop": 8},
     "small_data": {},
-    "semantic_fpn": {"pretrained": "tiny.npz", "pp__crop": 32, "head__ignore_label": 255},
-    "retinanet": {"pretrained": "tiny.npz", "pp__crop": 48},
 }
 
 
 @pytest.fixture
-def files(tmp_path, monkeypatch, backbone):
+def files(tmp_path, monkeypatch):
     """Makes small stand-ins for the files that the guides name, in the current folder."""
     monkeypatch.chdir(tmp_path)
-    shutil.copy(backbone, "tiny.npz")
     shutil.copy(ROOT / "docs/attention.jpg", "photo.jpg")
     colour_folders(tmp_path / "flowers", 20)
     colour_folders(tmp_path / "cifar10/train", 4)
@@ -39,10 +35,13 @@ def files(tmp_path, monkeypatch, backbone):
 
 
 def made_small(arguments):
+    if arguments[0] == "finetune":
+        keys = SMALL | {"pp__crop": 8 if arguments[1] == "flowers/" else 32}
+        arguments = [x.replace("label=11", "label=255") for x in arguments if "minutes" not in x]
+        return [*arguments, f"--model={FIXTURES / 'export_timm'}", *flags_of(**keys)]
     recipe = re.search(r"--config=(\w+)", " ".join(arguments))
     if not recipe:
         return arguments
-    arguments = [x.replace(":resnet18", ":testing") for x in arguments]
     return [*arguments, *flags_of(**SMALL, **SMALLER[recipe[1]])]
 
 

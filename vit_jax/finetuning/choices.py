@@ -86,5 +86,13 @@ def best_step_keys(situation: Situation, metric: str) -> Keys:
     return {"keep_best": metric, "restore_best": True}
 
 
+def averaging_keys(situation: Situation, steps: int, batch: int) -> Keys:
+    """Returns the key for weight averaging, unless the average would reach back to the start."""
+    given = situation.given
+    if "epochs" in given:
+        steps = given["epochs"] * situation.data.train.size / batch
+    return {"ema_decay": 0.99} if (given.get("total_steps") or steps) >= 500 else {}
+
+
 def _rounded(value: float) -> float:
     return float(f"{value:.2g}")

@@ -7,7 +7,13 @@ from collections.abc import Callable
 from vit_jax import models
 from vit_jax.data.source import problem_of
 from vit_jax.finetuning import budget, mirroring
-from vit_jax.finetuning.choices import Keys, Plan, Situation, best_step_keys, optimizer_keys
+from vit_jax.finetuning.choices import (
+    Plan,
+    Situation,
+    averaging_keys,
+    best_step_keys,
+    optimizer_keys,
+)
 from vit_jax.models.backbone import is_resizable
 from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.head import can_scale_head
@@ -58,18 +64,13 @@ def plan(situation: Situation) -> Plan:
     steps = max(_EPOCHS * images // batch, _FEWEST_STEPS)
     if method == "linear":
         return Plan(keys, steps, checks_mirror=False, takes_steps=False)
+    steps = max(min(steps, int(draws / batch)), 10)
     if images >= _LARGE:
-        keys |= _for_large_sets(epochs=draws / images)
+        keys |= averaging_keys(situation, steps, batch)
+        if draws >= 5 * images:  # Unlike a crop, mixup can't make a label wrong.
+            keys["aug.mixup"] = 0.2
     checks_mirror = mirroring.sample_size(len(data.classes), images) < passes / 8
-    return Plan(keys, max(min(steps, int(draws / batch)), 10), checks_mirror)
-
-
-def _for_large_sets(epochs: float) -> Keys:
-    """Returns weight averaging and, if images will be seen often, augmentation.
-
-    Mixup mixes the labels as it mixes the images, so unlike a crop it can't make a label wrong.
-    """
-    return {"ema_decay": 0.99} | ({"aug.mixup": 0.2} if epochs >= 5 else {})
+    return Plan(keys, steps, checks_mirror)
 
 
 def _image_side(situation: Situation, cost: Callable[[int], float]) -> int:

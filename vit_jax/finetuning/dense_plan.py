@@ -9,7 +9,14 @@ from vit_jax import models
 from vit_jax.data.dense import canvas
 from vit_jax.data.dense.objects import training_objects
 from vit_jax.finetuning import budget, kinds
-from vit_jax.finetuning.choices import Keys, Plan, Situation, best_step_keys, optimizer_keys
+from vit_jax.finetuning.choices import (
+    Keys,
+    Plan,
+    Situation,
+    averaging_keys,
+    best_step_keys,
+    optimizer_keys,
+)
 from vit_jax.models.backbone import backbone_of
 from vit_jax.models.cost import cost_by_area
 from vit_jax.weights.labels import known_classes
@@ -80,9 +87,6 @@ def plan(situation: Situation, mirrors: bool) -> Plan:
         if method == "linear"
         else {"pp.min_scale": 0.7, "pp.max_scale": 1.4}
     )
-    if method == "linear" and head in kinds.HEADS.values() and not is_trained:
-        # With no augmentation, these keep a fresh head from learning its images by heart.
-        keys |= {"head.dropout": 0.3, "ema_decay": 0.99}
     if kind != "segmentation":
         keys |= _detector_keys(situation, module)
 
@@ -93,6 +97,9 @@ def plan(situation: Situation, mirrors: bool) -> Plan:
     else:
         draws = work / cost.of_training(method)
     steps = min(max(_EPOCHS * images // batch, _FEWEST_STEPS), int(draws / batch))
+    if method == "linear" and head in kinds.HEADS.values() and not is_trained:
+        # With no augmentation, these keep a fresh head from learning its images by heart.
+        keys |= {"head.dropout": 0.3} | averaging_keys(situation, steps, batch)
     return Plan(keys, max(steps, 10))
 
 

@@ -81,7 +81,9 @@ def check_scenes(train: Scenes) -> Verdict:
     names = {label: f"the class {train.classes[label]!r}" for label in looks}
     if not looks or min(map(len, looks.values())) < 2 * _FEWEST:
         return Verdict(False, "a class is in too few images to check it on")
-    return _verdict([(names[n], np.array(x[n])) for n in sorted(looks) for x in (looks, positions)], _FAINT)
+    return _verdict(
+        [(names[n], np.array(x[n])) for n in sorted(looks) for x in (looks, positions)], _FAINT
+    )
 
 
 def _examples_by_class(train: Split, weights: Weights) -> dict[str, Sequence[int]]:

@@ -24,8 +24,9 @@ def situation_of(train, test, work, head=None, **given):
     return Situation(given, settings, Data(CLASSES, train, test), weights, work)
 
 
-def classifier_keys(images, side, work, **given):
+def classifier_keys(images, side, work, class_sizes=None, **given):
     train = types.SimpleNamespace(size=images, sample_shapes=lambda: {(side, side, 3)})
+    train.class_sizes = class_sizes
     test = types.SimpleNamespace(size=100)
     return classifier_plan.plan(situation_of(train, test, work, **given)).keys
 
@@ -37,8 +38,13 @@ def test_a_classifier_s_plan_follows_the_data_and_the_time():
     assert photos["layer_decay"] ** 4 == pytest.approx(0.055, rel=0.05)
     hurried, large = classifier_keys(1000, 500, 2e12), classifier_keys(50_000, 500, 1e16)
     assert (hurried["method"], "keep_best" in hurried) == ("linear", False)
-    assert (large["ema_decay"], large["aug.mixup"], large["probe_images"]) == (0.99, 0.2, 20_000)
+    assert (large["ema_decay"], large["aug.mixup"], large["probe_images"]) == (0.99, 0.8, 20_000)
     assert classifier_keys(1000, 500, 1e13, base_lr=1e-3)["head_lr_scale"] == 1
+
+
+def test_classes_are_balanced_only_if_chance_explains_their_sizes():
+    assert classifier_keys(100, 500, 1e14, (55, 45))["class_balance"] == "weights"
+    assert "class_balance" not in classifier_keys(100, 500, 1e14, (80, 20))
 
 
 def test_a_dense_backbone_is_trained_only_if_there_is_time():

@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from vit_jax import models
 from vit_jax.data.source import problem_of
@@ -65,12 +65,26 @@ def plan(situation: Situation) -> Plan:
     if method == "linear":
         return Plan(keys, steps, checks_mirror=False, takes_steps=False)
     steps = max(min(steps, int(draws / batch)), 10)
+    if draws >= 5 * images:  # Unlike a crop, mixup can't make a label wrong.
+        keys["aug.mixup"] = 0.4 if images < _LARGE else 0.8
     if images >= _LARGE:
         keys |= averaging_keys(situation, steps, batch)
-        if draws >= 5 * images:  # Unlike a crop, mixup can't make a label wrong.
-            keys["aug.mixup"] = 0.2
+    if problem == "single_label" and _differ_only_by_chance(data.train.class_sizes):
+        keys["class_balance"] = "weights"
     checks_mirror = mirroring.sample_size(len(data.classes), images) < passes / 8
     return Plan(keys, steps, checks_mirror)
+
+
+def _differ_only_by_chance(class_sizes: Sequence[int] | None) -> bool:
+    """Returns whether unequal class sizes look like a random draw from equally common classes.
+
+    The differences are then noise, which the model should not learn.
+    """
+    from scipy import stats  # Importing it takes a noticeable time.
+
+    if not class_sizes or len(set(class_sizes)) == 1:
+        return False
+    return bool(stats.chisquare(class_sizes).pvalue > 0.05)
 
 
 def _image_side(situation: Situation, cost: Callable[[int], float]) -> int:

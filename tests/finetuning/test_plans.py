@@ -26,7 +26,7 @@ def situation_of(train, test, work, head=None, **given):
 
 def classifier_keys(images, side, work, class_sizes=None, **given):
     train = types.SimpleNamespace(size=images, sample_shapes=lambda: {(side, side, 3)})
-    train.class_sizes = class_sizes
+    train.class_sizes, train.read_label = class_sizes, None
     test = types.SimpleNamespace(size=100)
     return classifier_plan.plan(situation_of(train, test, work, **given)).keys
 

@@ -4,6 +4,8 @@ import functools
 import statistics
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from vit_jax import models
 from vit_jax.data.source import problem_of
 from vit_jax.finetuning import budget, mirroring
@@ -69,10 +71,18 @@ def plan(situation: Situation) -> Plan:
         keys["aug.mixup"] = 0.4 if images < _LARGE else 0.8
     if images >= _LARGE:
         keys |= averaging_keys(situation, steps, batch)
-    if problem == "single_label" and _differ_only_by_chance(data.train.class_sizes):
+    if problem == "single_label" and _differ_only_by_chance(_class_sizes(situation)):
         keys["class_balance"] = "weights"
     checks_mirror = mirroring.sample_size(len(data.classes), images) < passes / 8
     return Plan(keys, steps, checks_mirror)
+
+
+def _class_sizes(situation: Situation) -> Sequence[int] | None:
+    """Returns the number of training images in each class, unless counting them would be slow."""
+    train, count = situation.data.train, len(situation.data.classes)
+    if train.class_sizes or train.size >= _LARGE or not train.read_label:
+        return train.class_sizes
+    return np.bincount(train.labels(), minlength=count).tolist()
 
 
 def _differ_only_by_chance(class_sizes: Sequence[int] | None) -> bool:
@@ -84,7 +94,7 @@ def _differ_only_by_chance(class_sizes: Sequence[int] | None) -> bool:
 
     if not class_sizes or len(set(class_sizes)) == 1:
         return False
-    return bool(stats.chisquare(class_sizes).pvalue > 0.05)
+    return bool(stats.chisquare(class_sizes).pvalue > 0.02)
 
 
 def _image_side(situation: Situation, cost: Callable[[int], float]) -> int:

@@ -37,8 +37,10 @@ class _Regions(NamedTuple):
 
 def pyramid_level(boxes: Float[Array, "*boxes 4"], levels: int) -> Int[Array, "*boxes"]:
     """Returns the level that suits each box's size, counted from the finest (FPN's Eq. 1)."""
-    level = jnp.floor(jnp.log2(jnp.sqrt(area(boxes)) / _FINEST_SIDE + 1e-6))
-    return jnp.clip(level, 0, levels - 1).astype(int)
+    # This is the floor of a logarithm, written as comparisons because ONNX export lacks `log2`.
+    ratio = jnp.sqrt(area(boxes)) / _FINEST_SIDE + 1e-6
+    passed = ((ratio >= 2**level).astype(int) for level in range(1, levels))
+    return sum(passed, jnp.zeros(ratio.shape, int))
 
 
 @hardware.replaceable

@@ -10,6 +10,7 @@ from tests.scenes import coco_folder, open_objects
 from vit_jax.metrics import intervals
 from vit_jax.metrics.average_precision import AveragePrecision
 from vit_jax.tasks.classification.regression import RegressionScorer
+from vit_jax.training.evaluation import format_metrics
 
 
 @pytest.mark.parametrize(("right", "count"), [(0, 5), (17, 20), (20, 20), (700, 1000)])
@@ -49,3 +50,9 @@ def test_a_resample_s_ap_is_that_of_pycocotools_on_the_repeated_images(tmp_path)
     expected = scored(resample)[1]
     assert 0 < expected["box_ap"] < 1
     assert scored(range(6))[0].resampler().score(resample) == pytest.approx(expected)
+
+
+def test_the_summary_has_each_score_with_its_interval_and_nothing_else():
+    results = {"examples": 9, "skipped": 0, "cross_entropy": 0.5, "start_validation_top1": 0.1}
+    results |= {"intervals": {"cross_entropy": [0.25, 0.75]}, "cross_validation": {}}
+    assert format_metrics(results) == "cross_entropy 0.5000 [0.250, 0.750] on 9 images"

@@ -30,7 +30,8 @@ _LOG = logging.getLogger(__name__)
 
 # The results whose names start with one of these are left out of the one-line summary.
 _NOT_SUMMARISED = re.compile(
-    "examples|skipped|train_|collapsed_|stopped_|best[/_]|start_|fewshot/|iou/|intervals$|cross_"
+    "examples|skipped|train_|collapsed_|stopped_|best[/_]|fewshot/|iou/"
+    "|start_validation_|intervals$|cross_validation$"
 )
 _MOST_LOGGED = 41  # A heading, and a screen of classes.
 

@@ -161,7 +161,7 @@ class DenseTask(Task):
             )
         task = DensePrediction(weights.module, weights.preprocessing, settings.method == "linear")
         train = _with_cached_maps(feed, settings, weights, context)
-        test, _ = self.scoring(settings, data, data.test, weights, context)
+        test = _evaluation_feed(data.test, settings, weights, context)
         scorer, names = self.scorer(data.test, weights, context.folder), self.score_names(weights)
         return Job(task, train, test, steps, scorer=scorer, score_names=names)
 
@@ -169,9 +169,9 @@ class DenseTask(Task):
         self, settings: Settings, data: Data, split: Scenes, weights: Weights, context: Context
     ) -> tuple[Feed, Callable[[], Scorer]]:
         """Returns a split's whole images, and what makes a scorer that writes no files."""
-        feed = loader_for(split, weights, settings.workers, loader=settings.loader)
-        feed = _with_cached_maps(feed, settings, weights, context)
-        return feed, self.scorer(split, weights, None)
+        return _evaluation_feed(split, settings, weights, context), self.scorer(
+            split, weights, None
+        )
 
     def open_for(self, weights: Weights, address: Address) -> Any:
         """Opens the data set. For a model of masks, PNG maps are taken to number objects."""
@@ -189,6 +189,12 @@ class DenseTask(Task):
             self.scorer(scenes, weights, out),
         )
         return Evaluation(task, loader_for(scenes, weights), jax.device_count(), scorer())
+
+
+def _evaluation_feed(split: Scenes, settings: Settings, weights: Weights, context: Context) -> Any:
+    """Returns the batches on which a run scores a split."""
+    loader = loader_for(split, weights, settings.workers, loader=settings.loader)
+    return _with_cached_maps(loader, settings, weights, context)
 
 
 def _with_cached_maps(

@@ -34,9 +34,9 @@ def test_only_labels_that_ignore_the_direction_are_mirrored():
     rng = np.random.default_rng(0)
     directions = np.arange(40) % 2
     images = [wedge(rng, x) for x in directions]
-    assert verdict_on(images, np.arange(40) // 20).mirrors
+    assert verdict_on(images, np.arange(40) // 20).is_on
     assert "looks different in a mirror" in verdict_on(images, directions).reason
-    assert not verdict_on(images, directions[:, None] * 90.0, "regression").mirrors
+    assert not verdict_on(images, directions[:, None] * 90.0, "regression").is_on
     assert "too few" in verdict_on(images[:22], np.arange(22) // 20).reason
 
 
@@ -46,4 +46,4 @@ def test_an_object_that_is_always_on_one_side_is_not_mirrored(monkeypatch, sides
     lung = {"area": 100, "iscrowd": 0, "category_id": 1}
     objects = [[lung | {"bbox": [sides[n % 2], 0, 10, 10]}] for n in range(20)]
     scenes = [Scene(str(n), (20, 50), bytes, objects=x) for n, x in enumerate(objects)]
-    assert mirroring.check_scenes(Scenes("train", scenes, ("lung",), "", (1,))).mirrors == mirrors
+    assert mirroring.check_scenes(Scenes("train", scenes, ("lung",), "", (1,))).is_on == mirrors

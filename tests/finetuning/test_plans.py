@@ -43,7 +43,7 @@ def test_a_classifier_s_plan_follows_the_data_and_the_time():
 
 
 def test_classes_are_balanced_only_if_chance_explains_their_sizes():
-    assert classifier_keys(100, 500, 1e14, (55, 45))["class_balance"] == "weights"
+    assert classifier_keys(100, 500, 1e14, (55, 45))["class_balance"] == "logits"
     assert "class_balance" not in classifier_keys(100, 500, 1e14, (80, 20))
 
 

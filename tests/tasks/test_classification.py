@@ -265,6 +265,20 @@ def test_class_weights_are_scikit_learns_and_weigh_the_loss():
     )
 
 
+def test_logit_adjustment_leaves_a_blind_model_with_no_favourite_class(backbone, tmp_path):
+    rng = np.random.default_rng(0)
+    noise = [rng.integers(256, size=(8, 8, 3), dtype=np.uint8) for _ in range(220)]
+    pairs = [(image, int(n % 10 == 0)) for n, image in enumerate(noise)]
+    keys = {"pretrained": str(backbone), "batch": 50, "total_steps": 20, "base_lr": 0.01}
+    keys |= {"probe_images": 200, "class_balance": "logits", "calibrate": False}
+    vit_jax.train("finetune:linear", tmp_path, keys, data={"train": pairs[20:], "test": pairs[:20]})
+    model = vit_jax.load(tmp_path)
+    logits = np.asarray(model(model.preprocess(noise)))
+    assert abs(np.mean(logits[:, 0] - logits[:, 1])) < 0.3  # The sizes alone would give 2.2.
+    with pytest.raises(UserError, match="one label for each image"):
+        balanced(task_of(MultiLabel, 2), split_of(np.eye(2)), "logits")
+
+
 def test_balanced_sampling_draws_each_class_alike_and_resumes():
     split = split_of(np.array([0] * 90 + [1] * 9 + [2]))
     _, chances = balanced(task_of(SingleLabel, 3), split, "sampling")

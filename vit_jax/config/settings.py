@@ -327,7 +327,7 @@ class Settings:
     split_column: str | None = None
     group_column: str | None = None
     class_table: str | None = None
-    class_balance: Literal["none", "weights", "sampling"] = "none"
+    class_balance: Literal["none", "weights", "sampling", "logits"] = "none"
 
     # Choosing and reporting.
     keep_best: str | None = None

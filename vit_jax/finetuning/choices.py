@@ -16,6 +16,7 @@ from vit_jax.weights.weights import Weights
 
 Keys = dict[str, Any]  # Values under dotted config keys.
 
+FEWEST_STEPS = 10  # No run that takes steps is planned shorter, whatever the time.
 FEWEST_TO_VALIDATE = 20  # Of fewer training images, none is set aside to choose a step.
 _LORA_LR = 5e-4
 
@@ -45,13 +46,22 @@ class Plan(NamedTuple):
     Attributes:
       steps: the length of the run if neither the user nor `--minutes` decides it.
       checks_mirror: whether there is time to find out if mirroring keeps the labels.
+      checks_crops: whether to find out the same for random crops, and to use them if they do.
       takes_steps: is false if the probe is the whole model, so that more time would not help.
     """
 
     keys: Keys
     steps: int
     checks_mirror: bool = True
+    checks_crops: bool = False
     takes_steps: bool = True
+
+
+class Verdict(NamedTuple):
+    """Whether to use an augmentation, and a clause that says why."""
+
+    is_on: bool
+    reason: str
 
 
 def optimizer_keys(situation: Situation, method: str, batch: int, head_lr: float) -> Keys:

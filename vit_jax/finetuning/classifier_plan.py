@@ -10,6 +10,7 @@ from vit_jax import models
 from vit_jax.data.source import problem_of
 from vit_jax.finetuning import budget, mirroring
 from vit_jax.finetuning.choices import (
+    FEWEST_STEPS,
     Plan,
     Situation,
     averaging_keys,
@@ -26,9 +27,10 @@ USUAL_MINUTES = 10
 
 _HEAD_LR = 1e-3
 _SMALL, _LARGE = 500, 10_000  # Training images.
-_EPOCHS, _FEWEST_STEPS = 10, 200  # A run needs no more than the longer of these.
+_EPOCHS, _USUAL_STEPS = 10, 200  # A run needs no more than the longer of these.
 _WANTED_EPOCHS = 8  # Small images are enlarged only as far as leaves time for so many.
 _SIDES = (224, 192, 160, 128, 96)
+_CROP_KEYS = {"pp.augment", "pp.min_area", "pp.resize", "pp.crop_fraction", "pp.squash_eval"}
 _LARGEST_PROBE = 1_000_000  # Images times outputs. Fitting more takes minutes.
 
 
@@ -58,23 +60,25 @@ def plan(situation: Situation) -> Plan:
         keys["pp.squash_eval"] = True  # A crop could cut off what the label is about.
     if "head_shots" in given:
         keys["probe_images"] = 0
+    if problem == "single_label" and _differ_only_by_chance(_class_sizes(situation)):
+        keys["class_balance"] = "logits"
     asks_for_steps = given.keys() & {"total_steps", "epochs", "base_lr", "sweep", "keep_best"}
     if method == "linear" and keys["probe_images"] == images and not asks_for_steps:
         return Plan(keys | {"base_lr": 0.0}, 1, checks_mirror=False, takes_steps=False)
 
     keys |= best_step_keys(situation, PROBLEMS[problem].score_names[0]) | {"calibrate": True}
-    steps = max(_EPOCHS * images // batch, _FEWEST_STEPS)
+    steps = max(_EPOCHS * images // batch, _USUAL_STEPS)
     if method == "linear":
         return Plan(keys, steps, checks_mirror=False, takes_steps=False)
-    steps = max(min(steps, int(draws / batch)), 10)
-    if draws >= 5 * images:  # Unlike a crop, mixup can't make a label wrong.
-        keys["aug.mixup"] = 0.4 if images < _LARGE else 0.8
+    steps = max(min(steps, int(draws / batch)), FEWEST_STEPS)
+    can_overfit = draws >= 5 * images
+    if can_overfit:  # Unlike a crop, mixup can't make a label wrong.
+        keys["aug.mixup"] = 0.2 if images < _LARGE else 0.8
     if images >= _LARGE:
         keys |= averaging_keys(situation, steps, batch)
-    if problem == "single_label" and _differ_only_by_chance(_class_sizes(situation)):
-        keys["class_balance"] = "weights"
     checks_mirror = mirroring.sample_size(len(data.classes), images) < passes / 8
-    return Plan(keys, steps, checks_mirror)
+    checks_crops = can_overfit and not given.keys() & _CROP_KEYS
+    return Plan(keys, steps, checks_mirror, checks_crops)
 
 
 def _class_sizes(situation: Situation) -> Sequence[int] | None:

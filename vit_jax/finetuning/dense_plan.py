@@ -10,6 +10,7 @@ from vit_jax.data.dense import canvas
 from vit_jax.data.dense.objects import training_objects
 from vit_jax.finetuning import budget, kinds
 from vit_jax.finetuning.choices import (
+    FEWEST_STEPS,
     Keys,
     Plan,
     Situation,
@@ -25,7 +26,7 @@ USUAL_MINUTES = 20
 
 _METRICS = {"segmentation": "miou", "detection": "box_ap", "instances": "mask_ap"}
 _SIDES = range(640, 223, -canvas.STRIDE)
-_EPOCHS, _FEWEST_STEPS = 50, 1000  # A run needs no more than the longer of these.
+_EPOCHS, _USUAL_STEPS = 50, 1000  # A run needs no more than the longer of these.
 _FULL_EPOCHS = 15  # The backbone is trained only if there is time for so many.
 _MAPS_SHARE = 0.45  # Of the work, for computing a frozen backbone's maps.
 # On a CPU, a light head's step is bound by memory, and takes as long as so much work for a pixel.
@@ -96,11 +97,11 @@ def plan(situation: Situation, mirrors: bool) -> Plan:
         draws = max(once, min(work / (cost.backbone + cost.head), images))
     else:
         draws = work / cost.of_training(method)
-    steps = min(max(_EPOCHS * images // batch, _FEWEST_STEPS), int(draws / batch))
+    steps = min(max(_EPOCHS * images // batch, _USUAL_STEPS), int(draws / batch))
     if method == "linear" and head in kinds.HEADS.values() and not is_trained:
         # With no augmentation, these keep a fresh head from learning its images by heart.
         keys |= {"head.dropout": 0.3} | averaging_keys(situation, steps, batch)
-    return Plan(keys, max(steps, 10))
+    return Plan(keys, max(steps, FEWEST_STEPS))
 
 
 def _aspect(aspects: np.ndarray) -> float:

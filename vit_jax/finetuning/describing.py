@@ -1,7 +1,9 @@
 """Puts a plan into a few plain sentences."""
 
+from collections.abc import Mapping
+
 from vit_jax.config.settings import Settings
-from vit_jax.finetuning.mirroring import Verdict
+from vit_jax.finetuning.choices import Verdict
 from vit_jax.models.families import family_of
 from vit_jax.training.loop import RunSetup
 
@@ -12,7 +14,7 @@ def describe(
     kind: str,
     settings: Settings,
     setup: RunSetup,
-    verdict: Verdict,
+    verdicts: Mapping[str, Verdict],
     seconds: float | None,
     minutes: float | None,
 ) -> list[str]:
@@ -36,7 +38,10 @@ def describe(
     lines += [
         f"Training: {_what_trains(settings, setup)}.",
         f"Length: {steps} steps of {settings.batch} images, which is {epochs:.1f} epochs.",
-        f"Mirroring: {'on' if verdict.mirrors else 'off'}, because {verdict.reason}.",
+        *(
+            f"{name}: {'on' if x.is_on else 'off'}, because {x.reason}."
+            for name, x in verdicts.items()
+        ),
     ]
     if seconds and minutes:
         is_over = seconds > 1.1 * 60 * minutes

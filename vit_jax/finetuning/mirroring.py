@@ -10,7 +10,6 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -19,6 +18,7 @@ from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.dense.objects import training_objects
 from vit_jax.data.dense.source import Scene, Scenes
 from vit_jax.data.source import Split
+from vit_jax.finetuning.choices import Verdict
 from vit_jax.tasks.classification.features import Features
 from vit_jax.weights.weights import Weights
 
@@ -28,13 +28,6 @@ _MOST_SCENES = 200
 _FAINT = 0.05  # So many scenes would show even uneven lighting, which changes no label.
 _THUMBNAIL = (12, 12)
 _TRIALS, _LEVEL = 500, 0.02  # Of the test, in which each difference gets a random sign.
-
-
-class Verdict(NamedTuple):
-    """Whether to mirror, and a clause that says why."""
-
-    mirrors: bool
-    reason: str
 
 
 def sample_size(classes: int, images: int) -> int:

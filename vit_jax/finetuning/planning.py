@@ -13,10 +13,17 @@ from vit_jax import models
 from vit_jax.config.schema import as_dict, typed_values, with_values
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
-from vit_jax.finetuning import budget, classifier_plan, dense_plan, kinds, mirroring, timing
-from vit_jax.finetuning.choices import Keys, Plan, Situation
+from vit_jax.finetuning import (
+    budget,
+    classifier_plan,
+    cropping,
+    dense_plan,
+    kinds,
+    mirroring,
+    timing,
+)
+from vit_jax.finetuning.choices import Keys, Plan, Situation, Verdict
 from vit_jax.finetuning.describing import describe
-from vit_jax.finetuning.mirroring import Verdict
 from vit_jax.models.variants import require_head
 from vit_jax.recipes.changes import settings_for
 from vit_jax.tasks import start
@@ -82,7 +89,7 @@ def make_plan(request: Request, cache: RunCache) -> Planned:
         plan = classifier_plan.plan(situation)
     else:
         verdict = verdict or mirroring.check_scenes(data.train)
-        plan = dense_plan.plan(situation, verdict.mirrors)
+        plan = dense_plan.plan(situation, verdict.is_on)
     keys |= plan.keys
 
     # Setting the run up checks all the keys. Its head is left unfitted, which saves time here.
@@ -93,13 +100,15 @@ def make_plan(request: Request, cache: RunCache) -> Planned:
         one_run.check_settings(trial)
         with_validation = one_run.open_data(trial, cache, None, data)
         setup = one_run.set_up_run(trial, None, with_validation, cache)
-        verdict = verdict or _check_mirror(plan, settings, with_validation, setup, cache)
-    keys["pp.flip"] = verdict.mirrors
+        verdicts = _check_augmentations(plan, verdict, settings, with_validation, setup, cache)
+    keys["pp.flip"] = verdicts["Mirroring"].is_on
+    if plan.checks_crops and verdicts["Cropping"].is_on:
+        keys["pp.min_area"] = cropping.MIN_AREA
     setup = setup._replace(settings=_first_run(_settings(keys, given)))
 
     length, seconds = _length_keys(request, plan, settings, setup)
     settings = _settings(keys | length, given)
-    lines = describe(kind, settings, setup, verdict, seconds, request.minutes)
+    lines = describe(kind, settings, setup, verdicts, seconds, request.minutes)
     return Planned(settings, with_validation, kind, lines)
 
 
@@ -151,18 +160,29 @@ def _is_labelled(dataset: Any, name: str) -> bool:
         return False
 
 
-def _check_mirror(
-    plan: Plan, settings: Settings, data: start.Data, setup: RunSetup, cache: RunCache
-) -> Verdict:
-    if not plan.checks_mirror:
-        reason = (
-            "the check would take too long" if plan.takes_steps else "features are computed once"
-        )
-        return Verdict(False, reason)
+def _check_augmentations(
+    plan: Plan,
+    mirroring_verdict: Verdict | None,
+    settings: Settings,
+    data: start.Data,
+    setup: RunSetup,
+    cache: RunCache,
+) -> dict[str, Verdict]:
+    """Checks a classifier's mirroring, unless that is settled already, and its cropping."""
+    checks = {"Mirroring": mirroring.check_classes} if plan.checks_mirror else {}
+    checks |= {"Cropping": cropping.check_classes} if plan.checks_crops else {}
+    reason = "the check would take too long" if plan.takes_steps else "features are computed once"
+    verdicts = {"Mirroring": mirroring_verdict or Verdict(False, reason)}
+    if mirroring_verdict:
+        checks.pop("Mirroring", None)
+    if not checks:
+        return verdicts
     features_of = cache.features(setup.weights, settings)
     if settings.probe_images >= data.train.size:
-        features_of(data.train)  # The probe needs them all, and the check then takes its part.
-    return mirroring.check_classes(data.train, setup.weights, features_of)
+        features_of(data.train)  # The probe needs them all, and each check then takes its part.
+    return verdicts | {
+        x: check(data.train, setup.weights, features_of) for x, check in checks.items()
+    }
 
 
 def _length_keys(
@@ -181,8 +201,8 @@ def _length_keys(
         with _quietly():
             speed = timing.measure(setup, 60 * request.minutes)
         runs, spent = budget.count_runs(settings), time.monotonic() - request.started
-        # The check of mirroring has usually computed the probe's features already.
-        is_known = plan.checks_mirror and "pp.flip" not in request.given
+        # The checks of augmentations have usually computed the probe's features already.
+        is_known = plan.checks_crops or (plan.checks_mirror and "pp.flip" not in request.given)
         is_known = is_known and settings.probe_images >= job.train.split.size
         spent += 0 if is_known else min(settings.probe_images, job.train.split.size) * speed.scoring
         duration = functools.partial(
@@ -199,7 +219,7 @@ def _length_keys(
     }
     if "warmup_epochs" not in request.given:
         keys["warmup_steps"] = min(steps // 10, 500)
-    if settings.keep_best and "eval_every" not in request.given:
+    if settings.keep_best and not request.given.get("eval_every"):
         keys["validate_every"] = period
     return keys, seconds
 

@@ -17,12 +17,11 @@ from vit_jax.data.dense import canvas
 from vit_jax.data.pipeline.batch import Batch
 from vit_jax.data.pipeline.batching import Batches
 from vit_jax.devices import parallel
+from vit_jax.finetuning.choices import FEWEST_STEPS
 from vit_jax.models.params.tree import parameter_count, shapes_of
 from vit_jax.tasks.dense.frozen import MapFeed
 from vit_jax.training.learner import Learner
 from vit_jax.training.loop import RunSetup
-
-FEWEST_STEPS = 10
 
 _SAVED_PER_SECOND = 25e6  # Parameters, for a checkpoint that is hashed, written and read.
 _SECONDS_TO_END = 3.0  # For the second set-up, the intervals and the curves.

@@ -100,10 +100,10 @@ class Objective(Classify):
 
     def job(self, settings: Settings, data: Data, weights: Weights, context: Context) -> Job:
         """Returns a job on a classifier's batches. Its chance loss is unknown, so it has none."""
-        if settings.class_balance == "weights":
+        if settings.class_balance in ("weights", "logits"):
             raise UserError(
-                f"class_balance=weights would have no effect, because {type(self).__name__} has "
-                "its own loss; use sampling."
+                f"class_balance={settings.class_balance} would have no effect, because "
+                f"{type(self).__name__} has its own loss; use sampling."
             )
         is_smoothing_chosen = "label_smoothing" not in settings.inherited_keys
         task = dataclasses.replace(

@@ -35,6 +35,7 @@ class Classification:
       loss: `softmax`, or `sigmoid` summed over the classes. Evaluation always reports the first.
       label_smoothing: the part of each training target that is spread evenly over the classes.
       class_weights: how much each class counts in the training loss.
+      logit_offsets: what is added to each class's logit in the training loss, and nowhere else.
     """
 
     module: Any
@@ -44,6 +45,7 @@ class Classification:
     label_smoothing: float = 0.0
     aug: AugmentSettings = dataclasses.field(default_factory=AugmentSettings)
     class_weights: tuple[float, ...] | None = None
+    logit_offsets: tuple[float, ...] | None = None
 
     def chance_loss(self, class_sizes: Sequence[int] | None = None) -> float:
         """Returns the lowest training loss that a model which ignores the image can reach."""
@@ -85,6 +87,8 @@ class Classification:
         return optax.smooth_labels(one_hot, self.label_smoothing)
 
     def _losses(self, logits: Array, targets: Array) -> Array:
+        if self.logit_offsets:
+            logits += jnp.asarray(self.logit_offsets)
         if self.loss == "sigmoid":
             losses = optax.sigmoid_binary_cross_entropy(logits, targets).sum(axis=-1)
         else:

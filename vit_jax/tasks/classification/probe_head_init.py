@@ -13,10 +13,11 @@ import numpy as np
 from vit_jax.data.source import Split
 from vit_jax.devices import hosts
 from vit_jax.errors import UserError
-from vit_jax.models.head import Scaling, head_layers
+from vit_jax.models.head import head_layers
 from vit_jax.models.params.tree import flatten, nest
 from vit_jax.ops import probe
 from vit_jax.tasks.classification.features import Features
+from vit_jax.tasks.classification.problem import Problem
 from vit_jax.tasks.classification.ridge_head_init import MARGIN
 from vit_jax.weights.weights import Weights
 
@@ -38,14 +39,14 @@ def with_probe(
     weights: Weights,
     images: Split,
     features_of: Callable[[Split], Features],
-    scaling: Scaling | None,
+    problem: Problem,
     *,
     leaves_unsure: bool,
 ) -> Weights:
     """Returns the weights with a probe on some images' features as their head.
 
     Any trained rows of the head are the probe's starting point, if cross-validation prefers that.
-    `scaling` is what the run applies to the head's outputs, such as a regression's units.
+    The probe allows for the `problem`'s scaling, such as a regression's units, and its offsets.
 
     A head that is sure of every training image leaves the backbone little to learn from. So with
     `leaves_unsure`, a softmax's logits are scaled down, which changes no prediction.
@@ -57,13 +58,16 @@ def with_probe(
     (layer,) = head_layers(weights.module, weights.preprocessing.size)
     flat = flatten(weights.params)
     kernel, bias = np.asarray(flat[f"{layer}/kernel"]), np.asarray(flat[f"{layer}/bias"])
-    scale, offset = map(np.array, scaling or (1, 0))
+    scale, offset = map(np.array, problem.scaling or (1, 0))
     if weights.problem == "single_label":
         labels = labels[:, None] == np.arange(len(bias))
     elif weights.problem == "regression":
         labels, offset = (labels - offset) / scale, np.array(0)
 
-    start, loss = values @ kernel + bias, _LOSSES[weights.problem]
+    def loss(outputs: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+        return _LOSSES[weights.problem](outputs + np.float32(problem.logit_offsets or 0), targets)
+
+    start = values @ kernel + bias
     found = probe.Probe(*hosts.on_first(lambda: probe.fit_probe(values, labels, loss, start)))
     onto = ", on top of its trained rows" if found.adds_to_start and kernel.any() else ""
     kernel = kernel * found.adds_to_start + found.kernel

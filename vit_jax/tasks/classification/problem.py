@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from vit_jax.data.source import Split
+from vit_jax.errors import UserError
 from vit_jax.models.head import Scaling
 from vit_jax.models.params.tree import Params
 from vit_jax.tasks.classification.losses import Classification
@@ -43,6 +44,10 @@ class Problem(Classification, abc.ABC):
 
         Either balances the classes.
         """
+
+    def log_priors(self, labels: np.ndarray) -> np.ndarray:
+        """Returns the offsets with which `class_balance=logits` evens out the classes' sizes."""
+        raise UserError("class_balance=logits needs one label for each image; use weights.")
 
     def guessing(self, train: Split, *, is_balanced: bool) -> float | None:
         """Returns the training loss at chance, or None if a fall back to it shows no collapse."""

@@ -37,6 +37,15 @@ class SingleLabel(Problem):
         weights = (sizes > 0) * len(labels) / (np.count_nonzero(sizes) * sizes.clip(1))
         return weights, weights[labels]
 
+    def log_priors(self, labels: np.ndarray) -> np.ndarray:
+        """Returns the logarithm of each class's size over the mean size.
+
+        With these added to its logits in training, a model has no need to learn the sizes. This is
+        logit adjustment (Menon et al., 2021), which still works once every image is fitted.
+        """
+        sizes = np.bincount(labels, minlength=len(self.outputs)).clip(1)
+        return np.asarray(np.log(sizes / sizes.mean()))
+
     def guessing(self, train: Split, *, is_balanced: bool) -> float:
         """Returns the training loss of a model that only knows how large the classes are."""
         return self.chance_loss(None if is_balanced else train.class_sizes)

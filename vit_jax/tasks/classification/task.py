@@ -122,7 +122,8 @@ class Classify(Task):
         task, chances = balanced(task, data.train, settings.class_balance)
         train = self.feed(settings, data.train, weights, context, trains=True, chances=chances)
         test, scorer = self.scoring(settings, data, data.test, weights, context)
-        chance = task.guessing(data.train, is_balanced=settings.class_balance != "none")
+        is_balanced = settings.class_balance in ("weights", "sampling")
+        chance = task.guessing(data.train, is_balanced=is_balanced)
         job = Job(task, train, test, context.total_steps, chance, scorer=scorer)
         job = dataclasses.replace(job, scaling=task.scaling, score_names=task.score_names)
         if settings.calibrate and not can_scale:
@@ -193,10 +194,12 @@ class Classify(Task):
         images = data.train
         if settings.probe_images < images.size:
             images = images.subset("the head's start", _shots(settings, data, context))
-        scaling = self._problem(settings, weights).fitted(data.train, can_scale=True).scaling
+        problem = self._problem(settings, weights).fitted(data.train, can_scale=True)
+        if settings.class_balance == "logits":
+            problem, _ = balanced(problem, data.train, "logits")
         features_of = context.features.under(weights, settings)
         return probe_head_init.with_probe(
-            weights, images, features_of, scaling, leaves_unsure=settings.method != "linear"
+            weights, images, features_of, problem, leaves_unsure=settings.method != "linear"
         )
 
     def _problem(self, settings: Settings, weights: Weights) -> Problem:
@@ -239,7 +242,12 @@ def balanced(task: Problem, train: Split, how: str) -> tuple[Problem, np.ndarray
     """Applies `class_balance`. Returns the task, and any chances of drawing each image."""
     if how == "none":
         return task, None
-    weights, chances = task.balancing(np.array(train.labels()))
+    labels = np.array(train.labels())
+    weights, chances = task.balancing(labels)
+    if how == "logits":
+        return dataclasses.replace(
+            task, logit_offsets=tuple(task.log_priors(labels).tolist())
+        ), None
     if how == "weights":
         return dataclasses.replace(task, class_weights=tuple(weights.tolist())), None
     return task, chances / chances.sum()

@@ -57,14 +57,16 @@ def connect(values: flags.FlagValues) -> None:
 
 
 def _join(values: flags.FlagValues) -> None:
+    """Connects this process to the others, and then leaves the log to the first of them."""
     import jax
 
     from vit_jax.devices import hosts
 
     options: dict[str, Any]
     if values.detect_cluster:
-        options = {"local_device_ids": schedulers.own_gpus()}
+        options = {"local_device_ids": schedulers.gpu_ids_of_this_task()}
     else:
+        # JAX would listen on every interface, even if the processes are all on this machine.
         on_loopback = values.coordinator.startswith(("127.", "localhost:"))
         options = {
             "coordinator_address": values.coordinator,
@@ -90,7 +92,7 @@ def _join(values: flags.FlagValues) -> None:
             f"--num_processes is {values.num_processes}, but the {platform} devices within reach "
             f"belong to {jax.process_count()} process(es)."
         )
-    hosts.require_joined()
+    hosts.require_joined()  # Among other things, each must have as many devices as the others.
     # On CPU, a host that loads a program can deadlock with one that compiles it. Elsewhere a cache
     # is left to users, who know whether all the hosts share its folder.
     if platform == "cpu" or jax.config.values["jax_compilation_cache_dir"] is None:

@@ -14,7 +14,7 @@ def task_count() -> int:
     return int(os.getenv("OMPI_COMM_WORLD_SIZE") or os.getenv("SLURM_STEP_NUM_TASKS") or 1)
 
 
-def own_gpus() -> list[int] | None:
+def gpu_ids_of_this_task() -> list[int] | None:
     """Returns JAX's `local_device_ids`, which are an equal share of the node's GPUs.
 
     An empty list means every GPU that this process sees. None leaves the choice to JAX, which gives

@@ -204,6 +204,12 @@ class _Sharded:
         return _mapped(on_device, line, (_SHARES, *lined), outputs)(batch, *states)
 
     def _whole(self, specs: Any, own: Any) -> Any:
+        """Returns the all-gathered arrays, given this device's slices of them.
+
+        Inside `gathering.remembering`, each encoder block gathers its own arrays again just before
+        it runs, and the compiler then drops these copies.
+        """
+
         def as_slice(x: Array, spec: PartitionSpec) -> Any:
             return gathering.Slice(x, len(spec) - 1, self.group_size()) if spec else x
 

@@ -1,6 +1,7 @@
 """The training loop. It serves any task, on all the devices of all the hosts.
 
-Every host takes the same path through it, and saves its own shards. The first host writes the rest.
+Every host takes the same path through it, and saves its own shards. The first host writes the rest:
+`hosts.on_first` runs a function there alone, and gives every host its result.
 """
 
 import contextlib
@@ -148,8 +149,8 @@ class Trainer:
 
         if step == self.total_steps:
             self._monitor.require_any_readable_image(step - self._start)
-            self._head_scaling = None
-            if not self._goes_back_to_best(step):  # That head was calibrated when it was saved.
+            self._head_scaling = None  # An earlier best step's weights include their calibration.
+            if not self._goes_back_to_best(step):
                 self._head_scaling = self._evaluator.calibrate(step, self._model_params(step))
             if self._job.saves_last:
                 self._save(step, scalars)
@@ -167,7 +168,10 @@ class Trainer:
         return bool(is_last and self._best and self._best.step != step)
 
     def _model_params(self, step: int) -> Params:
-        """Returns the parameters to score and to save as the model of a step."""
+        """Returns the parameters to score and to save as the model of a step.
+
+        `evaluation_params` are the trained ones, or their moving average, with any LoRA merged in.
+        """
         if self._best and self._goes_back_to_best(step):
             return self._best.params()
         return self._learner.evaluation_params()

@@ -100,16 +100,17 @@ def set_up_run(
       make_probe: makes the few-shot probe that follows the run, if there is one.
     """
     cache = cache or RunCache()
+    # A task is a kind of training, such as classification or distillation.
     task = task_of(settings, cache.own)
 
-    # The data. Its `owner` is the `SplitOwner` that keeps any image from being in two splits.
+    # The data. Opening it drops or refuses any image that is in two splits, by its `owner`'s rules.
     original = open_data(settings, cache, workdir, data)
     data_summary.log_data(settings.dataset, original, every_class=cache.is_dry_run)
     # A task may change what is trained on. Distillation, for one, adds unlabelled images.
     data = task.training_data(settings, original).replace(owner=original.owner)
     total_steps = _count_steps(settings, data)
     _require_same_data_on_hosts(data)
-    # Hashes of the images that the model will have seen, and how many of them are also scored.
+    # Hashes of the images that the model will have seen, and counts of leaks for the results.
     seen, leak_counts = run_splits.seen_images(data, original, workdir)
     # From here on, an image that was readable and no longer is stops the run.
     data = run_splits.watch_for_storage_outages(data, original)
@@ -130,13 +131,13 @@ def set_up_run(
         # A task may fit its head to the data before the first step, as the key `head_shots` asks.
         weights = task.fitted_weights(settings, data, weights, context)
 
-    # The job: the task's batches, loss and scores, and what else follows the run.
+    # The job is the task, bound to this data and these weights: its batches, loss and scores.
     job = task.job(settings, data, weights, context)
     rule = None
     if settings.keep_best:
         _require_known_score(settings.keep_best, job, settings.metrics)
-        feed, scorer = task.scoring(settings, data, data.validation, weights, context)
-        rule = BestStepRule(settings.keep_best, feed, scorer, settings.patience)
+        batches, scorer = task.scoring(settings, data, data.validation, weights, context)
+        rule = BestStepRule(settings.keep_best, batches, scorer, settings.patience)
     probe = make_probe(weights) if make_probe else None
     job = dataclasses.replace(job, extra_results=leak_counts, best_step_rule=rule, probe=probe)
 

@@ -86,7 +86,7 @@ def by_stem(paths: Mapping[str, Path]) -> dict[str, Path]:
 
 
 def read_text(path: Path) -> str:
-    """Reads a UTF-8 text file."""
+    """Reads a UTF-8 text file. It refuses NUL characters, which are a sign of UTF-16."""
     try:
         if "\0" not in (text := path.read_text("utf-8-sig")):
             return text

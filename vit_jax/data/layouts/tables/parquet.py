@@ -117,6 +117,10 @@ def _only_leaf(table: Any) -> Any:
 
 
 def _to_cells(column: Any) -> Text:
+    """Returns a column as text. Each item of a list gets the reserved `LIST_ITEM` in front of it.
+
+    So a cell that begins with that character is known to be a list, even if it has only one item.
+    """
     if not isinstance(column.type, _LIST_TYPES):
         return to_text(column)
     joined = pc.binary_join(column.cast(pa.list_(pa.string())), LIST_ITEM)

@@ -18,7 +18,7 @@ from benchmarks.commands import cost, training
 from benchmarks.sides import cpu_name
 from vit_jax.io.files import read_json
 
-PUBLIC = {"pretrained": "hf://facebook/dinov2-small", "pp.crop": 84}
+_PUBLIC = "hf://facebook/dinov2-small"
 _STEPS = {100: 150, 1000: 500, 10_000: 500}  # Of 128 images.
 _PLAIN = "ViT-Mini_4"
 
@@ -32,13 +32,20 @@ _SPEED = flags.DEFINE_bool("speed", True, "Time inference.")
 Runs = list[Path]  # The workdirs that a result took. The last has the model.
 
 
-def run(name: str, recipe: str, seed: int, keys: dict[str, Any]) -> Path:
-    """Trains, unless that is done, and notes the processor time."""
+def run(name: str, recipe: str | None, seed: int, keys: dict[str, Any]) -> Path:
+    """Trains with a recipe, or else with `vit-jax finetune`, and notes the processor time.
+
+    A run that has already ended is left as it is. Returns the workdir.
+    """
     workdir = Path(_OUT.value, f"{name}_seed{seed}" + "_choosing" * _CHOOSING.value)
-    keys = {"dataset": _DATASET.value, "seed": seed, "eval_every": 0} | keys
+    keys = {"seed": seed, "eval_every": 0} | keys
     keys |= {"pp.test": "train[90%:]"} if _CHOOSING.value else {}
     if not (workdir / "seconds").exists():
-        arguments = [f"--config={recipe}", *(f"--config.{x}={y}" for x, y in keys.items())]
+        arguments = ["finetune", _DATASET.value, f"--model={_PUBLIC}"]
+        if recipe:  # `finetune` finds out for itself that a mirror keeps CIFAR's labels.
+            arguments = [f"--config={recipe}", f"--config.dataset={_DATASET.value}"]
+            arguments.append("--config.pp.flip")
+        arguments += [f"--config.{key}={value}" for key, value in keys.items()]
         spent = cost(training(arguments, workdir), {}).processor_seconds
         (workdir / "seconds").write_text(str(spent))
     return workdir
@@ -80,21 +87,20 @@ def mae(count: int, seed: int) -> Runs:
 
 def probe(count: int, seed: int) -> Runs:
     """A linear head."""
-    keys = PUBLIC | _labelled(count) | {"total_steps": 1000}
-    return [run(f"probe_{count}", "finetune:linear", seed, keys)]
+    return [run(f"probe_{count}", None, seed, _labelled(count) | {"method": "linear"})]
 
 
 def tuned(count: int, seed: int) -> Runs:
     """The whole model."""
-    keys = PUBLIC | _labelled(count) | {"total_steps": {100: 30, 1000: 80, 10_000: 160}[count]}
-    return [run(f"tuned_{count}", "finetune", seed, keys)]
+    return [run(f"tuned_{count}", None, seed, _labelled(count))]
 
 
 def student(count: int, seed: int) -> Runs:
     """Its teacher has seen only the same labels."""
     (teacher,) = tuned(count, seed)
-    keys = _labelled(count) | {"total_steps": _STEPS[1000], "teacher": teacher}
+    keys = _labelled(count) | {"teacher": teacher}
     keys |= {"unlabelled": _DATASET.value, "pp.unlabelled": _pool()} if count < 10_000 else {}
+    keys |= {"leaks": "drop"} if _CHOOSING.value and count < 10_000 else {}  # CIFAR has copies.
     return [teacher, run(f"student_{count}", "distil", seed, keys | {"distillation.once": True})]
 
 

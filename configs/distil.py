@@ -15,6 +15,9 @@ def get_config(model_and_targets: str = "ViT-Mini_conv") -> ConfigDict:
     config = read_recipe(f"{shipped()['small_data']}:{model}")
     config.task = "distil"
     config.label_smoothing = 0.0
+    # A student goes on gaining long after a model that has only the labels would have overfitted.
+    config.epochs = 60.0
+    config.aug.erase = 0.5
     if targets == "hard":
         config.distillation.targets = "hard"
         set_vit_fields(config, classifier="token", distillation_token=True)

@@ -9,17 +9,19 @@ import numpy as np
 import pytest
 
 from tests.accelerators import HOST_CALLS, standing_in_for
-from tests.samples import params_of, random_params, tiny_pvt, tiny_vit
+from tests.samples import params_of, random_params, settings_of, tiny_pvt, tiny_vit
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import AugmentSettings, Settings
 from vit_jax.data.augment import batch_augment
-from vit_jax.devices import kernel_check, parallel
+from vit_jax.devices import determinism, kernel_check, parallel
 from vit_jax.devices.sharding import LAYOUTS
+from vit_jax.errors import UserError
 from vit_jax.models.params.roles import roles_of
 from vit_jax.ops import attention, hardware
 from vit_jax.ops.detection.roi_align import crop_bitmaps
 from vit_jax.optim.optimizer import Hyperparameters, make_optimizer
 from vit_jax.tasks.classification.losses import Classification
+from vit_jax.training.run import check_settings
 from vit_jax.training.step import State, StepConstants, make_update
 
 MODULES = {
@@ -69,6 +71,8 @@ def test_the_step_lowers_with_no_call_to_the_host(platform, name, sharding, aug)
     assert {call for call in calls if "cudnn" in call} == (
         {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"} if platform == "cuda" else set()
     )
+    if platform == "cuda":  # The gradient reuses the forward pass, and never repeats it.
+        assert program.count('fmhaSoftmax"') == program.count('fmhaSoftmaxBackward"')
     assert not re.search(HOST_CALLS, program)
     assert ("stablehlo.convolution" in program) == (name == "49 keys")
 
@@ -110,6 +114,10 @@ def with_nan_gradient(x):
 with_nan_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent * jnp.nan,))
 
 
+with_only_a_gradient = jax.custom_vjp(lambda x: x)
+with_only_a_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
+
+
 def unsupported(_):
     raise NotImplementedError("No kernel.\nDetails.")
 
@@ -125,8 +133,10 @@ def unsupported(_):
 def test_each_shape_is_checked_once(cudnn, caplog, fault, words):
     vars(cudnn).update(fault)
     shape = attention.Shape(2, 6, 197, 2, 8)
-    assert [kernel_check.is_sound(shape) for _ in range(2)] == [not fault] * 2
-    assert cudnn.calls == [2] and len(caplog.records) == len(fault) and words in caplog.text
+    assert kernel_check.is_sound(shape) == (not fault) and set(cudnn.calls) == {2}
+    cudnn.calls.clear()
+    assert kernel_check.is_sound(shape) == (not fault) and not cudnn.calls
+    assert len(caplog.records) == len(fault) and words in caplog.text
 
 
 @pytest.mark.slow
@@ -156,3 +166,35 @@ def test_mask_targets_take_little_memory_on_an_accelerator(monkeypatch):
     np.testing.assert_allclose(fresh()(*small), one_by_one, atol=1e-6)
     coco = np.zeros((2, 800, 168), np.uint8), np.zeros(256, int), np.zeros((256, 4), np.float32)
     assert fresh().lower(*coco).compile().memory_analysis().temp_size_in_bytes < 100e6
+
+
+def test_the_fused_kernel_has_every_derivative(cudnn):
+    cudnn.spoil = with_only_a_gradient
+    rng = np.random.default_rng(0)
+    x, direction = rng.normal(size=(2, 2, 5, 2, 8)).astype(np.float32)
+
+    def derivatives(precision):
+        def loss(x):
+            return jnp.sin(attention.attention(x, 0.5 * x, x[::-1], precision)).sum()
+
+        def all_of(x):
+            slope = jax.jvp(loss, (x,), (direction,))[1]
+            gradient, forward = jax.jvp(jax.grad(loss), (x,), (direction,))
+            reverse = jax.grad(lambda x: jnp.vdot(jax.grad(loss)(x), direction))(x)
+            return slope, gradient, forward, reverse
+
+        return jax.jit(all_of)(x)
+
+    for ours, exact in zip(derivatives("bfloat16"), derivatives("float32"), strict=True):
+        assert np.linalg.norm(ours - exact) < 0.03 * np.linalg.norm(exact)
+    assert cudnn.calls
+
+
+def test_a_gpu_is_deterministic_only_with_xlas_flag(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    settings = settings_of("--config=demo", "--config.deterministic")
+    with hardware.as_on_gpu("H100"):
+        with pytest.raises(UserError, match="set XLA_FLAGS=--xla_gpu_deterministic_ops=true"):
+            check_settings(settings)
+        determinism.set_flag()
+        check_settings(settings)

@@ -124,6 +124,24 @@ def test_matching_is_as_cheap_as_scipys(seed, share, ties):
     assert (ours[~real] == -1).all()
 
 
+def test_padding_adds_few_iterations_to_the_matching(monkeypatch):
+    loop, iterations = jax.lax.while_loop, []
+
+    def counting(condition, body, state):
+        return loop(
+            condition,
+            lambda x: (jax.debug.callback(lambda: iterations.append(1)), body(x))[1],
+            state,
+        )
+
+    monkeypatch.setattr(jax.lax, "while_loop", counting)
+    costs, real = np.random.default_rng(0).random((93, 100), "f"), np.arange(93) < 7
+    matches = np.asarray(assignment.match(costs, real))
+    jax.effects_barrier()
+    np.testing.assert_array_equal(matches[:7], linear_sum_assignment(costs[:7])[1])
+    assert 93 <= len(iterations) < 300  # With rows of zeros it takes over 4,000.
+
+
 def test_overlaps_are_torchvisions(torch, peer):
     a, b = random_boxes(np.random.default_rng(0), 2, 30, span=30)
     pair = torch.tensor(a), torch.tensor(b)

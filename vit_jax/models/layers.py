@@ -93,6 +93,7 @@ class PaddedConv(nn.Module):
     """A square convolution for large maps, padded by half of its window.
 
     It has no bias if `bias_init` is None. A `scale` multiplies each output channel's filter.
+    A layer that gives logits or box offsets `is_last`, so that its result is never rounded.
     """
 
     features: int
@@ -102,13 +103,16 @@ class PaddedConv(nn.Module):
     groups: int = 1
     kernel_init: Initializer = HE_NORMAL
     bias_init: Initializer | None = nn.initializers.zeros
+    is_last: bool = False
 
     @nn.compact
     def __call__(self, x: Map, scale: Float[Array, " features"] | None = None) -> Map:
         shape = (self.window, self.window, x.shape[-1] // self.groups, self.features)
         kernel = parameter(self, "kernel", self.kernel_init, shape)
         kernel = kernel if scale is None else kernel * scale
-        y = convolution.convolve_padded(x, kernel, self.stride, self.precision)
+        y = convolution.convolve_padded(
+            x, kernel, self.stride, self.precision, is_last=self.is_last
+        )
         return y + parameter(self, "bias", self.bias_init, shape[-1:]) if self.bias_init else y
 
 
@@ -173,12 +177,13 @@ class LayerNorm(nn.Module):
     """Normalises the last axis, and applies a learned scale and bias (Ba et al., 2016)."""
 
     eps: float
+    precision: str = "float32"  # Of what a GPU keeps for the gradient.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:])
         bias = parameter(self, "bias", nn.initializers.zeros, x.shape[-1:])
-        return layer_norm(x, scale, bias, self.eps)
+        return layer_norm(x, scale, bias, self.eps, self.precision)
 
 
 class RmsNorm(nn.Module):
@@ -190,9 +195,6 @@ class RmsNorm(nn.Module):
     def __call__(self, x: Array) -> Array:
         scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:])
         return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.eps) * scale
-
-
-NORMS = {"layer": LayerNorm, "rms": RmsNorm}
 
 
 class LayerScale(nn.Module):

@@ -6,6 +6,7 @@ import jax
 
 from vit_jax.models import backbone
 from vit_jax.models.params.tree import Params, param_shapes, parameter_count, shapes_of
+from vit_jax.ops import hardware
 from vit_jax.ops.attention import kernel_name
 
 
@@ -17,7 +18,7 @@ def summary(
     `size` is that of its preprocessing, which is what it really runs at.
     """
     kernels = " and ".join(_attention_kernels(module, train)) or "none"
-    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    devices = f"{jax.device_count()} x {hardware.device_kind()}"
     if jax.process_count() > 1:
         devices += f", on {jax.process_count()} hosts"
     return (

@@ -13,7 +13,7 @@ import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Bool, Float
 
-from vit_jax.models.layers import NORMS, Dense, DropPath, LayerScale, identity
+from vit_jax.models.layers import Dense, DropPath, LayerNorm, LayerScale, RmsNorm, identity
 from vit_jax.models.shapes import Tokens
 from vit_jax.ops import positions
 from vit_jax.ops.activations import gelu
@@ -53,7 +53,9 @@ class BlockOptions:
 
     def norm_layer(self, name: str) -> nn.Module:
         """Builds a LayerNorm or an RmsNorm, as a child of the calling module."""
-        return NORMS[self.norm](self.norm_eps, name=name)
+        if self.norm == "rms":
+            return RmsNorm(self.norm_eps, name=name)
+        return LayerNorm(self.norm_eps, self.precision, name=name)
 
     def scale_layer(self, name: str) -> TokenFunction:
         """Builds a LayerScale, or returns the identity if `layer_scale` is None."""

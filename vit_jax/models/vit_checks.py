@@ -5,7 +5,6 @@ from typing import Any
 from vit_jax.errors import UserError
 from vit_jax.models import checks
 from vit_jax.models.hybrid import GROUP_NORM_EPS
-from vit_jax.models.layers import NORMS
 from vit_jax.models.methods.block_orders import BLOCKS
 from vit_jax.models.methods.token_merging import supports_merging
 from vit_jax.models.transformer import Attention
@@ -14,7 +13,7 @@ _CHOICES = {
     "classifier": ("token", "gap", "token_gap", "map", "unpooled", "token_unpooled"),
     "position_embedding": ("learned", "sincos2d", "rotary", "none"),
     "block": tuple(BLOCKS),
-    "norm": tuple(NORMS),
+    "norm": ("layer", "rms"),
     "final_norm": ("tokens", "pooled", "none"),
     "resnet_numerics": tuple(GROUP_NORM_EPS),
 }

@@ -43,6 +43,8 @@ def _gelu_forward(x: Array, form: str, precision: str) -> tuple[Array, tuple[Arr
 def _gelu_tangent(saved: tuple[Array], change: Array, form: str, precision: str) -> Array:
     # Without this barrier, XLA would keep the forward pass's Phi in memory for reuse here.
     x, change = hardware.materialise((saved[0], change))
+    if hardware.platform() == "gpu":  # There, a barrier on `change` would store it in float32.
+        x = jax.lax.optimization_barrier(x)
     x = x.astype(change.dtype)
     phi = _phi(x, form)
     if form == "tanh":

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from vit_jax.ops import hardware
+from vit_jax.ops.gpu import attention as gpu_attention
+from vit_jax.ops.gpu.cudnn import with_all_derivatives
 from vit_jax.ops.matmul import contract
 
 
@@ -67,7 +70,12 @@ def attention(
     kernel = kernel_name(head_size, precision, drops_weights=dropout is not None)
     if kernel == "cudnn" and visible is None and bias is None and _MAY_FUSE.get()(shape):
         operands = (x.astype(jnp.bfloat16) for x in (query, key, value))
-        return padded_attention(*operands, implementation="cudnn").astype(jnp.float32)
+        fused = functools.partial(padded_attention, implementation="cudnn")
+        return with_all_derivatives(fused, _unfused)(*operands).astype(jnp.float32)
+    if visible is not None:
+        bias = jnp.where(visible, 0.0 if bias is None else bias, -jnp.inf)
+    if precision == "bfloat16" and hardware.platform() == "gpu":
+        return gpu_attention.attention(query, key, value, dropout, bias)
 
     # Images and heads share an axis, because XLA on CPU widens bfloat16 if there are two.
     query, key, value = (
@@ -76,13 +84,15 @@ def attention(
     logits = contract("nqd,nkd->nqk", query, key, precision)
     if bias is not None:
         logits += bias.repeat(heads, axis=0)[:, None]
-    if visible is not None:
-        logits = jnp.where(visible.repeat(heads, axis=0)[:, None], logits, -jnp.inf)
     weights = jax.nn.softmax(logits)
     if dropout is not None:
         weights = dropout(weights.reshape(batch, heads, *weights.shape[1:])).reshape(weights.shape)
     attended = contract("nqk,nkd->nqd", weights, value, precision)
     return attended.reshape(batch, heads, *attended.shape[1:]).swapaxes(1, 2)
+
+
+def _unfused(query: Array, key: Array, value: Array) -> Array:
+    return gpu_attention.attention(query, key, value, None, None).astype(query.dtype)
 
 
 def padded_attention(

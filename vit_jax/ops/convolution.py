@@ -48,14 +48,17 @@ def convolve_padded(
     kernel: Float[Array, "window window inputs_of_a_group outputs"],
     stride: int,
     precision: str,
+    *,
+    is_last: bool = False,
 ) -> Float[Array, "batch rows columns outputs"]:
     """Convolves with half a window of padding, in groups if the kernel has fewer inputs than `x`.
 
     Use it for large maps: its gradient saves only the map, where `convolve` saves every patch.
+    An accelerator rounds the result to `precision` too, unless this `is_last` in its model.
     """
     margin, strides, grouped = len(kernel) // 2, (stride, stride), kernel.shape[2] < x.shape[-1]
     if hardware.platform() != "cpu":
-        return _xla_convolve(x, kernel, strides, [(margin, margin)] * 2, precision)
+        return _xla_convolve(x, kernel, strides, [(margin, margin)] * 2, precision, is_last)
     if not margin and not grouped:
         return matmul(x[:, ::stride, ::stride], kernel[0, 0], precision)
     if (margin, stride, grouped) == (1, 1, False):
@@ -78,11 +81,19 @@ def depthwise_3x3(
 
 
 def _xla_convolve(
-    x: Array, kernel: Array, stride: Pair, pads: Sequence[Pair], precision: str
+    x: Array,
+    kernel: Array,
+    stride: Pair,
+    pads: Sequence[Pair],
+    precision: str,
+    is_last: bool = False,
 ) -> Array:
+    # The result has the operands' type. Given float32 at the default precision, an accelerator
+    # rounds the operands itself, and still uses its matrix units.
+    dtype = "float32" if is_last else precision
     return jax.lax.conv_general_dilated(
-        x.astype(precision),
-        kernel.astype(precision),
+        x.astype(dtype),
+        kernel.astype(dtype),
         stride,
         pads,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),

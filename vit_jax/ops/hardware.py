@@ -19,11 +19,29 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _CPU_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
 _CPU_CHUNK_VALUES = 2_000_000
 _STAND_INS = contextvars.ContextVar[dict[str, Any] | None]("stand_ins", default=None)
+_ABSENT_GPU = contextvars.ContextVar[str | None]("absent_gpu", default=None)
 
 
 def platform() -> str:
     """Returns "cpu", "gpu" or "tpu", or "any" while a portable graph is being traced."""
-    return jax.default_backend() if _STAND_INS.get() is None else "any"
+    if _STAND_INS.get() is not None:
+        return "any"
+    return "gpu" if _ABSENT_GPU.get() else jax.default_backend()
+
+
+def device_kind() -> str:
+    """Returns the name of the devices that programs are traced for, such as "cpu"."""
+    return _ABSENT_GPU.get() or jax.devices()[0].device_kind
+
+
+@contextlib.contextmanager
+def as_on_gpu(kind: str) -> Iterator[None]:
+    """Makes the code traced inside choose the operations for a recent NVIDIA GPU of this name."""
+    token = _ABSENT_GPU.set(kind)
+    try:
+        yield
+    finally:
+        _ABSENT_GPU.reset(token)
 
 
 @contextlib.contextmanager
@@ -53,6 +71,8 @@ def is_ampere_or_newer() -> bool:
     """Returns whether the device is an NVIDIA GPU with bfloat16 cores and cuDNN attention."""
     if platform() != "gpu":
         return False
+    if _ABSENT_GPU.get():
+        return True
     # AMD's GPUs give a name such as "gfx90a" here.
     major = str(jax.local_devices()[0].compute_capability).partition(".")[0]
     return major.isdigit() and int(major) >= 8

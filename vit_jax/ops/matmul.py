@@ -1,4 +1,4 @@
-"""Matrix products whose operands may be bfloat16 and whose results are always float32."""
+"""Matrix products whose operands may be bfloat16 and whose results have the type float32."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from vit_jax.ops import hardware
 from vit_jax.ops.derivatives import differentiable
+from vit_jax.ops.gpu import dense as gpu_dense
 
 _FLOAT64 = "F64_F64_F64"
 
@@ -52,6 +53,8 @@ def affine(
     precision: str,
 ) -> Float[Array, "*batch outputs"]:
     """Computes `x @ kernel + bias`. All three gradients read one stored copy of the cotangent."""
+    if precision == "bfloat16" and hardware.platform() == "gpu":
+        return gpu_dense.affine(*(array.astype(jnp.float32) for array in (x, kernel, bias)))
     y = matmul(x.reshape(-1, x.shape[-1]), kernel, precision) + bias
     return _store_cotangent(y, precision).reshape(*x.shape[:-1], len(bias))
 

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from vit_jax.ops import hardware
 from vit_jax.ops.derivatives import differentiable
+from vit_jax.ops.gpu import norm as gpu_norm
 from vit_jax.ops.matmul import matmul
 
 _Saved = tuple[Array, Array, Array]
@@ -17,8 +18,14 @@ def layer_norm(
     scale: Float[Array, " width"],
     bias: Float[Array, " width"],
     eps: float,
+    precision: str = "float32",
 ) -> Float[Array, "*batch width"]:
-    """Returns (x - mean) / sqrt(variance + eps) * scale + bias, over the last axis."""
+    """Returns (x - mean) / sqrt(variance + eps) * scale + bias, over the last axis.
+
+    It computes in float32. A GPU keeps what the gradient needs in `precision`.
+    """
+    if hardware.platform() == "gpu":
+        return gpu_norm.layer_norm(x, scale, bias, eps, precision)
     return _layer_norm(x, scale, bias, eps)
 
 

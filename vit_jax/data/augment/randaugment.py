@@ -71,15 +71,18 @@ def apply_to_batch(
     if hardware.platform() == "cpu":
         return hardware.map_examples(functools.partial(apply, form, preprocessing), images, *drawn)
 
-    def branch(number: int, *example: Array) -> Image:
-        return _branches(form, preprocessing, *example)[number]()
+    # The pixels are whole numbers, so bytes carry them between operations with less traffic.
+    def branch(number: int, image: Array, *rest: Array) -> Array:
+        operations = _branches(form, preprocessing, image.astype(jnp.float32), *rest)
+        return operations[number]().astype(jnp.uint8)
 
     def layer(x: Array, drawn: list[Array]) -> tuple[Array, None]:
         return switch_in_groups(_branch_of(drawn[0]), branches, x, *drawn), None
 
     # Identity is the last, and needs none.
     branches = [functools.partial(branch, n) for n in range(len(OPERATIONS) - len(_WARPS))]
-    return jax.lax.scan(layer, images, [x.swapaxes(0, 1) for x in drawn])[0]
+    layers = [x.swapaxes(0, 1) for x in drawn]
+    return jax.lax.scan(layer, images.astype(jnp.uint8), layers)[0].astype(jnp.float32)
 
 
 def _branch_of(operation: Array) -> Array:

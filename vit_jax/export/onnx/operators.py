@@ -31,7 +31,9 @@ def affine(x: Array, kernel: Array, bias: Array, precision: str) -> Array:
     return _emit_one("Add", y.shape, y, bias)
 
 
-def layer_norm(x: Array, scale: Array, bias: Array, eps: float) -> Array:
+def layer_norm(
+    x: Array, scale: Array, bias: Array, eps: float, precision: str = "float32"
+) -> Array:
     """Normalises with one operator."""
     return _emit_one("LayerNormalization", x.shape, x, scale, bias, axis=-1, epsilon=float(eps))
 

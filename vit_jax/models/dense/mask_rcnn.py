@@ -67,7 +67,7 @@ class MaskHead(nn.Module):
         for index in range(4):
             x = relu(PaddedConv(self.channels, 3, self.precision, name=f"conv{index}")(x))
         x = relu(Upsample(self.channels, self.precision, name="upsample")(x))
-        x = PaddedConv(self.num_classes, 1, self.precision, name="classes")(x)
+        x = PaddedConv(self.num_classes, 1, self.precision, is_last=True, name="classes")(x)
         return (x * jax.nn.one_hot(labels, self.num_classes)[:, None, None]).sum(axis=-1)
 
 

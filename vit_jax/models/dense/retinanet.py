@@ -45,7 +45,7 @@ class Tower(nn.Module):
         for index in range(4):
             x = relu(conv(self.channels, name=f"conv{index}")(x))
         bias = nn.initializers.constant(self.output_bias)
-        return conv(self.outputs, bias_init=bias, name="output")(x)
+        return conv(self.outputs, bias_init=bias, is_last=True, name="output")(x)
 
 
 class RetinaNet(Detector):

@@ -9,6 +9,7 @@ from vit_jax.ops.detection.boxes import iou
 
 # In place of an object's index: no object; an overlap too unclear to train on; padding.
 BACKGROUND, BETWEEN, ABSENT = -1, -2, -3
+_NEVER = 1e9  # The cost of a match that is not to be made.
 
 
 def assign(
@@ -59,6 +60,11 @@ def match(
     """Gives each real object a different prediction, at the least total cost. Padding gets -1."""
     if not len(costs):
         return jnp.zeros(0, int)
-    costs = jnp.where(real[:, None] & jnp.isfinite(costs), costs, 0)  # NaN would never end.
-    objects, predictions = optax.assignment.hungarian_algorithm(costs)
-    return jnp.where(real, jnp.zeros(len(real), int).at[objects].set(predictions), -1)
+    costs = jnp.where(jnp.isfinite(costs), costs.clip(max=_NEVER / 2), 0)  # NaN would never end.
+    # Each row of padding gets a spare column of its own, which settles it at once. Rows of equal
+    # costs would take the solver thousands of iterations, each a trip to the host on a GPU.
+    spare = jnp.where(jnp.diag(~real), 0, _NEVER)
+    padded = jnp.concatenate([jnp.where(real[:, None], costs, _NEVER), spare], axis=1)
+    objects, columns = optax.assignment.hungarian_algorithm(padded)
+    matches = jnp.zeros(len(real), int).at[objects].set(columns)
+    return jnp.where(matches < costs.shape[1], matches, -1)

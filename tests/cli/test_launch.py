@@ -48,6 +48,8 @@ def joins(monkeypatch):
         (slurm("8(x4)", 0, 5) | EIGHT, [5]),
         (slurm("8", 0, 5) | {"CUDA_VISIBLE_DEVICES": "0"}, []),
         (slurm("4", 0, 3) | {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": 2}, []),
+        (slurm("8", 0, 5) | EIGHT | {"SLURM_GPUS_PER_TASK": 1}, [5]),  # With --gpu-bind=none.
+        (slurm("4", 0, 1) | EIGHT | {"SLURM_GPUS_PER_TASK": "h100:2"}, [2, 3]),
         (slurm("8", 0, 5), None),
         (slurm("1", 0, 0) | EIGHT | {"JAX_LOCAL_DEVICE_IDS": "2"}, None),
         ({"OMPI_COMM_WORLD_LOCAL_SIZE": 1, "OMPI_COMM_WORLD_LOCAL_RANK": 0}, []),

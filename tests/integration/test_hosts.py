@@ -288,3 +288,31 @@ print(sum(np.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in s
     whole, each = map(float, finish(launch(program, devices=8, python=["-c"])).split())
     assert whole > 3e9
     assert each < whole / 6
+
+
+def test_a_host_that_is_slow_to_end_is_waited_for_and_one_host_prepares_the_data(tmp_path):
+    program = f"""
+import os, pathlib, types, jax
+from vit_jax.config.settings import Settings
+from vit_jax.errors import StoppedError
+from vit_jax.training import run
+
+def prepare(*_):
+    ready = pathlib.Path({str(tmp_path)!r}, "ready")
+    if not ready.exists():
+        print("Preparing")
+        time.sleep(1)
+        ready.touch()
+
+run.task_of = lambda *_: types.SimpleNamespace(data=prepare)
+run.named_data(Settings(dataset="cifar10"))
+try:
+    with hosts.ending_together():
+        time.sleep(4 * hosts.is_first())  # A tracker is closing.
+        raise StoppedError
+except StoppedError:
+    sys.exit(143)
+"""
+    joined = JOINED.replace("launch.connect", "launch._SHUTDOWN_TIMEOUT = 2\nlaunch.connect")
+    outputs = [finish(host, status=143) for host in two_hosts(python=["-c", joined + program])]
+    assert ["Preparing" in output for output in outputs] == [True, False]

@@ -16,7 +16,7 @@ from tests.scenes import coco_folder, label_folder
 from vit_jax import models
 from vit_jax.models.params.tree import abstract_params
 from vit_jax.recipes.files import shipped
-from vit_jax.training.dry_run import first_step
+from vit_jax.training.memory import first_step
 from vit_jax.training.run import check_settings, set_up_run
 from vit_jax.training.run_cache import RunCache
 from vit_jax.weights import weights

@@ -256,3 +256,18 @@ def test_a_missing_tracker_is_named_before_any_work(train, monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
     outcome = train(f"--config.tracker={name}", "--config.pretrained=absent.npz")
     assert f"vit_jax[{name}]" in outcome.refusal() and not train.workdir.exists()
+
+
+def test_a_deleted_wandb_run_is_replaced(monkeypatch, tmp_path):
+    def init(id, **_):
+        if id in ("gone", "barred"):
+            raise RuntimeError(
+                "was previously created and deleted" if id == "gone" else "no access"
+            )
+        return mock.MagicMock()
+
+    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=init, Error=RuntimeError))
+    assert trackers.WandbRun(tmp_path, {}, "kept").id == "kept"
+    assert trackers.WandbRun(tmp_path, {}, "gone").id != "gone"
+    with pytest.raises(RuntimeError, match="no access"):
+        trackers.WandbRun(tmp_path, {}, "barred")

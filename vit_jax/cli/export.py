@@ -36,6 +36,11 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_float("max_score_drop", 0.01, meaning, lower_bound=0, flag_values=values)
     parse(values, arguments, __doc__, required=["model", "format", "out"])
 
+    import jax
+
+    if not values.int8:  # Starting an accelerator would take memory from any job that runs on it.
+        jax.config.update("jax_platforms", "cpu")
+
     from vit_jax.export import check_destination
 
     format, out = values.format.lower(), locate(values.out)

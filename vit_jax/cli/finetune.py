@@ -12,6 +12,7 @@ from absl import flags
 from vit_jax.cli.arguments import parse
 from vit_jax.cli.compilation import use_cache
 from vit_jax.cli.config_keys import split_off_keys
+from vit_jax.devices import determinism
 from vit_jax.errors import UserError
 from vit_jax.names import safe_message
 
@@ -35,6 +36,8 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError("Name one folder or file of data, as in `vit-jax finetune photos/`.")
     if not (values.workdir or values.dry_run):
         raise UserError(f"--workdir is required: {_FLAGS['workdir']}")
+    if keys.get("deterministic"):
+        determinism.set_flag()
     use_cache()
 
     from vit_jax.finetuning import run

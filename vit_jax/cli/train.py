@@ -4,6 +4,8 @@ Trains or fine-tunes a model, or runs a sweep or VTAB. The same command resumes 
 docs/config.md lists the keys.
 """
 
+import contextlib
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +19,7 @@ from vit_jax.cli.compilation import use_cache
 from vit_jax.cli.config_keys import split_off_keys
 from vit_jax.config.schema import flatten, is_module_field, kind_of
 from vit_jax.config.settings import Settings
+from vit_jax.devices import determinism
 from vit_jax.errors import UserError, abridged
 from vit_jax.io.storage import locate
 from vit_jax.names import safe_message
@@ -27,15 +30,16 @@ def run(arguments: Sequence[str]) -> None:
     """Reads the config and trains, or with `--dry_run` prints the plan."""
     values, given = _parse(arguments)
     settings = _build_settings(values, given)
+    if settings.deterministic:
+        determinism.set_flag()
+    if values.dry_run:
+        _dry_run(settings, values)
+        return
     launch.connect(values)
     use_cache()
 
     from vit_jax.transfer import run, vtab_report
 
-    if values.dry_run:
-        sheet = values.sheet and locate(values.sheet)
-        print(safe_message(run.plan(settings, values.workdir, sheet, overwrite=values.overwrite)))
-        return
     results = run.train(settings, values.workdir)
     if settings.tasks:
         print(safe_message(vtab_report.table(results)))
@@ -44,6 +48,22 @@ def run(arguments: Sequence[str]) -> None:
             raise UserError(f"No score for {abridged([*failed])}. {first}: {failed[first]}")
     elif not settings.is_one_run:
         print(safe_message(run.table(results)))
+
+
+def _dry_run(settings: Settings, values: flags.FlagValues) -> None:
+    """Prints the plan, for this machine's devices or for the GPUs that `--target` names."""
+    from vit_jax.devices.target import Target
+
+    target = None if values.target is None else Target.named(values.target)
+    with target.standing_in() if target else contextlib.nullcontext():
+        launch.connect(values)
+        use_cache()
+
+        from vit_jax.transfer.run import plan
+
+        sheet = values.sheet and locate(values.sheet)
+        report = plan(settings, values.workdir, sheet, overwrite=values.overwrite, target=target)
+    print(json.dumps(report.figures) if values.json else safe_message("\n".join(report.lines)))
 
 
 def parse_config(arguments: Sequence[str]) -> tuple[ConfigDict, str]:
@@ -87,6 +107,9 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
     flags.DEFINE_string("workdir", None, "the folder for the run's files.", flag_values=values)
     flags.DEFINE_bool("dry_run", False, "only check and size the run.", flag_values=values)
     flags.DEFINE_string("sheet", None, "a PNG file for the dry run's examples.", flag_values=values)
+    meaning = "GPUs to size the dry run for, such as h100:8, which this machine need not have."
+    flags.DEFINE_string("target", None, meaning, flag_values=values)
+    flags.DEFINE_bool("json", False, "print the dry run's figures as JSON.", flag_values=values)
     launch.define_flags(values)
     try:
         parse(values, arguments, __doc__, required=["config"])
@@ -98,6 +121,8 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
         raise UserError(f"--workdir is required: {values['workdir'].help}")
     if values.sheet and not (values.dry_run and values.sheet.lower().endswith(".png")):
         raise UserError("--sheet goes with --dry_run, and names a .png file.")
+    if (values.target is not None or values.json) and not values.dry_run:
+        raise UserError("--target and --json go with --dry_run.")
     if values.overwrite and not values.sheet:
         raise UserError("--overwrite is only for --sheet. A workdir is never written over.")
     config = flatten(values.config.to_dict())

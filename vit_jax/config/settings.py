@@ -343,6 +343,7 @@ class Settings:
 
     # Kernels.
     fused_attention: bool = True
+    deterministic: bool = False
 
     # Few labels.
     mae: MaeSettings = MaeSettings()
@@ -395,6 +396,7 @@ FREE_ON_RESUME = frozenset(
         "batch_eval",
         "cache_mb",
         "checkpoint_every",
+        "deterministic",
         "download",
         "eval_every",
         *(f"fewshot.{field.name}" for field in dataclasses.fields(FewshotSettings)),

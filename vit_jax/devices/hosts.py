@@ -14,9 +14,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from vit_jax.errors import StoppedError, UserError, abridged
+from vit_jax.errors import DivergedError, StoppedError, UserError, abridged
 
 T = TypeVar("T")
+
+
+class SavedAndInterrupted(KeyboardInterrupt):
+    """Ctrl-C has stopped a run in good order, as SIGTERM would have."""
 
 
 def is_first() -> bool:
@@ -75,6 +79,20 @@ def failing_together(*kinds: type[Exception]) -> Iterator[None]:
     if failures := [failure for failure in gather(own_failure) if failure]:
         rank, message = min(failures)
         raise own_error if own_error and own_failure == [rank, message] else kinds[rank](message)
+
+
+@contextlib.contextmanager
+def ending_together() -> Iterator[None]:
+    """Makes the hosts wait for each other after a block that has stopped all of them at one step.
+
+    The first host may take long to close a tracker. If the others were exiting meanwhile, JAX would
+    give up waiting for it, and abort them all with a status that no scheduler requeues.
+    """
+    try:
+        yield
+    except (StoppedError, DivergedError, SavedAndInterrupted):
+        gather(None)
+        raise
 
 
 def require_same(facts: Mapping[str, Any], remedy: str) -> None:
@@ -139,7 +157,7 @@ def catching_sigterm() -> Iterator[Callable[[int], bool]]:
             yield (lambda _: caught.is_set()) if is_alone else _AgreedStop()
         except StoppedError as stop:
             if caught.is_interrupted:
-                raise KeyboardInterrupt(str(stop)) from None
+                raise SavedAndInterrupted(str(stop)) from None
             raise
     if caught.is_interrupted:
         raise KeyboardInterrupt("The run had reached its end, and is whole.")

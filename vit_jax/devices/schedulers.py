@@ -29,7 +29,10 @@ def gpu_ids_of_this_task() -> list[int] | None:
     if not listed:
         return None
     visible = len(listed.split(","))
-    if visible == 1 or os.environ.get("SLURM_GPUS_PER_TASK"):  # Each was handed its own.
+    # The variable is a count, or a list such as "a100:1,v100:2". With `--gpu-bind=none`, a task
+    # sees the other tasks' GPUs as well as its own.
+    per_task = re.findall(r"(?:^|[:,])(\d+)(?=,|$)", os.environ.get("SLURM_GPUS_PER_TASK", ""))
+    if visible <= max(sum(map(int, per_task)), 1):  # Each was handed its own.
         return []
     each, spare = divmod(visible, tasks)
     if not each:

@@ -54,6 +54,9 @@ def settings_for(
         inherited |= values.keys() - chosen
     else:
         inherited |= _switched_off_by_flags(settings, as_written or recipe) - chosen
+        # A user's recipe that leaves these at their defaults lets the run fit them to its memory.
+        unset = {key for key in ("remat", "accum_steps") if values[key] == getattr(Settings, key)}
+        inherited |= unset - chosen
     settings = dataclasses.replace(settings, inherited_keys=frozenset(inherited))
     _report_ignored_model_keys(settings, flatten(as_written or recipe), given)
     return settings

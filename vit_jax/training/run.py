@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -16,10 +17,11 @@ from vit_jax.config.schema import as_dict, flatten
 from vit_jax.config.settings import Settings
 from vit_jax.data.augment import custom
 from vit_jax.data.pixel_range_survey import with_pixel_range
-from vit_jax.devices import hosts, parallel
+from vit_jax.devices import determinism, hosts, parallel
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import UserError
 from vit_jax.identity import text_of
+from vit_jax.io.storage import as_path
 from vit_jax.metrics import custom as custom_metrics
 from vit_jax.models import advice
 from vit_jax.models.backbone import backbone_of
@@ -36,7 +38,7 @@ from vit_jax.tasks.base import Context, Task
 from vit_jax.tasks.job import BestStepRule, Job
 from vit_jax.tasks.start import Data
 from vit_jax.tasks.table import chosen_task
-from vit_jax.training import run_splits
+from vit_jax.training import memory, run_splits
 from vit_jax.training.best import require_score
 from vit_jax.training.evaluation import format_metrics
 from vit_jax.training.logging import data_summary
@@ -90,7 +92,7 @@ def set_up_run(
     cache: RunCache | None = None,
     make_probe: MakeProbe | None = None,
 ) -> RunSetup:
-    """Sets a run up, to start or to resume. It writes nothing.
+    """Sets a run up, to start or to resume, with a step that fits the devices. It writes nothing.
 
     Args:
       settings: the run's settings.
@@ -99,7 +101,24 @@ def set_up_run(
       cache: the caller's own objects, and what earlier runs have read and compiled.
       make_probe: makes the few-shot probe that follows the run, if there is one.
     """
-    cache = cache or RunCache()
+    with_step = prepare_run(settings, workdir, data, cache or RunCache(), make_probe)
+    setup = memory.require_fit(with_step, settings)
+    if workdir:  # The stored config must have these, so that a resume takes the very same steps.
+        workdir.amend(remat=setup.settings.remat, accum_steps=setup.settings.accum_steps)
+    return setup
+
+
+def prepare_run(
+    settings: Settings,
+    workdir: Workdir | None,
+    data: Data | None,
+    cache: RunCache,
+    make_probe: MakeProbe | None = None,
+) -> Callable[[Settings], RunSetup]:
+    """Reads a run's data and weights, and returns a function that makes its job and its step.
+
+    That function may be called again with other values of `remat` and `accum_steps`.
+    """
     # A task is a kind of training, such as classification or distillation.
     task = task_of(settings, cache.own)
 
@@ -131,21 +150,30 @@ def set_up_run(
         # A task may fit its head to the data before the first step, as the key `head_shots` asks.
         weights = task.fitted_weights(settings, data, weights, context)
 
-    # The job is the task, bound to this data and these weights: its batches, loss and scores.
-    job = task.job(settings, data, weights, context)
-    rule = None
-    if settings.keep_best:
-        _require_known_score(settings.keep_best, job, settings.metrics)
-        batches, scorer = task.scoring(settings, data, data.validation, weights, context)
-        rule = BestStepRule(settings.keep_best, batches, scorer, settings.patience)
     probe = make_probe(weights) if make_probe else None
-    job = dataclasses.replace(job, extra_results=leak_counts, best_step_rule=rule, probe=probe)
+    first_weights = weights
 
-    # The training step, which compiles when it is first called. It takes the learning rates and
-    # their scales as arguments, so it doesn't depend on the scale that is chosen after it.
-    programs = cache.programs(job.task, settings)
-    settings = dataclasses.replace(settings, backbone_lr_scale=_backbone_scale(settings, weights))
-    return RunSetup(job, weights, settings, programs, restored)
+    def with_step(settings: Settings) -> RunSetup:
+        weights = dataclasses.replace(
+            first_weights, module=_executed(first_weights.module, settings)
+        )
+        # The job is the task, bound to this data and these weights: its batches, loss and scores.
+        job = task.job(settings, data, weights, context)
+        rule = None
+        if settings.keep_best:
+            _require_known_score(settings.keep_best, job, settings.metrics)
+            batches, scorer = task.scoring(settings, data, data.validation, weights, context)
+            rule = BestStepRule(settings.keep_best, batches, scorer, settings.patience)
+        job = dataclasses.replace(job, extra_results=leak_counts, best_step_rule=rule, probe=probe)
+
+        # The training step compiles when it is first called. It takes the learning rates and their
+        # scales as arguments, so it doesn't depend on the scale that is chosen after it.
+        programs = cache.programs(job.task, settings)
+        scale = _backbone_scale(settings, weights)
+        settings = dataclasses.replace(settings, backbone_lr_scale=scale)
+        return RunSetup(job, weights, settings, programs, restored)
+
+    return with_step
 
 
 def make_trial_trainer(
@@ -196,6 +224,8 @@ def check_settings(settings: Settings) -> None:
     optimizer.require_known(settings.optimizer)
     custom_metrics.named(settings.metrics)
     start.check_model(settings)
+    if settings.deterministic and hardware.platform() == "gpu":
+        determinism.require_flag()
 
 
 def task_of(settings: Settings, own: UserObjects = NO_OBJECTS) -> Task:
@@ -205,7 +235,12 @@ def task_of(settings: Settings, own: UserObjects = NO_OBJECTS) -> Task:
 
 def named_data(settings: Settings, own: UserObjects = NO_OBJECTS) -> Data:
     """Returns the splits as the data set names them, before their contents are looked at."""
-    return task_of(settings, own).data(settings, own.data)
+    read = functools.partial(task_of(settings, own).data, settings, own.data)
+    # A name that is no path may be a TFDS set to download, which one host does for all that share
+    # its storage. The others then find it ready.
+    if jax.process_count() > 1 and any(hosts.gather(not as_path(settings.dataset or ".").exists())):
+        hosts.on_first(lambda: bool(read()))
+    return read()
 
 
 def open_data(
@@ -277,13 +312,18 @@ def _configure_module(settings: Settings, weights: Weights) -> Weights:
     for name, reason in advice.unused_fields(weights.module).items():
         if given.get(name):
             unused_keys.report_unused(settings, f"model.{name}", reason)
-    module = with_execution(
-        weights.module, settings.precision, remat=settings.remat, scan_layers=settings.scan_layers
-    )
+    module = _executed(weights.module, settings)
     module_to_json(module)  # A module that can't be saved is refused now.
     size = weights.preprocessing.size
     _LOG.info("%s", summary(module, train=True, params=weights.params, size=size))
     return dataclasses.replace(weights, module=module)
+
+
+def _executed(module: Any, settings: Settings) -> Any:
+    """Returns the module with the run's precision, `remat` and `scan_layers`."""
+    return with_execution(
+        module, settings.precision, remat=settings.remat, scan_layers=settings.scan_layers
+    )
 
 
 def _require_known_score(metric: str, job: Job, own_metrics: str | None) -> None:

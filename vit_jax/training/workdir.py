@@ -110,6 +110,10 @@ class Workdir:
             self._has_warned, edits = True, []
         return edits
 
+    def amend(self, **values: Any) -> None:
+        """Changes keys in the config that is to be stored, to the values that the run chose."""
+        self._config |= values
+
     def attach(self, name: str, contents: bytes | None) -> None:
         """Adds a file, which is written with the config. With None, there is to be no such file."""
         self._attached[name] = contents

@@ -1,13 +1,17 @@
 """Starts whatever the settings ask for: one run, a cross-validation, a sweep, or VTAB."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.settings import Settings
 from vit_jax.config.sweep import describe_point
+from vit_jax.devices import hosts
+from vit_jax.devices.target import Target
 from vit_jax.errors import UserError
 from vit_jax.io.console import columns
 from vit_jax.io.heartbeat import breaking_silences
@@ -20,6 +24,7 @@ from vit_jax.tasks.keys import require_keys_read
 from vit_jax.training import dry_run as one_plan
 from vit_jax.training import run as one_run
 from vit_jax.training import run_splits
+from vit_jax.training.dry_run import Report
 from vit_jax.training.evaluation import format_score
 from vit_jax.training.run_cache import NO_OBJECTS, RunCache, UserObjects
 from vit_jax.training.workdir import Workdir
@@ -45,7 +50,7 @@ def train(
     """
     cache = cache or RunCache(own)
     require_keys_read(settings, cache.own.task)
-    with fused_attention(settings.fused_attention), breaking_silences():
+    with fused_attention(settings.fused_attention), breaking_silences(), hosts.ending_together():
         if settings.tasks:
             return vtab.run_vtab(settings, folder, cache.own)
         if settings.folds:
@@ -106,19 +111,24 @@ def plan(
     sheet: Location | None = None,
     *,
     overwrite: bool = False,
-) -> str:
+    target: Target | None = None,
+) -> Report:
     """Describes a run without training it. For a sweep, it lists the trials and sizes the first."""
     require_keys_read(settings)
-    with fused_attention(settings.fused_attention):
+    size = functools.partial(one_plan.plan, sheet=sheet, overwrite=overwrite, target=target)
+    with fused_attention(settings.fused_attention and not target):
         if not settings.is_one_run:
-            return _plan_sweep(settings, folder, sheet, overwrite)
+            return _plan_sweep(settings, folder, sheet, size)
         probes_for_training(settings)
-        return one_plan.plan(settings, folder, sheet, overwrite=overwrite)
+        return size(settings, folder)
 
 
 def _plan_sweep(
-    settings: Settings, folder: str | Path | None, sheet: Location | None, overwrite: bool
-) -> str:
+    settings: Settings,
+    folder: str | Path | None,
+    sheet: Location | None,
+    size: Callable[..., Report],
+) -> Report:
     if folder:
         one_run.open_workdir(folder, settings)
     sweep = Sweep(settings)
@@ -129,7 +139,8 @@ def _plan_sweep(
             raise UserError("--sheet draws one data set, and VTAB has many; leave it out.")
         sources, failed = vtab.find_ready_tasks(dataclasses.replace(settings, download=False))
         sweep.heading()
-        return "\n".join([*lines, f"Tasks: {len(sources)} ready, and {len(failed)} not"])
+        lines.append(f"Tasks: {len(sources)} ready, and {len(failed)} not")
+        return Report(lines, {"tasks_ready": len(sources), "tasks_not_ready": len(failed)})
     _open(settings, NO_OBJECTS, sweep)
-    first = one_plan.plan(sweep.settings_of(sweep.points[0]), sheet=sheet, overwrite=overwrite)
-    return "\n".join([*lines, first])
+    first = size(sweep.settings_of(sweep.points[0]))
+    return Report(lines + first.lines, first.figures)

@@ -64,8 +64,10 @@ def with_probe(
     elif weights.problem == "regression":
         labels, offset = (labels - offset) / scale, np.array(0)
 
+    priors = np.array(problem.logit_offsets or 0, np.float32)
+
     def loss(outputs: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
-        return _LOSSES[weights.problem](outputs + np.float32(problem.logit_offsets or 0), targets)
+        return _LOSSES[weights.problem](outputs + priors, targets)
 
     start = values @ kernel + bias
     found = probe.Probe(*hosts.on_first(lambda: probe.fit_probe(values, labels, loss, start)))

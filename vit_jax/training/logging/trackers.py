@@ -1,5 +1,6 @@
 """Sends a run to Weights & Biases or MLflow. Their own environment variables say where it goes."""
 
+import functools
 import json
 import os
 import re
@@ -44,9 +45,8 @@ class WandbRun:
         settings: dict[str, Any] = {"console": "off"}  # It would wrap the progress bar's stream.
         if any(without_secrets(argument) != argument for argument in sys.argv):
             settings["x_disable_meta"] = True  # W&B's record of the system has the command line.
-        self.id = id or uuid.uuid4().hex
-        self._run = wandb.init(
-            id=self.id,
+        start = functools.partial(
+            wandb.init,
             resume="allow",
             reinit="create_new",  # The caller may have a run of its own.
             project=os.environ.get("WANDB_PROJECT") or _PROJECT,
@@ -54,6 +54,14 @@ class WandbRun:
             dir=os.environ.get("WANDB_DIR") or (cache_folder() if is_bucket(folder) else folder),
             settings=settings,
         )
+        self.id = id or uuid.uuid4().hex
+        try:
+            self._run = start(id=self.id)
+        except wandb.Error as error:  # The server never takes the ID of a deleted run again.
+            if not (id and "deleted" in str(error)):
+                raise
+            self.id = uuid.uuid4().hex
+            self._run = start(id=self.id)
         self._run.config.update(dict(config), allow_val_change=True)
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:

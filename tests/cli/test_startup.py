@@ -39,7 +39,12 @@ def test_the_cache_keeps_only_the_programs_that_were_used_last(tmp_path, monkeyp
             path.touch()
             os.utime(path, (100 - age, 100 - age))
     compilation._drop_least_recent(tmp_path)
-    assert sorted(x.name for x in tmp_path.iterdir()) == ["a-atime", "a-cache", "b-atime", "b-cache"]
+    assert sorted(x.name for x in tmp_path.iterdir()) == [
+        "a-atime",
+        "a-cache",
+        "b-atime",
+        "b-cache",
+    ]
 
 
 @pytest.mark.slow

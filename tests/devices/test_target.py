@@ -1,4 +1,4 @@
-"""`--dry_run --target`. Compiling needs JAX's CUDA plugin, which `make gpu-check` installs."""
+"""`--dry_run --target`. Compiling needs JAX's CUDA plugin, and is skipped without it."""
 
 import importlib.util
 import json

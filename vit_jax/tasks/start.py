@@ -209,7 +209,7 @@ def first_weights(
 ) -> Weights:
     """Returns a classifier's fresh or published weights, at the run's image size and classes.
 
-    With `zero_head`, a dense layer that replaces a published head is zero in any module.
+    With `zero_head`, a new head starts at zero, even in a module that would draw it at random.
     """
     pp, origin = settings.pp, Origin.of(settings, len(classes))
     if origin.seed is None:
@@ -230,12 +230,14 @@ def first_weights(
             keep = settings.model.representation_size is not None
             published = weights
             weights = adapt.with_new_head(weights, len(classes), keep_pre_logits=keep)
-            is_drawn = zero_head and weights.has_trained_head
-            if is_drawn and can_scale_head(weights.module, weights.preprocessing.size):
-                weights = adapt.with_scaled_head(weights, Scaling.of(0, 0))
-            # Only a probe can put trained rows and new ones on one scale.
-            reads_the_same = not getattr(published.module, "representation_size", None) or keep
-            if settings.probe_images and reads_the_same and not settings.reset_head:
+            is_random = zero_head and weights.has_trained_head  # That only says it is not zero.
+            if is_random and can_scale_head(weights.module, weights.preprocessing.size):
+                weights = adapt.with_scaled_head(weights, Scaling.of(0, 0))  # Times 0, plus 0.
+            # Classes that the published head knows by name keep its rows, if the new head reads the
+            # same features. That needs `probe_images`, whose linear fit before the first step puts
+            # the trained rows and the new ones on one scale.
+            has_same_inputs = not getattr(published.module, "representation_size", None) or keep
+            if settings.probe_images and has_same_inputs and not settings.reset_head:
                 weights = with_matching_rows(weights, published, classes)
     else:
         _LOG.info("Starting %s from scratch.", origin.name)

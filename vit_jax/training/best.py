@@ -104,7 +104,9 @@ class BestStep:
         for step in set(self._saved.steps()) - {self.step}:
             self._saved.delete(step)
 
-    def observe(self, step: int, params: Params, record: Mapping[str, Any]) -> dict[str, float]:
+    def validate_and_keep(
+        self, step: int, params: Params, record: Mapping[str, Any]
+    ) -> dict[str, float]:
         """Scores a step, and saves it with the `record` if it is the best.
 
         The first wins a tie. With `restore_best` the last does, since it has been trained more.
@@ -133,7 +135,7 @@ class BestStep:
         return self._layout.place(self._saved.weights({}).params)
 
     def is_out_of_patience(self, step: int) -> bool:
-        """Returns whether the run should end at a step that has just been observed."""
+        """Returns whether the run should end at a step that has just been validated."""
         patience = self._choice.patience
         return bool(patience and (step - self.step) // self.period >= patience)
 

@@ -26,7 +26,7 @@ from vit_jax.tasks.start import Data
 from vit_jax.training import memory
 from vit_jax.training.loop import RunSetup
 from vit_jax.training.memory import SizedStep, megabytes
-from vit_jax.training.run import check_settings, open_data, open_workdir, prepare_run
+from vit_jax.training.run import add_step, check_settings, open_data, open_workdir, read_inputs
 from vit_jax.training.run_cache import RunCache
 from vit_jax.visualize.examples import SHOWN, draw_examples
 from vit_jax.weights.weights import Weights
@@ -62,7 +62,7 @@ def plan(
         data = open_data(settings, cache, workdir)
         limit = target.usable_bytes if target else memory.device_limit()
         size = functools.partial(memory.size_step, target=target)
-        set_up = prepare_run(settings, workdir, data, cache)
+        set_up = functools.partial(add_step, read_inputs(settings, workdir, data, cache), cache)
         setup, step, fits = memory.fit_to_memory(set_up, settings, limit or 2**63, size)
         if not step:
             raise UserError(f"{memory.shortfall(step, limit or 0)}, so it can't be compiled.")

@@ -104,7 +104,7 @@ class Trainer:
                 if hosts.on_first(self._stopped_before_reporting):
                     self._report(self._start, self._record["scalars"])
                 if self._best and self._settings.restore_best and not self._start:
-                    self._best.observe(0, self._learner.starting_params(), self._splits)
+                    self._best.validate_and_keep(0, self._learner.starting_params(), self._splits)
                 self._take_steps(should_stop)
             except NotFiniteError as error:  # From the monitor, an evaluation or a save.
                 self._saver.wait()
@@ -142,7 +142,9 @@ class Trainer:
         scalars = self._monitor.scalars() | {"lr": float(self._learner.lr[step - 1])}
         scalars |= self._collapse.flags()
         if self._best and self._is_due(step, self._best.period):
-            scalars |= self._best.observe(step, self._learner.evaluation_params(), self._splits)
+            scalars |= self._best.validate_and_keep(
+                step, self._learner.evaluation_params(), self._splits
+            )
             if step < self.total_steps and self._best.is_out_of_patience(step):
                 _LOG.info("The validation score has stopped improving, so the run ends here.")
                 self.total_steps = step

@@ -124,7 +124,7 @@ def fit_to_memory(
         setup = set_up(tried)
 
 
-def require_fit(set_up: Callable[[Settings], RunSetup], settings: Settings) -> RunSetup:
+def fit_or_refuse(set_up: Callable[[Settings], RunSetup], settings: Settings) -> RunSetup:
     """Returns a set-up whose step fits this machine's devices, or raises with the figures."""
     if (limit := device_limit()) is None:
         return set_up(settings)

@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -51,8 +51,22 @@ from vit_jax.weights.weights import Params, Weights, backbone_digest
 
 _LOG = logging.getLogger(__name__)
 
-# Makes a `Job.probe` for a model. Its attribute `scored`, if any, lists the splits that it scores.
-MakeProbe = Callable[[Weights], Callable[[Params], dict[str, float]]]
+# A probe follows a run by fitting a few-shot linear classifier to its features on other data sets.
+Probe = Callable[[Params], dict[str, float]]
+# Makes a probe for a model. Its attribute `scored`, if any, lists the splits that it scores.
+MakeProbe = Callable[[Weights], Probe]
+
+
+class RunInputs(NamedTuple):
+    """What a run has read, before it makes its training step. `read_inputs` explains each."""
+
+    task: Task
+    data: Data
+    weights: Weights
+    restored: Restored | None
+    context: Context
+    leak_counts: dict[str, int]
+    probe: Probe | None
 
 
 def train(
@@ -92,7 +106,7 @@ def set_up_run(
     cache: RunCache | None = None,
     make_probe: MakeProbe | None = None,
 ) -> RunSetup:
-    """Sets a run up, to start or to resume, with a step that fits the devices. It writes nothing.
+    """Sets a run up, to start or to resume. It writes nothing.
 
     Args:
       settings: the run's settings.
@@ -101,24 +115,23 @@ def set_up_run(
       cache: the caller's own objects, and what earlier runs have read and compiled.
       make_probe: makes the few-shot probe that follows the run, if there is one.
     """
-    with_step = prepare_run(settings, workdir, data, cache or RunCache(), make_probe)
-    setup = memory.require_fit(with_step, settings)
-    if workdir:  # The stored config must have these, so that a resume takes the very same steps.
+    cache = cache or RunCache()
+    inputs = read_inputs(settings, workdir, data, cache, make_probe)
+    # If the step needs more memory than a device has, this turns on `remat` or `accum_steps`.
+    setup = memory.fit_or_refuse(functools.partial(add_step, inputs, cache), settings)
+    if workdir:  # The trainer will write the config, and a resume must find those two keys there.
         workdir.amend(remat=setup.settings.remat, accum_steps=setup.settings.accum_steps)
     return setup
 
 
-def prepare_run(
+def read_inputs(
     settings: Settings,
     workdir: Workdir | None,
     data: Data | None,
     cache: RunCache,
     make_probe: MakeProbe | None = None,
-) -> Callable[[Settings], RunSetup]:
-    """Reads a run's data and weights, and returns a function that makes its job and its step.
-
-    That function may be called again with other values of `remat` and `accum_steps`.
-    """
+) -> RunInputs:
+    """Reads a run's data and its weights. The arguments are those of `set_up_run`."""
     # A task is a kind of training, such as classification or distillation.
     task = task_of(settings, cache.own)
 
@@ -151,29 +164,28 @@ def prepare_run(
         weights = task.fitted_weights(settings, data, weights, context)
 
     probe = make_probe(weights) if make_probe else None
-    first_weights = weights
+    return RunInputs(task, data, weights, restored, context, leak_counts, probe)
 
-    def with_step(settings: Settings) -> RunSetup:
-        weights = dataclasses.replace(
-            first_weights, module=_executed(first_weights.module, settings)
-        )
-        # The job is the task, bound to this data and these weights: its batches, loss and scores.
-        job = task.job(settings, data, weights, context)
-        rule = None
-        if settings.keep_best:
-            _require_known_score(settings.keep_best, job, settings.metrics)
-            batches, scorer = task.scoring(settings, data, data.validation, weights, context)
-            rule = BestStepRule(settings.keep_best, batches, scorer, settings.patience)
-        job = dataclasses.replace(job, extra_results=leak_counts, best_step_rule=rule, probe=probe)
 
-        # The training step compiles when it is first called. It takes the learning rates and their
-        # scales as arguments, so it doesn't depend on the scale that is chosen after it.
-        programs = cache.programs(job.task, settings)
-        scale = _backbone_scale(settings, weights)
-        settings = dataclasses.replace(settings, backbone_lr_scale=scale)
-        return RunSetup(job, weights, settings, programs, restored)
+def add_step(inputs: RunInputs, cache: RunCache, settings: Settings) -> RunSetup:
+    """Makes a run's job and its training step, with the settings' `remat` and `accum_steps`."""
+    task, data, weights, restored, context, leak_counts, probe = inputs
+    weights = dataclasses.replace(weights, module=_executed(weights.module, settings))
 
-    return with_step
+    # The job is the task, bound to this data and these weights: its batches, loss and scores.
+    job = task.job(settings, data, weights, context)
+    rule = None
+    if settings.keep_best:
+        _require_known_score(settings.keep_best, job, settings.metrics)
+        batches, scorer = task.scoring(settings, data, data.validation, weights, context)
+        rule = BestStepRule(settings.keep_best, batches, scorer, settings.patience)
+    job = dataclasses.replace(job, extra_results=leak_counts, best_step_rule=rule, probe=probe)
+
+    # The training step, which compiles when it is first called. It takes the learning rates and
+    # their scales as arguments, so it doesn't depend on the scale that is chosen after it.
+    programs = cache.programs(job.task, settings)
+    settings = dataclasses.replace(settings, backbone_lr_scale=_backbone_scale(settings, weights))
+    return RunSetup(job, weights, settings, programs, restored)
 
 
 def make_trial_trainer(

@@ -7,7 +7,7 @@ from jaxtyping import Bool
 
 from vit_jax.errors import NotFiniteOutputError, UserError
 
-Detections = Mapping[str, np.ndarray]  # One image's, with a row for each.
+Detections = Mapping[str, np.ndarray]  # One image's, with a row for each, the best first.
 
 _TOLERANCE = 1e-4  # Of the largest output, or of 1 if that is less.
 _DETECTION_TOLERANCE = 1e-3  # Rounding moves a region, and so the features read from it.
@@ -34,7 +34,8 @@ def require_same_objects(found: Detections, expected: Detections, *perturbed: De
     """Refuses detections that lack too many of the `expected` ones.
 
     `perturbed` are the model's results when its weights move by a little more than rounding. An
-    object that they lack was decided by a tie, and is excused.
+    object that they lack was decided by a tie, and is excused. If all are, only the best score is
+    compared.
     """
     stable = np.all([_is_among(expected, other) for other in perturbed], axis=0)
     if not stable.any():

@@ -14,7 +14,7 @@ from vit_jax.tasks.classification.features import Features
 
 def wedge(rng, faces_left):
     pixels = rng.integers(0, 80, (16, 16, 3), np.uint8)
-    pixels[np.tril_indices(16, -int(rng.integers(2, 6)))] += 150
+    pixels[np.tril_indices(16, -int(rng.integers(2, 4)))] += 150
     return pixels if faces_left else pixels[:, ::-1].copy()
 
 
@@ -34,7 +34,9 @@ def test_only_labels_that_ignore_the_direction_are_mirrored():
     rng = np.random.default_rng(0)
     directions = np.arange(40) % 2
     images = [wedge(rng, x) for x in directions]
-    assert verdict_on(images, np.arange(40) // 20).is_on
+    lit = [image + np.uint8(20 * (n >= 20)) for n, image in enumerate(images)]
+    assert verdict_on(lit, np.arange(40) // 20).is_on
+    assert "confuse classes" in verdict_on(images, np.arange(40) // 20).reason
     assert "looks different in a mirror" in verdict_on(images, directions).reason
     assert not verdict_on(images, directions[:, None] * 90.0, "regression").is_on
     assert "too few" in verdict_on(images[:22], np.arange(22) // 20).reason

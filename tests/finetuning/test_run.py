@@ -5,12 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import vit_jax
 from tests.samples import colour_folders, flags_of, params_of, read_metrics, read_results
 from tests.scenes import coco_folder, instance_folder, label_folder
 from vit_jax.errors import StoppedError, UserError
 from vit_jax.models.params.tree import flatten
+from vit_jax.splits import holdout
 from vit_jax.training.loop import Trainer
 
 SMALL_HEAD = {"pp.crop": 32, "head.width": 8, "head.head_channels": 16, "precision": "float32"}
@@ -168,3 +170,30 @@ def test_another_run_s_workdir_is_refused(backbone, colours, trained, tmp_path):
     shutil.copytree(trained, tmp_path / "run")
     with pytest.raises(UserError, match="finetune did not start"):
         vit_jax.finetune(colours, tmp_path / "run", model=backbone)
+
+
+@pytest.mark.parametrize(
+    ("problem", "words"),
+    [("regression", "regression, with 2 target(s)"), ("multi_label", "multi-label")],
+)
+def test_a_table_of_values_or_tags_is_planned(command, backbone, tmp_path, problem, words):
+    rng, rows = np.random.default_rng(0), ["image,red,green"]
+    for n, (red, green) in enumerate(rng.integers(2, size=(70, 2))):
+        pixels = rng.integers(40, size=(8, 8, 3)) + 200 * np.array([red, green, 0])
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{n}.png")
+        rows.append(f"{n}.png,{red},{green}")
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    flags = f"--model={backbone}", f"--config.problem={problem}", "--dry_run"
+    plan = command("finetune", tmp_path / "labels.csv", *flags).out
+    assert f"Task: {words}" in plan and "Mirroring: on" in plan and "Cropping: on" in plan
+
+
+def test_images_and_their_masks_are_never_two_classes(command, backbone, tmp_path):
+    data = instance_folder(tmp_path / "data", 6, "PNGImages", "PedMasks")
+    flags = f"--model={backbone}", "--kind=classification", "--dry_run"
+    assert "PedMasks, which can't be classes" in command("finetune", data, *flags).refusal()
+
+
+def test_each_class_gives_its_share_of_the_validation_split():
+    classes = np.random.default_rng(0).permutation([0] * 22 + [1] * 22 + [2] * 11 + [3])
+    assert np.bincount(classes[holdout.stratified_part(classes, 10)]).tolist() == [4, 4, 2]

@@ -56,7 +56,7 @@ def with_pixel_range(
     background = BACKGROUNDS[name] if name else preprocessing.background
     if levels:
         _LOG.info("Images of over 8 bits are black at %g and white at %g (pp.levels).", *levels)
-    if background is not None:
+    if background is not None and (name or samples):
         _LOG.info("Transparent images are laid on %s (pp.background).", name or background)
     return dataclasses.replace(preprocessing, background=background, levels=levels)
 

@@ -47,7 +47,7 @@ class Plan(NamedTuple):
       steps: the length of the run if neither the user nor `--minutes` decides it.
       checks_mirror: whether there is time to find out if mirroring keeps the labels.
       checks_crops: whether to find out the same for random crops, and to use them if they do.
-      takes_steps: is false if the probe is the whole model, so that more time would not help.
+      takes_steps: is false if no step runs the backbone, so that more time would not help.
     """
 
     keys: Keys

@@ -1,4 +1,4 @@
-"""Chooses how to fine-tune a classifier. docs/finetune.md gives the reasons."""
+"""Chooses how to fine-tune a classifier. docs/finetune.md lists the rules."""
 
 import functools
 import statistics
@@ -46,6 +46,7 @@ def plan(situation: Situation) -> Plan:
     probed = min(images, most_probed)
     if probed > passes:  # There is no time to see every image even once.
         probed = int(min(probed, max(passes / 2, 5 * len(data.classes))))
+    # The number of images that the training steps have time for, counting repeats.
     draws = max(passes - probed, 0) / budget.TRAINING_COST
     can_probe = can_scale_head(models.with_fields(weights.module, num_classes=2), (side, side))
     # Less than an epoch of fine-tuning gains less than a validation split would cost the probe.
@@ -64,6 +65,7 @@ def plan(situation: Situation) -> Plan:
         keys["class_balance"] = "logits"
     asks_for_steps = given.keys() & {"total_steps", "epochs", "base_lr", "sweep", "keep_best"}
     if method == "linear" and keys["probe_images"] == images and not asks_for_steps:
+        # The probe is the whole model. A run needs a step, so it takes one that changes nothing.
         return Plan(keys | {"base_lr": 0.0}, 1, checks_mirror=False, takes_steps=False)
 
     keys |= best_step_keys(situation, PROBLEMS[problem].score_names[0]) | {"calibrate": True}
@@ -76,6 +78,7 @@ def plan(situation: Situation) -> Plan:
         keys["aug.mixup"] = 0.2 if images < _LARGE else 0.8
     if images >= _LARGE:
         keys |= averaging_keys(situation, steps, batch)
+    # The check may take an eighth of the time.
     checks_mirror = mirroring.sample_size(len(data.classes), images) < passes / 8
     checks_crops = can_overfit and not given.keys() & _CROP_KEYS
     return Plan(keys, steps, checks_mirror, checks_crops)
@@ -98,7 +101,7 @@ def _differ_only_by_chance(class_sizes: Sequence[int] | None) -> bool:
 
     if not class_sizes or len(set(class_sizes)) == 1:
         return False
-    return bool(stats.chisquare(class_sizes).pvalue > 0.02)
+    return bool(stats.chisquare(class_sizes).pvalue > 0.02)  # 98 of 100 such draws pass.
 
 
 def _image_side(situation: Situation, cost: Callable[[int], float]) -> int:

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.augment.crops import training_view
 from vit_jax.data.source import Split
+from vit_jax.finetuning.altered_images import altered
 from vit_jax.finetuning.choices import Verdict
 from vit_jax.tasks.classification.features import Features
 from vit_jax.tasks.classification.probe_head_init import choose_examples
@@ -29,31 +30,23 @@ _FEWEST_IMAGES, _FOLDS = 40, 5
 Rows = Float[np.ndarray, "images columns"]
 
 
-def sample_size(classes: int, images: int) -> int:
-    """Returns the number of cropped images whose features the check computes."""
-    return min(max(10 * classes, 400), 1000, images)
-
-
 def check_classes(
     train: Split, weights: Weights, features_of: Callable[[Split], Features]
 ) -> Verdict:
-    """Returns whether to crop a classifier's training images."""
-    count = sample_size(weights.module.num_classes, train.size)
+    """Returns whether to crop the training images of a classifier or a regression."""
+    count = min(max(10 * weights.module.num_classes, 400), 1000, train.size)
     if count < _FEWEST_IMAGES:
         return Verdict(False, "there are too few images to check it on")
     sample = train.subset("the crop check", choose_examples(train, count, seed=0))
-    readable = sample.with_pixel_options(weights.preprocessing.pixel_options)
     crops = ImageSettings(min_area=MIN_AREA, flip=False)
 
-    def read_cropped(index: int) -> tuple[np.ndarray, int]:
-        pixels, label = readable.read(index)
-        view = training_view(pixels, weights.preprocessing, crops, np.random.default_rng(index))
+    def crop(pixels: np.ndarray, seed: int) -> np.ndarray:
+        view = training_view(pixels, weights.preprocessing, crops, np.random.default_rng(seed))
         left, top, right, bottom = map(round, view.box)
-        return view.pixels[top:bottom, left:right].copy(), label
+        return view.pixels[top:bottom, left:right]
 
-    whole = features_of(sample)
-    cropped = features_of(Split("its crops", count, read_cropped, f"{sample.fingerprint} crops"))
-    is_read = whole.failures == ""
+    whole, cropped = features_of(sample), features_of(altered(sample, weights, "crops", crop))
+    is_read = whole.failures == ""  # An image that could not be read has a message there.
     targets = whole.labels[is_read]
     if weights.problem == "single_label":
         targets = targets[:, None] == np.unique(targets)

@@ -7,7 +7,11 @@ from vit_jax.finetuning.choices import Verdict
 from vit_jax.models.families import family_of
 from vit_jax.training.loop import RunSetup
 
-_TASKS = {"instances": "instance segmentation"}
+_TASKS = {
+    "instances": "instance segmentation",
+    "multi_label": "multi-label classification",
+    "regression": "regression",
+}
 
 
 def describe(
@@ -25,8 +29,10 @@ def describe(
     chosen_on = f", {held} to choose the best step on" if held else ""
     height, width = weights.preprocessing.size
     head = f"the head {settings.head.name}, on images within" if settings.head.name else "images of"
+    task = _TASKS.get(weights.problem) or _TASKS.get(kind, kind)
+    outputs = "target(s)" if weights.problem == "regression" else "class(es)"
     lines = [
-        f"Task: {_TASKS.get(kind, kind)}, with {weights.module.num_classes} class(es).",
+        f"Task: {task}, with {weights.module.num_classes} {outputs}.",
         f"Images: {trained} to train on{chosen_on}, and {scored} to score.",
         f"Model: {settings.pretrained}, with {head} {height}x{width} px.",
     ]

@@ -3,7 +3,7 @@
 It does if each class looks the same in a mirror. So we describe each example and its mirror image,
 and take the difference. For cats those differences point every way, since cats face both ways. For
 arrows that point left they agree with each other. One class whose differences agree is enough to
-turn mirroring off, and so are too few examples to tell.
+turn mirroring off, and so are too few examples to tell, or features that are blind to the classes.
 """
 
 import collections
@@ -18,11 +18,13 @@ from vit_jax.data.damage import UnreadableImageError
 from vit_jax.data.dense.objects import training_objects
 from vit_jax.data.dense.source import Scene, Scenes
 from vit_jax.data.source import Split
+from vit_jax.finetuning.altered_images import altered
 from vit_jax.finetuning.choices import Verdict
 from vit_jax.tasks.classification.features import Features
 from vit_jax.weights.weights import Weights
 
-_FEWEST, _MOST = 4, 20  # Examples of each class.
+_FEWEST, _ENOUGH, _MOST = 4, 15, 20  # Examples of each class.
+_LEAST_ACCURACY = 0.65  # In telling two classes apart. It is two deviations above guessing on 40.
 _MOST_UNCHECKED = 0.05  # The share of the examples that may be in classes with fewer.
 _MOST_SCENES = 200
 _FAINT = 0.05  # So many scenes would show even uneven lighting, which changes no label.
@@ -46,20 +48,16 @@ def check_classes(
     chosen = sorted({*itertools.chain(*groups.values())})
     sample = train.subset("the mirror check", chosen)
     readable = sample.with_pixel_options(weights.preprocessing.pixel_options)
-
-    def read_mirrored(index: int) -> tuple[np.ndarray, int]:
-        pixels, label = readable.read(index)
-        return pixels[:, ::-1].copy(), label
-
-    mirrored = Split(
-        "its mirror images", sample.size, read_mirrored, f"{sample.fingerprint} mirror"
-    )
+    mirrored = altered(sample, weights, "mirror images", lambda pixels, _: pixels[:, ::-1])
     plain, thumbnails = features_of(sample), np.zeros((sample.size, 3 * np.prod(_THUMBNAIL)))
     for index in np.flatnonzero(plain.failures == "").tolist():
         thumbnails[index] = _asymmetry(readable.read(index)[0])
     features = (plain.values - features_of(mirrored).values) * (plain.failures == "")[:, None]
     rows = {name: np.searchsorted(chosen, x) for name, x in groups.items() if len(x)}
-    return _verdict([(name, x[rows[name]]) for name in rows for x in (features, thumbnails)])
+    verdict = _verdict([(name, x[rows[name]]) for name in rows for x in (features, thumbnails)])
+    if verdict.is_on and not _tells_classes_apart([plain.values[x] for x in rows.values()]):
+        return Verdict(False, "the pretrained features confuse classes that a mirror might swap")
+    return verdict
 
 
 def check_scenes(train: Scenes) -> Verdict:
@@ -114,6 +112,33 @@ def _regions(
     for label in np.unique(labels[labels >= 0]).tolist():
         regions = cv2.connectedComponentsWithStats((labels == label).astype(np.uint8))[2][1:]
         yield label, regions[regions[:, cv2.CC_STAT_AREA].argmax(), :4].tolist()
+
+
+def _tells_classes_apart(features: Sequence[np.ndarray]) -> bool:
+    """Returns whether each class's features differ from those of the class that is most like it.
+
+    If they don't, the two may be mirror images of each other without the test's noticing. A pair
+    with few examples gives too rough an answer by itself, so it counts only towards the median.
+    """
+    classes = [x.astype(float) for x in features if len(x) >= _FEWEST]
+    if len(classes) < 2:
+        return False
+    means, accuracies, sure = np.array([x.mean(axis=0) for x in classes]), [], []
+    for index, own in enumerate(classes):
+        distances = np.linalg.norm(means - means[index], axis=1)
+        distances[index] = np.inf
+        other = classes[distances.argmin()]
+        accuracies.append((_nearer_own_mean(own, other) + _nearer_own_mean(other, own)) / 2)
+        if min(len(own), len(other)) >= _ENOUGH:
+            sure.append(accuracies[-1])
+    return min([float(np.median(accuracies)), *sure]) >= _LEAST_ACCURACY
+
+
+def _nearer_own_mean(own: np.ndarray, other: np.ndarray) -> float:
+    """Returns the share of `own` that is nearer to the mean of the rest of it than to `other`'s."""
+    rest = (own.sum(axis=0) - own) / (len(own) - 1)
+    to_rest, to_other = (np.linalg.norm(own - x, axis=1) for x in (rest, other.mean(axis=0)))
+    return float(np.mean(to_rest < to_other))
 
 
 def _asymmetry(pixels: np.ndarray) -> np.ndarray:

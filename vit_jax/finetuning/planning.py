@@ -37,6 +37,7 @@ RECIPE = "vit-jax finetune"  # What the workdir's config names as its recipe.
 
 # Both have the Apache 2.0 licence.
 _CPU_WEIGHTS, _ACCELERATOR_WEIGHTS = "hf://facebook/dinov2-small", "hf://facebook/dinov2-base"
+# The values of `pp.flip` and `total_steps` only stand in until the plan has chosen them.
 _FOR_EVERY_PLAN: Keys = {"pp.flip": False, "eval_every": 0, "intervals": True, "total_steps": 1}
 
 
@@ -202,9 +203,11 @@ def _length_keys(
             speed = timing.measure(setup, 60 * request.minutes)
         runs, spent = budget.count_runs(settings), time.monotonic() - request.started
         # The checks of augmentations have usually computed the probe's features already.
-        is_known = plan.checks_crops or (plan.checks_mirror and "pp.flip" not in request.given)
-        is_known = is_known and settings.probe_images >= job.train.split.size
-        spent += 0 if is_known else min(settings.probe_images, job.train.split.size) * speed.scoring
+        has_features = plan.checks_crops or (plan.checks_mirror and "pp.flip" not in request.given)
+        has_features = has_features and settings.probe_images >= job.train.split.size
+        spent += (
+            0 if has_features else min(settings.probe_images, job.train.split.size) * speed.scoring
+        )
         duration = functools.partial(
             timing.seconds_for, setup=setup, speed=speed, validations=validations, runs=runs
         )

@@ -66,7 +66,10 @@ def dry_run(request: Request) -> list[str]:
 def _check(request: Request) -> None:
     given, minutes = request.given, request.minutes
     if request.kind not in (None, *kinds.HEADS):
-        raise UserError(f"The kind is {' or '.join(kinds.HEADS)}, not {request.kind!r}.")
+        raise UserError(
+            f"The kind is {' or '.join(kinds.HEADS)}, not {request.kind!r}. For a regression or "
+            "several labels to an image, leave it out and set --config.problem."
+        )
     if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise UserError(f"minutes must be a number above 0, not {minutes!r}.")
     if minutes and (lengths := sorted(given.keys() & {"total_steps", "epochs"})):

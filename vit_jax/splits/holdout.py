@@ -26,6 +26,18 @@ def random_part(size: int, count: int, groups: PerImage | None) -> Mask:
     return chosen
 
 
+def stratified_part(classes: PerImage, count: int) -> Mask:
+    """Chooses `count` images at random, with each class's share as near to its size's as can be."""
+    order = np.random.default_rng(0).permutation(len(classes))
+    order = order[classes[order].argsort(kind="stable")]
+    ordered = classes[order]
+    # Spread each class's images evenly from 0 to 1, and take the lowest of all.
+    places = (np.arange(len(order)) - ordered.searchsorted(ordered) + 0.5) / np.bincount(ordered)[
+        ordered
+    ]
+    return np.isin(np.arange(len(classes)), order[places.argsort(kind="stable")[:count]])
+
+
 def group_copies(digests: np.ndarray, copies: Copies, groups: PerImage | None) -> PerImage:
     """Numbers the images so that copies, and the members of a given group, share a number."""
     from scipy import sparse  # Importing it takes a noticeable time.

@@ -162,9 +162,16 @@ class SplitOwner:
             )
         return rest, aside
 
-    def set_aside_at_random(self, train: Any, count: int) -> tuple[Any, Any]:
-        """Returns a training split less about `count` images, and those, or None if none can go."""
+    def set_aside_at_random(
+        self, train: Any, count: int, *, by_class: bool = False
+    ) -> tuple[Any, Any]:
+        """Returns a training split less about `count` images, and those, or None if none can go.
+
+        With `by_class`, each class gives its share, unless the images come in groups.
+        """
         wanted = holdout.random_part(train.size, count, groups.of(train))
+        if by_class and groups.of(train) is None:
+            wanted = holdout.stratified_part(classes_of(train, range(train.size)), count)
         names = train.name, f"set-aside {train.name}"
         return self._set_aside(train, wanted, names)
 

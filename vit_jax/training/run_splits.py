@@ -71,7 +71,8 @@ def with_set_aside(settings: Settings, data: Data) -> Data:
     """Returns the data with some training images as the validation split of `keep_best`."""
     train, validation = data.train, None
     if settings.restore_best and not data.owner.named_twice:
-        train, validation = data.owner.set_aside_at_random(train, validation_size(train.size))
+        count = validation_size(train.size)
+        train, validation = data.owner.set_aside_at_random(train, count, by_class=True)
     if not validation:
         train, validation = data.owner.set_aside(data.train, one_in=10)
     return data.replace(train=train, validation=validation)

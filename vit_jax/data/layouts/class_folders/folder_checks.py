@@ -29,6 +29,7 @@ ClassFiles = Mapping[Path, np.ndarray]  # The names under each class folder, as 
 _LABEL_FILES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".mat")
 _NOTES = frozenset({"readme", "license", "licence", "notes", "submission"})
 _MAP_SUFFIX = re.compile(rb"[-_. ](?:mask|seg|segmentation|gt|label)(?:_\d{1,3})?(?=\.)", re.I)
+_MAP_ENDINGS = ("masks", "labels", "annotations", "segmentations")
 _NO_CLASSES = ("test", "testing", "val", "validation", "unlabeled", "unlabelled")
 ADVICE = (
     "A classifier needs a folder for each class, or a table of labels (docs/tables.md); "
@@ -166,6 +167,11 @@ def _refuse_generic_names(folders: list[Path]) -> None:
     ):
         listed = abridged(sorted({*generic, *annotations, *filter(is_packaging, names)}))
         raise UserError(f"{parent} has {listed}, which can't be classes. {ADVICE}")
+    pair = [[x for x in names if x.lower().endswith(ends)] for ends in ("images", _MAP_ENDINGS)]
+    if all(pair):  # Such as Penn-Fudan's PNGImages and PedMasks.
+        raise UserError(
+            f"{parent} has {pair[0][0]} and {pair[1][0]}, which can't be classes. {ADVICE}"
+        )
     stems: dict[tuple[str, ...], str] = {}
     for name in filter(split_in, names):
         twin = stems.setdefault(tuple(x for x in words(name) if x not in SPLIT_NAMES), name)

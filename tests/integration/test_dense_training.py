@@ -168,6 +168,7 @@ def test_too_many_objects_are_refused_before_training(command, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_resnet_classifies_and_keeps_its_statistics(train, monkeypatch):
     monkeypatch.setitem(models.VARIANTS, "testing", tiny_resnet(width=8))
     assert "LoRA adapts Transformer blocks" in train("--config.method=lora").refusal()

@@ -241,6 +241,7 @@ def test_other_collections_random_streams_and_layers_for_training_alone(colours,
     assert read_metrics(tmp_path)[-1]["train_loss/sown_auxiliary"] > 0
 
 
+@pytest.mark.slow
 def test_sr_ratios_change_the_count_as_the_paper_says_and_survive_the_save(train, monkeypatch):
     stock = tiny_pvt("pvt_tiny")
     monkeypatch.setitem(models.VARIANTS, "testing", stock)

@@ -32,6 +32,7 @@ def assert_same_gradients(module, **changes):
         np.testing.assert_allclose(flatten(ours)[name], expected, 0, 1e-5 * largest, err_msg=name)
 
 
+@pytest.mark.slow
 def test_remat_keeps_the_gradients_and_the_dropout_masks():
     module = tiny_vit(num_layers=2, dropout_rate=0.2, drop_path_rate=0.5)
     assert_same_gradients(module, remat=True)

@@ -107,6 +107,7 @@ def test_a_bad_schedule_is_refused(text):
         resolutions(text)
 
 
+@pytest.mark.slow
 def test_fast_fine_tuning_with_every_saving_resumes_exactly(train, command, colours, tmp_path):
     arrays = google_arrays(tiny_vit(num_layers=2, patch_size=4))
     source = save_npz(tmp_path / "tiny.npz", arrays)

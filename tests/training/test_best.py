@@ -114,6 +114,7 @@ def test_an_unfair_or_unknown_choice_is_refused_at_once(train, flags, cause):
     assert not train.workdir.exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_begins_again_forgets_the_best_of_its_first_try(train, data):
     flags = [misleading(data), *KEEP]
     swap(data / "val/red", data / "val/blue")

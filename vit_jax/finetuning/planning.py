@@ -197,6 +197,8 @@ def _length_keys(
     # Choosing among many steps on a few images mostly chooses noise, and many images take long.
     enough = 50 if settings.head.name else 200  # A dense image has many objects or regions.
     validations = 4 if enough <= held <= steps * settings.batch / 10 else 2
+    if held < enough and not settings.head.name:  # One lucky image would beat the finished model.
+        validations = 1
 
     if request.minutes and plan.takes_steps:
         with _quietly():
@@ -217,7 +219,7 @@ def _length_keys(
     period = math.ceil(steps / validations)
     keys = {
         "total_steps": steps,
-        "checkpoint_every": period,
+        "checkpoint_every": min(period, math.ceil(steps / 2)),
         "progress_every": math.ceil(steps / 20),
     }
     if "warmup_epochs" not in request.given:

@@ -7,7 +7,7 @@ OPTIMISED = $(shell grep -rl --include="test_*.py" mark.optimised tests)
 # The tests start many processes, and each would compile the package, or all that uv installed, again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow test-install lint reference benchmark requirements
+.PHONY: setup demo test test-slow test-install lint reference benchmark gpu-check requirements
 
 setup: .venv/.installed
 
@@ -54,6 +54,12 @@ reference: setup
 benchmark: reference
 	$(PIP) --constraint requirements.txt --editable '.[openvino]'
 	$(BIN)/python -m benchmarks.speed
+
+# Compiling for a GPU needs JAX 0.12, and so Python 3.12. CUDA's plugin stays out of the tests' way.
+gpu-check: setup
+	$(BIN)/uv venv --quiet --allow-existing --no-python-downloads --python '>=3.12' .venv/gpu
+	$(BIN)/uv pip install --quiet --python .venv/gpu --constraint requirements.txt --editable '.[cuda]'
+	JAX_PLATFORMS=cpu .venv/gpu/bin/python -m benchmarks.gpu_check $(FLAGS)
 
 requirements: setup
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -223,7 +223,7 @@ def test_the_accelerators_batched_form_gives_the_same_images(monkeypatch):
 
 
 def test_on_an_accelerator_an_operation_takes_only_the_images_that_drew_it(monkeypatch):
-    seen, images = [], noise(37, 8).astype(np.float32)
+    seen, images = [], noise(37, 8).clip(0, 250).astype(np.float32)  # Pixels can't pass 255.
     drawn = randaugment.draw(AugmentSettings("big_vision"), 37, np.random.default_rng(0))
     drawn["operations"][:] = OPERATIONS.index("Identity")
     drawn["operations"][[0, 5, 6, 36], 0] = drawn["operations"][5, 1] = OPERATIONS.index("Color")

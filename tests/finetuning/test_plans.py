@@ -42,6 +42,14 @@ def test_a_classifier_s_plan_follows_the_data_and_the_time():
     assert classifier_keys(1000, 500, 1e13, base_lr=1e-3)["head_lr_scale"] == 1
 
 
+def test_a_hurried_run_on_small_images_probes_larger_ones():
+    few, many = (classifier_keys(images, 32, 2e12) for images in (1000, 10_000))
+    assert (few["method"], few["base_lr"], few["pp.crop"]) == ("linear", 0, 224)
+    assert (many["method"], many["base_lr"], many["pp.crop"]) == ("linear", 0, 224)
+    assert few["probe_images"] == 1000 and 1500 <= many["probe_images"] < 2000
+    assert classifier_keys(1000, 32, 2e12, method="full")["pp.crop"] == 96
+
+
 def test_classes_are_balanced_only_if_chance_explains_their_sizes():
     assert classifier_keys(100, 500, 1e14, (55, 45))["class_balance"] == "logits"
     assert "class_balance" not in classifier_keys(100, 500, 1e14, (80, 20))

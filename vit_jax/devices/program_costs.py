@@ -64,15 +64,16 @@ def multiplies_in(jaxpr: Any) -> int:
     """Returns the multiply-accumulates of a jaxpr's matmuls and convolutions, on one device."""
     total = 0
     for step in jaxpr.eqns:
+        options = step.params
         if step.primitive.name == "dot_general":
-            (axes, _), _ = step.params["dimension_numbers"]
+            (axes, _), _ = options["dimension_numbers"]
             summed = math.prod(step.invars[0].aval.shape[axis] for axis in axes)
             total += step.outvars[0].aval.size * summed
         elif step.primitive.name == "conv_general_dilated":
-            kernel, outputs_axis = step.invars[1].aval, step.params["dimension_numbers"].rhs_spec[0]
+            kernel, outputs_axis = step.invars[1].aval, options["dimension_numbers"].rhs_spec[0]
             # A strided convolution's gradient is dilated with zeros, which cost nothing.
-            zeros = math.prod(step.params["lhs_dilation"])
+            zeros = math.prod(options["lhs_dilation"])
             total += step.outvars[0].aval.size * kernel.size // kernel.shape[outputs_axis] // zeros
-        inner = jax.extend.core.jaxprs_in_params(step.params)
-        total += step.params.get("length", 1) * sum(map(multiplies_in, inner))
+        inner = jax.extend.core.jaxprs_in_params(options)
+        total += options.get("length", 1) * sum(map(multiplies_in, inner))
     return total

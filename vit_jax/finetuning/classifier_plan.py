@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,6 +31,7 @@ _EPOCHS, _USUAL_STEPS = 10, 200  # A run needs no more than the longer of these.
 _WANTED_EPOCHS = 8  # Small images are enlarged only as far as leaves time for so many.
 _SIDES = (224, 192, 160, 128, 96)
 _CROP_KEYS = {"pp.augment", "pp.min_area", "pp.resize", "pp.crop_fraction", "pp.squash_eval"}
+_ENOUGH_TO_PROBE = 1500  # Images. Beyond that, larger images help a probe more than more images.
 _LARGEST_PROBE = 1_000_000  # Images times outputs. Fitting more takes minutes.
 
 
@@ -39,18 +40,34 @@ def plan(situation: Situation) -> Plan:
     given, data, weights = situation.given, situation.data, situation.weights
     images, problem = data.train.size, problem_of(data.dataset)
     cost = functools.cache(functools.partial(_image_cost, weights.module))
-    side = given.get("pp.crop") or _image_side(situation, cost)
-    passes = situation.work / cost(side) - data.test.size  # Forward passes of one image each.
+    sides = [given["pp.crop"]] if given.get("pp.crop") else _image_sides(situation)
+    needed = _WANTED_EPOCHS * budget.TRAINING_COST * images
+    side = next((x for x in sides if needed * cost(x) <= situation.work), sides[-1])
 
-    most_probed = min(max(_LARGEST_PROBE // len(data.classes), 1000), 2 * _LARGE)
-    probed = min(images, most_probed)
+    def passes_at(side: int) -> float:
+        """Returns the forward passes, of one image each, that scoring leaves time for."""
+        return situation.work / cost(side) - data.test.size
+
+    passes = passes_at(side)
+    most_probed = min(images, max(_LARGEST_PROBE // len(data.classes), 1000), 2 * _LARGE)
+    probed = most_probed
     if probed > passes:  # There is no time to see every image even once.
         probed = int(min(probed, max(passes / 2, 5 * len(data.classes))))
     # The number of images that the training steps have time for, counting repeats.
     draws = max(passes - probed, 0) / budget.TRAINING_COST
     can_probe = can_scale_head(models.with_fields(weights.module, num_classes=2), (side, side))
+    asks_for_steps = given.keys() & {"total_steps", "epochs", "base_lr", "sweep", "keep_best"}
     # Less than an epoch of fine-tuning gains less than a validation split would cost the probe.
     only_probes = can_probe and probed == images and draws < images
+
+    # A short fine-tuning on small images gains less than a probe does from larger ones.
+    is_short = draws < min(_USUAL_STEPS * 32, (_WANTED_EPOCHS - 1) * images)
+    enough = min(most_probed, max(_ENOUGH_TO_PROBE, 10 * len(data.classes)))
+    larger = [x for x in sides if x > side and passes_at(x) >= enough]
+    is_free = not (asks_for_steps or given.keys() & {"head_shots", "probe_images"})
+    if can_probe and is_short and larger and is_free and given.get("method", "linear") == "linear":
+        side, only_probes = larger[0], True
+        probed = int(min(most_probed, passes_at(side)))
     method = given.get("method", "linear" if only_probes else "full")
 
     wanted = 16 if images < _SMALL else 32 if images < _LARGE else 64
@@ -63,8 +80,8 @@ def plan(situation: Situation) -> Plan:
         keys["probe_images"] = 0
     if problem == "single_label" and _differ_only_by_chance(_class_sizes(situation)):
         keys["class_balance"] = "logits"
-    asks_for_steps = given.keys() & {"total_steps", "epochs", "base_lr", "sweep", "keep_best"}
-    if method == "linear" and keys["probe_images"] == images and not asks_for_steps:
+    is_all_probed = keys["probe_images"] == images or (only_probes and keys["probe_images"])
+    if method == "linear" and is_all_probed and not asks_for_steps:
         # The probe is the whole model. A run needs a step, so it takes one that changes nothing.
         return Plan(keys | {"base_lr": 0.0}, 1, checks_mirror=False, takes_steps=False)
 
@@ -104,17 +121,15 @@ def _differ_only_by_chance(class_sizes: Sequence[int] | None) -> bool:
     return bool(stats.chisquare(class_sizes).pvalue > 0.02)  # 98 of 100 such draws pass.
 
 
-def _image_side(situation: Situation, cost: Callable[[int], float]) -> int:
-    """Returns the weights' own image size, or a smaller one for images that have less detail."""
+def _image_sides(situation: Situation) -> list[int]:
+    """Returns the weights' own image size, and then smaller ones if the images have less detail."""
     module, own = situation.weights.module, min(situation.weights.preprocessing.size)
     if not is_resizable(module):
-        return own
+        return [own]
     native = statistics.median(min(shape[:2]) for shape in situation.data.train.sample_shapes())
     stride = module.strides[-1]
     smaller = (round(side / stride) * stride for side in _SIDES if side >= min(2 * native, 224))
-    sides = [own, *(side for side in smaller if 0 < side < own)]
-    needed = _WANTED_EPOCHS * budget.TRAINING_COST * situation.data.train.size
-    return next((side for side in sides if needed * cost(side) <= situation.work), sides[-1])
+    return [own, *(side for side in smaller if 0 < side < own)]
 
 
 def _image_cost(module: models.Classifier, side: int) -> float:

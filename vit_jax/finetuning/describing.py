@@ -37,7 +37,8 @@ def describe(
         f"Model: {settings.pretrained}, with {head} {height}x{width} px.",
     ]
     if settings.method == "linear" and not settings.base_lr:
-        return [*lines, "Training: only a linear probe is fitted, which takes no steps."]
+        part = f" to {settings.probe_images} images" if settings.probe_images < trained else ""
+        return [*lines, f"Training: only a linear probe is fitted{part}, which takes no steps."]
 
     steps = settings.total_steps or job.total_steps
     epochs = steps * settings.batch / trained

@@ -37,6 +37,7 @@ RECIPE = "vit-jax finetune"  # What the workdir's config names as its recipe.
 
 # Both have the Apache 2.0 licence.
 _CPU_WEIGHTS, _ACCELERATOR_WEIGHTS = "hf://facebook/dinov2-small", "hf://facebook/dinov2-base"
+_OTHER_SECONDS = 15
 # The values of `pp.flip` and `total_steps` only stand in until the plan has chosen them.
 _FOR_EVERY_PLAN: Keys = {"pp.flip": False, "eval_every": 0, "intervals": True, "total_steps": 1}
 
@@ -83,7 +84,10 @@ def make_plan(request: Request, cache: RunCache) -> Planned:
     planner = classifier_plan if kind == "classification" else dense_plan
     work = budget.usual_work(planner.USUAL_MINUTES)
     if request.minutes:
-        work = budget.measured_work(request.minutes, named.precision) / budget.count_runs(named)
+        # Loading, compiling and saving are not arithmetic, and matter in a run of a minute or two.
+        left = request.minutes - (time.monotonic() - request.started + _OTHER_SECONDS) / 60
+        minutes = max(left, request.minutes / 2)
+        work = budget.measured_work(minutes, named.precision) / budget.count_runs(named)
     situation = Situation(given, named, data, weights, work)
     verdict = Verdict(given["pp.flip"], "pp.flip says so") if "pp.flip" in given else None
     if kind == "classification":

@@ -217,7 +217,7 @@ def first_weights(
         weights = read(origin)
         weights.require_classifier()
         if pp.crop and (pp.crop, pp.crop) != size_of(weights.module, weights.preprocessing.size):
-            weights = adapt.with_image_size(weights, pp.crop)
+            weights = adapt.for_fine_tuning_at(weights, pp.crop)
         is_unnamed = origin.name == GIVEN_MODEL and weights.labels is None
         same_task = weights.has_trained_head and weights.labels == tuple(classes)
         same_task = same_task or (is_unnamed and weights.module.num_classes == len(classes))

@@ -175,9 +175,13 @@ class FeatureFeed:
         self, size: int, pp: ImageSettings, seed: int, steps: range, aug: AugmentSettings
     ) -> Batches:
         """Yields training batches, each of which depends only on the seed and the step."""
-        features = self.features_of(self.split)
+        used, split = np.arange(self.split.size), self.split
+        if size * steps.stop < split.size:  # The run is too short to need every image's features.
+            used = np.unique([*self._indices(size, seed, range(steps.stop))])
+            split = split.subset("the drawn images", used.tolist())
+        features = self.features_of(split)
         for indices in self._indices(size, seed, steps):
-            yield self._batch(features, indices)
+            yield self._batch(features, np.searchsorted(used, indices))
 
     def drawn(self, size: int, seed: int, steps: range, aug: AugmentSettings) -> Iterable[int]:
         """Returns the indices of the images in the batches that `training` yields."""

@@ -30,5 +30,5 @@ test -s pictures/attention.jpg.attention.png
 
 cp -r "$root"/{tests,docs} .
 python -m pytest --quiet -W ignore::pytest.PytestUnknownMarkWarning \
-  tests/export tests/models/test_token_merging.py tests/integration/test_{own_models,promises}.py \
+  tests/export tests/models/test_token_merging.py tests/integration/test_{own_models,promises,later_models}.py \
   tests/training/test_trackers.py -k 'onnx or stored or real_tracker'

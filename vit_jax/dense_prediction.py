@@ -55,7 +55,7 @@ class DensePredictor:
         """Returns the model's outputs on the image's canvas, and the image's size there."""
         pp = self.preprocessing
         view = canvas.for_evaluation(
-            np.ascontiguousarray(pixels), pp.size, stretch=stretch, like=pp
+            np.ascontiguousarray(pixels), pp.limits, stretch=stretch, like=pp
         )
         sizes = jnp.asarray(view["size"][None])
         images = on_canvas(jnp.asarray(view["image"][None]), sizes, pp)

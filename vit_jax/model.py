@@ -21,13 +21,14 @@ from vit_jax.data.predictions import predictions
 from vit_jax.errors import NotFiniteOutputError, UserError
 from vit_jax.io.storage import locate
 from vit_jax.models import backbone, inspection
+from vit_jax.models.feature_maps import feature_maps
 from vit_jax.models.fields import with_execution
 from vit_jax.models.inference import embeddings, infer
 from vit_jax.models.params.tree import Params, as_variables, from_variables
 from vit_jax.models.summary import architecture
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import wide_sums
-from vit_jax.weights import adapt
+from vit_jax.weights import adapt, zero_shot
 from vit_jax.weights.weights import Weights, fresh_weights
 
 Images = Float[Array | np.ndarray, "batch height width channels"]
@@ -63,7 +64,7 @@ class Model:
         self.labels: tuple[str, ...] | None = weights.labels
         self.problem: str = weights.problem
         self.source: str | None = None
-        self._seen = weights.seen
+        self._seen, self._text = weights.seen, weights.text
 
     def __repr__(self) -> str:
         params = from_variables(self.variables)
@@ -72,9 +73,8 @@ class Model:
     def to_weights(self) -> Weights:
         """Returns the module, its current variables and their description, copied to the host."""
         params = jax.device_get(from_variables(self.variables))
-        return Weights(
-            self.module, params, self.preprocessing, self.labels, self.problem, self._seen
-        )
+        meaning = self.preprocessing, self.labels, self.problem
+        return Weights(self.module, params, *meaning, self._seen, self._text)
 
     def __call__(self, images: Images) -> Any:
         """Returns logits for normalised images of any size, such as those from `preprocess`.
@@ -84,23 +84,46 @@ class Model:
         """
         return infer(self.module, "__call__", self.variables, images)
 
-    def features(self, images: Images) -> list[Float[Array, "batch rows columns width"]]:
-        """Returns feature maps of normalised images, fine to coarse, at `module.strides`."""
-        backbone.require_maps(self.module)
-        return infer(self.module, "features", self.variables, images)
+    def features(
+        self,
+        images: Images | AnyImages,
+        layers: Sequence[int] | None = None,
+        *,
+        keep_aspect_ratio: bool = False,
+    ) -> list[Float[Array, "batch rows columns width"]]:
+        """Returns feature maps, by default from fine to coarse at `module.strides`.
 
-    def preprocess(self, files: AnyImages) -> np.ndarray:
+        Args:
+          images: a batch of floats, which must be normalised, or whatever else `predict` takes.
+          layers: a ViT's blocks, or a pyramid's stages, to return a map for. They count from 0, or
+            from -1 for the last. A block's output goes through the model's final norm.
+          keep_aspect_ratio: as in `preprocess`.
+
+        Example:
+          >>> middle, last = model.features("street.jpg", layers=[5, -1], keep_aspect_ratio=True)
+        """
+        if given := _unless_normalised(images, "features"):
+            images = self.preprocess(given, keep_aspect_ratio=keep_aspect_ratio)
+        return feature_maps(self.module, self.variables, images, layers)  # type: ignore[arg-type]
+
+    def preprocess(self, files: AnyImages, *, keep_aspect_ratio: bool = False) -> np.ndarray:
         """Returns one batch of images, resized, cropped and normalised for `model(images)`.
 
         Args:
           files: images, in any form that `predict` takes. For a dense model they are resized to
             the backbone's size, whereas `predict` keeps their shapes.
+          keep_aspect_ratio: crop nothing. The short side gets the model's size, and both sides are
+            rounded to whole patches. The images must then come to one size.
         """
-        pp = self.preprocessing
-        if backbone.is_dense(self.module):
+        pp, given = self.preprocessing, image_files.list_images(files, at_least_one=True)
+        if backbone.is_dense(self.module) and not pp.exact_size:
             pp = dataclasses.replace(pp, size=backbone.size_of(self.module))
-        batches = image_files.batches(pp, image_files.list_images(files, at_least_one=True), None)
-        pixels = np.concatenate([batch[: len(names)] for names, batch in batches])
+        if keep_aspect_ratio:
+            patch = getattr(self.module, "strides", (1,))[-1]
+            pixels = image_files.uncropped_batch(pp, given, patch)
+        else:
+            batches = image_files.batches(pp, given, None)
+            pixels = np.concatenate([batch[: len(names)] for names, batch in batches])
         return np.asarray(to_model_input(jnp.asarray(pixels), None, pp))
 
     def attention(self, images: Images) -> list[Float[np.ndarray, "batch heads queries keys"]]:
@@ -230,7 +253,8 @@ class Model:
             raise UserError(
                 "tile is for detectors and segmenters; a classifier sees a whole image."
             )
-        weights = Weights(self.module, self.variables["params"], self.preprocessing)
+        params = self.variables["params"]
+        weights = Weights(self.module, params, self.preprocessing, text=self._text)
         weights.require_trained_head()
         if top_k < 1:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
@@ -245,15 +269,19 @@ class Model:
           images: a batch of floats, which must be normalised, or whatever else `predict` takes.
         """
         self._require_embedding()
-        if image_files.is_float(images) and np.ndim(images) == 4:  # type: ignore[arg-type]
-            return embeddings(self.module, self.variables, images)
-        given = image_files.list_images(images, at_least_one=True)
-        if any(map(image_files.is_float, given)):
-            raise UserError(
-                "Floats may be normalised or not, so embed takes them only normalised and in one "
-                "array of (batch, height, width, channels); model.preprocess(images) makes that."
-            )
-        return np.stack([vector for _, vector in self.embed_each(given)])
+        if given := _unless_normalised(images, "embed"):
+            return np.stack([vector for _, vector in self.embed_each(given)])
+        return embeddings(self.module, self.variables, images)
+
+    def embed_text(self, texts: str | Sequence[str]) -> Float[np.ndarray, "texts width"]:
+        """Returns a vector of length 1 for each text, in the space of `embed`'s vectors.
+
+        It needs CLIP or SigLIP as transformers saved them, since training keeps only their ViT.
+
+        Example:
+          >>> similarities = model.embed("photos/") @ model.embed_text(["a red car"]).T  # To rank by.
+        """
+        return zero_shot.require_text(self._text).encoder.embed(texts)
 
     def embed_each(
         self, paths: Sequence[AnyImage], on_unreadable: OnUnreadable | None = None
@@ -288,6 +316,19 @@ class Model:
             yield from zip(files, rows, strict=True)
 
 
+def _unless_normalised(images: Any, method: str) -> list[AnyImage] | None:
+    """Returns a list of images to preprocess, or None for one batch of normalised floats."""
+    if image_files.is_float(images) and np.ndim(images) == 4:
+        return None
+    given = image_files.list_images(images, at_least_one=True)
+    if any(map(image_files.is_float, given)):
+        raise UserError(
+            f"Floats may be normalised or not, so {method} takes them only normalised and in one "
+            "array of (batch, height, width, channels); model.preprocess(images) makes that."
+        )
+    return given
+
+
 def load(
     source: PathLike,
     num_classes: int | None = None,
@@ -308,9 +349,12 @@ def load(
       **overrides: what the file can't say: fields of the linen module (such as `num_heads`),
         `labels`, `preprocessing` or `problem`. `head`, such as `retinanet`, puts a fresh dense
         head on the weights' backbone. `merge_tokens` trades a ViT's accuracy for speed.
+        For CLIP or SigLIP, `classes` is a list of names, from which a head is computed. `prompt` is
+        a text with `{}` for the name, or a list of such texts to average.
 
     Example:
       >>> model = vit_jax.load("pvt_v2_b2", num_classes=10, image_size=384)
+      >>> model = vit_jax.load("google/siglip-base-patch16-224", classes=["cat", "dog"])
     """
     # The readers bring in Orbax and the hub's client, which `create` does without.
     from vit_jax.weights.loading import read_as_asked

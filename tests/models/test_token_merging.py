@@ -13,7 +13,7 @@ from vit_jax import models
 from vit_jax.errors import UserError
 from vit_jax.models.advice import blocks_at, merge_count
 from vit_jax.models.methods.token_merging import TokenMerging
-from vit_jax.ops.positions import rotate
+from vit_jax.models.methods.rotary import Rotary
 from vit_jax.weights.adapt import with_merging
 
 
@@ -77,8 +77,9 @@ def test_only_the_named_blocks_merge():
 def test_rotary_positions_follow_their_tokens():
     x, places = random_images(2, 7, 2).repeat(4, -1), np.array([[0, 5, 2], [0, 1, 6]])
     rows = np.arange(2)[:, None]
-    found = rotate(x[rows, places], (2, 3), 7, 100.0, places)
-    np.testing.assert_allclose(found, rotate(x, (2, 3), 7, 100.0)[rows, places], atol=1e-6)
+    turn = Rotary("dinov3", 100.0).turn
+    found = turn(None, x[rows, places], (2, 3), 7, places)
+    np.testing.assert_allclose(found, turn(None, x, (2, 3), 7)[rows, places], atol=1e-6)
 
     merging = TokenMerging(count=2, num_prefix=1, proportional_attention=True)
     merging.start(x[:, :, 0])

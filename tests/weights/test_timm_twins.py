@@ -24,11 +24,14 @@ REASON = "the reference extra is not installed; `make reference` installs it"
 torch = pytest.importorskip("torch", reason=REASON)
 timm = pytest.importorskip("timm", reason=REASON)
 
-MODULES = ("vision_transformer", "vision_transformer_hybrid", "deit", "pvt_v2")
+MODULES = ("vision_transformer", "vision_transformer_hybrid", "deit", "pvt_v2", "eva")
 SAMPLE = [
     "aimv2_large_patch14_224",
     "beit3_base_patch16_224",
     "deit_tiny_distilled_patch16_224",
+    "eva02_base_patch16_clip_224",
+    "vit_pe_core_tiny_patch16_384",
+    "vit_small_patch16_rope_mixed_ape_224",
     "test_vit3",
     "vit_base_mci_224",
     "vit_base_patch16_rpn_224",
@@ -92,7 +95,7 @@ def in_ours(model, images):
 
 def test_the_list_is_timms():
     listed = [x for module in MODULES for x in timm.list_models(module=module, pretrained=True)]
-    listed += timm.list_models("vit_*_dinov3*.*", pretrained=True)
+    listed = [name for name in listed if "sapiens2" not in name]
     assert {x.split(".")[0] for x in listed} == {*default_tags()}
     for name in (*listed, *default_tags()):
         assert architectures.is_timm_name(name)
@@ -132,6 +135,8 @@ def test_the_full_size_model_is_timms(name):
         forms = {"GELU": "exact", "GELUTanh": "tanh", "QuickGELU": "quick", "SiLU": "swiglu"}
         assert forms[activation] == ("swiglu" if module.swiglu else module.gelu)
         assert module.image_size == tuple(peer.patch_embed.img_size)
+        if pool := getattr(peer, "attn_pool", None):
+            assert (module.pooling_sizes or [module.num_heads])[0] == pool.num_heads
         empty = {key: np.broadcast_to(np.float32(0), shape) for key, shape in theirs.items()}
         theirs = {key: x.shape for key, x in vit_arrays.unfuse_arrays(empty, module).items()}
         # The blocks are alike, and tracing them all would take most of the time.

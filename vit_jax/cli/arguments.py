@@ -7,9 +7,11 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
+from vit_jax.config.class_lists import class_names
 from vit_jax.errors import UserError, suggestion
 
 
@@ -22,6 +24,7 @@ def shared_flags(*names: str) -> flags.FlagValues:
     every = flags.FlagValues()
     for name, meaning in {
         "model": "a model's name, an address, a file or folder of weights, or a workdir.",
+        "classes": "for CLIP or SigLIP, names with commas between, or a .txt file of one a line.",
         "dataset": "the data set's folder or file, or its name in TFDS.",
         "split": "the split or slice to score; by default the labelled evaluation split.",
         "tfds_data_dir": "where TFDS keeps its data sets.",
@@ -34,6 +37,8 @@ def shared_flags(*names: str) -> flags.FlagValues:
         "overwrite": "replace files even if they are not this command's own earlier output.",
     }.items():
         flags.DEFINE_bool(name, False, meaning, flag_values=every)
+    meaning = "for CLIP or SigLIP, a text with {} for the class's name. Several are averaged."
+    flags.DEFINE_multi_string("prompt", None, meaning, flag_values=every)
     flags.DEFINE_integer("batch", 64, "the batch size.", lower_bound=1, flag_values=every)
     meaning = "how many tokens each of a ViT's blocks merges: faster, and less accurate."
     flags.DEFINE_integer("merge_tokens", None, meaning, lower_bound=0, flag_values=every)
@@ -45,6 +50,12 @@ def shared_flags(*names: str) -> flags.FlagValues:
     for name in names:
         values[name] = every[name]
     return values
+
+
+def text_options(values: flags.FlagValues) -> dict[str, Any]:
+    """Returns `--classes` and `--prompt` as the keywords of `vit_jax.load`."""
+    classes = None if values.classes is None else class_names(values.classes)
+    return {"classes": classes, "prompt": values.prompt and "|".join(values.prompt)}
 
 
 def parse(

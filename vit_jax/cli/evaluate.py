@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from vit_jax.cli.arguments import parse, shared_flags
+from vit_jax.cli.arguments import parse, shared_flags, text_options
 from vit_jax.cli.compilation import use_cache
 from vit_jax.io.console import columns
 
@@ -28,7 +28,7 @@ def run(arguments: Sequence[str]) -> None:
     """Scores the model, and prints its metrics."""
     values = shared_flags(
         *("model", "precision", "merge_tokens", "batch", "json", "skip_unreadable", "overwrite"),
-        *("dataset", "split", "tfds_data_dir", "tfds_manual_dir"),
+        *("dataset", "split", "tfds_data_dir", "tfds_manual_dir", "classes", "prompt"),
     )
     flags.DEFINE_string("out", None, "a folder for tables and pictures.", flag_values=values)
     flags.DEFINE_string("metrics", None, "registered metrics to add.", flag_values=values)
@@ -58,6 +58,7 @@ def run(arguments: Sequence[str]) -> None:
         merge_tokens=values.merge_tokens,
         metrics=values.metrics,
         intervals=values.intervals,
+        **text_options(values),
     )
     print(json.dumps(metrics) if values.json else format_metrics(metrics))
     iou_names = [name for name in metrics if name.startswith("iou/")]

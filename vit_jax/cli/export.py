@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import vit_jax
-from vit_jax.cli.arguments import parse, shared_flags
+from vit_jax.cli.arguments import parse, shared_flags, text_options
 from vit_jax.errors import UserError
 from vit_jax.io.storage import Location, locate
 
@@ -23,7 +23,7 @@ _LOG = logging.getLogger(__name__)
 
 def run(arguments: Sequence[str]) -> None:
     """Exports the model, whole or not at all."""
-    values = shared_flags("model", "merge_tokens", "overwrite", "split")
+    values = shared_flags("model", "merge_tokens", "overwrite", "split", "classes", "prompt")
     for name, default, meaning in (
         ("format", None, "npz, timm or onnx."),
         ("out", None, "a file, or a folder for timm."),
@@ -51,7 +51,9 @@ def run(arguments: Sequence[str]) -> None:
         if values[name].present and not values.int8:
             raise UserError(f"--{name} has no effect; it needs --int8.")
     size = None if values.image_size is None else _parse_size(values.image_size)
-    model = vit_jax.load(values.model, image_size=size, merge_tokens=values.merge_tokens)
+    model = vit_jax.load(
+        values.model, image_size=size, merge_tokens=values.merge_tokens, **text_options(values)
+    )
     if isinstance(size, tuple):  # Loading puts a dense model's short side first.
         model.preprocessing = dataclasses.replace(model.preprocessing, size=size)
     # SIGTERM is turned into an exception, so that the unfinished file is removed.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from vit_jax.cli.arguments import parse
+from vit_jax.cli.arguments import parse, shared_flags
 from vit_jax.cli.compilation import use_cache
 from vit_jax.cli.config_keys import split_off_keys
 from vit_jax.devices import determinism
@@ -25,7 +25,7 @@ _FLAGS = {
 
 def run(arguments: Sequence[str]) -> None:
     """Plans the run and trains, or with `--dry_run` only prints the plan."""
-    started, values = time.monotonic(), flags.FlagValues()
+    started, values = time.monotonic(), shared_flags("prompt")
     for name, meaning in _FLAGS.items():
         flags.DEFINE_string(name, None, meaning, flag_values=values)
     flags.DEFINE_float("minutes", None, "how long the whole command may take.", flag_values=values)
@@ -36,6 +36,8 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError("Name one folder or file of data, as in `vit-jax finetune photos/`.")
     if not (values.workdir or values.dry_run):
         raise UserError(f"--workdir is required: {_FLAGS['workdir']}")
+    if values.prompt:
+        keys["prompt"] = "|".join(values.prompt)
     if keys.get("deterministic"):
         determinism.set_flag()
     use_cache()

@@ -18,7 +18,7 @@ from absl import flags
 
 import vit_jax
 from vit_jax.cli import printing
-from vit_jax.cli.arguments import parse, shared_flags
+from vit_jax.cli.arguments import parse, shared_flags, text_options
 from vit_jax.cli.compilation import use_cache
 from vit_jax.errors import UserError
 from vit_jax.io.outputs import OutputFolder, writing_folder
@@ -38,7 +38,8 @@ def run(arguments: Sequence[str]) -> None:
 
     use_cache()
     paths = expand(inputs)
-    model = vit_jax.load(values.model, precision=values.precision, merge_tokens=values.merge_tokens)
+    options = {"merge_tokens": values.merge_tokens, **text_options(values)}
+    model = vit_jax.load(values.model, precision=values.precision, **options)
     params, size = model.variables["params"], model.preprocessing.size
     _LOG.info("%s", summary(model.module, train=False, params=params, size=size))
     target = predicts(model.module)
@@ -83,7 +84,14 @@ def run(arguments: Sequence[str]) -> None:
 def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, list[str]]:
     """Returns the flags, and the files and folders that follow them."""
     values = shared_flags(
-        "model", "precision", "merge_tokens", "json", "skip_unreadable", "overwrite"
+        "model",
+        "precision",
+        "merge_tokens",
+        "json",
+        "skip_unreadable",
+        "overwrite",
+        "classes",
+        "prompt",
     )
     flags.DEFINE_integer("top_k", 5, "classes for each image.", lower_bound=1, flag_values=values)
     flags.DEFINE_float("min_score", 0.3, "an object's least score.", 0, 1, flag_values=values)

@@ -17,6 +17,13 @@ class PixelOptions(NamedTuple):
     levels: tuple[float, float] | None = None
 
 
+class ExactSize(NamedTuple):
+    """In place of a dense model's limits, the one size that all its images are resized to."""
+
+    height: int
+    width: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
     """The evaluation resize and the pixel normalisation. The defaults are those of Google's ViT.
@@ -36,6 +43,7 @@ class Preprocessing:
         0 and 65,535, or 0 and 1 for floats.
       round_down: as transformers does, round down a centre crop's offset and a dense model's long
         side. Otherwise they go to the nearest pixel.
+      exact_size: a dense model's images are squashed to `size`, which is then a height and a width.
     """
 
     size: tuple[int, int] = (224, 224)
@@ -47,6 +55,7 @@ class Preprocessing:
     background: int | None = None
     levels: tuple[float, float] | None = None
     round_down: bool = False
+    exact_size: bool = False
 
     def __post_init__(self) -> None:
         channels = max(len(self.mean), len(self.std), 1)
@@ -74,6 +83,11 @@ class Preprocessing:
     def pixel_options(self) -> PixelOptions:
         """The background and the levels, which decoding applies."""
         return PixelOptions(self.background, self.levels)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """A dense model's `size`, in the form that `data.dense.canvas` takes."""
+        return ExactSize(*self.size) if self.exact_size else self.size
 
     @property
     def channels(self) -> int:
@@ -109,6 +123,7 @@ class Preprocessing:
             crop_fraction=1.0,
             filter="bilinear_aliased",
             round_down=False,
+            exact_size=False,
         )
 
 

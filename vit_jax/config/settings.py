@@ -232,6 +232,7 @@ class MaeSettings:
 class DistillationSettings:
     """The keys under `distillation`, which say what a student takes from its `teacher`."""
 
+    classes: str | None = None
     targets: Literal["soft", "hard"] = "soft"
     temperature: Annotated[float, Range(0.01)] = 1.0
     weight: Fraction = 0.5
@@ -364,6 +365,7 @@ class Settings:
     merged_at: str | None = None
     head_shots: Count = 0
     probe_images: Count = 0
+    prompt: str | None = None
 
     # The shipped recipe that these settings came from, as `NAME[:ARG]`. It is only a record.
     recipe: str | None = None

@@ -26,6 +26,7 @@ AnyImages = AnyImage | Iterable[AnyImage]
 OnUnreadable = Callable[[UnreadableImageError], None]
 
 _MAX_BATCH_SIZE = 32
+_LONGEST_ASPECT = 20  # Attention's memory grows with the square of an image's area.
 
 
 def list_images(images: Any, *, at_least_one: bool = False) -> list[AnyImage]:
@@ -62,6 +63,29 @@ def batches(
         batch = np.zeros((batch_size, *preprocessing.size, 3), np.uint8)
         batch[: len(group)] = [pixels for _, pixels in group]
         yield [file for file, _ in group], batch
+
+
+def uncropped_batch(
+    preprocessing: Preprocessing, images: Sequence[AnyImage], patch: int
+) -> UInt8[np.ndarray, "batch height width 3"]:
+    """Resizes images so that their short side is the model's, and their sides are whole patches."""
+    resized = []
+    for _, pixels in read_whole_images(preprocessing, images, None):
+        shape = pixels.shape[:2]
+        if max(shape) > _LONGEST_ASPECT * min(shape):
+            raise UserError(
+                f"An image of {shape[0]}x{shape[1]} px is over {_LONGEST_ASPECT} times as long as "
+                "it is wide, so it can't keep its aspect ratio; cut it into pieces."
+            )
+        scale = min(preprocessing.size) / min(shape) / patch
+        height, width = (max(round(side * scale), 1) * patch for side in shape)
+        resized.append(crops.resized_whole(pixels, (height, width), preprocessing.filter))
+        if resized[-1].shape != resized[0].shape:
+            raise UserError(
+                f"With their aspect ratios, the images come to {resized[0].shape[:2]} and "
+                f"{(height, width)}, which can't share a batch; give them one at a time."
+            )
+    return np.stack(resized)
 
 
 def read_whole_images(

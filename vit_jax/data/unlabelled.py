@@ -67,19 +67,25 @@ def open_images(address: Address, given: Any = None) -> Dataset:
 
 def without_labels(split: Split) -> Split:
     """Returns the same split, with `NO_LABEL` for every image."""
+    unlabelled = relabelled(split, lambda _: NO_LABEL)
+    return dataclasses.replace(unlabelled, parts=tuple(map(without_labels, split.parts)))
 
-    def drop_label(read: Callable[..., Any] | None) -> Any:
-        return read and (lambda *arguments: (*read(*arguments)[:-1], NO_LABEL))
+
+def relabelled(split: Split, label_of: Callable[[int], int]) -> Split:
+    """Returns the same images, with the label that `label_of` gives for each index."""
+
+    def relabel(read: Callable[..., Any] | None) -> Any:
+        return read and (lambda index, *rest: (*read(index, *rest)[:-1], label_of(index)))
 
     return dataclasses.replace(
         split,
-        read=drop_label(split.read),
-        read_reduced=drop_label(split.read_reduced),
-        read_stored=drop_label(split.read_stored),
+        read=relabel(split.read),
+        read_reduced=relabel(split.read_reduced),
+        read_stored=relabel(split.read_stored),
         read_encoded=None,
-        read_label=lambda _: NO_LABEL,
+        read_label=label_of,
         class_sizes=None,
-        parts=tuple(map(without_labels, split.parts)),
+        parts=(),
     )
 
 

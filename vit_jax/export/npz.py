@@ -36,8 +36,8 @@ def write(weights: Weights, path: Path) -> list[str]:
     module = weights.module
     if not isinstance(module, models.VisionTransformer) or module.stem_widths:
         raise UserError(
-            "Google's npz layout holds ViT and its ResNet hybrids, and not PVT, ResNet or a "
-            "convolutional stem; use the onnx format, or timm for PVTv2 and ResNet."
+            "Google's npz layout holds ViT and its ResNet hybrids, and not PVT, ResNet, Mixer or "
+            "a convolutional stem; use the onnx format, or timm for PVTv2 and ResNet."
         )
     if others := _unsupported_fields(module):
         raise UserError(

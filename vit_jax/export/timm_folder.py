@@ -84,6 +84,8 @@ def _architecture(module: models.Classifier) -> tuple[str, dict[str, Any], Names
         return *tnt.timm_architecture(module), tnt.NAMES
     if isinstance(module, models.TokensToTokenViT):
         raise cannot_hold("T2T-ViT")
+    if isinstance(module, models.MlpMixer):
+        raise cannot_hold("MLP-Mixer")
     if module.version == 1:
         raise cannot_hold("PVT v1")
     args = {theirs: getattr(module, ours) for theirs, ours in layout.PVT_ARGS.items()}

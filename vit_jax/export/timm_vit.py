@@ -90,6 +90,8 @@ def _output_fields(module: models.VisionTransformer) -> dict[str, Any]:
         "prefix_tokens": module.prefix_tokens,
         "classifier": module.classifier.replace("token_unpooled", "unpooled"),
         "layer_scale": module.layer_scale is not None,
+        "rotary": module.rotary_positions,
+        "pooling_sizes": module.pooling_sizes or (module.num_heads, module.mlp_dim),
     }
     ignored = {*ALWAYS_EXPORTABLE, "class_token", *advice.unused_fields(module)}
     return {name: x for name, x in fields.items() if name not in ignored}

@@ -22,6 +22,7 @@ from vit_jax.models.cost import multiply_accumulates
 from vit_jax.models.head import can_scale_head
 from vit_jax.models.params.tree import abstract_params
 from vit_jax.tasks.classification.task import PROBLEMS
+from vit_jax.weights import zero_shot
 
 USUAL_MINUTES = 10
 
@@ -76,6 +77,9 @@ def plan(situation: Situation) -> Plan:
     keys |= {"pp.crop": side, "pp.min_area": 1.0, "probe_images": probed if can_probe else 0}
     if not given.keys() & {"pp.resize", "pp.crop_fraction"}:
         keys["pp.squash_eval"] = True  # A crop could cut off what the label is about.
+    can_read = weights.text and problem == "single_label" and zero_shot.are_words(data.classes)
+    if can_read and not (weights.has_trained_head or given.get("reset_head")):
+        keys["prompt"] = zero_shot.PROMPT
     if "head_shots" in given:
         keys["probe_images"] = 0
     if problem == "single_label" and _differ_only_by_chance(_class_sizes(situation)):

@@ -32,6 +32,8 @@ _MAPS_SHARE = 0.45  # Of the work, for computing a frozen backbone's maps.
 # On a CPU, a light head's step is bound by memory, and takes as long as so much work for a pixel.
 _CPU_WORK_PER_PIXEL = 15_000
 _CACHE_MB = 4000
+# RF-DETR's matching makes its gradients jump, so it clips them hard, and it needs little decay.
+_RF_DETR_KEYS: Keys = {"grad_norm_clip": 0.1, "weight_decay": 1e-4}
 
 
 class _Costs(NamedTuple):
@@ -79,6 +81,8 @@ def plan(situation: Situation, mirrors: bool) -> Plan:
     wanted = (4 if budget.is_cpu() else 8) // (2 if side > _SIDES[0] else 1)
     batch = given.get("batch") or budget.whole_batch(wanted, situation.settings)
     keys = optimizer_keys(situation, method, batch, _head_lr(head, method, is_trained, knows_all))
+    if head.startswith("rf_detr"):
+        keys |= _RF_DETR_KEYS
     keys |= best_step_keys(situation, _METRICS[kind])
     if knows_all and "restore_best" in keys:
         keys["best_confidence"] = 0.975
@@ -101,6 +105,8 @@ def plan(situation: Situation, mirrors: bool) -> Plan:
     if method == "linear" and head in kinds.HEADS.values() and not is_trained:
         # With no augmentation, these keep a fresh head from learning its images by heart.
         keys |= {"head.dropout": 0.3} | averaging_keys(situation, steps, batch)
+    if head.startswith("rf_detr"):
+        keys |= averaging_keys(situation, steps, batch)
     return Plan(keys, max(steps, FEWEST_STEPS))
 
 

@@ -86,7 +86,7 @@ def measure(setup: RunSetup, seconds: float) -> Speed:
     computed = min(cold.batches * settings.batch, job.train.split.size * (1 + settings.pp.flip))
     extra = max(cold.seconds_each - warm.seconds_each, 0) * cold.batches
     scenes = getattr(job.train.split, "scenes", ())
-    canvases = len(canvas.group_by_canvas((x.size for x in scenes), weights.preprocessing.size))
+    canvases = len(canvas.group_by_canvas((x.size for x in scenes), weights.preprocessing.limits))
     # Each other canvas compiles a training step, and an evaluation step that takes half as long.
     programs_left = max(canvases - cold.shapes, 0) + max(canvases - 1, 1) / 2
     return Speed(

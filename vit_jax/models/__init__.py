@@ -1,5 +1,6 @@
 """The flax.linen models, the layers that you may subclass, and `get_model` to build by name."""
 
+from vit_jax.models.baselines.mixer import MlpMixer
 from vit_jax.models.baselines.resnet import ResNet
 from vit_jax.models.baselines.t2t import TokensToTokenViT
 from vit_jax.models.baselines.tnt import TransformerInTransformer
@@ -31,6 +32,7 @@ __all__ = [
     "Detector",
     "LayerNorm",
     "Mlp",
+    "MlpMixer",
     "Network",
     "PyramidVisionTransformer",
     "ResNet",

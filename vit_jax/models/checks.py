@@ -56,8 +56,11 @@ def check_blocks(module: nn.Module, widths: Sequence[int], heads: Sequence[int])
 def check_images(images: Array, channels: int | None = None) -> None:
     """Checks for a batch of float images with `channels` last. None allows 1 or 3 channels."""
     if images.ndim != 4 or images.shape[-1] not in ([channels] if channels else [1, 3]):
+        is_torchs = images.ndim == 4 and images.shape[1] in ([channels] if channels else [1, 3])
+        hint = " Their channels seem to come first, as in torch; move them with "
         raise UserError(
             f"Expected images of shape (batch, height, width, {channels or 3}), got {images.shape}."
+            + (f"{hint}np.moveaxis(images, 1, -1)." if is_torchs else "")
         )
     if images.dtype.kind in "biu":
         raise UserError(f"Expected normalised floating-point images, got {images.dtype}.")

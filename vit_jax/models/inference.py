@@ -16,7 +16,9 @@ from vit_jax.ops import hardware
 _HEAD_INPUT = "the head's input"  # Stands in for a method's name, since no model has this method.
 
 
-def infer(module: nn.Module, method: str, variables: dict[str, Any], *inputs: Any) -> Any:
+def infer(
+    module: nn.Module, method: str | Callable[..., Any], variables: dict[str, Any], *inputs: Any
+) -> Any:
     """Calls one of a module's methods, compiled once for each shape of its inputs."""
     # JAX refuses compiler options inside a caller's own `jit`, where even a constant is a tracer.
     leaves = jax.tree.leaves((variables, inputs, jax.device_put(0)))
@@ -36,8 +38,8 @@ def _jitted_apply(**compiler_options: str | int) -> Callable[..., Any]:
     return jax.jit(_apply, static_argnums=(0, 1), compiler_options=compiler_options or None)
 
 
-def _apply(module: nn.Module, method: str, variables: Any, *inputs: Array) -> Any:
+def _apply(module: nn.Module, method: Any, variables: Any, *inputs: Array) -> Any:
     if method == _HEAD_INPUT:
         return head.embed(module, from_variables(variables), *inputs)
     mode = {} if method == "predict" else {"train": False}  # A detector's `predict` has no mode.
-    return module.apply(variables, *inputs, method=method, **mode)  # type: ignore[arg-type]
+    return module.apply(variables, *inputs, method=method, **mode)

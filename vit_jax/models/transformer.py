@@ -14,6 +14,7 @@ from jax.nn.initializers import Initializer
 from jaxtyping import Array, Bool, Float
 
 from vit_jax.models.layers import Dense, DropPath, LayerNorm, LayerScale, RmsNorm, identity
+from vit_jax.models.methods.rotary import Rotary
 from vit_jax.models.shapes import Tokens
 from vit_jax.ops import positions
 from vit_jax.ops.activations import gelu
@@ -48,7 +49,7 @@ class BlockOptions:
     qkv_bias: bool = True
     key_bias: bool = True
     proj_bias: bool = True  # For the attention's output layer, and for the whole MLP.
-    rotary_base: float | None = None  # None means that positions are not rotary.
+    rotary: Rotary | None = None  # Turns the queries and keys by their positions.
     depth: int | Array | None = None  # The block's index, for methods/differential.py alone.
 
     def norm_layer(self, name: str) -> nn.Module:
@@ -127,7 +128,7 @@ class Attention(nn.Module):
         if self.options.qk_norm:
             query = self.options.norm_layer("query_norm")(query)
             key = self.options.norm_layer("key_norm")(key)
-        if self.options.rotary_base:
+        if self.options.rotary:
             query, key = self.rotate(query, key.shape[1]), self.rotate(key, key.shape[1])
         return query, key
 
@@ -137,8 +138,8 @@ class Attention(nn.Module):
 
         If tokens have been merged away, `places` has the original index of each that is left.
         """
-        assert self.options.grid and self.options.rotary_base
-        return positions.rotate(x, self.options.grid, num_tokens, self.options.rotary_base, places)
+        assert self.options.grid and self.options.rotary
+        return self.options.rotary.turn(self, x, self.options.grid, num_tokens, places)
 
 
 class Mlp(nn.Module):

@@ -6,6 +6,7 @@ import flax.linen as nn
 
 from vit_jax.errors import NOT_IMPORTED, UserError, suggestion
 from vit_jax.models.backbone import DEFAULT_IMAGE_SIZE, has_built_in_class, is_resizable
+from vit_jax.models.baselines.mixer import MlpMixer
 from vit_jax.models.baselines.resnet import ResNet
 from vit_jax.models.baselines.t2t import TokensToTokenViT as T2T
 from vit_jax.models.baselines.tnt import TransformerInTransformer as TNT
@@ -14,7 +15,7 @@ from vit_jax.models.fields import fields_of, with_fields
 from vit_jax.models.pvt import PyramidVisionTransformer as PVT
 from vit_jax.models.vit import VisionTransformer as ViT
 
-Classifier = ViT | PVT | ResNet | TNT | T2T
+Classifier = ViT | PVT | ResNet | TNT | T2T | MlpMixer
 Network = Classifier | DenseModel
 NetworkT = TypeVar("NetworkT", bound=Network)
 
@@ -47,6 +48,9 @@ VARIANTS: dict[str, Any] = {
     "R50+ViT-L_32": ViT((1, 1), *_L, resnet_layers=(3, 4, 6, 3), dropout_rate=0.1),
     "testing": ViT((16, 16), 10, 1, 10, 2, dropout_rate=0.1),
     "testing-unpooled": ViT((16, 16), 10, 1, 10, 2, dropout_rate=0.1, classifier="unpooled"),
+    "Mixer-B_16": MlpMixer((16, 16), 768, 12, 3072, 384),
+    "Mixer-B_32": MlpMixer((32, 32), 768, 12, 3072, 384),
+    "Mixer-L_16": MlpMixer((16, 16), 1024, 24, 4096, 512),
     "pvt_tiny": PVT(1, (2, 2, 2, 2), drop_path_rate=0.1),
     "pvt_small": PVT(1, (3, 4, 6, 3), drop_path_rate=0.1),
     "pvt_medium": PVT(1, (3, 4, 18, 3), drop_path_rate=0.3),

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from vit_jax.errors import UserError
 from vit_jax.models import checks, hybrid
-from vit_jax.models.layers import Dense, PositionEmbedding, prepend, to_map, to_tokens
+from vit_jax.models.layers import Dense, PositionEmbedding, prepend, to_tokens
 from vit_jax.models.methods.block_orders import BLOCKS
 from vit_jax.models.methods.differential import DifferentialAttention
 from vit_jax.models.methods.patch_dropout import PatchIndices, keep_patches, random_patches
@@ -93,6 +93,7 @@ class VisionTransformer(ViTOptions, PaperFields):
         kept: PatchIndices | None = None,
         merging: TokenMerging | None = None,
         class_token_only: bool = False,
+        run_blocks: Callable[..., Tokens] = apply_blocks,
     ) -> Tokens:
         """Builds the `Encoder` below from the parts that the fields choose, and applies it."""
         attention = DifferentialAttention if self.differential else self.attention_layer
@@ -106,7 +107,7 @@ class VisionTransformer(ViTOptions, PaperFields):
         encoder = Encoder(
             block,
             self.num_layers,
-            self._block_options(grid, rotary=self.position_embedding == "rotary"),
+            self._block_options(grid),
             self.drop_path_rate,
             position_embedding=self.position_embedding,
             stored_grid=self.grid(self.image_size) if self.image_size else grid,
@@ -114,7 +115,7 @@ class VisionTransformer(ViTOptions, PaperFields):
             prefix_positions=self.prefix_positions,
             pre_norm=self.pre_norm,
             final_norm=self.final_norm == "tokens",
-            run_blocks=merging.apply_blocks if merging else apply_blocks,
+            run_blocks=merging.apply_blocks if merging else run_blocks,
             name="Transformer",
         )
         return encoder(x, grid, train=train, kept=kept, class_token_only=class_token_only)
@@ -138,10 +139,8 @@ class VisionTransformer(ViTOptions, PaperFields):
             x = jnp.concatenate([x[:, 0], mean(patches)], axis=-1)
         elif self.classifier == "map":  # Multi-head attention pooling, as in SigLIP.
             attention = merging.wrap(Attention) if merging else Attention
-            pool = AttentionPooling(
-                self.num_heads, self.mlp_dim, options, attention, name="pooling"
-            )
-            x = pool(patches)
+            heads, mlp_dim = self.pooling_sizes or (self.num_heads, self.mlp_dim)
+            x = AttentionPooling(heads, mlp_dim, options, attention, name="pooling")(patches)
         return options.norm_layer("pooled_norm")(x) if self.final_norm == "pooled" else x
 
     @nn.nowrap
@@ -151,6 +150,8 @@ class VisionTransformer(ViTOptions, PaperFields):
             x = Dense((self.projection_size,), self.precision, use_bias=False, name="projection")(x)
         if self.representation_size:
             x = jnp.tanh(Dense((self.representation_size,), self.precision, name="pre_logits")(x))
+        if self.unit_length:
+            x = x / jnp.sqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-24)
         if not self.num_classes:
             return x
         zeros, bias = nn.initializers.zeros, nn.initializers.constant(self.head_bias_init)
@@ -193,13 +194,18 @@ class VisionTransformer(ViTOptions, PaperFields):
     # The rest of the class serves dense heads, distillation and loading; see `backbone.py`.
 
     @nn.compact
-    def features(self, inputs: Images, *, train: bool) -> list[Map]:
-        """Returns a list of one map: the encoder's output for each patch, on the patches' grid."""
+    def features(
+        self, inputs: Images, *, train: bool, run_blocks: Callable[..., Tokens] = apply_blocks
+    ) -> list[Map]:
+        """Returns a list of one map: the encoder's output for each patch, on the patches' grid.
+
+        `methods/block_outputs.py` has a `run_blocks` that gives several blocks' outputs instead.
+        """
         if self.merge_tokens:
             raise UserError("Merged tokens lie on no grid, so a map needs merge_tokens=0.")
         x, grid = self._embed(inputs, train)
-        x = self._encode(x, grid, train)
-        return [to_map(x[:, -math.prod(grid) :], grid)]
+        x = self._encode(x, grid, train, run_blocks=run_blocks)
+        return [x[:, -math.prod(grid) :].reshape(len(x), *grid, -1)]
 
     @nn.compact
     def token_logits(self, inputs: Images, *, train: bool) -> Float[Array, "2 batch classes"]:

@@ -31,10 +31,13 @@ def check_vit(vit: Any) -> None:
     head_size, is_hybrid = vit.hidden_size // vit.num_heads, vit.resnet_layers is not None
     if vit.position_embedding == "sincos2d" and vit.hidden_size % 4:
         raise UserError(f"sincos2d needs a width that 4 divides, not {vit.hidden_size}.")
-    if vit.position_embedding == "rotary" and head_size % 4:
+    if vit.rotary_positions and head_size % 4:
         raise UserError(f"Rotary positions need heads of a width that 4 divides, not {head_size}.")
     if vit.rotary_base <= 0:
         raise UserError(f"rotary_base must be positive, not {vit.rotary_base}.")
+    checks.check_size(vit, "pooling_sizes")
+    if vit.pooling_sizes:
+        checks.check_blocks(vit, [vit.hidden_size], vit.pooling_sizes[:1])
     if vit.projection_size is not None:
         checks.check_counts(vit, "projection_size")
     if is_hybrid and vit.resnet_width_factor % 0.5:
@@ -61,7 +64,7 @@ def check_vit(vit: Any) -> None:
             f"merge_blocks counts the {vit.num_layers} blocks from 0, and is {vit.merge_blocks}."
         )
     checks.check_rates(vit, "patch_drop_rate")
-    if vit.patch_drop_rate and (vit.position_embedding == "rotary" or "unpooled" in vit.classifier):
+    if vit.patch_drop_rate and (vit.rotary_positions or "unpooled" in vit.classifier):
         raise UserError("patch_drop_rate can't go with rotary positions or an unpooled classifier.")
     is_plain = vit.attention_layer is Attention and not vit.qk_norm
     if vit.differential and (head_size % 2 or not is_plain):

@@ -10,6 +10,7 @@ import dataclasses
 import flax.linen as nn
 
 from vit_jax.models.layers import Conv
+from vit_jax.models.methods.rotary import Rotary
 from vit_jax.models.transformer import Attention, BlockOptions, Layer, Mlp
 from vit_jax.ops.positions import Grid
 
@@ -70,16 +71,26 @@ class ViTOptions(nn.Module):
     patch_drop_rate: float = 0.0  # The share of patches that a classifier drops in training.
     merge_blocks: tuple[int, ...] = ()  # The blocks that merge, counted from 0. Empty means all.
 
+    rotary: str | None = None  # A form from `methods/rotary.py`. It may join a learned table.
+    pooling_sizes: tuple[int, int] | None = None  # Attention pooling's own heads and MLP width.
+    unit_length: bool = False  # Scale what the head reads to length 1, as CLIP and SigLIP do.
+
+    @property
+    def rotary_positions(self) -> Rotary | None:
+        """The part that gives attention its rotary positions, if any. DINOv3's is the default."""
+        name = self.rotary or ("dinov3" if self.position_embedding == "rotary" else None)
+        return Rotary.named(name, self.rotary_base) if name else None
+
     @nn.nowrap
-    def _block_options(self, grid: Grid | None = None, *, rotary: bool = False) -> BlockOptions:
+    def _block_options(self, grid: Grid | None = None) -> BlockOptions:
         """Returns the blocks' settings, most of which are copies of the fields above."""
-        shared = _field_names(BlockOptions) & _field_names(ViTOptions) - {"rotary_base"}
+        shared = _field_names(BlockOptions) & _field_names(ViTOptions) - {"rotary"}
         return BlockOptions(
             **{name: getattr(self, name) for name in shared},
             kernel_init=nn.initializers.xavier_uniform(),
             mlp_bias_init=nn.initializers.normal(1e-6),
             grid=grid,
-            rotary_base=self.rotary_base if rotary else None,
+            rotary=self.rotary_positions,
             depth=0 if self.differential else None,
         )
 

@@ -1,8 +1,8 @@
-"""Sin-cos and rotary positions, and the resizing of learned position tables and patch kernels."""
+"""Sin-cos positions, and the resizing of learned position tables and patch kernels."""
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from vit_jax.ops.resize import resize
 
@@ -15,31 +15,6 @@ def sincos_table(grid: Grid, width: int) -> Float[Array, "1 patches width"]:
     y, x = np.indices(grid).reshape(2, -1, 1) * frequencies
     table = np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], axis=-1)
     return jnp.asarray(table[None], jnp.float32)
-
-
-def rotate(
-    x: Float[Array, "batch first heads d"],
-    grid: Grid,
-    tokens: int,
-    base: float,
-    places: Int[Array, "batch remaining"] | None = None,
-) -> Float[Array, "batch first heads d"]:
-    """Applies DINOv3's rotary positions (arXiv 2508.10104) to queries or keys.
-
-    Channels i and i + d/2 turn together, by an angle that follows the patch's row or column. Those
-    coordinates run from -1 to 1 at any size. The whole sequence has `tokens` tokens and ends with
-    the `grid`; those in front do not turn. `x` holds its first tokens or, if some were merged
-    away, the first of those at the indices `places`.
-    """
-    periods = base ** np.linspace(0, 1, x.shape[-1] // 4, endpoint=False)
-    centres = 2 * (np.indices(grid).reshape(2, -1).T + 0.5) / grid - 1
-    angles = (2 * np.pi * centres[..., None] / periods).reshape(len(centres), 1, -1)
-    angles = np.pad(angles, ((tokens - len(angles), 0), (0, 0), (0, 0)))
-    tables = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-    first = x.shape[1]
-    cos, sin = (y[:first] if places is None else jnp.asarray(y)[places[:, :first]] for y in tables)
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
 def resize_patches(

@@ -106,7 +106,8 @@ class Task(abc.ABC):
     def weights_to_score(self, source: str) -> Weights:
         """Reads the weights that `evaluation` is given."""
         weights = read_weights(source, {})
-        weights.require_trained_head()
+        if not weights.text:  # Otherwise it gets a head once the classes are known.
+            weights.require_trained_head()
         return weights
 
     def open_for(self, weights: Weights, address: Address) -> Any:

@@ -6,6 +6,7 @@ arXiv 2106.05237). Hard ones, and the token that takes the teacher's side, are D
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from vit_jax.config.class_lists import class_names
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import DistillationSettings, ImageSettings, Settings
 from vit_jax.data.augment import batch_augment, on_device
@@ -31,8 +33,10 @@ from vit_jax.tasks.classification.single_label import SingleLabel
 from vit_jax.tasks.classification.task import Classify
 from vit_jax.tasks.forward import Forward
 from vit_jax.tasks.job import Arrays, Job, Losses
-from vit_jax.tasks.start import Data, ReadWeights
+from vit_jax.tasks.start import Data, ReadWeights, address_of, choose_splits
 from vit_jax.tasks.stored_outputs import WithOutputs, outputs_of
+from vit_jax.tasks.teacher_labels import LabelledByTeacher
+from vit_jax.weights import zero_shot
 from vit_jax.weights.labels import match_classes
 from vit_jax.weights.sources import read_weights
 from vit_jax.weights.weights import Weights, digest_of
@@ -126,6 +130,16 @@ class Distil(Classify):
         *("loss", "class_balance", "calibrate", "head_shots", "resolution_schedule")
     } | {"teacher", "distillation.", "unlabelled", "pp.unlabelled"}
 
+    def data(self, settings: Settings, given: Any = None) -> Data:
+        """Opens labelled data or, with `distillation.classes`, any images."""
+        if not settings.distillation.classes:
+            return super().data(settings, given)
+        teacher = _teacher(settings, class_names(settings.distillation.classes))
+        images = open_images(address_of(settings), given)
+        dataset = LabelledByTeacher(images, in_precision(teacher, settings.precision), settings)
+        _LOG.info("The teacher labels the images, so every score is the agreement with it.")
+        return Data.of(dataset, dataset.classes, *choose_splits(dataset, settings))
+
     def can_calibrate(self) -> bool:
         """Returns False, since a student's outputs follow its teacher's."""
         return False
@@ -134,7 +148,7 @@ class Distil(Classify):
         """Returns a digest of the teacher, so that a run resumes only with the same one."""
         if not settings.teacher:  # It may be swept.
             return {}
-        facts = {"teacher": f"weights {digest_of(_teacher(settings))[:16]}"}
+        facts = {"teacher": f"weights {digest_of(_read_teacher(settings))[:16]}"}
         hosts.require_same(facts, "give each the same weights")
         return facts
 
@@ -165,8 +179,8 @@ class Distil(Classify):
 
     def job(self, settings: Settings, data: Data, weights: Weights, context: Context) -> Job:
         """Returns the job. The teacher is among its constants, which no checkpoint holds."""
-        teacher, how = in_precision(_teacher(settings), settings.precision), settings.distillation
-        view = weights.preprocessing
+        teacher = in_precision(_teacher(settings, data.classes), settings.precision)
+        how, view = settings.distillation, weights.preprocessing
         if not how.once:
             view = _view(view, teacher.preprocessing, data.train, settings.pp)
         task = Distillation(
@@ -188,13 +202,29 @@ class Distil(Classify):
         test, scorer = self.scoring(settings, data, data.test, weights, context)
         job = Job(task, train, test, context.total_steps, scorer=scorer)
         constants = {} if how.once else {_TEACHER: teacher.params}
-        return dataclasses.replace(job, score_names=task.score_names, constants=constants)
+        marks = {"labels_from_teacher": 1} if how.classes else {}
+        return dataclasses.replace(
+            job, score_names=task.score_names, constants=constants, extra_results=marks
+        )
 
 
-def _teacher(settings: Settings) -> Weights:
+def _read_teacher(settings: Settings) -> Weights:
+    """Returns the teacher as it was saved. One that needs no text is checked at once."""
     if not settings.teacher:
         raise UserError("Distillation needs --config.teacher, which is any source of weights.")
     teacher = read_weights(settings.teacher, {})
+    return teacher if teacher.text else _checked(teacher, settings)
+
+
+def _teacher(settings: Settings, classes: Sequence[str]) -> Weights:
+    """Returns the teacher. CLIP or SigLIP gets its head from the names of the classes."""
+    teacher = _read_teacher(settings)
+    if teacher.text or settings.prompt or settings.distillation.classes:
+        teacher = zero_shot.for_data(teacher, classes, "single_label", settings.prompt)
+    return _checked(teacher, settings)
+
+
+def _checked(teacher: Weights, settings: Settings) -> Weights:
     try:
         teacher.require_classifier()
         teacher.require_trained_head()

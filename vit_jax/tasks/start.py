@@ -18,7 +18,7 @@ from vit_jax.errors import UserError
 from vit_jax.models.backbone import size_of
 from vit_jax.models.head import Scaling, can_scale_head, require_logits
 from vit_jax.models.variants import BUILT_IN
-from vit_jax.weights import adapt
+from vit_jax.weights import adapt, zero_shot
 from vit_jax.weights.augreg import augreg_filename
 from vit_jax.weights.class_rows import with_matching_rows
 from vit_jax.weights.sources import read_weights
@@ -218,11 +218,13 @@ def first_weights(
         weights.require_classifier()
         if pp.crop and (pp.crop, pp.crop) != size_of(weights.module, weights.preprocessing.size):
             weights = adapt.for_fine_tuning_at(weights, pp.crop)
+        weights = _with_any_text_head(weights, settings, classes, problem)
         is_unnamed = origin.name == GIVEN_MODEL and weights.labels is None
         same_task = weights.has_trained_head and weights.labels == tuple(classes)
         same_task = same_task or (is_unnamed and weights.module.num_classes == len(classes))
         # Other problems' heads are scaled by their data, so they start again.
-        if same_task and problem == weights.problem == "single_label" and not settings.reset_head:
+        can_keep = problem == weights.problem and (problem == "single_label" or weights.text)
+        if same_task and can_keep and not settings.reset_head:
             _LOG.info("Kept the head, which has the data's classes.")
             if settings.model.head_bias_init is not None:
                 unused_keys.report_unused(settings, "model.head_bias_init", "the head is kept")
@@ -241,10 +243,25 @@ def first_weights(
                 weights = with_matching_rows(weights, published, classes)
     else:
         _LOG.info("Starting %s from scratch.", origin.name)
+        if settings.prompt and not settings.teacher:
+            unused_keys.report_unused(settings, "prompt", "fresh weights can't read text")
         weights = read(origin)
     require_logits(weights.module, weights.preprocessing.size)
     preprocessing = fitted_preprocessing(weights.preprocessing, pp)
     return Weights(weights.module, weights.params, preprocessing, tuple(classes), problem)
+
+
+def _with_any_text_head(
+    weights: Weights, settings: Settings, classes: Sequence[str], problem: str
+) -> Weights:
+    """Computes the head from the classes' names, if `prompt` asks or the weights' own came so."""
+    prompt = None if settings.teacher else settings.prompt  # A student's is for its teacher.
+    if settings.reset_head and prompt:
+        unused_keys.report_unused(settings, "prompt", "reset_head is set")
+    is_wanted = prompt or (weights.text and weights.has_trained_head and problem != "regression")
+    if settings.reset_head or not is_wanted:
+        return weights
+    return zero_shot.for_data(weights, classes, problem, prompt)
 
 
 def fitted_preprocessing(preprocessing: Preprocessing, pp: ImageSettings) -> Preprocessing:

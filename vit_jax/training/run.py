@@ -179,7 +179,8 @@ def add_step(inputs: RunInputs, cache: RunCache, settings: Settings) -> RunSetup
         _require_known_score(settings.keep_best, job, settings.metrics)
         batches, scorer = task.scoring(settings, data, data.validation, weights, context)
         rule = BestStepRule(settings.keep_best, batches, scorer, settings.patience)
-    job = dataclasses.replace(job, extra_results=leak_counts, best_step_rule=rule, probe=probe)
+    extra = {**job.extra_results, **leak_counts}
+    job = dataclasses.replace(job, extra_results=extra, best_step_rule=rule, probe=probe)
 
     # The training step, which compiles when it is first called. It takes the learning rates and
     # their scales as arguments, so it doesn't depend on the scale that is chosen after it.

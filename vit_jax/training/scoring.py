@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.checkpoints.saved import workdir_of
-from vit_jax.data.source import Address
+from vit_jax.data.source import Address, problem_of
 from vit_jax.devices.sharding import LAYOUTS
 from vit_jax.errors import NOT_IMPORTED, UserError
 from vit_jax.identity import text_of
@@ -27,6 +27,7 @@ from vit_jax.tasks.mae import ReconstructionScorer
 from vit_jax.tasks.start import TABLE_KEYS, require_data_keys_used
 from vit_jax.tasks.table import TASKS, USUAL
 from vit_jax.training.evaluation import Evaluator, write_classes
+from vit_jax.weights import zero_shot
 from vit_jax.weights.adapt import with_merging
 from vit_jax.weights.sources import locate_source
 from vit_jax.weights.weights import Weights
@@ -53,6 +54,8 @@ def score(
     merge_tokens: int | None,
     metrics: str | None,
     intervals: bool = False,
+    classes: Sequence[str] | None = None,
+    prompt: str | None = None,
 ) -> dict[str, Any]:
     """Returns the metrics of the weights at `source`. The keywords are `vit-jax eval`'s flags."""
     own_task = _find_registered_task(source)
@@ -61,7 +64,10 @@ def score(
     target = predicts(weights.module)
     _refuse_unused_flags(data, source, target)
     task = own_task or USUAL[target]
-    dataset = open_data(source, weights, task, data)
+    if weights.text or classes is not None or prompt is not None:
+        weights, dataset = _with_text_head(weights, task, data, classes, prompt)
+    else:
+        dataset = open_data(source, weights, task, data)
 
     with contextlib.ExitStack() as stack:
         folder = None
@@ -115,6 +121,19 @@ def open_data(source: str, weights: Weights, task: Task, data: Address) -> Any:
     if target == "classes":
         require_data_keys_used(address, dataset)
     return dataset
+
+
+def _with_text_head(
+    weights: Weights, task: Task, data: Address, classes: Sequence[str] | None, prompt: str | None
+) -> tuple[Weights, Any]:
+    """Returns a zero-shot classifier of `classes`, or else of the data's own, and the data set."""
+    zero_shot.require_text(weights.text)
+    dataset = task.open_for(weights, data._replace(model_classes=tuple(classes or ()) or None))
+    require_data_keys_used(data, dataset)
+    if classes is None:
+        return zero_shot.for_data(weights, dataset.classes, problem_of(dataset), prompt), dataset
+    weights = zero_shot.with_text_head(weights, classes, prompt)
+    return zero_shot.for_problem(weights, problem_of(dataset)), dataset
 
 
 def build_evaluation(

@@ -50,7 +50,8 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
         _LOG.warning("merge_tokens=%d was chosen for another image size.", old.merge_tokens)
     preprocessing = dataclasses.replace(weights.preprocessing, size=new.image_size)
     params = _resize_tables(flatten(weights.params), old, new)
-    weights = Weights(new, nest(params), preprocessing, weights.labels, weights.problem)
+    meaning = preprocessing, weights.labels, weights.problem
+    weights = Weights(new, nest(params), *meaning, text=weights.text)
     return weights if is_built_in(new) else _check_shapes(weights, {"image_size": new.image_size})
 
 

@@ -61,6 +61,9 @@ def _entries() -> dict[str, Entry]:
         if learning_rate:
             address = f"{stem}--imagenet2012-steps_20k-lr_{learning_rate}-res_384.npz"
             entries[f"augreg/{model}-imagenet2012"] = Entry(address, _BOTH, 384)
+    for folder, trained_on in (("imagenet21k", "ImageNet-21k"), ("imagenet1k", "ImageNet-1k")):
+        for name in (f"{folder}/Mixer-B_16", f"{folder}/Mixer-L_16"):
+            entries[name] = Entry(f"gs://mixer_models/{name}.npz", trained_on)
     for epochs in (90, 150, 300):
         name = f"big_vision/vit_s16_i1k_{epochs}ep"
         entries[name] = Entry(f"gs://{name}.npz", "ImageNet-1k")
@@ -81,3 +84,25 @@ def _entries() -> dict[str, Entry]:
 
 
 CATALOGUE = _entries()
+
+# The families on the Hugging Face hub that load, each with what it does and one model's id.
+HUB_FAMILIES = {
+    "ViT": ("classes", "google/vit-base-patch16-224"),
+    "DeiT": ("classes", "facebook/deit-base-distilled-patch16-224"),
+    "MAE": ("features", "facebook/vit-mae-base"),
+    "DINO": ("features", "facebook/dino-vits16"),
+    "DINOv2": ("features", "facebook/dinov2-small"),
+    "DINOv2 with registers": ("features", "facebook/dinov2-with-registers-small"),
+    "DINOv3": ("features", "timm/vit_small_patch16_dinov3.lvd1689m"),
+    "CLIP": ("classes from text", "openai/clip-vit-base-patch16"),
+    "SigLIP": ("classes from text", "google/siglip-base-patch16-224"),
+    "SigLIP 2": ("classes from text", "google/siglip2-base-patch16-224"),
+    "EVA and EVA-02": ("classes", "timm/eva02_tiny_patch14_336.mim_in22k_ft_in1k"),
+    "Perception Encoder": ("features", "timm/vit_pe_core_base_patch16_224.fb"),
+    "MLP-Mixer": ("classes", "timm/mixer_b16_224.goog_in21k_ft_in1k"),
+    "PVT": ("classes", "Zetatech/pvt-tiny-224"),
+    "PVTv2": ("classes", "OpenGVLab/pvt_v2_b0"),
+    "SegFormer": ("segmentation", "nvidia/segformer-b0-finetuned-ade-512-512"),
+    "DETR": ("detection", "facebook/detr-resnet-50"),
+    "RF-DETR": ("detection, or instance segmentation", "Roboflow/rf-detr-base"),
+}

@@ -62,7 +62,8 @@ def with_limits(weights: Weights, short: int | None, aspect: float | None = None
     old_short, old_long = weights.preprocessing.size
     short = short or old_short
     limits = (short, round(short * (aspect or old_long / old_short)))
-    preprocessing = dataclasses.replace(weights.preprocessing, size=(min(limits), max(limits)))
+    size = limits if weights.preprocessing.exact_size else (min(limits), max(limits))
+    preprocessing = dataclasses.replace(weights.preprocessing, size=size)
     return dataclasses.replace(weights, preprocessing=preprocessing)
 
 

@@ -22,6 +22,7 @@ _FAMILIES: dict[str, Any] = {
     "resnet": models.ResNet,
     "tnt": models.TransformerInTransformer,
     "t2t": models.TokensToTokenViT,
+    "mixer": models.MlpMixer,
 }
 _REGISTERED, _MAE = "registered", "mae"
 _OF_THE_RUN = ("remat", "scan_layers")  # These fields don't change a model, and are not stored.

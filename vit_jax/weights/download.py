@@ -26,7 +26,7 @@ _LOG = logging.getLogger(__name__)
 _CHUNK = 1 << 20
 _TIMEOUT_SECONDS = 60
 # These are public, so HTTPS reads them with no Google credentials.
-_PUBLIC_BUCKETS = ("gs://vit_models/", "gs://big_vision/")
+_PUBLIC_BUCKETS = ("gs://vit_models/", "gs://big_vision/", "gs://mixer_models/")
 _PUBLIC_ENDPOINT = os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
 
 

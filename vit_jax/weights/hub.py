@@ -55,7 +55,7 @@ def fetch_repository(address: str, check: Callable[[Path], None]) -> Path:
     check(folder)
     if not (files := weight_files(names, lambda name: fetch(name, folder.name) / name)):
         raise UserError("the repository has no model.safetensors or pytorch_model.bin.")
-    for name in files:
+    for name in [*files, *{"tokenizer.json"}.intersection(names)]:  # CLIP and SigLIP have one.
         fetch(name, folder.name)
     return folder
 

@@ -23,7 +23,15 @@ from vit_jax.models.backbone import is_dense
 from vit_jax.models.params.tree import Params
 from vit_jax.weights import adapt, download, hub, labels, mae_decoder, seen_files
 from vit_jax.weights.catalogue import CATALOGUE
-from vit_jax.weights.formats import npz, peft_adapter, pvt_authors, state_dict, t2t_authors, tnt
+from vit_jax.weights.formats import (
+    mixer,
+    npz,
+    peft_adapter,
+    pvt_authors,
+    state_dict,
+    t2t_authors,
+    tnt,
+)
 from vit_jax.weights.formats.mmlab import checkpoint as mmlab
 from vit_jax.weights.formats.timm import architectures, timm_folder
 from vit_jax.weights.formats.transformers import transformers_folder
@@ -43,6 +51,7 @@ _NO_TYPE = "its config lacks the key 'model_type', and timm's 'architecture'."
 REGISTERED: dict[str, Reader] = {}  # The user's readers, which are asked first.
 _READERS: tuple[Reader, ...] = (
     saved,
+    mixer,
     npz,
     mmlab,
     pvt_authors,
@@ -200,6 +209,8 @@ def _require_supported(folder: Path, preprocessing: Preprocessing | None) -> Non
         return
     if tnt.knows(opened):
         tnt.from_config(opened.config)
+    elif mixer.knows(opened):
+        mixer.require_supported(opened.config)
     elif timm_folder.knows(opened):
         timm_folder.require_supported(opened.config)
     elif transformers_folder.knows(opened):

@@ -145,6 +145,6 @@ def refuse_lost_last_block(
 
 
 def _widths(module: models.Classifier) -> Shape:
-    if isinstance(module, models.VisionTransformer):
+    if isinstance(module, models.VisionTransformer | models.MlpMixer):
         return module.hidden_size, module.mlp_dim
     return module.widths

@@ -2,8 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -20,6 +20,24 @@ from vit_jax.weights.seen import SeenImages
 PROBLEMS = ("single_label", "multi_label", "regression")
 
 
+class TextEncoder(Protocol):
+    """The text tower of an image-text model. A logit is `scale` times a cosine, plus `bias`."""
+
+    scale: float
+    bias: float
+    has_sigmoid: bool
+
+    def embed(self, texts: str | Sequence[str]) -> np.ndarray:
+        """Returns a vector of length 1 for each text."""
+
+
+class Text(NamedTuple):
+    """A text encoder, and the prompts from which it has computed the weights' head, if it has."""
+
+    encoder: TextEncoder
+    prompts: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Weights:
     """A model as plain data. Readers return one, and training and the exports take one.
@@ -32,6 +50,7 @@ class Weights:
       problem: what a classifier's outputs are: the logits of a softmax (`single_label`), of a
         sigmoid for each class (`multi_label`), or values in their targets' units (`regression`).
       seen: the images that the model was trained on, if this project trained it.
+      text: the text side of a published CLIP or SigLIP. No workdir or export keeps it.
 
     Example:
       module = vit_jax.models.get_model("ViT-S_16", num_classes=2)
@@ -45,6 +64,7 @@ class Weights:
     labels: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
     problem: str = "single_label"
     seen: SeenImages | None = dataclasses.field(default=None, repr=False, compare=False)
+    text: Text | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.problem not in PROBLEMS:
@@ -79,6 +99,11 @@ class Weights:
 
     def require_trained_head(self) -> None:
         """Raises `UserError` unless `has_trained_head` is true."""
+        if self.text and not self.has_trained_head:
+            raise UserError(
+                "These weights classify by text, so name the classes, as in --classes=cat,dog or "
+                "vit_jax.load(SOURCE, classes=['cat', 'dog'])."
+            )
         if not self.has_trained_head:
             fault = "a zeroed head" if self._head else "no classification head"
             raise UserError(

@@ -1,7 +1,8 @@
 """Fits images of any size onto a few canvases, because XLA compiles once for each shape.
 
 An image's canvas depends on that image alone, so its predictions do not depend on its batch.
-`limits` is always the largest allowed short side and long side, such as (800, 1333).
+`limits` is the largest allowed short side and long side, such as (800, 1333). If it is an
+`ExactSize`, every image is squashed to that, which is then the only canvas.
 """
 
 import collections
@@ -10,7 +11,7 @@ from collections.abc import Iterable
 import cv2
 import numpy as np
 
-from vit_jax.config.preprocessing import Preprocessing
+from vit_jax.config.preprocessing import ExactSize, Preprocessing
 from vit_jax.data.augment.crops import resized_whole
 from vit_jax.data.decode import Pixels
 
@@ -32,6 +33,13 @@ def fit_size(size: Size, limits: tuple[float, float]) -> Size:
     return max(int(size[0] * scale + 0.5), 1), max(int(size[1] * scale + 0.5), 1)
 
 
+def scaled_size(size: Size, limits: Size, scale: float) -> Size:
+    """Returns the size that training resizes an image to, at `scale` times the usual one."""
+    if isinstance(limits, ExactSize):
+        return max(round(limits.height * scale), 1), max(round(limits.width * scale), 1)
+    return fit_size(size, (limits[0] * scale, limits[1] * scale))
+
+
 def _fit_size_rounding_down(size: Size, limits: Size) -> Size:
     """Computes `fit_size` as transformers does: the long side follows from the short one."""
     short, long = sorted(size)
@@ -44,6 +52,8 @@ def _fit_size_rounding_down(size: Size, limits: Size) -> Size:
 
 def canvas_for(size: Size, limits: Size) -> Size:
     """Returns the smallest canvas that holds an image of `size`, once it fits the limits."""
+    if isinstance(limits, ExactSize):
+        return limits.height, limits.width
     (height, width), (short, long) = fit_size(size, limits), limits
     lengths = [round_up(min(short * aspect, long)) for aspect in (*_ASPECTS, long)]
     length = next(n for n in lengths if n >= max(height, width))
@@ -81,9 +91,10 @@ def for_evaluation(
     """
     original = (pixels.shape[0], pixels.shape[1])
     fit = _fit_size_rounding_down if like and like.round_down else fit_size
-    size = fit(original, limits)
+    is_exact = isinstance(limits, ExactSize)
+    size = (limits[0], limits[1]) if is_exact else fit(original, limits)
     pixels = resized_whole(pixels, size, like.filter) if like else resize(pixels, size)
-    if stretch:
+    if stretch and not is_exact:
         size = (round_up(size[0]), round_up(size[1]))
         pixels = resize(pixels, size)
     return {"image": pad(pixels, canvas_for(original, limits)), "size": np.array(size, np.int32)}

@@ -47,7 +47,7 @@ class Crops:
         """Returns a crop of the randomly scaled and flipped image, with its `labels`."""
         assert scene.read_labels
         scale = rng.uniform(pp.min_scale, pp.max_scale)
-        size = canvas.fit_size(scene.size, (self.limits[0] * scale, self.limits[1] * scale))
+        size = canvas.scaled_size(scene.size, self.limits, scale)
         labels = canvas.resize(scene.read_labels(), size, nearest=True)
         for _ in range(_CROP_TRIES):
             top, left = (rng.integers(max(n - m, 0) + 1) for n, m in zip(size, shape, strict=True))
@@ -69,7 +69,7 @@ class WholeImages:
 
     def groups(self, split: Scenes, pp: ImageSettings) -> dict[Size, list[int]]:
         """Returns the indices of the images on each canvas."""
-        return canvas.group_by_canvas((scene.size for scene in split.scenes), self.like.size)
+        return canvas.group_by_canvas((scene.size for scene in split.scenes), self.like.limits)
 
     def draw(
         self, scene: Scene, pixels: Pixels, shape: Size, pp: ImageSettings, rng: np.random.Generator
@@ -79,7 +79,7 @@ class WholeImages:
         labels = scene.read_labels()
         if pp.flip and rng.random() < 0.5:
             pixels, labels = pixels[:, ::-1].copy(), labels[:, ::-1].copy()
-        view = canvas.for_evaluation(pixels, self.like.size, stretch=True, like=self.like)
+        view = canvas.for_evaluation(pixels, self.like.limits, stretch=True, like=self.like)
         labels = canvas.resize(labels, tuple(view["size"].tolist()), nearest=True)
         return view | {"labels": canvas.pad(labels, shape, -1)}
 

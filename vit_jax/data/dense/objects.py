@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 
+from vit_jax.config.preprocessing import ExactSize
 from vit_jax.config.settings import ImageSettings
 from vit_jax.data.decode import Pixels
 from vit_jax.data.dense import canvas, masks
@@ -92,7 +93,7 @@ class Objects:
         example["boxes"] = canvas.pad(cut[kept].astype(np.float32), (self.slots,))
         example["labels"] = canvas.pad(labels, (self.slots,), -1)
         if self.with_masks:
-            example["masks"] = np.zeros((self.slots, shape[0], shape[1] // 8), np.uint8)
+            example["masks"] = np.zeros((self.slots, shape[0], -(-shape[1] // 8)), np.uint8)
             for slot, annotation in enumerate(objects):
                 mask = transform(masks.decode_mask(masks.rle_of(annotation, scene)), nearest=True)
                 example["masks"][slot] = np.packbits(canvas.pad(mask, shape), axis=-1)
@@ -103,12 +104,13 @@ class Objects:
     ) -> tuple[Size, tuple[slice, slice]]:
         """Draws the size to resize an image to, and the rows and the columns to keep of that."""
         short, long = self.limits
-        if pp.max_scale == 1:  # As in mmdetection, the short side shrinks in steps.
+        if pp.max_scale == 1 and not isinstance(self.limits, ExactSize):
+            # As in mmdetection, the short side shrinks in steps.
             sides = range(short, round(short * pp.min_scale) - 1, -canvas.STRIDE)
             size = canvas.fit_size(scene.size, (sides[rng.integers(len(sides))], long))
             return size, np.s_[0:, 0:]
         scale = rng.uniform(pp.min_scale, pp.max_scale)
-        size = canvas.fit_size(scene.size, (short * scale, long * scale))
+        size = canvas.scaled_size(scene.size, self.limits, scale)
         top, left = (rng.integers(max(n - m, 0) + 1) for n, m in zip(size, shape, strict=True))
         return size, np.s_[top : top + shape[0], left : left + shape[1]]
 

@@ -9,6 +9,7 @@ from vit_jax.data.dense import canvas
 from vit_jax.data.dense.canvas import Size
 from vit_jax.errors import NotFiniteOutputError
 
+BOXES = ("boxes", "mask_regions")  # The outputs of a detector that are in pixels.
 LOGIT_STRIDE = 4  # A segmenter's logits are this much coarser than its input.
 
 
@@ -40,7 +41,22 @@ def rescale_detections(
         raise NotFiniteOutputError
     found = {name: x[outputs["labels"] >= 0] for name, x in outputs.items()}
     scale = np.tile(np.divide(original, size)[::-1], 2)
-    return found | {"boxes": (found["boxes"] * scale).astype(np.float32)}
+    return found | {x: (found[x] * scale).astype(np.float32) for x in BOXES if x in found}
+
+
+def mask_of(
+    found: Mapping[str, np.ndarray], row: int, size: Sequence[int]
+) -> Bool[np.ndarray, "height width"] | None:
+    """Returns a detection's mask as a bitmap of `size`, or None if the model predicts no masks."""
+    if "mask_probabilities" in found:
+        return paste_mask(found["mask_probabilities"][row], found["boxes"][row], size)
+    if "mask_logits" not in found:
+        return None
+    left, top, right, bottom = np.rint(found["mask_regions"][row]).astype(int).tolist()
+    logits = canvas.resize(found["mask_logits"][row], (bottom - top, right - left))
+    mask = np.zeros(size, np.bool_)
+    mask[top:bottom, left:right] = logits[: size[0] - top, : size[1] - left] > 0
+    return mask
 
 
 def paste_mask(
@@ -65,8 +81,8 @@ def on_canvas(
 ) -> dict[str, np.ndarray]:
     """Returns one image's detections unscaled, with any `masks` pasted on a canvas of `shape`."""
     found = rescale_detections(outputs, size, size)
-    if "mask_probabilities" in found:
+    if found.keys() & {"mask_probabilities", "mask_logits"}:
         found["masks"] = np.zeros((len(found["boxes"]), *shape), np.bool_)
-        for row, pair in enumerate(zip(found["mask_probabilities"], found["boxes"], strict=True)):
-            found["masks"][row, : size[0], : size[1]] = paste_mask(*pair, size)
+        for row in range(len(found["boxes"])):
+            found["masks"][row, : size[0], : size[1]] = mask_of(found, row, size)
     return found

@@ -25,8 +25,7 @@ def of_detector(
         index, box = int(found["labels"][row]), found["boxes"][row]
         score = float(found["scores"][row])
         objects.append({"index": index, "label": names[index], "score": score, "box": box.tolist()})
-        if "mask_probabilities" in found:
-            bitmap = restore.paste_mask(found["mask_probabilities"][row], box, original)
+        if (bitmap := restore.mask_of(found, row, original)) is not None:
             objects[-1]["mask"] = masks.encode_mask(bitmap)
     return objects
 

@@ -9,6 +9,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from vit_jax.data.decode import Pixels
+from vit_jax.data.dense.restore import BOXES
 from vit_jax.errors import UserError
 
 Detections = dict[str, np.ndarray]  # As `restore.rescale_detections` returns them.
@@ -51,16 +52,23 @@ def detections(detect: Callable[[Pixels], Detections], pixels: Pixels, side: int
         low = np.array([columns.whole.start, rows.whole.start])
         high = np.array([columns.whole.stop, rows.whole.stop])
         found = detect(pixels[rows.whole, columns.whole])
-        found["boxes"] = found["boxes"] + np.tile(low, 2).astype(np.float32)
+        found |= {x: found[x] + np.tile(low, 2).astype(np.float32) for x in BOXES if x in found}
         # The image's own edges cut nothing off.
         low = np.where(low > 0, low + _EDGE * side, -np.inf)
         high = np.where(high < extent, high - _EDGE * side, np.inf)
         parts.append(_rows(found, _lie_within(found["boxes"], low, high)))
         fits_a_tile |= _lie_within(whole["boxes"], low, high)
     parts.append(_rows(whole, ~fits_a_tile))
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in whole}
+    joined = {name: _joined([part[name] for part in parts]) for name in whole}
     sources = np.repeat(np.arange(len(parts)), [len(part["scores"]) for part in parts])
     return _rows(joined, _without_repeats(joined, sources))
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    """Concatenates rows, which differ in shape if they are masks of different canvases."""
+    if len({x.shape[1:] for x in arrays}) == 1:
+        return np.concatenate(arrays)
+    return np.fromiter(itertools.chain.from_iterable(arrays), object)
 
 
 def _tiles(pixels: Pixels, side: int) -> Iterator[tuple[_Span, _Span]]:

@@ -26,12 +26,17 @@ _PREPARE = (
     "{}Divide by 255, subtract preprocessing.mean and divide by preprocessing.std. Put it at the "
     "top left of a canvas of zeros, and its height and width in `sizes`."
 )
+_PREPARE_EXACTLY = (
+    "Resize an image to the canvas, whatever its shape; the filter is preprocessing.filter. Divide "
+    "by 255, subtract preprocessing.mean and divide by preprocessing.std. `sizes` is the canvas's."
+)
 _INSTRUCTIONS = {
     "objects": {
         "prepare": _PREPARE.format(""),
         "restore": "Drop the rows whose label is -1. Boxes are x1, y1, x2, y2 on the canvas; "
         "multiply them by the original size over `sizes`. Stretch any mask_probabilities over "
-        "their box, and keep what reaches 0.5.",
+        "their box, and keep what reaches 0.5. Stretch any mask_logits over the whole canvas, and "
+        "keep what is above 0.",
     },
     "pixels": {
         "prepare": _PREPARE.format(f"Resize it again, up to multiples of {canvas.STRIDE}. "),
@@ -44,14 +49,18 @@ _INSTRUCTIONS = {
 
 def convert(weights: Weights) -> tuple[Any, dict[str, Any], list[str]]:
     """Returns a `ModelProto` that was checked against the model, its metadata, and warnings."""
-    height, width = map(canvas.round_up, weights.preprocessing.size)
+    pp = weights.preprocessing
+    height, width = pp.size if pp.exact_size else map(canvas.round_up, pp.size)
     target = predicts(weights.module)
     metadata = {"predicts": target, "canvas": (height, width), **_INSTRUCTIONS[target]}
     warning = (
         f"The graph has one canvas, {height}x{width}, where `predict` chooses one for each image's "
         "shape, so for other shapes their results differ; --image_size=HEIGHTxWIDTH sets it."
     )
-    return _checked_graph(weights, (height, width)), metadata, [warning] if height != width else []
+    if pp.exact_size:
+        metadata["prepare"] = _PREPARE_EXACTLY
+    has_others = height != width and not pp.exact_size
+    return _checked_graph(weights, (height, width)), metadata, [warning] if has_others else []
 
 
 def _checked_graph(weights: Weights, shape: canvas.Size) -> Any:

@@ -149,7 +149,8 @@ class Detector(DenseModel):
     """A dense model that finds objects.
 
     `predict` gives each image's `boxes`, `scores` and `labels`, best first. Spare rows have the
-    label -1. If the network's outputs are not finite, neither are the scores.
+    label -1. If the network's outputs are not finite, neither are the scores. Masks are either
+    `mask_probabilities` over each box, or `mask_logits` over the boxes in `mask_regions`.
     """
 
     max_detections: int = 100

@@ -82,7 +82,7 @@ class MaskedAutoencoder(VisionTransformer):
                 "MAE needs plain patches, since a stem's convolutions would show the encoder the "
                 "hidden ones; use a ViT with no stem, such as ViT-Mini_4."
             )
-        if self.position_embedding == "rotary":
+        if self.rotary_positions:
             raise UserError("MAE needs positions that are added to the patches, not rotary ones.")
         if self.merge_tokens:
             raise UserError("MAE's decoder needs every visible patch, so it takes no merge_tokens.")

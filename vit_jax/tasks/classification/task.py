@@ -47,7 +47,7 @@ class Classify(Task):
     config_keys: ClassVar[frozenset[str]] = start.CROP_KEYS | {
         *("aug.", "loss", "label_smoothing", "class_balance", "calibrate", "metrics"),
         *("reset_head", "head_shots", "probe_images", "merged_share", "resolution_schedule"),
-        "model.patch_drop_rate",
+        *("model.patch_drop_rate", "prompt"),
     }
 
     def data(self, settings: Settings, given: Any = None) -> start.Data:

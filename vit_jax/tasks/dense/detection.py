@@ -49,7 +49,7 @@ class Detect(DenseTask):
 
     def examples(self, settings: Settings, split: Scenes, weights: Weights) -> Examples:
         """Returns what makes training examples, with room for the fullest image's objects."""
-        module, limits = weights.module, weights.preprocessing.size
+        module, limits = weights.module, weights.preprocessing.limits
         split = split.known_as(weights.labels)
         slots = objects.slots_for(split, module.most_objects, "--config.head.num_queries")
         if module.predicts_masks:

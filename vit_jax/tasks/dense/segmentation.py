@@ -41,7 +41,7 @@ class Segment(DenseTask):
         """Returns what makes random crops, or whole images if their maps are to be cached."""
         if settings.method == "linear" and settings.pp.has_few_views:
             return WholeImages(weights.preprocessing)
-        return Crops(weights.preprocessing.size)
+        return Crops(weights.preprocessing.limits)
 
     def score_names(self, weights: Weights) -> tuple[str, ...]:
         """Returns the names of the two overall metrics, and of each class's IoU."""

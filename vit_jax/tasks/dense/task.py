@@ -219,7 +219,7 @@ def loader_for(
     """Returns the loader of this host's part of each batch."""
     return DenseLoader(
         split.with_pixel_options(weights.preprocessing.pixel_options),
-        weights.preprocessing.size,
+        weights.preprocessing.limits,
         stretch=predicts(weights.module) == "pixels",
         examples=examples,
         devices=jax.device_count(),

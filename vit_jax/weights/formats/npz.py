@@ -50,7 +50,7 @@ def knows(opened: OpenedSource) -> bool:
 
 def read(opened: OpenedSource, overrides: Fields) -> Weights:
     """Works out the architecture from the arrays' names and shapes, and loads them strictly."""
-    arrays, is_wrapped = _read_arrays(opened.path)
+    arrays, is_wrapped = read_arrays(opened.path)
     if description := _read_description(opened.path):
         return _read_exported(arrays, description, overrides)
     layout = _Layout(arrays)
@@ -65,7 +65,7 @@ def read(opened: OpenedSource, overrides: Fields) -> Weights:
 
 def read_tree(path: Path) -> Params:
     """Returns the file's arrays as they are, nested under linen's names."""
-    arrays, _ = _read_arrays(path)
+    arrays, _ = read_arrays(path)
     if _Layout(arrays).pre_linen:
         for linen, old in _PRE_LINEN.items():
             arrays = {key.replace(old, linen): array for key, array in arrays.items()}
@@ -104,7 +104,7 @@ def _read_exported(arrays: Arrays, description: Config, overrides: Fields) -> We
     return Weights(module, params, preprocessing, labels, problem_of(description))
 
 
-def _read_arrays(path: Path) -> tuple[dict[str, np.ndarray], bool]:
+def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], bool]:
     """Returns the parameters, and whether they were wrapped in a training state."""
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:

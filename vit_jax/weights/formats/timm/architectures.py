@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.errors import UserError
+from vit_jax.weights.formats.timm import eva
 
 Arguments = dict[str, Any]  # Keywords of timm's model classes.
 
@@ -32,6 +33,7 @@ _SIZES = {
     "medium": (512, 12, 8, 4),
     "mediumd": (512, 20, 8, 4),
     "betwixt": (640, 12, 10, 4),
+    "enormous": (1792, 64, 16, 15360 / 1792),
     "so150m": (896, 18, 14, 2.572),
     "so150m2": (832, 21, 13, 34 / 13),
     "so400m": (1152, 27, 16, 3.7362),
@@ -46,8 +48,8 @@ _SIZES = {
 _MEAN = {"class_token": False, "global_pool": "avg"}
 _RMS = ("rmsnorm", 1e-5)
 # Each rule whose pattern occurs in the name applies, in order. A class is given by its name, and a
-# norm with its own epsilon as a pair. `stem`, `resize` and `eva` are not arguments in timm: they
-# stand for the hybrid's stem, the filter for position tables, and the class `Eva`.
+# norm with its own epsilon as a pair. `stem` and `resize` are not arguments in timm: they stand
+# for the hybrid's stem, and the filter for position tables. `eva.py` has the class `Eva`'s rules.
 _RULES: dict[str, Arguments] = {
     "deit3": {"no_embed_class": True, "init_values": 1e-6},
     "distilled": {"distilled": True},
@@ -102,16 +104,10 @@ _RULES: dict[str, Arguments] = {
     "r50_s16": {"stem": (3, 4, 9), "patch_size": 1},
     "r50_s32": {"stem": (3, 4, 6, 3), "patch_size": 1},
     "mci": {"stem": "mci", "patch_size": 1, "no_embed_class": True},
-    "dinov3": {"eva": True, "num_reg_tokens": 4, "qkv_bias": False, "init_values": 1e-5},
-    "_dinov3": {"norm_layer": ("layernorm", 1e-5), "use_fc_norm": False, "dynamic_img_size": True},
-    "dinov3_qkvb": {"qkv_bias": True},
-    "plus_patch16_dinov3": {"swiglu_mlp": True, "swiglu_align_to": 8},
-    "huge_plus": {"num_heads": 20},
-    "7b": {"swiglu_mlp": True, "swiglu_align_to": 64},
 }
 # Architectures that load even though timm has no weights for them.
 _PLAIN = r"(?:vit|deit)_(?:tiny|small|base|large|huge)_patch\d+_\d+"
-_OTHER_FAMILIES = r"resnet(18|50|101)|resnext101_(32|64)x4d|tnt_[sb]_\w+"
+_OTHER_FAMILIES = r"resnet(18|50|101)|resnext101_(32|64)x4d|tnt_[sb]_\w+|mixer_[sbl]\d\d_224"
 _FILE_ENDINGS = (
     "npz",
     "pth",
@@ -125,6 +121,12 @@ _FILE_ENDINGS = (
 _OTHER_OWNERS = {
     "vit_base_mci_224.apple_mclip": "apple/mobileclip_b_timm",
     "vit_base_mci_224.apple_mclip_lt": "apple/mobileclip_b_lt_timm",
+    **{
+        name: f"belfner/{name}"
+        for name in (
+            f"vit_{x}_patch16_lingbot.robbyant" for x in ("small", "base", "large", "giant")
+        )
+    },
 }
 
 
@@ -143,12 +145,13 @@ def is_vit(architecture: str) -> bool:
 
 def arguments_of(architecture: str) -> Arguments:
     """Returns the arguments that timm's function of this name gives to the model's class."""
-    width, depth, heads, mlp_ratio = _SIZES[architecture.split("_")[1]]
+    size = next(word for word in architecture.split("_")[1:] if word in _SIZES)
+    width, depth, heads, mlp_ratio = _SIZES[size]
     arguments = {"embed_dim": width, "depth": depth, "num_heads": heads, "mlp_ratio": mlp_ratio}
     for name, pattern in (("patch_size", r"patch(\d+)"), ("reg_tokens", r"reg(\d+)")):
         if found := re.search(pattern, architecture):
             arguments[name] = int(found[1])
-    for pattern, more in _RULES.items():
+    for pattern, more in (eva.RULES if re.search(eva.NAMES, architecture) else _RULES).items():
         if re.search(pattern, architecture):
             arguments |= more
     return arguments

@@ -1,4 +1,4 @@
-"""Converts between our ViT's fields and the arguments of timm's ViT, or of its DINOv3 (`Eva`)."""
+"""Converts between our ViT's fields and the arguments of timm's ViT, or of its `Eva`."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from vit_jax import models
 from vit_jax.errors import UserError
+from vit_jax.weights.formats.timm import eva
 from vit_jax.weights.formats.timm.architectures import Arguments
 from vit_jax.weights.reader import Config
 
@@ -41,16 +42,9 @@ _VIT: Arguments = _SHARED | {
     **{"proj_bias": True, "reg_tokens": 0, "pos_embed": "learn"},
     **{"block_fn": "Block", "mlp_layer": "Mlp", "attn_layer": "attn"},
 }
-_EVA: Arguments = _SHARED | {
-    **{"global_pool": "avg", "num_reg_tokens": 0, "use_fc_norm": None, "rope_temperature": 100},
-    **{"swiglu_mlp": False, "swiglu_align_to": 0},
-}
+_EVA: Arguments = _SHARED | eva.DEFAULTS
 # Arguments that we reproduce at one value only.
 _FIXED: Arguments = {"dynamic_img_pad": False, "use_naflex": False}
-_FIXED_IN_EVA = _FIXED | {
-    **{"rope_type": "dinov3", "rope_grid_offset": 0, "rope_grid_indexing": "ij"},
-    **{"use_rot_pos_emb": True, "rope_rotate_half": True, "use_abs_pos_emb": False},
-}
 
 _GELUS = {None: "exact", "gelu": "exact", "gelu_tanh": "tanh", "quick_gelu": "quick"}
 _NORMS = {"layernorm": "layer", "rmsnorm": "rms"}
@@ -72,7 +66,7 @@ def defaults_of(base: Arguments) -> Arguments:
 
 def with_arguments(base: Arguments, given: Config) -> Arguments:
     """Returns an architecture's arguments with a config's over them, or refuses an unknown one."""
-    honoured, fixed = (_EVA, _FIXED_IN_EVA) if base.get("eva") else (_VIT, _FIXED)
+    honoured, fixed = (_EVA, _FIXED | eva.FIXED) if base.get("eva") else (_VIT, _FIXED)
     refuse_others(given, honoured, fixed)
     return defaults_of(base) | {name: x for name, x in given.items() if name in honoured}
 
@@ -91,13 +85,12 @@ def unsupported(arguments: Config) -> UserError:
 
 def module_of(arguments: Arguments) -> models.VisionTransformer:
     """Returns our equivalent of the ViT that timm builds from a full set of arguments."""
-    args = _from_eva(arguments) if arguments.get("eva") else arguments
+    args = _VIT | arguments | eva.as_plain_vit(arguments) if arguments.get("eva") else arguments
     fields = {ours: args[theirs] for theirs, ours in SIZES.items()}
     fields |= {ours: bool(args[theirs]) for theirs, ours in _SWITCHES.items()}
     fields |= _block_fields(args) | _token_fields(args) | _pooling_fields(args) | _stem_fields(args)
-    if arguments.get("eva"):  # Its keys never have a bias.
-        fields |= {"position_embedding": "rotary", "rotary_base": float(args["rope_temperature"])}
-        fields["key_bias"] = not args["qkv_bias"]
+    if arguments.get("eva"):
+        fields |= eva.own_fields(arguments)
     if fields["class_token"] == fields["classifier"].startswith("token"):
         fields["class_token"] = None
     return models.get_model("ViT-B_16", **fields)
@@ -118,12 +111,11 @@ def arguments_for(module: models.VisionTransformer, base: Arguments) -> Argument
         "init_values": None if module.layer_scale is None else module.layer_scale or 1e-6,
         "act_layer": "silu" if module.swiglu else gelus[module.gelu],
         "attn_layer": "diff" if module.differential and module.block != "parallel" else "attn",
-        "swiglu_mlp": module.swiglu,
-        "swiglu_align_to": int(module.swiglu),
-        "rope_temperature": module.rotary_base,
-        **dict.fromkeys(("reg_tokens", "num_reg_tokens"), module.registers),
-        **dict.fromkeys(("fc_norm", "use_fc_norm"), module.final_norm == "pooled"),
+        "reg_tokens": module.registers,
+        "fc_norm": module.final_norm == "pooled",
     }
+    if base.get("eva"):
+        args |= eva.arguments_for(module, args, base)
     if module.norm != _norm(defaults_of(base), "norm_layer")[0] and not base.get("eva"):
         args["norm_layer"] = f"{module.norm}norm"
     if module.patch_norm != bool(base.get("embed_norm_layer")):
@@ -139,18 +131,6 @@ def ratio(hidden: int, width: int) -> float:
     """Returns an `mlp_ratio` from which timm, rounding down, gets exactly `hidden` units."""
     exact = hidden / width
     return exact if int(exact * width) == hidden else math.nextafter(exact, math.inf)
-
-
-def _from_eva(args: Arguments) -> Arguments:
-    """Returns the arguments of timm's ViT that correspond to those of its `Eva`."""
-    _require(args, args["global_pool"] != "map", "global_pool")
-    args = _VIT | args | {"reg_tokens": args["num_reg_tokens"], "fc_norm": args["use_fc_norm"]}
-    if args["swiglu_mlp"]:
-        step, width = args["swiglu_align_to"], args["embed_dim"]
-        _require(args, step > 0, "swiglu_mlp", "swiglu_align_to")
-        hidden = math.ceil(int(width * args["mlp_ratio"]) / step) * step
-        args |= {"mlp_layer": "SwiGLU", "act_layer": "silu", "mlp_ratio": ratio(hidden, width)}
-    return args
 
 
 def _block_fields(args: Arguments) -> dict[str, Any]:

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from vit_jax import models
+from vit_jax.models.methods.rotary import FREQUENCIES
 from vit_jax.weights import strict
 from vit_jax.weights.formats import torch_layout
+from vit_jax.weights.formats.timm import eva
 from vit_jax.weights.formats.timm.architectures import Arguments
 from vit_jax.weights.reader import Arrays
 
@@ -46,10 +48,15 @@ def layer_names(module: models.VisionTransformer, args: Arguments) -> dict[str, 
     attention |= {ours: f"attn.{theirs}" for ours, theirs in _DIFFERENTIAL.items()}
     mlp = torch_layout.MLP | {"norm": "mlp.norm"}
     if module.swiglu:
-        mlp |= _GATES[args.get("mlp_layer", "SwiGLU")]
+        is_packed = eva.packs_gate(args) if args.get("eva") else args["mlp_layer"] != "SwiGLU"
+        mlp |= _GATES["SwiGLUPacked" if is_packed else "SwiGLU"]
     if args.get("eva"):
-        attention |= {"query/bias": "attn.q_bias", "value/bias": "attn.v_bias"}
         scales = ("gamma_1", "gamma_2")
+        attention[FREQUENCIES] = f"attn.{FREQUENCIES}"
+        if not args["qkv_fused"]:
+            attention |= {name: f"attn.{name[0]}_proj" for name in ("query", "key", "value")}
+        elif args["attn_type"] == "eva":
+            attention |= {"query/bias": "attn.q_bias", "value/bias": "attn.v_bias"}
     if module.block == "parallel":
         norms, scales = ("in_norm", ""), ("ls.gamma", "")
         attention |= {"out": "attn_out_proj", "query_norm": "q_norm", "key_norm": "k_norm"}
@@ -86,6 +93,9 @@ def unfuse_arrays(arrays: Arrays, module: models.VisionTransformer) -> Arrays:
             state[f"{block}.mlp_out_proj.weight"] = both[:, width:]
             state[f"{block}.attn_out_proj.bias"] = take(f"{block}.out_proj.bias", width)
             state[f"{block}.mlp_out_proj.bias"] = np.zeros(width, np.float32)
+    if keys := _frequency_keys(module):
+        shape = (2, len(keys), module.num_heads, width // module.num_heads // 2)
+        state |= zip(keys, take("rope.freqs", *shape).swapaxes(0, 1), strict=True)
     if module.distillation_token and (classes := module.num_classes):
         heads = ("head", "head_dist")
         state["head.weight"] = np.hstack([take(f"{x}.weight", classes, width) for x in heads]) / 2
@@ -104,11 +114,19 @@ def fuse_arrays(arrays: Arrays, module: models.VisionTransformer) -> dict[str, n
                 parts = [state.pop(f"{block}.{x}_out_proj.{leaf}") for x in ("attn", "mlp")]
                 join: Any = sum if leaf == "bias" else np.hstack
                 state[f"{block}.out_proj.{leaf}"] = join(parts)
+    if keys := _frequency_keys(module):
+        state["rope.freqs"] = np.stack([state.pop(key) for key in keys], axis=1)
     if module.distillation_token and module.num_classes:
         halves = map(np.ascontiguousarray, np.hsplit(2 * state["head.weight"], 2))
         state["head.weight"], state["head_dist.weight"] = halves
         state["head_dist.bias"] = state["head.bias"].copy()
     return state
+
+
+def _frequency_keys(module: models.VisionTransformer) -> list[str]:
+    """Returns a name for each block's learned rotary frequencies, which timm keeps together."""
+    count = module.num_layers if module.rotary == "mixed" else 0
+    return [f"blocks.{n}.attn.{FREQUENCIES}" for n in range(count)]
 
 
 def _parallel_blocks(module: models.VisionTransformer) -> list[str]:

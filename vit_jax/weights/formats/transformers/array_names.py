@@ -38,6 +38,48 @@ _DETR = {
     r"shortcut\.convolution": "downsample.0",
     r"shortcut\.normalization": "downsample.1",
 }
+_SEGFORMER = {
+    r"^segformer\.": "",
+    r"^stages\.(\d)\.patch_embeddings": r"encoder.patch_embeddings.\1",
+    r"^stages\.(\d)\.blocks": r"encoder.block.\1",
+    r"^stages\.(\d)\.layer_norm": r"encoder.layer_norm.\1",
+    **{rf"attention\.{x[0]}_proj": f"attention.self.{x}" for x in ("query", "key", "value")},
+    r"attention\.o_proj": "attention.output.dense",
+    r"sequence_reduction\.sequence_reduction": "self.sr",
+    r"sequence_reduction\.layer_norm": "self.layer_norm",
+    r"mlp\.fc": "mlp.dense",
+    "layernorm_before": "layer_norm_1",
+    "layernorm_after": "layer_norm_2",
+    "linear_projections": "linear_c",
+}
+# From the names that `save_pretrained` writes, which are the authors', to those of the classes.
+_RF_DETR = {
+    r"^(model\.)*(transformer\.|segmentation_head\.)?": "",
+    r"^backbone\.(0\.encoder\.encoder|backbone)\.": "backbone.",
+    r"^backbone\.(0\.)?projector": "projector",
+    r"^projector\.stages\.0\.1": "projector.layer_norm",
+    r"^projector\.stages\.0\.0": "projector.projector_layer",
+    r"projector_layer\.m\.": "projector_layer.bottlenecks.",
+    r"\.cv(\d)\.conv": r".conv\1.conv",
+    r"\.cv(\d)\.bn": r".conv\1.norm",
+    **{
+        rf"^(decoder\.layers\.\d+)\.norm{index}": rf"\1.{name}"
+        for index, name in enumerate(("self_attn_layer_norm", "cross_attn_layer_norm"), 1)
+    },
+    r"\.norm3": ".layer_norm",
+    r"\.linear(\d)": r".mlp.fc\1",
+    r"^decoder\.norm": "decoder.layernorm",
+    r"^refpoint_embed": "reference_point_embed",
+    r"self_attn\.out_proj": "self_attn.o_proj",
+    r"^query_features_block\.layers\.0": "query_features_block.mlp.fc1",
+    r"^query_features_block\.layers\.2": "query_features_block.mlp.fc2",
+    r"norm_in\.": "norm.",
+    r"^(blocks\.\d+)\.norm": r"\1.layernorm",
+    "dwconv": "depthwise_conv",
+    "pwconv1": "pointwise_conv",
+    "^bias$": "segmentation_bias",
+    **_DINOV2,
+}
 _RENAMINGS = {
     "vit": {r"^vit\.": "", **_VIT},
     "vit_mae": {r"^vit\.": "", r"decoder_encoder\.layer": "decoder_layers", **_VIT},
@@ -48,6 +90,8 @@ _RENAMINGS = {
     "pvt": {r"^pvt\.": ""},
     "pvt_v2": {r"^pvt_v2\.": ""},
     "detr": _DETR,
+    "rf_detr": _RF_DETR,
+    "segformer": _SEGFORMER,
 }
 
 
@@ -61,6 +105,9 @@ def canonical_names(arrays: Arrays, family: str) -> dict[str, np.ndarray]:
         if ".mlp.weights_in." in name and array.ndim:  # SwiGLU's two layers, fused.
             for layer, half in zip(("gate_proj", "up_proj"), np.array_split(array, 2), strict=True):
                 result[name.replace("weights_in", layer)] = half
+        elif family == "rf_detr" and ".in_proj_" in name and array.ndim:  # Attention's three.
+            for layer, third in zip("qkv", np.array_split(array, 3), strict=True):
+                result[name.replace("in_proj_", f"{layer}_proj.")] = third
         else:
             result[name] = array
     return result

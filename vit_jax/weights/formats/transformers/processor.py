@@ -36,7 +36,9 @@ _CLASSES: dict[str, dict[str, Any]] = {
     "Pvt": _IMAGENET,
     "ConvNext": {"size": 384, "default_to_square": False, "crop_pct": 0.875},
     "Detr": {"size": {"shortest_edge": 800, "longest_edge": 1333}, "resample": 2, **_IMAGENET},
+    "Segformer": {"size": [512, 512], "resample": 2, **_IMAGENET},
 }
+_CLASSES["RfDetr"] = _CLASSES["Detr"]
 # Each type of model's class, and how its published processor differs from that class's defaults.
 _DINOV2 = ("Bit", {"size": 256, **_IMAGENET})
 _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -48,6 +50,8 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     **dict.fromkeys(("siglip", "siglip_vision_model"), ("Siglip", {})),
     **dict.fromkeys(("pvt", "pvt_v2"), ("Pvt", {})),
     "detr": ("Detr", {}),
+    "rf_detr": ("RfDetr", {}),
+    "segformer": ("Segformer", {}),
 }
 _PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
 _LARGEST_CROPPED = 383  # Above it, ConvNeXt's processor squashes.
@@ -103,15 +107,20 @@ def _reproduce(processor: Config | None, family: str, size: Size | None) -> Prep
     settings = _SHARED | _CLASSES[kind] | dict(published if processor is None else processor)
     if not settings["do_resize"]:
         raise _refusal("do_resize=false")
-    if settings.get("do_pad", kind == "Detr") and settings.get("pad_size"):
+    if settings.get("do_pad", kind.endswith("Detr")) and settings.get("pad_size"):
         raise _refusal(f"pad_size={settings['pad_size']}")
-    if settings["resample"] not in [*_PILLOW_FILTERS]:
+    filters = {2: "bilinear_aliased"} if kind == "RfDetr" else _PILLOW_FILTERS
+    if settings["resample"] not in [*filters]:
         raise _refusal(f"resample={settings['resample']}")
     try:
-        geometry = _limits(settings) if kind == "Detr" else _crop(settings, kind)
+        geometry = _limits(settings, kind) if kind.endswith("Detr") else _crop(settings, kind)
+        is_dense, squashes = size is None, geometry[1:] == (True, 1.0)
+        if is_dense and not (squashes or kind.endswith("Detr")):
+            raise _refusal("a crop, for a segmenter")
         result = Preprocessing(
             *geometry,
-            filter=_PILLOW_FILTERS[settings["resample"]],
+            filter=filters[settings["resample"]],
+            exact_size=is_dense and squashes,
             mean=_in_our_units(settings, "image_mean", 0.0),
             std=_in_our_units(settings, "image_std", 1.0),
             background=255 if settings.get("do_convert_rgb") else None,
@@ -130,7 +139,7 @@ def _class_name(processor: Config, usual: str) -> str:
     """Returns the key in `_CLASSES` of the processor's class, which is `usual` if it names none."""
     name = processor.get("image_processor_type") or processor.get("feature_extractor_type")
     kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(name or usual))
-    if kind not in _CLASSES or (kind == "Detr") != (usual == "Detr"):
+    if kind not in _CLASSES or kind.endswith("Detr") != usual.endswith("Detr"):
         raise _refusal(f"the class {name}")
     return kind
 
@@ -156,11 +165,13 @@ def _crop(settings: Config, kind: str) -> tuple[Size, bool, float]:
     return cropped, squash, cropped[0] / resized[0]
 
 
-def _limits(settings: Config) -> tuple[Size, bool, float]:
+def _limits(settings: Config, kind: str) -> tuple[Size, bool, float]:
     """Returns the same for a detector, whose `size` limits the short side and the long side."""
     size = settings["size"]
     if isinstance(size, int):
         size = {"shortest_edge": size, "longest_edge": settings.get("max_size", 1333)}
+    if kind == "RfDetr" and isinstance(size, dict) and _keys_set(size) == {"height", "width"}:
+        return (size["height"], size["width"]), True, 1.0
     if not isinstance(size, dict) or _keys_set(size) != {"shortest_edge", "longest_edge"}:
         raise _refusal(f"size={size}")
     return (size["shortest_edge"], size["longest_edge"]), False, 1.0

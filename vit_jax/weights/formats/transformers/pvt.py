@@ -21,7 +21,7 @@ _FIXED = {"num_encoder_blocks": 4, "strides": [4, 2, 2, 2], "qkv_bias": True}
 _PATCHES = {"pvt": [4, 2, 2, 2], "pvt_v2": [7, 3, 3, 3]}
 
 
-def _block_names(block: str, attention: str, out: str, reduction: str) -> dict[str, str]:
+def block_names(block: str, attention: str, out: str, reduction: str) -> dict[str, str]:
     """Returns the names in a block, given the four that differ between the two versions."""
     inner = {name: name for name in ("query", "key", "value")}
     inner |= {"reduction/conv": reduction, "reduction/norm": "layer_norm"}
@@ -41,7 +41,7 @@ _V1_NAMES = {
     "cls": "encoder.patch_embeddings.3.cls_token",
     "norm": "encoder.layer_norm",
     "head": "classifier",
-} | _block_names(
+} | block_names(
     "encoder.block.{level}.{block}",
     "attention.self",
     "attention.output.dense",
@@ -52,7 +52,7 @@ _V2_NAMES = {
     "stage{stage}_embedding_norm": "encoder.layers.{level}.patch_embedding.layer_norm",
     "stage{stage}_norm": "encoder.layers.{level}.layer_norm",
     "head": "classifier",
-} | _block_names(
+} | block_names(
     "encoder.layers.{level}.blocks.{block}", "attention", "attention.proj", "spatial_reduction"
 )
 

@@ -1,6 +1,8 @@
-"""Times the README's fine-tuning from start to end, and the same in timm or by a faster recipe.
+"""Times a fine-tuning of ViT-B/16 from start to end, and the same in timm or by a faster recipe.
 
 python -m benchmarks.finetune --dataset=CIFAR10_FOLDER --side=finetune --side=finetune:fast
+
+The side `command` is `vit-jax finetune --minutes`, which chooses its own weights and settings.
 """
 
 import json
@@ -17,9 +19,9 @@ from vit_jax.ops.cpu import heap
 _DATASET = flags.DEFINE_string(
     "dataset", None, "For timm, it holds train/ and test/.", required=True
 )
-_SIDES = flags.DEFINE_multi_enum(
-    "side", ["finetune", "timm"], ["finetune", "finetune:fast", "timm"], "What to time."
-)
+_CHOICES = ["finetune", "finetune:fast", "timm", "command"]
+_SIDES = flags.DEFINE_multi_enum("side", ["finetune", "timm"], _CHOICES, "What to time.")
+_MINUTES = flags.DEFINE_float("minutes", 2.0, "The time that `command` is given.")
 
 
 def main(_: list[str]) -> None:
@@ -28,6 +30,8 @@ def main(_: list[str]) -> None:
         machine = side.call("ours.machine", "auto")
     with Side() as side:
         side.call("peer_finetune.download")
+    if "command" in _SIDES.value:
+        cost(["-c", "import vit_jax; vit_jax.load('hf://facebook/dinov2-small')"], {})
     print(f"{machine.name}; {machine.precision}\n")
     print("| | Seconds | Peak GB | Top-1 | Waiting for data |\n|---|---|---|---|---|")
     keys = {
@@ -45,6 +49,9 @@ def main(_: list[str]) -> None:
             workdir = Path(scratch, "run")
             command = training([f"--config={name}", *arguments], workdir)
             environment = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+            if name == "command":
+                asked = ["finetune", _DATASET.value, f"--minutes={_MINUTES.value}"]
+                command = training(asked, workdir)
             if name == "timm":
                 command = ["-m", "benchmarks.peer_finetune", _DATASET.value]
                 command += [machine.precision, str(workdir)]

@@ -37,7 +37,7 @@ def model_for(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODULES)
 def test_it_fine_tunes_and_resumes_exactly(name, colours, tmp_path):
-    keys = {"total_steps": 4, "batch": 2, "checkpoint_every": 2, "keep_checkpoints": 3}
+    keys = {"total_steps": 4, "batch": 2, "checkpoint_every": 2}
     keys |= {"keep_best": None, "pp.flip": False, "method": "full", "intervals": False}
     data = colours
     if name == "segformer":

@@ -12,8 +12,8 @@ from tests.samples import model_of, random_images, tiny_pvt, tiny_vit
 from vit_jax import models
 from vit_jax.errors import UserError
 from vit_jax.models.advice import blocks_at, merge_count
-from vit_jax.models.methods.token_merging import TokenMerging
 from vit_jax.models.methods.rotary import Rotary
+from vit_jax.models.methods.token_merging import TokenMerging
 from vit_jax.weights.adapt import with_merging
 
 

@@ -31,6 +31,7 @@ SAMPLE = [
     "deit_tiny_distilled_patch16_224",
     "eva02_base_patch16_clip_224",
     "vit_pe_core_tiny_patch16_384",
+    "vit_small_patch16_rope_ape_224",
     "vit_small_patch16_rope_mixed_ape_224",
     "test_vit3",
     "vit_base_mci_224",

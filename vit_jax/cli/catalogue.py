@@ -32,7 +32,7 @@ def run(arguments: Sequence[str]) -> None:
         for family, (use, example) in HUB_FAMILIES.items()
         if any(map(matches, (family, use, example)))
     ]
-    tables = {
+    tables: dict[tuple[str, ...], Sequence[tuple[str, ...]]] = {
         ("Name", "Trained on", "Size", "Address"): named,
         ("Family on the hub", "For", "One to copy into --model"): families,
         ("Name in timm",): [(name,) for name in _timm_names() if matches(name)] if pattern else [],

@@ -34,6 +34,14 @@ _CPU_WORK_PER_PIXEL = 15_000
 _CACHE_MB = 4000
 # RF-DETR's matching makes its gradients jump, so it clips them hard, and it needs little decay.
 _RF_DETR_KEYS: Keys = {"grad_norm_clip": 0.1, "weight_decay": 1e-4}
+# A fresh decoder of the published size would take a CPU some seconds for each image.
+_SMALL_RF_DETR: Keys = {
+    "head.width": 128,
+    "head.ffn_width": 256,
+    "head.sampling_heads": 8,
+    "head.decoder_layers": 2,
+    "head.query_groups": 2,
+}
 
 
 class _Costs(NamedTuple):
@@ -81,8 +89,6 @@ def plan(situation: Situation, mirrors: bool) -> Plan:
     wanted = (4 if budget.is_cpu() else 8) // (2 if side > _SIDES[0] else 1)
     batch = given.get("batch") or budget.whole_batch(wanted, situation.settings)
     keys = optimizer_keys(situation, method, batch, _head_lr(head, method, is_trained, knows_all))
-    if head.startswith("rf_detr"):
-        keys |= _RF_DETR_KEYS
     keys |= best_step_keys(situation, _METRICS[kind])
     if knows_all and "restore_best" in keys:
         keys["best_confidence"] = 0.975
@@ -106,7 +112,8 @@ def plan(situation: Situation, mirrors: bool) -> Plan:
         # With no augmentation, these keep a fresh head from learning its images by heart.
         keys |= {"head.dropout": 0.3} | averaging_keys(situation, steps, batch)
     if head.startswith("rf_detr"):
-        keys |= averaging_keys(situation, steps, batch)
+        keys |= _RF_DETR_KEYS | averaging_keys(situation, steps, batch)
+        keys |= _SMALL_RF_DETR if budget.is_cpu() and not is_trained else {}
     return Plan(keys, max(steps, FEWEST_STEPS))
 
 

@@ -41,5 +41,5 @@ def _jitted_apply(**compiler_options: str | int) -> Callable[..., Any]:
 def _apply(module: nn.Module, method: Any, variables: Any, *inputs: Array) -> Any:
     if method == _HEAD_INPUT:
         return head.embed(module, from_variables(variables), *inputs)
-    mode = {} if method == "predict" else {"train": False}  # A detector's `predict` has no mode.
+    mode: Any = {} if method == "predict" else {"train": False}  # `predict` has no mode.
     return module.apply(variables, *inputs, method=method, **mode)

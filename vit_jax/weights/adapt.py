@@ -56,7 +56,7 @@ def with_image_size(weights: Weights, image_size: int | tuple[int, int]) -> Weig
 
 
 def for_fine_tuning_at(weights: Weights, side: int) -> Weights:
-    """Returns a classifier for square images of this side, by way of its own size if that is larger.
+    """Returns a classifier for square images of this side, by way of its own size if it shrinks.
 
     DINOv2 stores its positions for 518 px, but was trained mostly on their resampling for 224 px.
     Other resamplings meet noisy rows: at 126 px, a probe on CIFAR-100 loses six points by them.

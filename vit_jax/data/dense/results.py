@@ -21,7 +21,7 @@ def of_detector(
     The image has `size` on its canvas, and the boxes and masks are for its `original` size.
     """
     found, objects = restore.rescale_detections(outputs, size, original), []
-    for row in np.flatnonzero(found["scores"] >= min_score):
+    for row in np.flatnonzero(found["scores"] >= min_score).tolist():
         index, box = int(found["labels"][row]), found["boxes"][row]
         score = float(found["scores"][row])
         objects.append({"index": index, "label": names[index], "score": score, "box": box.tolist()})

@@ -124,7 +124,8 @@ def _probe_batch(weights: Weights, shape: canvas.Size) -> tuple[np.ndarray, np.n
     images = fidelity.probe_images(weights, shape)
     # Fine noise keeps neighbouring boxes' scores from tying.
     images = images + 0.3 * np.random.default_rng(0).standard_normal(images.shape, np.float32)
-    height, width = shape[0] * 7 // 8, shape[1] * 3 // 4
+    is_padded = not weights.preprocessing.exact_size
+    height, width = (shape[0] * 7 // 8, shape[1] * 3 // 4) if is_padded else shape
     images = np.stack([images[0], canvas.pad(images[1, :height, :width], shape)])
     return images, np.array([shape, (height, width)], np.int32)
 

@@ -53,7 +53,7 @@ class RFDETR(Detector):
     """The detector. A backbone that is no ViT gives its map with a stride of 16.
 
     Attributes:
-      feature_blocks: the ViT's blocks whose outputs are read, from 0. By default, each quarter's last.
+      feature_blocks: the ViT's blocks that are read, from 0. By default, each quarter's last.
       windows: the ViT attends within so many windows along each side of the image.
       global_blocks: those that attend across windows. By default, the next after each that is read.
       attention_heads, sampling_heads: those of the self-attention, and of the deformable one.

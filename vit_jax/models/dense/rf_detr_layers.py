@@ -5,6 +5,7 @@ Boxes here are a centre and a size, as fractions of the image.
 
 import functools
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -117,7 +118,7 @@ class Proposals(nn.Module):
 
 
 def _anchors(visible: Bool[Array, "batch rows columns"]) -> tuple[Boxes, Array]:
-    """Returns a small box on each cell, and which cells are neither padding nor at the very edge."""
+    """Returns a small box on each cell, and which cells are neither padding nor at the edge."""
     batch, rows, columns = visible.shape
     places = np.indices((rows, columns), np.float32)[::-1].reshape(2, -1).T + 0.5
     centres = places / visible_cells(visible)[:, None]
@@ -170,7 +171,7 @@ class DeformableAttention(nn.Module):
         return Dense((width,), self.precision, xavier, name="output")(mixed)
 
     @nn.nowrap
-    def _star(self, *_: object) -> Array:
+    def _star(self, *_: Any, **__: Any) -> Array:
         """Returns the first offsets: each head's points lie on a ray of its own."""
         angles = 2 * np.pi * np.arange(self.num_heads) / self.num_heads
         rays = np.stack([np.cos(angles), np.sin(angles)], axis=-1)

@@ -33,7 +33,7 @@ class SegFormer(DenseModel):
     def __call__(
         self, inputs: Images, *, train: bool
     ) -> Float[Array, "batch height width classes"]:
-        """Returns every pixel's logits. Training needs `mutable="batch_stats"` and a dropout key."""
+        """Returns every pixel's logits. Training needs mutable `batch_stats` and a dropout key."""
         size = (inputs.shape[1], inputs.shape[2])
         return resize(self.coarse_logits(inputs, train=train), size, "bilinear_aliased")
 

@@ -74,8 +74,9 @@ class Rotary:
 
     def _angles(
         self, layer: nn.Module, grid: Grid, heads: int, head_size: int
-    ) -> Float[Array | np.ndarray, "patches #heads pairs"]:
-        places = np.indices(grid).reshape(2, -1).T  # Each patch's row and column.
+    ) -> Array | np.ndarray:
+        """Returns an angle for each patch, each head or all heads alike, and each pair."""
+        places: np.ndarray = np.indices(grid).reshape(2, -1).T  # Each patch's row and column.
         if self.kind == "mixed":
             learned = parameter(layer, FREQUENCIES, self._random_waves, (2, heads, head_size // 2))
             rows, columns = places.T[..., None, None].astype(np.float32)

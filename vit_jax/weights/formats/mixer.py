@@ -1,7 +1,6 @@
 """Reads MLP-Mixer from Google's `.npz` files and from timm's folders. Shapes tell the sizes."""
 
 import dataclasses
-import functools
 import re
 import zipfile
 from typing import Any
@@ -96,6 +95,7 @@ def _read_timms(arrays: Arrays, overrides: Fields) -> tuple[Any, Params]:
 
 
 def _locate_in_timm(name: str, shape: Shape) -> StoredArray:
-    layer = name.rpartition("/")[0]
-    theirs = functools.reduce(lambda x, rule: re.sub(*rule, x), _TIMM_NAMES.items(), layer)
+    theirs = layer = name.rpartition("/")[0]
+    for pattern, replacement in _TIMM_NAMES.items():
+        theirs = re.sub(pattern, replacement, theirs)
     return torch_layout.locate(name, shape, {layer: theirs})

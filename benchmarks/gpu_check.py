@@ -20,7 +20,8 @@ from PIL import Image
 import vit_jax
 from vit_jax.recipes.files import shipped
 
-_RECIPES = flags.DEFINE_multi_enum("recipe", shipped(), shipped(), "The recipes to compile.")
+_NAMES = [name for name in shipped() if name != "repeat"]  # That one has no settings of its own.
+_RECIPES = flags.DEFINE_multi_enum("recipe", _NAMES, _NAMES, "The recipes to compile.")
 _TARGET = flags.DEFINE_string("target", "h100:8", "The kind and the number of GPUs.")
 _SMALL = flags.DEFINE_bool("small", False, "Compile one small model for each task instead.")
 
@@ -33,6 +34,8 @@ _NEEDS = {
     "augreg": f"--config=augreg:B_16 {_FROM_WEIGHTS} --config.pp.train=train --config.pp.test=test",
     "vit": f"--config=vit:b16,cifar10 {_FROM_WEIGHTS} --config.pp.train=train",
     "vtab": f"--config=vtab {_FROM_WEIGHTS} --config.tasks= --config.sweep=",
+    "mixer_base16_cifar10": "--config=mixer_base16_cifar10 --config.pretrained_dir= "
+    "--config.pp.train=train",
     "distil": "--config=distil --config.teacher={teacher}",
     **{name: f"--config={name} {_FROM_WEIGHTS}" for name in ("finetune", "mae_finetune")},
     **{name: f"--config={name} {_DETECTOR}" for name in ("retinanet", "mask_rcnn", "detr")},

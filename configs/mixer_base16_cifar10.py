@@ -12,6 +12,7 @@ from vit_jax.recipes.upstream import upstream_config
 def get_config() -> ConfigDict:
     """Returns the recipe."""
     config = upstream_config()
+    config.model_type = "Mixer"
     config.model.model_name = "Mixer-B_16"
     config.dataset = "cifar10"
     config.total_steps, config.pp.train, config.pp.test = PRESETS["cifar10"]

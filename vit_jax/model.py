@@ -156,8 +156,8 @@ class Model:
         """Writes the model for other programs, or refuses if they would get other outputs.
 
         Args:
-          path: a file, or a folder for `timm`. It may be a `gs://` address.
-          format: `npz`, `timm` or `onnx`.
+          path: a file, or a folder for `timm` and `transformers`. It may be a `gs://` address.
+          format: `npz`, `timm`, `transformers` or `onnx`.
           overwrite: whether to replace a file that is not an earlier export of this model.
 
         Returns:

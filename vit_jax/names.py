@@ -34,6 +34,13 @@ def one_line(name: str) -> str:
     return escape_controls(name).replace("\t", r"\t").replace("\n", r"\n")
 
 
+def as_markdown(name: str) -> str:
+    """Returns one line that Markdown shows as it is, with no link, markup or HTML in it."""
+    # An underscore between two letters or digits is never emphasis.
+    marks = r"[\\`*\[\]<>|&~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+    return re.sub(marks, lambda found: f"\\{found[0]}", one_line(name))
+
+
 def without_secrets(text: str) -> str:
     """Returns text with stars for the user, the password and the query of each address in it."""
     return _QUERY.sub(r"\1***", _CREDENTIALS.sub("://***@", text))

@@ -16,6 +16,7 @@ SMALL = {"total_steps": 2, "warmup_steps": 0, "batch": 4}
 # What each recipe needs besides, to start from tiny weights in place of published ones.
 SMALLER = {
     "small_data": {},
+    "demo": {"seeds": "0", "model__num_layers": 1},
 }
 
 

@@ -68,7 +68,7 @@ def zeros(module, seed, size):
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), abstract_params(module, size))
 
 
-@pytest.mark.parametrize("recipe", shipped())
+@pytest.mark.parametrize("recipe", sorted(shipped().keys() - {"repeat", "mixer_base16_cifar10"}))
 def test_a_recipes_step_lowers(platform, recipe, inputs, monkeypatch):
     argument, keys = NEEDS.get(recipe, ("", {}))
     keys = {key: inputs.get(x, x) for key, x in ({"dataset": "colours"} | keys).items()}

@@ -45,3 +45,8 @@ def test_inside_vit_and_pvt(trained, tmp_path):
 def test_detection_and_segmentation(tmp_path):
     text, pictures = run(4, tmp_path, BACKBONE="testing", STEPS=2)
     assert "(96, 128)" in text and "'detections'" in text and pictures == 8
+
+
+def test_an_idea(tmp_path):
+    text, pictures = run(5, tmp_path, SEEDS="0", CHANGES={"total_steps": 2, "model.num_layers": 1})
+    assert "| sigmoid_vit " in text and pictures == 2

@@ -24,7 +24,7 @@ def test_a_bootstrap_interval_has_the_width_that_theory_gives():
     labels = np.arange(400.0)[:, None]
     scorer.add({"label": labels}, {"logits": labels + errors}, range(400))
     metrics = scorer.metrics([scorer.totals()], 400) | {"examples": 400}
-    low, high = intervals.intervals_of(scorer, metrics)["mae"]
+    low, high = intervals.intervals_of(intervals.resampled_scores(scorer), metrics)["mae"]
     assert low < metrics["mae"] < high
     assert high - low == pytest.approx(2 * 1.96 * abs(errors).std() / 20, rel=0.15)
 

@@ -3,12 +3,13 @@ import shutil
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsClassifier
 
 from tests.samples import flags_of, params_of, read_metrics, read_results
 from vit_jax.config.settings import FewshotSettings, Settings
 from vit_jax.data.datasets import open_dataset
 from vit_jax.tasks.classification.features import Features
-from vit_jax.transfer.fewshot import Probe, ridge_scores
+from vit_jax.transfer.fewshot import Probe, nearest_classes, ridge_scores
 
 
 def scikit_learns(support, labels, queries, classes, l2):
@@ -27,6 +28,22 @@ def test_the_ridge_is_scikit_learns_in_both_its_forms(points, l2):
     np.testing.assert_allclose(ridge_scores(*given), scikit_learns(*given), atol=1e-7)
 
 
+def test_knn_is_dinos_weighted_vote_and_with_one_neighbour_scikit_learns_plain_one():
+    rng = np.random.default_rng(0)
+    support, queries, labels = (
+        rng.normal(size=(60, 8)),
+        rng.normal(size=(200, 8)),
+        np.arange(60) % 5,
+    )
+    units = [x / np.linalg.norm(x, axis=1, keepdims=True) for x in (queries, support)]
+    cosines = units[0] @ units[1].T
+    is_near = cosines >= np.sort(cosines)[:, -20, None]
+    votes = (is_near * np.exp(cosines / 0.07)) @ np.eye(5)[labels]
+    assert (nearest_classes(support, labels, queries, 20) == votes.argmax(axis=1)).all()
+    plain = KNeighborsClassifier(1).fit(units[1], labels).predict(units[0])
+    assert (nearest_classes(support, labels, queries, 1) == plain).all()
+
+
 def test_the_probe_draws_nested_shots_and_scores_as_scikit_learn_does():
     def pixels(_, split):
         images, labels = zip(*map(split.read, range(split.size)), strict=True)
@@ -43,7 +60,9 @@ def test_the_probe_draws_nested_shots_and_scores_as_scikit_learn_does():
             rows = np.concatenate([images[:shots] for images in classes])
             scores = scikit_learns(train.values[rows], train.labels[rows], test.values, 10, 1024)
             expected.append(np.mean(scores.argmax(axis=1) == test.labels))
-        assert results["shots"][str(shots)] == {"top1": np.mean(expected), "top1_by_seed": expected}
+        found = results["shots"][str(shots)]
+        assert (found["top1"], found["top1_by_seed"]) == (np.mean(expected), expected)
+        assert found["knn_top1"] > 0.6
     assert results["examples"] == 360
 
 

@@ -22,6 +22,7 @@ _COMMANDS = {
     "export": "export",
     "figures": "figures",
     "curves": "curves",
+    "compare": "compare",
     "prepare": "prepare",
     "models": "catalogue",
     "doctor": "doctor",
@@ -35,9 +36,10 @@ Vision Transformers in JAX.
   vit-jax fewshot --model=SOURCE --dataset=DATA [--shots=1,5,10,25] [--json]
   vit-jax predict --model=SOURCE [--json|--csv] [--out=DIR] [--attention] FILE_OR_FOLDER...
   vit-jax embed   --model=SOURCE --out=FILE.npz FILE_OR_FOLDER...
-  vit-jax export  --model=SOURCE --format=npz|timm|onnx --out=PATH
+  vit-jax export  --model=SOURCE --format=npz|timm|transformers|onnx --out=PATH
   vit-jax figures --model=SOURCE --out=DIR [FILE_OR_FOLDER...]
   vit-jax curves  --out=FILE WORKDIR...
+  vit-jax compare WORKDIR... [--format=markdown|csv|latex] [--plot=FILE]
   vit-jax prepare --dataset=DATA --out=DIR [--resize=SIDE]
   vit-jax models  [PATTERN]
   vit-jax doctor  [--json] [--workdir=DIR] [--config=RECIPE[:ARG]]

@@ -1,7 +1,8 @@
 """vit-jax curves --out=FILE WORKDIR...
 
 Draws the losses, scores and learning rates of several runs on the same axes. A folder of runs, such
-as a sweep's, stands for all of them.
+as a sweep's, stands for all of them. Runs that differ only in their seed are drawn as their mean,
+in a band of one standard deviation.
 """
 
 import logging
@@ -12,9 +13,11 @@ from pathlib import PurePath
 from absl import flags
 
 from vit_jax.cli.arguments import parse, shared_flags
+from vit_jax.comparing.runs import by_setting
 from vit_jax.errors import UserError
 from vit_jax.io.outputs import writing_file
 from vit_jax.io.storage import Location, locate
+from vit_jax.training.logging.curve_rows import for_curves
 from vit_jax.training.logging.metrics_file import METRICS_FILE, read_metrics
 from vit_jax.visualize.curves import draw_runs, thin_rows
 
@@ -43,9 +46,14 @@ def run(arguments: Sequence[str]) -> None:
     # A run is named by its path from the folder that all of them share.
     places = {file: PurePath(*file.parent.parts) for file in files}  # gs://a is then /gs/a.
     top = os.path.commonpath([place.parent for place in places.values()])
-    runs = {str(places[file].relative_to(top)): thin_rows(read_metrics(file)) for file in files}
-    if empty := [name for name, rows in runs.items() if not rows]:
+    names = {file.parent: str(place.relative_to(top)) for file, place in places.items()}
+    rows = {x.parent: for_curves(thin_rows(read_metrics(x)), x.parent) for x in places}
+    if empty := [names[run] for run in rows if not rows[run]]:
         _LOG.warning("No step has been reported yet by %s.", ", ".join(empty))
+    lines = {}
+    for seeds in by_setting([run for run in rows if rows[run]] or [*rows]):
+        others = f" and {len(seeds) - 1} more seed(s)" if seeds[1:] else ""
+        lines[names[seeds[0]] + others] = [rows[run] for run in seeds]
     with writing_file(out, "curves", overwrite=values.overwrite) as scratch:
-        draw_runs(runs, scratch)
+        draw_runs(lines, scratch)
     _LOG.info("Wrote %s.", out)

@@ -1,4 +1,4 @@
-"""vit-jax export --model=SOURCE --format=npz|timm|onnx --out=PATH [--image_size=SIZE] [--overwrite]
+"""vit-jax export --model=SOURCE --format=npz|timm|transformers|onnx --out=PATH [--image_size=SIZE]
 
 Writes a model for other programs, unless the format can't hold it or would change its outputs.
 With --int8=DATA, an ONNX classifier is quantised on some training images of DATA, and its scores
@@ -25,8 +25,8 @@ def run(arguments: Sequence[str]) -> None:
     """Exports the model, whole or not at all."""
     values = shared_flags("model", "merge_tokens", "overwrite", "split", "classes", "prompt")
     for name, default, meaning in (
-        ("format", None, "npz, timm or onnx."),
-        ("out", None, "a file, or a folder for timm."),
+        ("format", None, "npz, timm, transformers or onnx."),
+        ("out", None, "a file, or a folder for timm or transformers."),
         ("image_size", None, "SIDE or HEIGHTxWIDTH: for a dense model, the short side or canvas."),
         ("int8", None, "the data set to calibrate and score an int8 model on."),
         ("calibration_split", "train", "the split that --int8 calibrates on."),

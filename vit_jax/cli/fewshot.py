@@ -1,6 +1,6 @@
 """vit-jax fewshot --model=SOURCE --dataset=DATA [--shots=1,5,10,25] [--json]
 
-Fits the ViT paper's ridge probe to a few images of each class, and scores it on a whole split.
+Fits the ViT paper's ridge probe and k-NN to a few images of each class, and scores both on a split.
 """
 
 import json
@@ -32,6 +32,7 @@ def run(arguments: Sequence[str]) -> None:
     ):
         flags.DEFINE_string(name, value, meaning, flag_values=values)
     flags.DEFINE_float("l2", default.l2, "the ridge penalty.", flag_values=values)
+    flags.DEFINE_integer("neighbours", default.neighbours, "k-NN's k.", 1, flag_values=values)
     flags.DEFINE_integer("image_size", None, "by default the weights'.", 1, flag_values=values)
     parse(values, arguments, __doc__, required=["model", "dataset"])
     if not 0 < values.l2 < float("inf"):
@@ -50,7 +51,9 @@ def run(arguments: Sequence[str]) -> None:
         tfds_data_dir=values.tfds_data_dir,
         tfds_manual_dir=values.tfds_manual_dir,
         pp=ImageSettings(values.train_split, values.split),
-        fewshot=FewshotSettings(None, values.shots, values.seeds, values.l2),
+        fewshot=FewshotSettings(
+            None, values.shots, values.seeds, values.l2, neighbours=values.neighbours
+        ),
     )
     weights = in_precision(read_weights(values.model, {}), values.precision)
     weights.require_classifier()
@@ -62,8 +65,8 @@ def run(arguments: Sequence[str]) -> None:
     extract = extractor_for(weights, settings)
     results = probe(extract, extract.layout.place(weights.params))
 
-    rows = [("Shots", f"Top-1 of {results['examples']:,} images", "By seed")]
+    rows = [("Shots", f"Top-1 of {results['examples']:,} images", "By seed", "k-NN")]
     for shots, scores in results["shots"].items():
         by_seed = " ".join(f"{top1:.4f}" for top1 in scores["top1_by_seed"])
-        rows.append((shots, f"{scores['top1']:.4f}", by_seed))
+        rows.append((shots, f"{scores['top1']:.4f}", by_seed, f"{scores['knn_top1']:.4f}"))
     print(json.dumps(results) if values.json else columns(rows))

@@ -30,8 +30,8 @@ def run(arguments: Sequence[str]) -> None:
         flags.DEFINE_string(name, None, meaning, flag_values=values)
     flags.DEFINE_float("minutes", None, "how long the whole command may take.", flag_values=values)
     flags.DEFINE_bool("dry_run", False, "only print the plan.", flag_values=values)
-    arguments, keys = split_off_keys(arguments)
-    data = parse(values, arguments, __doc__, positional=True)
+    others, keys = split_off_keys(arguments)
+    data = parse(values, others, __doc__, positional=True)
     if len(data) != 1:
         raise UserError("Name one folder or file of data, as in `vit-jax finetune photos/`.")
     if not (values.workdir or values.dry_run):
@@ -45,11 +45,15 @@ def run(arguments: Sequence[str]) -> None:
     from vit_jax.finetuning import run
     from vit_jax.finetuning.planning import Request
     from vit_jax.library import finetuning_keys
+    from vit_jax.training import provenance
     from vit_jax.transfer.run import table
 
     given = finetuning_keys(keys, data[0], values.model)
     request = Request(given, values.kind, values.minutes, started)
     if values.dry_run:
         print(safe_message("\n".join(run.dry_run(request))))
-    elif "trials" in (results := run.finetune(request, values.workdir)):
+        return
+    with provenance.started_by(["finetune", *arguments]):
+        results = run.finetune(request, values.workdir)
+    if "trials" in results:
         print(safe_message(table(results)))

@@ -38,15 +38,17 @@ def run(arguments: Sequence[str]) -> None:
     launch.connect(values)
     use_cache()
 
+    from vit_jax.training import provenance
     from vit_jax.transfer import run, vtab_report
 
-    results = run.train(settings, values.workdir)
+    with provenance.started_by(arguments):
+        results = run.train(settings, values.workdir)
     if settings.tasks:
         print(safe_message(vtab_report.table(results)))
         if failed := results["failed"]:
             first = next(iter(failed))
             raise UserError(f"No score for {abridged([*failed])}. {first}: {failed[first]}")
-    elif not settings.is_one_run:
+    elif not (settings.is_one_run or settings.ablate):
         print(safe_message(run.table(results)))
 
 

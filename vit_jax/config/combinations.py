@@ -65,6 +65,9 @@ def _check_transfer_keys(settings: Settings) -> None:
             "sweep, seeds and tasks compare last steps, so they can't go with keep_best, unless "
             "restore_best is set."
         )
+    if settings.ablate and settings.tasks:
+        raise UserError("ablate can't go with VTAB's tasks; run each setting in its own workdir.")
+    lists.share(settings.ablate_share)
     if settings.folds == 1:
         raise UserError("Cross-validation needs folds to be 2 or more.")
     if settings.folds and (not settings.is_one_run or settings.fewshot.datasets):

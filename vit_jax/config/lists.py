@@ -33,6 +33,17 @@ def seeds(settings: Settings) -> list[int]:
     return _integers("seeds", settings.seeds, 0) if settings.seeds else [settings.seed]
 
 
+def share(ablate_share: str | None) -> slice:
+    """Returns the runs of an ablation that one job of several takes. `0/3` is the first of 3."""
+    index, _, count = (ablate_share or "0/1").partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise UserError(
+            "ablate_share is a job's number, counted from 0, and the number of jobs, as in 0/3. It "
+            f"is {ablate_share!r}."
+        )
+    return slice(int(index), None, int(count))
+
+
 def decay_epochs(settings: Any) -> list[int]:
     """Returns the epochs after which `decay_type=steps` lowers the learning rate."""
     return _integers("decay_epochs", settings.decay_epochs or "", 1)

@@ -212,6 +212,7 @@ class FewshotSettings:
     seeds: str = "0,1,2"
     l2: Annotated[float, Range(1e-6)] = 1024.0
     every: Count | None = None
+    neighbours: Positive = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -281,7 +282,7 @@ class Settings:
     checkpoint_every: Count = 1_000
     sharding: Literal["pmap", "fsdp", "hsdp"] = "pmap"
     trainer: Literal["train"] = "train"
-    model_type: Literal["ViT"] = "ViT"
+    model_type: Literal["ViT", "Mixer"] = "ViT"
 
     # Speed and memory.
     remat: bool = False
@@ -306,6 +307,8 @@ class Settings:
     lora: LoraSettings = LoraSettings()
     layer_decay: Fraction = 1.0
     sweep: str | None = None
+    ablate: str | None = None
+    ablate_share: str | None = None
     seeds: str | None = None
     keep_models: bool = True
     tasks: str | None = None
@@ -383,8 +386,8 @@ class Settings:
 
     @property
     def is_one_run(self) -> bool:
-        """Whether this is a single run, and not a sweep, several seeds or VTAB."""
-        return not (self.sweep or self.seeds or self.tasks)
+        """Whether this is a single run, and not a sweep, an ablation, several seeds or VTAB."""
+        return not (self.sweep or self.ablate or self.seeds or self.tasks)
 
 
 def _without_none(values: dict[str, Any]) -> dict[str, Any]:

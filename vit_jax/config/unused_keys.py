@@ -130,6 +130,7 @@ RULES = (
         "it needs sweep, keep_best or calibrate",
         lambda run: not (run.sweep or run.keep_best or run.calibrate),
     ),
+    Rule("ablate_share", "ablate is not set", lambda run: not run.ablate),
     Rule("keep_models", "it needs sweep, seeds or tasks", lambda run: run.is_one_run),
     Rule(
         "download",

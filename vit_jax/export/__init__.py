@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from vit_jax.errors import UserError
-from vit_jax.export import npz, timm_folder
+from vit_jax.export import card, npz, timm_folder, transformers_folder
 from vit_jax.export.onnx import writer as onnx_writer
 from vit_jax.io import outputs
 from vit_jax.io.storage import Location
@@ -22,7 +22,17 @@ from vit_jax.weights.weights import Weights
 
 _LOG = logging.getLogger(__name__)
 
-FORMATS = {"npz": npz.write, "timm": timm_folder.write, "onnx": onnx_writer.write}
+FORMATS = {
+    "npz": npz.write,
+    "timm": timm_folder.write,
+    "transformers": transformers_folder.write,
+    "onnx": onnx_writer.write,
+}
+# The files of each format that is a folder.
+_FILES = {
+    "timm": (*timm_folder.FILES, card.CARD),
+    "transformers": (*transformers_folder.FILES, card.CARD),
+}
 
 
 def export(
@@ -37,7 +47,7 @@ def export(
 
     `source` is the name that the weights were loaded from. `destination` explains its use.
     """
-    if format != "onnx" and is_dense(weights.module):
+    if format in ("npz", "timm") and is_dense(weights.module):
         raise UserError(
             f"These weights are a {type(weights.module).__name__}, and the {format} format needs "
             "a classifier's; use onnx."
@@ -46,6 +56,8 @@ def export(
         weights.preprocessing.require_rgb_or_grey()
     with destination(format, path, source or weights, overwrite=overwrite) as scratch:
         warnings = FORMATS[format](plain_weights(weights), scratch)
+        if format in _FILES:
+            card.write_card(scratch, weights, format, source, warnings)
     for warning in warnings:
         _LOG.warning("%s", warning)
     return warnings
@@ -71,14 +83,14 @@ def destination(
         raise UserError(f"The format must be one of {', '.join(FORMATS)}, not {format!r}.")
     if format == "npz" and path.suffix.lower() != ".npz":
         raise UserError(f"Loaders know an npz file by its ending; name it {path.name}.npz.")
-    if format != "timm":
+    if format not in _FILES:
         with outputs.writing_file(path, writer, overwrite=overwrite) as scratch:
             yield scratch
         return
-    if others := sorted(outputs.visible_names(path) - {*timm_folder.FILES}):
+    if others := sorted(outputs.visible_names(path) - {*_FILES[format]}):
         raise UserError(f"{path} holds other files, such as {others[0]}; name a new folder.")
     with outputs.writing_folder(path, writer, overwrite=overwrite, hide_from_data=False) as folder:
-        folder.claim(timm_folder.FILES)
+        folder.claim(_FILES[format])
         yield folder.scratch
         folder.publish(together=True)
 

@@ -12,7 +12,7 @@ import joblib
 
 from vit_jax.config import lists
 from vit_jax.config.settings import Settings
-from vit_jax.config.sweep import grid
+from vit_jax.config.sweep import ablation, grid
 from vit_jax.ops import hardware
 from vit_jax.ops.matmul import matmul
 
@@ -52,9 +52,10 @@ def measured_work(minutes: float, precision: str) -> float:
 
 
 def count_runs(settings: Settings) -> int:
-    """Returns how many trainings share the time: those of a sweep, of seeds or of folds."""
-    points = len(grid(settings))
-    return (points if points > 1 else 0) + len(lists.seeds(settings)) + settings.folds
+    """Returns how many trainings share the time: those of sweeps, seeds, folds and so on."""
+    trials = len(grid(settings))
+    each = (trials if trials > 1 else 0) + len(lists.seeds(settings)) + settings.folds
+    return each * len(ablation(settings))
 
 
 def whole_batch(wanted: int, settings: Settings) -> int:

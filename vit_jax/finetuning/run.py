@@ -1,14 +1,12 @@
 """Runs `vit-jax finetune`: plans a new run, or resumes one with the plan that it stored."""
 
-import importlib.metadata
-import json
 import logging
 import math
 from typing import Any
 
 import jax
 
-from vit_jax.config.schema import as_dict, flatten
+from vit_jax.config.schema import as_dict
 from vit_jax.config.settings import Settings
 from vit_jax.errors import UserError
 from vit_jax.finetuning import kinds
@@ -16,9 +14,9 @@ from vit_jax.finetuning.planning import RECIPE, Request, make_plan
 from vit_jax.io.files import read_json
 from vit_jax.io.heartbeat import breaking_silences
 from vit_jax.io.storage import locate
-from vit_jax.names import quoted
 from vit_jax.recipes.changes import settings_for
-from vit_jax.recipes.stored import stored_config
+from vit_jax.recipes.stored import RECORD_FILE, stored_config
+from vit_jax.training import provenance
 from vit_jax.training.run import open_workdir
 from vit_jax.training.run_cache import NO_OBJECTS, RunCache, UserObjects
 from vit_jax.training.workdir import Workdir
@@ -26,13 +24,15 @@ from vit_jax.transfer import run
 
 _LOG = logging.getLogger(__name__)
 
-RECORD = "run.json"
-_PACKAGES = ("vit_jax", "jax", "flax", "optax", "orbax-checkpoint", "numpy")
-
 
 def finetune(request: Request, folder: str, own: UserObjects = NO_OBJECTS) -> dict[str, Any]:
     """Runs or resumes the fine-tuning in a folder, and returns the contents of its results.json."""
     _check(request)
+    with provenance.started_by(_arguments(request, folder)):
+        return _start_or_resume(request, folder, own)
+
+
+def _start_or_resume(request: Request, folder: str, own: UserObjects) -> dict[str, Any]:
     if stored := stored_config(locate(folder)):
         return run.train(_settings_to_resume(request, folder, stored), folder, own)
 
@@ -41,16 +41,8 @@ def finetune(request: Request, folder: str, own: UserObjects = NO_OBJECTS) -> di
     cache = RunCache(own)
     with breaking_silences():
         settings, data, kind, lines = make_plan(request, cache)
-    record = {
-        "command": _command(request, folder),
-        "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
-        "kind": kind,
-        "minutes": request.minutes,
-        "plan": lines,
-        "resolved": flatten(as_dict(settings)),
-    }
     workdir = open_workdir(folder, settings, own)
-    workdir.attach(RECORD, (json.dumps(record, indent=2) + "\n").encode())
+    workdir.describe(kind=kind, minutes=request.minutes, plan=lines)
     with workdir.logging(), workdir.hold():
         _LOG.info("%s", "\n  ".join(["The plan:", *lines]))
     return run.train(settings, folder, own, cache, data)
@@ -86,7 +78,7 @@ def _settings_to_resume(request: Request, folder: str, stored: dict[str, Any]) -
         raise UserError(
             f"{folder} holds a run that finetune did not start; choose another --workdir."
         )
-    record = read_json(path) if (path := locate(folder) / RECORD).exists() else {}
+    record = read_json(path) if (path := locate(folder) / RECORD_FILE).exists() else {}
     for name, value in {"kind": request.kind, "minutes": request.minutes}.items():
         if value is not None and record.get(name, value) != value:
             raise UserError(
@@ -97,11 +89,10 @@ def _settings_to_resume(request: Request, folder: str, stored: dict[str, Any]) -
     return settings_for(as_dict(Settings()), request.given, RECIPE, folder)
 
 
-def _command(request: Request, folder: str) -> str:
-    """Returns the command line that asks for the same, even if the request came from Python."""
+def _arguments(request: Request, folder: str) -> list[str]:
+    """Returns the command line that asks for the same, for a request that came from Python."""
     keys = dict(request.given)
     data, model = keys.pop("dataset"), keys.pop("pretrained", None)
     flags = {"workdir": folder, "model": model, "kind": request.kind, "minutes": request.minutes}
     flags |= {f"config.{key}": value for key, value in keys.items()}
-    named = (f"--{name}={quoted(str(value))}" for name, value in flags.items() if value is not None)
-    return " ".join(["vit-jax finetune", quoted(data), *named])
+    return ["finetune", data, *(f"--{name}={x}" for name, x in flags.items() if x is not None)]

@@ -13,7 +13,7 @@ import numpy as np
 
 INTERVALS = "intervals"  # The entry of the results that has a low and a high end for each score.
 
-_RESAMPLES = 200
+RESAMPLES = 200
 _Z = 1.959964  # A normal variable lies within so many deviations of its mean 95% of the time.
 _ACCURACIES = ("top1", "top5")
 _SHARES = ("balanced_", "macro_", "mean_ap", "miou", "pixel_", "iou/", "box_ap", "mask_ap")
@@ -39,16 +39,18 @@ def resampled_scores(scorer: Any) -> dict[str, list[float]]:
         return {}
     (count, score), rng = scorer.resampler(), np.random.default_rng(0)
     values = collections.defaultdict(list)
-    for _ in range(_RESAMPLES):
+    for _ in range(RESAMPLES):
         for name, value in score(rng.integers(count, size=count)).items():
             values[name].append(value)
     return dict(values)
 
 
-def intervals_of(scorer: Any, metrics: Mapping[str, float]) -> dict[str, list[float]]:
-    """Returns the ends of the interval of each metric that a finished scorer can resample."""
+def intervals_of(
+    resamples: Mapping[str, list[float]], metrics: Mapping[str, float]
+) -> dict[str, list[float]]:
+    """Returns the ends of the interval of each metric, given a scorer's `resampled_scores`."""
     count, intervals = int(metrics["examples"]), {}
-    for name, values in resampled_scores(scorer).items():
+    for name, values in resamples.items():
         if name in _ACCURACIES:
             intervals[name] = wilson(metrics[name], count)
         elif name in metrics:

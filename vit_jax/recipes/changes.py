@@ -50,6 +50,9 @@ def settings_for(
     values = flatten(as_dict(settings))
     inherited = {key for key in began_with if began_with[key] == values.get(key)}
     chosen = {*given, *(sweep.swept_keys(settings.sweep) if "sweep" in given else ())}
+    chosen |= sweep.ablated_keys(settings.ablate)
+    if overruled := [x for x in given if all(x in point for point in sweep.ablation(settings))]:
+        raise UserError(f"{overruled[0]} is both set and ablated; leave it out of one of the two.")
     if recipe_name:
         inherited |= values.keys() - chosen
     else:
@@ -71,7 +74,7 @@ def _for_regression(recipe: Mapping[str, Any], recipe_name: str) -> Mapping[str,
 
 def _switched_off_by_flags(settings: Settings, recipe: Mapping[str, Any]) -> set[str]:
     """Returns the keys of a user's recipe that flags switch off, as `total_steps` does `epochs`."""
-    runs = [sweep.with_point(settings, point) for point in sweep.grid(settings)]
+    runs = sweep.every_run(settings)
     already_off = unused_keys.switched_off([typed_values(recipe)])
     return unused_keys.switched_off(runs).keys() - already_off.keys()
 
@@ -97,6 +100,8 @@ def apply_changes(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
     given = {key: plain_value(value) for key, value in given.items()}
     values = with_values(recipe, given)
     swept = sweep.swept_keys(text) if isinstance(text := values.get("sweep"), str) else ()
+    if isinstance(text := values.get("ablate"), str):
+        swept = {*swept, *sweep.ablated_keys(text)}
     is_capped = values.get("backbone_lr_scale") is None and "backbone_lr_scale" not in given
     if is_capped and "base_lr" in (*given, *swept):
         values["backbone_lr_scale"] = 1.0

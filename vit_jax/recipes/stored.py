@@ -9,7 +9,7 @@ from vit_jax.io.bucket_path import BucketError
 from vit_jax.io.files import json_object
 from vit_jax.io.storage import Location
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, RECORD_FILE = "config.json", "run.json"
 DEFINITIONS = "definitions"  # The entry of that file which is no config key.
 
 # These keys say what a recipe trains, so they tell recipes apart where a workdir names none.

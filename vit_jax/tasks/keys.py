@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vit_jax.config import unused_keys
 from vit_jax.config.settings import Settings
-from vit_jax.config.sweep import grid, with_point
+from vit_jax.config.sweep import every_run
 from vit_jax.tasks.base import Task
 from vit_jax.tasks.table import TASKS, USUAL, chosen_task
 
@@ -23,7 +23,7 @@ _TASK_KEYS = sorted({key for task in _KINDS.values() for key in task.config_keys
 
 def require_keys_read(settings: Settings, own_task: Task | None = None) -> None:
     """Refuses a key that would have no effect. In a sweep, one trial that reads it is enough."""
-    runs = [with_point(settings, point) for point in grid(settings)]
+    runs = every_run(settings)
     tasks = [chosen_task(run, own_task) for run in runs]
     for key in dict(unused_keys.changed_keys([settings, *runs])):
         if reason := _why_unread(key, tasks):

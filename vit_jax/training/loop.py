@@ -19,7 +19,7 @@ from vit_jax.config.settings import Settings
 from vit_jax.devices import hosts, parallel
 from vit_jax.errors import DivergedError, StoppedError
 from vit_jax.io.console import progress_bar
-from vit_jax.metrics.intervals import INTERVALS, intervals_of
+from vit_jax.metrics.intervals import INTERVALS, intervals_of, resampled_scores
 from vit_jax.metrics.scorer import Scorer
 from vit_jax.models.params.tree import Params
 from vit_jax.tasks.job import Job
@@ -29,6 +29,8 @@ from vit_jax.training.collapse import CollapseWatch
 from vit_jax.training.compiled_steps import CompiledSteps
 from vit_jax.training.evaluator import RunEvaluator
 from vit_jax.training.learner import Learner
+from vit_jax.training.logging.curve_rows import schedule_to_json
+from vit_jax.training.logging.metrics_file import RATES_FILE
 from vit_jax.training.logging.profiler import Profiler
 from vit_jax.training.monitor import Monitor, NotFiniteError, Tally
 from vit_jax.training.resume import Restored
@@ -86,6 +88,7 @@ class Trainer:
         self._learner = Learner(
             settings, programs, weights.params, job.total_steps, restored, job.constants
         )
+        workdir.attach(RATES_FILE, schedule_to_json(self._learner.lr))
         # It notices if the loss climbs back to that of guessing.
         self._collapse = CollapseWatch(**record.get("watch", {"chance": job.chance_loss}))
         # The time taken and the images skipped so far, which are kept across resumes.
@@ -240,9 +243,15 @@ class Trainer:
         self._saver.wait()  # A run that has ended must have a whole model.
         hosts.on_first(lambda: evaluation.write_classes(self._evaluator.table, self._workdir.path))
         best = self._best.results(self.total_steps, metrics) if self._best else {}
-        intervals = {INTERVALS: intervals_of(scorer, metrics)} if self._settings.intervals else {}
-        scores = metrics | probed | best | intervals
-        hosts.on_first(lambda: self._workdir.finish(self._results(scores)))
+        # `vit-jax compare` pairs runs by their resampled scores, which for an accuracy are cheap.
+        is_cheap = (
+            "top1" in metrics and metrics["examples"] <= 10_000 and not self._settings.metrics
+        )
+        resamples = resampled_scores(scorer) if self._settings.intervals or is_cheap else {}
+        intervals = {INTERVALS: intervals_of(resamples, metrics)}
+        scores = metrics | probed | best | (intervals if self._settings.intervals else {})
+        stored = {"scores": resamples, **intervals} if resamples else None
+        hosts.on_first(lambda: self._workdir.finish(self._results(scores), stored))
 
     def _results(self, metrics: dict[str, Any]) -> dict[str, Any]:
         tally, notes = self._monitor.tally, dict(self._job.extra_results)

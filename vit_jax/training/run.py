@@ -38,7 +38,7 @@ from vit_jax.tasks.base import Context, Task
 from vit_jax.tasks.job import BestStepRule, Job
 from vit_jax.tasks.start import Data
 from vit_jax.tasks.table import chosen_task
-from vit_jax.training import memory, run_splits
+from vit_jax.training import memory, record, run_splits
 from vit_jax.training.best import require_score
 from vit_jax.training.evaluation import format_metrics
 from vit_jax.training.logging import data_summary
@@ -121,6 +121,8 @@ def set_up_run(
     setup = memory.fit_or_refuse(functools.partial(add_step, inputs, cache), settings)
     if workdir:  # The trainer will write the config, and a resume must find those two keys there.
         workdir.amend(remat=setup.settings.remat, accum_steps=setup.settings.accum_steps)
+        steps = setup.job.total_steps
+        workdir.describe(**record.describe_run(setup.settings, inputs.data, setup.weights, steps))
     return setup
 
 

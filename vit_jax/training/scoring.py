@@ -16,7 +16,7 @@ from vit_jax.identity import text_of
 from vit_jax.io.outputs import writing_folder
 from vit_jax.io.storage import as_path, locate
 from vit_jax.metrics.custom import with_metrics
-from vit_jax.metrics.intervals import INTERVALS, intervals_of
+from vit_jax.metrics.intervals import INTERVALS, intervals_of, resampled_scores
 from vit_jax.model import in_precision
 from vit_jax.models.backbone import predicts
 from vit_jax.models.summary import summary
@@ -104,7 +104,7 @@ def score(
         if not all(map(math.isfinite, results.values())):
             raise UserError(f"The outputs of {source} are not finite, so it has no score.")
         if intervals or _read_run_config(source).get("intervals"):
-            results[INTERVALS] = intervals_of(job.scorer, results)
+            results[INTERVALS] = intervals_of(resampled_scores(job.scorer), results)
         job.write()
         write_classes(getattr(job.scorer, "table", []), folder)
     return results | scored.marks()

@@ -19,11 +19,12 @@ from vit_jax.io import storage
 from vit_jax.io.files import locked, read_json, replacing, write_json
 from vit_jax.io.lease import Lease
 from vit_jax.io.storage import Location
-from vit_jax.recipes.stored import CONFIG_FILE, DEFINITIONS, stored_config
-from vit_jax.training import moved_paths
+from vit_jax.recipes.stored import CONFIG_FILE, DEFINITIONS, RECORD_FILE, stored_config
+from vit_jax.training import moved_paths, record
 from vit_jax.training.logging import tracking
+from vit_jax.training.logging.curve_rows import for_curves
 from vit_jax.training.logging.events import open_events
-from vit_jax.training.logging.metrics_file import METRICS_FILE, read_metrics
+from vit_jax.training.logging.metrics_file import METRICS_FILE, RATES_FILE, read_metrics
 from vit_jax.training.logging.mirror import Mirror, mirrored
 from vit_jax.visualize.curves import draw_curves, thin_rows
 from vit_jax.weights import seen_files
@@ -32,14 +33,17 @@ from vit_jax.weights.description import differences
 _LOGGER = logging.getLogger(__name__)
 
 _LOG = "train.log"
-_CURVES, _RESULTS = "curves.png", "results.json"
+_CURVES, RESULTS = "curves.png", "results.json"
+DIVERGED = "diverged.json"  # Marks a run of a sweep or an ablation whose loss was not finite.
+RESAMPLES_FILE = "resamples.json"  # Each score on 200 resamples of the scored images.
 _ABOUT_THE_DATA = ("split_column", "group_column", "label_column", "problem")
 # What any task, sweep or tracker may write in a workdir. A folder that has one is not taken over.
 _WRITTEN_BY_A_RUN = (
     *(CONFIG_FILE, _LOG, METRICS_FILE, _CURVES, "results.*", "checkpoint*", saved.BEST),
     *(seen_files.SEEN_FILE, seen_files.INHERITED_FILE, "unlabelled.npy", tracking.record_name("*")),
     *("classes.csv", "reconstructions.png", "coco_boxes.json", "coco_masks.json"),
-    *("splits.json", "weights.json", "trials", "folds", "run.json", "seed[0-9]*"),
+    *("splits.json", "weights.json", "trials", "folds", RECORD_FILE, "seed[0-9]*"),
+    *("setting[0-9]*", RESAMPLES_FILE, RATES_FILE),
 )
 
 
@@ -61,6 +65,7 @@ class Workdir:
         self._has_warned = False
         self._held: tuple[Lease, Mirror] | None = None
         self._attached: dict[str, bytes | None] = {}
+        self._settings, self._entries = settings, dict[str, Any]()
         self._tracker = settings.tracker
         tracking.require_installed(self._tracker)
         if settings.dataset and moved_paths.resolve_path(settings.dataset) == self.path.resolve():
@@ -114,6 +119,19 @@ class Workdir:
         """Changes keys in the config that is to be stored, to the values that the run chose."""
         self._config |= values
 
+    def describe(self, **entries: Any) -> None:
+        """Adds entries to run.json, which is written with the config."""
+        self._entries |= entries
+
+    def begin_unlocked(self) -> None:
+        """Writes the config and the record if there are none, and takes no lock."""
+        if not (self.path / CONFIG_FILE).exists():
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_json(self.path / CONFIG_FILE, self._config | {DEFINITIONS: self._definitions})
+            moved_paths.record_place(self.path)
+            record.write_record(self.path, self._settings, self._entries, 0)
+        self._refuse_another_run()
+
     def attach(self, name: str, contents: bytes | None) -> None:
         """Adds a file, which is written with the config. With None, there is to be no such file."""
         self._attached[name] = contents
@@ -146,7 +164,7 @@ class Workdir:
                 self._events = functools.cache(
                     lambda: stack.enter_context(open_events(self._local, step))
                 )
-                results = self.path / _RESULTS
+                results = self.path / RESULTS
                 self._track = stack.enter_context(
                     tracking.tracked(self._tracker, self.path, self._config, results, self._local)
                 )
@@ -164,6 +182,8 @@ class Workdir:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
             write_json(self.path / CONFIG_FILE, self._config | {DEFINITIONS: self._definitions})
             moved_paths.record_place(self.path)
+            if not self.has_results():
+                record.write_record(self.path, self._settings, self._entries, step)
             for name, contents in self._attached.items():
                 if contents is None:
                     (self.path / name).unlink(missing_ok=True)
@@ -216,24 +236,28 @@ class Workdir:
     def draw_curves(self) -> None:
         """Redraws the curves."""
         with replacing(self.path / _CURVES) as scratch:
-            draw_curves(self._rows, scratch)
+            draw_curves(for_curves(self._rows, self.path), scratch)
 
     def has_results(self) -> bool:
         """Returns whether the run has ended."""
-        return (self.path / _RESULTS).exists()
+        return (self.path / RESULTS).exists()
 
     def results(self) -> dict[str, Any]:
         """Reads the results of a run that has ended."""
-        return read_json(self.path / _RESULTS)
+        return read_json(self.path / RESULTS)
 
     def remove_results(self) -> None:
         """Deletes the results, which belong to a last checkpoint that has been lost."""
-        (self.path / _RESULTS).unlink(missing_ok=True)
+        (self.path / RESULTS).unlink(missing_ok=True)
 
-    def finish(self, results: Mapping[str, Any]) -> None:
-        """Writes the results, which mark the run as ended."""
+    def finish(
+        self, results: Mapping[str, Any], resamples: Mapping[str, Any] | None = None
+    ) -> None:
+        """Writes the results, which mark the run as ended, and any resampled scores."""
         self.flush()
-        write_json(self.path / _RESULTS, results)
+        if resamples:
+            write_json(self.path / RESAMPLES_FILE, resamples)
+        write_json(self.path / RESULTS, results)
 
 
 def _names_in_the_way(folder: Location) -> list[str]:

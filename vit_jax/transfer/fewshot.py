@@ -1,8 +1,9 @@
-"""The ViT paper's few-shot probe: ridge regression from frozen features to targets of -1 and 1."""
+"""Scores frozen features from a few labelled images, by the ViT paper's ridge probe and by k-NN."""
 
 import dataclasses
 import logging
 import statistics
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _LOG = logging.getLogger(__name__)
 
 _CONSTANT = 100.0  # A feature so large that the penalty hardly touches its weight, the bias.
 _CROP_FRACTION = 224 / 256
+_VOTE_TEMPERATURE = 0.07
 
 
 def ridge_scores(
@@ -50,6 +52,28 @@ def ridge_scores(
         return np.c_[(features - mean) / (std + 1e-5), np.full(len(features), _CONSTANT)]
 
     return prepared(queries) @ ridge(prepared(support), labels, num_classes, l2)
+
+
+def nearest_classes(
+    support: Float[np.ndarray, "points width"],
+    labels: Int[np.ndarray, " points"],
+    queries: Float[np.ndarray, "queries width"],
+    neighbours: int,
+) -> Int[np.ndarray, " queries"]:
+    """Returns the class that each query's nearest points vote for, as in DINO (arXiv 2104.14294).
+
+    Nearness is the cosine, and a vote weighs exp(cosine / 0.07).
+    """
+    from sklearn.neighbors import KNeighborsClassifier  # Importing it takes a noticeable time.
+
+    classifier = KNeighborsClassifier(
+        min(neighbours, len(support)),
+        weights=lambda distances: np.exp(-distances / _VOTE_TEMPERATURE),
+        metric="cosine",
+    )
+    with warnings.catch_warnings():  # With one shot, there are as many classes as points.
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        return np.asarray(classifier.fit(support, labels).predict(queries))
 
 
 def extractor_for(weights: Weights, settings: Settings) -> Extractor:
@@ -83,6 +107,7 @@ class Probe:
         self.marks = Scored(self.test, max(flattered, owner.named_twice)).marks()
         self._shots, seeds = lists.shots_and_seeds(settings.fewshot)
         self._classes, self._l2 = len(dataset.classes), settings.fewshot.l2
+        self._neighbours = settings.fewshot.neighbours
         self._skip_unreadable = skip_unreadable
 
         labels, most = np.array(train.labels()), max(self._shots)
@@ -100,28 +125,27 @@ class Probe:
         self._support = train.subset(train.name, self._used.tolist())
 
     def __call__(self, extract: Extractor, params: Params) -> dict[str, Any]:
-        """Returns `examples`, and under `shots` each number's mean `top1` and `top1_by_seed`."""
+        """Returns `examples`, and under `shots` each number's `top1` and `knn_top1`."""
         (support, usable), (test, counted) = (
             self._checked(extract(params, split), split) for split in (self._support, self.test)
         )
 
-        def accuracy(draw: list[np.ndarray], shots: int) -> float:
+        def accuracies(draw: list[np.ndarray], shots: int) -> list[float]:
             rows = np.searchsorted(self._used, np.concatenate([x[:shots] for x in draw]))
-            rows = rows[usable[rows]]
-            scores = ridge_scores(
-                support.values[rows], support.labels[rows], test.values, self._classes, self._l2
-            )
-            return float(np.mean((scores.argmax(axis=1) == test.labels)[counted]))
+            known = support.values[rows[usable[rows]]], support.labels[rows[usable[rows]]]
+            by_ridge = ridge_scores(*known, test.values, self._classes, self._l2).argmax(axis=1)
+            by_votes = nearest_classes(*known, test.values, self._neighbours)
+            return [float(np.mean((x == test.labels)[counted])) for x in (by_ridge, by_votes)]
 
-        by_seed = {shots: [accuracy(x, shots) for x in self._draws] for shots in self._shots}
-        return {
-            "examples": int(counted.sum()),
-            **self.marks,
-            "shots": {
-                str(shots): {"top1": statistics.fmean(scores), "top1_by_seed": scores}
-                for shots, scores in by_seed.items()
-            },
-        }
+        def summary(shots: int) -> dict[str, Any]:
+            ridge, votes = np.transpose([accuracies(x, shots) for x in self._draws]).tolist()
+            return {
+                **{"top1": statistics.fmean(ridge), "top1_by_seed": ridge},
+                **{"knn_top1": statistics.fmean(votes), "knn_top1_by_seed": votes},
+            }
+
+        by_shots = {str(shots): summary(shots) for shots in self._shots}
+        return {"examples": int(counted.sum()), **self.marks, "shots": by_shots}
 
     def _checked(self, features: Features, split: Split) -> tuple[Features, np.ndarray]:
         damaged = [x for x in features.failures if x and not x.startswith(LEFT_OUT)]
@@ -165,9 +189,10 @@ class _Probes:
 
         def scalars(params: Params) -> dict[str, float]:
             scores = {
-                f"fewshot/{name}_{shots}shot": score["top1"]
+                f"fewshot/{name}_{shots}shot{ending}": score[key]
                 for name, probe in self.by_name.items()
                 for shots, score in probe(extract, params)["shots"].items()
+                for key, ending in (("top1", ""), ("knn_top1", "_knn"))
             }
             _LOG.info("%s", ", ".join(f"{name} {top1:.4f}" for name, top1 in scores.items()))
             return scores

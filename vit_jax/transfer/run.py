@@ -1,4 +1,4 @@
-"""Starts whatever the settings ask for: one run, a cross-validation, a sweep, or VTAB."""
+"""Starts whatever the settings ask for: one run, folds, a sweep, an ablation, or VTAB."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.settings import Settings
+from vit_jax.config.sweep import ablation as ablation_points
 from vit_jax.config.sweep import describe_point
 from vit_jax.devices import hosts
 from vit_jax.devices.target import Target
@@ -28,7 +29,7 @@ from vit_jax.training.dry_run import Report
 from vit_jax.training.evaluation import format_score
 from vit_jax.training.run_cache import NO_OBJECTS, RunCache, UserObjects
 from vit_jax.training.workdir import Workdir
-from vit_jax.transfer import vtab
+from vit_jax.transfer import ablation, vtab
 from vit_jax.transfer.fewshot import probes_for_training
 from vit_jax.transfer.folds import train_with_folds
 from vit_jax.transfer.sweep import Splits, Sweep, main_score, open_sweep_workdir, sweep_splits
@@ -53,6 +54,8 @@ def train(
     with fused_attention(settings.fused_attention), breaking_silences(), hosts.ending_together():
         if settings.tasks:
             return vtab.run_vtab(settings, folder, cache.own)
+        if settings.ablate:
+            return ablation.run_ablation(settings, folder, cache, _run_sweep)
         if settings.folds:
             return train_with_folds(settings, folder, cache)
         if settings.is_one_run:
@@ -117,10 +120,25 @@ def plan(
     require_keys_read(settings)
     size = functools.partial(one_plan.plan, sheet=sheet, overwrite=overwrite, target=target)
     with fused_attention(settings.fused_attention and not target):
+        if settings.ablate:
+            return _plan_ablation(settings, folder, sheet, size)
         if not settings.is_one_run:
             return _plan_sweep(settings, folder, sheet, size)
         probes_for_training(settings)
         return size(settings, folder)
+
+
+def _plan_ablation(
+    settings: Settings,
+    folder: str | Path | None,
+    sheet: Location | None,
+    size: Callable[..., Report],
+) -> Report:
+    if folder:
+        one_run.open_workdir(folder, dataclasses.replace(settings, ablate_share=None))
+    points = (describe_point(point) or "baseline" for point in ablation_points(settings))
+    first = _plan_sweep(ablation.settings_of(settings)[0], None, sheet, size)
+    return Report([*(f"Ablated: {point}" for point in points), *first.lines], first.figures)
 
 
 def _plan_sweep(

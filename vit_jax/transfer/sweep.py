@@ -32,13 +32,12 @@ from vit_jax.training import run_splits
 from vit_jax.training.best import is_better_lower
 from vit_jax.training.run import check_settings, make_trial_trainer, open_workdir, task_of
 from vit_jax.training.run_cache import RunCache
-from vit_jax.training.workdir import Workdir
+from vit_jax.training.workdir import DIVERGED, Workdir
 from vit_jax.weights.weights import backbone_digest
 
 _LOG = logging.getLogger(__name__)
 
 SPLITS_RECORD = "splits.json"
-_DIVERGED = "diverged.json"
 
 Point = Mapping[str, Any]
 
@@ -90,7 +89,13 @@ class Sweep:
         self.points, self.seeds = grid(settings), lists.seeds(settings)
         self._keeps_models, self._reuse = settings.keep_models, cache or RunCache()
         self._base = dataclasses.replace(
-            settings, sweep=None, seeds=None, tasks=None, seed=self.seeds[0]
+            settings,
+            sweep=None,
+            ablate=None,
+            ablate_share=None,
+            seeds=None,
+            tasks=None,
+            seed=self.seeds[0],
         )
         for point in self.points:
             check_settings(self.settings_of(point))
@@ -189,14 +194,14 @@ class Sweep:
             title = f"Trial {number} of {len(self.points)} ({describe_point(point)})"
             workdir = folder / "trials" / str(number)
             scores = {f"validation_{name}": None, "validation_loss": None}
-            if not (workdir / _DIVERGED).exists():
+            if not (workdir / DIVERGED).exists():
                 _LOG.info("%s.", title)
                 try:
                     plain = dataclasses.replace(fitted(self.settings_of(point)), calibrate=False)
                     results = self._fit(plain, data, workdir, keep=False)
                     scores = {f"validation_{x}": results.get(x) for x in (name, "loss")}
                 except DivergedError as error:
-                    write_json(workdir / _DIVERGED, {"error": str(error)})
+                    write_json(workdir / DIVERGED, {"error": str(error)})
             storage.remove(workdir / saved.FOLDER)  # If it diverged.
             if diverged := scores[f"validation_{name}"] is None:
                 _LOG.warning("%s diverged, so it loses.", title)

@@ -1,22 +1,32 @@
 """Draws the losses, scores and learning rates of runs against their steps."""
 
+import collections
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vit_jax.visualize.sheets import drawable
 
 _POINTS = 1000
 _DASHES = ("-", "--", ":", "-.")
+VALIDATION = "validation_"  # The start of the name of a score on validation images.
+LOGGED_RATE = "lr, where logged"  # For a workdir that has not stored its schedule. It gets no line.
+_SCORES = ("accuracy", "top5", "mean_ap", "macro_auroc", "r2")
+_DENSE_SCORES = ("miou", "box_ap", "box_ap50", "mask_ap", "mask_ap50")
 _PANELS = {
-    "Loss": ("train_loss", "test_loss"),
+    "Loss": ("train_loss", "test_loss", f"{VALIDATION}loss"),
     "Score": (
-        *("accuracy_test", "top5_test", "mean_ap_test", "macro_auroc_test", "r2_test"),
-        *("miou", "box_ap", "box_ap50", "mask_ap", "mask_ap50"),
+        *(f"{name}_test" for name in _SCORES),
+        *_DENSE_SCORES,
+        *(VALIDATION + name for name in ("top1", *_SCORES, *_DENSE_SCORES)),
     ),
-    "Learning rate": ("lr",),
+    "Learning rate": ("lr", LOGGED_RATE),
 }
+
+Rows = Sequence[Mapping[str, float]]
 
 
 def thin_rows(rows: list[dict[str, float]]) -> list[dict[str, float]]:
@@ -28,8 +38,8 @@ def thin_rows(rows: list[dict[str, float]]) -> list[dict[str, float]]:
     return sorted(spread.values(), key=lambda row: row["step"])
 
 
-def draw_curves(rows: Sequence[Mapping[str, float]], path: Path) -> None:
-    """Draws the rows of one run's `metrics.jsonl`, with related metrics in one panel."""
+def draw_curves(rows: Rows, path: Path) -> None:
+    """Draws the rows of one run's metrics, with related metrics in one panel."""
     from matplotlib.figure import Figure  # Slow to import, and not needed before the first step.
 
     figure = Figure(figsize=(4 * len(_PANELS), 3.2))
@@ -39,37 +49,53 @@ def draw_curves(rows: Sequence[Mapping[str, float]], path: Path) -> None:
         axes.grid(alpha=0.3)
         for name in names:
             if any(name in row for row in rows):
-                axes.plot(*_series(rows, name), marker=".", markersize=4, label=name)
+                _plot(axes, [rows], name, label=name)
                 axes.legend(frameon=False)
     figure.savefig(path, dpi=100)
 
 
-def draw_runs(runs: Mapping[str, Sequence[Mapping[str, float]]], path: Path) -> None:
-    """Draws a panel for each metric, with a line in it for each run."""
+def draw_runs(settings: Mapping[str, Sequence[Rows]], path: Path) -> None:
+    """Draws a panel for each metric, with a line for each setting, given the rows of its seeds."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    reported = {name for rows in runs.values() for row in rows for name in row}
+    reported = {name for runs in settings.values() for rows in runs for x in rows for name in x}
     names = [name for panel in _PANELS.values() for name in panel if name in reported]
     panel_rows = math.ceil(len(names) / 3)
-    figure = Figure(figsize=(12, 3.2 * panel_rows + 0.4 + 0.08 * len(runs)), layout="constrained")
+    height = 3.2 * panel_rows + 0.4 + 0.08 * len(settings)
+    figure = Figure(figsize=(12, height), layout="constrained")
     styles: dict[str, Any] = {
-        run: {"color": f"C{n % 10}", "linestyle": _DASHES[n // 10 % len(_DASHES)], "marker": "."}
-        for n, run in enumerate(runs)
+        title: {"color": f"C{n % 10}", "linestyle": _DASHES[n // 10 % len(_DASHES)]}
+        for n, title in enumerate(settings)
     }
     for index, name in enumerate(names, 1):
         axes = figure.add_subplot(panel_rows, 3, index, title=name, xlabel="step")
         axes.grid(alpha=0.3)
-        for run, rows in runs.items():
-            axes.plot(*_series(rows, name), markersize=4, **styles[run])
+        for title, runs in settings.items():
+            _plot(axes, runs, name, **styles[title])
     handles = [Line2D([], [], **style) for style in styles.values()]
-    titles = [*map(drawable, runs)]
+    titles = [*map(drawable, settings)]
     legend = figure.legend(handles, titles, loc="outside lower center", ncols=3, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(path, dpi=100)
 
 
-def _series(rows: Sequence[Mapping[str, float]], name: str) -> tuple[list[float], list[float]]:
-    having = [row for row in rows if name in row]
-    return [row["step"] for row in having], [row[name] for row in having]
+def over_seeds(runs: Sequence[Rows], name: str) -> tuple[list[float], np.ndarray, np.ndarray]:
+    """Returns the steps at which all the runs have a metric, and its mean and sample deviation."""
+    values = collections.defaultdict(list)
+    for row in (row for rows in runs for row in rows if name in row):
+        values[row["step"]].append(row[name])
+    steps = sorted(step for step in values if len(values[step]) == len(runs))
+    table = np.reshape([values[step] for step in steps], (len(steps), len(runs)))
+    return steps, table.mean(axis=1), table.std(axis=1, ddof=min(len(runs) - 1, 1))
+
+
+def _plot(axes: Any, runs: Sequence[Rows], name: str, **style: Any) -> None:
+    """Draws the runs' mean, in a band of one deviation to each side if there are several."""
+    steps, mean, deviation = over_seeds(runs, name)
+    style |= {"linestyle": "none"} if name == LOGGED_RATE else {}
+    (line,) = axes.plot(steps, mean, marker="" if name == "lr" else ".", markersize=4, **style)
+    if len(runs) > 1:
+        band = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
+        axes.fill_between(steps, mean - deviation, mean + deviation, **band)

@@ -60,6 +60,13 @@ def fetch_repository(address: str, check: Callable[[Path], None]) -> Path:
     return folder
 
 
+def cached_revision(address: str) -> tuple[str, str] | None:
+    """Returns the repository and the commit that an address was last fetched as, if it was."""
+    repository, _, revision = address.removeprefix("hf://").strip("/").partition("@")
+    folder = _cached_folder(repository, revision or None)
+    return (repository, folder.name) if folder else None
+
+
 def _cached_folder(repository: str, revision: str | None) -> Path | None:
     for name in _CONFIGS:
         path = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)

@@ -136,6 +136,19 @@ def locate_source(source: str) -> Location:
     return storage.locate(source) if download.is_folder(source) else Path(source).expanduser()
 
 
+def hub_revision(source: str) -> tuple[str, str] | None:
+    """Returns the repository and the commit of a source that has been fetched from the hub."""
+    address, _ = _resolve_name(_split_suffixes(source)[0])
+    return hub.cached_revision(address) if address.startswith("hf://") else None
+
+
+def pinned(source: str, repository: str, commit: str) -> str:
+    """Returns a source from the hub as the address of one commit, with the same suffixes."""
+    name = _split_suffixes(source)[0]
+    implied = "".join(f"#{key}={value}" for key, value in _resolve_name(name)[1].items())
+    return f"hf://{repository}@{commit}{implied}{source.removeprefix(name)}"
+
+
 def read_npz_tree(path: str | os.PathLike[str]) -> Params:
     """Returns the arrays of a local or remote `.npz` file, unchecked, under linen's names.
 
@@ -267,7 +280,8 @@ def _is_hub_id(source: str) -> bool:
     found = _HUB_ID.fullmatch(source)
     if not found or Path(found[1]).exists() or source.lower().endswith(_FILE_ENDINGS):
         return False
-    return found[1] != "runs" and not any(name.startswith(f"{found[1]}/") for name in CATALOGUE)
+    ours = (name for name, entry in CATALOGUE.items() if entry.address != f"hf://{name}")
+    return found[1] != "runs" and not any(name.startswith(f"{found[1]}/") for name in ours)
 
 
 def _not_found(source: str) -> str:

@@ -5,6 +5,7 @@ from vit_jax.io.files import json_object
 from vit_jax.io.storage import Location
 
 METRICS_FILE = "metrics.jsonl"
+RATES_FILE = "learning_rates.json"  # The schedule, of which the metrics have only a few steps.
 
 
 def read_metrics(path: Location) -> list[dict[str, float]]:

@@ -8,7 +8,7 @@ _GELUS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"), "tanh"),
     "quick_gelu": "quick",
 }
-_PROBLEMS = {
+PROBLEMS = {
     "single_label_classification": "single_label",
     "multi_label_classification": "multi_label",
     "regression": "regression",
@@ -25,9 +25,9 @@ def read_gelu(activation: str) -> str:
 def read_problem(config: Config) -> str:
     """Returns our name for a config's `problem_type`."""
     name = str(config.get("problem_type") or "single_label_classification")
-    if name not in _PROBLEMS:
-        raise UserError(f"its problem_type, {name!r}, is not {' or '.join(_PROBLEMS)}.")
-    return _PROBLEMS[name]
+    if name not in PROBLEMS:
+        raise UserError(f"its problem_type, {name!r}, is not {' or '.join(PROBLEMS)}.")
+    return PROBLEMS[name]
 
 
 def require_values(config: Config, fixed: Config) -> None:

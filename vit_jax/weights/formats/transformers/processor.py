@@ -113,9 +113,10 @@ def _reproduce(processor: Config | None, family: str, size: Size | None) -> Prep
     if settings["resample"] not in [*filters]:
         raise _refusal(f"resample={settings['resample']}")
     try:
-        geometry = _limits(settings, kind) if kind.endswith("Detr") else _crop(settings, kind)
+        has_limits = kind.endswith("Detr") or (size is None and "longest" in str(settings["size"]))
+        geometry = _limits(settings, kind) if has_limits else _crop(settings, kind)
         is_dense, squashes = size is None, geometry[1:] == (True, 1.0)
-        if is_dense and not (squashes or kind.endswith("Detr")):
+        if is_dense and not (squashes or has_limits):
             raise _refusal("a crop, for a segmenter")
         result = Preprocessing(
             *geometry,
@@ -170,7 +171,7 @@ def _limits(settings: Config, kind: str) -> tuple[Size, bool, float]:
     size = settings["size"]
     if isinstance(size, int):
         size = {"shortest_edge": size, "longest_edge": settings.get("max_size", 1333)}
-    if kind == "RfDetr" and isinstance(size, dict) and _keys_set(size) == {"height", "width"}:
+    if kind != "Detr" and isinstance(size, dict) and _keys_set(size) == {"height", "width"}:
         return (size["height"], size["width"]), True, 1.0
     if not isinstance(size, dict) or _keys_set(size) != {"shortest_edge", "longest_edge"}:
         raise _refusal(f"size={size}")

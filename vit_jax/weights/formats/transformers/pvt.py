@@ -34,7 +34,7 @@ def block_names(block: str, attention: str, out: str, reduction: str) -> dict[st
     )
 
 
-_V1_NAMES = {
+V1_NAMES = {
     "stage{stage}_embedding": "encoder.patch_embeddings.{level}.projection",
     "stage{stage}_embedding_norm": "encoder.patch_embeddings.{level}.layer_norm",
     "stage{stage}_positions/pos_embedding": "encoder.patch_embeddings.{level}.position_embeddings",
@@ -47,7 +47,7 @@ _V1_NAMES = {
     "attention.output.dense",
     "sequence_reduction",
 )
-_V2_NAMES = {
+V2_NAMES = {
     "stage{stage}_embedding": "encoder.layers.{level}.patch_embedding.proj",
     "stage{stage}_embedding_norm": "encoder.layers.{level}.patch_embedding.layer_norm",
     "stage{stage}_norm": "encoder.layers.{level}.layer_norm",
@@ -84,5 +84,5 @@ def read_model(arrays: Arrays, config: Config, overrides: Fields) -> tuple[Any, 
         fields[name] = config["layer_norm_eps"]
     plain = models.PyramidVisionTransformer(1, (2, 2, 2, 2))
     module = models.with_fields(plain, **fields | dict(overrides))
-    names = _V1_NAMES if family == "pvt" else _V2_NAMES
+    names = V1_NAMES if family == "pvt" else V2_NAMES
     return module, torch_layout.take_params(arrays, module, names)

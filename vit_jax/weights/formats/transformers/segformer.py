@@ -20,7 +20,8 @@ _DEFAULTS: dict[str, Any] = {
 }
 _FIXED = {"num_encoder_blocks": 4, "strides": [4, 2, 2, 2], "patch_sizes": [7, 3, 3, 3]}
 # transformers gives every norm torch's default epsilon, whatever the config's `layer_norm_eps` is.
-_EPSILONS = dict.fromkeys(("norm_eps", "patch_norm_eps", "reduction_norm_eps"), 1e-5)
+NORM_EPS = 1e-5
+_EPSILONS = dict.fromkeys(("norm_eps", "patch_norm_eps", "reduction_norm_eps"), NORM_EPS)
 
 ENCODER_NAMES = {
     "stage{stage}_embedding": "encoder.patch_embeddings.{level}.proj",
@@ -30,7 +31,7 @@ ENCODER_NAMES = {
 } | pvt.block_names(
     "encoder.block.{level}.{block}", "attention.self", "attention.output.dense", "sr"
 )
-HEAD_NAMES = {
+_HEAD_NAMES = {
     r"project(\d)": r"decode_head.linear_c.\1.proj",
     r"fuse(\d)": r"decode_head.linear_fuse.\1",
     "fuse_norm": "decode_head.batch_norm",
@@ -72,7 +73,7 @@ def read_model(arrays: Arrays, config: Config, overrides: Fields) -> tuple[Any, 
         "ignore_label": ignored if ignored >= 0 else None,
     }
     module = models.with_fields(models.with_head(encoder, "segformer"), **{**fields, **overrides})
-    locate = functools.partial(torch_layout.locate_dense, backbone=ENCODER_NAMES, head=HEAD_NAMES)
+    locate = functools.partial(torch_layout.locate_dense, backbone=ENCODER_NAMES, head=_HEAD_NAMES)
     return module, strict.take_params(state, param_shapes(module), locate)
 
 

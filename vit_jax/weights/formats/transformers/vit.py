@@ -50,7 +50,7 @@ VIT_BLOCK: dict[str, Any] = {
     "attention": _ATTENTION,
     "mlp": {"Dense_0": "intermediate.dense", "Dense_1": "output.dense"},
 }
-_VIT = _SHARED | torch_layout.block_names(_BLOCK, "encoder.layer.{block}", **VIT_BLOCK)
+VIT_NAMES = _SHARED | torch_layout.block_names(_BLOCK, "encoder.layer.{block}", **VIT_BLOCK)
 _GATED = {"Dense_gate": "mlp.gate_proj", "Dense_0": "mlp.up_proj", "Dense_1": "mlp.down_proj"}
 # The names in the vision towers of CLIP and SigLIP.
 _TOWER = _SHARED | {
@@ -84,7 +84,7 @@ def _vit(arrays: State, config: Config) -> Variant:
     pooler = strict.output_width(arrays, "pooler.dense.bias", "pooler.dense.weight", 0)
     if pooler:
         require_values(config, {"pooler_act": "tanh"})
-    return {"representation_size": pooler or None}, _VIT
+    return {"representation_size": pooler or None}, VIT_NAMES
 
 
 def _deit(arrays: State, config: Config) -> Variant:
@@ -96,13 +96,13 @@ def _deit(arrays: State, config: Config) -> Variant:
     halves = [arrays.pop(name).astype(np.float32) / 2 for name in heads]
     arrays["classifier.weight"] = np.concatenate(halves[:2], axis=1)
     arrays["classifier.bias"] = halves[2] + halves[3]
-    return {"distillation_token": True}, _VIT
+    return {"distillation_token": True}, VIT_NAMES
 
 
 def _dinov2(arrays: State, config: Config) -> Variant:
-    hidden, gated = int(config["hidden_size"] * config["mlp_ratio"]), config["use_swiglu_ffn"]
+    gated = config["use_swiglu_ffn"]
     fields = {
-        "mlp_dim": (int(hidden * 2 / 3) + 7) // 8 * 8 if gated else hidden,
+        "mlp_dim": dinov2_mlp_dim(config["hidden_size"], config["mlp_ratio"], gated),
         "swiglu": gated,
         "classifier": "token_gap" if "classifier.weight" in arrays else "token",
         "layer_scale": float(config.get("layerscale_value", 1.0)),
@@ -118,6 +118,17 @@ def _dinov2(arrays: State, config: Config) -> Variant:
             arrays[_TABLE] = arrays[_TABLE][:, 1:]
         else:
             _drop(arrays, "embeddings.register_tokens")
+    return fields, dinov2_names(gated)
+
+
+def dinov2_mlp_dim(width: int, mlp_ratio: float, gated: bool) -> int:
+    """Returns the hidden width of DINOv2's MLP. A gated one has two thirds, rounded up to 8."""
+    hidden = int(width * mlp_ratio)
+    return (int(hidden * 2 / 3) + 7) // 8 * 8 if gated else hidden
+
+
+def dinov2_names(gated: bool) -> torch_layout.Names:
+    """Returns DINOv2's names for our layers."""
     block = torch_layout.block_names(
         _BLOCK,
         "encoder.layer.{block}",
@@ -125,7 +136,7 @@ def _dinov2(arrays: State, config: Config) -> Variant:
         mlp=_GATED if gated else torch_layout.MLP,
         scales=("layer_scale1.lambda1", "layer_scale2.lambda1"),
     )
-    return fields, _SHARED | block | {"registers": "embeddings.register_tokens"}
+    return _SHARED | block | {"registers": "embeddings.register_tokens"}
 
 
 def _clip(arrays: State, config: Config) -> Variant:

@@ -1,0 +1,1 @@
+"""Compares finished runs: groups them by setting, and makes a table with paired intervals."""

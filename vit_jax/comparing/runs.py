@@ -1,0 +1,118 @@
+"""Finds the runs in some folders, and groups those that differ only in their seed."""
+
+import dataclasses
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from vit_jax.checkpoints.saved import SavedRun
+from vit_jax.config.schema import flatten
+from vit_jax.config.settings import FREE_ON_RESUME
+from vit_jax.errors import UserError, abridged
+from vit_jax.io.files import read_json
+from vit_jax.io.storage import Location, locate
+from vit_jax.recipes.stored import DEFINITIONS, RECORD_FILE, stored_config, stored_values
+from vit_jax.training.logging.metrics_file import METRICS_FILE
+from vit_jax.training.workdir import DIVERGED, RESAMPLES_FILE, RESULTS
+
+_LOG = logging.getLogger(__name__)
+
+# These keys don't make another setting. The splits' names are left out because a sweep fills them
+# in, and `images` compares the images themselves.
+_NOT_OF_A_SETTING = (FREE_ON_RESUME - {"teacher"}) | {"seed", "pp.test", "folds"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run that has ended. One that diverged has no `results`."""
+
+    folder: Location
+    results: dict[str, Any]
+    record: dict[str, Any]
+    resamples: dict[str, list[float]]
+
+    @classmethod
+    def read(cls, folder: Location) -> "Run":
+        """Reads a workdir. One of an earlier release has its checkpoint's facts for a record."""
+        results, record, resamples = (
+            read_json(folder / name) if (folder / name).exists() else {}
+            for name in (RESULTS, RECORD_FILE, RESAMPLES_FILE)
+        )
+        if "data" not in record and SavedRun(folder).steps():
+            stored = SavedRun(folder).description()
+            fingerprint = stored.get("run", {}).get("test_fingerprint")
+            data = {"test": {"fingerprint": fingerprint}}
+            record = {"model": stored, "preprocessing": stored["preprocessing"], "data": data}
+        return cls(folder, results, record, resamples.get("scores", {}))
+
+
+def finished_runs(folders: Sequence[str]) -> list[Run]:
+    """Returns the final runs in or under the folders, in their order, without sweeps' trials."""
+    places: list[Location] = []
+    for folder in map(locate, folders):
+        if not (found := [*_workdirs(folder)]):
+            raise UserError(f"There is no run in {folder}.")
+        places += [place.resolve() for place in found]
+    ended = [x for x in dict.fromkeys(places) if (x / RESULTS).exists() or (x / DIVERGED).exists()]
+    if others := [str(place) for place in dict.fromkeys(places) if place not in ended]:
+        _LOG.warning("These runs have not ended, and are left out: %s.", abridged(others))
+    if not any((place / RESULTS).exists() for place in ended):
+        raise UserError("None of those runs has ended with a score.")
+    return [*map(Run.read, ended)]
+
+
+def setting_of(folder: Location) -> dict[str, Any]:
+    """Returns what makes a run's setting: its keys, and what any user's own parts were."""
+    stored = stored_config(folder) or {}
+    keys = flatten(stored_values(stored))
+    setting = {key: value for key, value in keys.items() if key not in _NOT_OF_A_SETTING}
+    # Two runs may have the same keys, and yet other code or other weights from Python.
+    own = {x: y for x, y in stored.get(DEFINITIONS, {}).items() if y and x not in ("model", "code")}
+    code = {x: y for x, y in stored.get(DEFINITIONS, {}).get("code", {}).items() if x != "python"}
+    return (
+        setting
+        | {f"({x})": y for x, y in own.items()}
+        | {f"({x}'s code)": y for x, y in code.items()}
+    )
+
+
+def by_setting(folders: Sequence[Location]) -> list[list[Location]]:
+    """Groups workdirs that differ only in their seed. A repeated seed starts another group."""
+    groups: dict[tuple[str, int], dict[Any, Location]] = {}
+    for folder in folders:
+        setting = json.dumps(setting_of(folder), sort_keys=True)
+        seed, copy = (stored_config(folder) or {}).get("seed"), 0
+        while seed in groups.get((setting, copy), {}):
+            copy += 1
+        groups.setdefault((setting, copy), {})[seed] = folder
+    return [[*group.values()] for group in groups.values()]
+
+
+def require_same_images(runs: Sequence[Run]) -> None:
+    """Refuses runs that were not scored on the same images, with the same labels."""
+    scored = [run for run in runs if run.results]
+    facts = [
+        {**run.record.get("data", {}).get("test", {}), "images": run.results.get("examples")}
+        for run in scored
+    ]
+    for run, fact in zip(scored, facts, strict=True):
+        if not fact.get("fingerprint") and len(scored) > 1:
+            raise UserError(f"{run.folder} does not record which images it was scored on.")
+        for other, known in zip(scored, facts, strict=True):
+            if any(fact[key] != known[key] for key in fact.keys() & known.keys() - {"name"}):
+                raise UserError(
+                    f"{run.folder} and {other.folder} were scored on different images or labels, "
+                    "so their scores can't be compared; use `vit-jax eval` on one split."
+                )
+
+
+def _workdirs(folder: Location) -> Iterator[Location]:
+    if stored_config(folder) and any((folder / x).exists() for x in (METRICS_FILE, DIVERGED)):
+        yield folder
+    elif folder.is_dir():
+        inner = [x for x in folder.iterdir() if x.is_dir() and x.name != "trials"]
+        # setting2 comes before setting10.
+        for path in sorted(inner, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(12), x.name)):
+            yield from _workdirs(path)

@@ -52,8 +52,12 @@ def run(arguments: Sequence[str]) -> None:
         _LOG.warning("No step has been reported yet by %s.", ", ".join(empty))
     lines = {}
     for seeds in by_setting([run for run in rows if rows[run]] or [*rows]):
-        others = f" and {len(seeds) - 1} more seed(s)" if seeds[1:] else ""
-        lines[names[seeds[0]] + others] = [rows[run] for run in seeds]
+        # Seeds that have a folder to themselves, as in an ablation, take its name.
+        name, parent = names[seeds[0]], PurePath(names[seeds[0]]).parent
+        if seeds[1:]:
+            is_whole = {run for run in rows if run.parent == seeds[0].parent} == {*seeds}
+            name = f"{parent if is_whole and parent.name else name}, {len(seeds)} seeds"
+        lines[name] = [rows[run] for run in seeds]
     with writing_file(out, "curves", overwrite=values.overwrite) as scratch:
         draw_runs(lines, scratch)
     _LOG.info("Wrote %s.", out)

@@ -106,10 +106,8 @@ def _mark(difference: Difference | None) -> str:
 def _count(value: float | None) -> str:
     if value is None:
         return ""
-    size, unit = next(
-        (x for x in ((1e9, " G"), (1e6, " M"), (1e3, " k")) if value >= x[0]), (1, "")
-    )
-    return f"{value / size:.4g}{unit}"
+    size, unit = next((x for x in ((1e9, " G"), (1e6, " M")) if value >= x[0]), (1, ""))
+    return f"{value:,.0f}" if 1000 <= value < 1e6 else f"{value / size:.3g}{unit}"
 
 
 def _as_latex(text: str) -> str:

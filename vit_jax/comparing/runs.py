@@ -78,6 +78,18 @@ def setting_of(folder: Location) -> dict[str, Any]:
     )
 
 
+def differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """Returns the keys in which some settings differ. Users' own parts count only if keys don't."""
+    every = dict.fromkeys(key for setting in settings for key in setting)
+    differing = [x for x in every if any(s.get(x) != settings[0].get(x) for s in settings)]
+    keys = [key for key in differing if not key.startswith("(")]
+
+    def count_told_apart(keys: list[str]) -> int:
+        return len({repr([setting.get(key) for key in keys]) for setting in settings})
+
+    return keys if count_told_apart(keys) == count_told_apart(differing) else differing
+
+
 def by_setting(folders: Sequence[Location]) -> list[list[Location]]:
     """Groups workdirs that differ only in their seed. A repeated seed starts another group."""
     groups: dict[tuple[str, int], dict[Any, Location]] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.comparing.paired import Difference, Scores, paired_difference
-from vit_jax.comparing.runs import Run, by_setting, require_same_images, setting_of
+from vit_jax.comparing.runs import Run, by_setting, differing_keys, require_same_images, setting_of
 from vit_jax.config.settings import MODEL_ALIASES
 from vit_jax.errors import UserError
 from vit_jax.metrics.intervals import INTERVALS, RESAMPLES
@@ -61,8 +61,7 @@ def compare(runs: Sequence[Run], score: str | None = None) -> tuple[str, list[Ro
     at = {run.folder: run for run in runs}
     groups = [[at[folder] for folder in group] for group in by_setting([*at])]
     settings = [setting_of(group[0].folder) for group in groups]
-    every = dict.fromkeys(key for setting in settings for key in setting)
-    differing = [x for x in every if any(s.get(x) != settings[0].get(x) for s in settings)]
+    differing = differing_keys(settings)
     first, rows = _scores_of(groups[0], main), list[Row]()
     for group, setting in zip(groups, settings, strict=True):
         own, diverged = _scores_of(group, main), sum(not run.results for run in group)

@@ -41,7 +41,8 @@ def with_text_head(
     text = require_text(weights.text)
     prompts = text.prompts or (PROMPT,) if prompt is None else _checked_prompts(prompt)
     names = _checked_classes(classes)
-    _LOG.info("Computing the head for %d classes from the text %s.", len(names), abridged(prompts))
+    shown = abridged([*map(repr, prompts)])
+    _LOG.info("Computing the head for %d classes from the text %s.", len(names), shown)
     vectors = text.encoder.embed(
         [x.replace("{}", _in_words(name)) for name in names for x in prompts]
     )

@@ -279,7 +279,9 @@ class Model:
         It needs CLIP or SigLIP as transformers saved them, since training keeps only their ViT.
 
         Example:
-          >>> similarities = model.embed("photos/") @ model.embed_text(["a red car"]).T
+          >>> images = model.embed("photos/")
+          >>> images = images / np.linalg.norm(images, axis=1, keepdims=True)
+          >>> cosines = images @ model.embed_text(["a red car"]).T
         """
         return zero_shot.require_text(self._text).encoder.embed(texts)
 

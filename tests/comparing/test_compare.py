@@ -73,6 +73,20 @@ def test_an_ablation_that_was_cut_short_ends_with_the_same_table(command, train,
     assert before == after
 
 
+def test_an_ablated_key_makes_a_row_even_if_a_resume_may_change_it(command, train, caplog):
+    flags = "--config.ablate=prefetch=1,2", "--config.seeds=0,1", "--config.ablate_share=0/3"
+    assert train(*flags).status == 0  # That is the first setting's seed 0, and the other's seed 1.
+    rows = table_of(command, train.workdir)
+    assert [(row["prefetch"], row["seeds"]) for row in rows] == [("1", "1"), ("2", "1")]
+    assert "has not ended" in command("compare", train.workdir).err + caplog.text
+
+
+def test_a_repeat_from_another_seed_joins_its_settings_row(command, ablation, tmp_path):
+    recipe = f"--config=repeat:{ablation}/setting1/seed0"
+    assert command(recipe, "--config.seed=2", f"--workdir={tmp_path}/third").status == 0
+    assert [row["seeds"] for row in table_of(command, ablation, tmp_path / "third")] == ["3", "2"]
+
+
 def test_runs_on_other_images_are_refused(command, train, ablation, colours, tmp_path):
     shutil.copytree(colours / "train", tmp_path / "data/train")
     colour_folders(tmp_path / "data/test", 7, seed=2)  # The files have the same names.

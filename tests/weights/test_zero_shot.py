@@ -10,6 +10,7 @@ from PIL import Image
 import vit_jax
 from tests.samples import COLOURS, read_results
 from tests.twins import assert_close, images_of, nchw, peer, randomised
+from vit_jax.config.class_lists import class_names
 from vit_jax.errors import UserError
 
 torch, transformers, tokenizers = map(peer, ("torch", "transformers", "tokenizers"))
@@ -106,6 +107,15 @@ def test_the_commands_take_classes_or_the_folders_names(command, siglip, colours
         shutil.copytree(colours / "test" / name, tmp_path / "numbers" / str(index))
     refused = command("eval", f"--model={siglip}", f"--dataset={tmp_path}/numbers")
     assert "are numbers" in refused.refusal()
+
+
+def test_classes_that_could_only_give_a_confident_wrong_answer_are_refused(tmp_path):
+    save_twin(tmp_path / "clip", "CLIP")
+    with pytest.raises(UserError, match="one alone would get 100%"):
+        vit_jax.load(tmp_path / "clip", classes=["red"])
+    (tmp_path / "names.csv").write_text("red,green")
+    with pytest.raises(UserError, match=r"must be a \.txt file"):
+        class_names(str(tmp_path / "names.csv"))
 
 
 def test_weights_with_no_text_tower_say_so(backbone):

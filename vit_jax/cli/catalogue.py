@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> None:
 
 def _loosely(text: str) -> str:
     """Returns a name in which case, hyphens and underscores make no difference."""
-    return text.lower().replace("-", "_")
+    return text.lower().replace("-", "").replace("_", "")
 
 
 def _timm_names() -> list[str]:

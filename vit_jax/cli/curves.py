@@ -13,10 +13,11 @@ from pathlib import PurePath
 from absl import flags
 
 from vit_jax.cli.arguments import parse, shared_flags
-from vit_jax.comparing.runs import by_setting
+from vit_jax.comparing.runs import ablated_in, by_setting, settings_of
 from vit_jax.errors import UserError
 from vit_jax.io.outputs import writing_file
 from vit_jax.io.storage import Location, locate
+from vit_jax.names import without_secrets
 from vit_jax.training.logging.curve_rows import for_curves
 from vit_jax.training.logging.metrics_file import METRICS_FILE, read_metrics
 from vit_jax.visualize.curves import draw_runs, thin_rows
@@ -57,6 +58,11 @@ def run(arguments: Sequence[str]) -> None:
         if seeds[1:]:
             is_whole = {run for run in rows if run.parent == seeds[0].parent} == {*seeds}
             name = f"{parent if is_whole and parent.name else name}, {len(seeds)} seeds"
+        keys = settings_of(seeds)[seeds[0]]
+        ablated = [
+            f"{x}={keys[x]}" for x in sorted(ablated_in(seeds[0])) if keys.get(x) is not None
+        ]
+        name += without_secrets(f" ({'; '.join(ablated)})") if ablated else ""
         lines[name] = [rows[run] for run in seeds]
     with writing_file(out, "curves", overwrite=values.overwrite) as scratch:
         draw_runs(lines, scratch)

@@ -53,6 +53,7 @@ def paired_difference(first: Scores, other: Scores) -> Difference:
 
     variance = float(of_seeds.sum() + of_images)
     # Satterthwaite's degrees of freedom. The images' share is known almost exactly.
+    # If only one setting has several seeds, both shares were estimated from those.
     shares = of_seeds if len(repeated) == 2 else of_seeds.sum(keepdims=True)
     doubt = sum(x**2 / (len(side.by_seed) - 1) for x, side in zip(shares, repeated, strict=False))
     quantile = stats.t.ppf(0.975, variance**2 / doubt) if doubt else stats.norm.ppf(0.975)

@@ -10,6 +10,7 @@ from typing import Any
 from vit_jax.checkpoints.saved import SavedRun
 from vit_jax.config.schema import flatten
 from vit_jax.config.settings import FREE_ON_RESUME
+from vit_jax.config.sweep import ablated_keys
 from vit_jax.errors import UserError, abridged
 from vit_jax.io.files import read_json
 from vit_jax.io.storage import Location, locate
@@ -19,8 +20,8 @@ from vit_jax.training.workdir import DIVERGED, RESAMPLES_FILE, RESULTS
 
 _LOG = logging.getLogger(__name__)
 
-# These keys don't make another setting. The splits' names are left out because a sweep fills them
-# in, and `images` compares the images themselves.
+# These keys don't make another setting. A resume may move the `teacher`, but here another path may
+# be another model. `require_same_images` stands for `pp.test`, and `folds` only adds scores.
 _NOT_OF_A_SETTING = (FREE_ON_RESUME - {"teacher"}) | {"seed", "pp.test", "folds"}
 
 
@@ -63,19 +64,15 @@ def finished_runs(folders: Sequence[str]) -> list[Run]:
     return [*map(Run.read, ended)]
 
 
-def setting_of(folder: Location) -> dict[str, Any]:
-    """Returns what makes a run's setting: its keys, and what any user's own parts were."""
-    stored = stored_config(folder) or {}
-    keys = flatten(stored_values(stored))
-    setting = {key: value for key, value in keys.items() if key not in _NOT_OF_A_SETTING}
-    # Two runs may have the same keys, and yet other code or other weights from Python.
-    own = {x: y for x, y in stored.get(DEFINITIONS, {}).items() if y and x not in ("model", "code")}
-    code = {x: y for x, y in stored.get(DEFINITIONS, {}).get("code", {}).items() if x != "python"}
-    return (
-        setting
-        | {f"({x})": y for x, y in own.items()}
-        | {f"({x}'s code)": y for x, y in code.items()}
-    )
+def settings_of(folders: Sequence[Location]) -> dict[Location, dict[str, Any]]:
+    """Returns what makes each run's setting. A key that was ablated always counts."""
+    ignored = _NOT_OF_A_SETTING - {key for folder in folders for key in ablated_in(folder)}
+    return {folder: _setting_of(folder, ignored) for folder in folders}
+
+
+def ablated_in(folder: Location) -> set[str]:
+    """Returns the keys that an ablation varies, if the folder is its `settingN/seedS`."""
+    return ablated_keys((stored_config(folder.parent.parent) or {}).get("ablate"))
 
 
 def differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
@@ -93,8 +90,8 @@ def differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
 def by_setting(folders: Sequence[Location]) -> list[list[Location]]:
     """Groups workdirs that differ only in their seed. A repeated seed starts another group."""
     groups: dict[tuple[str, int], dict[Any, Location]] = {}
-    for folder in folders:
-        setting = json.dumps(setting_of(folder), sort_keys=True)
+    for folder, keys in settings_of(folders).items():
+        setting = json.dumps(keys, sort_keys=True)
         seed, copy = (stored_config(folder) or {}).get("seed"), 0
         while seed in groups.get((setting, copy), {}):
             copy += 1
@@ -120,10 +117,30 @@ def require_same_images(runs: Sequence[Run]) -> None:
                 )
 
 
+def _setting_of(folder: Location, ignored: frozenset[str]) -> dict[str, Any]:
+    """Returns a run's keys and, under names in brackets, what any of the user's own parts were."""
+    stored = stored_config(folder) or {}
+    keys = flatten(stored_values(stored))
+    if (folder / RECORD_FILE).exists():  # What `auto` meant depends on the machine.
+        resolved = read_json(folder / RECORD_FILE).get("resolved", {})
+        keys["precision"] = resolved.get("precision", keys["precision"])
+    setting = {key: value for key, value in keys.items() if key not in ignored}
+    # Two runs may have the same keys, and yet other code or other weights from Python.
+    own = {x: y for x, y in stored.get(DEFINITIONS, {}).items() if y and x not in ("model", "code")}
+    code = {x: y for x, y in stored.get(DEFINITIONS, {}).get("code", {}).items() if x != "python"}
+    return (
+        setting
+        | {f"({x})": y for x, y in own.items()}
+        | {f"({x}'s code)": y for x, y in code.items()}
+    )
+
+
 def _workdirs(folder: Location) -> Iterator[Location]:
     if stored_config(folder) and any((folder / x).exists() for x in (METRICS_FILE, DIVERGED)):
         yield folder
     elif folder.is_dir():
+        if (stored_config(folder) or {}).get("ablate") and not (folder / RESULTS).exists():
+            _LOG.warning("The ablation in %s has not ended, so it lacks seeds or rows.", folder)
         inner = [x for x in folder.iterdir() if x.is_dir() and x.name != "trials"]
         # setting2 comes before setting10.
         for path in sorted(inner, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(12), x.name)):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.comparing.paired import Difference, Scores, paired_difference
-from vit_jax.comparing.runs import Run, by_setting, differing_keys, require_same_images, setting_of
+from vit_jax.comparing.runs import Run, by_setting, differing_keys, require_same_images, settings_of
 from vit_jax.config.settings import MODEL_ALIASES
 from vit_jax.errors import UserError
 from vit_jax.metrics.intervals import INTERVALS, RESAMPLES
@@ -60,7 +60,7 @@ def compare(runs: Sequence[Run], score: str | None = None) -> tuple[str, list[Ro
 
     at = {run.folder: run for run in runs}
     groups = [[at[folder] for folder in group] for group in by_setting([*at])]
-    settings = [setting_of(group[0].folder) for group in groups]
+    settings = [*settings_of([group[0].folder for group in groups]).values()]
     differing = differing_keys(settings)
     first, rows = _scores_of(groups[0], main), list[Row]()
     for group, setting in zip(groups, settings, strict=True):

@@ -1,5 +1,6 @@
 """Reads the list of class names that `--classes` or `distillation.classes` gives."""
 
+import os
 from pathlib import Path
 
 from vit_jax.errors import UserError
@@ -8,6 +9,8 @@ from vit_jax.errors import UserError
 def class_names(text: str) -> list[str]:
     """Returns the names in a text with commas between, or in the lines of a `.txt` file."""
     if not text.lower().endswith(".txt"):
+        if os.path.isfile(text) and Path(text).suffix:
+            raise UserError(f"A list of classes must be a .txt file, and {text} is not.")
         return [name.strip() for name in text.split(",") if name.strip()]
     try:
         lines = Path(text).expanduser().read_text("utf-8-sig").splitlines()

@@ -89,7 +89,7 @@ def _run_of(weights: Weights, source: str | None) -> tuple[dict[str, Any], dict[
         is_as_scored = digest_of(read_weights(str(folder), {})) == digest_of(weights)
     except UserError:
         is_as_scored = False
-    return record, resamples | results if is_as_scored else {}  # Either may have the intervals.
+    return record, (resamples | results) if is_as_scored else {}  # Either may have the intervals.
 
 
 def _origin(record: dict[str, Any], source: str | None) -> tuple[str | None, str]:
@@ -101,7 +101,9 @@ def _origin(record: dict[str, Any], source: str | None) -> tuple[str | None, str
     on_hub = (start["hub_repository"], start["hub_revision"]) if start else hub_revision(name)
     if on_hub and on_hub[0]:
         return on_hub[0], f"It starts from {as_markdown(on_hub[0])}, at the commit {on_hub[1]}."
-    return None, f"It starts from {as_markdown(name)}." if name in CATALOGUE else ""
+    if name in CATALOGUE:
+        return None, f"It starts from {as_markdown(name)}."
+    return None, "It starts from pretrained weights that were a local file." if start else ""
 
 
 def _scores(results: dict[str, Any]) -> str:

@@ -60,7 +60,7 @@ def write(weights: Weights, path: Path) -> list[str]:
     if pp.filter != in_timm.preprocessing.filter:
         warnings.append(
             f"timm has no {pp.filter} filter, so it will resize images with its antialiased "
-            "bilinear one, and their pixels will differ slightly."
+            "bilinear one, and an image that it shrinks will be smoother."
         )
     warnings += fidelity.usage_warnings(weights)
     pretrained["description"] = " ".join(["Exported by vit_jax.", *warnings])

@@ -83,7 +83,7 @@ def _resizing_warnings(pp: Preprocessing, is_segmenter: bool) -> list[str]:
     if pp.filter not in _PILLOW_FILTERS:
         warnings.append(
             f"transformers has no {pp.filter} filter, so it will resize images with its "
-            "antialiased bilinear one, and their pixels will differ slightly."
+            "antialiased bilinear one, and an image that it shrinks will be smoother."
         )
     if is_segmenter and not pp.exact_size:
         warnings.append(

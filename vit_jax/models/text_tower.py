@@ -44,7 +44,11 @@ class TextTower(nn.Module):
     def __call__(
         self, tokens: Int[Array, "texts length"], pooled: Int[Array, " texts"]
     ) -> Float[Array, "texts output_size"]:
-        """Returns a vector of length 1 for each text, from its token at the index `pooled`."""
+        """Returns a vector of length 1 for each text, from its token at the index `pooled`.
+
+        That is the end-of-text token in CLIP, which can't see the padding after it. In SigLIP it is
+        the last token, and the model was trained to attend to its padding. So neither needs a mask.
+        """
         init, width = nn.initializers.normal(0.02), self.hidden_size
         words = parameter(self, "words", init, (self.vocabulary_size, width))
         x = jnp.asarray(words)[tokens] + parameter(self, "positions", init, (self.length, width))

@@ -128,7 +128,7 @@ class Attention(nn.Module):
         if self.options.qk_norm:
             query = self.options.norm_layer("query_norm")(query)
             key = self.options.norm_layer("key_norm")(key)
-        if self.options.rotary:
+        if self.options.rotary:  # The keys are all the tokens, even if only the first has a query.
             query, key = self.rotate(query, key.shape[1]), self.rotate(key, key.shape[1])
         return query, key
 

@@ -67,12 +67,12 @@ def write_record(
     if not stored:
         record = {**now, "resolved": flatten(as_dict(settings)), **entries, "resumes": []}
         record |= {"recorded_from_step": step} if step else {}  # An earlier release began it.
-    elif stored.keys() >= entries.keys() or step:
+    elif stored.keys() >= entries.keys() or step:  # The run has started before.
         resume = {"step": step, **now}
         resolved, began_with = entries.get("resolved", {}), stored.get("resolved", {})
         resume["changed"] = {x: y for x, y in _masked(resolved).items() if began_with.get(x) != y}
         record = {**entries, **stored, "resumes": [*stored.get("resumes", ()), resume]}
-    else:
+    else:  # Only the plan was written so far.
         record = {**stored, **entries}
     write_json(path, _masked(record))
 

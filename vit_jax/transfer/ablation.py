@@ -51,7 +51,8 @@ def run_ablation(
     workdir = one_run.open_workdir(folder, shared, cache.own)
     points, seeds = sweep.ablation(settings), lists.seeds(settings)
     places = [workdir.path / f"setting{number}" for number in range(1, len(points) + 1)]
-    # The first seed of every setting comes first, so that a faulty setting shows early.
+    # The first seed of every setting comes first, so that a faulty setting shows early. A sweep
+    # runs its own seeds, so then a job is a whole setting.
     jobs = [
         (n, seed) for seed in (seeds[:1] if settings.sweep else seeds) for n in range(len(points))
     ]

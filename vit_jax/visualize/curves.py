@@ -96,6 +96,8 @@ def _plot(axes: Any, runs: Sequence[Rows], name: str, **style: Any) -> None:
     steps, mean, deviation = over_seeds(runs, name)
     style |= {"linestyle": "none"} if name == LOGGED_RATE else {}
     (line,) = axes.plot(steps, mean, marker="" if name == "lr" else ".", markersize=4, **style)
-    if len(runs) > 1:
+    if len(runs) > 1 and len(steps) == 1:  # A band around one point would have no width.
+        axes.errorbar(steps, mean, deviation, color=line.get_color(), capsize=4, alpha=0.6)
+    elif len(runs) > 1:
         band = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
         axes.fill_between(steps, mean - deviation, mean + deviation, **band)

@@ -148,7 +148,7 @@ def _main_file(folder: Path) -> Path:
         return folder / name
     if runs := sorted([*folder.glob("seed*/checkpoints"), *folder.glob("*/seed*/checkpoints")]):
         names = abridged([str(path.parent) for path in runs], 3)
-        raise UserError(f"it holds a sweep; name one of its final runs: {names}.")
+        raise UserError(f"it holds a sweep or an ablation; name one of its final runs: {names}.")
     hint = f" With no config, name the file itself, {name}." if name else ""
     raise UserError(
         "a folder must be a workdir with a checkpoint, or hold config.json and "

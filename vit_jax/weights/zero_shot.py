@@ -7,7 +7,7 @@ output is scaled to length 1 too, so the logits are those of the model's image-t
 import collections
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -39,8 +39,10 @@ def with_text_head(
     `prompt` is a text with `{}` for the class. It may be several, in a list or with `|` between.
     """
     text = require_text(weights.text)
-    prompts = text.prompts or (PROMPT,) if prompt is None else _checked_prompts(prompt)
+    prompts = (text.prompts or (PROMPT,)) if prompt is None else _checked_prompts(prompt)
     names = _checked_classes(classes)
+    if len(names) == 1 and not text.encoder.has_sigmoid:
+        raise UserError("CLIP chooses among classes, so one alone would get 100%; name another.")
     shown = abridged([*map(repr, prompts)])
     _LOG.info("Computing the head for %d classes from the text %s.", len(names), shown)
     vectors = text.encoder.embed(
@@ -78,13 +80,13 @@ def for_data(
             f"The data's classes, {abridged(classes, 3)}, are numbers, which tell a text tower "
             "nothing. Rename them, or give a prompt if they are what the images show."
         )
-    if prompt is not None or weights.labels != tuple(classes):
+    if prompt is not None or weights.labels != tuple(classes):  # Otherwise its head is theirs.
         weights = with_text_head(weights, classes, prompt)
     return for_problem(weights, problem)
 
 
 def for_problem(weights: Weights, problem: str) -> Weights:
-    """Lets a head from text choose one class, which a softmax does as well as SigLIP's sigmoids."""
+    """Gives a head from text a softmax, even SigLIP's, if the data has one label for each image."""
     if weights.text and problem == "single_label":
         return dataclasses.replace(weights, problem=problem)
     return weights
@@ -103,7 +105,8 @@ def _in_words(name: str) -> str:
 
 
 def _checked_prompts(prompt: str | Sequence[str]) -> tuple[str, ...]:
-    prompts = tuple(prompt.split("|") if isinstance(prompt, str) else prompt)
+    texts = prompt.split("|") if isinstance(prompt, str) else prompt
+    prompts = tuple(texts) if isinstance(texts, Iterable) else (texts,)
     if not prompts or not all(isinstance(x, str) and "{}" in x for x in prompts):
         raise UserError(
             f"Each prompt needs {{}} where the class's name goes, as in {PROMPT!r}. The prompts "

@@ -32,7 +32,7 @@ from vit_jax.ops.detection.assignment import match
 # The query that answers for each object, or -1 for padding.
 Matches = Int[Array, "stages batch groups objects"]
 
-_FOCAL_ALPHA = 0.25
+_FOCAL_ALPHA = 0.25  # It also weighs a query's score against its IoU, in the class loss.
 
 
 class Outputs(NamedTuple):
@@ -109,18 +109,18 @@ class RFDETR(Detector):
         shifts = parameter(self, "box_shifts", ZEROS, (*shape, 4))[:groups, :count]
         queries = parameter(self, "queries", NORMAL, (*shape, self.width))[:groups, :count]
         references = layers.refine(jax.lax.stop_gradient(proposed), shifts)
-        share = layers.visible_cells(visible) / jnp.array([columns, rows], jnp.float32)
-        on_canvas = references * jnp.tile(share, 2)[:, None, None]
+        image_share = layers.visible_cells(visible) / jnp.array([columns, rows], jnp.float32)
+        on_canvas = references * jnp.tile(image_share, 2)[:, None, None]
 
         dense = functools.partial(Dense, precision=self.precision, kernel_init=NORMAL)
         positions = layers.sine_embedding(on_canvas, self.width)
         positions = nn.relu(dense((self.width,), name="position_dense0")(positions))
         positions = dense((self.width,), name="position_dense1")(positions)
         options = BlockOptions(self.precision, "exact", NORM_EPS, self.dropout, 0.0, NORMAL)
-        widths = self.attention_heads, self.sampling_heads, self.sampled_points, self.ffn_width
+        shapes = self.attention_heads, self.sampling_heads, self.sampled_points, self.ffn_width
         states = [jnp.broadcast_to(queries, positions.shape)]
         for index in range(self.decoder_layers):
-            layer = layers.DecoderLayer(*widths, options, name=f"decoder{index}")
+            layer = layers.DecoderLayer(*shapes, options, name=f"decoder{index}")
             states.append(layer(states[-1], positions, on_canvas, memory, visible, train))
         y = decoded = LayerNorm(NORM_EPS, name="decoder_norm")(jnp.stack(states[1:]))
 
@@ -129,10 +129,10 @@ class RFDETR(Detector):
         )
         for index in range(2):
             y = nn.relu(dense((self.width,), name=f"box_dense{index}")(y))
-        found = layers.refine(references, Dense((4,), "float32", ZEROS, name="box_dense2")(y))
-        stages = (first_logits, classify(decoded)), (proposed, found), (features, decoded)
-        logits, fractions, every = (jnp.concatenate([x[None], rest]) for x, rest in stages)
-        return Outputs(logits, fractions, every, memory)
+        refined = layers.refine(references, Dense((4,), "float32", ZEROS, name="box_dense2")(y))
+        stages = (first_logits, classify(decoded)), (proposed, refined), (features, decoded)
+        logits, fractions, embeddings = (jnp.concatenate([x[None], rest]) for x, rest in stages)
+        return Outputs(logits, fractions, embeddings, memory)
 
     @nn.nowrap
     def _backbone_map(self, images: Images, train: bool) -> Map:
@@ -140,9 +140,12 @@ class RFDETR(Detector):
             return self.stages(images, 16, train=train)[0]
         checks.check_images(images)
         depth = self.backbone.num_layers
-        chosen = self.feature_blocks or tuple(sorted({-(-depth * n // 4) - 1 for n in range(1, 5)}))
+        last_of_quarters = {math.ceil(depth * n / 4) - 1 for n in (1, 2, 3, 4)}
+        chosen = self.feature_blocks or tuple(sorted(last_of_quarters))
         if not set(chosen) <= set(range(depth)):
             raise UserError(f"feature_blocks counts the {depth} blocks from 0, and is {chosen}.")
+        if not set(self.global_blocks or ()) <= set(range(depth)):
+            raise UserError(f"global_blocks counts {depth} blocks, and is {self.global_blocks}.")
         across = tuple(x + 1 for x in chosen) if self.global_blocks is None else self.global_blocks
         collect = BlockOutputs(chosen, self.windows, across)
         covered = whole_patches(images, self.strides[0] * self.windows)

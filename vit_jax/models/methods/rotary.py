@@ -64,8 +64,8 @@ class Rotary:
         numbers = np if isinstance(angles, np.ndarray) else jnp  # NumPy's angles are in float64.
         angles = numbers.pad(angles, ((num_tokens - len(angles), 0), (0, 0), (0, 0)))
         tables = (jnp.asarray(f(angles), jnp.float32) for f in (numbers.cos, numbers.sin))
-        first = x.shape[1]
-        cos, sin = (y[:first] if places is None else y[places[:, :first]] for y in tables)
+        count = x.shape[1]
+        cos, sin = (y[:count] if places is None else y[places[:, :count]] for y in tables)
         if self.kind == "dinov3":  # Channel i is paired with i + d/2.
             a, b = jnp.split(x, 2, axis=-1)
             return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
@@ -76,18 +76,18 @@ class Rotary:
         self, layer: nn.Module, grid: Grid, heads: int, head_size: int
     ) -> Array | np.ndarray:
         """Returns an angle for each patch, each head or all heads alike, and each pair."""
-        places: np.ndarray = np.indices(grid).reshape(2, -1).T  # Each patch's row and column.
+        points: np.ndarray = np.indices(grid).reshape(2, -1).T  # Each patch's row and column.
         if self.kind == "mixed":
             learned = parameter(layer, FREQUENCIES, self._random_waves, (2, heads, head_size // 2))
-            rows, columns = places.T[..., None, None].astype(np.float32)
+            rows, columns = points.T[..., None, None].astype(np.float32)
             return columns * learned[0] + rows * learned[1]
         if self.kind == "dinov3":
-            places = 2 * np.pi * (2 * (places + 0.5) / grid - 1)
+            points = 2 * np.pi * (2 * (points + 0.5) / grid - 1)
         else:
-            places = places + (self.kind == "perception")
-            places = places * self.reference_side / grid if self.reference_side else places
-            places = places if self.kind == "eva" else places[:, ::-1]
-        return (places[..., None] * self._frequencies(head_size // 4)).reshape(len(places), 1, -1)
+            points = points + 1 if self.kind == "perception" else points
+            points = points * self.reference_side / grid if self.reference_side else points
+            points = points if self.kind == "eva" else points[:, ::-1]
+        return (points[..., None] * self._frequencies(head_size // 4)).reshape(len(points), 1, -1)
 
     def _frequencies(self, count: int) -> np.ndarray:
         return self.base ** -np.linspace(0, 1, count, endpoint=False)

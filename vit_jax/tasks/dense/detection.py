@@ -51,7 +51,9 @@ class Detect(DenseTask):
         """Returns what makes training examples, with room for the fullest image's objects."""
         module, limits = weights.module, weights.preprocessing.limits
         split = split.known_as(weights.labels)
-        slots = objects.slots_for(split, module.most_objects, "--config.head.num_queries")
+        slots = objects.slots_for(
+            split, module.most_objects, "--config.head.num_queries, in a fresh head"
+        )
         if module.predicts_masks:
             masks.require_masks(split)
         return objects.Objects(limits, split.category_ids, slots, module.predicts_masks)

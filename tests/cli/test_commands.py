@@ -112,7 +112,7 @@ def test_a_cut_off_checkpoint(command, colours, tmp_path):
         (["predict", "--model=pvt_tiny"], "No images"),
         (["predict", "--model=pvt_tiny", "nowhere.png"], "no file or folder nowhere.png"),
         (["eval", "--model=pvt_tini", "--dataset=digits"], "Did you mean pvt_tiny?"),
-        (["models", "mixer"], "No published model"),
+        (["models", "convnext"], "No published model"),
     ],
 )
 def test_mistakes(command, arguments, message):
@@ -120,7 +120,9 @@ def test_mistakes(command, arguments, message):
 
 
 def test_the_catalogue(command):
-    _, *rows = command("models", "PVT_v2_b2*li").out.splitlines()
+    ours, of_timm = command("models", "PVT_v2_b2*li").out.split("\n\n")
+    _, *rows = ours.splitlines()
+    assert "pvt_v2_b2_li.in1k" in of_timm and "RF-DETR" in command("models", "rfdetr").out
     address = "https://github.com/whai362/PVT/releases/download/v2/pvt_v2_b2_li.pth"
     assert [(row.split()[0], row.split()[-1]) for row in rows] == [("pvt_v2_b2_li", address)]
     assert "--imagenet2012-steps_20k-lr_0.03-res_384.npz" in command("models", "augreg/B_16").out

@@ -247,7 +247,7 @@ def test_more_names_than_an_npz_holds(tmp_path):
         (tiny_vit(patch_bias=False), "timm", "patch_bias=False"),
         (tiny_resnet(), "timm", "these widths"),
         (vit_jax.models.with_head(tiny_resnet(), "semantic_fpn"), "timm", "use onnx"),
-        (tiny_vit(), "torch", "npz, timm, onnx"),
+        (tiny_vit(), "torch", "npz, timm, transformers, onnx"),
     ],
 )
 def test_models_that_a_format_cannot_hold(tmp_path, module, format, message):
@@ -291,7 +291,7 @@ def test_a_folder_or_a_link_stays_itself(tmp_path, monkeypatch):
         model_of(tiny_vit(), labels=(*labels,)).export(out, "timm", overwrite=labels != "abc")
         assert vit_jax.load(".").labels == (*labels,)
     assert (
-        link.is_symlink() and (folder / ".DS_Store").exists() and len([*Path().glob("[!.]*")]) == 3
+        link.is_symlink() and (folder / ".DS_Store").exists() and len([*Path().glob("[!.]*")]) == 4
     )
 
     (tmp_path / "link.npz").symlink_to("a.npz")

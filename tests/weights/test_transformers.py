@@ -126,7 +126,8 @@ def test_detr_on_a_padded_batch(tmp_path, backbone):
 )
 def test_a_processor(kind, settings):
     theirs = getattr(transformers, f"{kind}ImageProcessorPil").from_dict(settings)
-    pp = to_preprocessing(settings | {"image_processor_type": f"{kind}ImageProcessor"}, "vit", None)
+    processor = settings | {"image_processor_type": f"{kind}ImageProcessor"}
+    pp = to_preprocessing(processor, "vit", (16, 16))
     pixels = np.random.default_rng(0).integers(256, size=(60, 91, 4), dtype=np.uint8)
     pixels[..., 3] = 255 * (pixels[..., 3] > 99)
     image = Image.fromarray(pixels if theirs.do_convert_rgb else pixels[..., :3])

@@ -183,7 +183,8 @@ def test_the_fused_kernel_has_every_derivative(cudnn):
             reverse = jax.grad(lambda x: jnp.vdot(jax.grad(loss)(x), direction))(x)
             return slope, gradient, forward, reverse
 
-        return jax.jit(all_of)(x)
+        # On a CPU without bfloat16, JAX 0.10 hands a GPU's products to a library that lacks them.
+        return jax.jit(all_of, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""})(x)
 
     for ours, exact in zip(derivatives("bfloat16"), derivatives("float32"), strict=True):
         assert np.linalg.norm(ours - exact) < 0.03 * np.linalg.norm(exact)

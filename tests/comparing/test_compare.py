@@ -73,6 +73,7 @@ def test_an_ablation_that_was_cut_short_ends_with_the_same_table(command, train,
     assert before == after
 
 
+@pytest.mark.slow
 def test_an_ablated_key_makes_a_row_even_if_a_resume_may_change_it(command, train, caplog):
     flags = "--config.ablate=prefetch=1,2", "--config.seeds=0,1", "--config.ablate_share=0/3"
     assert train(*flags).status == 0  # That is the first setting's seed 0, and the other's seed 1.

@@ -27,6 +27,7 @@ def run_on_copy(command, colours, tmp_path):
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.ENOENT, None], ids=errno.errorcode.get)
 @pytest.mark.parametrize("step", [2, 12], ids=["in_training", "in_scoring"])
+@pytest.mark.slow
 def test_an_outage_stops_the_run_and_it_then_ends_as_an_unbroken_one(
     run_on_copy, trained, monkeypatch, number, step
 ):

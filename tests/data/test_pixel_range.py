@@ -345,6 +345,7 @@ def test_a_very_long_png_is_trained_on(command, tmp_path):
     assert "long.png" not in outcome.err and read_results(tmp_path / "run")["examples"] == 4
 
 
+@pytest.mark.slow
 def test_the_choice_stays_with_the_weights(command, tmp_path):
     rng, data, run = np.random.default_rng(0), tmp_path / "data", tmp_path / "run"
     for name, stroke in {"across": STROKE, "down": STROKE.T}.items():

@@ -57,6 +57,7 @@ def lowered(task, batch, platform, sharding="pmap"):
         ("197 tokens", "fsdp", AugmentSettings("big_vision", mixup=0.2)),
     ],
 )
+@pytest.mark.slow
 def test_the_step_lowers_with_no_call_to_the_host(platform, name, sharding, aug):
     module = MODULES[name].clone(precision="bfloat16")
     task = Classification(module, Preprocessing(), range(3), aug=aug)

@@ -96,6 +96,7 @@ def test_the_perceptual_hash_never_changes():
 
 
 @pytest.mark.parametrize("copy", ["png", "jpg"])
+@pytest.mark.slow
 def test_copies_stay_on_one_side_of_the_hold_out(memorise, command, tmp_path, copy):
     data = write(tmp_path / "data", range(160), ("png", copy))
     assert memorise(data).status == 0

@@ -188,6 +188,7 @@ def test_its_workdir_is_a_plain_vit_that_remembers_its_images(pretrained, train,
     assert "a score on training images" in command(*scoring, "--split=test").err
 
 
+@pytest.mark.slow
 def test_it_goes_on_from_a_decoder_at_another_size(pretrained, train):
     flags = flags_of(pretrained=pretrained, pp__crop=12, leaks="allow", base_lr=0, total_steps=1)
     assert "leave mae.decoder_width" in (

@@ -176,6 +176,7 @@ def test_one_device_and_four_agree_and_count_each_image_once(train, tmp_path):
         assert (results["examples"], results["top1"]) == (1003, 1002 / 1003)
 
 
+@pytest.mark.slow
 def test_pretrained_replaces_a_recipes_model_and_keeps_its_meaning(train, tmp_path):
     module = tiny_vit(representation_size=5, num_classes=21)
     arrays = google_arrays(module) | {"head/kernel": np.zeros((5, 21))}
@@ -222,6 +223,7 @@ def test_upstreams_recipe_finds_its_file_by_the_models_name(train, tmp_path):
     assert (model.module.dropout_rate, model.preprocessing.crop_fraction) == (0.1, 1)
 
 
+@pytest.mark.slow
 def test_the_demo_learns(command, tmp_path):
     assert command("--config=demo", f"--workdir={tmp_path}", "--config.epochs=6").status == 0
     assert read_results(tmp_path)["top1"] > 0.6

@@ -168,6 +168,7 @@ def test_names_stay_text(command, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_very_many_classes_give_a_list_of_the_confused_pairs(tmp_path):
     names, truth = [f"n{x}" for x in range(21_000)], np.arange(21_000)
     predicted, ones = np.where(truth == 20_000, 7, truth), np.ones(21_000)

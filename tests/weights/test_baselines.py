@@ -82,6 +82,7 @@ def assert_same_logits(model, peer):
     np.testing.assert_allclose(model(images), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_tnt_with_weights_is_known_and_has_timms_count(timm):
     names = {x.partition(".")[0] for x in timm.list_models(module="tnt", pretrained=True)}
     assert names == tnt.ARCHITECTURES.keys()

@@ -29,6 +29,7 @@ def test_the_kept_classes_have_their_old_logits(head):
     np.testing.assert_allclose(after, before[..., [2, 1]], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_of_retinanet_s_anchors_keeps_its_rows():
     before, after = (
         x[0][0].reshape(-1, 9, x[0][0].shape[-1] // 9) for x in before_and_after("retinanet")

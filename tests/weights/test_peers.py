@@ -94,6 +94,7 @@ def test_timm_options_that_would_change_the_output_are_refused(tmp_path, args):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.slow
 def test_published_resnets(reference, name):
     images, peer = random_images(1, 224, 200), timm.create_model(f"{name}.a1_in1k", pretrained=True)
     # ResNet-18 goes by its name. ResNet-50 is read from the folder of timm's own download.

@@ -72,6 +72,8 @@ def settings_of(folders: Sequence[Location]) -> dict[Location, dict[str, Any]]:
 
 def ablated_in(folder: Location) -> set[str]:
     """Returns the keys that an ablation varies, if the folder is its `settingN/seedS`."""
+    if not re.fullmatch(r"setting\d+", folder.parent.name):
+        return set()
     return ablated_keys((stored_config(folder.parent.parent) or {}).get("ablate"))
 
 

@@ -233,11 +233,11 @@ class MaeSettings:
 class DistillationSettings:
     """The keys under `distillation`, which say what a student takes from its `teacher`."""
 
-    classes: str | None = None
     targets: Literal["soft", "hard"] = "soft"
     temperature: Annotated[float, Range(0.01)] = 1.0
     weight: Fraction = 0.5
     once: bool = False
+    classes: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,8 @@ from vit_jax.errors import UserError
 def class_names(text: str) -> list[str]:
     """Returns the names in a text with commas between, or in the lines of a `.txt` file."""
     if not text.lower().endswith(".txt"):
-        if os.path.isfile(text) and Path(text).suffix:
+        # `Path.is_file` would raise an error for a list that is too long to be a file's name.
+        if os.path.isfile(text) and Path(text).suffix:  # noqa: PTH113
             raise UserError(f"A list of classes must be a .txt file, and {text} is not.")
         return [name.strip() for name in text.split(",") if name.strip()]
     try:

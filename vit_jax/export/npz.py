@@ -41,7 +41,7 @@ def write(weights: Weights, path: Path) -> list[str]:
         )
     if others := _unsupported_fields(module):
         raise UserError(
-            f"Google's npz layout can't hold a ViT with {', '.join(others)}; try timm, or else onnx."
+            f"Google's npz layout can't hold a ViT with {', '.join(others)}; try timm or onnx."
         )
     stored, warnings = fidelity.with_position_table(weights)
     reader, remedy = "A loader other than vit_jax", "--format=timm or --format=onnx"

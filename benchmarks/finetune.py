@@ -58,7 +58,8 @@ def main(_: list[str]) -> None:
                 environment |= heap.tuned_environment()
             seconds, megabytes = cost(command, environment)[:2]
             results = json.loads((workdir / "results.json").read_text())
-            scores = f"{results['top1']:.2%} | {results['train_data_wait_fraction']:.2%}"
+            waiting = results["train_data_wait_fraction"]  # A probe has none.
+            scores = f"{results['top1']:.2%} | {'' if waiting is None else f'{waiting:.2%}'}"
             row = f"| {name} | {seconds:.0f} | {megabytes / 1000:.2f} | {scores} |"
             print(row, flush=True)
 

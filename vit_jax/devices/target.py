@@ -114,7 +114,8 @@ class Target:
         state = range(len(jax.tree.leaves(arguments[0])))
         step = jax.jit(exported.call, donate_argnums=tuple(state))
         # Tuning would time kernels on a real GPU.
-        return step.lower(*map(on_gpus, flat)).compile({"xla_gpu_autotune_level": 0})
+        options: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+        return step.lower(*map(on_gpus, flat)).compile(options)
 
     def _number(self, field: str) -> int:
         return int(re.findall(rf"{field}: (\d+)", self.description)[0])

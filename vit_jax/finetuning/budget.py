@@ -51,6 +51,15 @@ def measured_work(minutes: float, precision: str) -> float:
     return 60 * minutes * _MODEL_SHARE[precision] * devices * side**3 / min(seconds)
 
 
+def probing_speed_up(precision: str) -> float:
+    """Returns how much more work a probe does in a second than a training does.
+
+    A probe has only forward passes, with no update and no augmentation. That has been measured only
+    on a CPU in float32, so elsewhere no gain is assumed.
+    """
+    return 1.3 if is_cpu() and hardware.resolve_precision(precision) == "float32" else 1.0
+
+
 def count_runs(settings: Settings) -> int:
     """Returns how many trainings share the time: those of sweeps, seeds, folds and so on."""
     trials = len(grid(settings))

@@ -45,9 +45,9 @@ def plan(situation: Situation) -> Plan:
     needed = _WANTED_EPOCHS * budget.TRAINING_COST * images
     side = next((x for x in sides if needed * cost(x) <= situation.work), sides[-1])
 
-    def passes_at(side: int) -> float:
+    def passes_at(side: int, speed_up: float = 1.0) -> float:
         """Returns the forward passes, of one image each, that scoring leaves time for."""
-        return situation.work / cost(side) - data.test.size
+        return speed_up * situation.work / cost(side) - data.test.size
 
     passes = passes_at(side)
     most_probed = min(images, max(_LARGEST_PROBE // len(data.classes), 1000), 2 * _LARGE)
@@ -64,11 +64,12 @@ def plan(situation: Situation) -> Plan:
     # A short fine-tuning on small images gains less than a probe does from larger ones.
     is_short = draws < min(_USUAL_STEPS * 32, (_WANTED_EPOCHS - 1) * images)
     enough = min(most_probed, max(_ENOUGH_TO_PROBE, 10 * len(data.classes)))
-    larger = [x for x in sides if x > side and passes_at(x) >= enough]
+    speed_up = budget.probing_speed_up(situation.settings.precision)
+    larger = [x for x in sides if x > side and passes_at(x, speed_up) >= enough]
     is_free = not (asks_for_steps or given.keys() & {"head_shots", "probe_images"})
     if can_probe and is_short and larger and is_free and given.get("method", "linear") == "linear":
         side, only_probes = larger[0], True
-        probed = int(min(most_probed, passes_at(side)))
+        probed = int(min(most_probed, passes_at(side, speed_up)))
     method = given.get("method", "linear" if only_probes else "full")
 
     wanted = 16 if images < _SMALL else 32 if images < _LARGE else 64

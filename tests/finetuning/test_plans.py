@@ -8,7 +8,7 @@ from vit_jax import models
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.config.settings import HeadSettings, Settings
 from vit_jax.data.dense.source import Scene, Scenes
-from vit_jax.finetuning import classifier_plan, dense_plan, timing
+from vit_jax.finetuning import budget, classifier_plan, dense_plan, timing
 from vit_jax.finetuning.choices import Situation
 from vit_jax.models.params.tree import abstract_params
 from vit_jax.tasks.start import Data
@@ -42,12 +42,17 @@ def test_a_classifier_s_plan_follows_the_data_and_the_time():
     assert classifier_keys(1000, 500, 1e13, base_lr=1e-3)["head_lr_scale"] == 1
 
 
-def test_a_hurried_run_on_small_images_probes_larger_ones():
+def test_a_hurried_run_on_small_images_probes_larger_ones(monkeypatch):
+    monkeypatch.setattr(budget, "probing_speed_up", lambda _: 1.0)  # It depends on the machine.
     few, many = (classifier_keys(images, 32, 2e12) for images in (1000, 10_000))
     assert (few["method"], few["base_lr"], few["pp.crop"]) == ("linear", 0, 224)
     assert (many["method"], many["base_lr"], many["pp.crop"]) == ("linear", 0, 224)
     assert few["probe_images"] == 1000 and 1500 <= many["probe_images"] < 2000
     assert classifier_keys(1000, 32, 2e12, method="full")["pp.crop"] == 96
+
+    monkeypatch.setattr(budget, "probing_speed_up", lambda _: 2.0)
+    quicker = classifier_keys(10_000, 32, 2e12)["probe_images"]
+    assert quicker + 100 == pytest.approx(2 * (many["probe_images"] + 100), abs=1)
 
 
 def test_classes_are_balanced_only_if_chance_explains_their_sizes():

@@ -70,7 +70,7 @@ def test_a_twin_gives_transformers_logits_and_probabilities(tmp_path, family):
     found = [x["probability"] for x in model.predict(photo)[0]["predictions"]]
     assert_close(found, chances[0].sort(descending=True).values)
 
-    both = vit_jax.load(tmp_path, classes=["red"], prompt=["{}", "a {}"])
+    both = vit_jax.load(tmp_path, classes=["red", "blue"], prompt=["{}", "a {}"])
     mean = model.embed_text(["red", "a red"]).mean(axis=0)
     row = np.asarray(both.variables["params"]["head"]["kernel"])[:, 0]
     assert_close(row, np.exp(2) * mean / np.linalg.norm(mean))

@@ -1,6 +1,7 @@
 """Describes how images are resized and normalised for a set of weights."""
 
 import dataclasses
+import math
 import statistics
 from typing import NamedTuple, Self
 
@@ -83,6 +84,10 @@ class Preprocessing:
     def pixel_options(self) -> PixelOptions:
         """The background and the levels, which decoding applies."""
         return PixelOptions(self.background, self.levels)
+
+    def side_before_crop(self, side: int) -> int:
+        """Returns the length that an image is resized to, so that its centre crop has this side."""
+        return math.floor(side / self.crop_fraction + 1e-6)
 
     @property
     def limits(self) -> tuple[int, int]:

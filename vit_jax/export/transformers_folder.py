@@ -1,6 +1,5 @@
 """Writes a folder that transformers' `from_pretrained` loads, with its image processor."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +65,7 @@ def _processor(pp: Preprocessing, module: Any) -> dict[str, Any]:
             "size": size if pp.exact_size else limits,
             "do_reduce_labels": module.ignore_label == 0,
         }
-    rows, columns = (math.floor(side / pp.crop_fraction + 1e-6) for side in pp.size)
+    rows, columns = (pp.side_before_crop(side) for side in pp.size)
     resized = (
         {"height": rows, "width": columns} if pp.squash else {"shortest_edge": max(rows, columns)}
     )
@@ -90,7 +89,7 @@ def _resizing_warnings(pp: Preprocessing, is_segmenter: bool) -> list[str]:
             "transformers will not stretch an image's sides to multiples of 32, nor pad it, so its "
             "label maps will differ slightly."
         )
-    margins = [math.floor(side / pp.crop_fraction + 1e-6) - side for side in pp.size]
+    margins = [pp.side_before_crop(side) - side for side in pp.size]
     may_shift = not pp.squash or any(margin % 4 == 3 for margin in margins)
     if not is_segmenter and may_shift and not pp.round_down:
         warnings.append(

@@ -51,7 +51,8 @@ def settings_for(
     inherited = {key for key in began_with if began_with[key] == values.get(key)}
     chosen = {*given, *(sweep.swept_keys(settings.sweep) if "sweep" in given else ())}
     chosen |= sweep.ablated_keys(settings.ablate)
-    if overruled := [x for x in given if all(x in point for point in sweep.ablation(settings))]:
+    points = sweep.ablation(settings)
+    if overruled := [x for x in given if all(x in point for point in points)]:
         raise UserError(f"{overruled[0]} is both set and ablated; leave it out of one of the two.")
     if recipe_name:
         inherited |= values.keys() - chosen

@@ -127,8 +127,7 @@ class Workdir:
         """Writes the config and the record if there are none, and takes no lock."""
         if not (self.path / CONFIG_FILE).exists():
             self.path.mkdir(parents=True, exist_ok=True)
-            write_json(self.path / CONFIG_FILE, self._config | {DEFINITIONS: self._definitions})
-            moved_paths.record_place(self.path)
+            self._write_config()
             record.write_record(self.path, self._settings, self._entries, 0)
         self._refuse_another_run()
 
@@ -180,8 +179,7 @@ class Workdir:
             self._refuse_another_run()
             if max(self.saved.steps(), default=0) != step:
                 raise UserError(f"Another process has just trained in {self.path}; run this again.")
-            write_json(self.path / CONFIG_FILE, self._config | {DEFINITIONS: self._definitions})
-            moved_paths.record_place(self.path)
+            self._write_config()
             if not self.has_results():
                 record.write_record(self.path, self._settings, self._entries, step)
             for name, contents in self._attached.items():
@@ -237,6 +235,11 @@ class Workdir:
         """Redraws the curves."""
         with replacing(self.path / _CURVES) as scratch:
             draw_curves(for_curves(self._rows, self.path), scratch)
+
+    def _write_config(self) -> None:
+        """Writes config.json, and notes the place that its paths are relative to."""
+        write_json(self.path / CONFIG_FILE, self._config | {DEFINITIONS: self._definitions})
+        moved_paths.record_place(self.path)
 
     def has_results(self) -> bool:
         """Returns whether the run has ended."""

@@ -44,7 +44,8 @@ def run_ablation(
     """Runs this job's share of what the folder lacks, and returns the results so far."""
     if jax.process_count() > 1:
         raise UserError("An ablation's job runs on one host; ablate_share spreads it over several.")
-    every = [_single(x, 0) for each in settings_of(settings) for x in sweep.every_run(each)]
+    at_points = settings_of(settings)
+    every = [_single(x, 0) for each in at_points for x in sweep.every_run(each)]
     for run in every:
         one_run.check_settings(run)
     shared = dataclasses.replace(settings, ablate_share=None)  # The jobs differ in that key alone.
@@ -58,7 +59,7 @@ def run_ablation(
     ]
 
     for index, seed in jobs[lists.share(settings.ablate_share)]:
-        own = settings_of(settings)[index]
+        own = at_points[index]
         title = sweep.describe_point(points[index]) or "baseline"
         _LOG.info("Setting %d of %d (%s), from seed %d.", index + 1, len(points), title, seed)
         place = places[index] if settings.sweep else places[index] / f"seed{seed}"

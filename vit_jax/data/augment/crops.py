@@ -39,7 +39,7 @@ class View(NamedTuple):
 def evaluation_view(pixels: Pixels, preprocessing: Preprocessing) -> View:
     """Returns the centre crop, with torchvision's rounding of the resized size."""
     (height, width), size = pixels.shape[:2], preprocessing.size
-    rows, columns = (math.floor(n / preprocessing.crop_fraction + 1e-6) for n in size)
+    rows, columns = map(preprocessing.side_before_crop, size)
     if not preprocessing.squash:
         rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
     whole = math.floor if preprocessing.round_down else round

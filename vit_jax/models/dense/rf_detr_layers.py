@@ -74,7 +74,11 @@ class _DenseOfGroups(nn.Module):
 
 
 class Proposals(nn.Module):
-    """Each group of queries scores the map's cells with its own layers, and keeps the best."""
+    """Chooses the cells of a feature map that look most like objects, and proposes a box for each.
+
+    These boxes are where the decoder's queries start. Training has several groups of queries, and
+    each group chooses its cells with layers of its own.
+    """
 
     num_classes: int
     groups: int
@@ -142,7 +146,11 @@ def sine_embedding(boxes: Boxes, width: int) -> Array:
 
 
 class DeformableAttention(nn.Module):
-    """Each head reads a few points in and around a query's box (Zhu et al., arXiv 2010.04159)."""
+    """Attention from object queries to a feature map that reads only a few points of the map.
+
+    For each head, a query predicts those points as offsets from its box's centre, and a weight for
+    each. The result is the weighted sum of the map's values there (Zhu et al., arXiv 2010.04159).
+    """
 
     num_heads: int
     num_points: int

@@ -103,7 +103,7 @@ def _origin(record: dict[str, Any], source: str | None) -> tuple[str | None, str
         return on_hub[0], f"It starts from {as_markdown(on_hub[0])}, at the commit {on_hub[1]}."
     if name in CATALOGUE:
         return None, f"It starts from {as_markdown(name)}."
-    return None, "It starts from pretrained weights that were a local file." if start else ""
+    return None, "It starts from pretrained weights that are not named here." if start else ""
 
 
 def _scores(results: dict[str, Any]) -> str:

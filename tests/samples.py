@@ -167,6 +167,7 @@ def launch(*arguments, devices=1, python=("-m", "vit_jax.main")):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        pipesize=2**20,  # A host must not block on its output while the test waits for another.
     )
 
 

@@ -242,11 +242,13 @@ if host == "1":
     flip(shards(2), 77)
     shards(3).unlink()
 hosts.gather(None)
-print("Step", restore_newest(SavedRun(folder), layout.restore_sharding).step)
+for _ in range(5):  # Whether other reads are still going on when one fails is a matter of chance.
+    print("Step", restore_newest(SavedRun(folder), layout.restore_sharding).step)
 """
     for output in map(finish, two_hosts(SHARDED + program, tmp_path, python=["-c"])):
-        assert "Step 1" in output and "3 is damaged" in output
+        assert output.count("Step 1") == 5 and "3 is damaged" in output
         assert "2 is damaged (the array" in output
+        assert "Traceback" not in output and "never awaited" not in output
 
 
 def test_hosts_with_different_commands_are_refused(flags, tmp_path):

@@ -3,6 +3,7 @@
 Orbax is slow to import, so this module is imported only when a checkpoint's arrays are needed.
 """
 
+import asyncio
 import contextlib
 import errno
 import inspect
@@ -10,7 +11,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -132,7 +133,30 @@ class _Barrier:
             raise OtherHostError("it failed on another host")
 
 
+async def _ending_all_reads(reading: Awaitable[Any]) -> Any:
+    """Awaits the reading of many arrays. If one fails, the others end before its error is raised.
+
+    Orbax would close its event loop under them, and Python would then print a long traceback for
+    each, at some later moment.
+    """
+    callers = asyncio.all_tasks()
+    try:
+        return await reading
+    except Exception:
+        while reads := asyncio.all_tasks() - callers:
+            await asyncio.gather(*reads, return_exceptions=True)
+        raise
+
+
+class _HostArrays(ocp.type_handlers.NumpyHandler):
+    async def deserialize(self, *arguments: Any, **options: Any) -> Any:
+        return await _ending_all_reads(super().deserialize(*arguments, **options))
+
+
 class _PortableArrays(ocp.type_handlers.ArrayHandler):
+    async def deserialize(self, *arguments: Any, **options: Any) -> Any:
+        return await _ending_all_reads(super().deserialize(*arguments, **options))
+
     def typestr(self) -> str:
         """Labels sharded arrays as NumPy's, so that plain Orbax opens them on any machine."""
         return "np.ndarray"
@@ -150,7 +174,7 @@ def _tree_handler() -> ocp.PyTreeCheckpointHandler:
     )
     registry = handlers.create_type_handler_registry(
         (jax.Array, on_devices),
-        (np.ndarray, handlers.NumpyHandler(**no_copy)),
+        (np.ndarray, _HostArrays(**no_copy)),
         (np.number, handlers.ScalarHandler()),
     )
     # Each array gets a folder whose files are written once. Orbax's default, OCDBT, rewrites one

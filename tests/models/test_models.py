@@ -12,6 +12,7 @@ from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models.params.tree import flatten, param_shapes, parameter_count
 from vit_jax.ops import hardware
+from vit_jax.ops.cpu.chunks import map_over_chunks
 from vit_jax.weights.weights import Weights
 
 PARAMETERS = {
@@ -138,6 +139,28 @@ def test_chunking_changes_neither_outputs_nor_gradients(monkeypatch):
     assert hardware.chunk_count(4, 64 * 64) == 2
     for actual, expected in zip(run(), whole, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("batch", "chunks"), [(6, 3), (5, 1), (1, 1), (0, 1)])
+def test_a_cpu_infers_in_equal_chunks_that_are_large_enough(batch, chunks):
+    images, seen = np.arange(batch * 4.0).reshape(batch, 2, 2, 1), []
+
+    def function(chunk):
+        seen.append(len(chunk))
+        return [chunk, chunk.sum(axis=(1, 2, 3))]
+
+    same, sums = map_over_chunks(function, images, least_pixels=8)
+    assert seen == [batch // chunks]
+    np.testing.assert_array_equal(same, images)
+    np.testing.assert_array_equal(sums, images.sum(axis=(1, 2, 3)))
+
+
+def test_a_pvt_gives_the_same_logits_in_chunks(monkeypatch):
+    module, images = tiny_pvt("pvt_v2_b0", depths=(1, 0, 0, 0)), random_images(4, 32, 32)
+    monkeypatch.setattr(type(module), "cpu_chunk_pixels", 2 * 32 * 32)
+    model = vit_jax.Model(Weights(module, random_params(module), Preprocessing((32, 32))))
+    assert "scan" in str(jax.make_jaxpr(model)(images))
+    np.testing.assert_allclose(model(images), apply(module, images), atol=1e-5)
 
 
 def test_the_limit_on_a_chunk_changes_no_dropout_mask(monkeypatch):

@@ -12,6 +12,7 @@ from vit_jax.models import head
 from vit_jax.models.backbone import precision_of
 from vit_jax.models.params.tree import from_variables
 from vit_jax.ops import hardware
+from vit_jax.ops.cpu.chunks import map_over_chunks
 
 _HEAD_INPUT = "the head's input"  # Stands in for a method's name, since no model has this method.
 
@@ -39,6 +40,14 @@ def _jitted_apply(**compiler_options: str | int) -> Callable[..., Any]:
 
 
 def _apply(module: nn.Module, method: Any, variables: Any, *inputs: Array) -> Any:
+    call = functools.partial(_call, module, method, variables)
+    pixels = getattr(module, "cpu_chunk_pixels", None)
+    if pixels and inputs[0].ndim == 4:  # The model itself refuses any other shape.
+        return map_over_chunks(call, inputs[0], pixels)
+    return call(*inputs)
+
+
+def _call(module: nn.Module, method: Any, variables: Any, *inputs: Array) -> Any:
     if method == _HEAD_INPUT:
         return head.embed(module, from_variables(variables), *inputs)
     mode: Any = {} if method == "predict" else {"train": False}  # `predict` has no mode.

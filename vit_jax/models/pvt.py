@@ -126,6 +126,8 @@ class PyramidVisionTransformer(nn.Module):
     in_channels: int = 3
 
     default_preprocessing: ClassVar[Preprocessing] = PVT_AUTHORS
+    # With more, the first stage's maps outgrow a CPU's cache. With fewer, the last has few tokens.
+    cpu_chunk_pixels: ClassVar[int] = 4 * 224 * 224
 
     def __post_init__(self) -> None:
         for field in ("depths", "widths", "num_heads", "mlp_ratios", "sr_ratios"):

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from vit_jax.ops import hardware
 from vit_jax.ops.cpu import winograd
-from vit_jax.ops.derivatives import differentiable
-from vit_jax.ops.matmul import contract, matmul
+from vit_jax.ops.derivatives import differentiable, with_derivatives_of
+from vit_jax.ops.matmul import contract, has_wide_sums, matmul
 
 Pair = tuple[int, int]
 
@@ -32,14 +32,26 @@ def convolve(
         pads = jax.lax.padtype_to_pads(x.shape[1:3], window, stride, padding)
     else:
         pads = [(padding, padding)] * 2
-    overlaps = window != stride
-    if overlaps and hardware.platform() != "cpu":
-        return _xla_convolve(x, kernel, stride, pads, precision)
-    x = jnp.pad(x, ((0, 0), *pads, (0, 0)))
-    if overlaps:
-        patches = jnp.concatenate(shifted_maps(x, window, stride), axis=-1)
-    else:
+    by_xla = functools.partial(_xla_convolve, stride=stride, pads=pads, precision=precision)
+    by_matmul = functools.partial(_matmul_convolve, stride=stride, pads=pads, precision=precision)
+    if window == stride:
+        return by_matmul(x, kernel)
+    if hardware.platform() != "cpu":
+        return by_xla(x, kernel)
+    if precision != "float32" or has_wide_sums():
+        return by_matmul(x, kernel)
+    # In float32 only the gradient of XLA's convolution is slow, so inference can use it.
+    return with_derivatives_of(by_matmul, plain=by_xla)(x, kernel)
+
+
+def _matmul_convolve(
+    x: Array, kernel: Array, stride: Pair, pads: Sequence[Pair], precision: str
+) -> Array:
+    x, window = jnp.pad(x, ((0, 0), *pads, (0, 0))), (kernel.shape[0], kernel.shape[1])
+    if window == stride:
         patches = cut_patches(x, window)
+    else:
+        patches = jnp.concatenate(shifted_maps(x, window, stride), axis=-1)
     return matmul(patches, kernel.reshape(-1, kernel.shape[-1]), precision)
 
 

@@ -66,6 +66,27 @@ def differentiable(
     return function
 
 
+def with_derivatives_of(function: Rule, plain: Rule) -> Rule:
+    """Returns `function`, except that its equal `plain` runs wherever no derivative is wanted."""
+
+    def jvp(inputs: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+        nonzero = {n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+        return _jvp_of_some(function, inputs, nonzero)
+
+    result = jax.custom_jvp(lambda *inputs: plain(*inputs))
+    result.defjvp(jvp, symbolic_zeros=True)
+    return result
+
+
+def _jvp_of_some(function: Rule, inputs: Sequence[Array], tangents: dict[int, Array]) -> Any:
+    """Calls `jax.jvp` with tangents for some of the inputs, by index, and holds the rest fixed."""
+
+    def of_some(changed: dict[int, Array]) -> Array:
+        return function(*(changed.get(n, x) for n, x in enumerate(inputs)))
+
+    return jax.jvp(of_some, ({n: inputs[n] for n in tangents},), (tangents,))
+
+
 class _Linear(NamedTuple):
     """A linear map of tangents, which is the parameter of the primitive `_TANGENT`."""
 
@@ -89,11 +110,7 @@ def _transpose(cotangent: Any, *operands: Any, linear: _Linear) -> list[Array | 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, linear: _Linear) -> Any:
     """Skips operands with zero tangents: JAX 0.12 can't transpose a barrier that holds zeros."""
     nonzero = {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-
-    def push(changed: dict[int, Array]) -> Array:
-        return linear.push(*(changed.get(n, x) for n, x in enumerate(operands)))
-
-    return jax.jvp(push, ({n: operands[n] for n in nonzero},), (nonzero,))
+    return _jvp_of_some(linear.push, operands, nonzero)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], *, linear: _Linear) -> tuple[Array, int]:

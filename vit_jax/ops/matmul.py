@@ -21,15 +21,19 @@ def wide_sums(precision: str) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+def has_wide_sums() -> bool:
+    """Returns whether the caller is inside `wide_sums`."""
+    return jax.default_matmul_precision.value == _FLOAT64
+
+
 @functools.partial(jax.jit, static_argnames=("spec", "precision"), inline=True)  # Traces once.
 def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
     """Computes `einsum(spec, a, b)`. Every axis must appear in at least two of the three terms."""
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     if precision == "bfloat16":
         return _contract_bfloat16(a, b, spec)
-    wide = jax.default_matmul_precision.value == _FLOAT64
     # At the default precision, GPUs and TPUs round float32 operands to 10 and 7 bits.
-    return jnp.einsum(spec, a, b, precision=_FLOAT64 if wide else "highest")
+    return jnp.einsum(spec, a, b, precision=_FLOAT64 if has_wide_sums() else "highest")
 
 
 @hardware.replaceable

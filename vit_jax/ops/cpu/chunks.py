@@ -1,6 +1,10 @@
-"""Runs a wide layer on a few images at a time, so that its activations stay in a CPU's cache."""
+"""Runs a model or a layer on a few images at a time, so that a CPU's cache holds its arrays."""
+
+from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
+import jax
 from jaxtyping import Array
 
 from vit_jax.ops import hardware
@@ -24,3 +28,17 @@ def infer_in_chunks(layer: nn.Module, x: Array, values_per_image: int) -> Array:
     )
     _, y = loop(layer, None, x.reshape(chunks, -1, *x.shape[1:]))
     return y.reshape(len(x), *y.shape[2:])
+
+
+def map_over_chunks(function: Callable[[Array], Any], images: Array, least_pixels: int) -> Any:
+    """Returns `function(images)`, for a function whose outputs have one row for each image.
+
+    A CPU cuts the batch into as many equal chunks as it can, each of `least_pixels` or more.
+    """
+    batch, height, width, _ = images.shape
+    most = min(batch, batch * height * width // least_pixels) if hardware.platform() == "cpu" else 1
+    chunks = max((n for n in range(1, most + 1) if batch % n == 0), default=1)
+    if chunks == 1:
+        return function(images)
+    outputs = jax.lax.map(function, images.reshape(chunks, -1, *images.shape[1:]))
+    return jax.tree.map(lambda y: y.reshape(batch, *y.shape[2:]), outputs)

@@ -152,13 +152,17 @@ class Model:
         """
         return dict(jax.device_get(_attention_maps(self.module, self.variables, images, block)))
 
-    def export(self, path: PathLike, format: str, *, overwrite: bool = False) -> list[str]:
+    def export(
+        self, path: PathLike, format: str, *, overwrite: bool = False, filter: str | None = None
+    ) -> list[str]:
         """Writes the model for other programs, or refuses if they would get other outputs.
 
         Args:
           path: a file, or a folder for `timm` and `transformers`. It may be a `gs://` address.
           format: `npz`, `timm`, `transformers` or `onnx`.
           overwrite: whether to replace a file that is not an earlier export of this model.
+          filter: `bilinear` or `bicubic`, for `timm` or `transformers` to resize images with in
+            place of a filter that they lack. That changes some predictions.
 
         Returns:
           What the other program has to be told, such as to apply a sigmoid. It is logged too.
@@ -166,9 +170,11 @@ class Model:
         Example:
           >>> model.export("model.onnx", "onnx")
         """
-        from vit_jax.export import export
+        from vit_jax.export import export, with_filter
 
         weights = self.to_weights()
+        if filter:
+            weights = with_filter(weights, format, filter)
         return export(weights, format, locate(path), overwrite=overwrite, source=self.source)
 
     def detect(self, images: Images, sizes: ArrayLike | None = None) -> list[dict[str, np.ndarray]]:

@@ -64,7 +64,7 @@ def test_golden_cases_as_npz(reference, tmp_path, case):
 )
 def test_golden_cases_in_timm(reference, tmp_path, case):
     model, io = golden(reference, case)
-    model.export(tmp_path, "timm")
+    model.export(tmp_path, "timm", filter="bilinear" if "google" in case else None)
     np.testing.assert_allclose(in_timm(tmp_path)[1](io["image"]), io["logits"], 0, 1e-4)
 
 
@@ -182,8 +182,8 @@ def test_what_another_program_must_be_told_is_returned(tmp_path):
     assert loaded.preprocessing == model.preprocessing
     np.testing.assert_array_equal(loaded(images), model(images))
 
-    said = " ".join(model_of(module, GOOGLE_VIT).export(tmp_path / "timm", "timm"))
-    assert "no bilinear_aliased filter" in said
+    said = " ".join(model.export(tmp_path / "timm", "timm"))
+    assert "only at 16x16 px" in said
     assert said in (tmp_path / "timm" / "config.json").read_text()
 
 

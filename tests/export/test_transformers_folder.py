@@ -12,7 +12,7 @@ from tests.paths import ROOT
 from tests.samples import LABELS, model_of, read_results, tiny_pvt, tiny_resnet, tiny_vit
 from tests.twins import assert_close, peer
 from vit_jax import models
-from vit_jax.config.preprocessing import PVT_AUTHORS, Preprocessing
+from vit_jax.config.preprocessing import BIG_VISION, GOOGLE_VIT, PVT_AUTHORS, Preprocessing
 from vit_jax.errors import UserError
 
 PHOTO = Image.open(ROOT / "docs/attention.jpg").resize((90, 70))
@@ -77,6 +77,35 @@ def test_what_it_cannot_represent_is_refused(module, message, tmp_path):
     with pytest.raises(UserError, match=message):
         model_of(module).export(tmp_path / "out", "transformers")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("format", ["timm", "transformers"])
+@pytest.mark.parametrize("preprocessing", [GOOGLE_VIT, BIG_VISION])
+def test_a_filter_that_the_program_lacks_is_refused_until_it_is_replaced(
+    format, preprocessing, tmp_path
+):
+    model, out = model_of(tiny_vit(num_layers=1), preprocessing), tmp_path / "out"
+    with pytest.raises(UserError, match=rf"{preprocessing.filter}, which {format} lacks"):
+        model.export(out, format)
+    assert not out.exists()
+    model.export(out, format, filter="bicubic")
+    assert vit_jax.load(out).preprocessing.filter == "bicubic"
+    assert model.preprocessing.filter == preprocessing.filter
+
+
+def test_a_run_from_scratch_gives_our_logits_on_a_larger_image(
+    command, trained, tmp_path, monkeypatch
+):
+    flags = f"--model={trained}", f"--out={tmp_path}/out"
+    assert "applies only to" in command("export", *flags, "--format=onnx", "--filter=a").refusal()
+    assert command("export", *flags, "--format=transformers").status == 0
+    theirs, model = run_the_cards_code(tmp_path / "out", monkeypatch), vit_jax.load(trained)
+    assert_close(model(model.preprocess("photo.jpg")), theirs["outputs"].logits.detach())
+
+
+def test_a_run_stores_the_filter_that_it_is_given(train):
+    assert train("--config.pp.filter=area").status == 0
+    assert vit_jax.load(train.workdir).preprocessing.filter == "area"
 
 
 def test_the_card_has_the_runs_scores_and_no_local_path(command, trained, colours, tmp_path):

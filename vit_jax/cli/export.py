@@ -28,6 +28,7 @@ def run(arguments: Sequence[str]) -> None:
         ("format", None, "npz, timm, transformers or onnx."),
         ("out", None, "a file, or a folder for timm or transformers."),
         ("image_size", None, "SIDE or HEIGHTxWIDTH: for a dense model, the short side or canvas."),
+        ("filter", None, "bilinear or bicubic, if timm or transformers lacks the model's own."),
         ("int8", None, "the data set to calibrate and score an int8 model on."),
         ("calibration_split", "train", "the split that --int8 calibrates on."),
     ):
@@ -47,6 +48,8 @@ def run(arguments: Sequence[str]) -> None:
     check_destination(format, out, values.model, overwrite=values.overwrite)
     if values.int8 is not None and (format != "onnx" or not values.int8):
         raise UserError("--int8 takes the name of a data set, and needs --format=onnx.")
+    if values.int8 and values.filter:
+        raise UserError("--filter has no effect with --int8; leave it out.")
     for name in ("split", "calibration_split", "max_score_drop"):
         if values[name].present and not values.int8:
             raise UserError(f"--{name} has no effect; it needs --int8.")
@@ -62,7 +65,7 @@ def run(arguments: Sequence[str]) -> None:
         if values.int8:
             _export_int8(values, model, out)
         else:
-            model.export(out, format, overwrite=values.overwrite)
+            model.export(out, format, overwrite=values.overwrite, filter=values.filter)
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     _LOG.info("Wrote %s.", out)

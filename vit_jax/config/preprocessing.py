@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 
 from vit_jax.errors import UserError
 
-FILTERS = ("bilinear", "bicubic", "bilinear_aliased", "area")
+PILLOW_FILTERS = ("bilinear", "bicubic")  # timm and transformers resize only with these.
+FILTERS = (*PILLOW_FILTERS, "bilinear_aliased", "area")
 BACKGROUNDS = {"white": 255, "grey": 128, "black": 0, "none": None}
 
 
@@ -133,6 +134,7 @@ class Preprocessing:
 
 
 GOOGLE_VIT = Preprocessing()
+FROM_SCRATCH = Preprocessing(filter="bilinear")
 BIG_VISION = Preprocessing(squash=False, crop_fraction=0.875, filter="area")
 PVT_AUTHORS = Preprocessing(
     squash=False,

@@ -141,6 +141,7 @@ class ImageSettings:
     squash_eval: bool = False
     full_decode: bool = False
     crop_fraction: Fraction | None = None
+    filter: Literal["bilinear", "bicubic", "bilinear_aliased", "area"] | None = None
     resize_on_host: bool = False
     validation: str | None = None
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from vit_jax.config.preprocessing import PILLOW_FILTERS
 from vit_jax.errors import UserError
 from vit_jax.export import card, npz, timm_folder, transformers_folder
 from vit_jax.export.onnx import writer as onnx_writer
@@ -61,6 +62,17 @@ def export(
     for warning in warnings:
         _LOG.warning("%s", warning)
     return warnings
+
+
+def with_filter(weights: Weights, format: str, filter: str) -> Weights:
+    """Returns the weights with another resize filter, for a format that lacks their own."""
+    if format not in _FILES or filter not in PILLOW_FILTERS:
+        raise UserError(
+            f"--filter must be {' or '.join(PILLOW_FILTERS)}, and applies only to the formats "
+            f"{' and '.join(_FILES)}."
+        )
+    preprocessing = dataclasses.replace(weights.preprocessing, filter=filter)
+    return dataclasses.replace(weights, preprocessing=preprocessing)
 
 
 def plain_weights(weights: Weights) -> Weights:

@@ -108,7 +108,7 @@ def _origin(record: dict[str, Any], source: str | None) -> tuple[str | None, str
 
 def _scores(results: dict[str, Any]) -> str:
     if not (names := [name for name in _SCORES if name in results]):
-        return "No score was recorded for exactly these weights at this image size."
+        return "No score was recorded for exactly these weights with this preprocessing."
     count, intervals = results["examples"], results.get("intervals", {})
     lines = ["| Score | Value | 95% interval |", "|---|---|---|"]
     for name in names:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from vit_jax import models
+from vit_jax.config.preprocessing import PILLOW_FILTERS
 from vit_jax.data.dense.canvas import Size
 from vit_jax.errors import NotFiniteOutputError, UserError
 from vit_jax.models import advice
@@ -37,6 +38,17 @@ def require_builtin_model(weights: Weights, format: str) -> None:
         raise UserError(
             f"The {format} format can't hold the code of a {describe_type(weights.module)}; "
             "use onnx."
+        )
+
+
+def require_pillow_filter(weights: Weights, reader: str) -> None:
+    """Refuses a model whose images the `reader` can't resize as its training did."""
+    if (name := weights.preprocessing.filter) not in PILLOW_FILTERS:
+        raise UserError(
+            f"This model's images are resized with the filter {name}, which {reader} lacks, so "
+            "some predictions would change there. To accept that, add --filter=bilinear, and score "
+            "the exported folder with `vit-jax eval`. To avoid it, use --format=onnx, or train a "
+            "classifier with --config.pp.filter=bilinear."
         )
 
 

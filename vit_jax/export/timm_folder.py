@@ -38,7 +38,7 @@ def write(weights: Weights, path: Path) -> list[str]:
     pretrained = {
         "input_size": [len(pp.mean), *pp.size],
         "fixed_input_size": is_vit or is_tnt,
-        "interpolation": "bicubic" if pp.filter == "bicubic" else "bilinear",
+        "interpolation": pp.filter,
         "crop_pct": pp.crop_fraction,
         "crop_mode": "squash" if pp.squash else "center",
         "mean": pp.mean,
@@ -57,11 +57,7 @@ def write(weights: Weights, path: Path) -> list[str]:
     }
     in_timm = (tnt if is_tnt else layout).read_timm(arrays, config, {})
     fidelity.require_close_numerics(weights, in_timm.module, "timm", "--format=onnx")
-    if pp.filter != in_timm.preprocessing.filter:
-        warnings.append(
-            f"timm has no {pp.filter} filter, so it will resize images with its antialiased "
-            "bilinear one, and an image that it shrinks will be smoother."
-        )
+    fidelity.require_pillow_filter(weights, "timm")
     warnings += fidelity.usage_warnings(weights)
     pretrained["description"] = " ".join(["Exported by vit_jax.", *warnings])
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from PIL import Image
 
 from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.export import fidelity
@@ -16,7 +17,6 @@ from vit_jax.weights.formats.transformers.config_json import PROBLEMS
 from vit_jax.weights.weights import Weights
 
 FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
-_PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3}
 
 
 def write(weights: Weights, path: Path) -> list[str]:
@@ -27,6 +27,7 @@ def write(weights: Weights, path: Path) -> list[str]:
         weights = adapt.with_image_size(weights, pp.size)  # transformers has one size.
     stored, warnings = fidelity.with_position_table(weights)
     config, arrays, class_prefix = convert(stored)
+    fidelity.require_pillow_filter(weights, "transformers")
 
     kind = "ForSemanticSegmentation" if is_dense(module) else "ForImageClassification"
     config["architectures"] = [class_prefix + (kind if module.num_classes else "Model")]
@@ -55,7 +56,8 @@ def _processor(pp: Preprocessing, module: Any) -> dict[str, Any]:
     settings = {
         **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True),
         **{"image_mean": pp.mean, "image_std": pp.std, "rescale_factor": 1 / 255},
-        **{"resample": _PILLOW_FILTERS.get(pp.filter, 2), "do_convert_rgb": pp.channels == 3},
+        "resample": Image.Resampling[pp.filter.upper()].value,
+        "do_convert_rgb": pp.channels == 3,
     }
     size = {"height": pp.size[0], "width": pp.size[1]}
     if is_dense(module):
@@ -79,11 +81,6 @@ def _processor(pp: Preprocessing, module: Any) -> dict[str, Any]:
 def _resizing_warnings(pp: Preprocessing, is_segmenter: bool) -> list[str]:
     """Returns a warning for each way in which the processor's pixels will differ from ours."""
     warnings = []
-    if pp.filter not in _PILLOW_FILTERS:
-        warnings.append(
-            f"transformers has no {pp.filter} filter, so it will resize images with its "
-            "antialiased bilinear one, and an image that it shrinks will be smoother."
-        )
     if is_segmenter and not pp.exact_size:
         warnings.append(
             "transformers will not stretch an image's sides to multiples of 32, nor pad it, so its "

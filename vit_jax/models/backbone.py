@@ -21,7 +21,7 @@ from typing import Any
 
 import flax.linen as nn
 
-from vit_jax.config.preprocessing import GOOGLE_VIT, Preprocessing
+from vit_jax.config.preprocessing import FROM_SCRATCH, Preprocessing
 from vit_jax.errors import UserError
 
 Size = tuple[int, int]
@@ -83,7 +83,7 @@ def channels_of(module: nn.Module) -> int:
 
 def default_preprocessing(module: nn.Module) -> Preprocessing:
     """Returns the model's own preprocessing, or else the whole image with pixels in [-1, 1]."""
-    return getattr(backbone_of(module), "default_preprocessing", GOOGLE_VIT)
+    return getattr(backbone_of(module), "default_preprocessing", FROM_SCRATCH)
 
 
 def require_maps(module: nn.Module) -> None:

@@ -44,7 +44,7 @@ CROP_KEYS = frozenset(
     {
         *("pp.augment", "pp.resize", "pp.min_area", "pp.squash_eval", "pp.crop_fraction"),
         *("pp.resize_on_host", "aug.repeats", "cache_mb", "stream_window", "fewshot.", "problem"),
-        *TABLE_KEYS,
+        *("pp.filter", *TABLE_KEYS),
     }
 )
 
@@ -265,7 +265,8 @@ def _with_any_text_head(
 
 
 def fitted_preprocessing(preprocessing: Preprocessing, pp: ImageSettings) -> Preprocessing:
-    """Returns the weights' own preprocessing, with the run's image size and evaluation crop."""
+    """Returns the weights' own preprocessing, with the run's image size, filter and crop."""
+    preprocessing = dataclasses.replace(preprocessing, filter=pp.filter or preprocessing.filter)
     if pp.crop:
         preprocessing = dataclasses.replace(preprocessing, size=(pp.crop, pp.crop))
     _check_resize(pp.resize, max(preprocessing.size))

@@ -32,7 +32,8 @@ def assert_same_with_gradients(ours, plain, inputs, tolerance=1e-5):
 
     def run(function, *inputs):
         output, backward = jax.vjp(function, *inputs)
-        return output, *backward(normal(output.shape)[0])
+        # With no derivative wanted, some functions take another path.
+        return function(*inputs), output, *backward(normal(output.shape)[0])
 
     results = (jax.jit(run, static_argnums=0)(function, *inputs) for function in (ours, plain))
     for actual, expected in zip(*results, strict=True):

@@ -70,6 +70,20 @@ def test_the_best_step_is_chosen_on_validation_whatever_the_test_labels(train, d
     np.testing.assert_equal(params_of(best), chosen)
 
 
+def test_a_step_replaces_the_start_only_if_it_wins_enough_resamples(train, monkeypatch):
+    flags = "--config.keep_best=top1", "--config.restore_best", "--config.validate_every=12"
+    chosen = []
+    for confidence in (0.75, 0.8):
+        start_and_end = iter([[0.5] * 4, [0.6, 0.6, 0.6, 0.4]])
+        monkeypatch.setattr(
+            "vit_jax.training.best.resampled_scores", lambda _, x=start_and_end: {"top1": next(x)}
+        )
+        assert train(*flags, f"--config.best_confidence={confidence}").status == 0
+        chosen.append(read_results(train.workdir)["best_step"])
+        shutil.rmtree(train.workdir)
+    assert chosen == [12, 0]
+
+
 def test_a_run_out_of_patience_ends_and_stays_ended(train, data, monkeypatch):
     flags = [misleading(data), *KEEP, "--config.patience=2"]
 

@@ -47,6 +47,8 @@ def test_boxes_and_masks_from_a_file(tmp_path):
     outputs = theirs(**processor(Image.fromarray(photo), return_tensors="pt"))
     (wanted,) = processor.post_process_object_detection(outputs, 0, [(96, 144)])
     found = model.predict(photo, min_score=0)[0]["detections"]
+    (nothing,) = model.predict(photo, min_score=1)
+    assert nothing["detections"] == [] and nothing["closest"]["box"] == found[0]["box"]
     assert_close([x["score"] for x in found], wanted["scores"])
     assert [x["index"] for x in found] == wanted["labels"].tolist()
     assert_close(np.array([x["box"] for x in found]) / 144, wanted["boxes"] / 144)

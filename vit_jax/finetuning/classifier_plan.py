@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,50 +33,40 @@ _EPOCHS, _USUAL_STEPS = 10, 200  # A run needs no more than the longer of these.
 _WANTED_EPOCHS = 8  # Small images are enlarged only as far as leaves time for so many.
 _SIDES = (224, 192, 160, 128, 96)
 _CROP_KEYS = {"pp.augment", "pp.min_area", "pp.resize", "pp.crop_fraction", "pp.squash_eval"}
+_STEP_KEYS = {"total_steps", "epochs", "base_lr", "sweep", "keep_best"}  # They ask for steps.
 _ENOUGH_TO_PROBE = 1500  # Images. Beyond that, larger images help a probe more than more images.
 _LARGEST_PROBE = 1_000_000  # Images times outputs. Fitting more takes minutes.
+
+
+class _Allowance(NamedTuple):
+    """What there is time for.
+
+    Attributes:
+      side: the side of the model's input, in pixels.
+      passes: forward passes of one image each, once the scoring has been paid for.
+      probed: the images that the head's linear probe is fitted to, or 0 if it can't be fitted.
+      draws: the images that the training steps have time for, counting repeats.
+      only_probes: whether the probe alone makes better use of the time than fine-tuning.
+    """
+
+    side: int
+    passes: float
+    probed: int
+    draws: float
+    only_probes: bool
 
 
 def plan(situation: Situation) -> Plan:
     """Returns the plan for a classifier."""
     given, data, weights = situation.given, situation.data, situation.weights
     images, problem = data.train.size, problem_of(data.dataset)
-    cost = functools.cache(functools.partial(_image_cost, weights.module))
-    sides = [given["pp.crop"]] if given.get("pp.crop") else _image_sides(situation)
-    needed = _WANTED_EPOCHS * budget.TRAINING_COST * images
-    side = next((x for x in sides if needed * cost(x) <= situation.work), sides[-1])
-
-    def passes_at(side: int, speed_up: float = 1.0) -> float:
-        """Returns the forward passes, of one image each, that scoring leaves time for."""
-        return speed_up * situation.work / cost(side) - data.test.size
-
-    passes = passes_at(side)
-    most_probed = min(images, max(_LARGEST_PROBE // len(data.classes), 1000), 2 * _LARGE)
-    probed = most_probed
-    if probed > passes:  # There is no time to see every image even once.
-        probed = int(min(probed, max(passes / 2, 5 * len(data.classes))))
-    # The number of images that the training steps have time for, counting repeats.
-    draws = max(passes - probed, 0) / budget.TRAINING_COST
-    can_probe = can_scale_head(models.with_fields(weights.module, num_classes=2), (side, side))
-    asks_for_steps = given.keys() & {"total_steps", "epochs", "base_lr", "sweep", "keep_best"}
-    # Less than an epoch of fine-tuning gains less than a validation split would cost the probe.
-    only_probes = can_probe and probed == images and draws < images
-
-    # A short fine-tuning on small images gains less than a probe does from larger ones.
-    is_short = draws < min(_USUAL_STEPS * 32, (_WANTED_EPOCHS - 1) * images)
-    enough = min(most_probed, max(_ENOUGH_TO_PROBE, 10 * len(data.classes)))
-    speed_up = budget.probing_speed_up(situation.settings.precision)
-    larger = [x for x in sides if x > side and passes_at(x, speed_up) >= enough]
-    is_free = not (asks_for_steps or given.keys() & {"head_shots", "probe_images"})
-    if can_probe and is_short and larger and is_free and given.get("method", "linear") == "linear":
-        side, only_probes = larger[0], True
-        probed = int(min(most_probed, passes_at(side, speed_up)))
+    side, passes, probed, draws, only_probes = _share_time(situation)
     method = given.get("method", "linear" if only_probes else "full")
 
     wanted = 16 if images < _SMALL else 32 if images < _LARGE else 64
     batch = given.get("batch") or budget.whole_batch(wanted, situation.settings)
     keys = optimizer_keys(situation, method, batch, _HEAD_LR)
-    keys |= {"pp.crop": side, "pp.min_area": 1.0, "probe_images": probed if can_probe else 0}
+    keys |= {"pp.crop": side, "pp.min_area": 1.0, "probe_images": probed}
     if not given.keys() & {"pp.resize", "pp.crop_fraction"}:
         keys["pp.squash_eval"] = True  # A crop could cut off what the label is about.
     can_read = weights.text and problem == "single_label" and zero_shot.are_words(data.classes)
@@ -86,7 +77,7 @@ def plan(situation: Situation) -> Plan:
     if problem == "single_label" and _differ_only_by_chance(_class_sizes(situation)):
         keys["class_balance"] = "logits"
     is_all_probed = keys["probe_images"] == images or (only_probes and keys["probe_images"])
-    if method == "linear" and is_all_probed and not asks_for_steps:
+    if method == "linear" and is_all_probed and not given.keys() & _STEP_KEYS:
         # The probe is the whole model. A run needs a step, so it takes one that changes nothing.
         return Plan(keys | {"base_lr": 0.0}, 1, checks_mirror=False, takes_steps=False)
 
@@ -104,6 +95,39 @@ def plan(situation: Situation) -> Plan:
     checks_mirror = mirroring.sample_size(len(data.classes), images) < passes / 8
     checks_crops = can_overfit and not given.keys() & _CROP_KEYS
     return Plan(keys, steps, checks_mirror, checks_crops)
+
+
+def _share_time(situation: Situation) -> _Allowance:
+    """Chooses the image size, and divides the time between the probe and the training steps."""
+    given, data, module = situation.given, situation.data, situation.weights.module
+    images, cost = data.train.size, functools.cache(functools.partial(_image_cost, module))
+    sides = [given["pp.crop"]] if given.get("pp.crop") else _image_sides(situation)
+    needed = _WANTED_EPOCHS * budget.TRAINING_COST * images
+    side = next((x for x in sides if needed * cost(x) <= situation.work), sides[-1])
+
+    def passes_at(side: int, speed_up: float = 1.0) -> float:
+        return speed_up * situation.work / cost(side) - data.test.size
+
+    passes = passes_at(side)
+    probed = most_probed = min(images, max(_LARGEST_PROBE // len(data.classes), 1000), 2 * _LARGE)
+    if probed > passes:  # There is no time to see every image even once.
+        probed = int(min(probed, max(passes / 2, 5 * len(data.classes))))
+    draws = max(passes - probed, 0) / budget.TRAINING_COST
+    if not can_scale_head(models.with_fields(module, num_classes=2), (side, side)):
+        return _Allowance(side, passes, 0, draws, only_probes=False)
+
+    # A short fine-tuning on small images gains less than a probe does from larger ones.
+    is_short = draws < min(_USUAL_STEPS * 32, (_WANTED_EPOCHS - 1) * images)
+    enough = min(most_probed, max(_ENOUGH_TO_PROBE, 10 * len(data.classes)))
+    speed_up = budget.probing_speed_up(situation.settings.precision)
+    larger = [x for x in sides if x > side and passes_at(x, speed_up) >= enough]
+    is_free = not given.keys() & {*_STEP_KEYS, "head_shots", "probe_images"}
+    if is_short and larger and is_free and given.get("method", "linear") == "linear":
+        probed = int(min(most_probed, passes_at(larger[0], speed_up)))
+        return _Allowance(larger[0], passes, probed, draws, only_probes=True)
+
+    # Less than an epoch of fine-tuning gains less than a validation split would cost the probe.
+    return _Allowance(side, passes, probed, draws, only_probes=probed == images and draws < images)
 
 
 def _class_sizes(situation: Situation) -> Sequence[int] | None:

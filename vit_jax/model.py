@@ -170,12 +170,10 @@ class Model:
         Example:
           >>> model.export("model.onnx", "onnx")
         """
-        from vit_jax.export import export, with_filter
+        from vit_jax.export import export
 
-        weights = self.to_weights()
-        if filter:
-            weights = with_filter(weights, format, filter)
-        return export(weights, format, locate(path), overwrite=overwrite, source=self.source)
+        weights, out = self.to_weights(), locate(path)
+        return export(weights, format, out, overwrite=overwrite, source=self.source, filter=filter)
 
     def detect(self, images: Images, sizes: ArrayLike | None = None) -> list[dict[str, np.ndarray]]:
         """Finds objects in normalised images. For files, use `predict`.

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import yaml
-from PIL import Image
+from PIL import ExifTags, Image
 
 import vit_jax
 from tests.paths import ROOT
@@ -22,10 +22,10 @@ DINO = {"num_layers": 1, "layer_scale": 1.0, "mlp_dim": 32}
 slow = pytest.mark.slow
 
 
-def run_the_cards_code(folder, monkeypatch):
+def run_the_cards_code(folder, monkeypatch, photo=PHOTO, **saving):
     peer("transformers")
     monkeypatch.chdir(folder.parent)
-    PHOTO.save("photo.jpg")
+    photo.save("photo.jpg", **saving)
     (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
     exec(code.replace("FOLDER", folder.name), names := {})
     return names
@@ -35,6 +35,7 @@ def run_the_cards_code(folder, monkeypatch):
     "module",
     [
         tiny_vit(num_layers=1),
+        tiny_vit(num_layers=1, classifier="gap"),
         tiny_vit(**DINO, registers=2),
         pytest.param(
             tiny_vit(**DINO | {"mlp_dim": 24}, swiglu=True, classifier="token_gap"), marks=slow
@@ -49,6 +50,25 @@ def test_transformers_gives_our_logits_from_a_file(module, tmp_path, monkeypatch
     theirs = run_the_cards_code(tmp_path / "out", monkeypatch)
     assert_close(model(model.preprocess("photo.jpg")), theirs["outputs"].logits.detach())
     assert tuple(theirs["model"].config.id2label.values()) == LABELS
+    loaded = vit_jax.load(tmp_path / "out")
+    assert_close(loaded(loaded.preprocess("photo.jpg")), theirs["outputs"].logits.detach())
+
+
+@pytest.mark.parametrize("format", ["timm", "transformers"])
+@pytest.mark.parametrize("background", [255, 128])
+def test_the_cards_code_reads_a_turned_and_transparent_image_as_we_do(
+    format, background, tmp_path, monkeypatch
+):
+    peer(format)
+    preprocessing = Preprocessing(filter="bilinear", background=background)
+    model = model_of(tiny_vit(num_layers=1, gelu="exact"), preprocessing)
+    model.export(tmp_path / "out", format)
+    photo, exif = PHOTO.convert("RGBA"), Image.Exif()
+    photo.paste((0, 0, 0, 0), (0, 0, 40, 30))
+    exif[ExifTags.Base.Orientation] = 6
+    theirs = run_the_cards_code(tmp_path / "out", monkeypatch, photo, format="PNG", exif=exif)
+    logits = getattr(theirs["outputs"], "logits", theirs["outputs"])
+    assert_close(model(model.preprocess("photo.jpg")), logits.detach())
 
 
 @slow
@@ -67,7 +87,7 @@ def test_a_segformer_on_our_pvt_v2_keeps_its_logits_despite_other_epsilons(tmp_p
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (tiny_vit(classifier="gap"), "classifier=gap"),
+        (tiny_vit(classifier="gap", class_token=True), "classifier=gap"),
         (tiny_vit(position_embedding="rotary"), "rotary"),
         (tiny_vit(layer_scale=1.0), "mlp_dim=24"),
         (tiny_resnet(), "a ResNet"),
@@ -88,7 +108,10 @@ def test_a_filter_that_the_program_lacks_is_refused_until_it_is_replaced(
     with pytest.raises(UserError, match=rf"{preprocessing.filter}, which {format} lacks"):
         model.export(out, format)
     assert not out.exists()
+    with pytest.raises(UserError, match="not 'Bicubic'"):
+        model.export(out, format, filter="Bicubic")
     model.export(out, format, filter="bicubic")
+    assert f"resize filter {preprocessing.filter}" in (out / "README.md").read_text()
     assert vit_jax.load(out).preprocessing.filter == "bicubic"
     assert model.preprocessing.filter == preprocessing.filter
 
@@ -97,7 +120,8 @@ def test_a_run_from_scratch_gives_our_logits_on_a_larger_image(
     command, trained, tmp_path, monkeypatch
 ):
     flags = f"--model={trained}", f"--out={tmp_path}/out"
-    assert "applies only to" in command("export", *flags, "--format=onnx", "--filter=a").refusal()
+    needless = command("export", *flags, "--format=timm", "--filter=bicubic")
+    assert "keeps the model's filter, bilinear" in needless.refusal()
     assert command("export", *flags, "--format=transformers").status == 0
     theirs, model = run_the_cards_code(tmp_path / "out", monkeypatch), vit_jax.load(trained)
     assert_close(model(model.preprocess("photo.jpg")), theirs["outputs"].logits.detach())

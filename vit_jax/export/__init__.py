@@ -43,36 +43,36 @@ def export(
     *,
     overwrite: bool = False,
     source: str | None = None,
+    filter: str | None = None,
 ) -> list[str]:
     """Writes the whole export, or nothing. Logs and returns what other programs must be told.
 
     `source` is the name that the weights were loaded from. `destination` explains its use.
+    `filter` replaces a resize filter that timm or transformers lacks.
     """
+    own_filter = weights.preprocessing.filter
+    if filter is not None:
+        weights = _with_filter(weights, format, filter)
     if format in ("npz", "timm") and is_dense(weights.module):
         raise UserError(
             f"These weights are a {type(weights.module).__name__}, and the {format} format needs "
             "a classifier's; use onnx."
         )
-    if weights.preprocessing.channels in (1, 3):  # No format can hold an unknown preprocessing.
+    # This refuses weights whose image processor we could not read, since no format can hold that.
+    if weights.preprocessing.channels in (1, 3):
         weights.preprocessing.require_rgb_or_grey()
     with destination(format, path, source or weights, overwrite=overwrite) as scratch:
         warnings = FORMATS[format](plain_weights(weights), scratch)
+        if filter not in (None, own_filter):
+            warnings.append(
+                f"The model was trained with the resize filter {own_filter}. This export uses "
+                f"{filter}, which changes some predictions."
+            )
         if format in _FILES:
             card.write_card(scratch, weights, format, source, warnings)
     for warning in warnings:
         _LOG.warning("%s", warning)
     return warnings
-
-
-def with_filter(weights: Weights, format: str, filter: str) -> Weights:
-    """Returns the weights with another resize filter, for a format that lacks their own."""
-    if format not in _FILES or filter not in PILLOW_FILTERS:
-        raise UserError(
-            f"--filter must be {' or '.join(PILLOW_FILTERS)}, and applies only to the formats "
-            f"{' and '.join(_FILES)}."
-        )
-    preprocessing = dataclasses.replace(weights.preprocessing, filter=filter)
-    return dataclasses.replace(weights, preprocessing=preprocessing)
 
 
 def plain_weights(weights: Weights) -> Weights:
@@ -115,6 +115,17 @@ def check_destination(format: str, path: Location, source: str, *, overwrite: bo
 
 class _CheckedError(Exception):
     """Leaves a `destination` without publishing or removing anything."""
+
+
+def _with_filter(weights: Weights, format: str, filter: str) -> Weights:
+    """Returns the weights with another resize filter, if the format lacks their own."""
+    own = weights.preprocessing.filter
+    if filter not in PILLOW_FILTERS:
+        raise UserError(f"--filter must be {' or '.join(PILLOW_FILTERS)}, not {filter!r}.")
+    if filter != own and (format not in ("timm", "transformers") or own in PILLOW_FILTERS):
+        raise UserError(f"The {format} format keeps the model's filter, {own}; leave --filter out.")
+    preprocessing = dataclasses.replace(weights.preprocessing, filter=filter)
+    return dataclasses.replace(weights, preprocessing=preprocessing)
 
 
 def _digest(source: str | Weights) -> str:

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from vit_jax.config.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.io import storage
 from vit_jax.io.files import read_json
@@ -26,17 +27,19 @@ _TASKS = {
     "regression": "estimates values from an image. Its outputs are in the targets' own units",
 }
 _LOAD_WITH_TIMM = """import timm
-from PIL import Image
+from PIL import Image, ImageOps
 
+{open_image}
 model = timm.create_model("local-dir:FOLDER", pretrained=True).eval()  # Or "hf-hub:OWNER/NAME".
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-outputs = model(transform(Image.open("photo.jpg").convert("{mode}"))[None])"""
-_LOAD_WITH_TRANSFORMERS = """from PIL import Image
+outputs = model(transform(image)[None])"""
+_LOAD_WITH_TRANSFORMERS = """from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, {auto}
 
+{open_image}
 model = {auto}.from_pretrained("FOLDER")  # Or "OWNER/NAME".
 processor = AutoImageProcessor.from_pretrained("FOLDER", backend="pil")
-outputs = model(**processor(Image.open("photo.jpg").convert("{mode}"), return_tensors="pt"))"""
+outputs = model(**processor(image, return_tensors="pt"))"""
 
 
 def write_card(
@@ -56,7 +59,7 @@ def write_card(
     elif not module.num_classes:
         task, tag, auto = "gives the features of an image", "image-feature-extraction", ""
     code = _LOAD_WITH_TIMM if format == "timm" else _LOAD_WITH_TRANSFORMERS
-    code = code.format(auto=f"AutoModel{auto}", mode="L" if pp.channels == 1 else "RGB")
+    code = code.format(auto=f"AutoModel{auto}", open_image=_code_to_open_image(pp))
 
     header = [f"library_name: {format}", f"pipeline_tag: {tag}", "tags: [vit_jax]"]
     header += [f"base_model: {base}"] if base else []
@@ -74,6 +77,16 @@ def write_card(
         names = ", ".join(map(as_markdown, weights.labels))
         parts.append(f"## Outputs\n\nIn order, they are: {names}.")
     (folder / CARD).write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8", "backslashreplace")
+
+
+def _code_to_open_image(pp: Preprocessing) -> str:
+    """Returns lines that read a file as we do: turned upright, and laid on any background."""
+    lines = ['image = ImageOps.exif_transpose(Image.open("photo.jpg"))']
+    if pp.background is not None:
+        lines.append(f'background = Image.new("RGBA", image.size, {(pp.background,) * 3})')
+        lines.append('image = Image.alpha_composite(background, image.convert("RGBA"))')
+    lines.append(f'image = image.convert("{"L" if pp.channels == 1 else "RGB"}")')
+    return "\n".join(lines)
 
 
 def _run_of(weights: Weights, source: str | None) -> tuple[dict[str, Any], dict[str, Any]]:

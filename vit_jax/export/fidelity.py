@@ -25,7 +25,8 @@ TOLERANCE = 1e-2
 
 # The fields that other programs can't set, and may have other values for.
 NUMERICS = ("gelu", "norm_eps", "patch_norm_eps", "reduction_norm_eps", "resnet_numerics")
-# The fields that matter only to initialisation or training, or that every format holds.
+# The fields that matter only to initialisation or training, or that every format holds. Each
+# format's writer accepts any value of these.
 ALWAYS_EXPORTABLE = {
     *("num_classes", "in_channels", "position_resize", "head_bias_init", "precision", "remat"),
     *("scan_layers", "dropout_rate", "attention_dropout_rate", "drop_path_rate", "patch_drop_rate"),
@@ -46,9 +47,10 @@ def require_pillow_filter(weights: Weights, reader: str) -> None:
     if (name := weights.preprocessing.filter) not in PILLOW_FILTERS:
         raise UserError(
             f"This model's images are resized with the filter {name}, which {reader} lacks, so "
-            "some predictions would change there. To accept that, add --filter=bilinear, and score "
-            "the exported folder with `vit-jax eval`. To avoid it, use --format=onnx, or train a "
-            "classifier with --config.pp.filter=bilinear."
+            "some predictions would change there. To accept that, add --filter=bilinear, or "
+            "filter='bilinear' in Python, and score the export with `vit-jax eval --model=FOLDER "
+            "--dataset=DATA`. To avoid it, use --format=onnx, or train a classifier with "
+            "--config.pp.filter=bilinear."
         )
 
 
@@ -122,7 +124,7 @@ def usage_warnings(weights: Weights) -> list[str]:
     if pp.background is not None:
         warnings.append(
             f"Lay transparent images on the grey level {pp.background}, of 255; other programs "
-            "drop their transparency."
+            "may drop their transparency."
         )
     if pp.levels is not None:
         warnings.append(

@@ -16,7 +16,8 @@ from vit_jax.weights import adapt, seen_files
 from vit_jax.weights.formats.transformers.config_json import PROBLEMS
 from vit_jax.weights.weights import Weights
 
-FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
+_CONFIG, _ARRAYS, _PROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
+FILES = (_CONFIG, _ARRAYS, _PROCESSOR)
 
 
 def write(weights: Weights, path: Path) -> list[str]:
@@ -41,14 +42,12 @@ def write(weights: Weights, path: Path) -> list[str]:
         arrays = {x if x.startswith(heads) else f"{prefix}.{x}": y for x, y in arrays.items()}
 
     path.mkdir(exist_ok=True)
-    write_json(path / FILES[0], config)
+    write_json(path / _CONFIG, config)
     metadata = {"format": "pt", **(seen_files.safetensors_metadata(weights.seen) or {})}
     contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    (path / FILES[1]).write_bytes(safetensors.numpy.save(contiguous, metadata))
-    write_json(path / FILES[2], _processor(pp, module))
-    # The processor lays transparent images on white by itself.
-    usage = [x for x in fidelity.usage_warnings(weights) if "grey level 255" not in x]
-    return warnings + _resizing_warnings(pp, is_dense(module)) + usage
+    (path / _ARRAYS).write_bytes(safetensors.numpy.save(contiguous, metadata))
+    write_json(path / _PROCESSOR, _processor(pp, module))
+    return warnings + _resizing_warnings(pp, is_dense(module)) + fidelity.usage_warnings(weights)
 
 
 def _processor(pp: Preprocessing, module: Any) -> dict[str, Any]:
@@ -87,6 +86,7 @@ def _resizing_warnings(pp: Preprocessing, is_segmenter: bool) -> list[str]:
             "label maps will differ slightly."
         )
     margins = [pp.side_before_crop(side) - side for side in pp.size]
+    # We round half of the margin to an even number, which is upwards for margins of 3, 7, 11...
     may_shift = not pp.squash or any(margin % 4 == 3 for margin in margins)
     if not is_segmenter and may_shift and not pp.round_down:
         warnings.append(

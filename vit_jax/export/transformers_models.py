@@ -56,7 +56,7 @@ def convert(weights: Weights) -> Converted:
 
 def cannot_hold(what: str) -> UserError:
     """Returns the error for a model that transformers can't build."""
-    return UserError(f"The transformers format can't hold {what}; try timm or onnx.")
+    return UserError(f"The transformers format can't hold {what}; use onnx, or see docs/export.md.")
 
 
 def _require_only(module: Any, free: set[str], kind: str) -> None:
@@ -94,8 +94,13 @@ def _with_one_prefix_row(module: models.VisionTransformer, params: Params) -> Ar
 
 
 def _vit(module: models.VisionTransformer, params: Params) -> Converted:
-    _require_only(module, _FREE_IN_VIT, "ViT")
     config = _vit_config(module) | {"model_type": "vit", "intermediate_size": module.mlp_dim}
+    if module.classifier == "gap" and not module.prefix_tokens:
+        # transformers' ViT always has a class token. Its I-JEPA is the same model without one.
+        _require_only(module, _FREE_IN_VIT | {"classifier"}, "ViT")
+        arrays = torch_layout.state_dict(params, vit.VIT_NAMES)
+        return Converted(config | {"model_type": "ijepa"}, arrays, "IJepa")
+    _require_only(module, _FREE_IN_VIT, "ViT")
     flat = _with_one_prefix_row(module, params)
     return Converted(config, torch_layout.state_dict(nest(flat), vit.VIT_NAMES), "ViT")
 

@@ -11,7 +11,7 @@ Each of these optional members enables more:
                                           needs the fields `image_size` and `position_resize`.
   default_preprocessing                   The preprocessing for freshly initialised weights.
   head_sizes                              The widths of the attention heads, for the log.
-  cpu_chunk_pixels                        Lets a CPU infer a batch in chunks of this many pixels.
+  cpu_chunk_pixels                        The fewest pixels of a batch that a CPU infers at a time.
 
 A dense model is a backbone with a head for segmentation or detection. The functions here accept one
 too, and answer for its backbone.

@@ -25,7 +25,7 @@ def infer(
     leaves = jax.tree.leaves((variables, inputs, jax.device_put(0)))
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     options = {} if is_traced else hardware.compiler_options(precision_of(module))
-    hardware.expect_program()
+    hardware.expect_program()  # It tunes a CPU's allocator.
     return _jitted_apply(**options)(module, method, variables, *inputs)
 
 
@@ -40,9 +40,10 @@ def _jitted_apply(**compiler_options: str | int) -> Callable[..., Any]:
 
 
 def _apply(module: nn.Module, method: Any, variables: Any, *inputs: Array) -> Any:
+    """Calls the method, on a few images at a time if the module asks a CPU to do so."""
     call = functools.partial(_call, module, method, variables)
     pixels = getattr(module, "cpu_chunk_pixels", None)
-    if pixels and inputs[0].ndim == 4:  # The model itself refuses any other shape.
+    if pixels and [x.ndim for x in inputs] == [4]:  # The only input is a batch of images.
         return map_over_chunks(call, inputs[0], pixels)
     return call(*inputs)
 

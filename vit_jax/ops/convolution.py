@@ -1,4 +1,4 @@
-"""Convolutions. XLA's own are slow on a CPU, so there they become matmuls and shifted sums."""
+"""Convolutions. Most of XLA's own are slow on a CPU, so there they are matmuls or shifted sums."""
 
 import functools
 from collections.abc import Sequence
@@ -34,11 +34,11 @@ def convolve(
         pads = [(padding, padding)] * 2
     by_xla = functools.partial(_xla_convolve, stride=stride, pads=pads, precision=precision)
     by_matmul = functools.partial(_matmul_convolve, stride=stride, pads=pads, precision=precision)
-    if window == stride:
+    if window == stride:  # Patches that don't overlap need only a reshape, on any device.
         return by_matmul(x, kernel)
     if hardware.platform() != "cpu":
         return by_xla(x, kernel)
-    if precision != "float32" or has_wide_sums():
+    if precision != "float32" or has_wide_sums():  # Only a matmul is quick in other types.
         return by_matmul(x, kernel)
     # In float32 only the gradient of XLA's convolution is slow, so inference can use it.
     return with_derivatives_of(by_matmul, plain=by_xla)(x, kernel)

@@ -22,7 +22,7 @@ def wide_sums(precision: str) -> contextlib.AbstractContextManager[None]:
 
 
 def has_wide_sums() -> bool:
-    """Returns whether the caller is inside `wide_sums`."""
+    """Returns whether `wide_sums` has asked for float32 products to be summed in float64."""
     return jax.default_matmul_precision.value == _FLOAT64
 
 

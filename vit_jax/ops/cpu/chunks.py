@@ -11,7 +11,10 @@ from vit_jax.ops import hardware
 
 
 def infer_in_chunks(layer: nn.Module, x: Array, values_per_image: int) -> Array:
-    """Returns `layer(x, train=False)`, for a layer with that many hidden values for each image."""
+    """Returns `layer(x, train=False)`, for a layer with that many hidden values for each image.
+
+    This is for one wide layer inside a model. A CPU takes the largest chunks that fit its cache.
+    """
     chunks = hardware.chunk_count(x.shape[0], values_per_image)
     # A layer can't create parameters, or write to any collection, from inside the loop.
     if chunks == 1 or layer.scope is None or layer.scope.mutable:
@@ -20,6 +23,7 @@ def infer_in_chunks(layer: nn.Module, x: Array, values_per_image: int) -> Array:
     def step(layer: nn.Module, carry: None, chunk: Array) -> tuple[None, Array]:
         return carry, layer(chunk, train=False)
 
+    # With `remat`, a gradient through the loop does not keep every chunk's hidden values.
     loop = nn.scan(
         nn.remat(step, prevent_cse=False),
         variable_broadcast=True,
@@ -33,7 +37,8 @@ def infer_in_chunks(layer: nn.Module, x: Array, values_per_image: int) -> Array:
 def map_over_chunks(function: Callable[[Array], Any], images: Array, least_pixels: int) -> Any:
     """Returns `function(images)`, for a function whose outputs have one row for each image.
 
-    A CPU cuts the batch into as many equal chunks as it can, each of `least_pixels` or more.
+    This is for a whole model, whose last layers are slow on too few images. So a CPU takes the
+    smallest equal chunks that have `least_pixels` or more.
     """
     batch, height, width, _ = images.shape
     most = min(batch, batch * height * width // least_pixels) if hardware.platform() == "cpu" else 1

@@ -82,6 +82,7 @@ _RF_DETR = {
 }
 _RENAMINGS = {
     "vit": {r"^vit\.": "", **_VIT},
+    "ijepa": {r"^ijepa\.": "", **_VIT},
     "vit_mae": {r"^vit\.": "", r"decoder_encoder\.layer": "decoder_layers", **_VIT},
     "deit": {r"^deit\.": "", **_VIT},
     "dinov2": {r"^dinov2\.": "", **_DINOV2},

@@ -42,7 +42,7 @@ _CLASSES["RfDetr"] = _CLASSES["Detr"]
 # Each type of model's class, and how its published processor differs from that class's defaults.
 _DINOV2 = ("Bit", {"size": 256, **_IMAGENET})
 _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "vit": ("ViT", {}),
+    **dict.fromkeys(("vit", "ijepa"), ("ViT", {})),
     "vit_mae": ("ViT", _IMAGENET),
     "deit": ("DeiT", _IMAGENET),
     **dict.fromkeys(("dinov2", "dinov2_with_registers"), _DINOV2),

@@ -1,4 +1,4 @@
-"""Reads transformers' ViT, DeiT, MAE and DINOv2, and the vision towers of its CLIP and SigLIP.
+"""Reads transformers' ViT, DeiT, MAE, I-JEPA and DINOv2, and CLIP's and SigLIP's vision towers.
 
 The model's output is that of the class which saved it: `logits`, or else the pooled token.
 """
@@ -87,6 +87,12 @@ def _vit(arrays: State, config: Config) -> Variant:
     return {"representation_size": pooler or None}, VIT_NAMES
 
 
+def _ijepa(arrays: State, config: Config) -> Variant:
+    """I-JEPA has no class token, so its output is the mean of the patches."""
+    _drop(arrays, "pooler.")
+    return {"classifier": "gap"}, VIT_NAMES
+
+
 def _deit(arrays: State, config: Config) -> Variant:
     """Joins DeiT's two heads into one. Without them, the distillation token is a register."""
     heads = [f"{x}_classifier.{y}" for y in ("weight", "bias") for x in ("cls", "distillation")]
@@ -168,6 +174,7 @@ TYPES: dict[str, tuple[dict[str, Any], Callable[[State, Config], Variant]]] = {
     "vit": ({}, _vit),
     "deit": ({}, _deit),
     "vit_mae": ({}, _vit),
+    "ijepa": ({}, _ijepa),
     "dinov2": (_DINOV2 | {"patch_size": 14}, _dinov2),
     "dinov2_with_registers": (_DINOV2, _dinov2),
     **{"clip": _CLIP, "clip_vision_model": _CLIP},

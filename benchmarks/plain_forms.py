@@ -20,6 +20,7 @@ class Trick(NamedTuple):
     plain: Callable[..., Any]
     model: str
     train: bool = True
+    batch: int = 8
 
 
 def _native_convolve(x: Any, kernel: Any, stride: Any, padding: int, precision: str) -> Any:
@@ -63,7 +64,7 @@ TRICKS = {
     "depthwise": Trick(_path(convolution, "_depthwise"), _native_depthwise, "pvt_v2_b1", False),
     "chunks": Trick(_path(hardware, "chunk_count"), lambda *_: 1, "pvt_v2_b1", False),
     "model_chunks": Trick(
-        "vit_jax.models.inference.map_over_chunks", lambda f, x, _: f(x), "pvt_v2_b1", False
+        "vit_jax.models.inference.map_over_chunks", lambda f, x, _: f(x), "pvt_v2_b1", False, 32
     ),
     "allocator": Trick(_path(hardware, "expect_program"), lambda: None, "pvt_v2_b1"),
     "winograd": Trick(_path(convolution, "_suits_winograd"), lambda *_: False, "resnet18"),

@@ -1,4 +1,4 @@
-"""Measures what each hand-written kernel and trick is worth in a step, at 224 px and batch size 8.
+"""Measures what each hand-written kernel and trick is worth in a step, at 224 px.
 
 python -m benchmarks.tricks --trick=chunks --trick=winograd --rounds=5
 """
@@ -40,7 +40,7 @@ def main(_: list[str]) -> None:
     """Prints a Markdown table of each trick's effect on speed and memory."""
     cases = collections.defaultdict(list)
     for name in _TRICKS.value:
-        cases[Case(TRICKS[name].model, 8, TRICKS[name].train)].append(name)
+        cases[Case(TRICKS[name].model, TRICKS[name].batch, TRICKS[name].train)].append(name)
     print(f"{cpu_name()}\n\n| Trick | Step | Speed with it, over without | Peak memory |")
     print("|---|---|---|---|")
     for case, tricks in cases.items():

@@ -126,7 +126,7 @@ class PyramidVisionTransformer(nn.Module):
     in_channels: int = 3
 
     default_preprocessing: ClassVar[Preprocessing] = PVT_AUTHORS
-    # With more, the first stage's maps outgrow a CPU's cache. With fewer, the last has few tokens.
+    # Chunks bound the memory of a large batch. Smaller ones would leave the last stage few tokens.
     cpu_chunk_pixels: ClassVar[int] = 4 * 224 * 224
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Runs a model or a layer on a few images at a time, so that a CPU's cache holds its arrays."""
+"""Runs a model or a layer on a few images at a time, so that a CPU's arrays stay small."""
 
 from collections.abc import Callable
 from typing import Any

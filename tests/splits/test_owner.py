@@ -31,7 +31,7 @@ MEMORISING = [
     *TINY_RUN,
     *("--config.pp.augment=none", "--config.pp.flip=False", "--config.base_lr=0.01"),
     *("--config.total_steps=300", "--config.batch=32", "--config.progress_every=100"),
-    *("--config.checkpoint_every=300", "--config.eval_every=0"),
+    *("--config.checkpoint_every=300", "--config.eval_every=0", "--config.seed=1"),
 ]
 CHANCE_OR_SO = 0.55  # Chance is 0.25, and a hold-out has as few as 16 different pictures.
 
@@ -170,11 +170,14 @@ def test_training_on_holds_out_only_what_the_weights_have_not_seen(
     if exported:
         vit_jax.load(source).export(source := tmp_path / "model.npz", "npz")
     renamed = write(tmp_path / "renamed", range(160), name="other{number}")
-    start = f"--config.pretrained={source}", "--config.total_steps=1"
+    start = f"--config.pretrained={source}", "--config.total_steps=1", "--config.base_lr=0"
     assert memorise(renamed, *start).status == 0
     first, second = (vit_jax.load(x).to_weights().seen for x in (source, tmp_path / "run"))
     np.testing.assert_array_equal(second.scored, first.scored)
-    assert read_results(tmp_path / "run")["top1"] < CHANCE_OR_SO
+    # The weights have not moved, so the same hold-out must give the same loss.
+    before, after = (read_results(x / "run") for x in (memorised, tmp_path))
+    assert after["loss"] == pytest.approx(before["loss"], rel=1e-4)
+    assert after["top1"] < CHANCE_OR_SO
 
     write(tmp_path / "given/train", range(200, 240))
     write(tmp_path / "given/test", range(32))
